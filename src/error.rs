@@ -1,0 +1,79 @@
+//! The one error type, whose kind decides the exit code.
+
+use std::fmt;
+use std::path::Path;
+
+/// A result whose error is Motley's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Who can mend a failure, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting, file or model that the user has to change.
+    Input,
+    /// A lost or stalled device or link: the same job may succeed when started again.
+    Fault,
+    /// The numbers left the range of their type, and going on would train on garbage.
+    Diverged,
+    /// Anything else, such as a full disk.
+    Other,
+}
+
+/// A failure, with a message that says what happened, where, and what to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// An error of any kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    pub(crate) fn fault(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Fault, message)
+    }
+
+    pub(crate) fn diverged(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Diverged, message)
+    }
+
+    pub(crate) fn other(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Other, message)
+    }
+
+    /// A file that the user named cannot be read.
+    pub(crate) fn reading(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::input(format!("cannot read {}: {cause}", path.display()))
+    }
+
+    /// A file of ours cannot be written.
+    pub(crate) fn writing(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::other(format!("cannot write {}: {cause}", path.display()))
+    }
+
+    /// Says where the failure happened, in front of the message.
+    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,4 @@
+//! Motley.
+mod error;
+mod folders;
+mod ids;
