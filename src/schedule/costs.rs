@@ -1,0 +1,203 @@
+//! What actions cost in time and memory. Units are the caller's.
+
+use super::{Action, Work};
+use crate::error::{Error, Result};
+
+/// Wide enough for any unit, and narrow enough that sums and ratios stay finite.
+const LARGEST_COST: f64 = 1e30;
+
+/// A sum of memory may pass its limit by this share, so that 3 × 0.1 fits in 0.3.
+const ROUNDING: f64 = 1e-10;
+
+/// One device's whole share of one microbatch. Several stages on a device split it evenly.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeviceCosts {
+    pub forward: f64,
+    pub backward_input: f64,
+    pub backward_weight: f64,
+    /// Held from F to I.
+    pub memory_forward: f64,
+    /// Held from I to W.
+    pub memory_weight: f64,
+    /// May be infinite.
+    pub memory_limit: f64,
+}
+
+/// Everything that decides which schedule is best.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Costs {
+    pub devices: Vec<DeviceCosts>,
+    /// The delay of a message between two devices.
+    pub latency: f64,
+    /// With a barrier between steps, a step takes the makespan. Without one, each device starts
+    /// its next step when it is done, and a step takes the longest span of any device.
+    pub barrier: bool,
+    /// `auto` leaves out kinds that need more stages than this.
+    pub max_stages: usize,
+}
+
+impl Costs {
+    /// Equal devices without limits, latency or a barrier, on which F, I and W take equally long.
+    pub fn uniform(devices: usize) -> Self {
+        let device = DeviceCosts {
+            forward: 1.0,
+            backward_input: 1.0,
+            backward_weight: 1.0,
+            memory_forward: 1.0,
+            memory_weight: 0.5,
+            memory_limit: f64::INFINITY,
+        };
+        Self {
+            devices: vec![device; devices],
+            latency: 0.0,
+            barrier: false,
+            max_stages: usize::MAX,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let require = |name: &str, value: f64, least: f64, most: f64| {
+            let wanted = match value {
+                _ if (least..=most).contains(&value) => return Ok(()),
+                _ if value > 0.0 => format!("between {:e} and {most:e}", 1.0 / LARGEST_COST),
+                _ if least > 0.0 => "a number above 0".into(),
+                _ => "a number, 0 or more".into(),
+            };
+            Err(Error::input(format!("--{name} must be {wanted}, not {value:?}")))
+        };
+        let positive = 1.0 / LARGEST_COST;
+        for device in &self.devices {
+            require("forward", device.forward, positive, LARGEST_COST)?;
+            // A first stage has no input gradient, and a frozen one no weight gradient.
+            require("backward-input", device.backward_input, 0.0, LARGEST_COST)?;
+            require("backward-weight", device.backward_weight, 0.0, LARGEST_COST)?;
+            require("memory-forward", device.memory_forward, 0.0, LARGEST_COST)?;
+            require("memory-weight", device.memory_weight, 0.0, LARGEST_COST)?;
+            require("memory-limit", device.memory_limit, positive, f64::INFINITY)?;
+        }
+        require("latency", self.latency, 0.0, LARGEST_COST)
+    }
+}
+
+/// Costs laid out by stage: all that the simulator and the search know of the hardware.
+#[derive(Clone, Debug)]
+pub(super) struct Pipeline {
+    pub stages: Vec<StageCosts>,
+    /// For each device.
+    pub memory_limits: Vec<f64>,
+    pub microbatches: usize,
+    pub latency: f64,
+    pub barrier: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StageCosts {
+    pub device: usize,
+    /// The time of each `Work`.
+    durations: [f64; 4],
+    /// The memory that each `Work` takes, or frees if negative.
+    growths: [f64; 4],
+}
+
+impl StageCosts {
+    pub fn duration(&self, work: Work) -> f64 {
+        self.durations[work as usize]
+    }
+
+    pub fn growth(&self, work: Work) -> f64 {
+        self.growths[work as usize]
+    }
+}
+
+impl Pipeline {
+    /// `placement` gives the device of each stage.
+    pub fn new(costs: &Costs, placement: &[usize], microbatches: usize) -> Self {
+        let stage_on = |&device: &usize| {
+            let sharers = placement.iter().filter(|&&other| other == device).count() as f64;
+            let whole = &costs.devices[device];
+            let (input, weight) = (whole.backward_input, whole.backward_weight);
+            let (until_input, until_weight) = (whole.memory_forward, whole.memory_weight);
+            let durations = [whole.forward, input, weight, input + weight];
+            let growths = [until_input, until_weight - until_input, -until_weight, -until_input];
+            StageCosts {
+                device,
+                durations: durations.map(|time| time / sharers),
+                growths: growths.map(|memory| memory / sharers),
+            }
+        };
+        Self {
+            stages: placement.iter().map(stage_on).collect(),
+            memory_limits: costs.devices.iter().map(|device| device.memory_limit).collect(),
+            microbatches,
+            latency: costs.latency,
+            barrier: costs.barrier,
+        }
+    }
+
+    pub fn devices(&self) -> usize {
+        self.memory_limits.len()
+    }
+
+    pub fn device(&self, action: Action) -> usize {
+        self.stages[action.stage.0].device
+    }
+
+    pub fn duration(&self, action: Action) -> f64 {
+        self.stages[action.stage.0].duration(action.work)
+    }
+
+    pub fn growth(&self, action: Action) -> f64 {
+        self.stages[action.stage.0].growth(action.work)
+    }
+
+    /// How long a message between the stages of two actions travels.
+    pub fn delay(&self, from: Action, to: Action) -> f64 {
+        if self.device(from) == self.device(to) { 0.0 } else { self.latency }
+    }
+
+    /// The length of a table with an entry for every action.
+    pub fn slots(&self) -> usize {
+        3 * self.stages.len() * self.microbatches
+    }
+
+    /// An action's place in such a table. I and B share one.
+    pub fn slot(&self, action: Action) -> usize {
+        (3 * action.stage.0 + action.work.phase()) * self.microbatches + action.microbatch.0
+    }
+
+    /// The sum of `cost` over the stages of each device.
+    pub fn per_device(&self, cost: impl Fn(&StageCosts) -> f64) -> Vec<f64> {
+        let mut sums = vec![0.0; self.devices()];
+        self.stages.iter().for_each(|stage| sums[stage.device] += cost(stage));
+        sums
+    }
+
+    /// How long each device computes in a step, whatever the order.
+    pub fn busy(&self) -> Vec<f64> {
+        let pass =
+            |stage: &StageCosts| stage.duration(Work::Forward) + stage.duration(Work::Backward);
+        self.per_device(|stage| pass(stage) * self.microbatches as f64)
+    }
+
+    /// The memory held after each action of a device's row.
+    pub fn memory_along(&self, row: &[Action]) -> impl Iterator<Item = f64> {
+        row.iter().scan(0.0, |held, &action| {
+            *held += self.growth(action);
+            Some(*held)
+        })
+    }
+
+    pub fn peak_memory(&self, row: &[Action]) -> f64 {
+        self.memory_along(row).fold(0.0, f64::max)
+    }
+
+    pub fn fits(&self, device: usize, memory: f64) -> bool {
+        memory <= self.memory_limits[device] * (1.0 + ROUNDING)
+    }
+
+    /// The first device whose row passes its memory limit, and the memory that it needs.
+    pub fn overflow(&self, rows: &[Vec<Action>]) -> Option<(usize, f64)> {
+        let peaks = rows.iter().map(|row| self.peak_memory(row));
+        peaks.enumerate().find(|&(device, peak)| !self.fits(device, peak))
+    }
+}

@@ -1,0 +1,101 @@
+//! From a kind and costs to a schedule that fits.
+
+use super::costs::Pipeline;
+use super::simulate::{Simulator, faster};
+use super::{Costs, Kind, Rows, Schedule, Work, fixed, search};
+use crate::error::{Error, Result};
+
+/// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
+const MAX_DEVICES: usize = 1024;
+const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
+
+/// A schedule inside every memory limit, and its kind, which for `Auto` is the one that won.
+///
+/// The same arguments give the same schedule on every host.
+pub fn generate(kind: Kind, microbatches: usize, costs: &Costs) -> Result<(Kind, Schedule)> {
+    check_size(costs.devices.len(), microbatches)?;
+    costs.check()?;
+    let chosen = build(kind, microbatches, costs)?;
+    let schedule = Schedule::from_rows(chosen.rows).expect("generated schedules are valid");
+    Ok((chosen.kind, schedule))
+}
+
+/// Refuses a pipeline that is empty or absurdly large.
+pub fn check_size(devices: usize, microbatches: usize) -> Result<()> {
+    if !(1..=MAX_DEVICES).contains(&devices) {
+        return Err(Error::input(format!("--pp must be from 1 to {MAX_DEVICES}, not {devices}")));
+    }
+    let most = MAX_DEVICES_TIMES_MICROBATCHES / devices;
+    if !(1..=most).contains(&microbatches) {
+        return Err(Error::input(format!(
+            "with --pp {devices} a step takes from 1 to {most} microbatches, not {microbatches}"
+        )));
+    }
+    Ok(())
+}
+
+struct Candidate {
+    kind: Kind,
+    rows: Rows,
+    step_time: f64,
+}
+
+fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
+    let devices = costs.devices.len();
+    let pipeline = Pipeline::new(costs, &kind.placement(devices), microbatches);
+    check_one_microbatch_fits(&pipeline)?;
+    let rows = match kind {
+        Kind::Auto => return fastest(microbatches, costs),
+        Kind::GPipe => fixed::gpipe(devices, microbatches),
+        Kind::OneFOneB => fixed::one_f_one_b(devices, microbatches),
+        Kind::Interleaved => fixed::interleaved(devices, microbatches),
+        Kind::ZbH1 => fixed::zero_bubble(devices, microbatches, 1),
+        Kind::ZbH2 => fixed::zero_bubble(devices, microbatches, 2),
+        Kind::Zb => {
+            let rivals = [Kind::OneFOneB, Kind::ZbH1, Kind::ZbH2, Kind::GPipe];
+            let fitting = rivals.iter().filter_map(|&kind| build(kind, microbatches, costs).ok());
+            search::search(&pipeline, fitting.map(|rival| rival.rows))
+        }
+        Kind::ZbV => search::search(&pipeline, []),
+    };
+    if let Some((device, needed)) = pipeline.overflow(&rows) {
+        return Err(Error::input(format!(
+            "{kind} needs {needed} of memory on device {device}, whose limit is {}; raise the \
+             limit, or use the schedule zb or auto, which keep to it",
+            pipeline.memory_limits[device]
+        )));
+    }
+    let step_time = Simulator::default().run(&pipeline, &rows).expect("generators never deadlock");
+    Ok(Candidate { kind, rows, step_time })
+}
+
+fn fastest(microbatches: usize, costs: &Costs) -> Result<Candidate> {
+    let devices = costs.devices.len();
+    let allowed =
+        |kind: &Kind| *kind != Kind::Auto && kind.stages_per_device() * devices <= costs.max_stages;
+    // `zb` fits whenever one microbatch does, so only the number of stages can rule out every kind.
+    let fitting = Kind::ALL
+        .into_iter()
+        .filter(allowed)
+        .filter_map(|kind| build(kind, microbatches, costs).ok());
+    let winner = fitting
+        .reduce(|best, next| if faster(next.step_time, best.step_time) { next } else { best });
+    winner.ok_or_else(|| {
+        Error::input(format!(
+            "{devices} devices need {devices} stages, but the model gives at most {}; lower --pp",
+            costs.max_stages
+        ))
+    })
+}
+
+fn check_one_microbatch_fits(pipeline: &Pipeline) -> Result<()> {
+    let needs = pipeline.per_device(|stage| stage.growth(Work::Forward));
+    match needs.iter().enumerate().find(|&(device, &needed)| !pipeline.fits(device, needed)) {
+        None => Ok(()),
+        Some((device, needed)) => Err(Error::input(format!(
+            "no schedule fits: one microbatch needs {needed} of memory on device {device}, whose \
+             limit is {}; raise the limit or make microbatches smaller",
+            pipeline.memory_limits[device]
+        ))),
+    }
+}

@@ -1,0 +1,103 @@
+//! Pipeline schedules as data: for each device, the order of its forward and backward passes.
+//!
+//! Everything here is pure: no GPU, network, clock or files. Read `action` and `costs` for the
+//! vocabulary, `simulate` for what a schedule means, then `generate` for where they come from.
+
+mod action;
+mod costs;
+mod fixed;
+mod generate;
+mod kind;
+mod pytorch;
+#[cfg(test)]
+mod random;
+mod search;
+mod simulate;
+mod validate;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+pub use self::action::{Action, Work};
+pub use self::costs::{Costs, DeviceCosts};
+pub use self::generate::{check_size, generate};
+pub use self::kind::Kind;
+use crate::error::Result;
+use crate::ids::Stage;
+
+/// Each device's actions in order, not yet known to be valid.
+type Rows = Vec<Vec<Action>>;
+
+/// One step of a pipeline, known to run to its end.
+///
+/// Every stage lives on one device and takes every microbatch through F and then either B, or I
+/// and W. No device waits for ever, provided that sends do not block.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    rows: Rows,
+    /// The device of each stage.
+    placement: Vec<usize>,
+    microbatches: usize,
+}
+
+impl Schedule {
+    /// Reads PyTorch's format: a row for each device, with cells such as `2F0`.
+    pub fn from_csv(text: &str) -> Result<Schedule> {
+        pytorch::read(text)
+    }
+
+    /// Writes PyTorch's format, without communication cells.
+    pub fn to_csv(&self) -> String {
+        pytorch::write(self)
+    }
+
+    fn from_rows(rows: Rows) -> Result<Schedule> {
+        validate::validate(rows, |device, index| format!("device {device}, cell {}", index + 1))
+    }
+
+    pub fn devices(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn stages(&self) -> usize {
+        self.placement.len()
+    }
+
+    pub fn microbatches(&self) -> usize {
+        self.microbatches
+    }
+
+    pub fn device_of(&self, stage: Stage) -> usize {
+        self.placement[stage.0]
+    }
+
+    /// What a device does, in order.
+    pub fn actions(&self, device: usize) -> &[Action] {
+        &self.rows[device]
+    }
+
+    /// The most microbatches that a stage holds at once, each from its F to the end of its W.
+    pub fn peak_in_flight(&self, stage: Stage) -> usize {
+        let (mut held, mut peak) = (0, 0);
+        for action in self.actions(self.device_of(stage)).iter().filter(|a| a.stage == stage) {
+            match action.work {
+                Work::Forward => held += 1,
+                Work::Input => {}
+                Work::Weight | Work::Backward => held -= 1,
+            }
+            peak = peak.max(held);
+        }
+        peak
+    }
+}
+
+impl Serialize for Schedule {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.rows.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Schedule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Schedule::from_rows(Rows::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}

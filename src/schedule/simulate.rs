@@ -1,0 +1,115 @@
+//! When each action runs: as soon as its device is free and its data has arrived.
+
+use super::Action;
+use super::costs::Pipeline;
+
+/// When each action ends, as far as is known.
+#[derive(Debug, Default)]
+pub(super) struct Ends(Vec<f64>);
+
+impl Ends {
+    /// Forgets every action.
+    pub fn reset(&mut self, pipeline: &Pipeline) {
+        self.0.clear();
+        self.0.resize(pipeline.slots(), f64::INFINITY);
+    }
+
+    pub fn set(&mut self, pipeline: &Pipeline, action: Action, time: f64) {
+        self.0[pipeline.slot(action)] = time;
+    }
+
+    /// Infinite until the action has run.
+    pub fn get(&self, pipeline: &Pipeline, action: Action) -> f64 {
+        self.0[pipeline.slot(action)]
+    }
+
+    /// When an action's data arrives from the neighbouring stage; infinite until it is sent.
+    pub fn arrival(&self, pipeline: &Pipeline, action: Action) -> f64 {
+        match action.producer(pipeline.stages.len()) {
+            Some(producer) => self.get(pipeline, producer) + pipeline.delay(producer, action),
+            None => 0.0,
+        }
+    }
+}
+
+/// How far a device has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Progress {
+    /// How many of its actions have run.
+    pub done: usize,
+    /// When the first began.
+    pub start: f64,
+    /// When the last ended.
+    pub end: f64,
+    waiting: bool,
+}
+
+/// Times schedules in one visit to each action. It keeps its buffers, so that a search can run it
+/// thousands of times without allocating.
+#[derive(Debug, Default)]
+pub(super) struct Simulator {
+    pub ends: Ends,
+    pub devices: Vec<Progress>,
+    /// Every action as (device, index in its row), each after all that it waits for.
+    pub order: Vec<(usize, usize)>,
+    runnable: Vec<usize>,
+}
+
+impl Simulator {
+    /// The time of a step, or `None` for a deadlock, which leaves `devices` where they stuck.
+    ///
+    /// The rows must keep F, I and W of each stage and microbatch in that order.
+    pub fn run(&mut self, pipeline: &Pipeline, rows: &[Vec<Action>]) -> Option<f64> {
+        self.ends.reset(pipeline);
+        self.order.clear();
+        self.devices.clear();
+        self.devices.resize(rows.len(), Progress::default());
+        self.runnable.extend(0..rows.len());
+        while let Some(device) = self.runnable.pop() {
+            self.advance(pipeline, device, &rows[device]);
+        }
+        let finished = self.devices.iter().zip(rows).all(|(device, row)| device.done == row.len());
+        finished.then(|| if pipeline.barrier { self.makespan() } else { self.longest_span() })
+    }
+
+    /// Runs a device until it needs data that has not been sent.
+    fn advance(&mut self, pipeline: &Pipeline, device: usize, row: &[Action]) {
+        let mut progress = self.devices[device];
+        while let Some(&action) = row.get(progress.done) {
+            let start = self.ends.arrival(pipeline, action).max(progress.end);
+            if start == f64::INFINITY {
+                progress.waiting = true;
+                break;
+            }
+            if progress.done == 0 {
+                progress.start = start;
+            }
+            progress.end = start + pipeline.duration(action);
+            self.ends.set(pipeline, action, progress.end);
+            self.order.push((device, progress.done));
+            progress.done += 1;
+            if let Some(consumer) = action.consumer(pipeline.stages.len()) {
+                let receiver = pipeline.device(consumer);
+                if std::mem::take(&mut self.devices[receiver].waiting) {
+                    self.runnable.push(receiver);
+                }
+            }
+        }
+        self.devices[device] = progress;
+    }
+
+    /// From the first action of any device to the last of any.
+    pub fn makespan(&self) -> f64 {
+        self.devices.iter().map(|device| device.end).fold(0.0, f64::max)
+    }
+
+    /// The longest that one device takes from its first action to its last.
+    pub fn longest_span(&self) -> f64 {
+        self.devices.iter().map(|device| device.end - device.start).fold(0.0, f64::max)
+    }
+}
+
+/// Whether a step time beats another by more than the rounding of their sums.
+pub(super) fn faster(time: f64, than: f64) -> bool {
+    time < than * (1.0 - 1e-9)
+}
