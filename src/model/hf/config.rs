@@ -1,0 +1,355 @@
+//! A Llama model's `config.json`.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::files::{CONFIG, GENERATION_CONFIG};
+use super::json::JsonObject;
+use super::rotary;
+use crate::error::{Error, Result};
+
+// Far above any real model, and low enough that no count of elements or bytes overflows later.
+const MAX_COUNT: usize = 1 << 14;
+const MAX_WIDTH: usize = 1 << 24;
+const MAX_POSITIONS: usize = i32::MAX as usize;
+const MAX_PARAMETERS: u128 = 1 << 44;
+
+/// The sizes and constants of a Llama model, checked to be ones that Motley computes faithfully.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LlamaConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub layers: usize,
+    pub heads: usize,
+    /// Divides `heads`.
+    pub kv_heads: usize,
+    /// Even. `heads * head_dim` need not be `hidden_size`.
+    pub head_dim: usize,
+    pub max_positions: usize,
+    pub norm_eps: f32,
+    /// Whether the output head is the embedding.
+    pub tied: bool,
+    /// The standard deviation of random initial weights.
+    pub init_std: f32,
+    /// The embedding row that starts at zero and gets no gradient from lookups.
+    pub pad_token: Option<u32>,
+    /// The tokens that end generation.
+    pub end_tokens: Vec<u32>,
+    /// `head_dim / 2` inverse frequencies, scaling included.
+    pub rotary_frequencies: Vec<f32>,
+    /// What the user should be told once, such as dropout that is not applied.
+    pub notices: Vec<String>,
+}
+
+impl LlamaConfig {
+    /// Reads the folder's config, in the older spelling or that of transformers 5.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(CONFIG);
+        if let Ok(false) = path.try_exists() {
+            return Err(Error::input(format!(
+                "{} has no {CONFIG}; name a folder that holds a Hugging Face model",
+                folder.display()
+            )));
+        }
+        let json = JsonObject::read(&path)?;
+        require_llama(&json)?;
+
+        let mut notices = Vec::new();
+        // The defaults describe Llama 7B, which a misspelt key should not select in silence.
+        let mut size_or = |key, default: usize, max| {
+            size(&json, key, max).map(|size| {
+                size.unwrap_or_else(|| {
+                    notices.push(format!("{CONFIG} has no {key}, so it is {default} by default"));
+                    default
+                })
+            })
+        };
+        let vocab_size = size_or("vocab_size", 32_000, MAX_WIDTH)?;
+        let hidden_size = size_or("hidden_size", 4096, MAX_WIDTH)?;
+        let intermediate_size = size_or("intermediate_size", 11_008, MAX_WIDTH)?;
+        let layers = size_or("num_hidden_layers", 32, MAX_COUNT)?;
+        let heads = size_or("num_attention_heads", 32, MAX_COUNT)?;
+        let (kv_heads, head_dim) = attention_sizes(&json, hidden_size, heads)?;
+        let max_positions = size(&json, "max_position_embeddings", MAX_POSITIONS)?.unwrap_or(2048);
+        refuse_unsupported(&json, max_positions)?;
+        notices.extend(unapplied_settings(&json)?);
+
+        let init_std = json.typed("initializer_range", "a number from 0 to 1", |value| {
+            value.as_f64().filter(|deviation| (0.0..=1.0).contains(deviation))
+        })?;
+        let config = Self {
+            vocab_size,
+            hidden_size,
+            intermediate_size,
+            layers,
+            heads,
+            kv_heads,
+            head_dim,
+            max_positions,
+            norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            tied: json.flag("tie_word_embeddings")?.unwrap_or(false),
+            init_std: init_std.unwrap_or(0.02) as f32,
+            pad_token: pad_token(&json, vocab_size)?,
+            end_tokens: end_tokens(folder, &json, vocab_size, &mut notices)?,
+            rotary_frequencies: rotary::frequencies(&json, head_dim, max_positions)?,
+            notices,
+        };
+        let parameters = config.matrix_elements();
+        if parameters > MAX_PARAMETERS {
+            return Err(json.refusal(format!(
+                "the sizes multiply to {parameters:.1e} parameters, which is too large; check \
+                 vocab_size, hidden_size, intermediate_size and num_hidden_layers"
+            )));
+        }
+        Ok(config)
+    }
+
+    fn matrix_elements(&self) -> u128 {
+        let attention_rows = 2 * (self.heads + self.kv_heads) * self.head_dim;
+        let layer_rows = (attention_rows + 3 * self.intermediate_size) as u128;
+        let vocabulary_rows = (self.vocab_size * if self.tied { 1 } else { 2 }) as u128;
+        (self.layers as u128 * layer_rows + vocabulary_rows) * self.hidden_size as u128
+    }
+}
+
+fn require_llama(json: &JsonObject) -> Result<()> {
+    if json.text("model_type")? != Some("llama") {
+        return Err(json.invalid("model_type", r#"Motley supports only "llama""#));
+    }
+    let classes = json.texts("architectures")?;
+    // The first conversions spelt it LLaMA.
+    let is_causal = |class: &&str| class.eq_ignore_ascii_case("LlamaForCausalLM");
+    if !classes.is_empty() && !classes.iter().any(is_causal) {
+        return Err(json.invalid("architectures", "Motley supports only LlamaForCausalLM"));
+    }
+    Ok(())
+}
+
+fn size(json: &JsonObject, key: &str, max: usize) -> Result<Option<usize>> {
+    json.typed(key, &format!("a whole number from 1 to {max}"), |value| {
+        usize::try_from(value.as_u64()?).ok().filter(|size| (1..=max).contains(size))
+    })
+}
+
+/// The number of key-value heads, and the width of a head.
+fn attention_sizes(json: &JsonObject, hidden_size: usize, heads: usize) -> Result<(usize, usize)> {
+    // transformers demands this even when head_dim is given, and has to load the result.
+    if !hidden_size.is_multiple_of(heads) {
+        return Err(json.refusal(format!(
+            "hidden_size ({hidden_size}) must be a multiple of num_attention_heads ({heads})"
+        )));
+    }
+    let kv_heads = size(json, "num_key_value_heads", MAX_COUNT)?.unwrap_or(heads);
+    if !heads.is_multiple_of(kv_heads) {
+        let problem = format!("must divide num_attention_heads ({heads})");
+        return Err(json.invalid("num_key_value_heads", problem));
+    }
+    let head_dim = size(json, "head_dim", MAX_COUNT)?.unwrap_or(hidden_size / heads);
+    if !head_dim.is_multiple_of(2) || head_dim > MAX_COUNT {
+        return Err(json.refusal(format!(
+            "head_dim (by default hidden_size / num_attention_heads) is {head_dim}, but must be \
+             even, for rotary positions, and at most {MAX_COUNT}"
+        )));
+    }
+    Ok((kv_heads, head_dim))
+}
+
+/// Refuses the settings that change the maths in ways that Motley does not follow.
+fn refuse_unsupported(json: &JsonObject, max_positions: usize) -> Result<()> {
+    for key in ["quantization_config", "compression_config", "quantization"] {
+        if json.get(key).is_some() {
+            let problem = "quantised weights cannot be trained; use the original model";
+            return Err(json.invalid(key, problem));
+        }
+    }
+    for key in ["attention_bias", "mlp_bias"] {
+        if json.flag(key)? == Some(true) {
+            return Err(json.invalid(key, "Motley's Llama has no biases"));
+        }
+    }
+    if !matches!(json.text("hidden_act")?, None | Some("silu" | "swish")) {
+        return Err(json.invalid("hidden_act", r#"Motley supports only "silu""#));
+    }
+    let full_attention = "Motley supports only full causal attention";
+    let window = json.integer("sliding_window")?;
+    let window_is_on = json.flag("use_sliding_window")? != Some(false);
+    if window_is_on && window.is_some_and(|window| window < max_positions as i64) {
+        return Err(json.invalid("sliding_window", full_attention));
+    }
+    if json.texts("layer_types")?.iter().any(|&kind| kind != "full_attention") {
+        return Err(json.invalid("layer_types", full_attention));
+    }
+    if json.flag("is_causal")? == Some(false) {
+        return Err(json.invalid("is_causal", full_attention));
+    }
+    Ok(())
+}
+
+fn unapplied_settings(json: &JsonObject) -> Result<Vec<String>> {
+    let mut notices = Vec::new();
+    if let Some(rate) = json.number("attention_dropout")?.filter(|&rate| rate != 0.0) {
+        notices.push(format!("{CONFIG} has attention_dropout {rate}; Motley applies no dropout"));
+    }
+    if json.get("auto_map").is_some() {
+        notices.push(format!("{CONFIG} names custom code in auto_map; Motley runs a plain Llama"));
+    }
+    Ok(notices)
+}
+
+fn pad_token(json: &JsonObject, vocab_size: usize) -> Result<Option<u32>> {
+    let count = vocab_size as i64;
+    json.typed("pad_token_id", &format!("a token id below vocab_size ({count})"), |value| {
+        // Early Llama configs say -1, which PyTorch counts from the end.
+        let id = value.as_i64().filter(|id| (-count..count).contains(id))?;
+        Some(id.rem_euclid(count) as u32)
+    })
+}
+
+fn end_tokens(
+    folder: &Path,
+    config: &JsonObject,
+    vocab_size: usize,
+    notices: &mut Vec<String>,
+) -> Result<Vec<u32>> {
+    const KEY: &str = "eos_token_id";
+    const DEFAULT: i64 = 2;
+    let ids_in = |json: &JsonObject| {
+        json.typed(KEY, "a token id or a list of them", |value| match value {
+            Value::Array(ids) => ids.iter().map(Value::as_i64).collect(),
+            id => id.as_i64().map(|id| vec![id]),
+        })
+    };
+    let mut ids =
+        if config.fields().contains_key(KEY) { ids_in(config)? } else { Some(vec![DEFAULT]) };
+    let generation = folder.join(GENERATION_CONFIG);
+    if generation.exists() {
+        ids = ids_in(&JsonObject::read(&generation)?)?.or(ids);
+    }
+    let mut tokens = Vec::new();
+    for id in ids.into_iter().flatten() {
+        if (0..vocab_size as i64).contains(&id) {
+            tokens.push(id as u32);
+        } else {
+            notices.push(format!("{KEY} {id} is outside the vocabulary, so it never ends a text"));
+        }
+    }
+    Ok(tokens)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_refused, folder_with};
+    use super::*;
+
+    /// A later key replaces an earlier one, so tests append their changes.
+    const SMALL: &str = r#""model_type": "llama", "vocab_size": 100, "hidden_size": 32,
+        "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4"#;
+
+    fn small_with(changes: &str) -> Result<LlamaConfig> {
+        LlamaConfig::read(folder_with(&[(CONFIG, &format!("{{{SMALL}, {changes}}}"))]).path())
+    }
+
+    #[test]
+    fn every_setting_reaches_its_field() {
+        let config = small_with(
+            r#""architectures": ["LlamaForCausalLM"], "num_key_value_heads": 2, "head_dim": 4,
+            "max_position_embeddings": 77, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+            "initializer_range": 0.5, "pad_token_id": 9, "eos_token_id": [7, 8], "rope_theta": 16"#,
+        );
+        let expected = LlamaConfig {
+            vocab_size: 100,
+            hidden_size: 32,
+            intermediate_size: 48,
+            layers: 3,
+            heads: 4,
+            kv_heads: 2,
+            head_dim: 4,
+            max_positions: 77,
+            norm_eps: 1e-5,
+            tied: true,
+            init_std: 0.5,
+            pad_token: Some(9),
+            end_tokens: vec![7, 8],
+            rotary_frequencies: vec![1.0, 0.25],
+            notices: Vec::new(),
+        };
+        assert_eq!(config, Ok(expected));
+    }
+
+    #[test]
+    fn missing_settings_take_the_defaults_of_transformers_and_missing_sizes_are_noted() {
+        let folder = folder_with(&[(CONFIG, r#"{"model_type": "llama", "head_dim": null}"#)]);
+        let c = LlamaConfig::read(folder.path()).unwrap();
+        assert_eq!((c.vocab_size, c.hidden_size, c.intermediate_size), (32_000, 4096, 11_008));
+        assert_eq!((c.layers, c.heads, c.kv_heads, c.head_dim), (32, 32, 32, 128));
+        assert_eq!((c.max_positions, c.norm_eps, c.tied, c.init_std), (2048, 1e-6, false, 0.02));
+        assert_eq!((c.pad_token, c.end_tokens, c.notices.len()), (None, vec![2], 5));
+    }
+
+    #[test]
+    fn the_generation_config_gives_the_end_tokens_if_it_has_any() {
+        let config = format!(r#"{{{SMALL}, "eos_token_id": 5}}"#);
+        for (generation, expected) in [(r#"{"eos_token_id": [6, 7]}"#, vec![6, 7]), ("{}", vec![5])]
+        {
+            let folder = folder_with(&[(CONFIG, &config), (GENERATION_CONFIG, generation)]);
+            assert_eq!(LlamaConfig::read(folder.path()).unwrap().end_tokens, expected);
+        }
+        assert!(small_with(r#""eos_token_id": null"#).unwrap().end_tokens.is_empty());
+    }
+
+    #[test]
+    fn a_negative_pad_token_counts_from_the_end() {
+        assert_eq!(small_with(r#""pad_token_id": -1"#).unwrap().pad_token, Some(99));
+    }
+
+    #[test]
+    fn harmless_settings_pass_with_a_notice_where_they_have_no_effect() {
+        for (change, notices) in [
+            (r#""attention_dropout": 0.1"#, 1),
+            (r#""auto_map": {}"#, 1),
+            (r#""eos_token_id": 100"#, 1),
+            (r#""sliding_window": 16, "use_sliding_window": false"#, 0),
+            (r#""sliding_window": 2048"#, 0),
+            (r#""quantization_config": null, "pretraining_tp": 2, "mlp_bias": false"#, 0),
+        ] {
+            assert_eq!(small_with(change).unwrap().notices.len(), notices, "{change}");
+        }
+    }
+
+    #[test]
+    fn unsupported_and_senseless_settings_are_refused_by_name() {
+        for (key, value) in [
+            ("model_type", r#""gemma""#),
+            ("model_type", "null"),
+            ("architectures", r#"["LlamaForSequenceClassification"]"#),
+            ("attention_bias", "true"),
+            ("mlp_bias", "true"),
+            ("hidden_act", r#""gelu""#),
+            ("quantization_config", r#"{"quant_method": "awq"}"#),
+            ("sliding_window", "16"),
+            ("layer_types", r#"["full_attention", "sliding_attention"]"#),
+            ("is_causal", "false"),
+            ("vocab_size", "0"),
+            ("num_hidden_layers", "-1"),
+            ("num_hidden_layers", "4000000000"),
+            ("num_attention_heads", "5"),
+            ("num_key_value_heads", "3"),
+            ("head_dim", "7"),
+            ("hidden_size", "12"),
+            ("hidden_size", "18446744073709551615"),
+            ("intermediate_size", "48.5"),
+            ("rms_norm_eps", "1e-60"),
+            ("initializer_range", "-0.1"),
+            ("tie_word_embeddings", r#""false""#),
+            ("pad_token_id", "100"),
+            ("eos_token_id", r#""</s>""#),
+        ] {
+            assert_refused(small_with(&format!(r#""{key}": {value}"#)), key);
+        }
+        let huge = r#""hidden_size": 16777216, "intermediate_size": 16777216, "head_dim": 64"#;
+        assert_refused(small_with(huge), "too large");
+        assert_refused(LlamaConfig::read(folder_with(&[]).path()), "has no config.json");
+    }
+}

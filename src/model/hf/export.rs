@@ -1,0 +1,305 @@
+//! Writes a model folder that transformers loads.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Value, json};
+
+use super::dtype::Dtype;
+use super::files::{COMPANIONS, CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use super::json::{JsonObject, read_text};
+use super::shard::PIECE_ELEMENTS;
+use crate::error::{Error, Result};
+
+/// Bounds the memory of tools that load a file whole, and fits every common file system.
+const SHARD_BYTES: usize = 2_000_000_000;
+
+type NamedShape = (String, Vec<usize>);
+
+/// Writes `tensors` to the new folder `to`, which appears whole or not at all.
+///
+/// `fetch` is called once for each tensor, in order, and only one is in memory at a time. The
+/// config, with its dtype set, and the tokenizer, template and generation files come from `source`.
+pub fn export(
+    to: &Path,
+    source: Option<&Path>,
+    dtype: Dtype,
+    tensors: &[NamedShape],
+    fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+) -> Result<()> {
+    create_folder(to, |folder| {
+        if let Some(source) = source {
+            copy_settings(source, folder, dtype)?;
+        }
+        write_weights(folder, dtype, tensors, SHARD_BYTES, fetch)
+    })
+}
+
+/// Lets `fill` build a folder beside `to`, and gives it that name once it is on the disk.
+fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::writing(to, cause);
+    let require_absent = || match to.symlink_metadata() {
+        Ok(_) => Err(Error::input(format!(
+            "{} already exists; move it away or choose another folder",
+            to.display()
+        ))),
+        Err(_) => Ok(()),
+    };
+    require_absent()?;
+    let parent = to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    fs::create_dir_all(parent).map_err(failed)?;
+    let staging = tempfile::Builder::new().prefix(".export-").tempdir_in(parent).map_err(failed)?;
+    // A folder of our own has the user's ordinary permissions, which a temporary one may not.
+    let folder = staging.path().join("model");
+    fs::create_dir(&folder).map_err(failed)?;
+    fill(&folder)?;
+    sync_folder(&folder).map_err(failed)?;
+    // Again, because time has passed and a rename replaces an empty folder.
+    require_absent()?;
+    fs::rename(&folder, to).and_then(|()| sync_folder(parent)).map_err(failed)
+}
+
+fn copy_settings(source: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
+    let mut config = JsonObject::read(&source.join(CONFIG))?.fields().clone();
+    config.insert("dtype".into(), dtype.torch_name().into());
+    if let Some(older_spelling) = config.get_mut("torch_dtype") {
+        *older_spelling = dtype.torch_name().into();
+    }
+    write_json(&folder.join(CONFIG), &config.into())?;
+    for name in COMPANIONS {
+        let path = source.join(name);
+        if path.symlink_metadata().is_err() {
+            continue;
+        }
+        // Contents only: the source may be a read-only link into the hub cache. JSON becomes
+        // plain UTF-8, the only form that transformers reads.
+        let content = if name.ends_with(".json") {
+            read_text(&path)?.into_bytes()
+        } else {
+            fs::read(&path).map_err(|cause| Error::reading(&path, cause))?
+        };
+        write_file(&folder.join(name), &content)?;
+    }
+    Ok(())
+}
+
+fn write_weights(
+    folder: &Path,
+    dtype: Dtype,
+    tensors: &[NamedShape],
+    shard_bytes: usize,
+    mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+) -> Result<()> {
+    let shards = split(tensors, shard_bytes / dtype.bytes());
+    if shards.len() <= 1 {
+        return write_shard(&folder.join(WEIGHTS), dtype, tensors, fetch);
+    }
+    let mut places = BTreeMap::new();
+    for (number, shard) in (1..).zip(&shards) {
+        let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
+        write_shard(&folder.join(&file), dtype, shard, &mut fetch)?;
+        places.extend(shard.iter().map(|(name, _)| (name, file.clone())));
+    }
+    let parameters: usize = tensors.iter().map(elements).sum();
+    let totals = json!({"total_parameters": parameters, "total_size": parameters * dtype.bytes()});
+    write_json(&folder.join(WEIGHTS_INDEX), &json!({"metadata": totals, "weight_map": places}))
+}
+
+/// Runs of tensors with at most `limit` elements; a larger tensor stands alone.
+fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
+    let mut shards = Vec::new();
+    let (mut start, mut held) = (0, 0);
+    for (index, tensor) in tensors.iter().enumerate() {
+        if index > start && held + elements(tensor) > limit {
+            shards.push(&tensors[start..index]);
+            (start, held) = (index, 0);
+        }
+        held += elements(tensor);
+    }
+    shards.push(&tensors[start..]);
+    shards
+}
+
+/// Streams one file. The safetensors crate's writer reorders tensors and cannot report a failed fetch.
+fn write_shard(
+    path: &Path,
+    dtype: Dtype,
+    tensors: &[NamedShape],
+    mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+) -> Result<()> {
+    let failed = |cause| Error::writing(path, cause);
+    let mut file = File::create_new(path).map_err(failed)?;
+    file.write_all(&header(dtype, tensors)).map_err(failed)?;
+    for tensor @ (name, shape) in tensors {
+        let values = fetch(name)?;
+        assert_eq!(values.len(), elements(tensor), "{name} does not fill the shape {shape:?}");
+        for piece in values.chunks(PIECE_ELEMENTS) {
+            let bytes = dtype.encode(piece).map_err(|value| does_not_fit(name, value, dtype))?;
+            file.write_all(&bytes).map_err(failed)?;
+        }
+    }
+    file.sync_all().map_err(failed)
+}
+
+/// All that precedes the data, padded so that the data is aligned for readers that map it.
+fn header(dtype: Dtype, tensors: &[NamedShape]) -> Vec<u8> {
+    let mut end = 0;
+    let entries = tensors.iter().map(|tensor @ (name, shape)| {
+        let data_offsets = (end, end + elements(tensor) * dtype.bytes());
+        end = data_offsets.1;
+        (
+            name.clone(),
+            TensorInfo { dtype: dtype.safetensors(), shape: shape.clone(), data_offsets },
+        )
+    });
+    // transformers 4 refuses a file that does not name its framework.
+    let framework = HashMap::from([("format".into(), "pt".into())]);
+    let header = Metadata::new(Some(framework), entries.collect()).expect("offsets follow shapes");
+    let mut text = serde_json::to_vec(&header).expect("a header has only string keys");
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}
+
+fn does_not_fit(name: &str, value: f32, dtype: Dtype) -> Error {
+    if value.is_finite() {
+        let dtype = dtype.torch_name();
+        Error::input(format!("{name} holds {value:e}, which {dtype} cannot store; save it as f32"))
+    } else {
+        Error::diverged(format!("{name} holds {value}, so the model is not worth saving"))
+    }
+}
+
+fn elements((_, shape): &NamedShape) -> usize {
+    shape.iter().product()
+}
+
+fn write_json(path: &Path, value: &Value) -> Result<()> {
+    write_file(path, format!("{value:#}\n").as_bytes())
+}
+
+fn write_file(path: &Path, content: &[u8]) -> Result<()> {
+    File::create_new(path)
+        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+        .map_err(|cause| Error::writing(path, cause))
+}
+
+/// Makes a folder's entries durable, where the platform and the file system have a way.
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, Unsupported};
+    if cfg!(windows) {
+        return Ok(());
+    }
+    match File::open(folder)?.sync_all() {
+        Err(cause) if matches!(cause.kind(), InvalidInput | Unsupported) => Ok(()),
+        result => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use safetensors::SafeTensors;
+
+    use super::super::Weights;
+    use super::super::files::{GENERATION_CONFIG, TOKENIZER};
+    use super::super::testing::{assert_fails, assert_refused, folder_with, names_in, shapes};
+    use super::*;
+    use crate::error::ErrorKind;
+
+    fn export_one(to: &Path, source: Option<&Path>, dtype: Dtype, value: f32) -> Result<()> {
+        export(to, source, dtype, &shapes(&[("w", &[1])]), |_| Ok(vec![value]))
+    }
+
+    #[test]
+    fn every_dtype_comes_back_and_suits_the_reference_reader() {
+        let values = [0.5, -1.0, 2.0, 0.0, 96.0, -0.25];
+        let tensors = shapes(&[("w", &[2, 3])]);
+        for dtype in Dtype::ALL {
+            let parent = folder_with(&[]);
+            let to = parent.path().join("new/model");
+            export(&to, None, dtype, &tensors, |_| Ok(values.to_vec())).unwrap();
+            assert_eq!(names_in(&parent.path().join("new")), ["model"]);
+            let weights = Weights::open(&to).unwrap().unwrap();
+            assert_eq!(weights.check(&tensors), Ok(()));
+            assert_eq!((weights.dtype(), weights.read("w")), (dtype, Ok(values.to_vec())));
+            let file = fs::read(to.join(WEIGHTS)).unwrap();
+            let (header_bytes, header) = SafeTensors::read_metadata(&file).unwrap();
+            assert_eq!(header_bytes % 8, 0);
+            assert_eq!(header.metadata().as_ref().unwrap()["format"], "pt");
+        }
+    }
+
+    #[test]
+    fn shards_respect_the_limit_and_tensors_are_fetched_once_in_order() {
+        let tensors = shapes(&[("z", &[9]), ("b", &[2]), ("y", &[2]), ("a", &[1])]);
+        let folder = folder_with(&[]);
+        let mut fetched = Vec::new();
+        let fetch = |name: &str| {
+            let values = vec![fetched.len() as f32; elements(&tensors[fetched.len()])];
+            fetched.push(name.to_owned());
+            Ok(values)
+        };
+        write_weights(folder.path(), Dtype::F32, &tensors, 16, fetch).unwrap();
+        assert_eq!(fetched, ["z", "b", "y", "a"]);
+        let index = JsonObject::read(&folder.path().join(WEIGHTS_INDEX)).unwrap();
+        let shard = |number| format!("model-0000{number}-of-00003.safetensors");
+        let places = json!({"z": shard(1), "b": shard(2), "y": shard(2), "a": shard(3)});
+        assert_eq!(index.fields()["weight_map"], places);
+        assert_eq!(index.fields()["metadata"]["total_size"], 56);
+        let weights = Weights::open(folder.path()).unwrap().unwrap();
+        assert_eq!(weights.check(&tensors), Ok(()));
+        assert_eq!(weights.read("y"), Ok(vec![2.0; 2]));
+    }
+
+    #[test]
+    fn the_source_gives_its_settings_and_nothing_else() {
+        let source = folder_with(&[
+            (CONFIG, r#"{"torch_dtype": "float32", "rms_norm_eps": 1e-5}"#),
+            (GENERATION_CONFIG, "\u{feff}{}"),
+            (TOKENIZER, "{ }"),
+            ("chat_template.jinja", "{{ x }}"),
+            ("pytorch_model.bin", "old weights"),
+        ]);
+        let to = source.path().join("out");
+        export_one(&to, Some(source.path()), Dtype::Bf16, 1.0).unwrap();
+        let names = ["chat_template.jinja", CONFIG, GENERATION_CONFIG, WEIGHTS, TOKENIZER];
+        assert_eq!(names_in(&to), names);
+        let text = |name| fs::read_to_string(to.join(name)).unwrap();
+        let config = json!({"torch_dtype": "bfloat16", "rms_norm_eps": 1e-5, "dtype": "bfloat16"});
+        assert_eq!(serde_json::from_str::<Value>(&text(CONFIG)).unwrap(), config);
+        assert_eq!([text(GENERATION_CONFIG), text(TOKENIZER)], ["{}", "{ }"]);
+        let permissions = |path: &Path| path.metadata().unwrap().permissions();
+        assert_eq!(permissions(&to.join(WEIGHTS)), permissions(&source.path().join(CONFIG)));
+        fs::create_dir(source.path().join("ordinary")).unwrap();
+        assert_eq!(permissions(&to), permissions(&source.path().join("ordinary")));
+    }
+
+    #[test]
+    fn nothing_is_replaced_even_if_it_appears_meanwhile() {
+        let parent = folder_with(&[("taken/notes", "mine")]);
+        let (taken, late) = (parent.path().join("taken"), parent.path().join("late"));
+        assert_refused(export_one(&taken, None, Dtype::F32, 1.0), "already exists");
+        let interloper = |_: &Path| fs::create_dir(&late).map_err(|e| Error::writing(&late, e));
+        assert_refused(create_folder(&late, interloper), "already exists");
+        assert_eq!(names_in(parent.path()), ["late", "taken"]);
+        assert_eq!(names_in(&taken), ["notes"]);
+    }
+
+    #[test]
+    fn a_failed_export_leaves_nothing() {
+        let parent = folder_with(&[]);
+        let to = parent.path().join("model");
+        assert_refused(export_one(&to, None, Dtype::F16, 7e4), "w holds 7e4, which float16");
+        assert_fails(
+            export_one(&to, None, Dtype::F32, f32::NAN),
+            ErrorKind::Diverged,
+            "w holds NaN",
+        );
+        let lost = |_: &str| Err(Error::fault("lost"));
+        let result = export(&to, None, Dtype::F32, &shapes(&[("w", &[1])]), lost);
+        assert_fails(result, ErrorKind::Fault, "lost");
+        assert!(names_in(parent.path()).is_empty());
+    }
+}

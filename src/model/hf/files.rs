@@ -1,0 +1,170 @@
+//! The names of a model folder's files, and which of them hold the weights.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::json::JsonObject;
+use crate::error::{Error, Result};
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// Optional files that go wherever the model goes: down from the hub, and into an export.
+pub const COMPANIONS: [&str; 10] = [
+    GENERATION_CONFIG,
+    TOKENIZER,
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+pub const HOW_TO_CONVERT: &str = "load the model with transformers and call save_pretrained()";
+
+/// The safetensors files of the model in `folder`; empty only if it has no weights of any kind.
+pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    // By name, so that a dangling link is an error later instead of a start from random weights.
+    let names = names_in(folder)?;
+    let holds = |wanted: &str| names.iter().any(|name| name == wanted);
+    if holds(WEIGHTS) {
+        return Ok(vec![folder.join(WEIGHTS)]);
+    }
+    if holds(WEIGHTS_INDEX) {
+        let shards = shard_names(&folder.join(WEIGHTS_INDEX))?;
+        if let Some(missing) = shards.iter().find(|shard| !holds(shard)) {
+            return Err(Error::input(format!(
+                "{} is missing, though {WEIGHTS_INDEX} lists it; download or copy the model again",
+                folder.join(missing).display()
+            )));
+        }
+        return Ok(shards.iter().map(|shard| folder.join(shard)).collect());
+    }
+    for name in &names {
+        if let Some(advice) = unusable_weights(name) {
+            return Err(Error::input(format!("{} {advice}", folder.join(name).display())));
+        }
+    }
+    // `hf download --local-dir` keeps unfinished files out of sight.
+    let downloads = names_in(&folder.join(".cache/huggingface/download")).unwrap_or_default();
+    if downloads.iter().any(|name| name.ends_with(".incomplete")) {
+        return Err(Error::input(format!(
+            "the download into {} has not finished; run `hf download` again",
+            folder.display()
+        )));
+    }
+    Ok(Vec::new())
+}
+
+/// The files that a weights index points to, which all lie beside it.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let index = JsonObject::read(index)?;
+    let places = index.object("weight_map")?.filter(|places| !places.fields().is_empty());
+    let places = places.ok_or_else(|| index.invalid("weight_map", "must list the tensors"))?;
+    let shard_of = |tensor: &String| match places.text(tensor)? {
+        Some(name) if Path::new(name).file_name().is_some_and(|last| last == name) => {
+            Ok(name.to_owned())
+        }
+        _ => Err(places.invalid(tensor, "must be the name of a file in the same folder")),
+    };
+    places.fields().keys().map(shard_of).collect()
+}
+
+/// What to say about a file that holds weights in a form that cannot be loaded.
+pub fn unusable_weights(name: &str) -> Option<String> {
+    let name = name.to_ascii_lowercase();
+    let has_part = |parts: &[&str]| name.split('.').skip(1).any(|part| parts.contains(&part));
+    if name.starts_with("adapter_model.") {
+        Some("is a PEFT adapter, not a whole model; name its base model instead".into())
+    } else if name.contains(".safetensors") {
+        Some(format!(
+            "is not part of a whole model: that needs {WEIGHTS}, or shards with {WEIGHTS_INDEX}; \
+             rename the file or download what is missing"
+        ))
+    } else if has_part(&["gguf", "ggml"]) {
+        Some("is for llama.cpp; use the safetensors model that it was made from".into())
+    } else if has_part(&["pt", "pth", "ckpt", "distcp", "h5", "keras", "msgpack", "npz", "onnx"])
+        // Other .bin files are token data and training arguments.
+        || (has_part(&["bin"]) && name.contains("model"))
+    {
+        Some(format!("is not in the safetensors format; to convert it, {HOW_TO_CONVERT}"))
+    } else {
+        None
+    }
+}
+
+/// Refuses the stand-in that `git clone` leaves for a large file when Git LFS is not installed.
+pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        let advice = "it is only a Git LFS pointer; run `git lfs pull` in its folder";
+        return Err(Error::reading(path, advice));
+    }
+    Ok(())
+}
+
+/// The sorted names of a folder's entries.
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).map_err(|cause| Error::reading(folder, cause))? {
+        let entry = entry.map_err(|cause| Error::reading(folder, cause))?;
+        names.push(entry.file_name().to_string_lossy().into_owned());
+    }
+    names.sort();
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_refused, folder_with};
+    use super::*;
+
+    #[test]
+    fn files_that_are_not_weights_leave_a_folder_without_weights() {
+        let names =
+            [CONFIG, "tokenizer.model", "training_args.bin", "train.bin", "README.pt-BR.md"];
+        let folder = folder_with(&names.map(|name| (name, "")));
+        assert_eq!(weight_files(folder.path()), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn weights_that_cannot_be_loaded_are_never_taken_for_none() {
+        for (name, advice) in [
+            ("pytorch_model.bin", "save_pretrained"),
+            ("pytorch_model.bin.index.json", "save_pretrained"),
+            ("consolidated.00.pth", "save_pretrained"),
+            ("Llama-Q4_K_M.GGUF", "llama.cpp"),
+            ("adapter_model.safetensors", "base model"),
+            ("model-00001-of-00002.safetensors", WEIGHTS_INDEX),
+            ("model (1).safetensors", "rename"),
+            ("model.safetensors.crdownload", "download what is missing"),
+            (".cache/huggingface/download/abc.incomplete", "has not finished"),
+        ] {
+            assert_refused(weight_files(folder_with(&[(name, "")]).path()), advice);
+        }
+    }
+
+    #[test]
+    fn the_single_file_wins_over_an_index_and_other_formats() {
+        let folder = folder_with(&[(WEIGHTS, ""), (WEIGHTS_INDEX, ""), ("pytorch_model.bin", "")]);
+        assert_eq!(weight_files(folder.path()), Ok(vec![folder.path().join(WEIGHTS)]));
+    }
+
+    #[test]
+    fn an_index_must_list_files_that_lie_beside_it() {
+        for (index, words) in [
+            (r#"{"weight_map": {"a": "2.safetensors"}}"#, "2.safetensors is missing"),
+            (r#"{"weight_map": {"a": "../1.safetensors"}}"#, "in the same folder"),
+            (r#"{"weight_map": {}}"#, "must list the tensors"),
+            ("{}", "must list the tensors"),
+        ] {
+            assert_refused(weight_files(folder_with(&[(WEIGHTS_INDEX, index)]).path()), words);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! One model's part of the cache that Python's `huggingface_hub` keeps:
+//!
+//! ```text
+//! models--OWNER--NAME/
+//!   refs/REVISION           the commit that it last stood for
+//!   blobs/HASH              contents
+//!   snapshots/COMMIT/FILE   links to blobs: a model folder
+//!   .no_exist/COMMIT/FILE   empty, for a file that the commit is known not to have
+//! .locks/models--OWNER--NAME/HASH.lock
+//! ```
+
+use std::fs;
+use std::io::{self, Write};
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
+use std::path::{Path, PathBuf};
+
+use super::super::files::{self, CONFIG, TOKENIZER};
+use super::name::is_commit;
+use crate::error::{Error, Result};
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
+    }
+
+    pub fn lock(&self, hash: &str) -> PathBuf {
+        self.locks.join(format!("{hash}.lock"))
+    }
+
+    /// The snapshot that `revision` last stood for, if it holds a whole model.
+    ///
+    /// Other tools fetch single files. Without this check a missing tokenizer would turn into
+    /// training on bytes, and missing weights into random ones.
+    pub fn whole_snapshot(&self, revision: &str) -> Option<PathBuf> {
+        let commit = self.commit_of(revision)?;
+        let snapshot = self.snapshot(&commit);
+        let weights = files::weight_files(&snapshot).ok()?;
+        let has_weights = !weights.is_empty() && weights.iter().all(|file| file.is_file());
+        let tokenizer_is_settled =
+            snapshot.join(TOKENIZER).is_file() || self.absence(&commit, TOKENIZER).is_file();
+        (has_weights && tokenizer_is_settled && snapshot.join(CONFIG).is_file()).then_some(snapshot)
+    }
+
+    /// Makes a blob the file `name` of a snapshot.
+    pub fn link(&self, hash: &str, commit: &str, name: &str) -> Result<()> {
+        let link = self.snapshot(commit).join(name);
+        // Made aside and renamed, so that readers never find the file missing.
+        let aside = self.snapshot(commit).join(format!(".{hash}.link"));
+        create_parent(&link)?;
+        let _ = fs::remove_file(&aside);
+        symlink(Path::new("..").join("..").join("blobs").join(hash), &aside)
+            .and_then(|()| fs::rename(&aside, &link))
+            // Without links, as on Windows by default, Python too keeps the file itself there.
+            .or_else(|_| fs::rename(self.blobs().join(hash), &link))
+            .map_err(|cause| unwritable(&link, cause))
+    }
+
+    pub fn record_absence(&self, commit: &str, name: &str) -> Result<()> {
+        store(&self.absence(commit, name), "")
+    }
+
+    pub fn record_revision(&self, revision: &str, commit: &str) -> Result<()> {
+        if revision == commit { Ok(()) } else { store(&self.reference(revision), commit) }
+    }
+
+    fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.to_owned());
+        }
+        fs::read_to_string(self.reference(revision)).ok().filter(|commit| is_commit(commit))
+    }
+
+    fn reference(&self, revision: &str) -> PathBuf {
+        self.folder.join("refs").join(revision)
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+}
+
+pub fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| unwritable(path, cause))
+}
+
+pub fn unwritable(path: &Path, cause: io::Error) -> Error {
+    Error::writing(path, format!("{cause}; HF_HUB_CACHE moves the cache elsewhere"))
+}
+
+/// Replaces a small file in one step, unless it has this content already.
+fn store(path: &Path, content: &str) -> Result<()> {
+    if fs::read(path).is_ok_and(|stored| stored == content.as_bytes()) {
+        return Ok(());
+    }
+    create_parent(path)?;
+    let folder = path.parent().expect("cache files lie in folders");
+    // Opened by us, because a temporary file would be private to this user.
+    tempfile::Builder::new()
+        .make_in(folder, |aside| fs::File::create_new(aside))
+        .and_then(|mut aside| {
+            aside.write_all(content.as_bytes())?;
+            aside.persist(path).map(drop).map_err(io::Error::from)
+        })
+        .map_err(|cause| unwritable(path, cause))
+}

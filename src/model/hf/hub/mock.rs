@@ -1,0 +1,176 @@
+//! A hub on loopback, with the real one's redirects and a poor network's mishaps.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::{Value, json};
+
+use super::download::hex;
+use super::settings::Settings;
+
+pub const ID: &str = "acme/tiny";
+const MAX_REQUESTS: usize = 200;
+
+/// What goes wrong with one request for a safetensors file.
+#[derive(Clone, Copy)]
+pub enum Mishap {
+    /// Hang up after this many bytes.
+    Cut(usize),
+    /// Keep the connection open and silent after this many bytes.
+    Stall(usize),
+    Corrupt,
+    IgnoreRange,
+    Busy,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub commit: String,
+    pub files: BTreeMap<String, String>,
+    /// Makes the model gated.
+    pub required_token: Option<String>,
+    pub mishaps: VecDeque<Mishap>,
+    /// Hang up on every request.
+    pub down: bool,
+    pub requests: usize,
+    /// The file and first byte of each download.
+    pub downloads: Vec<(String, usize)>,
+    stalled: Vec<TcpStream>,
+    stopping: bool,
+}
+
+pub struct MockHub {
+    address: SocketAddr,
+    state: Arc<Mutex<State>>,
+    server: Option<JoinHandle<()>>,
+}
+
+impl MockHub {
+    pub fn serving(files: &[(&str, &str)]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let files = files.iter().map(|&(name, content)| (name.into(), content.into())).collect();
+        let state =
+            Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let shared = Arc::clone(&state);
+        let server = thread::spawn(move || {
+            for stream in listener.incoming().take(MAX_REQUESTS) {
+                let mut state = shared.lock().unwrap();
+                if state.stopping {
+                    break;
+                }
+                state.serve(stream.unwrap());
+            }
+        });
+        Self { address, state, server: Some(server) }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn settings(&self, home: &Path) -> Settings {
+        let endpoint =
+            |name: &str| (name == "HF_ENDPOINT").then(|| format!("http://{}", self.address));
+        let settings = Settings::from_variables(endpoint, Some(home)).unwrap();
+        Settings { cache: home.to_owned(), retry_pause: Duration::ZERO, ..settings }
+    }
+}
+
+impl Drop for MockHub {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.state.lock() {
+            state.stopping = true;
+        }
+        if let (Ok(_wakes_the_server), Some(server)) =
+            (TcpStream::connect(self.address), self.server.take())
+        {
+            let _ = server.join();
+        }
+    }
+}
+
+impl State {
+    fn serve(&mut self, stream: TcpStream) {
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+        let header = |prefix: &str| head.iter().find_map(|line| line.strip_prefix(prefix));
+        self.requests += 1;
+        let Some(path) = header("GET /").filter(|_| !self.down) else { return };
+        let path =
+            path.trim_end_matches(" HTTP/1.1").replace(ID, "ID").replace(&self.commit, "COMMIT");
+        let token = header("authorization: Bearer ");
+        let admitted =
+            self.required_token.as_deref().is_none_or(|required| token == Some(required));
+        let from = header("range: bytes=").map_or(0, |r| r.trim_end_matches('-').parse().unwrap());
+
+        let (status, body) = match path.split('/').collect::<Vec<_>>()[..] {
+            ["api", "models", "ID", "revision", "main" | "refs%2Fpr%2F1" | "COMMIT"] => {
+                ("200 OK".into(), json!({"sha": self.commit}).to_string())
+            }
+            ["api", "models", "ID", "revision", _] => refusal(404, "RevisionNotFound"),
+            ["api", "models", "ID", "tree", "COMMIT"] => ("200 OK".into(), self.tree(admitted)),
+            ["ID", "resolve", ..] | ["store", _] if !admitted => refusal(401, "GatedRepo"),
+            ["ID", "resolve", "COMMIT", name] => {
+                (format!("307 Temporary Redirect\r\nLocation: /store/{name}"), String::new())
+            }
+            ["store", name] => return self.send_file(stream, name, from),
+            _ => refusal(401, "RepoNotFound"),
+        };
+        respond(&stream, &status, body.len(), &body);
+    }
+
+    fn tree(&self, admitted: bool) -> String {
+        let entry = |(name, content): (&String, &String)| {
+            let blob = format!("blob {}\0{content}", content.len());
+            let oid = hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, blob.as_bytes()).as_ref());
+            let mut entry =
+                json!({"type": "file", "path": name, "size": content.len(), "oid": oid});
+            if name.ends_with(".safetensors") {
+                entry["lfs"] =
+                    json!({"oid": if admitted { sha256(content) } else { "*".repeat(64) }});
+            }
+            entry
+        };
+        self.files.iter().map(entry).collect::<Value>().to_string()
+    }
+
+    fn send_file(&mut self, stream: TcpStream, name: &str, from: usize) {
+        self.downloads.push((name.to_owned(), from));
+        let mishap = self.mishaps.pop_front_if(|_| name.ends_with(".safetensors"));
+        let (whole, rest) = (&self.files[name], &self.files[name][from..]);
+        let status = if from > 0 { "206 Partial Content" } else { "200 OK" };
+        match mishap {
+            None => respond(&stream, status, rest.len(), rest),
+            Some(Mishap::Cut(bytes)) => respond(&stream, status, rest.len(), &rest[..bytes]),
+            Some(Mishap::Stall(bytes)) => {
+                respond(&stream, status, rest.len(), &rest[..bytes]);
+                self.stalled.push(stream);
+            }
+            Some(Mishap::Corrupt) => respond(&stream, status, rest.len(), &"?".repeat(rest.len())),
+            Some(Mishap::IgnoreRange) => respond(&stream, "200 OK", whole.len(), whole),
+            Some(Mishap::Busy) => respond(&stream, "503 Service Unavailable", 0, ""),
+        }
+    }
+}
+
+pub fn sha256(content: &str) -> String {
+    hex(digest(&SHA256, content.as_bytes()).as_ref())
+}
+
+fn refusal(status: u16, code: &str) -> (String, String) {
+    (format!("{status} No\r\nX-Error-Code: {code}"), String::new())
+}
+
+fn respond(mut stream: &TcpStream, status: &str, length: usize, body: &str) {
+    let head = format!("HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close");
+    // The client may have given up.
+    let _ = stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes());
+}

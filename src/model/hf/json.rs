@@ -1,0 +1,165 @@
+//! JSON settings files, with errors that name the file, the key and its value.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::files::refuse_lfs_pointer;
+use crate::error::{Error, Result};
+
+/// An object in a JSON file. Its getters take `null` as absent and refuse a value of another type.
+pub struct JsonObject {
+    path: PathBuf,
+    /// The keys that lead to this object, each followed by a dot.
+    prefix: String,
+    fields: Map<String, Value>,
+}
+
+impl JsonObject {
+    pub fn read(path: &Path) -> Result<Self> {
+        match serde_json::from_str(&read_text(path)?) {
+            Ok(Value::Object(fields)) => {
+                Ok(Self { path: path.to_owned(), prefix: String::new(), fields })
+            }
+            Ok(_) => Err(Error::reading(path, "it must hold one JSON object, in braces")),
+            Err(cause) => Err(Error::reading(path, format!("it is not valid JSON: {cause}"))),
+        }
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<i64>> {
+        self.typed(key, "a whole number", Value::as_i64)
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a number", Value::as_f64)
+    }
+
+    /// A number that is above zero and finite, also as an f32.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a positive number in the range of f32", |value| {
+            value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
+        })
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub fn texts(&self, key: &str) -> Result<Vec<&str>> {
+        let texts = self.typed(key, "a list of strings", |value| {
+            value.as_array()?.iter().map(Value::as_str).collect()
+        });
+        texts.map(Option::unwrap_or_default)
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.typed(key, "an object", Value::as_object)?.map(|fields| Self {
+            path: self.path.clone(),
+            prefix: format!("{}{key}.", self.prefix),
+            fields: fields.clone(),
+        }))
+    }
+
+    /// The value of `key` if `convert` takes it; `kind` says in words what it takes.
+    pub fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        kind: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let refusal = || self.invalid(key, format!("must be {kind}"));
+        self.get(key).map(|value| convert(value).ok_or_else(refusal)).transpose()
+    }
+
+    /// An error that reads "FILE: KEY is VALUE, but `problem`".
+    pub fn invalid(&self, key: &str, problem: impl Display) -> Error {
+        const LONGEST_QUOTE: usize = 80;
+        let mut value = self.fields.get(key).map_or("missing".into(), Value::to_string);
+        if let Some((cut, _)) = value.char_indices().nth(LONGEST_QUOTE) {
+            value.replace_range(cut.., "...");
+        }
+        self.refusal(format!("{}{key} is {value}, but {problem}", self.prefix))
+    }
+
+    /// An error about the file as a whole.
+    pub fn refusal(&self, problem: impl Into<String>) -> Error {
+        Error::input(problem).within(self.path.display())
+    }
+}
+
+/// Reads UTF-8, or the UTF-16 that PowerShell writes, without the byte-order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
+    refuse_lfs_pointer(path, &bytes)?;
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd_byte) = bytes.as_chunks();
+        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+        text.ok().filter(|_| odd_byte.is_empty())
+    };
+    // JSON starts with an ASCII character, so a zero byte gives UTF-16 away without a mark too.
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.ok_or_else(|| Error::reading(path, "unknown encoding; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_refused, folder_with};
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<JsonObject> {
+        let folder = folder_with(&[]);
+        let path = folder.path().join("settings.json");
+        fs::write(&path, bytes).unwrap();
+        JsonObject::read(&path)
+    }
+
+    #[test]
+    fn every_encoding_that_editors_write_gives_the_same_value() {
+        for text in ["{\"name\": \"é\"}", "\u{feff}{\r\n\"name\": \"é\"\r\n}\r\n"] {
+            for bytes in [
+                text.as_bytes().to_vec(),
+                text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            ] {
+                assert_eq!(read(&bytes).unwrap().text("name"), Ok(Some("é")));
+            }
+        }
+    }
+
+    #[test]
+    fn a_broken_file_is_refused_with_the_cause() {
+        assert_refused(read(b"{\n\"a\": 1,\n}"), "trailing comma at line 3");
+        assert_refused(read(b""), "not valid JSON");
+        assert_refused(read(b"[{}]"), "one JSON object");
+        assert_refused(read(b"{\"a\": \"\xe9\"}"), "save it as UTF-8");
+        assert_refused(read(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull");
+    }
+
+    #[test]
+    fn a_wrong_type_is_named_with_its_place_and_value() {
+        let outer = read(br#"{"outer": {"size": "8", "unset": null}}"#).unwrap();
+        let inner = outer.object("outer").unwrap().unwrap();
+        let message = r#"settings.json: outer.size is "8", but must be a whole number"#;
+        assert_refused(inner.integer("size"), message);
+        assert_eq!(inner.integer("unset"), Ok(None));
+    }
+}

@@ -1,0 +1,128 @@
+//! One safetensors file, read by position so that threads can share it.
+//!
+//! The file is a little-endian u64, that many bytes of JSON header, and then the tensors' data.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::Metadata;
+
+use super::dtype::Dtype;
+use super::files::refuse_lfs_pointer;
+use crate::error::{Error, Result};
+
+const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Tensors are converted in pieces, so that none is in memory twice.
+pub const PIECE_ELEMENTS: usize = 1 << 18;
+
+/// An open safetensors file whose size agrees with its header.
+#[derive(Debug)]
+pub struct Shard {
+    path: PathBuf,
+    file: File,
+    data_start: u64,
+}
+
+impl Shard {
+    pub fn open(path: &Path) -> Result<(Self, Metadata)> {
+        let unreadable = |cause| Error::reading(path, cause);
+        let broken = |how: &str| Error::reading(path, format!("{how}; download or copy it again"));
+        let file = File::open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let mut start = Vec::new();
+        (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
+        refuse_lfs_pointer(path, &start)?;
+
+        let cut_short = || broken(&format!("it is cut short at {size} bytes"));
+        let header_bytes = u64::from_le_bytes(*start.first_chunk().ok_or_else(cut_short)?);
+        if header_bytes > MAX_HEADER_BYTES {
+            return Err(broken("it is not a safetensors file"));
+        }
+        let data_start = LENGTH_BYTES + header_bytes;
+        let data_bytes = size.checked_sub(data_start).ok_or_else(cut_short)?;
+        let mut header = vec![0; header_bytes as usize];
+        read_exact_at(&file, &mut header, LENGTH_BYTES).map_err(unreadable)?;
+        // Parsing also checks that the tensors tile the data and that each fits its shape.
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|cause| broken(&format!("its header is damaged ({cause})")))?;
+        match data_bytes.checked_sub(header.data_len() as u64) {
+            Some(0) => Ok((Self { path: path.to_owned(), file, data_start }, header)),
+            Some(extra) => Err(broken(&format!("it is {extra} bytes longer than its header says"))),
+            None => Err(cut_short()),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The values in a range of the data's bytes.
+    pub fn read(&self, bytes: Range<usize>, dtype: Dtype) -> Result<Vec<f32>> {
+        let piece_bytes = PIECE_ELEMENTS * dtype.bytes();
+        let mut values = Vec::with_capacity(bytes.len() / dtype.bytes());
+        let mut piece = Vec::new();
+        for offset in bytes.clone().step_by(piece_bytes) {
+            piece.resize(piece_bytes.min(bytes.end - offset), 0);
+            read_exact_at(&self.file, &mut piece, self.data_start + offset as u64)
+                .map_err(|cause| Error::reading(&self.path, cause))?;
+            dtype.decode(&piece, &mut values);
+        }
+        Ok(values)
+    }
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    use std::os::windows::fs::FileExt;
+    let mut done = 0;
+    while done < buffer.len() {
+        match file.seek_read(&mut buffer[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => done += count,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::super::testing::{assert_refused, folder_with, write_vectors};
+    use super::*;
+
+    #[test]
+    fn a_file_of_any_other_length_is_refused() {
+        let folder = folder_with(&[]);
+        let path = folder.path().join("shard");
+        write_vectors(&path, &[("a", &[1.0, 2.0])]);
+        let whole = fs::read(&path).unwrap();
+        for length in 0..whole.len() {
+            fs::write(&path, &whole[..length]).unwrap();
+            assert_refused(Shard::open(&path), &format!("cut short at {length} bytes"));
+        }
+        fs::write(&path, [&whole[..], b"\r\n"].concat()).unwrap();
+        assert_refused(Shard::open(&path), "2 bytes longer");
+    }
+
+    #[test]
+    fn other_content_is_named() {
+        for (content, words) in [
+            ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+            ("<!doctype html><title>Sign in</title>", "not a safetensors file"),
+            ("\x02\0\0\0\0\0\0\0{]", "header is damaged"),
+        ] {
+            let folder = folder_with(&[("shard", content)]);
+            assert_refused(Shard::open(&folder.path().join("shard")), words);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! A model's stored tensors, by name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::TensorInfo;
+
+use super::dtype::Dtype;
+use super::files::{self, CONFIG};
+use super::shard::Shard;
+use crate::error::{Error, Result};
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+/// Older checkpoints store this buffer, which transformers too computes from the config.
+const ROTARY_BUFFER: &str = "rotary_emb.inv_freq";
+
+/// The safetensors of a model folder. Only headers are held, so each worker reads what it needs.
+#[derive(Debug)]
+pub struct Weights {
+    folder: PathBuf,
+    shards: Vec<Shard>,
+    tensors: BTreeMap<String, Tensor>,
+}
+
+#[derive(Debug)]
+struct Tensor {
+    shard: usize,
+    info: TensorInfo,
+}
+
+impl Weights {
+    /// Reads the headers. Gives `None` only if the folder holds no weights of any kind.
+    pub fn open(folder: &Path) -> Result<Option<Self>> {
+        let mut shards: Vec<Shard> = Vec::new();
+        let mut tensors = BTreeMap::new();
+        for path in files::weight_files(folder)? {
+            let (shard, header) = Shard::open(&path)?;
+            for (name, info) in header.tensors() {
+                let tensor = Tensor { shard: shards.len(), info: info.clone() };
+                if let Some(twin) = tensors.insert(name.clone(), tensor) {
+                    return Err(Error::input(format!(
+                        "{name} is in both {} and {}; download or copy the model again",
+                        shards[twin.shard].path().display(),
+                        path.display()
+                    )));
+                }
+            }
+            shards.push(shard);
+        }
+        Ok((!shards.is_empty()).then(|| Self { folder: folder.to_owned(), shards, tensors }))
+    }
+
+    /// Checks that the stored tensors are the model's, no fewer and no more.
+    ///
+    /// A model that expects an embedding and no output head is taken to tie the two.
+    pub fn check(&self, expected: &[(String, Vec<usize>)]) -> Result<()> {
+        let wanted: BTreeSet<&str> = expected.iter().map(|(name, _)| name.as_str()).collect();
+        let tied = wanted.contains(EMBEDDING) && !wanted.contains(HEAD);
+        let is_stored =
+            |name: &str| self.tensors.contains_key(name) || (tied && self.find(name).is_ok());
+        let missing: Vec<&str> = wanted.iter().copied().filter(|name| !is_stored(name)).collect();
+        if missing == [HEAD] {
+            return Err(self.refusal(format!(
+                "the weights lack {HEAD}; if the model ties it to the embedding, set \
+                 tie_word_embeddings to true in {CONFIG}"
+            )));
+        }
+        if !missing.is_empty() {
+            return Err(self.mismatch(format!("the weights lack {}", some_of(&missing))));
+        }
+        for (name, shape) in expected {
+            let stored = &self.find(name)?.info;
+            self.dtype_of(name, stored)?;
+            if stored.shape != *shape {
+                let stored = &stored.shape;
+                return Err(
+                    self.mismatch(format!("{name} has the shape {stored:?}, not {shape:?}"))
+                );
+            }
+        }
+        let is_harmless = |name: &str| name.ends_with(ROTARY_BUFFER) || (tied && name == HEAD);
+        let stored = self.tensors.keys().map(String::as_str);
+        let unused: Vec<&str> =
+            stored.filter(|name| !wanted.contains(name) && !is_harmless(name)).collect();
+        if !unused.is_empty() {
+            return Err(self.mismatch(format!("the model has no place for {}", some_of(&unused))));
+        }
+        let stores_both = self.tensors.contains_key(HEAD) && self.tensors.contains_key(EMBEDDING);
+        if tied && stores_both && self.read(HEAD)? != self.read(EMBEDDING)? {
+            return Err(self.refusal(format!(
+                "{CONFIG} ties {HEAD} to the embedding, but the stored values differ; set \
+                 tie_word_embeddings to false to use both"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The format of most elements.
+    pub fn dtype(&self) -> Dtype {
+        let elements = |dtype: &Dtype| -> usize {
+            let stored = self.tensors.values().map(|tensor| &tensor.info);
+            let stored = stored.filter(|info| info.dtype == dtype.safetensors());
+            stored.map(|info| info.shape.iter().product::<usize>()).sum()
+        };
+        // Reversed, because the last of equals wins and f32 loses nothing.
+        Dtype::ALL.into_iter().rev().max_by_key(elements).unwrap_or(Dtype::F32)
+    }
+
+    /// One tensor's values in row-major order, all finite.
+    pub fn read(&self, name: &str) -> Result<Vec<f32>> {
+        let Tensor { shard, info } = self.find(name)?;
+        let (shard, (start, end)) = (&self.shards[*shard], info.data_offsets);
+        let values = shard.read(start..end, self.dtype_of(name, info)?)?;
+        match values.iter().position(|value| !value.is_finite()) {
+            None => Ok(values),
+            Some(index) => Err(Error::input(format!(
+                "{}: element {index} of {name} is {}; the file is damaged, or comes from a run \
+                 that diverged",
+                shard.path().display(),
+                values[index]
+            ))),
+        }
+    }
+
+    fn find(&self, name: &str) -> Result<&Tensor> {
+        // Some writers keep a tied matrix under the head's name alone, and transformers takes it.
+        let head = || self.tensors.get(HEAD).filter(|_| name == EMBEDDING);
+        let tensor = self.tensors.get(name).or_else(head);
+        tensor.ok_or_else(|| self.mismatch(format!("the weights lack {name}")))
+    }
+
+    fn dtype_of(&self, name: &str, info: &TensorInfo) -> Result<Dtype> {
+        Dtype::from_safetensors(info.dtype).ok_or_else(|| {
+            let stored = info.dtype;
+            self.refusal(format!("{name} is stored as {stored}; use a model in f32, f16 or bf16"))
+        })
+    }
+
+    fn mismatch(&self, problem: String) -> Error {
+        self.refusal(format!("{problem}; check that {CONFIG} belongs to these weights"))
+    }
+
+    fn refusal(&self, problem: String) -> Error {
+        Error::input(problem).within(self.folder.display())
+    }
+}
+
+fn some_of(names: &[&str]) -> String {
+    match names.split_at_checked(3) {
+        Some((first, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", first.join(", "), rest.len())
+        }
+        _ => names.join(", "),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, thread};
+
+    use safetensors::tensor::TensorView;
+    use tempfile::TempDir;
+
+    use super::super::files::{WEIGHTS, WEIGHTS_INDEX};
+    use super::super::shard::PIECE_ELEMENTS;
+    use super::super::testing::{assert_refused, folder_with, shapes, write_vectors};
+    use super::*;
+
+    const INDEX: &str = r#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#;
+
+    fn stored(vectors: &[(&str, &[f32])]) -> (Weights, TempDir) {
+        let folder = folder_with(&[]);
+        write_vectors(&folder.path().join(WEIGHTS), vectors);
+        (Weights::open(folder.path()).unwrap().unwrap(), folder)
+    }
+
+    #[test]
+    fn a_config_alone_has_no_weights() {
+        assert!(Weights::open(folder_with(&[(CONFIG, "{}")]).path()).unwrap().is_none());
+    }
+
+    #[test]
+    fn threads_read_tensors_of_several_pieces_from_several_shards() {
+        let long: Vec<f32> = (0..PIECE_ELEMENTS + 3).map(|index| index as f32).collect();
+        let folder = folder_with(&[(WEIGHTS_INDEX, INDEX)]);
+        write_vectors(&folder.path().join("1.safetensors"), &[("a", &[1.0, 2.0])]);
+        write_vectors(&folder.path().join("2.safetensors"), &[("b", &[3.0]), ("c", &long)]);
+        let weights = &Weights::open(folder.path()).unwrap().unwrap();
+        thread::scope(|scope| {
+            for (name, values) in [("a", &[1.0, 2.0][..]), ("b", &[3.0]), ("c", &long)] {
+                scope.spawn(move || assert!(weights.read(name).unwrap() == values, "{name}"));
+            }
+        });
+    }
+
+    #[test]
+    fn a_tensor_in_two_shards_is_refused() {
+        let folder = folder_with(&[(WEIGHTS_INDEX, INDEX)]);
+        for shard in ["1.safetensors", "2.safetensors"] {
+            write_vectors(&folder.path().join(shard), &[("a", &[1.0])]);
+        }
+        assert_refused(Weights::open(folder.path()), "a is in both");
+    }
+
+    #[test]
+    fn the_tensors_must_be_exactly_those_of_the_model() {
+        let (weights, _folder) =
+            stored(&[("a", &[1.0]), ("b", &[1.0, 2.0]), ("x.rotary_emb.inv_freq", &[1.0])]);
+        let check = |expected: &[(&str, &[usize])]| weights.check(&shapes(expected));
+        assert_eq!(check(&[("a", &[1]), ("b", &[2])]), Ok(()));
+        assert_refused(check(&[("a", &[1])]), "no place for b");
+        assert_refused(check(&[("a", &[1]), ("b", &[1, 2])]), "b has the shape [2], not [1, 2]");
+        let absent = ["c", "d", "e", "f", "g"].map(|name| (name, &[1][..]));
+        assert_refused(check(&absent), "lack c, d, e and 2 more");
+    }
+
+    #[test]
+    fn a_tied_matrix_may_be_stored_under_either_name_or_equally_under_both() {
+        let (tied, untied) =
+            (shapes(&[(EMBEDDING, &[1])]), shapes(&[(EMBEDDING, &[1]), (HEAD, &[1])]));
+        let (embedding, head) = ((EMBEDDING, &[4.0][..]), (HEAD, &[4.0][..]));
+        for vectors in [&[embedding][..], &[head], &[embedding, head]] {
+            let (weights, _folder) = stored(vectors);
+            assert_eq!(weights.check(&tied), Ok(()));
+            assert_eq!(weights.read(EMBEDDING), Ok(vec![4.0]));
+        }
+        let differing = [embedding, (HEAD, &[5.0])];
+        assert_refused(stored(&differing).0.check(&tied), "tie_word_embeddings to false");
+        assert_refused(stored(&[embedding]).0.check(&untied), "tie_word_embeddings to true");
+        assert_refused(stored(&[head]).0.check(&untied), EMBEDDING);
+    }
+
+    #[test]
+    fn the_dtype_is_that_of_most_elements_and_integers_are_refused() {
+        use safetensors::Dtype::{BF16, F32, I8};
+        let view = |dtype, elements, bytes| TensorView::new(dtype, vec![elements], bytes).unwrap();
+        let views = [
+            ("matrix", view(BF16, 3, &[0; 6][..])),
+            ("norm", view(F32, 1, &[0; 4])),
+            ("other_norm", view(F32, 1, &[0; 4])),
+            ("packed", view(I8, 9, &[0; 9])),
+        ];
+        let folder = folder_with(&[]);
+        fs::write(folder.path().join(WEIGHTS), safetensors::serialize(views, None).unwrap())
+            .unwrap();
+        let weights = Weights::open(folder.path()).unwrap().unwrap();
+        assert_eq!(weights.dtype(), Dtype::Bf16);
+        assert_refused(weights.check(&shapes(&[("packed", &[9])])), "packed is stored as I8");
+    }
+
+    #[test]
+    fn values_that_are_not_finite_are_refused_by_tensor() {
+        let (weights, _folder) = stored(&[("a", &[0.0, f32::NAN]), ("b", &[f32::NEG_INFINITY])]);
+        assert_refused(weights.read("a"), "element 1 of a is NaN");
+        assert_refused(weights.read("b"), "element 0 of b is -inf");
+    }
+}
