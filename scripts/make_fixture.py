@@ -1,0 +1,171 @@
+#!/usr/bin/env python3
+"""Write tests/fixtures/: two tiny Llama models, and what transformers computes for them.
+
+The Rust tests compare against these files, so they need no Python. The weights are f32 values, and
+the model runs in float64 wherever transformers allows. Needs torch and transformers 5.
+"""
+
+import argparse
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+Row = dict[str, list[int]]
+
+VOCABULARY = 67
+END_TOKEN = 2
+PAD_TOKEN = 5
+MASKED = -100
+LONGEST_ROW = 24
+BATCH_SIZE = 8
+STEPS = 3
+WARMUP_STEPS = 2
+LEARNING_RATE = 0.002
+CLIP_NORM = 0.5
+PROMPT_TOKENS = 5
+GREEDY_TOKENS = 8
+
+# Awkward sizes, so that the edges of the kernels' tiles are tested.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "bos_token_id": 1,
+    "eos_token_id": END_TOKEN,
+}
+UNTIED = {"hidden_size": 24, "num_key_value_heads": 2, "intermediate_size": 37}
+TIED = {
+    "hidden_size": 32,
+    "num_key_value_heads": 1,
+    "intermediate_size": 40,
+    "tie_word_embeddings": True,
+    "pad_token_id": PAD_TOKEN,
+    # Of the four frequencies this keeps one, blends one and slows two.
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 200.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    },
+}
+
+
+def make_model(settings: dict[str, Any]) -> torch.nn.Module:
+    """A model whose norms are not 1 and whose attention is far from uniform."""
+    config = transformers.LlamaConfig(**COMMON, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+    return model
+
+
+def make_rows(draw: random.Random) -> list[Row]:
+    """Rows that differ in length and mask, so that a mean of means gives another loss."""
+    lengths = [LONGEST_ROW, 2]
+    lengths += [draw.randint(2, LONGEST_ROW) for _ in range(STEPS * BATCH_SIZE - len(lengths))]
+    rows = []
+    for index, length in enumerate(lengths):
+        ids = [draw.randrange(VOCABULARY) for _ in range(length)]
+        if index % 4 == 0:
+            ids[draw.randrange(length - 1)] = PAD_TOKEN
+        # In turn no mask, a prompt and scattered holes; a token after the first is always left.
+        count = draw.randrange(length - 1)
+        masks = ([], list(range(count + 1)), draw.sample(range(length), count))
+        labels = [MASKED if at in masks[index % 3] else token for at, token in enumerate(ids)]
+        rows.append({"input_ids": ids, "labels": labels})
+    return rows
+
+
+def mean_loss(model: torch.nn.Module, rows: list[Row]) -> torch.Tensor:
+    """The mean over the trained tokens of all rows."""
+    logits = [model(torch.tensor([row["input_ids"]])).logits[0, :-1] for row in rows]
+    targets = [label for row in rows for label in row["labels"][1:]]
+    return torch.nn.functional.cross_entropy(
+        torch.cat(logits), torch.tensor(targets), ignore_index=MASKED
+    )
+
+
+def greedy_example(model: torch.nn.Module, draw: random.Random) -> dict[str, list[int]]:
+    """A prompt whose continuation is varied, does not end, and is too clear for rounding to tip."""
+    for _ in range(1000):
+        ids = [draw.randrange(VOCABULARY) for _ in range(PROMPT_TOKENS)]
+        margins = []
+        for _ in range(GREEDY_TOKENS):
+            best = model(torch.tensor([ids])).logits[0, -1].topk(2)
+            ids.append(best.indices[0].item())
+            margins.append((best.values[0] - best.values[1]).item())
+        prompt, greedy = ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:]
+        if min(margins) > 0.05 and len(set(greedy)) >= 5 and END_TOKEN not in ids:
+            return {"prompt": prompt, "greedy": greedy}
+    raise RuntimeError("no prompt has a clear and varied continuation; change the seed")
+
+
+def save_as_f32(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    save_file({name: tensor.detach().float() for name, tensor in tensors.items()}, path)
+
+
+def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, list[float]]:
+    """Take the AdamW steps, and save the first raw gradients and the last weights."""
+    weights = dict(model.named_parameters())
+    groups = [
+        {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": 0.1},
+        {"params": [w for w in weights.values() if w.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
+    losses, norms = [], []
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        loss = mean_loss(model, rows[(step - 1) * BATCH_SIZE : step * BATCH_SIZE])
+        loss.backward()
+        if step == 1:
+            gradients = {name: weight.grad for name, weight in weights.items()}
+            save_as_f32(gradients, folder / "gradients.safetensors")
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), CLIP_NORM).item())
+        for group in optimizer.param_groups:
+            group["lr"] = LEARNING_RATE * min(1, step / WARMUP_STEPS)
+        optimizer.step()
+    if min(norms) <= CLIP_NORM:
+        raise RuntimeError(f"the norms {norms} leave clipping untested")
+    save_as_f32(weights, folder / "adamw.safetensors")
+    return {"loss": losses, "grad_norm": norms}
+
+
+def write_fixture(folder: Path, settings: dict[str, Any], shard_size: str, seed: int) -> None:
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    if folder.exists():
+        shutil.rmtree(folder)
+    model, rows = make_model(settings), make_rows(draw)
+    model.save_pretrained(folder / "model", max_shard_size=shard_size)
+    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    (folder / "data.jsonl").write_text("".join(lines))
+    model = model.double()
+    with torch.no_grad():
+        at_start = {"eval_loss": mean_loss(model, rows).item(), **greedy_example(model, draw)}
+    expected = {**train(model, rows, folder), **at_start}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    transformers.logging.disable_progress_bar()
+    # One thread keeps the order of sums, and so the last bits, the same from run to run.
+    torch.set_num_threads(1)
+    fixtures = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
+    write_fixture(fixtures / "untied", UNTIED, shard_size="32KB", seed=1)
+    write_fixture(fixtures / "tied", TIED, shard_size="1GB", seed=2)
+
+
+if __name__ == "__main__":
+    main()
