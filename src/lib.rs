@@ -1,4 +1,7 @@
 //! Motley.
 mod error;
 mod folders;
+mod gpu;
 mod ids;
+mod kernels;
+mod units;

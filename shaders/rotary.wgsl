@@ -1,0 +1,24 @@
+// Rotary positions: turns each pair (i, i + D/2) of every query and key head, and copies the
+// values. The backward pass is the same with `direction` -1.
+//
+// x, y    [T, heads D] in any precision; the first `turned_heads` turn. Half a head is `half` quads
+// angles  [T, D] f32: each token's cosines, then its sines. They come from the host, because
+//         WGSL bounds the error of sin and cos only within one turn
+
+@compute @workgroup_size(16, 16)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.y >= args.rows || id.x >= args.quads {
+        return;
+    }
+    let head = id.x / {{ half }}u;
+    let pair = id.x % {{ half }}u;
+    let quad = head * {{ 2 * half }}u + pair;
+    let turns = head < args.turned_heads;
+    let cosine = select(vec4(1.0), load_angles(id.y, pair), turns);
+    let sine = select(vec4(0.0), load_angles(id.y, {{ half }}u + pair) * args.direction, turns);
+    let first = load_x(id.y, quad);
+    let second = load_x(id.y, quad + {{ half }}u);
+    store_y(id.y, quad, first * cosine - second * sine);
+    store_y(id.y, quad + {{ half }}u, second * cosine + first * sine);
+    report_overflow();
+}

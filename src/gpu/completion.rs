@@ -1,0 +1,133 @@
+//! The thread that waits for a device, so that no worker and no async task has to.
+
+use std::future::Future;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::mpsc;
+use std::task::{Context, Poll};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::device::Failure;
+use super::pool::Buffer;
+use crate::error::{Error, Result};
+
+/// The bytes of some tensors, once the device gets to them. Await it, or [`wait`](Self::wait).
+pub struct Download(oneshot::Receiver<Result<Bytes>>);
+
+impl Download {
+    pub fn wait(self) -> Result<Bytes> {
+        pollster::block_on(self)
+    }
+
+    pub(super) fn failed(error: Error) -> Self {
+        let (sender, receiver) = oneshot::channel();
+        _ = sender.send(Err(error));
+        Self(receiver)
+    }
+}
+
+impl Future for Download {
+    type Output = Result<Bytes>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let closed = |_| Err(Error::fault("the device was closed before it finished"));
+        Pin::new(&mut self.0).poll(context).map(|answer| answer.unwrap_or_else(closed))
+    }
+}
+
+/// A staging buffer that holds `bytes` bytes and then the device's count of submissions.
+pub(super) struct Readback {
+    pub staging: Buffer,
+    pub bytes: usize,
+    pub submissions: u32,
+    pub mapped: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
+}
+
+struct Submission {
+    index: wgpu::SubmissionIndex,
+    readback: Readback,
+    answer: oneshot::Sender<Result<Bytes>>,
+    done: mpsc::Sender<()>,
+}
+
+pub(super) struct Watcher {
+    submissions: Option<mpsc::Sender<Submission>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Watcher {
+    pub fn start(
+        device: &wgpu::Device,
+        name: String,
+        failure: &Failure,
+        patience: Duration,
+    ) -> Self {
+        let (sender, submissions) = mpsc::channel::<Submission>();
+        let (device, failure) = (device.clone(), failure.clone());
+        let thread = thread::spawn(move || {
+            for Submission { index, readback, answer, done } in submissions {
+                let bytes = failure.check().and_then(|()| {
+                    // wgpu panics when it polls a lost device.
+                    let finish = AssertUnwindSafe(|| finish(&device, index, readback, patience));
+                    catch_unwind(finish)
+                        .unwrap_or_else(|_| Err("was lost".into()))
+                        .map_err(|cause| failure.set(Error::fault(format!("{name} {cause}"))))
+                });
+                _ = answer.send(failure.check().and(bytes));
+                _ = done.send(());
+            }
+        });
+        Self { submissions: Some(sender), thread: Some(thread) }
+    }
+
+    /// `done` hears when the submission has finished or failed.
+    pub fn watch(
+        &self,
+        index: wgpu::SubmissionIndex,
+        readback: Readback,
+        done: mpsc::Sender<()>,
+    ) -> Download {
+        let (answer, download) = oneshot::channel();
+        if let Some(submissions) = &self.submissions {
+            _ = submissions.send(Submission { index, readback, answer, done });
+        }
+        Download(download)
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // Drivers crash if the process exits while a thread is still inside them.
+        self.submissions = None;
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn finish(
+    device: &wgpu::Device,
+    index: wgpu::SubmissionIndex,
+    readback: Readback,
+    patience: Duration,
+) -> Result<Bytes, String> {
+    let stalled = || format!("stalled: it finished no work for {} s", patience.as_secs());
+    let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(patience) };
+    device.poll(wait).map_err(|_| stalled())?;
+    // Another thread's submit may be the one that runs the callback, a moment later.
+    let mapped = readback.mapped.recv_timeout(patience).map_err(|_| stalled())?;
+    mapped.map_err(|cause| format!("cannot be read: {cause}"))?;
+
+    let staging = &readback.staging.raw;
+    let view = staging.get_mapped_range(..).map_err(|cause| format!("cannot be read: {cause}"))?;
+    let bytes = Bytes::copy_from_slice(&view[..readback.bytes]);
+    let counted: u32 = bytemuck::pod_read_unaligned(&view[readback.bytes..][..4]);
+    drop(view);
+    staging.unmap();
+    match counted == readback.submissions {
+        true => Ok(bytes),
+        false => Err("dropped work, most likely because its driver was reset".into()),
+    }
+}

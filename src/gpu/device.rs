@@ -1,0 +1,216 @@
+//! An open device: its limits, its compiled shaders and its first failure.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::completion::Watcher;
+use super::launch::Signature;
+use super::{Adapter, Cooperative, DeviceInfo, DeviceKind, adapter, lock};
+use crate::error::{Error, Result};
+
+/// What one dispatch may take. Launchers split their work to stay inside.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// The span of one bound tensor.
+    pub binding_bytes: usize,
+    pub buffer_bytes: u64,
+    /// Workgroups along one axis.
+    pub groups: usize,
+    pub workgroup_memory_bytes: usize,
+    /// About a tenth of a second on a slow device of its kind, far from the 2 s of a watchdog.
+    pub flops: usize,
+    pub subgroup_sizes: RangeInclusive<u32>,
+    pub cooperative: Vec<Cooperative>,
+}
+
+impl Limits {
+    pub fn of(adapter: &Adapter) -> Self {
+        let (limits, about) = (adapter.raw.limits(), adapter.raw.get_info());
+        // A binding starts at an aligned offset, up to this far before its tensor.
+        let slack = u64::from(limits.min_storage_buffer_offset_alignment).max(16);
+        Self {
+            binding_bytes: (limits.max_storage_buffer_binding_size.min(1 << 31) - slack) as usize,
+            // Shaders index quads with 32 bits.
+            buffer_bytes: limits.max_buffer_size.min(1 << 34),
+            groups: limits.max_compute_workgroups_per_dimension as usize,
+            workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
+            flops: match adapter.info.kind {
+                DeviceKind::Discrete => 200_000_000_000,
+                DeviceKind::Integrated => 20_000_000_000,
+                DeviceKind::Software => 2_000_000_000,
+            },
+            subgroup_sizes: about.subgroup_min_size..=about.subgroup_max_size,
+            cooperative: adapter::cooperative(&adapter.raw),
+        }
+    }
+}
+
+/// The first thing that went wrong on a device. Recording goes on without effect, and the next
+/// wait returns this, so that launchers need no error paths.
+#[derive(Clone, Default)]
+pub(super) struct Failure(Arc<OnceLock<Error>>);
+
+impl Failure {
+    /// Returns the first failure, which is the cause of any later one.
+    pub fn set(&self, error: Error) -> Error {
+        self.0.get_or_init(|| error).clone()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.0.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+pub(super) struct Pipeline {
+    pub id: usize,
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+pub struct Gpu {
+    pub info: DeviceInfo,
+    pub limits: Limits,
+    pub(super) device: wgpu::Device,
+    pub(super) queue: wgpu::Queue,
+    pub(super) failure: Failure,
+    pub(super) watcher: Watcher,
+    pipelines: Mutex<HashMap<Signature, Result<Arc<Pipeline>>>>,
+}
+
+impl Gpu {
+    pub fn open(adapter: &Adapter) -> Result<Arc<Self>> {
+        Self::open_within(adapter, Limits::of(adapter))
+    }
+
+    /// Opens the device as if it had only `limits`.
+    #[allow(unsafe_code)]
+    pub fn open_within(adapter: &Adapter, limits: Limits) -> Result<Arc<Self>> {
+        use wgpu::Features;
+        let mut features = Features::IMMEDIATES;
+        if !limits.cooperative.is_empty() {
+            features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
+            features |= adapter.raw.features() & Features::SHADER_F16;
+        }
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: adapter.raw.limits(),
+            // SAFETY: only cooperative matrices are used, on whole tiles in workgroup memory.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            ..Default::default()
+        };
+        let name = format!("device {} ({})", adapter.info.index, adapter.info.name);
+        let (device, queue) = pollster::block_on(adapter.raw.request_device(&descriptor))
+            .map_err(|cause| Error::fault(format!("cannot open {name}: {cause}")))?;
+
+        let failure = Failure::default();
+        let (on_error, named) = (failure.clone(), name.clone());
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.set(match error {
+                wgpu::Error::OutOfMemory { .. } => Error::input(format!(
+                    "{named} is out of memory. Lower --micro-batch-size or --seq-len, or spread \
+                     the model over more devices with --pp"
+                )),
+                other => Error::other(format!("{named} refused a command: {other}")),
+            });
+        }));
+        let (on_loss, named) = (failure.clone(), name.clone());
+        device.set_device_lost_callback(move |_, cause| {
+            on_loss.set(Error::fault(format!("{named} was lost: {cause}")));
+        });
+        // A software driver compiles inside a submission, on cores that others want too.
+        let software = adapter.info.kind == DeviceKind::Software;
+        let patience = Duration::from_secs(if software { 300 } else { 30 });
+        let watcher = Watcher::start(&device, name, &failure, patience);
+        let (info, pipelines) = (adapter.info.clone(), Mutex::default());
+        Ok(Arc::new(Self { info, limits, device, queue, failure, watcher, pipelines }))
+    }
+
+    /// Whether the device still works.
+    pub fn check(&self) -> Result<()> {
+        self.failure.check()
+    }
+
+    /// How many shaders have been compiled.
+    pub fn compiled(&self) -> usize {
+        lock(&self.pipelines).len()
+    }
+
+    pub(super) fn pipeline(&self, signature: &Signature) -> Result<Arc<Pipeline>> {
+        let mut pipelines = lock(&self.pipelines);
+        if let Some(known) = pipelines.get(signature) {
+            return known.clone();
+        }
+        let compiled = self.compile(signature, pipelines.len()).map(Arc::new);
+        pipelines.insert(signature.clone(), compiled.clone());
+        compiled
+    }
+
+    #[allow(unsafe_code)]
+    fn compile(&self, signature: &Signature, id: usize) -> Result<Pipeline> {
+        let (device, label) = (&self.device, Some(signature.shader.name));
+        let source = signature.source()?;
+        #[cfg(test)]
+        super::translate_for_all_backends(&source);
+
+        // A driver may refuse a variant that it advertises, which must not end the run.
+        let scopes = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal]
+            .map(|filter| device.push_error_scope(filter));
+        let checks = match signature.checked {
+            true => wgpu::ShaderRuntimeChecks::checked(),
+            false => wgpu::ShaderRuntimeChecks::unchecked(),
+        };
+        let source = wgpu::ShaderSource::Wgsl(source.into());
+        // SAFETY: an unchecked shader is ours, launchers assert the shapes that bound its loops
+        // and indices, and tests run it with the checks on. Checks slow real GPUs down a lot.
+        let module = unsafe {
+            device.create_shader_module_trusted(
+                wgpu::ShaderModuleDescriptor { label, source },
+                checks,
+            )
+        };
+        let entries: Vec<_> = (0..).zip(signature.writable()).map(storage_entry).collect();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label,
+            entries: &entries,
+        });
+        let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: signature.argument_bytes(),
+            })),
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        let errors: Vec<_> =
+            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        match errors.first() {
+            None => Ok(Pipeline { id, raw, layout }),
+            Some(cause) => Err(Error::other(format!(
+                "{} cannot compile the shader {}: {cause}",
+                self.info.name, signature.shader.name
+            ))),
+        }
+    }
+}
+
+fn storage_entry((binding, writable): (u32, bool)) -> wgpu::BindGroupLayoutEntry {
+    wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty: wgpu::BindingType::Buffer {
+            ty: wgpu::BufferBindingType::Storage { read_only: !writable },
+            has_dynamic_offset: false,
+            min_binding_size: None,
+        },
+        count: None,
+    }
+}

@@ -1,0 +1,213 @@
+//! One dispatch, described by name. The WGSL bindings and argument struct are made from the same
+//! description (`shaders/prelude.wgsl`), so host and shader cannot disagree on a layout.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+
+use minijinja::{Environment, UndefinedBehavior, Value, context};
+
+use super::{Dtype, Tensor};
+use crate::error::{Error, Result};
+
+const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
+
+/// A WGSL file. It is a template only to unroll loops, which naga does not, and to pick a pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Shader {
+    pub name: &'static str,
+    pub template: &'static str,
+}
+
+impl Shader {
+    /// All text that decides what the shader does.
+    pub fn texts(&self) -> [&'static str; 2] {
+        [PRELUDE, self.template]
+    }
+}
+
+impl PartialEq for Shader {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Shader {}
+
+impl Hash for Shader {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Constant {
+    Number(usize),
+    Word(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Binding {
+    name: &'static str,
+    dtype: Dtype,
+    writable: bool,
+}
+
+/// The part of a launch that needs its own compilation.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Signature {
+    pub shader: Shader,
+    pub reports_overflow: bool,
+    pub checked: bool,
+    constants: Vec<(&'static str, Constant)>,
+    bindings: Vec<Binding>,
+    scalars: Vec<(&'static str, Dtype)>,
+}
+
+impl Signature {
+    /// For each binding in order, whether the shader may write it.
+    pub fn writable(&self) -> impl Iterator<Item = bool> {
+        let tensors = self.bindings.iter().map(|binding| binding.writable);
+        tensors.chain(self.reports_overflow.then_some(true))
+    }
+
+    pub fn argument_bytes(&self) -> u32 {
+        let words = 2 * self.bindings.len() + self.scalars.len();
+        4 * (words as u32 + u32::from(self.reports_overflow))
+    }
+
+    pub fn source(&self) -> Result<String> {
+        let mut values = BTreeMap::new();
+        for &(name, constant) in &self.constants {
+            let value = match constant {
+                Constant::Number(number) => Value::from(number),
+                Constant::Word(word) => Value::from(word),
+            };
+            values.insert(name, value);
+        }
+        let tensors = self.bindings.iter().map(|binding| {
+            let Binding { name, dtype, writable } = *binding;
+            context! { name, writable, dtype => dtype.name() }
+        });
+        let scalars = self.scalars.iter().map(|&(name, of)| context! { name, type => of.name() });
+        values.insert("tensors", tensors.collect());
+        values.insert("scalars", scalars.collect());
+        values.insert("bound", self.bindings.iter().map(|binding| binding.name).collect());
+        values.insert("reports_overflow", self.reports_overflow.into());
+
+        let mut templates = Environment::new();
+        templates.set_undefined_behavior(UndefinedBehavior::Strict);
+        let values = Value::from(values);
+        let [prelude, body] = self.shader.texts().map(|text| {
+            templates.render_str(text, values.clone()).map_err(|cause| {
+                Error::other(format!("the shader {} does not expand: {cause}", self.shader.name))
+            })
+        });
+        let (prelude, body) = (prelude?, body?);
+        assert!(
+            !self.reports_overflow || body.contains("report_overflow();"),
+            "the shader {} would hide an overflow",
+            self.shader.name
+        );
+        // Directives must come first, and WGSL does not mind declarations that follow their use.
+        Ok(body + "\n" + &prelude)
+    }
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    pub(super) signature: Signature,
+    pub(super) tensors: Vec<Tensor>,
+    pub(super) scalars: Vec<u32>,
+    pub(super) groups: [usize; 3],
+    pub(super) flops: usize,
+}
+
+impl Launch {
+    pub fn new(shader: Shader) -> Self {
+        let signature = Signature {
+            shader,
+            reports_overflow: false,
+            checked: cfg!(debug_assertions),
+            constants: Vec::new(),
+            bindings: Vec::new(),
+            scalars: Vec::new(),
+        };
+        Self { signature, tensors: Vec::new(), scalars: Vec::new(), groups: [1; 3], flops: 0 }
+    }
+
+    /// A number for the template.
+    pub fn constant(mut self, name: &'static str, value: usize) -> Self {
+        self.signature.constants.push((name, Constant::Number(value)));
+        self
+    }
+
+    /// A word for the template.
+    pub fn choice(mut self, name: &'static str, value: &'static str) -> Self {
+        self.signature.constants.push((name, Constant::Word(value)));
+        self
+    }
+
+    pub fn read(self, name: &'static str, tensor: Tensor) -> Self {
+        self.bind(name, tensor, false)
+    }
+
+    pub fn read_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
+        tensor.into_iter().fold(self, |launch, tensor| launch.read(name, tensor))
+    }
+
+    /// Its buffer must not be bound a second time.
+    pub fn write(mut self, name: &'static str, tensor: Tensor) -> Self {
+        self.signature.reports_overflow |= matches!(tensor.dtype(), Dtype::F16 | Dtype::Bf16);
+        self.bind(name, tensor, true)
+    }
+
+    pub fn write_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
+        tensor.into_iter().fold(self, |launch, tensor| launch.write(name, tensor))
+    }
+
+    /// Keeps naga's bounds and loop checks, for a shader that holds a user's code.
+    pub fn checked(mut self) -> Self {
+        self.signature.checked = true;
+        self
+    }
+
+    /// For a shader that looks for overflow though it narrows nothing.
+    pub fn reporting_overflow(mut self) -> Self {
+        self.signature.reports_overflow = true;
+        self
+    }
+
+    pub fn uint(self, name: &'static str, value: usize) -> Self {
+        self.scalar(name, Dtype::U32, u32::try_from(value).expect("an extent of a bound tensor"))
+    }
+
+    pub fn float(self, name: &'static str, value: f32) -> Self {
+        self.scalar(name, Dtype::F32, value.to_bits())
+    }
+
+    pub fn groups(self, groups: [usize; 3]) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// The arithmetic of a launch that is not bound by memory, to size submissions.
+    pub fn flops(self, flops: usize) -> Self {
+        Self { flops, ..self }
+    }
+
+    #[cfg(test)]
+    pub fn source(&self) -> String {
+        self.signature.source().unwrap()
+    }
+
+    fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool) -> Self {
+        self.signature.bindings.push(Binding { name, dtype: tensor.dtype(), writable });
+        self.tensors.push(tensor);
+        self
+    }
+
+    fn scalar(mut self, name: &'static str, dtype: Dtype, bits: u32) -> Self {
+        self.signature.scalars.push((name, dtype));
+        self.scalars.push(bits);
+        self
+    }
+}

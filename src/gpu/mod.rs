@@ -1,0 +1,30 @@
+//! Devices, buffers and dispatch. The only module that names wgpu.
+//!
+//! An [`Adapter`] opens as a [`Gpu`], which the workers on it share. Each worker records
+//! [`Launch`]es on its own [`Stream`] and never waits for them, but for a [`Download`].
+
+mod adapter;
+mod completion;
+mod device;
+mod launch;
+mod pool;
+mod stream;
+mod tensor;
+#[cfg(test)]
+mod translate;
+
+pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind};
+pub use completion::Download;
+pub use device::{Gpu, Limits};
+pub use launch::{Launch, Shader};
+pub use stream::{FLAGS, Stream};
+pub use tensor::{Dtype, QUAD, Tensor};
+#[cfg(test)]
+pub use translate::translate_for_all_backends;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Every update under these locks leaves them whole, so another thread's panic does not matter.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

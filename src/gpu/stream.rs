@@ -1,0 +1,369 @@
+//! One worker's commands for a device, in order.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+
+use super::completion::Readback;
+use super::device::Pipeline;
+use super::pool::{Buffer, Pool, size_class};
+use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
+use crate::error::{Error, Result};
+use crate::units::ByteSize;
+
+/// The number of sticky overflow flags on a stream.
+pub const FLAGS: usize = 1024;
+
+/// Enough to keep the device busy while the next one is recorded. More would only make a
+/// transfer wait longer behind compute.
+const SUBMISSIONS_AHEAD: usize = 2;
+const DISPATCHES_PER_SUBMISSION: usize = 256;
+const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
+const UPLOAD_BYTES_PER_SUBMISSION: usize = 32 << 20;
+/// A GPU does about this much arithmetic in the time it takes to move a byte.
+const FLOPS_PER_BYTE: usize = 16;
+const MOST_BIND_GROUPS: usize = 1 << 16;
+
+const COUNT_SUBMISSION: Shader = Shader {
+    name: "count_submission",
+    template: include_str!("../../shaders/count_submission.wgsl"),
+};
+
+/// Overflow flags on their way to the host.
+pub struct RaisedFlags(Download);
+
+impl RaisedFlags {
+    /// The numbers of the flags that are raised, in order.
+    pub async fn numbers(self) -> Result<Vec<usize>> {
+        let words = self.0.await?;
+        Ok((0..FLAGS).filter(|flag| words[4 * flag] != 0).collect())
+    }
+}
+
+/// A pipeline, and for each binding its buffer and range.
+type BindKey = (usize, Vec<(u64, Range<u64>)>);
+
+/// What has been recorded since the last submission.
+#[derive(Default)]
+struct Recording {
+    // Declared first, because a pass must end before its encoder.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: Option<wgpu::CommandEncoder>,
+    dispatches: usize,
+    flops: usize,
+    uploaded_bytes: usize,
+}
+
+impl Recording {
+    fn encoder(&mut self, gpu: &Gpu) -> &mut wgpu::CommandEncoder {
+        self.pass = None;
+        self.encoder.get_or_insert_with(|| gpu.device.create_command_encoder(&Default::default()))
+    }
+
+    fn pass(&mut self, gpu: &Gpu) -> &mut wgpu::ComputePass<'static> {
+        let pass = self.pass.take().unwrap_or_else(|| {
+            self.encoder(gpu).begin_compute_pass(&Default::default()).forget_lifetime()
+        });
+        self.pass.insert(pass)
+    }
+}
+
+pub struct Stream {
+    recording: Recording,
+    storage: Pool,
+    readbacks: Pool,
+    uploads: wgpu::util::StagingBelt,
+    bind_groups: HashMap<BindKey, wgpu::BindGroup>,
+    flags: Tensor,
+    flag: usize,
+    counter: Tensor,
+    submitted: u32,
+    in_flight: usize,
+    done: (mpsc::Sender<()>, mpsc::Receiver<()>),
+    gpu: Arc<Gpu>,
+}
+
+impl Stream {
+    pub fn new(gpu: &Arc<Gpu>) -> Self {
+        use wgpu::BufferUsages as Usage;
+        let storage = Pool::new(&gpu.device, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);
+        // New buffers hold zeros.
+        let words =
+            |count: usize| Tensor::new(storage.take(4 * count as u64), Dtype::U32, 1, count);
+        Self {
+            recording: Recording::default(),
+            flags: words(FLAGS),
+            flag: 0,
+            counter: words(QUAD),
+            storage,
+            readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST),
+            uploads: wgpu::util::StagingBelt::new(gpu.device.clone(), UPLOAD_CHUNK_BYTES as u64),
+            bind_groups: HashMap::new(),
+            submitted: 0,
+            in_flight: 0,
+            done: mpsc::channel(),
+            gpu: gpu.clone(),
+        }
+    }
+
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
+    }
+
+    /// A short-lived tensor, holding anything.
+    pub fn allocate(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
+        let bytes = (rows * cols * dtype.bytes()) as u64;
+        let rounded = size_class(bytes).min(self.gpu.limits.buffer_bytes).max(bytes);
+        Tensor::new(self.buffer(rounded), dtype, rows, cols)
+    }
+
+    /// A long-lived tensor of zeros, with no room to spare.
+    pub fn zeros(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
+        let bytes = (rows * cols * dtype.bytes()).max(16) as u64;
+        let tensor = Tensor::new(self.buffer(bytes), dtype, rows, cols);
+        self.clear(&tensor);
+        tensor
+    }
+
+    /// A short-lived tensor of `values`, in rows of `cols`.
+    pub fn tensor_from(&mut self, dtype: Dtype, cols: usize, values: &[f32]) -> Tensor {
+        let tensor = self.allocate(dtype, values.len() / cols, cols);
+        self.upload(&tensor, &dtype.encode(values));
+        tensor
+    }
+
+    fn buffer(&mut self, bytes: u64) -> Buffer {
+        let largest = self.gpu.limits.buffer_bytes;
+        if bytes <= largest {
+            return self.storage.take(bytes);
+        }
+        self.fail(Error::input(format!(
+            "a tensor of {} is larger than the largest buffer of {}, {}. Lower \
+             --micro-batch-size or --seq-len",
+            ByteSize(bytes),
+            self.gpu.info.name,
+            ByteSize(largest)
+        )));
+        self.storage.take(16)
+    }
+
+    /// Frees the buffers that no tensor holds.
+    pub fn trim(&mut self) {
+        self.bind_groups.clear();
+        self.storage.trim();
+        self.readbacks.trim();
+    }
+
+    /// The size of this stream's buffers on the device.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.storage.bytes()
+    }
+
+    /// How many buffers this stream has ever made for tensors.
+    pub fn allocations(&self) -> u64 {
+        self.storage.created()
+    }
+
+    /// The overflow flags that the work so far raises. Later work starts with none raised.
+    pub fn take_flags(&mut self) -> RaisedFlags {
+        let flags = self.flags.clone();
+        let download = self.download(std::slice::from_ref(&flags));
+        self.clear(&flags);
+        RaisedFlags(download)
+    }
+
+    /// Chooses the flag that later launches set.
+    pub fn report_overflow_to(&mut self, flag: usize) {
+        assert!(flag < FLAGS);
+        self.flag = flag;
+    }
+
+    /// Stops the device: nothing more runs, and every wait returns its first failure.
+    pub fn fail(&self, error: Error) {
+        self.gpu.failure.set(error);
+    }
+
+    pub fn clear(&mut self, tensor: &Tensor) {
+        assert!(tensor.is_contiguous());
+        if self.gpu.check().is_ok() {
+            let (start, bytes) = (tensor.span().start, tensor.bytes() as u64);
+            self.recording.encoder(&self.gpu).clear_buffer(&tensor.buffer.raw, start, Some(bytes));
+        }
+    }
+
+    pub fn upload(&mut self, tensor: &Tensor, bytes: &[u8]) {
+        assert!(tensor.is_contiguous() && tensor.bytes() == bytes.len());
+        let mut offset = tensor.span().start;
+        for chunk in bytes.chunks(UPLOAD_CHUNK_BYTES) {
+            let size = wgpu::BufferSize::new(chunk.len() as u64).expect("chunks are not empty");
+            if self.gpu.check().is_err() {
+                return;
+            }
+            let encoder = self.recording.encoder(&self.gpu);
+            self.uploads
+                .write_buffer(encoder, &tensor.buffer.raw, offset, size)
+                .copy_from_slice(chunk);
+            offset += size.get();
+            self.recording.uploaded_bytes += chunk.len();
+            if self.recording.uploaded_bytes >= UPLOAD_BYTES_PER_SUBMISSION {
+                self.flush();
+            }
+        }
+    }
+
+    /// Whether the driver takes this launch's shader. Unlike in `run`, a refusal harms nothing.
+    pub fn compile(&self, launch: &Launch) -> Result<()> {
+        self.gpu.pipeline(&launch.signature).map(drop)
+    }
+
+    pub fn run(&mut self, launch: Launch) {
+        if let Err(error) = self.record(&launch) {
+            return self.fail(error);
+        }
+        let Recording { dispatches, flops, .. } = self.recording;
+        if dispatches >= DISPATCHES_PER_SUBMISSION || flops >= self.gpu.limits.flops {
+            self.flush();
+        }
+    }
+
+    /// Hands what is recorded to the device.
+    pub fn flush(&mut self) {
+        if self.recording.encoder.is_some() {
+            drop(self.download(&[]));
+        }
+    }
+
+    /// Waits until the device has done everything so far.
+    pub fn finish(&mut self) -> Result<()> {
+        self.download(&[]).wait().map(drop)
+    }
+
+    pub fn read(&mut self, tensor: &Tensor) -> Result<Vec<f32>> {
+        Ok(tensor.dtype().decode(&self.download(std::slice::from_ref(tensor)).wait()?))
+    }
+
+    /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
+    pub fn download(&mut self, tensors: &[Tensor]) -> Download {
+        if let Err(error) =
+            self.record(&Launch::new(COUNT_SUBMISSION).write("count", self.counter.clone()))
+        {
+            return Download::failed(self.gpu.failure.set(error));
+        }
+        let bytes: usize = tensors.iter().map(Tensor::bytes).sum();
+        let staging = self.readbacks.take(size_class((bytes + self.counter.bytes()) as u64));
+        let encoder = self.recording.encoder(&self.gpu);
+        let mut offset = 0;
+        for tensor in tensors.iter().chain([&self.counter]) {
+            assert!(tensor.is_contiguous());
+            let (start, size) = (tensor.span().start, tensor.bytes() as u64);
+            encoder.copy_buffer_to_buffer(&tensor.buffer.raw, start, &staging.raw, offset, size);
+            offset += size;
+        }
+        let (on_mapped, mapped) = mpsc::channel();
+        encoder.map_buffer_on_submit(&staging.raw, wgpu::MapMode::Read, .., move |result| {
+            _ = on_mapped.send(result);
+        });
+        self.uploads.finish_and_recall_on_submit(encoder);
+        let commands = std::mem::take(&mut self.recording).encoder.map(|encoder| encoder.finish());
+
+        self.in_flight -= self.done.1.try_iter().count();
+        if self.in_flight > SUBMISSIONS_AHEAD {
+            // The watcher has a deadline, and answers for a failed device too.
+            _ = self.done.1.recv();
+            self.in_flight -= 1;
+        }
+        let Some(index) = self.gpu.queue.submit(commands) else {
+            let refused = Error::fault(format!("{} takes no more work", self.gpu.info.name));
+            return Download::failed(self.gpu.failure.set(refused));
+        };
+        self.in_flight += 1;
+        self.submitted = self.submitted.wrapping_add(1);
+        let readback = Readback { staging, bytes, submissions: self.submitted, mapped };
+        self.gpu.watcher.watch(index, readback, self.done.0.clone())
+    }
+
+    fn record(&mut self, launch: &Launch) -> Result<()> {
+        self.gpu.check()?;
+        if launch.groups.contains(&0) {
+            return Ok(());
+        }
+        let limits = &self.gpu.limits;
+        let too_wide = |tensor: &Tensor| tensor.span().count() > limits.binding_bytes;
+        if launch.tensors.iter().any(too_wide) || launch.groups.iter().any(|&n| n > limits.groups) {
+            return Err(Error::input(format!(
+                "the model is too wide for {}: one row of {} passes the device's limits",
+                self.gpu.info.name, launch.signature.shader.name
+            )));
+        }
+        let pipeline = self.gpu.pipeline(&launch.signature)?;
+        let flags = launch.signature.reports_overflow.then(|| self.flags.clone());
+        let bound: Vec<_> = launch
+            .tensors
+            .iter()
+            .chain(&flags)
+            .map(|tensor| (tensor, self.window(tensor)))
+            .collect();
+
+        let mut arguments = Vec::with_capacity(32);
+        for (tensor, window) in &bound[..launch.tensors.len()] {
+            let quad_bytes = (QUAD * tensor.dtype().bytes()) as u64;
+            let offset = (tensor.span().start - window.start) / quad_bytes;
+            arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
+        }
+        arguments.extend(&launch.scalars);
+        arguments.extend(flags.as_ref().map(|_| self.flag as u32));
+
+        let bind_group = self.bind_group(&pipeline, &bound);
+        let pass = self.recording.pass(&self.gpu);
+        pass.set_pipeline(&pipeline.raw);
+        pass.set_bind_group(0, &bind_group, &[]);
+        pass.set_immediates(0, bytemuck::cast_slice(&arguments));
+        let [x, y, z] = launch.groups.map(|count| count as u32);
+        pass.dispatch_workgroups(x, y, z);
+
+        let bytes: usize = launch.tensors.iter().map(Tensor::bytes).sum();
+        self.recording.dispatches += 1;
+        self.recording.flops += launch.flops.max(bytes * FLOPS_PER_BYTE);
+        Ok(())
+    }
+
+    /// The bytes to bind: the whole buffer where that is allowed, as one bind group then serves
+    /// all its views.
+    fn window(&self, tensor: &Tensor) -> Range<u64> {
+        let size = tensor.buffer.raw.size();
+        if size <= self.gpu.limits.binding_bytes as u64 {
+            return 0..size;
+        }
+        let alignment = u64::from(self.gpu.device.limits().min_storage_buffer_offset_alignment);
+        let span = tensor.span();
+        span.start - span.start % alignment.max(16)..span.end
+    }
+
+    fn bind_group(
+        &mut self,
+        pipeline: &Pipeline,
+        bound: &[(&Tensor, Range<u64>)],
+    ) -> wgpu::BindGroup {
+        if self.bind_groups.len() >= MOST_BIND_GROUPS {
+            self.bind_groups.clear();
+        }
+        let windows = bound.iter().map(|(tensor, window)| (tensor.buffer.id, window.clone()));
+        let group = self.bind_groups.entry((pipeline.id, windows.collect())).or_insert_with(|| {
+            let entries: Vec<_> = (0..)
+                .zip(bound)
+                .map(|(binding, (tensor, window))| wgpu::BindGroupEntry {
+                    binding,
+                    resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                        buffer: &tensor.buffer.raw,
+                        offset: window.start,
+                        size: wgpu::BufferSize::new(window.end - window.start),
+                    }),
+                })
+                .collect();
+            let layout = &pipeline.layout;
+            let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
+            self.gpu.device.create_bind_group(&descriptor)
+        });
+        group.clone()
+    }
+}

@@ -1,0 +1,138 @@
+//! A matrix in device memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use half::prelude::{HalfBitsSliceExt, HalfFloatSliceExt, HalfFloatVecExt};
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+use super::pool::Buffer;
+
+/// Shaders move four numbers at a time, so every width and offset is a multiple of this.
+pub const QUAD: usize = 4;
+
+/// How a tensor's numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dtype {
+    F32,
+    F16,
+    Bf16,
+    U32,
+}
+
+impl Dtype {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 | Self::U32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::U32 => "u32",
+        }
+    }
+
+    /// The stored form of `values`, rounded as the shaders round.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        match self {
+            Self::F32 | Self::U32 => bytemuck::cast_slice(values).to_vec(),
+            Self::F16 => bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec(),
+            Self::Bf16 => bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec(),
+        }
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let halves = || bytemuck::pod_collect_to_vec::<u8, u16>(bytes);
+        match self {
+            Self::F32 | Self::U32 => bytemuck::pod_collect_to_vec(bytes),
+            Self::F16 => halves().reinterpret_cast::<f16>().to_f32_vec(),
+            Self::Bf16 => halves().reinterpret_cast::<bf16>().to_f32_vec(),
+        }
+    }
+}
+
+/// A view of rows and columns in a buffer. The buffer is reused once its last view is dropped.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(super) buffer: Arc<Buffer>,
+    pub(super) offset: usize,
+    pub(super) stride: usize,
+    dtype: Dtype,
+    rows: usize,
+    cols: usize,
+}
+
+impl Tensor {
+    pub(super) fn new(buffer: Buffer, dtype: Dtype, rows: usize, cols: usize) -> Self {
+        assert!(cols.is_multiple_of(QUAD), "a width of {cols} is not whole quads");
+        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, dtype, rows, cols }
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        [self.rows, self.cols]
+    }
+
+    /// The quads in one row.
+    pub fn quads(&self) -> usize {
+        self.cols / QUAD
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows * self.cols * self.dtype.bytes()
+    }
+
+    /// The distance between two rows.
+    pub fn stride_bytes(&self) -> usize {
+        self.stride * self.dtype.bytes()
+    }
+
+    pub fn slice_rows(&self, rows: &Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows, "{rows:?} of {} rows", self.rows);
+        Self { offset: self.offset + rows.start * self.stride, rows: rows.len(), ..self.clone() }
+    }
+
+    pub fn slice_cols(&self, cols: &Range<usize>) -> Self {
+        let whole = cols.start.is_multiple_of(QUAD) && cols.end.is_multiple_of(QUAD);
+        assert!(whole && cols.end <= self.cols, "{cols:?} of {} columns", self.cols);
+        Self { offset: self.offset + cols.start, cols: cols.len(), ..self.clone() }
+    }
+
+    /// A range of the numbers in storage order, one quad to a row, so that it splits anywhere.
+    pub fn flat(&self, numbers: &Range<usize>) -> Self {
+        assert!(self.is_contiguous() && numbers.start.is_multiple_of(QUAD));
+        assert!(numbers.end.is_multiple_of(QUAD));
+        let whole =
+            Self { rows: self.rows * self.quads(), cols: QUAD, stride: QUAD, ..self.clone() };
+        whole.slice_rows(&(numbers.start / QUAD..numbers.end / QUAD))
+    }
+
+    pub(super) fn is_contiguous(&self) -> bool {
+        self.stride == self.cols || self.rows <= 1
+    }
+
+    /// From the first byte to the last, gaps included.
+    pub(super) fn span(&self) -> Range<u64> {
+        let numbers = self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.cols);
+        let bytes = self.dtype.bytes();
+        (self.offset * bytes) as u64..((self.offset + numbers) * bytes) as u64
+    }
+}

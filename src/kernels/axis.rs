@@ -1,0 +1,51 @@
+//! How a dimension of any size is laid out in whole quads.
+
+use crate::gpu::QUAD;
+
+/// A dimension: `runs` of `used` numbers, each padded with zeros to whole quads.
+///
+/// Zeros in a weight give zeros in its output, which give that weight a zero gradient, so padding
+/// stays zero without any kernel's help, and no kernel needs a path for odd widths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    runs: usize,
+    used: usize,
+}
+
+impl Axis {
+    /// An axis of attention heads. Each half of a head is a run, so that rotary pairs line up.
+    pub(crate) fn heads(heads: usize, head_dim: usize) -> Self {
+        Self { runs: 2 * heads, used: head_dim / 2 }
+    }
+
+    /// Its size as a model's files give it.
+    pub fn size(self) -> usize {
+        self.runs * self.used
+    }
+
+    /// Its size on a device.
+    pub(crate) fn stored(self) -> usize {
+        self.runs * self.run()
+    }
+
+    /// The stored size of one run.
+    pub(crate) fn run(self) -> usize {
+        self.used.next_multiple_of(QUAD)
+    }
+
+    /// The numbers of one run that are not padding.
+    pub(crate) fn used(self) -> usize {
+        self.used
+    }
+
+    /// Where each run starts on a device.
+    pub(crate) fn run_starts(self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.runs).map(move |run| run * self.run())
+    }
+}
+
+impl From<usize> for Axis {
+    fn from(size: usize) -> Self {
+        Self { runs: 1, used: size }
+    }
+}

@@ -1,0 +1,127 @@
+//! One typed launcher for each shader.
+//!
+//! T is the tokens of a microbatch, its examples end to end, and C a model's width. Launchers split
+//! their work to fit the device's limits, so callers never see those.
+
+mod attention;
+mod axis;
+mod elementwise;
+mod embedding;
+mod head;
+pub mod matmul;
+mod norm;
+mod optimizer;
+mod rotary;
+mod self_test;
+#[cfg(test)]
+pub mod testing;
+mod tokens;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use attention::{Attended, Heads};
+pub use axis::Axis;
+pub use elementwise::Function;
+pub use head::{Head, total_loss};
+pub use norm::Norm;
+pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
+pub use rotary::Rotary;
+pub use tokens::{Packed, Tokens};
+
+use crate::gpu::{Dtype, Launch, Stream, Tensor};
+use matmul::Matmuls;
+
+/// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
+const LOOP_ROUNDS: usize = 32_768;
+
+macro_rules! shader {
+    ($name:literal $(after $common:literal)?) => {
+        $crate::gpu::Shader {
+            name: $name,
+            template: concat!(
+                $(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $common, ".wgsl")),)?
+                include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $name, ".wgsl")),
+            ),
+        }
+    };
+}
+use shader;
+
+/// A worker's stream, and what its launchers share.
+pub struct Kernels {
+    pub stream: Stream,
+    /// The precision of matrix operands and their gradients.
+    pub operands: Dtype,
+    matmuls: Arc<Matmuls>,
+    token_capacity: usize,
+}
+
+impl Kernels {
+    pub fn new(matmuls: &Arc<Matmuls>) -> Self {
+        let (stream, operands) = (Stream::new(matmuls.gpu()), matmuls.operands());
+        Self { stream, operands, matmuls: matmuls.clone(), token_capacity: 0 }
+    }
+
+    /// Makes room for microbatches of `tokens`. Smaller ones then use the same buffers, so a pool
+    /// neither fills with odd sizes nor allocates in a steady step.
+    pub fn reserve_tokens(&mut self, tokens: usize) {
+        if tokens > self.token_capacity {
+            self.token_capacity = tokens.next_multiple_of((tokens.next_power_of_two() / 8).max(16));
+            self.stream.trim();
+        }
+    }
+
+    /// A tensor with a row for each token, holding anything.
+    pub fn per_token(&mut self, dtype: Dtype, tokens: usize, cols: usize) -> Tensor {
+        self.stream.allocate(dtype, tokens.max(self.token_capacity), cols).slice_rows(&(0..tokens))
+    }
+
+    /// The most rows of `tensors` that one launch can bind, and cover with a row of workgroups.
+    fn rows_per_launch<'a>(
+        &self,
+        rows_per_group: usize,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+    ) -> usize {
+        let limits = &self.stream.gpu().limits;
+        let bound = tensors.into_iter().map(|tensor| limits.binding_bytes / tensor.stride_bytes());
+        bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
+    }
+
+    /// Runs a shader with one invocation for each of `quads` in every row, in blocks of rows.
+    /// `launch` binds a block of `tensors`.
+    fn for_each_quad(
+        &mut self,
+        quads: usize,
+        tensors: &[&Tensor],
+        launch: impl Fn(&Range<usize>) -> Launch,
+    ) {
+        let step = self.rows_per_launch(16, tensors.iter().copied()).min(LOOP_ROUNDS);
+        for rows in blocks(tensors[0].rows(), step) {
+            let groups = [quads.div_ceil(16), rows.len().div_ceil(16), 1];
+            self.stream
+                .run(launch(&rows).uint("rows", rows.len()).uint("quads", quads).groups(groups));
+        }
+    }
+
+    /// Runs a shader in which some `lanes` reduce each row of the first of `tensors`.
+    fn for_each_row(&mut self, tensors: &[&Tensor], launch: impl Fn(&Range<usize>) -> Launch) {
+        let quads = tensors[0].quads();
+        // Eight lanes already read whole cache lines; long rows need more to fill a GPU.
+        let lanes = if quads > 256 { 32 } else { 8 };
+        let step = self.rows_per_launch(256 / lanes, tensors.iter().copied());
+        for rows in blocks(tensors[0].rows(), step) {
+            let block = launch(&rows).constant("lanes", lanes).uint("rows", rows.len());
+            self.stream.run(block.uint("quads", quads).groups([
+                1,
+                rows.len().div_ceil(256 / lanes),
+                1,
+            ]));
+        }
+    }
+}
+
+/// `0..total` in runs of at most `step`.
+fn blocks(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..total).step_by(step).map(move |start| start..total.min(start.saturating_add(step)))
+}

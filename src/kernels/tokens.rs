@@ -1,0 +1,81 @@
+//! A microbatch as kernels read it: examples end to end, with no padding between them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::Kernels;
+use crate::gpu::{Dtype, QUAD, Tensor};
+
+/// `NONE` in the shaders.
+pub(super) const NONE: u32 = u32::MAX;
+
+/// A microbatch on the host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Packed {
+    ids: Vec<u32>,
+    targets: Vec<Option<u32>>,
+    examples: Vec<Range<usize>>,
+}
+
+impl Packed {
+    /// Adds an example in which `inputs[t]` should predict `targets[t]`.
+    pub fn push(&mut self, inputs: &[u32], targets: &[Option<u32>]) {
+        assert_eq!(inputs.len(), targets.len());
+        self.examples.push(self.ids.len()..self.ids.len() + inputs.len());
+        self.ids.extend(inputs);
+        self.targets.extend(targets);
+    }
+
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    #[cfg(test)]
+    pub fn targets(&self) -> &[Option<u32>] {
+        &self.targets
+    }
+
+    pub fn examples(&self) -> &[Range<usize>] {
+        &self.examples
+    }
+
+    /// For each token, its example.
+    pub(super) fn spans(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.examples.iter().flat_map(|example| example.clone().map(move |_| example))
+    }
+}
+
+/// A microbatch on the host and on a device.
+pub struct Tokens {
+    pub packed: Packed,
+    /// For each token: its id, its target, and the previous and next place with the same id.
+    pub(super) records: Tensor,
+    /// For each token: where its example starts and ends.
+    pub(super) spans: Tensor,
+}
+
+impl Tokens {
+    pub fn count(&self) -> usize {
+        self.packed.ids.len()
+    }
+}
+
+impl Kernels {
+    pub fn upload_tokens(&mut self, packed: &Packed) -> Tokens {
+        let mut rows: Vec<[u32; 2 * QUAD]> = Vec::with_capacity(packed.ids.len());
+        let mut last_seen = HashMap::new();
+        for (place, span) in packed.spans().enumerate() {
+            let (id, target) = (packed.ids[place], packed.targets[place].unwrap_or(NONE));
+            let previous = last_seen.insert(id, place as u32);
+            if let Some(previous) = previous {
+                rows[previous as usize][3] = place as u32;
+            }
+            let (start, end) = (span.start as u32, span.end as u32);
+            rows.push([id, target, previous.unwrap_or(NONE), NONE, start, end, 0, 0]);
+        }
+        let both = self.per_token(Dtype::U32, rows.len(), 2 * QUAD);
+        self.stream.upload(&both, bytemuck::cast_slice(&rows));
+        let (records, spans) = (both.slice_cols(&(0..QUAD)), both.slice_cols(&(QUAD..2 * QUAD)));
+        Tokens { packed: packed.clone(), records, spans }
+    }
+}
