@@ -128,7 +128,7 @@ fn require_llama(json: &JsonObject) -> Result<()> {
 }
 
 fn size(json: &JsonObject, key: &str, max: usize) -> Result<Option<usize>> {
-    json.typed(key, &format!("a whole number from 1 to {max}"), |value| {
+    json.typed(key, &format!("an integer from 1 to {max}, in plain digits"), |value| {
         usize::try_from(value.as_u64()?).ok().filter(|size| (1..=max).contains(size))
     })
 }

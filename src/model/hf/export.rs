@@ -123,7 +123,7 @@ fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
     shards
 }
 
-/// Streams one file. The safetensors crate's writer reorders tensors and cannot report a failed fetch.
+/// Streams one file: the safetensors crate's writer reorders tensors, and its source cannot fail.
 fn write_shard(
     path: &Path,
     dtype: Dtype,

@@ -19,12 +19,18 @@ pub struct JsonObject {
 
 impl JsonObject {
     pub fn read(path: &Path) -> Result<Self> {
-        match serde_json::from_str(&read_text(path)?) {
+        let text = read_text(path)?;
+        match serde_json::from_str(&text) {
             Ok(Value::Object(fields)) => {
                 Ok(Self { path: path.to_owned(), prefix: String::new(), fields })
             }
             Ok(_) => Err(Error::reading(path, "it must hold one JSON object, in braces")),
-            Err(cause) => Err(Error::reading(path, format!("it is not valid JSON: {cause}"))),
+            Err(_) if text.trim().is_empty() => Err(Error::reading(path, "it is empty")),
+            Err(cause) => {
+                let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+                let line = shortened(line.trim().to_owned());
+                Err(Error::reading(path, format!("it is not valid JSON: {cause}: `{line}`")))
+            }
         }
     }
 
@@ -41,7 +47,7 @@ impl JsonObject {
     }
 
     pub fn integer(&self, key: &str) -> Result<Option<i64>> {
-        self.typed(key, "a whole number", Value::as_i64)
+        self.typed(key, "an integer, in plain digits", Value::as_i64)
     }
 
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
@@ -87,11 +93,7 @@ impl JsonObject {
 
     /// An error that reads "FILE: KEY is VALUE, but `problem`".
     pub fn invalid(&self, key: &str, problem: impl Display) -> Error {
-        const LONGEST_QUOTE: usize = 80;
-        let mut value = self.fields.get(key).map_or("missing".into(), Value::to_string);
-        if let Some((cut, _)) = value.char_indices().nth(LONGEST_QUOTE) {
-            value.replace_range(cut.., "...");
-        }
+        let value = shortened(self.fields.get(key).map_or("missing".into(), Value::to_string));
         self.refusal(format!("{}{key} is {value}, but {problem}", self.prefix))
     }
 
@@ -99,6 +101,14 @@ impl JsonObject {
     pub fn refusal(&self, problem: impl Into<String>) -> Error {
         Error::input(problem).within(self.path.display())
     }
+}
+
+fn shortened(mut quote: String) -> String {
+    const LONGEST: usize = 80;
+    if let Some((cut, _)) = quote.char_indices().nth(LONGEST) {
+        quote.replace_range(cut.., "...");
+    }
+    quote
 }
 
 /// Reads UTF-8, or the UTF-16 that PowerShell writes, without the byte-order mark.
@@ -148,7 +158,8 @@ mod tests {
     #[test]
     fn a_broken_file_is_refused_with_the_cause() {
         assert_refused(read(b"{\n\"a\": 1,\n}"), "trailing comma at line 3");
-        assert_refused(read(b""), "not valid JSON");
+        assert_refused(read(b""), "it is empty");
+        assert_refused(read(b"{\n  // a note\n}"), "line 2 column 3: `// a note`");
         assert_refused(read(b"[{}]"), "one JSON object");
         assert_refused(read(b"{\"a\": \"\xe9\"}"), "save it as UTF-8");
         assert_refused(read(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull");
@@ -158,7 +169,7 @@ mod tests {
     fn a_wrong_type_is_named_with_its_place_and_value() {
         let outer = read(br#"{"outer": {"size": "8", "unset": null}}"#).unwrap();
         let inner = outer.object("outer").unwrap().unwrap();
-        let message = r#"settings.json: outer.size is "8", but must be a whole number"#;
+        let message = r#"settings.json: outer.size is "8", but must be an integer"#;
         assert_refused(inner.integer("size"), message);
         assert_eq!(inner.integer("unset"), Ok(None));
     }

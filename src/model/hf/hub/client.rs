@@ -77,7 +77,7 @@ impl<'a> Client<'a> {
             .proxy(settings.proxy.clone())
             .user_agent(concat!("motley/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            // The hub redirects to itself, which needs the token, and to stores that must not see it.
+            // A redirect within the hub needs the token; one to a file store must not see it.
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
@@ -160,7 +160,7 @@ impl<'a> Client<'a> {
             )),
             // To strangers the hub does not tell a private model from a missing one.
             (_, 401 | 403 | 404) => Error::input(format!(
-                "{host} offers no model {} ({status}); check the spelling, and if it is private, {}",
+                "{host} offers no model {} ({status}); check the spelling; if it is private, {}",
                 self.name,
                 self.how_to_log_in()
             )),
