@@ -80,7 +80,7 @@ def make_rows(draw: random.Random) -> list[Row]:
             ids[draw.randrange(length - 1)] = PAD_TOKEN
         # In turn no mask, a prompt and scattered holes; a token after the first is always left.
         count = draw.randrange(length - 1)
-        masks = ([], list(range(count + 1)), draw.sample(range(length), count))
+        masks = [[], list(range(count + 1)), draw.sample(range(length), count)]
         labels = [MASKED if at in masks[index % 3] else token for at, token in enumerate(ids)]
         rows.append({"input_ids": ids, "labels": labels})
     return rows
