@@ -1,1 +1,51 @@
-//! Links and ring collectives.
+//! Links and ring collectives between the ranks of a job, in memory or over QUIC.
+//!
+//! A [`Mesh`] is one rank's view of the job. It hands out a [`Link`] to each peer, for tagged
+//! messages, and a [`Ring`] over any set of members, for collectives.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use motley_transport::{Dtype, Mesh, Tag};
+//!
+//! # #[tokio::main] async fn main() -> motley_transport::Result<()> {
+//! let meshes = Mesh::quic_loopback(2).await?;
+//! let (first, second) = (meshes[0].ring(&[0, 1]), meshes[1].ring(&[0, 1]));
+//! let tag = Tag { channel: 0, round: 1, index: 0 };
+//! let bytes = |value: f32| Bytes::copy_from_slice(&value.to_le_bytes());
+//!
+//! let (reduced, _) = tokio::try_join!(
+//!     first.all_reduce(tag, Dtype::F32, bytes(1.5)),
+//!     second.all_reduce(tag, Dtype::F32, bytes(2.0)),
+//! )?;
+//! assert_eq!(reduced.sum, bytes(3.5));
+//! # Ok(()) }
+//! ```
+
+pub mod bench;
+mod divisors;
+mod dtype;
+mod error;
+mod lanes;
+mod link;
+mod memory;
+mod mesh;
+mod port;
+mod quic;
+mod ring;
+mod tag;
+mod throttle;
+
+pub use divisors::Divisors;
+pub use dtype::Dtype;
+pub use error::{Error, Result};
+pub use link::Link;
+pub use mesh::Mesh;
+pub use ring::{Reduced, Ring};
+pub use tag::Tag;
+
+/// Property tests draw the same cases on every run, so a failure can always be replayed.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

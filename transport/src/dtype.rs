@@ -1,0 +1,178 @@
+//! The number formats that rings sum, and the host's arithmetic on them.
+
+use std::fmt;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+const _: () = assert!(cfg!(target_endian = "little"), "values travel as little-endian bytes");
+
+/// The format of the values in a reduction, stored little-endian at any alignment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dtype {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an f32.
+    Bf16,
+}
+
+impl Dtype {
+    /// The size of one value.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Adds `addend`, if any, to `sum` in f32, clamps to the finite range and rounds to nearest.
+    /// Returns whether any value was clamped, as infinities and NaNs are.
+    #[must_use]
+    pub(crate) fn accumulate(self, sum: &mut [u8], addend: Option<&[u8]>) -> bool {
+        match self {
+            Self::F32 => accumulate::<f32>(sum, addend),
+            Self::F16 => accumulate::<f16>(sum, addend),
+            Self::Bf16 => accumulate::<bf16>(sum, addend),
+        }
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        })
+    }
+}
+
+/// Values are staged in blocks that fit the L1 cache. That aligns them, and lets `half` convert
+/// whole slices with the CPU's vector instructions.
+const BLOCK: usize = 1024;
+
+trait Element: Pod {
+    /// The largest finite value.
+    const LIMIT: f32;
+    fn widen(narrow: &[Self], wide: &mut [f32]);
+    fn narrow(wide: &[f32], narrow: &mut [Self]);
+}
+
+impl Element for f32 {
+    const LIMIT: f32 = f32::MAX;
+    fn widen(narrow: &[Self], wide: &mut [f32]) {
+        wide.copy_from_slice(narrow);
+    }
+    fn narrow(wide: &[f32], narrow: &mut [Self]) {
+        narrow.copy_from_slice(wide);
+    }
+}
+
+impl Element for f16 {
+    const LIMIT: f32 = f16::MAX.to_f32_const();
+    fn widen(narrow: &[Self], wide: &mut [f32]) {
+        narrow.convert_to_f32_slice(wide);
+    }
+    fn narrow(wide: &[f32], narrow: &mut [Self]) {
+        narrow.convert_from_f32_slice(wide);
+    }
+}
+
+impl Element for bf16 {
+    const LIMIT: f32 = bf16::MAX.to_f32_const();
+    fn widen(narrow: &[Self], wide: &mut [f32]) {
+        narrow.convert_to_f32_slice(wide);
+    }
+    fn narrow(wide: &[f32], narrow: &mut [Self]) {
+        narrow.convert_from_f32_slice(wide);
+    }
+}
+
+fn accumulate<T: Element>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
+    assert!(addend.is_none_or(|addend| addend.len() == sum.len()), "unequal addends");
+    let block_bytes = BLOCK * size_of::<T>();
+    let mut addend_blocks = addend.unwrap_or_default().chunks(block_bytes);
+    let (mut staged, mut totals, mut terms) = ([T::zeroed(); BLOCK], [0.0; BLOCK], [0.0; BLOCK]);
+    let mut overflow = false;
+
+    for block in sum.chunks_mut(block_bytes) {
+        let count = block.len() / size_of::<T>();
+        let (staged, totals) = (&mut staged[..count], &mut totals[..count]);
+        cast_slice_mut(staged).copy_from_slice(block);
+        T::widen(staged, totals);
+        if let Some(addend) = addend_blocks.next() {
+            cast_slice_mut(staged).copy_from_slice(addend);
+            T::widen(staged, &mut terms[..count]);
+            totals.iter_mut().zip(&terms).for_each(|(total, term)| *total += term);
+        }
+        overflow |= clamp(totals, T::LIMIT);
+        T::narrow(totals, staged);
+        block.copy_from_slice(cast_slice(staged));
+    }
+    overflow
+}
+
+fn clamp(values: &mut [f32], limit: f32) -> bool {
+    // Compared as integers, infinity and NaN lie above every finite magnitude.
+    let exceeds = |value: f32| value.abs().to_bits().cast_signed() > limit.to_bits().cast_signed();
+    // Without an early exit, the scan vectorises.
+    let overflow = values.iter().fold(false, |any, &value| any | exceeds(value));
+    if overflow {
+        for value in values.iter_mut().filter(|value| exceeds(**value)) {
+            *value = limit.copysign(*value);
+        }
+    }
+    overflow
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add<T: Pod>(dtype: Dtype, mut sum: T, addend: T) -> (T, bool) {
+        let overflow =
+            dtype.accumulate(bytemuck::bytes_of_mut(&mut sum), Some(bytemuck::bytes_of(&addend)));
+        (sum, overflow)
+    }
+
+    #[test]
+    fn ties_round_to_even() {
+        let (half, brain) = (f16::from_f32, bf16::from_f32);
+        assert_eq!(add(Dtype::F16, half(2048.0), half(1.0)), (half(2048.0), false));
+        assert_eq!(add(Dtype::F16, half(2048.0), half(3.0)), (half(2052.0), false));
+        assert_eq!(add(Dtype::Bf16, brain(256.0), brain(1.0)), (brain(256.0), false));
+        assert_eq!(add(Dtype::Bf16, brain(256.0), brain(3.0)), (brain(260.0), false));
+    }
+
+    #[test]
+    fn overflow_is_found_before_rounding_could_hide_it() {
+        assert_eq!(add(Dtype::F16, f16::MAX, f16::ZERO), (f16::MAX, false));
+        assert_eq!(add(Dtype::F16, f16::MAX, f16::ONE), (f16::MAX, true));
+        assert_eq!(add(Dtype::F16, f16::MIN, f16::MIN), (f16::MIN, true));
+        assert_eq!(add(Dtype::Bf16, bf16::MAX, bf16::from_f32(1e33)), (bf16::MAX, true));
+        assert_eq!(add(Dtype::F32, f32::MAX, f32::MAX), (f32::MAX, true));
+    }
+
+    #[test]
+    fn every_f16_adds_as_the_scalar_rule_says_at_an_odd_address() {
+        let values: Vec<f16> = (0..=u16::MAX).chain(0..5).map(f16::from_bits).collect();
+        let addends: Vec<f16> = values.iter().map(|v| f16::from_bits(v.to_bits() / 3)).collect();
+        let shifted = |values: &[f16]| [&[0u8], cast_slice(values)].concat();
+        let mut sum = shifted(&values);
+
+        assert!(Dtype::F16.accumulate(&mut sum[1..], Some(&shifted(&addends)[1..])));
+
+        let sums: Vec<f16> = bytemuck::pod_collect_to_vec(&sum[1..]);
+        for ((value, addend), sum) in values.iter().zip(addends).zip(sums) {
+            let exact = value.to_f32() + addend.to_f32();
+            if exact.is_nan() {
+                assert_eq!(sum.to_f32().abs(), 65504.0);
+            } else {
+                assert_eq!(sum, f16::from_f32(exact.clamp(-65504.0, 65504.0)));
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What can go wrong between ranks.
+
+/// The result of a transport operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with the rank that it concerns.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A rank called [`Mesh::close`](crate::Mesh::close), or one of its collectives failed.
+    #[error("rank {rank} closed the mesh: {reason}")]
+    Closed {
+        /// The rank that closed the mesh.
+        rank: usize,
+        /// The reason that it gave.
+        reason: String,
+    },
+    /// The peer dropped its mesh, with all its links and rings.
+    #[error("rank {peer} has left the job")]
+    Left {
+        /// The rank that left.
+        peer: usize,
+    },
+    /// The peer went silent, or the connection to it broke.
+    #[error("lost the connection to rank {peer}: {cause}")]
+    Lost {
+        /// The rank that was lost.
+        peer: usize,
+        /// How the connection ended.
+        cause: String,
+    },
+    /// The peer could not be reached, or one side refused the other.
+    #[error("cannot connect to rank {peer}: {cause}")]
+    Connect {
+        /// The rank that was dialled or waited for.
+        peer: usize,
+        /// What stopped the handshake.
+        cause: String,
+    },
+    /// The peer sent something that the protocol does not allow.
+    #[error("rank {peer} broke the protocol: {cause}")]
+    Protocol {
+        /// The rank that sent it.
+        peer: usize,
+        /// What was wrong with it.
+        cause: String,
+    },
+    /// Two members of a ring disagree on the collective, its dtype or a length.
+    #[error("rank {peer} has {theirs} where this rank has {ours}")]
+    Mismatch {
+        /// The member before this one in the ring.
+        peer: usize,
+        /// What that member passed.
+        theirs: String,
+        /// What this member passed.
+        ours: String,
+    },
+    /// The caller's arguments contradict one another.
+    #[error("invalid input: {0}")]
+    InvalidInput(String),
+    /// A socket or a certificate could not be made.
+    #[error("cannot {action}: {cause}")]
+    Setup {
+        /// What was being done.
+        action: String,
+        /// Why it failed.
+        cause: String,
+    },
+    /// A benchmark's check of its result failed.
+    #[error("the all-reduce gave rank {rank} a wrong sum")]
+    WrongSum {
+        /// The first rank with a wrong result.
+        rank: usize,
+    },
+}
+
+impl Error {
+    pub(crate) fn setup(action: impl Into<String>, cause: impl ToString) -> Self {
+        Self::Setup { action: action.into(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,314 @@
+//! The wire format, without I/O: messages cut into frames, and put together again.
+//!
+//! A frame is a header of little-endian fields, and for a part of a message that many bytes:
+//!
+//! ```text
+//! kind: u8 | scope: u64 | channel: u32 | round: u64 | index: u64 | bytes: u32
+//! ```
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::Tag;
+use crate::port::{Sink, WINDOW_BYTES};
+use crate::tag::{Key, Scope};
+
+const HEADER_BYTES: usize = 33;
+
+/// The most that a header can make us allocate, and that one key sends before the next one's
+/// turn. A ring's slice fits in one frame.
+const MAX_PART_BYTES: u32 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    /// A part of a message, with more to come.
+    Part = 0,
+    LastPart = 1,
+    /// Reopens the key's window by `bytes`. It has no body.
+    Credit = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Header {
+    kind: Kind,
+    key: Key,
+    bytes: u32,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum Malformed {
+    #[error("a frame of unknown kind {0}")]
+    UnknownKind(u8),
+    #[error("a frame of {bytes} bytes, over the limit of {limit}")]
+    TooLong { bytes: u32, limit: u32 },
+    #[error("a stream that ends within a message")]
+    Truncated,
+}
+
+impl Header {
+    fn encode(self) -> Bytes {
+        let Key { scope, tag } = self.key;
+        let mut out = Vec::with_capacity(HEADER_BYTES);
+        out.put_u8(self.kind as u8);
+        out.put_u64_le(scope.0);
+        out.put_u32_le(tag.channel);
+        out.put_u64_le(tag.round);
+        out.put_u64_le(tag.index);
+        out.put_u32_le(self.bytes);
+        out.into()
+    }
+
+    fn decode(mut input: &[u8]) -> Result<Self, Malformed> {
+        let (kind, limit) = match input.get_u8() {
+            0 => (Kind::Part, MAX_PART_BYTES),
+            1 => (Kind::LastPart, MAX_PART_BYTES),
+            2 => (Kind::Credit, WINDOW_BYTES),
+            other => return Err(Malformed::UnknownKind(other)),
+        };
+        let scope = Scope(input.get_u64_le());
+        let (channel, round, index) = (input.get_u32_le(), input.get_u64_le(), input.get_u64_le());
+        let key = Key { scope, tag: Tag { channel, round, index } };
+        match input.get_u32_le() {
+            bytes if bytes > limit => Err(Malformed::TooLong { bytes, limit }),
+            bytes => Ok(Self { kind, key, bytes }),
+        }
+    }
+}
+
+pub(super) fn credit(key: Key, bytes: u32) -> Bytes {
+    Header { kind: Kind::Credit, key, bytes }.encode()
+}
+
+/// Cuts messages into frames. Keys take turns, so a long message does not hold up a short one.
+#[derive(Default)]
+pub(super) struct Encoder {
+    unsent: HashMap<Key, VecDeque<Bytes>>,
+    turns: VecDeque<Key>,
+}
+
+impl Encoder {
+    pub fn push(&mut self, key: Key, payload: Bytes) {
+        let messages = self.unsent.entry(key).or_default();
+        if messages.is_empty() {
+            self.turns.push_back(key);
+        }
+        messages.push_back(payload);
+    }
+
+    /// The next frame's header and body. The body is a view of the message, not a copy.
+    pub fn next_frame(&mut self) -> Option<[Bytes; 2]> {
+        let key = self.turns.pop_front()?;
+        let Entry::Occupied(mut messages) = self.unsent.entry(key) else {
+            unreachable!("a key has a turn only while it has messages");
+        };
+        let message = &mut messages.get_mut()[0];
+        let body = message.split_to(message.len().min(MAX_PART_BYTES as usize));
+        let kind = if message.is_empty() { Kind::LastPart } else { Kind::Part };
+        if kind == Kind::LastPart {
+            messages.get_mut().pop_front();
+        }
+        if messages.get().is_empty() {
+            messages.remove();
+        } else {
+            self.turns.push_back(key);
+        }
+        Some([Header { kind, key, bytes: body.len() as u32 }.encode(), body])
+    }
+}
+
+/// Turns a stream, in pieces of any size, back into messages and credits. A message's buffer
+/// grows a frame at a time, so no claim by the peer can make it much larger than what has arrived.
+#[derive(Default)]
+pub(super) struct Decoder {
+    header: Vec<u8>,
+    body: Option<Body>,
+    /// Messages between two of their frames.
+    unfinished: HashMap<Key, Vec<u8>>,
+}
+
+struct Body {
+    header: Header,
+    message: Vec<u8>,
+    /// The message's length once this frame is complete.
+    end: usize,
+}
+
+impl Decoder {
+    pub fn feed(&mut self, mut input: &[u8], sink: &impl Sink) -> Result<(), Malformed> {
+        loop {
+            if let Some(body) = &mut self.body {
+                if !fill(&mut body.message, body.end, &mut input) {
+                    return Ok(());
+                }
+                self.finish_body(sink);
+            }
+            if !fill(&mut self.header, HEADER_BYTES, &mut input) {
+                return Ok(());
+            }
+            let header = Header::decode(&self.header)?;
+            self.header.clear();
+            match header.kind {
+                Kind::Credit => sink.credit(header.key, header.bytes),
+                Kind::Part | Kind::LastPart => self.start_body(header),
+            }
+        }
+    }
+
+    /// Checks that the stream may end here.
+    pub fn finish(self) -> Result<(), Malformed> {
+        let clean = self.header.is_empty() && self.body.is_none() && self.unfinished.is_empty();
+        clean.then_some(()).ok_or(Malformed::Truncated)
+    }
+
+    fn start_body(&mut self, header: Header) {
+        let mut message = self.unfinished.remove(&header.key).unwrap_or_default();
+        message.reserve(header.bytes as usize);
+        self.body = Some(Body { header, end: message.len() + header.bytes as usize, message });
+    }
+
+    fn finish_body(&mut self, sink: &impl Sink) {
+        let Body { header, message, .. } = self.body.take().expect("a body is being read");
+        if header.kind == Kind::LastPart {
+            sink.deliver(header.key, message.into());
+        } else {
+            self.unfinished.insert(header.key, message);
+        }
+    }
+}
+
+/// Moves bytes from `input` until `buffer` is `length` long, and says whether it got there.
+fn fill(buffer: &mut Vec<u8>, length: usize, input: &mut &[u8]) -> bool {
+    let (taken, rest) = input.split_at(input.len().min(length - buffer.len()));
+    buffer.extend_from_slice(taken);
+    *input = rest;
+    buffer.len() == length
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PART: usize = MAX_PART_BYTES as usize;
+
+    #[derive(Default)]
+    struct Record {
+        messages: Mutex<Vec<(Key, Bytes)>>,
+        credits: Mutex<Vec<(Key, u32)>>,
+    }
+
+    impl Sink for Record {
+        fn deliver(&self, key: Key, payload: Bytes) {
+            self.messages.lock().unwrap().push((key, payload));
+        }
+        fn credit(&self, key: Key, bytes: u32) {
+            self.credits.lock().unwrap().push((key, bytes));
+        }
+    }
+
+    fn encode(messages: &[(Key, Bytes)]) -> Vec<u8> {
+        let mut encoder = Encoder::default();
+        messages.iter().for_each(|(key, payload)| encoder.push(*key, payload.clone()));
+        let frames: Vec<_> = std::iter::from_fn(|| encoder.next_frame()).flatten().collect();
+        assert!(encoder.unsent.is_empty());
+        frames.concat()
+    }
+
+    fn decode(stream: &[u8], piece_bytes: usize) -> Result<Record, Malformed> {
+        let (mut decoder, record) = (Decoder::default(), Record::default());
+        stream.chunks(piece_bytes).try_for_each(|piece| decoder.feed(piece, &record))?;
+        decoder.finish().map(|()| record)
+    }
+
+    fn key() -> impl Strategy<Value = Key> {
+        any::<(u64, u32, u64, u64)>().prop_map(|(scope, channel, round, index)| Key {
+            scope: Scope(scope),
+            tag: Tag { channel, round, index },
+        })
+    }
+
+    /// A few messages on a few keys, each a different stretch of one pattern.
+    fn messages(length: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<(Key, Bytes)>> {
+        let pattern = Bytes::from((0..=250).collect::<Vec<u8>>().repeat(3 * PART / 250));
+        let message = move |(index, start, length): (u64, usize, usize)| {
+            (Key::numbered(index), pattern.slice(start..start + length))
+        };
+        vec((0..3u64, 0..250usize, length).prop_map(message), 1..6)
+    }
+
+    fn comes_back(mut sent: Vec<(Key, Bytes)>, piece_bytes: usize) -> bool {
+        let mut got = decode(&encode(&sent), piece_bytes).unwrap().messages.into_inner().unwrap();
+        // A stable sort: only the order within a key is promised.
+        sent.sort_by_key(|(key, _)| key.tag.index);
+        got.sort_by_key(|(key, _)| key.tag.index);
+        got == sent
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn short_messages_survive_any_split(sent in messages(0..50usize), piece in 1..100usize) {
+            prop_assert!(comes_back(sent, piece));
+        }
+
+        #[test]
+        fn long_messages_survive_interleaving(
+            sent in messages(prop_oneof![0..2usize, PART - 1..PART + 2, 2 * PART..2 * PART + 2]),
+            piece in 5000..2 * PART,
+        ) {
+            prop_assert!(comes_back(sent, piece));
+        }
+
+        #[test]
+        fn credits_survive_any_split(
+            sent in vec((key(), 0..=WINDOW_BYTES), 0..5),
+            piece in 1..100usize,
+        ) {
+            let frames: Vec<_> = sent.iter().map(|&(key, bytes)| credit(key, bytes)).collect();
+            let got = decode(&frames.concat(), piece).unwrap().credits.into_inner().unwrap();
+            prop_assert_eq!(got, sent);
+        }
+
+        #[test]
+        fn an_overlong_frame_is_refused_from_its_header(key in key(), bytes in MAX_PART_BYTES + 1..) {
+            let header = Header { kind: Kind::Part, key, bytes }.encode();
+            let refusal = Malformed::TooLong { bytes, limit: MAX_PART_BYTES };
+            prop_assert_eq!(decode(&header, HEADER_BYTES).err(), Some(refusal));
+        }
+
+        #[test]
+        fn a_cut_within_a_message_is_noticed(payload in vec(any::<u8>(), 0..50), cut: usize) {
+            let stream = encode(&[(Key::numbered(0), payload.into())]);
+            let kept = &stream[..1 + cut % (stream.len() - 1)];
+            prop_assert_eq!(decode(kept, 7).err(), Some(Malformed::Truncated));
+        }
+
+        #[test]
+        fn damage_never_panics_or_reserves_more_than_a_frame(
+            sent in messages(0..50usize),
+            damage in vec(any::<(usize, u8)>(), 1..8),
+        ) {
+            let mut stream = encode(&sent);
+            let length = stream.len();
+            damage.into_iter().for_each(|(at, byte)| stream[at % length] = byte);
+            let mut decoder = Decoder::default();
+            let _ = decoder.feed(&stream, &Record::default());
+            prop_assert!(decoder.body.is_none_or(|body| body.message.capacity() <= PART + length));
+        }
+    }
+
+    #[test]
+    fn a_short_message_overtakes_a_long_one_of_another_key() {
+        let long = (Key::numbered(0), Bytes::from(vec![1; 2 * PART]));
+        let short = (Key::numbered(1), Bytes::from_static(b"short"));
+        let got = decode(&encode(&[long.clone(), short.clone()]), PART).unwrap();
+        assert!(got.messages.into_inner().unwrap() == [short, long]);
+    }
+}

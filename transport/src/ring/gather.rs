@@ -1,0 +1,65 @@
+//! All-gather: each member's shard is copied by every other member on its way round.
+
+use bytes::Bytes;
+
+use super::terms::{Operation, Terms};
+use super::{Reduced, Ring};
+use crate::{Result, Tag};
+
+impl Ring {
+    /// Gathers shards of any lengths, each into a buffer of its own.
+    pub(super) async fn gather_apart(&self, tag: Tag, mine: Bytes) -> Result<Vec<Bytes>> {
+        let (lengths, _) = self.announce(tag, Operation::AllGather, mine.len(), false).await?;
+        let buffer = |shard| self.buffer(if shard == self.position { 0 } else { lengths[shard] });
+        let mut shards = (0..self.size).map(buffer).collect::<Result<Vec<_>>>()?;
+
+        self.relay(tag, &lengths, self.position, &mine, |slice, payload| {
+            shards[slice.shard].extend_from_slice(&payload);
+            payload
+        })
+        .await?;
+        let mut shards: Vec<Bytes> = shards.into_iter().map(Bytes::from).collect();
+        shards[self.position] = mine;
+        Ok(shards)
+    }
+
+    /// Gathers reduced shards into one buffer, where shard `i` is `starts[i]..starts[i + 1]`.
+    pub(super) async fn gather_joined(
+        &self,
+        tag: Tag,
+        operation: Operation,
+        mine: Reduced,
+        starts: &[usize],
+    ) -> Result<Reduced> {
+        let (_, overflow) = self.announce(tag, operation, mine.sum.len(), mine.overflow).await?;
+        let lengths: Vec<usize> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let mut sum = vec![0; starts[self.size]];
+
+        self.relay(tag, &lengths, self.position, &mine.sum, |slice, payload| {
+            sum[starts[slice.shard]..][slice.range.clone()].copy_from_slice(&payload);
+            payload
+        })
+        .await?;
+        sum[starts[self.position]..][..mine.sum.len()].copy_from_slice(&mine.sum);
+        Ok(Reduced { sum: sum.into(), overflow })
+    }
+
+    /// Passes each member's length and flag round. Returns all lengths, and whether any flag is set.
+    async fn announce(
+        &self,
+        tag: Tag,
+        operation: Operation,
+        length: usize,
+        mut overflow: bool,
+    ) -> Result<(Vec<usize>, bool)> {
+        let mut lengths = vec![length; self.size];
+        let mut terms = Terms { operation, overflow, lengths: vec![length] };
+        // A ring of one still talks to itself, so that it notices a closed mesh.
+        for hops in 1..self.size.max(2) {
+            terms = self.exchange(tag, &terms).await?;
+            lengths[self.before(self.position, hops)] = terms.lengths[0];
+            overflow |= terms.overflow;
+        }
+        Ok((lengths, overflow))
+    }
+}

@@ -1,0 +1,84 @@
+//! Reduce-scatter: each shard picks up an addend at every member on the way to its owner.
+
+use bytes::{Bytes, BytesMut};
+
+use super::terms::{Operation, Terms};
+use super::{Reduced, Ring};
+use crate::{Dtype, Error, Result, Tag};
+
+impl Ring {
+    pub(super) async fn reduce(
+        &self,
+        tag: Tag,
+        operation: Operation,
+        dtype: Dtype,
+        shards: Vec<Bytes>,
+    ) -> Result<Reduced> {
+        self.check_shards(dtype, &shards)?;
+        let owners_add = operation != Operation::ReduceScatterOthers(dtype);
+        let lengths = self.agree_on_lengths(tag, operation, owners_add, &shards).await?;
+        let mut sum = self.buffer(lengths[self.position])?;
+        let mut overflow = false;
+
+        if self.size == 1 {
+            sum.extend_from_slice(&shards[0]);
+            overflow = dtype.accumulate(&mut sum, None);
+        }
+        let first = self.before(self.position, 1);
+        self.relay(tag, &lengths, first, &shards[first], |slice, partial| {
+            let addend = || &shards[slice.shard][slice.range.clone()];
+            if slice.shard == self.position {
+                sum.extend_from_slice(&partial);
+                // Run even with nothing to add: in a ring of two, nobody has checked these values.
+                overflow |=
+                    dtype.accumulate(&mut sum[slice.range.clone()], owners_add.then(addend));
+                partial
+            } else {
+                // This copies only if the sender's own buffer came through a link in memory.
+                let mut partial = BytesMut::from(partial);
+                overflow |= dtype.accumulate(&mut partial, Some(addend()));
+                partial.freeze()
+            }
+        })
+        .await?;
+        Ok(Reduced { sum: sum.into(), overflow })
+    }
+
+    fn check_shards(&self, dtype: Dtype, shards: &[Bytes]) -> Result<()> {
+        let problem = if shards.len() != self.size {
+            format!("{} shards for a ring of {}", shards.len(), self.size)
+        } else if let Some(i) = shards.iter().position(|s| !s.len().is_multiple_of(dtype.bytes())) {
+            format!("shard {i} has {} bytes, which are not whole {dtype} values", shards[i].len())
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidInput(problem))
+    }
+
+    /// Compares lengths with the previous member. That is enough: no member passes on a slice
+    /// before its own check, so a slice that arrives was agreed on by all who added to it.
+    async fn agree_on_lengths(
+        &self,
+        tag: Tag,
+        operation: Operation,
+        owners_add: bool,
+        shards: &[Bytes],
+    ) -> Result<Vec<usize>> {
+        let lengths = shards.iter().map(Bytes::len).collect();
+        let mut ours = Terms { operation, overflow: false, lengths };
+        let mut theirs = self.exchange(tag, &ours).await?;
+        if !owners_add {
+            // Neither of us knows the length of our own shard, but each knows the other's.
+            let previous = self.before(self.position, 1);
+            ours.lengths[self.position] = theirs.lengths[self.position];
+            theirs.lengths[previous] = ours.lengths[previous];
+        }
+        match (0..self.size).find(|&shard| theirs.lengths[shard] != ours.lengths[shard]) {
+            None => Ok(ours.lengths),
+            Some(shard) => Err(self.mismatch(
+                format!("{} bytes for shard {shard}", theirs.lengths[shard]),
+                ours.lengths[shard],
+            )),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The pipeline under every collective: each shard travels once round the ring, in slices.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use super::Ring;
+use crate::{Result, Tag};
+
+/// Long enough to hide the cost of a message, short enough to stay in cache while it is summed.
+/// A multiple of every dtype's size.
+const SLICE_BYTES: usize = 1 << 20;
+
+/// The slices of one shard that travel together, so that one is summed while others move.
+const BATCH_SLICES: usize = 4;
+
+/// The slices that may wait between receiving and sending. With room for two batches, a member
+/// stops receiving only when its sender is a whole hop behind its upstream's. So the sender that
+/// is furthest behind is never kept waiting, and the ring cannot deadlock.
+const QUEUE_SLICES: usize = 2 * BATCH_SLICES;
+
+/// A part of a shard, at one point of its journey.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Slice {
+    pub shard: usize,
+    pub range: Range<usize>,
+    /// How many links it has crossed before this one.
+    hop: usize,
+}
+
+impl Ring {
+    /// Starts shard `first`, whose bytes are `source`, on its way, and passes on the others.
+    ///
+    /// `visit` sees each slice that arrives, in order within its shard, and returns what to send
+    /// on. Shard `first + 1` ends its journey here, so nothing of it is sent on.
+    pub(super) async fn relay(
+        &self,
+        tag: Tag,
+        lengths: &[usize],
+        first: usize,
+        source: &Bytes,
+        mut visit: impl FnMut(&Slice, Bytes) -> Bytes,
+    ) -> Result<()> {
+        let (forward, mut forwarded) = mpsc::channel(QUEUE_SLICES);
+        let send = async {
+            for slice in itinerary(lengths, first) {
+                let payload = match slice.hop {
+                    0 => source.slice(slice.range),
+                    _ => forwarded.recv().await.expect("the sender outlives both halves"),
+                };
+                self.next.send(tag, payload).await?;
+            }
+            Ok(())
+        };
+        let receive = async {
+            for slice in itinerary(lengths, self.before(first, 1)) {
+                let payload = self.previous.recv(tag).await?;
+                if payload.len() != slice.range.len() {
+                    let (got, due) = (payload.len(), slice.range.len());
+                    return Err(self.violation(format!("a slice of {got} bytes instead of {due}")));
+                }
+                let payload = visit(&slice, payload);
+                if slice.hop + 2 < self.size {
+                    forward.send(payload).await.expect("the receiver outlives both halves");
+                }
+            }
+            Ok(())
+        };
+        tokio::try_join!(send, receive).map(|_| ())
+    }
+}
+
+/// The slices that cross the link out of the member that starts shard `first`, in order.
+///
+/// Every shard's first batch goes all the way round before any second batch starts, which keeps
+/// what is in flight independent of the shards' lengths. Empty shards cost nothing.
+fn itinerary(lengths: &[usize], first: usize) -> impl Iterator<Item = Slice> {
+    const BATCH_BYTES: usize = BATCH_SLICES * SLICE_BYTES;
+    let size = lengths.len();
+    let longest = lengths.iter().copied().max().unwrap_or(0);
+    (0..longest).step_by(BATCH_BYTES).flat_map(move |batch| {
+        (0..size - 1).flat_map(move |hop| {
+            let shard = (first + size - hop) % size;
+            let end = lengths[shard].min(batch + BATCH_BYTES);
+            (batch..end).step_by(SLICE_BYTES).map(move |start| Slice {
+                shard,
+                range: start..end.min(start + SLICE_BYTES),
+                hop,
+            })
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::time::Duration;
+
+    use futures_util::future::try_join_all;
+
+    use super::*;
+    use crate::Mesh;
+
+    /// How many slices two members of three take in while the third never shows up.
+    async fn slices_taken_in(shard_bytes: usize) -> usize {
+        let meshes = Mesh::in_memory(3);
+        let (tag, source) = (Tag { channel: 0, round: 0, index: 0 }, vec![0; shard_bytes].into());
+        let (taken, lengths) = (AtomicUsize::new(0), [shard_bytes; 3]);
+        let relays = meshes[..2].iter().map(async |mesh| {
+            let count = |_: &Slice, payload| {
+                taken.fetch_add(1, Ordering::Relaxed);
+                payload
+            };
+            mesh.ring(&[0, 1, 2]).relay(tag, &lengths, mesh.rank(), &source, count).await
+        });
+        // The clock is paused, so this ends just when nothing can move.
+        tokio::time::timeout(Duration::from_secs(1), try_join_all(relays)).await.unwrap_err();
+        taken.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stalled_ring_holds_one_batch_however_long_the_shards() {
+        assert_eq!(slices_taken_in(16 * SLICE_BYTES).await, BATCH_SLICES);
+        assert_eq!(slices_taken_in(256 * SLICE_BYTES).await, BATCH_SLICES);
+    }
+}
