@@ -112,8 +112,9 @@ impl StageCosts {
 impl Pipeline {
     /// `placement` gives the device of each stage.
     pub fn new(costs: &Costs, placement: &[usize], microbatches: usize) -> Self {
+        let mut sharers = vec![0.0; costs.devices.len()];
+        placement.iter().for_each(|&device| sharers[device] += 1.0);
         let stage_on = |&device: &usize| {
-            let sharers = placement.iter().filter(|&&other| other == device).count() as f64;
             let whole = &costs.devices[device];
             let (input, weight) = (whole.backward_input, whole.backward_weight);
             let (until_input, until_weight) = (whole.memory_forward, whole.memory_weight);
@@ -121,8 +122,8 @@ impl Pipeline {
             let growths = [until_input, until_weight - until_input, -until_weight, -until_input];
             StageCosts {
                 device,
-                durations: durations.map(|time| time / sharers),
-                growths: growths.map(|memory| memory / sharers),
+                durations: durations.map(|time| time / sharers[device]),
+                growths: growths.map(|memory| memory / sharers[device]),
             }
         };
         Self {
@@ -153,6 +154,12 @@ impl Pipeline {
     /// How long a message between the stages of two actions travels.
     pub fn delay(&self, from: Action, to: Action) -> f64 {
         if self.device(from) == self.device(to) { 0.0 } else { self.latency }
+    }
+
+    /// The delay between a stage and the next, if there is one.
+    pub fn delay_after(&self, stage: usize) -> f64 {
+        let forward = Action::new(stage, Work::Forward, 0);
+        forward.consumer(self.stages.len()).map_or(0.0, |next| self.delay(forward, next))
     }
 
     /// The length of a table with an entry for every action.

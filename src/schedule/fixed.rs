@@ -1,5 +1,6 @@
 //! The schedules whose order depends only on the numbers of devices and microbatches.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Action, Rows, Work};
@@ -37,6 +38,27 @@ pub(super) fn interleaved(devices: usize, microbatches: usize) -> Rows {
         let forwards = laps([device, devices + device], Work::Forward);
         let backwards = laps([devices + device, device], Work::Backward);
         alternate(forwards, backwards, groups[0].len() + 2 * (devices - 1 - device) + 1)
+    };
+    (0..devices).map(row).collect()
+}
+
+/// The order of ZB-V's forwards and backwards, in the memory of 1F1B. The search splits off each W.
+pub(super) fn v_shape(devices: usize, microbatches: usize) -> Rows {
+    let row = |device: usize| {
+        let (down, up) = (device, 2 * devices - 1 - device);
+        let [f_down, f_up] = [down, up].map(|stage| (stage, Work::Forward));
+        let [b_down, b_up] = [down, up].map(|stage| (stage, Work::Backward));
+        let turns = [
+            [f_down].repeat(2 * (devices - device) - 1),
+            [f_up, f_down].repeat(device),
+            [f_up, b_up].repeat(devices - device),
+            [f_down, b_down, f_up, b_up].repeat(microbatches),
+        ];
+        let mut waiting = HashMap::new();
+        let take = |turn: (usize, Work)| {
+            waiting.entry(turn).or_insert_with(|| passes(turn.0, turn.1, 0..microbatches)).next()
+        };
+        turns.into_iter().flatten().filter_map(take).collect()
     };
     (0..devices).map(row).collect()
 }

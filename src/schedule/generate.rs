@@ -1,8 +1,9 @@
 //! From a kind and costs to a schedule that fits.
 
 use super::costs::Pipeline;
+use super::search::search;
 use super::simulate::{Simulator, faster};
-use super::{Costs, Kind, Rows, Schedule, Work, fixed, search};
+use super::{Costs, Kind, Rows, Schedule, Work, fixed};
 use crate::error::{Error, Result};
 
 /// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
@@ -52,11 +53,14 @@ fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
         Kind::ZbH1 => fixed::zero_bubble(devices, microbatches, 1),
         Kind::ZbH2 => fixed::zero_bubble(devices, microbatches, 2),
         Kind::Zb => {
-            let rivals = [Kind::OneFOneB, Kind::ZbH1, Kind::ZbH2, Kind::GPipe];
-            let fitting = rivals.iter().filter_map(|&kind| build(kind, microbatches, costs).ok());
-            search::search(&pipeline, fitting.map(|rival| rival.rows))
+            let zero_bubble = |depth| fixed::zero_bubble(devices, microbatches, depth);
+            // 1F1B is here for the case in which W would keep more than there is room for.
+            search(
+                &pipeline,
+                &[fixed::one_f_one_b(devices, microbatches), zero_bubble(1), zero_bubble(2)],
+            )
         }
-        Kind::ZbV => search::search(&pipeline, []),
+        Kind::ZbV => search(&pipeline, &[fixed::v_shape(devices, microbatches)]),
     };
     if let Some((device, needed)) = pipeline.overflow(&rows) {
         return Err(Error::input(format!(

@@ -13,6 +13,7 @@ mod pytorch;
 mod random;
 mod search;
 mod simulate;
+mod timeline;
 mod validate;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -21,6 +22,7 @@ pub use self::action::{Action, Work};
 pub use self::costs::{Costs, DeviceCosts};
 pub use self::generate::{check_size, generate};
 pub use self::kind::Kind;
+pub use self::timeline::Timeline;
 use crate::error::Result;
 use crate::ids::Stage;
 
@@ -43,6 +45,11 @@ impl Schedule {
     /// Reads PyTorch's format: a row for each device, with cells such as `2F0`.
     pub fn from_csv(text: &str) -> Result<Schedule> {
         pytorch::read(text)
+    }
+
+    /// Reads a file's bytes, in UTF-8 or in the UTF-16 that PowerShell's `>` writes.
+    pub fn from_csv_bytes(bytes: &[u8]) -> Result<Schedule> {
+        Schedule::from_csv(&pytorch::decode(bytes))
     }
 
     /// Writes PyTorch's format, without communication cells.

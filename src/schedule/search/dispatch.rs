@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::recipe::{Priority, Recipe};
+use super::recipe::{Order, Priority, Recipe};
 use crate::schedule::costs::Pipeline;
 use crate::schedule::simulate::Ends;
 use crate::schedule::{Action, Rows, Work};
@@ -32,6 +32,8 @@ pub fn dispatch(pipeline: &Pipeline, recipe: &Recipe) -> Option<(Rows, f64)> {
 struct Device {
     stages: Vec<usize>,
     row: Vec<Action>,
+    /// How many F and I it has run.
+    turns: usize,
     /// The F or I that it would run as things stand, and when.
     next: Option<(Action, f64)>,
     /// Weight gradients that wait for a gap, oldest first.
@@ -53,7 +55,7 @@ struct Passed {
 
 struct Step<'a> {
     pipeline: &'a Pipeline,
-    recipe: &'a Recipe,
+    recipe: &'a Recipe<'a>,
     devices: Vec<Device>,
     stages: Vec<Passed>,
     ends: Ends,
@@ -64,7 +66,7 @@ struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    fn new(pipeline: &'a Pipeline, recipe: &'a Recipe) -> Self {
+    fn new(pipeline: &'a Pipeline, recipe: &'a Recipe<'a>) -> Self {
         let busy = pipeline.busy();
         let mut devices: Vec<_> =
             busy.iter().map(|&committed| Device { committed, ..Device::default() }).collect();
@@ -84,45 +86,64 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Books the action that a device can start soonest, if the data for any is on its way.
+    /// Books a device's next action, if its data is on the way.
     fn propose(&mut self, index: usize) {
         let device = &self.devices[index];
+        let start_of = |action| self.ends.arrival(self.pipeline, action).max(device.clock);
+        let action = match self.recipe.order {
+            Order::Script(script) => {
+                script[index].get(device.turns).copied().filter(|&action| self.has_room(action))
+            }
+            Order::Soonest(priority) => self.soonest(device, priority),
+        };
+        let Some(action) = action else { return };
+        let start = start_of(action);
+        if start < f64::INFINITY {
+            let booked = self.devices[index].next.replace((action, start));
+            if booked.is_none_or(|(_, booked_start)| booked_start != start) {
+                self.agenda.push(Reverse((start.to_bits(), index)));
+            }
+        }
+    }
+
+    fn soonest(&self, device: &Device, priority: Priority) -> Option<Action> {
         let mut best = (None, (f64::INFINITY, 0.0));
         for &stage in &device.stages {
-            for action in self.allowed(stage).into_iter().flatten() {
+            for action in self.allowed(stage) {
+                let Some(action) = action else { continue };
                 let arrival = self.ends.arrival(self.pipeline, action);
-                let rank = match self.recipe.priority {
+                let rank = match priority {
                     Priority::Oldest => action.microbatch.0 as f64,
                     Priority::Newest => -(action.microbatch.0 as f64),
                     Priority::FirstArrived => arrival,
                 };
                 let key = (arrival.max(device.clock), rank);
-                if arrival < f64::INFINITY && key < best.1 {
+                if key < best.1 {
                     best = (Some(action), key);
                 }
             }
         }
-        if let (Some(action), (start, _)) = best
-            && self.devices[index].next.replace((action, start)).is_none_or(|(_, was)| was != start)
-        {
-            self.agenda.push(Reverse((start.to_bits(), index)));
-        }
+        best.0
     }
 
     /// The next F and the next I of a stage, as far as its window and the memory allow them.
     fn allowed(&self, stage: usize) -> [Option<Action>; 2] {
         let Passed { forwards, backwards } = self.stages[stage];
         let rule = self.recipe.stages[stage];
-        let costs = &self.pipeline.stages[stage];
-        let activations = self.devices[costs.device].activations + costs.growth(Work::Forward);
-        let forward = forwards < self.pipeline.microbatches
+        let forward = Action::new(stage, Work::Forward, forwards);
+        let may_forward = forwards < self.pipeline.microbatches
             && forwards - backwards < rule.window
-            && self.pipeline.fits(costs.device, activations);
-        let backward = backwards < forwards && !(forward && rule.strict);
-        [
-            forward.then_some(Action::new(stage, Work::Forward, forwards)),
-            backward.then_some(Action::new(stage, Work::Input, backwards)),
-        ]
+            && self.has_room(forward);
+        let may_backward = backwards < forwards && !(may_forward && rule.strict);
+        let backward = Action::new(stage, Work::Input, backwards);
+        [may_forward.then_some(forward), may_backward.then_some(backward)]
+    }
+
+    /// Whether an action fits once every W that was put off has run. An I can always become a B.
+    fn has_room(&self, action: Action) -> bool {
+        let index = self.pipeline.device(action);
+        let activations = self.devices[index].activations + self.pipeline.growth(action);
+        action.work != Work::Forward || self.pipeline.fits(index, activations)
     }
 
     fn run(&mut self, index: usize, mut action: Action, start: f64) {
@@ -141,6 +162,7 @@ impl<'a> Step<'a> {
             }
             device.clock = start;
         }
+        device.turns += 1;
         let passed = &mut self.stages[action.stage.0];
         if action.work == Work::Forward {
             passed.forwards += 1;

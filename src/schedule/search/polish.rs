@@ -23,13 +23,13 @@ const TENURE: RangeInclusive<u32> = 4..=12;
 pub fn polish(pipeline: &Pipeline, best: &mut Best, moves: usize, rng: &mut impl Rng) {
     let mut walk = Walk::new(pipeline, best.rows.clone());
     for turn in 0..moves {
+        if best.is_optimal() {
+            return;
+        }
         let Some(chosen) = walk.choose(turn, best.step_time, rng) else { return };
         let until = turn + rng.random_range(TENURE) as usize;
         if let Some(step_time) = walk.make(chosen, until) {
             best.offer(step_time, || walk.rows.clone());
-        }
-        if best.is_optimal() {
-            return;
         }
     }
 }

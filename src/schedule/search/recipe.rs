@@ -2,15 +2,24 @@
 
 use rand::Rng;
 
-use crate::schedule::Work;
 use crate::schedule::costs::Pipeline;
+use crate::schedule::{Rows, Work};
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Recipe {
+#[derive(Clone, Debug)]
+pub struct Recipe<'a> {
+    pub order: Order<'a>,
     pub stages: Vec<StageRule>,
-    pub priority: Priority,
     /// A device fills even a short gap with a W if idling would stretch the step beyond this.
     pub tolerated_time: f64,
+}
+
+/// How a device picks its next F or I.
+#[derive(Clone, Copy, Debug)]
+pub enum Order<'a> {
+    /// From its row of a script, whatever the windows say.
+    Script(&'a Rows),
+    /// The one that can start soonest, of those that the windows allow.
+    Soonest(Priority),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,24 +42,33 @@ pub enum Priority {
 
 const PRIORITIES: [Priority; 3] = [Priority::Oldest, Priority::FirstArrived, Priority::Newest];
 
-impl Recipe {
+/// (least gap, tolerated time): fill a short gap if it would cost time, never, and always.
+const FILLINGS: [(f64, f64); 3] = [(1.0, 0.0), (1.0, f64::INFINITY), (0.0, 0.0)];
+
+impl<'a> Recipe<'a> {
+    /// Recipes that keep a given order of F and I, and only place each W.
+    pub fn following(script: &'a Rows, stages: usize) -> [Self; 3] {
+        FILLINGS.map(|(least_gap, tolerated_time)| Recipe {
+            order: Order::Script(script),
+            stages: vec![StageRule { window: 1, strict: false, least_gap }; stages],
+            tolerated_time,
+        })
+    }
+
     /// Recipes to start from. The first cannot deadlock: it is not strict, and its windows leave
     /// room for the oldest microbatch on every stage.
-    pub fn guesses(pipeline: &Pipeline) -> Vec<Recipe> {
+    pub fn guesses(pipeline: &Pipeline) -> Vec<Self> {
         let mut recipes = Vec::new();
         let windows = window_guesses(pipeline);
-        for (least_gap, tolerated_time) in [(1.0, 0.0), (1.0, f64::INFINITY), (0.0, 0.0)] {
+        for (least_gap, tolerated_time) in FILLINGS {
             for strict in [false, true] {
                 // A strict stage offers one action at a time, so alone it has nothing to choose.
                 let choices = !strict || pipeline.stages.len() > pipeline.devices();
                 for &priority in &PRIORITIES[..if choices { PRIORITIES.len() } else { 1 }] {
                     recipes.extend(windows.iter().map(|windows| {
                         let rule = |&window: &usize| StageRule { window, strict, least_gap };
-                        Recipe {
-                            stages: windows.iter().map(rule).collect(),
-                            priority,
-                            tolerated_time,
-                        }
+                        let stages = windows.iter().map(rule).collect();
+                        Recipe { order: Order::Soonest(priority), stages, tolerated_time }
                     }));
                 }
             }
@@ -60,7 +78,7 @@ impl Recipe {
 
     /// The same with one choice changed, on a run of neighbouring stages.
     /// `step_time` is what this recipe achieves, and `floor` what none can beat.
-    pub fn varied(&self, floor: f64, step_time: f64, rng: &mut impl Rng) -> Recipe {
+    pub fn varied(&self, floor: f64, step_time: f64, rng: &mut impl Rng) -> Self {
         let mut recipe = self.clone();
         let count = recipe.stages.len() as u32;
         let [one, other] = [(); 2].map(|()| rng.random_range(0..count) as usize);
@@ -72,13 +90,17 @@ impl Recipe {
         };
         let rules = recipe.stages[run].iter_mut();
         let share: f64 = rng.random();
-        match rng.random_range(0..10) {
-            0..2 => rules.for_each(|rule| rule.window += 1),
-            2..4 => rules.for_each(|rule| rule.window = (rule.window - 1).max(1)),
-            4..6 => rules.for_each(|rule| rule.least_gap = (1.5 * share - 0.25).clamp(0.0, 1.0)),
-            6..8 => rules.for_each(|rule| rule.strict = !self.stages[one].strict),
-            8 => recipe.tolerated_time = floor + 1.25 * share * (step_time - floor),
-            _ => recipe.priority = PRIORITIES[(share * PRIORITIES.len() as f64) as usize],
+        let choices = if matches!(self.order, Order::Script(_)) { 3 } else { 10 };
+        match rng.random_range(0..choices) {
+            0 => recipe.tolerated_time = floor + 1.25 * share * (step_time - floor),
+            1..3 => rules.for_each(|rule| rule.least_gap = (1.5 * share - 0.25).clamp(0.0, 1.0)),
+            3..5 => rules.for_each(|rule| rule.window += 1),
+            5..7 => rules.for_each(|rule| rule.window = (rule.window - 1).max(1)),
+            7..9 => rules.for_each(|rule| rule.strict = !self.stages[one].strict),
+            _ => {
+                recipe.order =
+                    Order::Soonest(PRIORITIES[(share * PRIORITIES.len() as f64) as usize])
+            }
         }
         // A stage never holds more microbatches than the one that feeds it.
         let mut upstream = usize::MAX;
@@ -126,10 +148,9 @@ fn window_guesses(pipeline: &Pipeline) -> Vec<Vec<usize>> {
 /// For each stage, from the end of an F until its gradient is back, if nothing is in the way.
 fn round_trips(pipeline: &Pipeline) -> Vec<f64> {
     let mut trips = vec![0.0; pipeline.stages.len()];
-    for (stage, pair) in pipeline.stages.windows(2).enumerate().rev() {
-        let travel = if pair[0].device == pair[1].device { 0.0 } else { 2.0 * pipeline.latency };
-        let work = pair[1].duration(Work::Forward) + pair[1].duration(Work::Input);
-        trips[stage] = trips[stage + 1] + travel + work;
+    for (stage, costs) in pipeline.stages.iter().enumerate().skip(1).rev() {
+        let work = costs.duration(Work::Forward) + costs.duration(Work::Input);
+        trips[stage - 1] = trips[stage] + work + 2.0 * pipeline.delay_after(stage - 1);
     }
     trips
 }

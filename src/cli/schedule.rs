@@ -1,0 +1,171 @@
+//! `motley schedule`: print or draw a pipeline schedule.
+
+use std::fs::File;
+use std::io::Read;
+use std::num::ParseFloatError;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::schedule::{self, Costs, DeviceCosts, Kind, Schedule, Timeline};
+
+const DEFAULT_DEVICES: usize = 4;
+
+/// Above the largest schedule that can be generated, and below a model file named by mistake.
+const MAX_FILE_BYTES: u64 = 32 << 20;
+
+const COSTS: &str = "Costs (in any unit, for a device's whole share of one microbatch; each but the \
+                     latency is one number, or a comma list with one for each device)";
+
+/// Print or draw a pipeline schedule. Needs no GPU.
+#[derive(Debug, clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    /// auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb, zb-v, or a file in PyTorch's format
+    #[arg(long, alias = "schedule", value_name = "KIND|FILE.csv", default_value = "auto")]
+    kind: String,
+    /// Devices in the pipeline [default: the length of the cost lists, or 4]
+    #[arg(long, value_name = "P")]
+    pp: Option<usize>,
+    /// Microbatches in a step [default: twice the devices]
+    #[arg(long, value_name = "M")]
+    microbatches: Option<usize>,
+    /// Have zb, zb-v and auto shorten the makespan rather than the longest span
+    #[arg(long)]
+    barrier: bool,
+    /// What to print
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Text)]
+    format: Format,
+
+    /// Time of F [default: 1]
+    #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
+    forward: Option<List>,
+    /// Time of I, the input gradient [default: as F]
+    #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
+    backward_input: Option<List>,
+    /// Time of W, the weight gradient [default: as F]
+    #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
+    backward_weight: Option<List>,
+    /// Delay of a message between two devices
+    #[arg(long, help_heading = COSTS, value_name = "TIME", default_value_t = 0.0)]
+    latency: f64,
+    /// Memory held from F to I [default: 1]
+    #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
+    memory_forward: Option<List>,
+    /// Memory held from I to W [default: half of --memory-forward]
+    #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
+    memory_weight: Option<List>,
+    /// The most that a device may hold [default: no limit]
+    #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
+    memory_limit: Option<List>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Format {
+    /// A timeline, with memory and bubbles
+    Text,
+    /// PyTorch's format: a row of actions for each device
+    Csv,
+    /// The start, end and memory of every action
+    Json,
+    /// The timeline as a picture
+    Svg,
+}
+
+/// One number for all devices, or one for each. An alias, so that clap takes it as one value.
+type List = Vec<f64>;
+
+fn list(text: &str) -> Result<List, ParseFloatError> {
+    text.split(',').map(|number| number.trim().parse()).collect()
+}
+
+/// The text for standard output.
+pub fn run(args: Args) -> Result<String> {
+    let path = Path::new(&args.kind);
+    let (name, schedule) = match args.kind.parse() {
+        Ok(kind) => args.generate(kind)?,
+        Err(_) if path.extension().is_some() || path.is_file() => args.load(path)?,
+        Err(unknown) => return Err(unknown),
+    };
+    let timeline = Timeline::new(name, &schedule, &args.costs(schedule.devices())?)?;
+    Ok(match args.format {
+        Format::Text => timeline.to_text(),
+        Format::Csv => schedule.to_csv(),
+        Format::Json => timeline.to_json(),
+        Format::Svg => timeline.to_svg(),
+    })
+}
+
+impl Args {
+    fn generate(&self, kind: Kind) -> Result<(String, Schedule)> {
+        let listed = self.lists().map(|(_, list)| list.len()).find(|&length| length > 1);
+        let devices = self.pp.or(listed).unwrap_or(DEFAULT_DEVICES);
+        let microbatches = self.microbatches.unwrap_or(devices.saturating_mul(2));
+        schedule::check_size(devices, microbatches)?;
+        let (chosen, schedule) = schedule::generate(kind, microbatches, &self.costs(devices)?)?;
+        Ok((chosen.to_string(), schedule))
+    }
+
+    fn load(&self, path: &Path) -> Result<(String, Schedule)> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
+            .map_err(|cause| Error::reading(path, cause))?;
+        if bytes.len() as u64 == MAX_FILE_BYTES {
+            return Err(Error::reading(path, "it is too large to be a schedule"));
+        }
+        let schedule =
+            Schedule::from_csv_bytes(&bytes).map_err(|error| error.within(path.display()))?;
+        for (flag, given, found) in [
+            ("pp", self.pp, schedule.devices()),
+            ("microbatches", self.microbatches, schedule.microbatches()),
+        ] {
+            if let Some(given) = given.filter(|&given| given != found) {
+                return Err(Error::input(format!(
+                    "--{flag} is {given}, but {} has {found}; leave the flag out",
+                    path.display()
+                )));
+            }
+        }
+        Ok((path.display().to_string(), schedule))
+    }
+
+    /// The cost flags that were given.
+    fn lists(&self) -> impl Iterator<Item = (&str, &List)> {
+        let flags = [
+            ("forward", &self.forward),
+            ("backward-input", &self.backward_input),
+            ("backward-weight", &self.backward_weight),
+            ("memory-forward", &self.memory_forward),
+            ("memory-weight", &self.memory_weight),
+            ("memory-limit", &self.memory_limit),
+        ];
+        flags.into_iter().filter_map(|(flag, list)| Some((flag, list.as_ref()?)))
+    }
+
+    fn costs(&self, devices: usize) -> Result<Costs> {
+        if let Some((flag, list)) =
+            self.lists().find(|(_, list)| ![1, devices].contains(&list.len()))
+        {
+            return Err(Error::input(format!(
+                "--{flag} has {} numbers, but --pp is {devices}; give one, or one for each device",
+                list.len()
+            )));
+        }
+        let mut costs =
+            Costs { latency: self.latency, barrier: self.barrier, ..Costs::uniform(devices) };
+        for (index, device) in costs.devices.iter_mut().enumerate() {
+            let given = |list: &Option<List>| list.as_ref().map(|list| list[index % list.len()]);
+            let forward = given(&self.forward).unwrap_or(device.forward);
+            let memory_forward = given(&self.memory_forward).unwrap_or(device.memory_forward);
+            *device = DeviceCosts {
+                forward,
+                backward_input: given(&self.backward_input).unwrap_or(forward),
+                backward_weight: given(&self.backward_weight).unwrap_or(forward),
+                memory_forward,
+                memory_weight: given(&self.memory_weight).unwrap_or(memory_forward / 2.0),
+                memory_limit: given(&self.memory_limit).unwrap_or(device.memory_limit),
+            };
+        }
+        Ok(costs)
+    }
+}

@@ -1,0 +1,112 @@
+//! A job's layout: who holds which layers, takes which examples, and works in which order.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::Schedule;
+use crate::error::{Error, Result};
+use crate::ids::{Replica, Stage};
+
+/// A worker is known by its rank, its place in `devices`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    /// For each rank, its place in the list of devices that the planner was offered.
+    pub devices: Vec<usize>,
+    pub micro_batch_size: usize,
+    /// Whether a step waits for the last one's verdict before its first forward pass.
+    pub barrier: bool,
+    pub replicas: Vec<ReplicaPlan>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReplicaPlan {
+    /// Its share of a full batch. May be 0.
+    pub examples: usize,
+    /// The rank behind each device of the schedule.
+    pub ranks: Vec<usize>,
+    pub stages: Vec<StagePlan>,
+    /// What the schedule is called, for people.
+    pub kind: String,
+    /// For a full share. With fewer microbatches, the actions of the missing ones are left out.
+    pub schedule: Schedule,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StagePlan {
+    /// The embedding and the head count as layers.
+    pub layers: Range<usize>,
+    /// Whether F keeps only each layer's input, and I runs the layer again.
+    pub recompute: bool,
+}
+
+impl ReplicaPlan {
+    pub fn rank_of(&self, stage: Stage) -> usize {
+        self.ranks[self.schedule.device_of(stage)]
+    }
+
+    /// The layers of all stages on `rank`.
+    pub fn layers_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let held = move |(stage, _): &(usize, &StagePlan)| self.rank_of(Stage(*stage)) == rank;
+        self.stages.iter().enumerate().filter(held).flat_map(|(_, stage)| stage.layers.clone())
+    }
+}
+
+impl Plan {
+    pub fn batch_size(&self) -> usize {
+        self.replicas.iter().map(|replica| replica.examples).sum()
+    }
+
+    /// The replica of a rank, and the rank's device in that replica's schedule.
+    pub fn place_of(&self, rank: usize) -> (Replica, usize) {
+        let find = |(replica, plan): (usize, &ReplicaPlan)| {
+            Some((Replica(replica), plan.ranks.iter().position(|&own| own == rank)?))
+        };
+        self.replicas.iter().enumerate().find_map(find).expect("a rank of this plan")
+    }
+
+    /// The ranks that hold a layer, one in each replica.
+    pub fn holders(&self, layer: usize) -> Vec<usize> {
+        (0..self.devices.len())
+            .filter(|&rank| self.replicas[self.place_of(rank).0.0].layers_of(rank).any(|own| own == layer))
+            .collect()
+    }
+
+    /// How many of `examples`, at most a full batch, each replica takes. Nobody gets more than a
+    /// full share, and a short batch is spread in proportion.
+    pub fn shares(&self, examples: usize) -> Vec<usize> {
+        let (full, mut before) = (self.batch_size(), 0);
+        assert!(examples <= full);
+        let share = |replica: &ReplicaPlan| {
+            let start = (before * examples).div_ceil(full);
+            before += replica.examples;
+            (before * examples).div_ceil(full) - start
+        };
+        self.replicas.iter().map(share).collect()
+    }
+
+    /// Refuses a stored plan that does not describe a whole job for a model of `layers`.
+    pub fn check(&self, layers: usize) -> Result<()> {
+        let require = |holds: bool, fault: &str| holds.then_some(()).ok_or_else(|| Error::input(fault));
+        let sizes = || self.replicas.iter().map(|replica| replica.examples);
+        require(sizes().all(|examples| examples < 1 << 31), "a replica's share is absurdly large")?;
+        require(self.micro_batch_size > 0 && self.batch_size() > 0, "it has an empty batch")?;
+        let mut ranks: Vec<_> = self.replicas.iter().flat_map(|replica| replica.ranks.clone()).collect();
+        ranks.sort_unstable();
+        require(ranks.into_iter().eq(0..self.devices.len()), "each rank must be in one replica")?;
+        for ReplicaPlan { examples, ranks, stages, schedule, .. } in &self.replicas {
+            let suits = (schedule.devices(), schedule.stages()) == (ranks.len(), stages.len());
+            require(suits, "a schedule has other devices or stages than its replica")?;
+            let enough = schedule.microbatches() >= examples.div_ceil(self.micro_batch_size);
+            require(enough, "a schedule has too few microbatches for its replica's share")?;
+            let end = stages.iter().try_fold(0, |next, StagePlan { layers, .. }| {
+                (layers.start == next && !layers.is_empty()).then_some(layers.end)
+            });
+            require(end == Some(layers), &format!("its stages must cover the model's {layers} layers in order"))?;
+        }
+        Ok(())
+    }
+}

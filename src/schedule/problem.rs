@@ -1,0 +1,100 @@
+//! What the planner is told: the work, the hardware, and what the user has pinned.
+
+use super::{Kind, Schedule};
+
+/// One step of a job.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    /// The embedding first and the head last.
+    pub layers: Vec<LayerSize>,
+    /// A parameter that several layers list is tied.
+    pub parameters: Vec<ParameterSize>,
+    pub batch_size: usize,
+    /// Tokens in a typical example, for time.
+    pub mean_tokens: f64,
+    /// Tokens in the longest example, for memory.
+    pub most_tokens: usize,
+    /// For each token, what crosses a cut in each direction. A recomputed layer keeps only this.
+    pub boundary_bytes: u64,
+    /// For each number of a gradient that is reduced.
+    pub wire_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct LayerSize {
+    pub name: String,
+    /// Places in `Workload::parameters`.
+    pub parameters: Vec<usize>,
+    /// For each token, held from F to I.
+    pub forward_bytes: u64,
+    /// For each token, held from I to W.
+    pub weight_bytes: u64,
+    /// For each token, needed only while one of its passes runs.
+    pub scratch_bytes: u64,
+}
+
+/// Bytes for each of `numbers`. The ranks that hold a parameter reduce its gradient in a ring,
+/// share its state equally, and gather its working weights.
+#[derive(Clone, Copy, Debug)]
+pub struct ParameterSize {
+    pub numbers: u64,
+    pub working_bytes: u64,
+    /// 0 if it is frozen.
+    pub gradient_bytes: u64,
+    /// Master weights and moments, with a barrier and without.
+    pub state_bytes: u64,
+    pub state_bytes_without_barrier: u64,
+}
+
+/// The time of one pass over a microbatch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PassTime {
+    pub fixed_seconds: f64,
+    pub token_seconds: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceProfile {
+    pub name: String,
+    /// What the job may take. None where nobody knows.
+    pub memory_bytes: Option<u64>,
+    /// F, I and W of each layer.
+    pub layers: Vec<[PassTime; 3]>,
+    /// For the norm and the update of one number.
+    pub update_seconds: f64,
+    /// Devices with the same number are on one host.
+    pub host: usize,
+}
+
+/// One direction of a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LinkProfile {
+    pub bytes_per_second: f64,
+    pub delay_seconds: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hardware {
+    pub devices: Vec<DeviceProfile>,
+    /// From each device to each device.
+    pub links: Vec<Vec<LinkProfile>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ScheduleChoice {
+    Kind(Kind),
+    /// From a file, whose name is kept for people. It fixes the devices and stages of a replica,
+    /// and the most microbatches.
+    Given(String, Schedule),
+}
+
+/// None leaves the choice to the planner.
+#[derive(Clone, Debug)]
+pub struct Pins {
+    pub pp: Option<usize>,
+    pub dp: Option<usize>,
+    pub micro_batch_size: Option<usize>,
+    pub schedule: ScheduleChoice,
+    pub barrier: Option<bool>,
+    pub recompute: Option<bool>,
+}
