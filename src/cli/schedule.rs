@@ -18,6 +18,7 @@ const COSTS: &str = "Costs (in any unit, for a device's whole share of one micro
 
 /// Print or draw a pipeline schedule. Needs no GPU.
 #[derive(Debug, clap::Args)]
+// A negative cost should be refused as such, not as an unknown flag.
 #[command(allow_negative_numbers = true)]
 pub struct Args {
     /// auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb, zb-v, or a file in PyTorch's format
@@ -167,5 +168,127 @@ impl Args {
             };
         }
         Ok(costs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::error::ErrorKind;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    fn schedule<'a>(words: impl IntoIterator<Item = &'a str>) -> Result<String> {
+        run(Command::parse_from(["schedule"].into_iter().chain(words)).args)
+    }
+
+    fn output(flags: &str) -> String {
+        schedule(flags.split(' ')).unwrap()
+    }
+
+    #[test]
+    fn text_shows_the_timeline_the_memory_and_both_bubbles() {
+        let expected = "\
+zb-h2: 2 devices, 2 stages, 3 microbatches
+
+   0 |F0 F1 F2 I0 W0 I1 W1 I2 W2 ...|
+   1 |...F0 I0 F1 I1 F2 I2 W0 W1 W2 |
+      F forward, I input gradient, W weight gradient, B both, . idle
+
+device  stages  busy  span  peak memory
+     0       0     9     9            3
+     1       1     9     9            2
+
+bubble 0.00% by longest span (9), 10.00% by makespan (10); peak memory 3
+";
+        assert_eq!(output("--kind zb-h2 --pp 2 --microbatches 3"), expected);
+    }
+
+    #[test]
+    fn a_long_step_is_squeezed_into_the_terminal() {
+        let text = output("--kind interleaved --microbatches 300 --backward-weight 0");
+        assert!(text.lines().all(|line| line.len() <= 120), "{text}");
+    }
+
+    #[test]
+    fn json_times_each_action_on_its_own_device() {
+        let text =
+            output("--kind 1f1b --microbatches 1 --forward 1,10 --latency 0.5 --format json");
+        let timeline: Value = serde_json::from_str(&text).unwrap();
+        assert_eq!(
+            timeline["devices"][1]["actions"],
+            json!([
+                {"action": "1F0", "start": 1.5, "end": 11.5, "memory": 1.0},
+                {"action": "1B0", "start": 11.5, "end": 31.5, "memory": 0.0},
+            ])
+        );
+        assert_eq!(timeline["makespan"], 34.0);
+    }
+
+    #[test]
+    fn a_barrier_turns_the_search_to_the_makespan() {
+        let figures = |flag: &str| {
+            let costs = "--kind zb-v --forward 3 --backward-weight 2 --latency 1";
+            let text = output(&format!("{costs} --format json{flag}"));
+            let timeline: Value = serde_json::from_str(&text).unwrap();
+            ["longest_span", "makespan"].map(|key| timeline[key].as_f64().unwrap())
+        };
+        let ([span, makespan], [barrier_span, barrier_makespan]) =
+            (figures(""), figures(" --barrier"));
+        assert!(span <= barrier_span && barrier_makespan < makespan);
+    }
+
+    #[test]
+    fn a_file_is_drawn_and_held_to_the_flags() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("r&d.csv");
+        std::fs::write(&path, output("--kind gpipe --pp 2 --microbatches 3 --format csv")).unwrap();
+        let with = |flag, value| schedule(["--kind", path.to_str().unwrap(), flag, value]);
+
+        let svg = with("--format", "svg").unwrap();
+        assert!(
+            svg.contains("r&amp;d.csv: 2 devices") && svg.contains("<title>0B2: 10 to 12</title>")
+        );
+        for (flag, value, message) in [
+            ("--pp", "3", "has 2; leave the flag out"),
+            ("--microbatches", "4", "has 3; leave the flag out"),
+            ("--memory-limit", "2", "at 0F2 device 0 holds 3 of memory"),
+            ("--forward", "nan", "--forward must be a number above 0"),
+        ] {
+            let error = with(flag, value).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn bad_flags_are_input_errors_that_name_the_flag() {
+        for (flags, message) in [
+            ("--pp 0", "--pp must be from 1 to 1024, not 0"),
+            ("--pp 4000000000", "--pp must be from 1 to 1024"),
+            ("--microbatches 0", "from 1 to 65536 microbatches, not 0"),
+            ("--microbatches 4000000000", "from 1 to 65536 microbatches"),
+            ("--forward 0", "--forward must be a number above 0, not 0"),
+            ("--forward 1e300", "--forward must be between 1e-30 and 1e30, not 1e300"),
+            ("--backward-input 1,-1", "--backward-input must be a number, 0 or more, not -1"),
+            ("--backward-weight -1", "--backward-weight must be a number, 0 or more, not -1"),
+            ("--latency -2", "--latency must be a number, 0 or more"),
+            ("--memory-weight inf", "--memory-weight must be between"),
+            ("--memory-limit nan", "--memory-limit must be a number above 0, not NaN"),
+            ("--pp 3 --forward 1,2", "--forward has 2 numbers, but"),
+            ("--forward 1,2 --memory-limit 4,4,4", "--memory-limit has 3 numbers, but"),
+            ("--kind zb-h3", "unknown schedule \"zb-h3\"; use one of"),
+            ("--kind no-such-file.csv", "cannot read no-such-file.csv"),
+        ] {
+            let error = schedule(flags.split(' ')).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Input);
+            assert!(error.to_string().contains(message), "{flags} gave: {error}");
+        }
     }
 }

@@ -4,6 +4,7 @@ use super::{Action, Work};
 use crate::error::{Error, Result};
 
 /// Wide enough for any unit, and narrow enough that sums and ratios stay finite.
+const SMALLEST_COST: f64 = 1e-30;
 const LARGEST_COST: f64 = 1e30;
 
 /// A sum of memory may pass its limit by this share, so that 3 × 0.1 fits in 0.3.
@@ -30,7 +31,7 @@ pub struct Costs {
     /// The delay of a message between two devices.
     pub latency: f64,
     /// With a barrier between steps, a step takes the makespan. Without one, each device starts
-    /// its next step when it is done, and a step takes the longest span of any device.
+    /// its next step when it is done, and a step takes at most the longest span of any.
     pub barrier: bool,
     /// `auto` leaves out kinds that need more stages than this.
     pub max_stages: usize,
@@ -59,21 +60,20 @@ impl Costs {
         let require = |name: &str, value: f64, least: f64, most: f64| {
             let wanted = match value {
                 _ if (least..=most).contains(&value) => return Ok(()),
-                _ if value > 0.0 => format!("between {:e} and {most:e}", 1.0 / LARGEST_COST),
+                _ if value > 0.0 => format!("between {least:e} and {most:e}"),
                 _ if least > 0.0 => "a number above 0".into(),
                 _ => "a number, 0 or more".into(),
             };
             Err(Error::input(format!("--{name} must be {wanted}, not {value:?}")))
         };
-        let positive = 1.0 / LARGEST_COST;
         for device in &self.devices {
-            require("forward", device.forward, positive, LARGEST_COST)?;
+            require("forward", device.forward, SMALLEST_COST, LARGEST_COST)?;
             // A first stage has no input gradient, and a frozen one no weight gradient.
             require("backward-input", device.backward_input, 0.0, LARGEST_COST)?;
             require("backward-weight", device.backward_weight, 0.0, LARGEST_COST)?;
             require("memory-forward", device.memory_forward, 0.0, LARGEST_COST)?;
             require("memory-weight", device.memory_weight, 0.0, LARGEST_COST)?;
-            require("memory-limit", device.memory_limit, positive, f64::INFINITY)?;
+            require("memory-limit", device.memory_limit, SMALLEST_COST, f64::INFINITY)?;
         }
         require("latency", self.latency, 0.0, LARGEST_COST)
     }

@@ -13,6 +13,8 @@ mod pytorch;
 mod random;
 mod search;
 mod simulate;
+#[cfg(test)]
+mod tests;
 mod timeline;
 mod validate;
 

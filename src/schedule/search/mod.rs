@@ -21,10 +21,10 @@ use super::costs::Pipeline;
 use super::simulate::{Simulator, faster};
 use super::{Action, Rows, Work};
 
-/// How many actions each phase may place in all. Each is a few tenths of a second.
-const GUESSING_EFFORT: usize = 3_000_000;
-const CLIMBING_EFFORT: usize = 3_000_000;
-const POLISHING_EFFORT: usize = 10_000_000;
+/// How many actions each phase may place in all. Each is about a tenth of a second.
+const GUESSING_EFFORT: usize = 2_000_000;
+const CLIMBING_EFFORT: usize = 2_000_000;
+const POLISHING_EFFORT: usize = 6_000_000;
 
 /// The memory that `trim` tries, in units of what 1F1B needs on its first device.
 const MEMORY_STEPS: [f64; 5] = [1.0, 1.5, 2.0, 3.0, 4.0];
@@ -166,7 +166,7 @@ fn without_weights(rows: &Rows) -> Rows {
 /// A lower bound on the step time, at which the search can stop. A device must do all its own
 /// work. It must also wait until any later stage has passed every microbatch both ways, and the
 /// last gradient has come back.
-fn floor(pipeline: &Pipeline) -> f64 {
+pub(super) fn floor(pipeline: &Pipeline) -> f64 {
     let busy = pipeline.busy();
     let mut first_starts = vec![None; pipeline.devices()];
     let (mut floor, mut start, mut way_back) = (0.0_f64, 0.0, f64::NEG_INFINITY);

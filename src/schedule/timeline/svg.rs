@@ -163,7 +163,7 @@ impl Canvas<'_> {
         for (name, fill, _) in used.map(style).chain([("memory held", MEMORY, MEMORY)]) {
             self.rect([x, y - 10.0, 12.0, 12.0], fill, name);
             self.text(x + 17.0, y, "", name);
-            x += 32.0 + 6.5 * name.len() as f64;
+            x += 48.0 + 6.0 * name.len() as f64;
         }
         if timeline.stages > timeline.devices.len() {
             self.text(x, y, "", "light: every second stage of a device");
