@@ -1,0 +1,171 @@
+//! What a file holds, judged by its name and its first bytes.
+//!
+//! Anything can be tokenized as running text, and a run on the wrong reading of a file looks
+//! healthy. So text is what remains when no other form fits.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use encoding_rs::Encoding;
+
+use super::reader::{detect_encoding, read_up_to};
+use crate::error::{Error, Result};
+
+const HEAD_BYTES: usize = 16 << 10;
+
+const UNPACK: &str = "unpack it first";
+const TO_ROWS: &str = "convert it to JSONL with a `text` or `input_ids` field in each row";
+const TO_IDS: &str = "give the text that it was made from, or JSONL rows with `input_ids`";
+const TO_TEXT: &str = "save its text as a UTF-8 file";
+
+/// A form that is recognised only to be refused.
+struct Unread {
+    name: &'static str,
+    /// Only ones that no text begins with.
+    signatures: &'static [&'static [u8]],
+    extensions: &'static [&'static str],
+    fix: &'static str,
+}
+
+#[rustfmt::skip]
+const UNREAD: [Unread; 14] = [
+    Unread { name: "a gzip file", signatures: &[b"\x1f\x8b"], extensions: &["gz", "tgz"], fix: UNPACK },
+    Unread { name: "a Zstandard file", signatures: &[b"\x28\xb5\x2f\xfd"], extensions: &["zst"], fix: UNPACK },
+    Unread { name: "an xz file", signatures: &[b"\xfd7zXZ"], extensions: &["xz"], fix: UNPACK },
+    Unread { name: "a bzip2 file", signatures: &[b"BZh91AY&SY"], extensions: &["bz2"], fix: UNPACK },
+    Unread { name: "a spreadsheet", signatures: &[], extensions: &["xlsx", "xls", "ods"], fix: TO_ROWS },
+    Unread { name: "a formatted document", signatures: &[b"%PDF-", b"{\\rtf"], extensions: &["pdf", "docx", "doc", "odt", "rtf", "epub"], fix: TO_TEXT },
+    Unread { name: "an archive", signatures: &[b"PK\x03\x04"], extensions: &["zip", "tar", "7z"], fix: UNPACK },
+    Unread { name: "a Parquet file", signatures: &[b"PAR1\x15"], extensions: &["parquet"], fix: TO_ROWS },
+    Unread { name: "an Arrow file", signatures: &[b"ARROW1\0"], extensions: &["arrow", "feather"], fix: TO_ROWS },
+    Unread { name: "a NumPy file", signatures: &[b"\x93NUMPY"], extensions: &["npy"], fix: TO_IDS },
+    Unread { name: "a .bin file of tokens", signatures: &[], extensions: &["bin"], fix: TO_IDS },
+    Unread { name: "a CSV table", signatures: &[], extensions: &["csv", "tsv"], fix: TO_ROWS },
+    Unread { name: "UTF-32 text", signatures: &[b"\xff\xfe\0\0", b"\0\0\xfe\xff"], extensions: &[], fix: TO_TEXT },
+    Unread { name: "a Git LFS pointer", signatures: &[b"version https://git-lfs"], extensions: &[], fix: "fetch the data with `git lfs pull`" },
+];
+
+/// Column names that mark even a two-line file as a table.
+const COLUMNS: [&str; 7] =
+    ["text", "input_ids", "prompt", "completion", "instruction", "question", "messages"];
+
+/// How a file is divided into examples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// One stream, cut into windows.
+    Text,
+    /// Objects, one after another or in an array.
+    Json,
+}
+
+/// A file that can be read, and how.
+#[derive(Debug)]
+pub struct Source<'a> {
+    pub path: &'a Path,
+    pub bytes: u64,
+    pub encoding: &'static Encoding,
+    pub form: Form,
+}
+
+impl<'a> Source<'a> {
+    pub fn detect(path: &'a Path) -> Result<Self> {
+        let refuse = |what: &str, fix: &str| {
+            Error::input(format!("{} is {what}, which Motley does not read; {fix}", path.display()))
+        };
+        let unreadable = |cause| Error::reading(path, format!("{cause}; check the path"));
+        let metadata = fs::metadata(path).map_err(unreadable)?;
+        if metadata.is_dir() {
+            let example = path.join("*.jsonl");
+            return Err(refuse(
+                "a folder",
+                &format!("name its files, as in {}", example.display()),
+            ));
+        }
+        if !metadata.is_file() {
+            return Err(refuse("a pipe or a device", "save the data to a file first"));
+        }
+
+        let head = read_up_to(&File::open(path).map_err(unreadable)?, HEAD_BYTES, path)?;
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        if let Some(form) = UNREAD.iter().find(|form| {
+            form.extensions.contains(&extension.as_str())
+                || form.signatures.iter().any(|signature| head.starts_with(signature))
+        }) {
+            return Err(refuse(form.name, form.fix));
+        }
+
+        let encoding = detect_encoding(&head);
+        let text = encoding.decode_with_bom_removal(&head).0.replace('\r', "\n");
+        if is_binary(&text) {
+            return Err(refuse("a binary file", "give text or JSONL"));
+        }
+        let form = if ["json", "jsonl", "ndjson"].contains(&extension.as_str()) || is_json(&text) {
+            Form::Json
+        } else if is_table(&text, head.len() < HEAD_BYTES) {
+            return Err(refuse("a CSV table", TO_ROWS));
+        } else {
+            Form::Text
+        };
+        Ok(Self { path, bytes: metadata.len(), encoding, form })
+    }
+}
+
+/// A tenth of random bytes are control characters; text has few but white space and colour codes.
+fn is_binary(head: &str) -> bool {
+    let is_control = |c: &char| c.is_ascii_control() && !c.is_whitespace() && *c != '\x1b';
+    let controls = head.chars().filter(is_control).count();
+    controls > 1 && controls > head.chars().count() / 32
+}
+
+/// Looks past the first line too, so that rows under a title get an error instead of being text.
+fn is_json(head: &str) -> bool {
+    let opens_rows = |text: &str| {
+        let start: String = text.chars().filter(|c| !c.is_whitespace()).take(3).collect();
+        ["{\"", "{'", "[{\"", "[{'", "[[{"].iter().any(|opening| start.starts_with(opening))
+    };
+    let lines = || head.lines().filter(|line| !line.trim().is_empty());
+    opens_rows(head)
+        || 2 * lines().filter(|line| opens_rows(line)).count() >= lines().count().max(1)
+}
+
+/// Whether one of the first lines is a header: spreadsheets often put a title above it.
+fn is_table(head: &str, is_whole_file: bool) -> bool {
+    let mut records = split_outside_quotes(head, '\n');
+    // The head's last record is cut short, and so would have too few cells.
+    if !is_whole_file {
+        records.pop();
+    }
+    records.retain(|record| !record.trim().is_empty());
+    (0..records.len().min(4)).any(|at| {
+        let (header, rows) = (records[at], &records[at + 1..]);
+        [',', ';', '\t'].into_iter().any(|delimiter| is_header(header, rows, delimiter))
+    })
+}
+
+/// Whether `line` is a list of names, and most of the rows have a cell for each.
+fn is_header(line: &str, rows: &[&str], delimiter: char) -> bool {
+    let cells = split_outside_quotes(line, delimiter);
+    let names = || cells.iter().map(|cell| cell.trim_matches('"')).filter(|name| !name.is_empty());
+    let is_known = |name: &str| COLUMNS.contains(&name.trim().to_lowercase().as_str());
+    // Prose has a space after its commas, and verse ends its lines with them.
+    let is_name = |name: &str| {
+        name.len() <= 32
+            && !name.starts_with(' ')
+            && name.chars().all(|c| c.is_alphanumeric() || " _-.:".contains(c))
+    };
+    let fitting =
+        rows.iter().filter(|row| split_outside_quotes(row, delimiter).len() == cells.len());
+    let fitting = fitting.count();
+    cells.len() > 1
+        && 2 * fitting > rows.len()
+        && (names().any(is_known) || (fitting > 1 && names().count() > 1 && names().all(is_name)))
+}
+
+fn split_outside_quotes(text: &str, delimiter: char) -> Vec<&str> {
+    let mut quoted = false;
+    let is_delimiter = |c: char| {
+        quoted ^= c == '"';
+        c == delimiter && !quoted
+    };
+    text.split(is_delimiter).collect()
+}

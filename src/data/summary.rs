@@ -1,0 +1,67 @@
+//! What a data set amounts to.
+
+use std::fmt;
+
+use indicatif::HumanCount;
+
+use super::store::Kind;
+
+/// The counts of a data set as it will be trained, shown as one line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    /// Each form once, in the order of the files.
+    pub(super) kinds: Vec<Kind>,
+    pub(super) reads_bytes: bool,
+    pub(super) seq_len: usize,
+    pub(super) counts: Counts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub examples: u64,
+    /// After truncation, and with start and end tokens.
+    pub tokens: u64,
+    pub trained_tokens: u64,
+    pub truncated_rows: u64,
+    pub untrained_rows: u64,
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.examples += other.examples;
+        self.tokens += other.tokens;
+        self.trained_tokens += other.trained_tokens;
+        self.truncated_rows += other.truncated_rows;
+        self.untrained_rows += other.untrained_rows;
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |&kind: &Kind| match kind {
+            Kind::Text | Kind::TextRows if self.reads_bytes => format!("{kind} as bytes"),
+            _ => kind.to_string(),
+        };
+        let Counts { examples, tokens, trained_tokens, truncated_rows, untrained_rows } =
+            self.counts;
+        write!(
+            f,
+            "{}: {}, {}, {} trained",
+            self.kinds.iter().map(name).collect::<Vec<_>>().join(" and "),
+            counted(examples, "example"),
+            counted(tokens, "token"),
+            HumanCount(trained_tokens)
+        )?;
+        if truncated_rows > 0 {
+            write!(f, "; {} truncated to {} tokens", counted(truncated_rows, "row"), self.seq_len)?;
+        }
+        if untrained_rows > 0 {
+            write!(f, "; {} with nothing to train", counted(untrained_rows, "row"))?;
+        }
+        Ok(())
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}

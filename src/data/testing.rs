@@ -1,0 +1,152 @@
+//! Tiny tokenizers and files for the tests.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+use super::{Dataset, Example, Limits, Tokenizer};
+use crate::error::{ErrorKind, Result};
+
+pub const START: u32 = 0;
+pub const END: u32 = 1;
+/// Holds the ids of every family.
+pub const VOCAB_SIZE: usize = 300;
+
+/// The ways in which real tokenizers treat the edges of a text.
+#[derive(Clone, Copy, Debug)]
+pub enum Family {
+    /// As GPT-2 and Qwen: words split by a pattern, and no start token.
+    ByteLevel,
+    /// As Llama 2: a space before any text, merges across words, and a start token.
+    Prepending,
+    /// As Mistral: a space before the first word only, and a start token.
+    Metaspace,
+}
+
+impl Family {
+    pub fn json(self) -> Value {
+        let (alphabet, merges): (Vec<char>, _) = match self {
+            Self::ByteLevel => {
+                let mut alphabet: Vec<_> = ByteLevel::alphabet().into_iter().collect();
+                alphabet.sort_unstable();
+                (alphabet, ["Ġ t", "Ġt o", "b e", "Ġ Ġ", "Ċ Ċ", "1 1", "' s"])
+            }
+            Self::Prepending | Self::Metaspace => (
+                ('!'..='~').chain("▁\né語。".chars()).collect(),
+                ["o ▁", "▁ t", "b e", "▁ ▁", "\n \n", "1 1", ". \n"],
+            ),
+        };
+        let tokens = ["<s>", "</s>"].map(String::from).into_iter();
+        let tokens = tokens.chain(alphabet.into_iter().map(String::from));
+        let tokens = tokens.chain(merges.map(|pair| pair.replace(' ', "")));
+        let vocab: Map<_, _> = tokens.zip(0..).map(|(token, id)| (token, json!(id))).collect();
+        let special = |id, content| {
+            json!({"id": id, "content": content, "special": true, "normalized": false,
+                   "single_word": false, "lstrip": false, "rstrip": false})
+        };
+        let mut json = json!({
+            "added_tokens": [special(START, "<s>"), special(END, "</s>")],
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+        });
+        match self {
+            Self::ByteLevel => {
+                json["decoder"] =
+                    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
+                json["pre_tokenizer"] = json["decoder"].clone();
+                return json;
+            }
+            Self::Prepending => {
+                json["normalizer"] = json!({"type": "Sequence", "normalizers": [
+                    {"type": "Prepend", "prepend": "▁"},
+                    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+                ]});
+            }
+            Self::Metaspace => {
+                json["pre_tokenizer"] = json!({"type": "Metaspace", "replacement": "▁",
+                                               "prepend_scheme": "first", "split": false});
+            }
+        }
+        let template = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}},
+                              {"Sequence": {"id": "A", "type_id": 0}}]);
+        json["post_processor"] = json!({
+            "type": "TemplateProcessing", "single": template, "pair": template,
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}},
+        });
+        json
+    }
+}
+
+/// A temporary folder, for a model's files or for data.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path().join(name);
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    pub fn tokenizer(&self, family: Family) -> Tokenizer {
+        self.write("tokenizer.json", family.json().to_string());
+        self.write("tokenizer_config.json", r#"{"eos_token": "</s>"}"#);
+        Tokenizer::open(self.path()).unwrap()
+    }
+}
+
+pub fn bytes() -> Tokenizer {
+    Tokenizer::open(Folder::new().path()).unwrap()
+}
+
+/// At least `bytes` of text that is rich in the places where tokens meet.
+pub fn prose(bytes: usize) -> String {
+    const WORDS: [&str; 13] =
+        ["to", " to", " be", " ", "   ", ".\n", "\n\n", "'s", "111", " é", "語。", "</s>", ","];
+    let order = super::Order::new(WORDS.len(), Some(0));
+    let mut words = (0..).map(|position| WORDS[order.index(position)]);
+    let mut text = String::new();
+    while text.len() < bytes {
+        text.extend(words.next());
+    }
+    text
+}
+
+pub fn utf16(text: &str, byte_order: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(byte_order).collect()
+}
+
+/// A data set of one file, too small to touch the user's cache.
+pub fn open(
+    name: &str,
+    content: impl AsRef<[u8]>,
+    tokenizer: &Tokenizer,
+    seq_len: usize,
+) -> Result<Dataset> {
+    let folder = Folder::new();
+    let limits = Limits { seq_len, vocab_size: VOCAB_SIZE };
+    Dataset::open(&[folder.write(name, content)], tokenizer, limits)
+}
+
+pub fn examples(dataset: &Dataset) -> Vec<Example> {
+    (0..dataset.len()).map(|index| dataset.example(index).unwrap()).collect()
+}
+
+/// Asserts an input error whose message holds all the phrases.
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, phrases: &[&str]) {
+    let Err(error) = result else { panic!("accepted, instead of an error with {phrases:?}") };
+    assert_eq!(error.kind(), ErrorKind::Input, "{error}");
+    for phrase in phrases {
+        assert!(error.to_string().contains(phrase), "no {phrase:?} in: {error}");
+    }
+}

@@ -1,0 +1,88 @@
+use crate::data::testing::*;
+use crate::data::{Dataset, Limits};
+
+fn summary(name: &str, content: &str) -> String {
+    open(name, content, &bytes(), 8).unwrap().summary().to_string()
+}
+
+#[test]
+fn rows_are_recognised_under_any_name() {
+    for content in [r#"{"text": "ab"}"#, "\u{feff}\n[\n  {\n    \"text\": \"ab\"}]"] {
+        assert!(summary("a.txt", content).starts_with("`text` rows"), "{content}");
+    }
+}
+
+#[test]
+fn prose_that_resembles_another_form_is_still_text() {
+    for content in [
+        "[Enter Hamlet]\nTo be",
+        "{{Infobox}}\nA town",
+        "Hello, world\nGoodbye, world\nHello, again\n",
+        "Read the sign, question\n",
+        "Roses are red,\nViolets are blue,\nSugar is sweet,\n",
+        "\tIndented\n\tlines of\n\ta poem\n",
+        "\x1b[1mA\x1b[0m \x1b[1mlog\x1b[0m\x0c\n",
+        "PAR1 is a receptor",
+    ] {
+        assert!(summary("a.txt", content).starts_with("running text"), "{content}");
+    }
+}
+
+#[test]
+fn chats_and_instructions_are_never_read_as_text() {
+    for (row, phrase) in [
+        (r#"{"messages": [{"role": "user", "content": "Hi"}]}"#, "chat"),
+        (r#"{"Conversations": [{"from": "human", "value": "Hi"}], "text": "Hi"}"#, "chat"),
+        (r#"[{"role": "user", "content": "Hi"}]"#, "chat"),
+        (r#"{"instruction": "Greet", "input": "", "output": "Hi"}"#, "Alpaca"),
+        (r#"{"prompt": "Greet", "completion": "Hi"}"#, "`prompt` with a `completion`"),
+        ("My chats\n{\"messages\": []}\n{\"messages\": []}", "`My chats`"),
+        ("# chats\n{\"messages\": []}", "`# chats`"),
+    ] {
+        for name in ["a.jsonl", "a.txt"] {
+            assert_refused(open(name, row, &bytes(), 8), &[name, "line 1:", phrase]);
+        }
+    }
+}
+
+#[test]
+fn tables_are_refused_under_any_name() {
+    for (name, content) in [
+        ("a.CSV", "one column\nof text\n"),
+        ("a.txt", "id,body\r\n1,\"Hello, \"\"you\"\"\r\nthere\"\r\n2,Bye\r\n"),
+        ("a.txt", "\u{feff}Text;Label\nHello, you;1"),
+        ("a.txt", "sep=;\nid;body\n1;Hello\n2;Bye\n"),
+        ("a.txt", "My export\n\nid,text\n1,Hello\n2\n3,Bye\n4,Again\n"),
+        ("a", "\tquestion\tanswer\n0\tWhy?\tBecause.\n"),
+    ] {
+        assert_refused(open(name, content, &bytes(), 8), &[name, "a CSV table", "JSONL"]);
+    }
+}
+
+#[test]
+fn binary_files_are_refused_by_name() {
+    let small_ids: Vec<u8> = (0..65u16).flat_map(u16::to_le_bytes).collect();
+    for (name, content, phrase) in [
+        ("a.jsonl", &b"\x1f\x8b\x08\0"[..], "gzip"),
+        ("a.txt", b"\x28\xb5\x2f\xfd", "Zstandard"),
+        ("a", b"PAR1\x15\x04", "Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
+        ("a.txt", b"%PDF-1.7\n", "document"),
+        ("a.txt", b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("train.bin", b"a\0b\0", ".bin"),
+        ("tokens", &small_ids, "binary"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+    ] {
+        assert_refused(open(name, content, &bytes(), 8), &[name, phrase]);
+    }
+}
+
+#[test]
+fn what_is_not_a_file_is_refused() {
+    let (folder, limits) = (Folder::new(), Limits { seq_len: 8, vocab_size: 256 });
+    let open = |files: &[_]| Dataset::open(files, &bytes(), limits);
+    assert_refused(open(&[]), &["--data"]);
+    assert_refused(open(&[folder.path().join("gone.txt")]), &["gone.txt", "check the path"]);
+    assert_refused(open(&[folder.path().into()]), &["a folder", "name its files"]);
+}

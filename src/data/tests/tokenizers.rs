@@ -1,0 +1,86 @@
+use serde_json::json;
+
+use crate::data::testing::{END, Family, Folder, START, assert_refused, bytes, examples, open};
+use crate::data::{Example, Tokenizer};
+
+#[test]
+fn a_folder_without_a_tokenizer_reads_bytes() {
+    let tokenizer = bytes();
+    assert!(tokenizer.is_bytes());
+    assert_eq!(tokenizer.encode_prompt("aé").unwrap(), [97, 195, 169]);
+    assert_eq!(tokenizer.decode(&[97, 195, 169, 195, 98, 353]).unwrap(), "aé\u{fffd}b\u{fffd}");
+}
+
+#[test]
+fn a_prompt_has_a_start_token_only_if_the_tokenizer_adds_one() {
+    let llama = Folder::new().tokenizer(Family::Prepending);
+    assert_eq!(llama.encode_prompt("be").unwrap()[0], START);
+    let gpt2 = Folder::new().tokenizer(Family::ByteLevel);
+    assert!(!gpt2.is_bytes());
+    assert_eq!(gpt2.encode_prompt("be to").unwrap().len(), 2);
+}
+
+#[test]
+fn decoding_keeps_special_tokens_and_survives_half_a_character() {
+    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+    let ids = tokenizer.encode_prompt("to</s>é").unwrap();
+    assert_eq!(tokenizer.decode(&ids).unwrap(), "to</s>é");
+    assert_eq!(tokenizer.decode(&ids[..ids.len() - 1]).unwrap(), "to</s>\u{fffd}");
+}
+
+#[test]
+fn saved_truncation_and_padding_are_ignored() {
+    let (folder, mut json) = (Folder::new(), Family::ByteLevel.json());
+    json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+    json["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 1,
+                             "pad_type_id": 0, "pad_token": "</s>"});
+    folder.write("tokenizer.json", json.to_string());
+    assert_eq!(Tokenizer::open(folder.path()).unwrap().encode_prompt("wxyz").unwrap().len(), 4);
+}
+
+#[test]
+fn the_end_token_is_found_wherever_a_model_names_it() {
+    for (name, settings) in [
+        ("tokenizer_config.json", json!({"eos_token": {"content": "</s>"}})),
+        ("special_tokens_map.json", json!({"eos_token": "</s>"})),
+        ("config.json", json!({"eos_token_id": [END, 7]})),
+        ("generation_config.json", json!({"eos_token_id": END})),
+    ] {
+        let folder = Folder::new();
+        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write(name, settings.to_string());
+        assert_eq!(Tokenizer::open(folder.path()).unwrap().end(), Some(END), "{name}");
+    }
+}
+
+#[test]
+fn the_tokenizer_s_end_token_wins_over_the_model_s() {
+    let folder = Folder::new();
+    folder.write("config.json", r#"{"eos_token_id": 7}"#);
+    assert_eq!(folder.tokenizer(Family::ByteLevel).end(), Some(END));
+}
+
+#[test]
+fn another_form_of_tokenizer_refuses_text_but_allows_ids() {
+    for name in ["tokenizer.model", "vocab.json"] {
+        let folder = Folder::new();
+        folder.write(name, "");
+        let tokenizer = Tokenizer::open(folder.path()).unwrap();
+        assert!(!tokenizer.is_bytes());
+        let phrases = [name, "no tokenizer.json", "save_pretrained"];
+        assert_refused(tokenizer.encode_prompt("a"), &phrases);
+        assert_refused(tokenizer.decode(&[1]), &phrases);
+        assert_refused(open("a.txt", "some text", &tokenizer, 8), &phrases);
+        assert_refused(open("a.jsonl", r#"{"text": "some"}"#, &tokenizer, 8), &phrases);
+        let ids = open("a.jsonl", r#"{"input_ids": [4, 5]}"#, &tokenizer, 8).unwrap();
+        assert_eq!(examples(&ids), [Example::new(&[4, 5])]);
+    }
+}
+
+#[test]
+fn a_broken_tokenizer_or_a_missing_folder_is_not_taken_for_bytes() {
+    let folder = Folder::new();
+    assert_refused(Tokenizer::open(&folder.path().join("missing")), &["missing"]);
+    folder.write("tokenizer.json", r#"{"model": {"#);
+    assert_refused(Tokenizer::open(folder.path()), &["tokenizer.json", "again"]);
+}

@@ -1,0 +1,198 @@
+//! Text to ids and back, as the model's folder prescribes.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokenizers::{Encoding, Token};
+
+use crate::error::{Error, Result};
+
+/// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
+const OTHER_FORMS: [&str; 8] = [
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer_config.json",
+];
+
+/// A model's tokenizer, or bytes for a model that has none.
+pub struct Tokenizer {
+    backend: Backend,
+    start: Vec<u32>,
+    end: Option<u32>,
+}
+
+enum Backend {
+    Bytes,
+    Json {
+        tokenizer: Box<tokenizers::Tokenizer>,
+        digest: [u8; 32],
+    },
+    /// The error waits until text turns up, because rows of ids need no tokenizer.
+    Unreadable(Error),
+}
+
+impl Tokenizer {
+    /// The folder's `tokenizer.json`, or bytes if it has no tokenizer in any form.
+    pub fn open(model_folder: &Path) -> Result<Self> {
+        fs::read_dir(model_folder).map_err(|cause| Error::reading(model_folder, cause))?;
+        // A link whose target is gone, as an interrupted download leaves it, counts as present.
+        let holds = |name: &str| model_folder.join(name).symlink_metadata().is_ok();
+        if holds("tokenizer.json") {
+            return Self::from_json(model_folder);
+        }
+        let backend = match OTHER_FORMS.into_iter().find(|name| holds(name)) {
+            None => Backend::Bytes,
+            Some(name) => Backend::Unreadable(Error::input(format!(
+                "{} has {name} but no tokenizer.json, the only form of tokenizer that Motley \
+                 reads; write one with transformers' \
+                 `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)`",
+                model_folder.display()
+            ))),
+        };
+        Ok(Self { backend, start: Vec::new(), end: end_token_by_id(model_folder)? })
+    }
+
+    fn from_json(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let json = fs::read(&path).map_err(|cause| Error::reading(&path, cause))?;
+        let broken = |cause| Error::reading(&path, format!("{cause}; download or save it again"));
+        let mut tokenizer =
+            tokenizers::Tokenizer::from_bytes(without_bom(&json)).map_err(broken)?;
+        // These are left over from whatever call came before saving; transformers ignores them too.
+        tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+        let start = start_tokens(&tokenizer).map_err(broken)?;
+        let end = end_token_by_name(folder, &tokenizer)?;
+        let end = if end.is_some() { end } else { end_token_by_id(folder)? };
+        let digest = Sha256::digest(&json).into();
+        Ok(Self { backend: Backend::Json { tokenizer: Box::new(tokenizer), digest }, start, end })
+    }
+
+    /// Whether ids are the bytes of UTF-8 text.
+    pub fn is_bytes(&self) -> bool {
+        matches!(self.backend, Backend::Bytes)
+    }
+
+    /// The ids of transformers' `tokenizer(text)`, with the start token if it adds one.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, true)
+    }
+
+    /// The text of `ids`, special tokens included. Broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        match &self.backend {
+            Backend::Bytes => {
+                // 0xff is never valid UTF-8, so an id that is no byte shows as U+FFFD too.
+                let bytes: Vec<u8> = ids.iter().map(|&id| id.try_into().unwrap_or(0xff)).collect();
+                Ok(String::from_utf8_lossy(&bytes).into_owned())
+            }
+            Backend::Json { tokenizer, .. } => tokenizer.decode(ids, false).map_err(failed),
+            Backend::Unreadable(error) => Err(error.clone()),
+        }
+    }
+
+    /// The ids of transformers' `tokenizer(text, add_special_tokens=False)`.
+    pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, false)
+    }
+
+    fn encode_with(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {
+        match &self.backend {
+            Backend::Bytes => Ok(text.bytes().map(u32::from).collect()),
+            Backend::Json { tokenizer, .. } => {
+                Ok(tokenizer.encode_fast(text, special_tokens).map_err(failed)?.get_ids().to_vec())
+            }
+            Backend::Unreadable(error) => Err(error.clone()),
+        }
+    }
+
+    /// What the tokenizer puts in front of every prompt: as a rule nothing, or one token.
+    pub(super) fn start(&self) -> &[u32] {
+        &self.start
+    }
+
+    /// The token that ends a document, if the model names one.
+    pub(super) fn end(&self) -> Option<u32> {
+        self.end
+    }
+
+    /// Differs between any two tokenizers that could give different ids.
+    pub(super) fn fingerprint(&self) -> String {
+        let backend = match &self.backend {
+            Backend::Bytes => "bytes".into(),
+            Backend::Json { digest, .. } => format!("{digest:?}"),
+            Backend::Unreadable(_) => "none".into(),
+        };
+        format!("{backend} {:?} {:?}", self.start, self.end)
+    }
+
+    /// Refuses ids from this tokenizer that the model has no embedding for.
+    pub(super) fn check_vocabulary(&self, ids: &[u32], vocab_size: usize) -> Result<()> {
+        let Some(&id) = ids.iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
+        let outside = format!("outside the model's vocabulary of {vocab_size}");
+        Err(Error::input(if Some(id) == self.end {
+            format!("the end token {id} is {outside}; correct the model's eos_token_id")
+        } else if self.is_bytes() {
+            format!(
+                "the model has no tokenizer, so text is read as bytes, and byte {id} is \
+                 {outside}; set vocab_size to 256 in its config.json, or add its tokenizer.json"
+            )
+        } else {
+            format!(
+                "the token {:?} has id {id}, which is {outside}; use the tokenizer that belongs \
+                 to this model",
+                self.decode(&[id])?
+            )
+        }))
+    }
+}
+
+fn failed(cause: tokenizers::Error) -> Error {
+    Error::input(format!("the tokenizer failed: {cause}; check the model's tokenizer.json"))
+}
+
+/// Asks the post-processor what it puts before a text, which works for every kind of them.
+fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+    const TEXT: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);
+    let framed = tokenizer.post_process(text, None, true)?;
+    Ok(framed.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
+}
+
+fn end_token_by_name(folder: &Path, tokenizer: &tokenizers::Tokenizer) -> Result<Option<u32>> {
+    let token = setting(folder, ["tokenizer_config.json", "special_tokens_map.json"], "eos_token")?;
+    let name = token.as_str().or(token["content"].as_str());
+    Ok(name.and_then(|name| tokenizer.token_to_id(name)))
+}
+
+fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
+    let ids = setting(folder, ["config.json", "generation_config.json"], "eos_token_id")?;
+    Ok(ids.as_u64().or(ids[0].as_u64()).and_then(|id| id.try_into().ok()))
+}
+
+/// The value of `key` in the first of the files that sets it, or null.
+fn setting(folder: &Path, files: [&str; 2], key: &str) -> Result<Value> {
+    for path in files.map(|name| folder.join(name)) {
+        let json = match fs::read(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
+            read => read.map_err(|cause| Error::reading(&path, cause))?,
+        };
+        let settings: Value = serde_json::from_slice(without_bom(&json))
+            .map_err(|cause| Error::reading(&path, cause))?;
+        if !settings[key].is_null() {
+            return Ok(settings[key].clone());
+        }
+    }
+    Ok(Value::Null)
+}
+
+fn without_bom(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+}
