@@ -27,22 +27,40 @@ struct Unread {
     fix: &'static str,
 }
 
-#[rustfmt::skip]
+const fn unread(
+    name: &'static str,
+    signatures: &'static [&'static [u8]],
+    extensions: &'static [&'static str],
+    fix: &'static str,
+) -> Unread {
+    Unread { name, signatures, extensions, fix }
+}
+
 const UNREAD: [Unread; 14] = [
-    Unread { name: "a gzip file", signatures: &[b"\x1f\x8b"], extensions: &["gz", "tgz"], fix: UNPACK },
-    Unread { name: "a Zstandard file", signatures: &[b"\x28\xb5\x2f\xfd"], extensions: &["zst"], fix: UNPACK },
-    Unread { name: "an xz file", signatures: &[b"\xfd7zXZ"], extensions: &["xz"], fix: UNPACK },
-    Unread { name: "a bzip2 file", signatures: &[b"BZh91AY&SY"], extensions: &["bz2"], fix: UNPACK },
-    Unread { name: "a spreadsheet", signatures: &[], extensions: &["xlsx", "xls", "ods"], fix: TO_ROWS },
-    Unread { name: "a formatted document", signatures: &[b"%PDF-", b"{\\rtf"], extensions: &["pdf", "docx", "doc", "odt", "rtf", "epub"], fix: TO_TEXT },
-    Unread { name: "an archive", signatures: &[b"PK\x03\x04"], extensions: &["zip", "tar", "7z"], fix: UNPACK },
-    Unread { name: "a Parquet file", signatures: &[b"PAR1\x15"], extensions: &["parquet"], fix: TO_ROWS },
-    Unread { name: "an Arrow file", signatures: &[b"ARROW1\0"], extensions: &["arrow", "feather"], fix: TO_ROWS },
-    Unread { name: "a NumPy file", signatures: &[b"\x93NUMPY"], extensions: &["npy"], fix: TO_IDS },
-    Unread { name: "a .bin file of tokens", signatures: &[], extensions: &["bin"], fix: TO_IDS },
-    Unread { name: "a CSV table", signatures: &[], extensions: &["csv", "tsv"], fix: TO_ROWS },
-    Unread { name: "UTF-32 text", signatures: &[b"\xff\xfe\0\0", b"\0\0\xfe\xff"], extensions: &[], fix: TO_TEXT },
-    Unread { name: "a Git LFS pointer", signatures: &[b"version https://git-lfs"], extensions: &[], fix: "fetch the data with `git lfs pull`" },
+    unread("a gzip file", &[b"\x1f\x8b"], &["gz", "tgz"], UNPACK),
+    unread("a Zstandard file", &[b"\x28\xb5\x2f\xfd"], &["zst"], UNPACK),
+    unread("an xz file", &[b"\xfd7zXZ"], &["xz"], UNPACK),
+    unread("a bzip2 file", &[b"BZh91AY&SY"], &["bz2"], UNPACK),
+    unread("a spreadsheet", &[], &["xlsx", "xls", "ods"], TO_ROWS),
+    unread(
+        "a formatted document",
+        &[b"%PDF-", b"{\\rtf"],
+        &["pdf", "docx", "doc", "odt", "rtf", "epub"],
+        TO_TEXT,
+    ),
+    unread("an archive", &[b"PK\x03\x04"], &["zip", "tar", "7z"], UNPACK),
+    unread("a Parquet file", &[b"PAR1\x15"], &["parquet"], TO_ROWS),
+    unread("an Arrow file", &[b"ARROW1\0"], &["arrow", "feather"], TO_ROWS),
+    unread("a NumPy file", &[b"\x93NUMPY"], &["npy"], TO_IDS),
+    unread("a .bin file of tokens", &[], &["bin"], TO_IDS),
+    unread("a CSV table", &[], &["csv", "tsv"], TO_ROWS),
+    unread("UTF-32 text", &[b"\xff\xfe\0\0", b"\0\0\xfe\xff"], &[], TO_TEXT),
+    unread(
+        "a Git LFS pointer",
+        &[b"version https://git-lfs"],
+        &[],
+        "fetch the data with `git lfs pull`",
+    ),
 ];
 
 /// Column names that mark even a two-line file as a table.
@@ -157,7 +175,7 @@ fn is_header(line: &str, rows: &[&str], delimiter: char) -> bool {
         rows.iter().filter(|row| split_outside_quotes(row, delimiter).len() == cells.len());
     let fitting = fitting.count();
     cells.len() > 1
-        && 2 * fitting > rows.len()
+        && (2 * fitting > rows.len() || (rows.is_empty() && names().all(is_name)))
         && (names().any(is_known) || (fitting > 1 && names().count() > 1 && names().all(is_name)))
 }
 

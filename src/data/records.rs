@@ -87,7 +87,13 @@ impl Records {
                     self.line += count_lines(&record.json);
                     return Ok(record);
                 }
-                Err(cause) if finished || !cause.is_eof() => return Err(self.broken(&cause)),
+                Err(cause) if finished || !cause.is_eof() => {
+                    let mended = nulls_for_non_finite(&rest[..end]);
+                    if mended == rest[..end] {
+                        return Err(self.broken(&cause));
+                    }
+                    self.buffer.replace_range(self.position..self.position + end, &mended);
+                }
                 Err(_) if rest.len() <= self.max_row_bytes => self.read_more()?,
                 _ => {
                     let limit = self.max_row_bytes >> 20;
@@ -127,6 +133,30 @@ impl Records {
     fn fault(&self, message: &str) -> Error {
         Error::input(message).within(Place(self.reader.path(), self.line))
     }
+}
+
+/// JSON has no NaN or Infinity, but Python writes them, as a rule for a missing value in a field
+/// that is not trained on.
+fn nulls_for_non_finite(json: &str) -> String {
+    let (mut in_string, mut escaped) = (false, false);
+    let is_quote = |c: char| {
+        let is_quote = c == '"' && !escaped;
+        escaped = c == '\\' && !escaped;
+        is_quote
+    };
+    let mut mended = String::with_capacity(json.len());
+    for run in json.split_inclusive(is_quote) {
+        if in_string {
+            mended += run;
+        } else {
+            mended += &run
+                .replace("-Infinity", "null")
+                .replace("Infinity", "null")
+                .replace("NaN", "null");
+        }
+        in_string = !in_string;
+    }
+    mended
 }
 
 /// The parser's message without its position, which is not one in the file.

@@ -160,7 +160,8 @@ impl<'a> Fields<'a> {
     /// As floats, which hold every id exactly, because pandas writes 7 as 7.0.
     fn numbers(&self, name: &str) -> Result<Option<Vec<f64>>> {
         self.get(name)?.map(serde_json::from_str).transpose().map_err(|cause| {
-            let reason: String = reason(&cause).chars().take(80).collect();
+            let reason: String =
+                reason(&cause).replace("f64", "a number").chars().take(80).collect();
             Error::input(format!("`{name}` must be a flat list of numbers ({reason})"))
         })
     }

@@ -51,6 +51,7 @@ fn tables_are_refused_under_any_name() {
         ("a.CSV", "one column\nof text\n"),
         ("a.txt", "id,body\r\n1,\"Hello, \"\"you\"\"\r\nthere\"\r\n2,Bye\r\n"),
         ("a.txt", "\u{feff}Text;Label\nHello, you;1"),
+        ("a.txt", "id,text\n"),
         ("a.txt", "sep=;\nid;body\n1;Hello\n2;Bye\n"),
         ("a.txt", "My export\n\nid,text\n1,Hello\n2\n3,Bye\n4,Again\n"),
         ("a", "\tquestion\tanswer\n0\tWhy?\tBecause.\n"),

@@ -82,8 +82,15 @@ fn rows_are_the_same_however_they_were_saved() {
 }
 
 #[test]
+fn python_s_nan_is_null_except_inside_text() {
+    let row = r#"{"a": "\\", "b": NaN, "text": "\"NaN", "c": [-Infinity, Infinity]}"#;
+    assert_eq!(rows(format!("{row}\n{row}")), vec![Example::new(&[34, 78, 97, 78]); 2]);
+    assert_refused(open("a.jsonl", r#"{"text": NaN}"#, &bytes(), 8), &["no value for `text`"]);
+}
+
+#[test]
 fn a_row_may_be_cut_anywhere_by_the_end_of_a_block() {
-    let row = r#"{"a": {"b": "}\u00e9"}, "c": -1.5e3, "input_ids": [1, 2]}"#;
+    let row = r#"{"a": {"b": "}\u00e9"}, "c": [-1.5e3, NaN], "input_ids": [1, 2]}"#;
     for inside in 0..row.len() {
         let content = format!("{}{row}\n{GOOD}", "\n".repeat((64 << 10) - inside));
         assert_eq!(rows(content).len(), 2, "cut after {inside} bytes");
