@@ -42,16 +42,21 @@ pub(super) fn interleaved(devices: usize, microbatches: usize) -> Rows {
     (0..devices).map(row).collect()
 }
 
-/// The order of ZB-V's forwards and backwards, in the memory of 1F1B. The search splits off each W.
-pub(super) fn v_shape(devices: usize, microbatches: usize) -> Rows {
+/// The order of ZB-V's forwards and backwards; the search splits off each W.
+///
+/// It is laid out as if `spare` more devices stood evenly between the real ones, which hides that
+/// much latency. Without them it needs the memory of 1F1B, and each adds one microbatch.
+pub(super) fn v_shape(devices: usize, microbatches: usize, spare: usize) -> Rows {
+    let length = devices + spare;
     let row = |device: usize| {
+        let position = device + spare * device / (devices - 1).max(1);
         let (down, up) = (device, 2 * devices - 1 - device);
         let [f_down, f_up] = [down, up].map(|stage| (stage, Work::Forward));
         let [b_down, b_up] = [down, up].map(|stage| (stage, Work::Backward));
         let turns = [
-            [f_down].repeat(2 * (devices - device) - 1),
-            [f_up, f_down].repeat(device),
-            [f_up, b_up].repeat(devices - device),
+            [f_down].repeat(2 * (length - position) - 1),
+            [f_up, f_down].repeat(position),
+            [f_up, b_up].repeat(length - position),
             [f_down, b_down, f_up, b_up].repeat(microbatches),
         ];
         let mut waiting = HashMap::new();

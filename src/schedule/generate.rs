@@ -60,7 +60,7 @@ fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
                 &[fixed::one_f_one_b(devices, microbatches), zero_bubble(1), zero_bubble(2)],
             )
         }
-        Kind::ZbV => search(&pipeline, &[fixed::v_shape(devices, microbatches)]),
+        Kind::ZbV => search(&pipeline, &v_shapes(&pipeline)),
     };
     if let Some((device, needed)) = pipeline.overflow(&rows) {
         return Err(Error::input(format!(
@@ -71,6 +71,19 @@ fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
     }
     let step_time = Simulator::default().run(&pipeline, &rows).expect("generators never deadlock");
     Ok(Candidate { kind, rows, step_time })
+}
+
+/// The plain V, and deeper ones that hide the latency and uneven times if there is memory for them.
+fn v_shapes(pipeline: &Pipeline) -> Vec<Rows> {
+    let (devices, microbatches) = (pipeline.devices(), pipeline.microbatches);
+    let forward =
+        pipeline.stages.iter().map(|stage| stage.duration(Work::Forward)).fold(0.0, f64::max);
+    let on_the_links = ((devices - 1) as f64 * pipeline.latency / forward).ceil() as usize;
+    let mut spares = [0, on_the_links, on_the_links.saturating_add(devices / 4)]
+        .map(|spare| spare.min(microbatches))
+        .to_vec();
+    spares.dedup();
+    spares.into_iter().map(|spare| fixed::v_shape(devices, microbatches, spare)).collect()
 }
 
 fn fastest(microbatches: usize, costs: &Costs) -> Result<Candidate> {

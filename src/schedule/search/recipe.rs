@@ -45,6 +45,10 @@ const PRIORITIES: [Priority; 3] = [Priority::Oldest, Priority::FirstArrived, Pri
 /// (least gap, tolerated time): fill a short gap if it would cost time, never, and always.
 const FILLINGS: [(f64, f64); 3] = [(1.0, 0.0), (1.0, f64::INFINITY), (0.0, 0.0)];
 
+/// The microbatch at the stage itself is not on the trip. A little less than one, so that a room of
+/// one divides, and rounding down still fills the room.
+const NEARLY_ONE: f64 = 0.999;
+
 impl<'a> Recipe<'a> {
     /// Recipes that keep a given order of F and I, and only place each W.
     pub fn following(script: &'a Rows, stages: usize) -> [Self; 3] {
@@ -116,18 +120,23 @@ impl<'a> Recipe<'a> {
 /// from it to the last stage and back. They enter at the pace of F in the warm-up, and later at the
 /// pace of the slowest device, so the guesses range between the two.
 fn window_guesses(pipeline: &Pipeline) -> Vec<Vec<usize>> {
-    let trips = round_trips(pipeline);
     let slowest = |times: Vec<f64>| times.into_iter().fold(0.0, f64::max);
-    let forward = pipeline.stages.iter().map(|stage| stage.duration(Work::Forward));
-    let warm_up = slowest(forward.collect());
-    let without_weights =
+    let warm_up = slowest(pipeline.stages.iter().map(|s| s.duration(Work::Forward)).collect());
+    let steady =
         slowest(pipeline.per_device(|s| s.duration(Work::Forward) + s.duration(Work::Input)));
+    let direct = round_trips(pipeline, |trip| trip);
+    // A warm-up without any gap makes the first gradient wait, on each stage, for an F to end.
+    let gapless = round_trips(pipeline, |trip| (trip / warm_up).ceil() * warm_up);
     let rooms = rooms(pipeline);
 
     let mut guesses = Vec::new();
-    for pace in [warm_up, (warm_up + without_weights) / 2.0, without_weights] {
-        // Where memory is short, all windows shrink alike rather than being cut off at the front.
-        let affordable = trips.iter().zip(&rooms).map(|(trip, &room)| trip / (room as f64 - 0.999));
+    let midway = warm_up.midpoint(steady);
+    for (trips, pace) in
+        [(&direct, warm_up), (&gapless, warm_up), (&direct, midway), (&direct, steady)]
+    {
+        let stages = || trips.iter().zip(&rooms);
+        // Where memory is short, windows are either cut off at the front or all shrink alike.
+        let affordable = stages().map(|(trip, &room)| trip / (room as f64 - NEARLY_ONE));
         for pace in [pace, affordable.fold(pace, f64::max)] {
             for round in [f64::floor, f64::ceil] {
                 let mut upstream = pipeline.microbatches;
@@ -135,7 +144,7 @@ fn window_guesses(pipeline: &Pipeline) -> Vec<Vec<usize>> {
                     upstream = upstream.min(room).min((1.0 + round(trip / pace)) as usize);
                     upstream
                 };
-                let guess: Vec<_> = trips.iter().zip(&rooms).map(window).collect();
+                let guess: Vec<_> = stages().map(window).collect();
                 if !guesses.contains(&guess) {
                     guesses.push(guess);
                 }
@@ -145,12 +154,13 @@ fn window_guesses(pipeline: &Pipeline) -> Vec<Vec<usize>> {
     guesses
 }
 
-/// For each stage, from the end of an F until its gradient is back, if nothing is in the way.
-fn round_trips(pipeline: &Pipeline) -> Vec<f64> {
+/// For each stage, from the end of an F until its gradient is back. `taken_up` turns such a trip
+/// into the time until the stage begins on that gradient.
+fn round_trips(pipeline: &Pipeline, taken_up: impl Fn(f64) -> f64) -> Vec<f64> {
     let mut trips = vec![0.0; pipeline.stages.len()];
     for (stage, costs) in pipeline.stages.iter().enumerate().skip(1).rev() {
         let work = costs.duration(Work::Forward) + costs.duration(Work::Input);
-        trips[stage - 1] = trips[stage] + work + 2.0 * pipeline.delay_after(stage - 1);
+        trips[stage - 1] = taken_up(trips[stage]) + work + 2.0 * pipeline.delay_after(stage - 1);
     }
     trips
 }
