@@ -8,6 +8,9 @@ mod costs;
 mod fixed;
 mod generate;
 mod kind;
+mod plan;
+mod planner;
+mod problem;
 mod pytorch;
 #[cfg(test)]
 mod random;
@@ -24,6 +27,12 @@ pub use self::action::{Action, Work};
 pub use self::costs::{Costs, DeviceCosts};
 pub use self::generate::{check_size, generate};
 pub use self::kind::Kind;
+pub use self::plan::{Plan, ReplicaPlan, StagePlan};
+pub use self::planner::{Forecast, check_feasible, forecast, plan};
+pub use self::problem::{
+    DeviceProfile, Hardware, LayerSize, LinkProfile, ParameterSize, PassTime, Pins, ScheduleChoice,
+    Workload,
+};
 pub use self::timeline::Timeline;
 use crate::error::Result;
 use crate::ids::Stage;

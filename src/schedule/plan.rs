@@ -71,7 +71,9 @@ impl Plan {
     /// The ranks that hold a layer, one in each replica.
     pub fn holders(&self, layer: usize) -> Vec<usize> {
         (0..self.devices.len())
-            .filter(|&rank| self.replicas[self.place_of(rank).0.0].layers_of(rank).any(|own| own == layer))
+            .filter(|&rank| {
+                self.replicas[self.place_of(rank).0.0].layers_of(rank).any(|own| own == layer)
+            })
             .collect()
     }
 
@@ -90,11 +92,13 @@ impl Plan {
 
     /// Refuses a stored plan that does not describe a whole job for a model of `layers`.
     pub fn check(&self, layers: usize) -> Result<()> {
-        let require = |holds: bool, fault: &str| holds.then_some(()).ok_or_else(|| Error::input(fault));
+        let require =
+            |holds: bool, fault: &str| holds.then_some(()).ok_or_else(|| Error::input(fault));
         let sizes = || self.replicas.iter().map(|replica| replica.examples);
         require(sizes().all(|examples| examples < 1 << 31), "a replica's share is absurdly large")?;
         require(self.micro_batch_size > 0 && self.batch_size() > 0, "it has an empty batch")?;
-        let mut ranks: Vec<_> = self.replicas.iter().flat_map(|replica| replica.ranks.clone()).collect();
+        let mut ranks: Vec<_> =
+            self.replicas.iter().flat_map(|replica| replica.ranks.clone()).collect();
         ranks.sort_unstable();
         require(ranks.into_iter().eq(0..self.devices.len()), "each rank must be in one replica")?;
         for ReplicaPlan { examples, ranks, stages, schedule, .. } in &self.replicas {
@@ -105,7 +109,10 @@ impl Plan {
             let end = stages.iter().try_fold(0, |next, StagePlan { layers, .. }| {
                 (layers.start == next && !layers.is_empty()).then_some(layers.end)
             });
-            require(end == Some(layers), &format!("its stages must cover the model's {layers} layers in order"))?;
+            require(
+                end == Some(layers),
+                &format!("its stages must cover the model's {layers} layers in order"),
+            )?;
         }
         Ok(())
     }
