@@ -233,16 +233,14 @@ bubble 0.00% by longest span (9), 10.00% by makespan (10); peak memory 3
     }
 
     #[test]
-    fn a_barrier_turns_the_search_to_the_makespan() {
-        let figures = |flag: &str| {
-            let costs = "--kind zb-v --forward 3 --backward-weight 2 --latency 1";
-            let text = output(&format!("{costs} --format json{flag}"));
+    fn a_barrier_has_auto_compare_makespans() {
+        // Neither has a bubble by span, but the V's half stages reach the last device sooner.
+        for (flags, kind, makespan) in [("", "zb-h2", 27.0), (" --barrier", "zb-v", 25.5)] {
+            let text = output(&format!("--format json{flags}"));
             let timeline: Value = serde_json::from_str(&text).unwrap();
-            ["longest_span", "makespan"].map(|key| timeline[key].as_f64().unwrap())
-        };
-        let ([span, makespan], [barrier_span, barrier_makespan]) =
-            (figures(""), figures(" --barrier"));
-        assert!(span <= barrier_span && barrier_makespan < makespan);
+            assert_eq!(timeline["schedule"], kind);
+            assert_eq!(timeline["makespan"], makespan);
+        }
     }
 
     #[test]

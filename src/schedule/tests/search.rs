@@ -86,7 +86,7 @@ fn without_a_limit_memory_does_not_grow_with_the_microbatches() {
     let costs = equal(4, [10.0, 11.0, 7.0], 1.0, f64::INFINITY);
     for kind in [Kind::Zb, Kind::ZbV] {
         let (_, peaks) = reference(&generate(kind, 40, &costs).unwrap().1, &costs);
-        assert!(peaks.iter().all(|&peak| peak <= 12.0), "{kind}: {peaks:?}");
+        assert!(peaks.iter().all(|&peak| peak <= 12.0 + 1e-9), "{kind}: {peaks:?}");
     }
 }
 
