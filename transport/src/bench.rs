@@ -38,16 +38,18 @@ pub async fn all_reduce(ranks: usize, bytes: usize) -> Result<AllReduceFigures> 
     }
     let members: Vec<usize> = (0..ranks).collect();
     let meshes = Mesh::quic_loopback(ranks).await?;
-    let inputs: Vec<(Ring, Bytes)> =
-        meshes.iter().map(|mesh| (mesh.ring(&members), ramp(bytes, mesh.rank() + 1))).collect();
+    let rings: Vec<Ring> = meshes.iter().map(|mesh| mesh.ring(&members)).collect();
+    let tensors: Vec<Bytes> = (1..=ranks).map(|slope| ramp(bytes, slope)).collect();
     let expected = Reduced { sum: ramp(bytes, ranks * (ranks + 1) / 2), overflow: false };
 
     let mut times = Vec::new();
     for round in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
         let tag = Tag { channel: 0, round, index: 0 };
+        // Each rank gives its tensor up, as with the in-place all-reduce of NCCL or Gloo.
+        let copies: Vec<Bytes> = tensors.iter().map(|t| Bytes::copy_from_slice(t)).collect();
         let start = Instant::now();
         let mut tasks = JoinSet::new();
-        for (rank, (ring, values)) in inputs.iter().cloned().enumerate() {
+        for (rank, (ring, values)) in rings.iter().cloned().zip(copies).enumerate() {
             tasks.spawn(async move { (rank, ring.all_reduce(tag, Dtype::F32, values).await) });
         }
         let results = tasks.join_all().await;

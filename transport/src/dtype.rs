@@ -83,11 +83,18 @@ impl Element for f16 {
 
 impl Element for bf16 {
     const LIMIT: f32 = bf16::MAX.to_f32_const();
+    // `half` branches on NaN here, which stops vectorisation. Clamping has removed any NaN.
     fn widen(narrow: &[Self], wide: &mut [f32]) {
-        narrow.convert_to_f32_slice(wide);
+        for (wide, narrow) in wide.iter_mut().zip(narrow) {
+            *wide = f32::from_bits(u32::from(narrow.to_bits()) << 16);
+        }
     }
     fn narrow(wide: &[f32], narrow: &mut [Self]) {
-        narrow.convert_from_f32_slice(wide);
+        for (narrow, wide) in narrow.iter_mut().zip(wide) {
+            let bits = wide.to_bits();
+            let odd = (bits >> 16) & 1;
+            *narrow = bf16::from_bits(((bits + 0x7fff + odd) >> 16) as u16);
+        }
     }
 }
 

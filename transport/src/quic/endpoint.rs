@@ -79,7 +79,8 @@ impl Endpoint {
             tokio::select! {
                 Some(incoming) = self.quic.accept() => {
                     let hello = self.hello;
-                    handshakes.spawn(async move { handshake::respond(incoming.await?, hello).await });
+                    let respond = async move { handshake::respond(incoming.await?, hello).await };
+                    handshakes.spawn(respond);
                 }
                 Some(Ok(outcome)) = handshakes.join_next() => match outcome {
                     Ok(peer) if awaited.remove(&peer.rank) => peers.push(peer),

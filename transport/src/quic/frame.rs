@@ -277,7 +277,7 @@ mod tests {
         }
 
         #[test]
-        fn an_overlong_frame_is_refused_from_its_header(key in key(), bytes in MAX_PART_BYTES + 1..) {
+        fn an_overlong_frame_is_refused_unread(key in key(), bytes in MAX_PART_BYTES + 1..) {
             let header = Header { kind: Kind::Part, key, bytes }.encode();
             let refusal = Malformed::TooLong { bytes, limit: MAX_PART_BYTES };
             prop_assert_eq!(decode(&header, HEADER_BYTES).err(), Some(refusal));

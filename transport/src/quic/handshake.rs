@@ -29,7 +29,7 @@ pub(super) struct Peer {
 
 /// The side that dialled. TLS has checked the peer's certificate against the rank dialled.
 pub(super) async fn initiate(connection: Connection, ours: Hello) -> Result<Peer, Refusal> {
-    // A stream appears at the peer with its first byte or a later stream's, so we greet on the last.
+    // A stream appears at the peer with its first byte or a later stream's, so greet on the last.
     let messages = connection.open_bi().await?;
     let mut credits = connection.open_bi().await?;
     ours.write(&mut credits.0).await?;

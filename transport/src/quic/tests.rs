@@ -66,7 +66,7 @@ async fn neither_a_stranger_nor_another_rank_can_answer_for_a_rank() {
         let addresses = [wrong.address(); 2];
         wrong.hello.rank = 0;
         let refusal = tokio::select! {
-            outcome = caller.dial(0, addresses[0]) => outcome.err().expect("the answer was trusted"),
+            outcome = caller.dial(0, addresses[0]) => outcome.err().expect("it was trusted"),
             _ = wrong.connect(&addresses) => panic!("the call went through"),
         };
         assert!(refusal.to_string().contains("invalid peer certificate"), "{refusal}");

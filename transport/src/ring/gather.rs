@@ -1,6 +1,6 @@
 //! All-gather: each member's shard is copied by every other member on its way round.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use super::terms::{Operation, Terms};
 use super::{Reduced, Ring};
@@ -24,16 +24,20 @@ impl Ring {
     }
 
     /// Gathers reduced shards into one buffer, where shard `i` is `starts[i]..starts[i + 1]`.
+    /// `spent` has that buffer's length and is no longer needed.
     pub(super) async fn gather_joined(
         &self,
         tag: Tag,
         operation: Operation,
         mine: Reduced,
         starts: &[usize],
+        spent: Bytes,
     ) -> Result<Reduced> {
         let (_, overflow) = self.announce(tag, operation, mine.sum.len(), mine.overflow).await?;
         let lengths: Vec<usize> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
-        let mut sum = vec![0; starts[self.size]];
+        // Touching fresh pages costs more than encrypting them. Every member has finished reducing
+        // by now, so the slices that we sent have usually been released.
+        let mut sum = spent.try_into_mut().unwrap_or_else(|shared| BytesMut::zeroed(shared.len()));
 
         self.relay(tag, &lengths, self.position, &mine.sum, |slice, payload| {
             sum[starts[slice.shard]..][slice.range.clone()].copy_from_slice(&payload);
@@ -41,10 +45,10 @@ impl Ring {
         })
         .await?;
         sum[starts[self.position]..][..mine.sum.len()].copy_from_slice(&mine.sum);
-        Ok(Reduced { sum: sum.into(), overflow })
+        Ok(Reduced { sum: sum.freeze(), overflow })
     }
 
-    /// Passes each member's length and flag round. Returns all lengths, and whether any flag is set.
+    /// Passes each member's length and flag round. Returns the lengths, and whether any flag is up.
     async fn announce(
         &self,
         tag: Tag,

@@ -86,6 +86,8 @@ impl Ring {
     }
 
     /// Sums `values` over all members. Every member gets the same bits and the same flag.
+    ///
+    /// The sum reuses the memory of `values` if nothing else refers to it by then.
     pub async fn all_reduce(&self, tag: Tag, dtype: Dtype, values: Bytes) -> Result<Reduced> {
         let steps = async {
             let operation = Operation::AllReduce(dtype);
@@ -94,7 +96,7 @@ impl Ring {
             let shards = (0..self.size).map(|i| values.slice(start(i)..start(i + 1))).collect();
             let mine = self.reduce(tag, operation, dtype, shards).await?;
             let starts: Vec<usize> = (0..=self.size).map(start).collect();
-            self.gather_joined(tag, operation, mine, &starts).await
+            self.gather_joined(tag, operation, mine, &starts, values).await
         };
         self.close_on_error(steps.await)
     }

@@ -226,6 +226,19 @@ async fn invalid_input_fails_the_other_members_too(carrier: Carrier) {
 }
 
 #[tokio::test]
+async fn all_reduce_reuses_a_buffer_that_was_given_up_and_spares_a_shared_one() {
+    let results = Carrier::Memory.on_ring(2, async |rank, ring| {
+        let values = encode(Dtype::F32, [rank as f32 + 1.0; 8]);
+        let (address, kept) = (values.as_ptr().addr(), (rank == 0).then(|| values.clone()));
+        let sum = ring.all_reduce(tag(0), Dtype::F32, values).await.unwrap().sum;
+        assert_eq!(decode(Dtype::F32, &sum), [3.0; 8]);
+        assert!(kept.is_none_or(|kept| decode(Dtype::F32, &kept) == [1.0; 8]));
+        sum.as_ptr().addr() == address
+    });
+    assert_eq!(results.await, [false, true]);
+}
+
+#[tokio::test]
 async fn the_benchmark_reports_bus_bandwidth_and_refuses_nonsense() {
     let figures = bench::all_reduce(4, 4000).await.unwrap();
     assert_eq!((figures.ranks, figures.bytes), (4, 4000));
