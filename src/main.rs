@@ -1,1 +1,5 @@
-fn main() {}
+//! The `motley` command.
+
+fn main() -> std::process::ExitCode {
+    motley::cli::main()
+}

@@ -118,7 +118,8 @@ fn count_windows(ids: u64, start_tokens: u64, seq_len: u64) -> Counts {
     let keeps_rest = rest > 0 && start_tokens + rest >= 2;
     let examples = whole + u64::from(keeps_rest);
     let tokens = whole * seq_len + if keeps_rest { start_tokens + rest } else { 0 };
-    Counts { examples, tokens, trained_tokens: tokens - examples, ..Counts::default() }
+    let longest = tokens.min(seq_len);
+    Counts { examples, tokens, trained_tokens: tokens - examples, longest, ..Counts::default() }
 }
 
 fn count_rows(store: &Store, part: &Part, seq_len: usize) -> Result<Counts> {
@@ -131,6 +132,7 @@ fn count_rows(store: &Store, part: &Part, seq_len: usize) -> Result<Counts> {
             tokens: row.ids.len().min(seq_len) as u64,
             trained_tokens,
             truncated_rows: (row.ids.len() > seq_len).into(),
+            longest: row.ids.len().min(seq_len) as u64,
             untrained_rows: (trained_tokens == 0).into(),
         };
     }

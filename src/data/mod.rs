@@ -30,7 +30,6 @@ mod tokenizer;
 pub use dataset::{Dataset, Limits};
 pub use example::Example;
 pub use order::Order;
-pub use summary::Summary;
 pub use tokenizer::Tokenizer;
 
 /// The most text that is held as one unit. A million ids with their labels take a quarter of it.

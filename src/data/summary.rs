@@ -24,6 +24,8 @@ pub struct Counts {
     pub trained_tokens: u64,
     pub truncated_rows: u64,
     pub untrained_rows: u64,
+    /// The tokens of the longest example.
+    pub longest: u64,
 }
 
 impl std::ops::AddAssign for Counts {
@@ -33,6 +35,17 @@ impl std::ops::AddAssign for Counts {
         self.trained_tokens += other.trained_tokens;
         self.truncated_rows += other.truncated_rows;
         self.untrained_rows += other.untrained_rows;
+        self.longest = self.longest.max(other.longest);
+    }
+}
+
+impl Summary {
+    pub fn mean_tokens(&self) -> f64 {
+        self.counts.tokens as f64 / self.counts.examples as f64
+    }
+
+    pub fn most_tokens(&self) -> usize {
+        self.counts.longest as usize
     }
 }
 
@@ -42,7 +55,7 @@ impl fmt::Display for Summary {
             Kind::Text | Kind::TextRows if self.reads_bytes => format!("{kind} as bytes"),
             _ => kind.to_string(),
         };
-        let Counts { examples, tokens, trained_tokens, truncated_rows, untrained_rows } =
+        let Counts { examples, tokens, trained_tokens, truncated_rows, untrained_rows, .. } =
             self.counts;
         write!(
             f,

@@ -3,7 +3,8 @@
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -57,6 +58,7 @@ struct Submission {
 pub(super) struct Watcher {
     submissions: Option<mpsc::Sender<Submission>>,
     thread: Option<JoinHandle<()>>,
+    finished: Arc<AtomicU64>,
 }
 
 impl Watcher {
@@ -68,6 +70,8 @@ impl Watcher {
     ) -> Self {
         let (sender, submissions) = mpsc::channel::<Submission>();
         let (device, failure) = (device.clone(), failure.clone());
+        let finished = Arc::new(AtomicU64::new(0));
+        let count = finished.clone();
         let thread = thread::spawn(move || {
             for Submission { index, readback, answer, done } in submissions {
                 let bytes = failure.check().and_then(|()| {
@@ -79,9 +83,14 @@ impl Watcher {
                 });
                 _ = answer.send(failure.check().and(bytes));
                 _ = done.send(());
+                count.fetch_add(1, Ordering::Relaxed);
             }
         });
-        Self { submissions: Some(sender), thread: Some(thread) }
+        Self { submissions: Some(sender), thread: Some(thread), finished }
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Ordering::Relaxed)
     }
 
     /// `done` hears when the submission has finished or failed.

@@ -132,6 +132,11 @@ impl Gpu {
         self.failure.check()
     }
 
+    /// How many submissions it has finished: a sign of life.
+    pub fn finished(&self) -> u64 {
+        self.watcher.finished()
+    }
+
     /// How many shaders have been compiled.
     pub fn compiled(&self) -> usize {
         lock(&self.pipelines).len()

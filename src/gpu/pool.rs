@@ -69,6 +69,12 @@ impl Pool {
         lock(&self.shelf).bytes
     }
 
+    /// The size of the buffers on loan.
+    pub fn lent_bytes(&self) -> u64 {
+        let shelf = lock(&self.shelf);
+        shelf.bytes - shelf.free.keys().map(|(size, _)| size).sum::<u64>()
+    }
+
     /// How many buffers have ever been made.
     pub fn created(&self) -> u64 {
         lock(&self.shelf).created

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
+use bytesize::ByteSize;
+
 use super::completion::Readback;
 use super::device::Pipeline;
 use super::pool::{Buffer, Pool, size_class};
 use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::error::{Error, Result};
-use crate::units::ByteSize;
 
 /// The number of sticky overflow flags on a stream.
 pub const FLAGS: usize = 1024;
@@ -157,6 +158,11 @@ impl Stream {
     /// The size of this stream's buffers on the device.
     pub fn allocated_bytes(&self) -> u64 {
         self.storage.bytes()
+    }
+
+    /// The part of that which tensors hold.
+    pub fn held_bytes(&self) -> u64 {
+        self.storage.lent_bytes()
     }
 
     /// How many buffers this stream has ever made for tensors.

@@ -100,6 +100,11 @@ impl Tensor {
         self.rows * self.cols * self.dtype.bytes()
     }
 
+    /// The size of the buffer behind it.
+    pub fn buffer_bytes(&self) -> u64 {
+        self.buffer.raw.size()
+    }
+
     /// The distance between two rows.
     pub fn stride_bytes(&self) -> usize {
         self.stride * self.dtype.bytes()

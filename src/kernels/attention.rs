@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Axis, Kernels, Tokens, blocks, shader};
+use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 const ATTENTION: Shader = shader!("attention");
@@ -38,8 +39,23 @@ impl Heads {
         Axis::heads(1, self.dim).stored()
     }
 
+    pub(crate) fn qkv_axis(self) -> Axis {
+        Axis::heads(self.queries + 2 * self.keys, self.dim)
+    }
+
     pub(crate) fn qkv_cols(self) -> usize {
-        (self.queries + 2 * self.keys) * self.head_cols()
+        self.qkv_axis().stored()
+    }
+
+    pub(crate) fn check(self) -> Result<()> {
+        let Self { queries, keys, dim } = self;
+        match queries * dim > 0 && queries.is_multiple_of(keys) && dim.is_multiple_of(2) {
+            true => Ok(()),
+            false => Err(Error::input(format!(
+                "attention needs an even head size, and query heads that share the key heads \
+                 equally, not {self:?}"
+            ))),
+        }
     }
 
     /// The columns of the queries, the keys and the values.

@@ -1,12 +1,14 @@
 //! How a dimension of any size is laid out in whole quads.
 
+use std::fmt;
+
 use crate::gpu::QUAD;
 
 /// A dimension: `runs` of `used` numbers, each padded with zeros to whole quads.
 ///
 /// Zeros in a weight give zeros in its output, which give that weight a zero gradient, so padding
 /// stays zero without any kernel's help, and no kernel needs a path for odd widths.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     runs: usize,
     used: usize,
@@ -16,6 +18,22 @@ impl Axis {
     /// An axis of attention heads. Each half of a head is a run, so that rotary pairs line up.
     pub(crate) fn heads(heads: usize, head_dim: usize) -> Self {
         Self { runs: 2 * heads, used: head_dim / 2 }
+    }
+
+    /// One axis after the other, if their runs are alike.
+    pub(crate) fn then(self, next: Self) -> Option<Self> {
+        (self.used == next.used).then_some(Self { runs: self.runs + next.runs, ..self })
+    }
+
+    /// The first of two equal parts.
+    pub(crate) fn half(self) -> Option<Self> {
+        self.runs.is_multiple_of(2).then_some(Self { runs: self.runs / 2, ..self })
+    }
+
+    /// Whether both put every number in the same place.
+    pub(crate) fn fits(self, other: Self) -> bool {
+        let dense = |axis: Self| axis.runs == 1 || axis.run() == axis.used;
+        self == other || (self.size() == other.size() && dense(self) && dense(other))
     }
 
     /// Its size as a model's files give it.
@@ -41,6 +59,15 @@ impl Axis {
     /// Where each run starts on a device.
     pub(crate) fn run_starts(self) -> impl Iterator<Item = usize> + Clone {
         (0..self.runs).map(move |run| run * self.run())
+    }
+}
+
+impl fmt::Display for Axis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.runs {
+            1 => write!(f, "{}", self.used),
+            runs => write!(f, "{runs}×{}", self.used),
+        }
     }
 }
 

@@ -23,13 +23,6 @@ pub struct Head {
 }
 
 impl Head {
-    /// The most memory that its logits and their gradient take.
-    pub fn chunk_bytes(tokens: usize, vocabulary: usize, operands: Dtype) -> usize {
-        tokens.min(CHUNK_TOKENS)
-            * vocabulary.min(CHUNK_IDS)
-            * (Dtype::F32.bytes() + operands.bytes())
-    }
-
     fn chunks(&self) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
         let ids = blocks(self.weight.rows(), CHUNK_IDS);
         blocks(self.x.rows(), CHUNK_TOKENS)

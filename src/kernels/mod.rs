@@ -20,7 +20,7 @@ mod tokens;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use attention::{Attended, Heads};
+pub use attention::Heads;
 pub use axis::Axis;
 pub use elementwise::Function;
 pub use head::{Head, total_loss};
@@ -75,6 +75,12 @@ impl Kernels {
     /// A tensor with a row for each token, holding anything.
     pub fn per_token(&mut self, dtype: Dtype, tokens: usize, cols: usize) -> Tensor {
         self.stream.allocate(dtype, tokens.max(self.token_capacity), cols).slice_rows(&(0..tokens))
+    }
+
+    pub fn zeros_per_token(&mut self, tokens: usize, cols: usize) -> Tensor {
+        let zeros = self.per_token(Dtype::F32, tokens, cols);
+        self.stream.clear(&zeros);
+        zeros
     }
 
     /// The most rows of `tensors` that one launch can bind, and cover with a row of workgroups.

@@ -1,7 +1,7 @@
 //! Plain f64 matrices to check kernels against, and devices to check them on.
 
 use std::ops::{Index, IndexMut};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -32,8 +32,17 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
+/// Shared, so that each form of a product is checked once for all tests.
+pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Matmuls> {
+    static ALL: Mutex<Vec<Arc<Matmuls>>> = Mutex::new(Vec::new());
+    let mut all = ALL.lock().unwrap();
+    let known =
+        all.iter().find(|known| Arc::ptr_eq(known.gpu(), gpu) && known.operands() == operands);
+    known.cloned().unwrap_or_else(|| all.push_mut(Matmuls::untuned(gpu, operands)).clone())
+}
+
 pub fn plain_kernels(operands: Dtype) -> Kernels {
-    Kernels::new(&Matmuls::untuned(gpu(), operands))
+    Kernels::new(&shared_matmuls(gpu(), operands))
 }
 
 /// Runs `test` in both precisions, on the device as it is and cramped.
@@ -41,7 +50,7 @@ pub fn each_setup(test: impl Fn(&mut Kernels)) {
     for gpu in [gpu(), cramped_gpu()] {
         for operands in [Dtype::F32, Dtype::F16] {
             println!("{operands:?}, bindings of {} bytes", gpu.limits.binding_bytes);
-            test(&mut Kernels::new(&Matmuls::untuned(gpu, operands)));
+            test(&mut Kernels::new(&shared_matmuls(gpu, operands)));
         }
     }
 }

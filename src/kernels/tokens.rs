@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Kernels;
 use crate::gpu::{Dtype, QUAD, Tensor};
@@ -30,6 +31,11 @@ impl Packed {
         &self.ids
     }
 
+    /// Among the inputs and the targets.
+    pub fn largest_id(&self) -> u32 {
+        self.ids.iter().chain(self.targets.iter().flatten()).copied().max().unwrap_or(0)
+    }
+
     #[cfg(test)]
     pub fn targets(&self) -> &[Option<u32>] {
         &self.targets
@@ -46,8 +52,9 @@ impl Packed {
 }
 
 /// A microbatch on the host and on a device.
+#[derive(Clone)]
 pub struct Tokens {
-    pub packed: Packed,
+    pub packed: Arc<Packed>,
     /// For each token: its id, its target, and the previous and next place with the same id.
     pub(super) records: Tensor,
     /// For each token: where its example starts and ends.
@@ -76,6 +83,6 @@ impl Kernels {
         let both = self.per_token(Dtype::U32, rows.len(), 2 * QUAD);
         self.stream.upload(&both, bytemuck::cast_slice(&rows));
         let (records, spans) = (both.slice_cols(&(0..QUAD)), both.slice_cols(&(QUAD..2 * QUAD)));
-        Tokens { packed: packed.clone(), records, spans }
+        Tokens { packed: Arc::new(packed.clone()), records, spans }
     }
 }

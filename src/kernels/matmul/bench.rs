@@ -19,28 +19,34 @@ pub struct Figure {
     pub order: Order,
     pub dtype: Dtype,
     pub variant: String,
-    pub size: usize,
     /// None if the variant gave a wrong answer or did not compile.
     pub gflops: Option<f64>,
+    pub times_naive: Option<f64>,
 }
 
-/// Times every variant, and the naive one, on cubes of `size`.
-pub fn measure(gpu: &Arc<Gpu>, size: usize, mut report: impl FnMut(Figure)) -> Result<()> {
-    let stream = &mut Stream::new(gpu);
+/// Times the naive variant and then every other, on cubes of `size`.
+pub fn measure(
+    gpu: &Arc<Gpu>,
+    size: usize,
+    mut report: impl FnMut(Figure) -> Result<()>,
+) -> Result<()> {
+    let (stream, gigaflops) = (&mut Stream::new(gpu), 2e-9 * (size as f64).powi(3));
     for dtype in [Dtype::F32, Dtype::F16] {
         for order in Order::ALL {
             let form = Form::usual(order, dtype);
-            let product = Trial::new(stream, form, [size; 3]).product;
+            let (product, mut naive) = (Trial::new(stream, form, [size; 3]).product, None);
             for variant in
                 [Variant::Naive].into_iter().chain(Variant::candidates(&gpu.limits, dtype))
             {
                 let gflops = match gives_right_answer(stream, variant, form)? {
-                    true => {
-                        Some(2e-9 * (size as f64).powi(3) / seconds(stream, variant, &product, 5)?)
-                    }
+                    true => Some(gigaflops / seconds(stream, variant, &product, 5)?),
                     false => None,
                 };
-                report(Figure { order, dtype, variant: variant.to_string(), size, gflops });
+                if variant == Variant::Naive {
+                    naive = gflops;
+                }
+                let times_naive = gflops.zip(naive).map(|(own, naive)| own / naive);
+                report(Figure { order, dtype, variant: variant.to_string(), gflops, times_naive })?;
             }
         }
     }

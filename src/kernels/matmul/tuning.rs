@@ -1,16 +1,15 @@
 //! Which variant a device uses for which product: the fastest that gives the right answer there.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::check::{Trial, gives_right_answer};
 use super::{Form, Order, Variant, bench, variant};
 use crate::error::{Error, Result};
+use crate::folders::remembered;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Stream};
 
 /// The variants for one kind of product, fastest first.
@@ -41,18 +40,21 @@ impl Matmuls {
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Arc<Self>> {
         let mut matmuls = Self::with(gpu, operands, Vec::new());
-        let file = cache.join(format!("matmul-{}.json", matmuls.fingerprint()));
-        let stored = std::fs::read(&file).ok().and_then(|text| serde_json::from_slice(&text).ok());
-        matmuls.choices = match stored.filter(|choices: &Vec<_>| matmuls.can_use(choices)) {
-            Some(choices) => choices,
-            None => {
-                let choices = matmuls.tune(progress)?;
-                // A cache that cannot be written only costs time at the next start.
-                _ = store(&file, &choices);
-                choices
-            }
-        };
+        let is_sound = |choices: &Vec<_>| matmuls.can_use(choices);
+        matmuls.choices =
+            remembered(cache, &matmuls.fingerprint(), is_sound, || matmuls.tune(progress))?;
         Ok(Arc::new(matmuls))
+    }
+
+    /// With the choices of a stored plan, so that a run repeats bit for bit.
+    pub fn pinned(gpu: &Arc<Gpu>, operands: Dtype, choices: &[Choice]) -> Result<Arc<Self>> {
+        let matmuls = Self::with(gpu, operands, choices.to_vec());
+        match matmuls.can_use(choices) {
+            true => Ok(Arc::new(matmuls)),
+            false => {
+                Err(Error::input(format!("it names kernels that {} cannot run", gpu.info.name)))
+            }
+        }
     }
 
     #[cfg(test)]
@@ -158,17 +160,12 @@ impl Matmuls {
     }
 
     /// Changes with the device, its driver, the candidates or their text.
-    fn fingerprint(&self) -> String {
+    pub fn fingerprint(&self) -> String {
         let (info, candidates) =
             (&self.gpu.info, Variant::candidates(&self.gpu.limits, self.operands));
         let about =
             (&info.name, &info.backend, &info.driver, self.operands, self.classes(), candidates);
-        let mut hash = Sha256::new_with_prefix(format!("{about:?}"));
-        variant::SHADERS
-            .iter()
-            .flat_map(|shader| shader.texts())
-            .for_each(|text| hash.update(text));
-        format!("{:x}", hash.finalize())[..24].to_owned()
+        format!("{about:?} {:?}", variant::SHADERS.map(|shader| shader.texts()))
     }
 
     fn nothing_works(&self) -> Error {
@@ -179,14 +176,4 @@ impl Matmuls {
             info.index, info.name, info.driver
         ))
     }
-}
-
-/// Through a temporary file, because several jobs may start at once.
-fn store(file: &Path, choices: &[Choice]) -> std::io::Result<()> {
-    let folder = file.parent().expect("a file in the cache");
-    std::fs::create_dir_all(folder)?;
-    let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
-    temporary.write_all(&serde_json::to_vec(choices)?)?;
-    temporary.persist(file)?;
-    Ok(())
 }

@@ -1,0 +1,107 @@
+//! Walking a tape back, and the weight gradients that it sets aside.
+
+use std::collections::HashMap;
+
+use super::{Parameter, Weights};
+use crate::gpu::{Dtype, Tensor};
+use crate::kernels::{Axis, Kernels, Tokens};
+
+pub(super) type Node = Box<dyn FnOnce(&mut Reverse)>;
+type WeightJob = Box<dyn FnOnce(&mut Kernels, &Tensor)>;
+
+/// What I needs of one layer's forward pass.
+pub struct Recorded {
+    pub(super) nodes: Vec<Node>,
+    pub(super) input: Option<(usize, Axis)>,
+    pub(super) output: Option<usize>,
+}
+
+/// What W needs of one layer's I, and nothing more.
+#[derive(Default)]
+pub struct Deferred {
+    jobs: Vec<(Parameter, Tensor, WeightJob)>,
+    used: Vec<Parameter>,
+}
+
+/// The state of a walk back.
+pub(super) struct Reverse<'a> {
+    pub kernels: &'a mut Kernels,
+    pub tokens: &'a Tokens,
+    /// The gradient of each trained token's loss.
+    pub seed: f32,
+    weights: &'a Weights,
+    gradients: HashMap<usize, Tensor>,
+    deferred: Deferred,
+}
+
+impl Recorded {
+    /// I: from the gradient of the layer's output to that of its input, where it has them.
+    pub fn input_gradient(
+        self,
+        kernels: &mut Kernels,
+        weights: &Weights,
+        tokens: &Tokens,
+        seed: f32,
+        output_gradient: Option<Tensor>,
+    ) -> (Option<Tensor>, Deferred) {
+        let gradients = self.output.zip(output_gradient).into_iter().collect();
+        let mut reverse =
+            Reverse { kernels, tokens, seed, weights, gradients, deferred: Deferred::default() };
+        // Each node is dropped once it has run, which frees its tensors for the next.
+        self.nodes.into_iter().rev().for_each(|node| node(&mut reverse));
+        let gradient = self.input.map(|(id, axis)| match reverse.take(id) {
+            Some(gradient) => reverse.kernels.convert(&gradient, Dtype::F32),
+            None => reverse.kernels.zeros_per_token(tokens.count(), axis.stored()),
+        });
+        (gradient, reverse.deferred)
+    }
+}
+
+impl Deferred {
+    /// The parameters that have a gradient from this pass, already or after W.
+    pub fn used(&self) -> &[Parameter] {
+        &self.used
+    }
+
+    /// Whether W will add to this parameter's gradient.
+    pub fn owes(&self, parameter: Parameter) -> bool {
+        self.jobs.iter().any(|(owed, ..)| *owed == parameter)
+    }
+
+    /// W.
+    pub fn run(self, kernels: &mut Kernels) {
+        self.jobs.into_iter().for_each(|(_, gradient, job)| job(kernels, &gradient));
+    }
+}
+
+impl Reverse<'_> {
+    /// Removes the gradient that a value has so far.
+    pub fn take(&mut self, value: usize) -> Option<Tensor> {
+        self.gradients.remove(&value)
+    }
+
+    /// Adds to a value's gradient. Never in place: W or another value may hold the same tensor.
+    pub fn give(&mut self, value: usize, gradient: Tensor) {
+        let sum = match self.take(value) {
+            Some(earlier) => self.kernels.add(&earlier, &gradient),
+            None => gradient,
+        };
+        self.gradients.insert(value, sum);
+    }
+
+    /// A parameter's gradient, for an operation that adds to it during I.
+    pub fn gradient_of(&mut self, parameter: Parameter) -> Tensor {
+        self.deferred.used.push(parameter);
+        self.weights[&parameter].gradient.clone().expect("a weight that is trained")
+    }
+
+    /// Leaves `job`, which adds to the parameter's gradient, to W.
+    pub fn defer(
+        &mut self,
+        parameter: Parameter,
+        job: impl FnOnce(&mut Kernels, &Tensor) + 'static,
+    ) {
+        let gradient = self.gradient_of(parameter);
+        self.deferred.jobs.push((parameter, gradient, Box::new(job)));
+    }
+}

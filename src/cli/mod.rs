@@ -1,0 +1,81 @@
+//! Arguments and printing, nothing else. It is public only for the binary.
+
+mod bench;
+mod config;
+mod devices;
+mod generate;
+mod schedule;
+mod train;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::report;
+
+/// Train transformer language models on whatever GPUs you have
+#[derive(Parser)]
+#[command(name = "motley", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a model
+    #[command(allow_negative_numbers = true, args_override_self = true)]
+    Train(Box<train::Args>),
+    /// Show the layout that `train` would choose, and why
+    #[command(allow_negative_numbers = true, args_override_self = true)]
+    Plan(Box<train::PlanArgs>),
+    /// Sample text from a model or a run
+    #[command(allow_negative_numbers = true)]
+    Generate(generate::Args),
+    /// List this host's GPUs
+    Devices(devices::Args),
+    /// Print or draw a pipeline schedule
+    Schedule(schedule::Args),
+    /// Measure kernels, links and pipelines
+    #[command(subcommand)]
+    Bench(bench::Command),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    report::note(format_args!("error: {error}"));
+    ExitCode::from(match error.kind() {
+        ErrorKind::Input => 2,
+        ErrorKind::Fault => 75,
+        ErrorKind::Diverged | ErrorKind::Other => 1,
+    })
+}
+
+fn run() -> Result<()> {
+    let arguments = config::expand(&Cli::command(), std::env::args_os().collect())?;
+    let cli = Cli::from_arg_matches(&Cli::command().get_matches_from(arguments));
+    match cli.unwrap_or_else(|error| error.exit()).command {
+        Command::Train(args) => train::train(*args),
+        Command::Plan(args) => train::plan(*args),
+        Command::Generate(args) => generate::run(&args),
+        Command::Devices(args) => devices::run(&args),
+        Command::Schedule(args) => print(schedule::run(args)?),
+        Command::Bench(command) => bench::run(command),
+    }
+}
+
+/// To standard output, at once. A reader that has gone, such as `head`, ends the command quietly.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    match write!(out, "{text}").and_then(|()| out.flush()) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
+        written => written.map_err(|cause| Error::other(format!("cannot print: {cause}"))),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value).expect("plain data") + "\n")
+}

@@ -1,0 +1,45 @@
+//! `motley train` and `motley plan`.
+
+use std::path::PathBuf;
+
+use super::{print, print_json};
+use crate::cluster::{Job, JobSettings};
+use crate::error::Result;
+use crate::report;
+
+#[derive(clap::Args)]
+#[group(id = "train")]
+pub struct Args {
+    /// A TOML file whose keys are these flags. A flag wins over its key
+    #[arg(value_name = "CONFIG.toml")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: JobSettings,
+}
+
+#[derive(clap::Args)]
+pub struct PlanArgs {
+    /// Plan for the hardware that this TOML file describes, instead of this host's
+    #[arg(long, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    job: Args,
+}
+
+pub fn train(args: Args) -> Result<()> {
+    let result = Job::new(args.settings)?.run()?;
+    report::note(format_args!("Saved the model to {}", result.display()));
+    Ok(())
+}
+
+pub fn plan(args: PlanArgs) -> Result<()> {
+    let forecast = Job::new(args.job.settings)?.forecast(args.cluster.as_deref())?;
+    if args.json {
+        print_json(&forecast)
+    } else {
+        print(format_args!("{}\n", forecast.to_string().trim_end()))
+    }
+}

@@ -1,0 +1,84 @@
+//! A step's gradients, as a hook sees them.
+
+use super::crew::Crew;
+use super::judge::Tally;
+use crate::autograd::Parameter;
+use crate::error::{Error, Result};
+use crate::ids::Step;
+use crate::model::Model;
+use crate::pipeline::{Command, Reply, Source};
+
+/// The gradients of the mean loss over a step's whole batch: summed over microbatches, replicas and
+/// tied copies, unscaled, and not yet clipped. They look the same under every layout.
+pub struct Gradients<'a> {
+    pub(super) crew: &'a mut Crew,
+    pub(super) model: &'a Model,
+    pub(super) tally: &'a mut Tally,
+    pub(super) unscale: f32,
+}
+
+impl Gradients<'_> {
+    /// The step that they belong to.
+    pub fn step(&self) -> Step {
+        self.tally.step
+    }
+
+    /// The norm of all of them together.
+    pub fn norm(&self) -> f64 {
+        self.tally.squared_norm.sqrt()
+    }
+
+    /// Fetches the gradient of one tensor, row by row. None if no replica used it.
+    pub fn read(&mut self, name: &str) -> Result<Option<Vec<f32>>> {
+        let parameter = self.model.find(name)?;
+        if !self.tally.used.contains(&parameter) {
+            return Ok(None);
+        }
+        let stored = fetch(self.crew, self.model, parameter, Source::Gradients)?;
+        let scaled = self.model.spec(parameter).extract(name, &stored);
+        Ok(Some(scaled.into_iter().map(|value| value * self.unscale).collect()))
+    }
+
+    /// Multiplies the gradients of some tensors. The norm, and so clipping, follow.
+    pub fn rescale<'n>(&mut self, factors: impl IntoIterator<Item = (&'n str, f32)>) -> Result<()> {
+        let mut commands = Vec::new();
+        for (name, factor) in factors {
+            if !factor.is_finite() {
+                return Err(Error::input(format!(
+                    "the gradient of {name} cannot be multiplied by {factor}"
+                )));
+            }
+            let parameter = self.model.find(name)?;
+            commands.push(Command::Rescale(
+                parameter,
+                self.model.spec(parameter).stored_range(name),
+                factor,
+            ));
+        }
+        for command in commands.into_iter().chain([Command::Measure(self.unscale)]) {
+            self.crew.tell(|_| command.clone())?;
+        }
+        let reports = self.crew.reports()?;
+        self.tally.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
+        self.tally.overflow =
+            reports.iter().filter_map(|report| report.overflow).chain(self.tally.overflow).min();
+        Ok(())
+    }
+}
+
+/// A parameter's stored form, put together from its owners.
+pub(super) fn fetch(
+    crew: &mut Crew,
+    model: &Model,
+    parameter: Parameter,
+    source: Source,
+) -> Result<Vec<f32>> {
+    crew.tell(|_| Command::Read(parameter, source))?;
+    let pieces =
+        crew.answers(|reply| if let Reply::Pieces(pieces) = reply { Some(pieces) } else { None })?;
+    let mut stored = vec![0.0; model.spec(parameter).stored_len()];
+    for (numbers, values) in pieces.into_iter().flatten() {
+        stored[numbers].copy_from_slice(&values);
+    }
+    Ok(stored)
+}

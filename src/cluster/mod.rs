@@ -1,0 +1,28 @@
+//! Who takes part in a job, and the coordinator that leads them through it.
+//!
+//! `trainer` is the coordinator's side of a step, and `judge` its decision. `crew` starts and
+//! watches the workers. `layout` gets a plan from `devices` and `profile`. `job` is a whole run
+//! from files to a model folder.
+
+pub mod bench;
+mod crew;
+mod described;
+mod devices;
+mod gradients;
+mod job;
+mod judge;
+mod layout;
+mod profile;
+mod resolve;
+mod run_folder;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod trainer;
+
+pub use devices::{inference_kernels, open_device};
+pub use gradients::Gradients;
+pub use job::{Job, JobSettings};
+pub use run_folder::MODEL as RESULT_FOLDER;
+pub use settings::{LossScale, Number, Optimizer, Precision, Settings, Switch, Transport};
+pub use trainer::Trainer;

@@ -1,0 +1,103 @@
+//! What settings mean: their defaults filled in, and the parts that they describe.
+
+use std::path::Path;
+
+use super::{LossScale, Number, Optimizer, Settings};
+use crate::error::{Error, Result};
+use crate::gpu::Dtype;
+use crate::model::Model;
+use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
+use crate::schedule::{Pins, Schedule, ScheduleChoice};
+use crate::text_file;
+
+impl Settings {
+    pub(super) fn resolved_seq_len(&self, model: &Model) -> usize {
+        let limit = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
+        self.seq_len.unwrap_or(limit.clamp(2, 1024))
+    }
+
+    pub(super) fn resolved_lr(&self, model: &Model) -> f64 {
+        self.lr.unwrap_or(if model.stored_weights().is_some() { 2e-5 } else { 6e-4 })
+    }
+
+    pub(super) fn resolved_warmup(&self) -> u64 {
+        self.warmup_steps.unwrap_or(self.steps.map_or(0, |steps| (steps / 20).min(100)))
+    }
+
+    pub(super) fn rule(&self) -> Rule {
+        match self.optimizer {
+            Optimizer::Adamw => Rule::AdamW { beta1: self.beta1, beta2: self.beta2, eps: self.eps },
+            Optimizer::Sgd => Rule::Sgd,
+        }
+    }
+
+    /// The type of gradients between workers.
+    pub(super) fn wire(&self, operands: Dtype) -> Dtype {
+        match self.reduce_dtype {
+            None => operands,
+            Some(Number::F32) => Dtype::F32,
+            Some(Number::F16) => Dtype::F16,
+            Some(Number::Bf16) => Dtype::Bf16,
+        }
+    }
+
+    pub(super) fn pins(&self) -> Result<Pins> {
+        let (name, file) = (&self.schedule, Path::new(&self.schedule));
+        let schedule = match name.parse() {
+            Ok(kind) => ScheduleChoice::Kind(kind),
+            Err(error) if file.extension().is_none() && !file.exists() => return Err(error),
+            Err(_) => {
+                let schedule = Schedule::from_csv(&text_file::read(file)?);
+                ScheduleChoice::Given(name.clone(), schedule.map_err(|error| error.within(name))?)
+            }
+        };
+        Ok(Pins {
+            pp: self.pp,
+            dp: self.dp,
+            micro_batch_size: self.micro_batch_size,
+            schedule,
+            barrier: self.optimizer_barrier.pinned(),
+            recompute: self.recompute.pinned(),
+        })
+    }
+
+    pub(super) fn scaler(&self, operands: Dtype) -> Box<dyn LossScaler> {
+        match self.loss_scale {
+            _ if operands == Dtype::F32 => Box::new(FixedScale(1.0)),
+            LossScale::Fixed(scale) => Box::new(FixedScale(scale)),
+            LossScale::Dynamic => Box::new(DynamicScale {
+                scale: self.initial_loss_scale,
+                growth: self.loss_scale_growth,
+                backoff: self.loss_scale_backoff,
+                growth_interval: self.loss_scale_interval,
+                floor: self.min_loss_scale.min(self.initial_loss_scale),
+                hysteresis: self.loss_scale_hysteresis,
+                clean_steps: 0,
+                overflows: 0,
+            }),
+        }
+    }
+
+    pub(super) fn rates(&self, model: &Model) -> Result<RateSchedule> {
+        let total = match self.steps {
+            Some(steps) => steps,
+            None if self.lr_schedule == Decay::Constant => 0,
+            None => {
+                return Err(Error::input(
+                    "a falling learning rate needs `steps`: set it, or a constant `lr_schedule`",
+                ));
+            }
+        };
+        let (peak, floor) = (self.resolved_lr(model), self.min_lr);
+        if floor > peak {
+            return Err(Error::input(format!("--min-lr {floor} is above --lr {peak}")));
+        }
+        Ok(RateSchedule {
+            peak,
+            floor,
+            warmup: self.resolved_warmup(),
+            total,
+            decay: self.lr_schedule,
+        })
+    }
+}

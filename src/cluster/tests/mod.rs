@@ -1,0 +1,180 @@
+//! Whole jobs on real workers. Every replica gets different data, and raw gradients are compared.
+
+mod barrier;
+mod faults;
+mod library;
+mod probe;
+mod transformers;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::layout::Layout;
+use super::{Optimizer, Precision, Settings, Trainer};
+use crate::data::{Dataset, Example, Limits, Tokenizer};
+use crate::gpu::{Adapter, Dtype, Gpu};
+use crate::kernels::matmul::Matmuls;
+use crate::kernels::testing::{cramped_gpu, gpu, shared_matmuls};
+use crate::model::Model;
+use crate::optim::Decay;
+use crate::report::StepRecord;
+use crate::schedule::{Costs, Kind, Schedule, generate};
+
+type Tensors = BTreeMap<String, Vec<f32>>;
+
+/// Plain SGD in f32, with buckets small enough that layers have several.
+fn settings() -> Settings {
+    Settings {
+        optimizer: Optimizer::Sgd,
+        precision: Precision::F32,
+        lr: Some(0.05),
+        lr_schedule: Decay::Constant,
+        weight_decay: 0.0,
+        clip_norm: 0.0,
+        bucket_size: 8192,
+        stall_timeout: 120,
+        ..Settings::default()
+    }
+}
+
+fn f16(scale: f32) -> Settings {
+    Settings { precision: Precision::F16, initial_loss_scale: scale, ..settings() }
+}
+
+fn schedule(kind: Kind, pp: usize, microbatches: usize) -> Schedule {
+    generate(kind, microbatches, &Costs { max_stages: pp.max(6), ..Costs::uniform(pp) }).unwrap().1
+}
+
+fn layout(model: &Model, settings: &Settings, schedule: &Schedule, shares: &[usize]) -> Layout {
+    let operands = if settings.precision == Precision::F16 { Dtype::F16 } else { Dtype::F32 };
+    Layout::even(&shared_matmuls(gpu(), operands), model.layers.len(), schedule, shares, settings)
+}
+
+fn launch(model: &Model, settings: &Settings, layout: &Layout) -> Trainer {
+    layout.plan.check(model.layers.len()).unwrap();
+    Trainer::start(model.clone(), settings, layout, |mesh| mesh).unwrap()
+}
+
+/// `pp` devices in each replica, and a replica for each share of the batch.
+fn start(model: &Model, settings: &Settings, kind: Kind, pp: usize, shares: &[usize]) -> Trainer {
+    let microbatches =
+        shares.iter().max().unwrap().div_ceil(settings.micro_batch_size.unwrap_or(1));
+    launch(model, settings, &layout(model, settings, &schedule(kind, pp, microbatches), shares))
+}
+
+/// For a test that counts what a device does, which others must not add to.
+fn own_device(operands: Dtype) -> Arc<Matmuls> {
+    Matmuls::untuned(&Gpu::open(Adapter::numbered(0).unwrap()).unwrap(), operands)
+}
+
+/// Moves a rank to a device without f16 shaders and with tiny limits.
+fn cramp(layout: &mut Layout, rank: usize) {
+    layout.devices[rank] = shared_matmuls(cramped_gpu(), layout.operands());
+}
+
+/// Takes a step, and returns the gradients of the tensors that it used.
+fn step_with_gradients(
+    trainer: &mut Trainer,
+    model: &Model,
+    batch: &[Example],
+) -> (StepRecord, Tensors) {
+    let (seen, names) = (Arc::new(Mutex::new(Tensors::new())), model.tensors());
+    let shared = seen.clone();
+    trainer.set_gradient_hook(move |gradients| {
+        for (name, _) in &names {
+            shared
+                .lock()
+                .unwrap()
+                .extend(gradients.read(name)?.map(|values| (name.clone(), values)));
+        }
+        Ok(())
+    });
+    let record = trainer.step(batch).unwrap();
+    (record, std::mem::take(&mut seen.lock().unwrap()))
+}
+
+fn weights(trainer: &mut Trainer, model: &Model) -> Tensors {
+    model
+        .tensors()
+        .into_iter()
+        .map(|(name, _)| (name.clone(), trainer.weight(&name).unwrap()))
+        .collect()
+}
+
+fn difference(a: &Tensors, b: &Tensors) -> Tensors {
+    let each = |(name, a): (&String, &Vec<f32>)| {
+        (name.clone(), a.iter().zip(&b[name]).map(|(a, b)| a - b).collect())
+    };
+    a.iter().map(each).collect()
+}
+
+/// Each tensor must be within `tolerance` of its own norm.
+#[track_caller]
+fn assert_close(found: &Tensors, right: &Tensors, tolerance: f64) {
+    assert_eq!(found.keys().collect::<Vec<_>>(), right.keys().collect::<Vec<_>>());
+    let norm = |values: &[f32]| values.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+    for (name, error) in difference(found, right) {
+        assert_eq!(found[&name].len(), right[&name].len(), "{name}");
+        let (error, size) = (norm(&error), norm(&right[&name]));
+        assert!(error <= tolerance * size, "{name} is off by {:.2e}", error / size);
+    }
+}
+
+#[track_caller]
+fn assert_near(found: impl Into<Option<f64>>, right: f64, tolerance: f64) {
+    let found = found.into().expect("a figure");
+    assert!((found - right).abs() <= tolerance * right.abs(), "{found}, not {right}");
+}
+
+/// A tiny Llama, its rows, and what transformers made of them in f64.
+struct Fixture {
+    folder: PathBuf,
+    model: Model,
+    rows: Vec<Example>,
+    expected: serde_json::Value,
+}
+
+impl Fixture {
+    fn open(name: &str) -> Self {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
+        let model = Model::open(folder.join("model").to_str().unwrap()).unwrap();
+        let (tokenizer, limits) = (
+            Tokenizer::open(&folder).unwrap(),
+            Limits { seq_len: 24, vocab_size: model.vocabulary },
+        );
+        let data = Dataset::open(&[folder.join("data.jsonl")], &tokenizer, limits).unwrap();
+        let rows = (0..data.len()).map(|index| data.example(index).unwrap()).collect();
+        let expected =
+            serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        Self { folder, model, rows, expected }
+    }
+
+    fn both() -> [Self; 2] {
+        ["untied", "tied"].map(Self::open)
+    }
+
+    fn figure(&self, pointer: &str) -> f64 {
+        self.expected.pointer(pointer).unwrap().as_f64().unwrap()
+    }
+
+    fn tensors(&self, file: &str) -> Tensors {
+        let bytes = std::fs::read(self.folder.join(file)).unwrap();
+        let stored = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        stored
+            .iter()
+            .map(|(name, view)| (name.to_owned(), Dtype::F32.decode(view.data())))
+            .collect()
+    }
+
+    /// The first step must have transformers' loss, norm and gradients.
+    #[track_caller]
+    fn check_first_step(&self, trainer: &mut Trainer, tolerance: f64) -> StepRecord {
+        let (record, gradients) = step_with_gradients(trainer, &self.model, &self.rows[..8]);
+        assert_near(record.loss, self.figure("/loss/0"), tolerance / 10.0);
+        assert_close(&gradients, &self.tensors("gradients.safetensors"), tolerance);
+        assert_near(record.grad_norm, self.figure("/grad_norm/0"), tolerance);
+        trainer.weight_hash().unwrap();
+        record
+    }
+}

@@ -1,0 +1,374 @@
+//! The coordinator's side of training: it deals out batches, and ends each step with a verdict.
+
+use std::collections::btree_map::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use motley_transport::{Divisors, Mesh};
+use sha2::{Digest, Sha256};
+
+use super::crew::{self, Crew};
+use super::gradients::fetch;
+use super::judge::{Judge, Tally};
+use super::layout::{Layout, Lengths};
+use super::{Gradients, Number, Settings};
+use crate::data::Example;
+use crate::error::{Error, Result};
+use crate::ids::Step;
+use crate::kernels::Packed;
+use crate::model::{Model, hf};
+use crate::optim::{LossScaler, Update, make_buckets};
+use crate::pipeline::{Command, Order, Reply, Report, Setup, Source, Task, Verdict};
+use crate::report::StepRecord;
+
+type Hook = Box<dyn FnMut(&mut Gradients) -> Result<()> + Send>;
+
+/// A batch, cut into each replica's microbatches.
+struct Dealt {
+    microbatches: Vec<Arc<[Packed]>>,
+    tokens: u64,
+    trained_tokens: u64,
+}
+
+/// A model on its devices, with its optimizer.
+///
+/// A step's loss is the mean over all trained tokens of its batch, so the result is that of one
+/// device, up to rounding, whatever the layout. After an error that is not
+/// [`Input`](crate::ErrorKind::Input), every later call returns the same error.
+pub struct Trainer {
+    crew: Crew,
+    pub(super) setup: Arc<Setup>,
+    judge: Judge,
+    hook: Option<Hook>,
+    /// A step that has taken batches, but whose gradients have not been reduced.
+    held: Option<Tally>,
+    steps_begun: u64,
+    orders: u64,
+    last_step_end: Instant,
+    state_bytes: Vec<u64>,
+}
+
+impl Trainer {
+    /// Plans the job, starts a worker on each device, and has each load its own layers.
+    pub fn new(model: Model, settings: &Settings) -> Result<Self> {
+        settings.check()?;
+        model.check()?;
+        let most = settings.resolved_seq_len(&model);
+        let layout = Layout::choose(&model, settings, Lengths { mean: most as f64, most })?;
+        Self::start(model, settings, &layout, |mesh| mesh)
+    }
+
+    /// `adapt` lets a benchmark slow the links down.
+    pub(super) fn start(
+        model: Model,
+        settings: &Settings,
+        layout: &Layout,
+        adapt: impl Fn(Mesh) -> Mesh,
+    ) -> Result<Self> {
+        let (plan, replicas) = (layout.plan.clone(), layout.plan.replicas.len());
+        let (scaler, forgiven) =
+            (settings.scaler(layout.operands()), settings.loss_scale_hysteresis - 1);
+        let judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
+        let holders = model
+            .layers
+            .iter()
+            .enumerate()
+            .map(|(at, layer)| (&layer.parameters[..], plan.holders(at)));
+        let stored_len = |parameter| model.spec(parameter).stored_len();
+        let setup = Arc::new(Setup {
+            buckets: make_buckets(
+                &holders.collect::<Vec<_>>(),
+                stored_len,
+                (layout.bucket_size / 4) as usize,
+            ),
+            seed: settings.seed.into(),
+            rule: settings.rule(),
+            weight_decay: settings.weight_decay,
+            first_scale: judge.scale()?,
+            wire: settings.wire(layout.operands()),
+            divisors: match settings.predivide_factor {
+                Some(pre) => Divisors::with_pre(replicas, pre),
+                None => Divisors::for_replicas(replicas),
+            },
+            grad_sync: settings.grad_sync,
+            static_graph: settings.static_graph,
+            model,
+            plan,
+        });
+        let runtime = crew::runtime()?;
+        let meshes = crew::connect(&runtime, layout.devices.len(), settings.transport)?;
+        let links = (runtime, meshes.into_iter().map(adapt).collect());
+        let mut crew = Crew::start(
+            &setup,
+            &layout.devices,
+            links,
+            Duration::from_secs(settings.stall_timeout),
+        )?;
+        let state_bytes = crew.answers(|reply| {
+            if let Reply::Ready { state_bytes } = reply { Some(state_bytes) } else { None }
+        })?;
+        let last_step_end = Instant::now();
+        Ok(Self {
+            crew,
+            setup,
+            judge,
+            hook: None,
+            held: None,
+            steps_begun: 0,
+            orders: 0,
+            last_step_end,
+            state_bytes,
+        })
+    }
+
+    /// Replaces the loss scaler that the settings chose, between steps.
+    pub fn set_scaler(&mut self, scaler: impl LossScaler + 'static) -> Result<()> {
+        if self.held.is_some() {
+            return Err(Error::input(
+                "the scaler cannot change while gradients are held: call `step` first",
+            ));
+        }
+        self.judge.scaler = Box::new(scaler);
+        let verdict = Verdict {
+            update: None,
+            next_scale: self.judge.scale().map_err(|error| self.crew.fail(error))?,
+        };
+        self.crew.tell(|_| Command::Conclude(verdict.clone()))
+    }
+
+    /// Has `hook` see, and maybe rescale, each step's gradients before they are clipped and applied.
+    /// It is not called for a step that overflowed. With a hook every step takes a barrier.
+    pub fn set_gradient_hook(
+        &mut self,
+        hook: impl FnMut(&mut Gradients) -> Result<()> + Send + 'static,
+    ) {
+        self.hook = Some(Box::new(hook));
+    }
+
+    /// Takes one step on a batch of at most `batch_size` examples, and on all that is held.
+    pub fn step(&mut self, batch: &[Example]) -> Result<StepRecord> {
+        let dealt = self.deal(batch)?;
+        let tally = self.begin(&dealt, true, None)?;
+        self.conclude(tally)
+    }
+
+    /// Adds a batch to the next step, and holds back all traffic between replicas until
+    /// [`step`](Self::step) is called, if need be with an empty batch. Every trained token counts
+    /// alike, however the batches differ in size.
+    pub fn accumulate(&mut self, batch: &[Example]) -> Result<()> {
+        let dealt = self.deal(batch)?;
+        let mut tally = self.begin(&dealt, false, None)?;
+        if tally.trained_tokens > 0 {
+            self.collect(&mut tally)?;
+        }
+        self.held = Some(tally);
+        Ok(())
+    }
+
+    /// Takes a step on each batch. Unlike a loop over [`step`](Self::step), it lets a stage start on
+    /// the next batch before the last step's verdict. The result is the same, bit for bit.
+    pub fn train(
+        &mut self,
+        batches: impl IntoIterator<Item = Result<Vec<Example>>>,
+        mut on_step: impl FnMut(&StepRecord) -> Result<()>,
+    ) -> Result<()> {
+        let mut end = |trainer: &mut Self, tally: Option<Tally>| match tally {
+            Some(tally) => on_step(&trainer.conclude(tally)?),
+            None => Ok(()),
+        };
+        let mut open: Option<Tally> = None;
+        self.last_step_end = Instant::now();
+        for batch in batches {
+            let dealt = match batch.and_then(|batch| self.deal(&batch)) {
+                Ok(dealt) => dealt,
+                Err(error) => return end(self, open).and(Err(error)),
+            };
+            let may_guess =
+                !self.setup.plan.barrier && self.hook.is_none() && dealt.trained_tokens > 0;
+            let guess = open
+                .as_ref()
+                .filter(|open| may_guess && open.trained_tokens > 0)
+                .and_then(|open| self.judge.guess(open));
+            if guess.is_none() {
+                end(self, open.take())?;
+            }
+            let next = self.begin(&dealt, true, guess)?;
+            // The next step is under way, and nobody would be left to end it.
+            end(self, open.replace(next)).map_err(|error| self.crew.fail(error))?;
+        }
+        end(self, open)
+    }
+
+    /// The mean loss over all trained tokens of `examples`.
+    pub fn evaluate(&mut self, examples: impl IntoIterator<Item = Result<Example>>) -> Result<f64> {
+        let mut tally = Tally { step: Step(self.steps_begun), ..Tally::default() };
+        let mut examples = examples.into_iter().peekable();
+        while examples.peek().is_some() {
+            let batch =
+                examples.by_ref().take(self.setup.plan.batch_size()).collect::<Result<Vec<_>>>()?;
+            let dealt = self.deal(&batch)?;
+            self.order(tally.step, &dealt, Task::Evaluate, None)?;
+            tally.trained_tokens += dealt.trained_tokens;
+            self.collect(&mut tally)?;
+        }
+        tally
+            .check_forward(&self.setup.model)
+            .map_err(|error| self.crew.fail(error.within("evaluation")))?;
+        match tally.trained_tokens {
+            0 => Err(Error::input("the examples to evaluate have no trained token")),
+            tokens => Ok(tally.loss / tokens as f64),
+        }
+    }
+
+    /// Fetches the master values of one tensor, row by row.
+    pub fn weight(&mut self, name: &str) -> Result<Vec<f32>> {
+        let (model, parameter) = (&self.setup.model, self.setup.model.find(name)?);
+        Ok(model
+            .spec(parameter)
+            .extract(name, &fetch(&mut self.crew, model, parameter, Source::Weights)?))
+    }
+
+    /// A hash of the weights that layers read, once every copy on every worker is seen to be equal.
+    pub fn weight_hash(&mut self) -> Result<String> {
+        self.crew.tell(|_| Command::Hash)?;
+        let hashes = self
+            .crew
+            .answers(|reply| if let Reply::Hashes(hashes) = reply { Some(hashes) } else { None })?;
+        let mut agreed = BTreeMap::new();
+        for (parameter, hash) in hashes.into_iter().flatten() {
+            if *agreed.entry(parameter).or_insert(hash) != hash {
+                let name = self.setup.model.spec(parameter).name();
+                return Err(Error::other(format!(
+                    "the workers' copies of {name} differ: a device or its memory is faulty"
+                )));
+            }
+        }
+        Ok(format!("{:x}", agreed.values().fold(Sha256::new(), Sha256::chain_update).finalize()))
+    }
+
+    /// For each worker, the device memory of its master weights and moments.
+    pub fn optimizer_bytes(&self) -> &[u64] {
+        &self.state_bytes
+    }
+
+    /// Writes the weights to a new folder, as safetensors. A Hugging Face model keeps its config and
+    /// tokenizer, and without `dtype` the type of its weights.
+    pub fn export(&mut self, folder: &Path, dtype: Option<Number>) -> Result<()> {
+        let setup = self.setup.clone();
+        let dtype = match dtype {
+            None => setup.model.stored_weights().map_or(hf::Dtype::F32, hf::Weights::dtype),
+            Some(Number::F32) => hf::Dtype::F32,
+            Some(Number::F16) => hf::Dtype::F16,
+            Some(Number::Bf16) => hf::Dtype::Bf16,
+        };
+        hf::export(folder, setup.model.folder(), dtype, &setup.model.tensors(), |name| {
+            self.weight(name)
+        })
+    }
+
+    fn deal(&self, batch: &[Example]) -> Result<Dealt> {
+        let (plan, vocabulary) = (&self.setup.plan, self.setup.model.vocabulary);
+        if batch.len() > plan.batch_size() {
+            return Err(Error::input(format!(
+                "a batch has {} examples, and the batch size is {}. Raise it, or call `accumulate`",
+                batch.len(),
+                plan.batch_size()
+            )));
+        }
+        let batch: Vec<_> = batch.iter().filter(|example| example.trained_tokens() > 0).collect();
+        let pack = |examples: &[&Example]| {
+            let mut packed = Packed::default();
+            examples.iter().for_each(|example| packed.push(example.inputs(), example.targets()));
+            match packed.largest_id() {
+                id if (id as usize) < vocabulary => Ok(packed),
+                id => Err(Error::input(format!(
+                    "the token id {id} is outside the vocabulary of {vocabulary}"
+                ))),
+            }
+        };
+        let mut rest = &batch[..];
+        let share = |count| {
+            rest.split_off(..count)
+                .expect("shares add up")
+                .chunks(plan.micro_batch_size)
+                .map(pack)
+                .collect()
+        };
+        Ok(Dealt {
+            microbatches: plan.shares(batch.len()).into_iter().map(share).collect::<Result<_>>()?,
+            tokens: batch.iter().map(|example| example.inputs().len() as u64).sum(),
+            trained_tokens: batch.iter().map(|example| example.trained_tokens() as u64).sum(),
+        })
+    }
+
+    /// Starts a step on a batch, or adds the batch to the step that is held.
+    fn begin(&mut self, dealt: &Dealt, reduce: bool, guess: Option<Update>) -> Result<Tally> {
+        let mut tally = self.held.take().unwrap_or_else(|| {
+            self.steps_begun += 1;
+            Tally { step: Step(self.steps_begun), ..Tally::default() }
+        });
+        tally.tokens += dealt.tokens;
+        tally.trained_tokens += dealt.trained_tokens;
+        if tally.divisor == 0 {
+            tally.divisor = dealt.trained_tokens;
+        }
+        if tally.trained_tokens > 0 {
+            let task =
+                Task::Train { tokens: tally.divisor, reduce: reduce.then(|| tally.correction()) };
+            self.order(tally.step, dealt, task, guess)?;
+        }
+        Ok(tally)
+    }
+
+    fn order(
+        &mut self,
+        step: Step,
+        dealt: &Dealt,
+        task: Task,
+        guess: Option<Update>,
+    ) -> Result<()> {
+        self.orders += 1;
+        self.crew.tell(|rank| {
+            let microbatches = dealt.microbatches[self.setup.plan.place_of(rank).0.0].clone();
+            Command::Run(Order {
+                serial: self.orders,
+                step,
+                task,
+                microbatches,
+                guess: guess.clone(),
+            })
+        })
+    }
+
+    /// Waits for the reports on the oldest order.
+    fn collect(&mut self, tally: &mut Tally) -> Result<Vec<Report>> {
+        let reports = self.crew.reports()?;
+        self.judge.count(tally, &reports);
+        Ok(reports)
+    }
+
+    fn conclude(&mut self, mut tally: Tally) -> Result<StepRecord> {
+        // With nothing to train on, nothing changes: not a weight, the rate or the scale.
+        let mut record = self.judge.record(&tally);
+        if tally.trained_tokens > 0 {
+            let reports = self.collect(&mut tally)?;
+            let verdict;
+            (verdict, record) = self.decide(&mut tally).map_err(|error| self.crew.fail(error))?;
+            self.crew.tell(|_| Command::Conclude(verdict.clone()))?;
+            record.reports = reports;
+        }
+        record.seconds =
+            std::mem::replace(&mut self.last_step_end, Instant::now()).elapsed().as_secs_f64();
+        record.tokens_per_second = record.tokens as f64 / record.seconds.max(1e-9);
+        Ok(record)
+    }
+
+    fn decide(&mut self, tally: &mut Tally) -> Result<(Verdict, StepRecord)> {
+        let (model, unscale) = (&self.setup.model, self.judge.unscale(tally));
+        if let Some(hook) = self.hook.as_mut().filter(|_| !tally.overflowed()) {
+            hook(&mut Gradients { crew: &mut self.crew, model, tally, unscale })?;
+        }
+        self.judge.decide(tally, model)
+    }
+}

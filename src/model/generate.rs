@@ -1,0 +1,115 @@
+//! Sampling text from a model on one device.
+
+use rand::SeedableRng;
+use rand::distr::Distribution;
+use rand::distr::weighted::WeightedIndex;
+use rand_chacha::ChaCha8Rng;
+
+use super::Model;
+use crate::autograd::{Batch, Place, Purpose, Weights};
+use crate::error::{Error, Result};
+use crate::kernels::{Kernels, Packed};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    /// 0 always takes the likeliest token.
+    pub temperature: f64,
+    /// Only the likeliest tokens that together have this chance are drawn from.
+    pub top_p: f64,
+    pub seed: u64,
+}
+
+impl Sampling {
+    pub fn check(self) -> Result<()> {
+        match self {
+            Self { temperature, .. } if !(0.0..=1e6).contains(&temperature) => {
+                Err(Error::input(format!("--temperature must be 0 or more, not {temperature}")))
+            }
+            Self { top_p, .. } if !(top_p > 0.0 && top_p <= 1.0) => {
+                Err(Error::input(format!("--top-p must be above 0 and at most 1, not {top_p}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub struct Generator<'a> {
+    model: &'a Model,
+    kernels: Kernels,
+    weights: Weights,
+    sampling: Sampling,
+    random: ChaCha8Rng,
+}
+
+impl<'a> Generator<'a> {
+    pub fn new(model: &'a Model, mut kernels: Kernels, sampling: Sampling) -> Result<Self> {
+        let mut weights = Weights::new();
+        for parameter in model.all_parameters() {
+            let values = model.initial_values(parameter, sampling.seed)?;
+            weights.insert(parameter, model.spec(parameter).upload(&mut kernels, &values, false)?);
+        }
+        Ok(Self {
+            model,
+            kernels,
+            weights,
+            sampling,
+            random: ChaCha8Rng::seed_from_u64(sampling.seed),
+        })
+    }
+
+    /// Draws the token that follows `context`, which is not empty, among the first `ids`.
+    pub fn next_token(&mut self, context: &[u32], ids: usize) -> Result<u32> {
+        let mut packed = Packed::default();
+        packed.push(context, &vec![None; context.len()]);
+        let mut batch =
+            Batch::upload(&mut self.kernels, &packed, Purpose::Predict, Place::default());
+        let (mut rows, mut logits) = (None, None);
+        for layer in 0..self.model.layers.len() {
+            let traced =
+                self.model.forward(layer, &mut self.kernels, &self.weights, &mut batch, rows)?;
+            (rows, logits) = (traced.output, traced.logits);
+        }
+        let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;
+        let logits = self.kernels.stream.read(&logits)?;
+        let logits = &logits[..ids.min(self.model.vocabulary)];
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Err(Error::diverged(
+                "the model's logits are not finite: its weights are broken",
+            ));
+        }
+        Ok(draw(logits, self.sampling, &mut self.random))
+    }
+}
+
+fn draw(logits: &[f32], sampling: Sampling, random: &mut ChaCha8Rng) -> u32 {
+    let mut ranked: Vec<_> = (0..).zip(logits.iter().map(|&logit| f64::from(logit))).collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let (likeliest, top) = ranked[0];
+    if sampling.temperature == 0.0 {
+        return likeliest;
+    }
+    let odds: Vec<_> =
+        ranked.iter().map(|(_, logit)| ((logit - top) / sampling.temperature).exp()).collect();
+    let mut wanted = sampling.top_p * odds.iter().sum::<f64>();
+    let last = odds.iter().position(|odds| {
+        wanted -= odds;
+        wanted <= 0.0
+    });
+    let kept = WeightedIndex::new(&odds[..=last.unwrap_or(odds.len() - 1)]);
+    ranked[kept.expect("the likeliest token has odds of 1").sample(random)].0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn top_p_keeps_the_likeliest_tokens_in_their_proportions() {
+        let logits = [0.1_f32, 0.6, 0.3].map(f32::ln);
+        let (random, mut counts) = (&mut ChaCha8Rng::seed_from_u64(1), [0; 3]);
+        let sampling = Sampling { temperature: 1.0, top_p: 0.8, seed: 0 };
+        (0..3000).for_each(|_| counts[draw(&logits, sampling, random) as usize] += 1);
+        assert!(counts[0] == 0 && (1900..2100).contains(&counts[1]), "{counts:?}");
+        assert_eq!(draw(&logits, Sampling { temperature: 0.0, ..sampling }, random), 1);
+    }
+}

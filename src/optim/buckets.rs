@@ -1,0 +1,138 @@
+//! Which worker owns which numbers.
+//!
+//! Vendors round differently, so replicas that each updated a weight would drift apart. Instead
+//! every number has one owner, which gets its summed gradient and hands out its new value.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use crate::autograd::Parameter;
+use crate::gpu::QUAD;
+
+/// Some of a parameter's stored numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub parameter: Parameter,
+    pub numbers: Range<usize>,
+}
+
+/// Gradients that are reduced together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bucket {
+    /// The ranks that hold these parameters. For a tied one those are both ends of every replica,
+    /// so one reduction sums over uses and replicas, and its norm is counted once.
+    pub ring: Vec<usize>,
+    /// What each member of the ring owns.
+    pub shards: Vec<Vec<Piece>>,
+}
+
+impl Bucket {
+    pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.shards.iter().flatten()
+    }
+
+    /// The place of `rank` in the ring.
+    pub fn place(&self, rank: usize) -> Option<usize> {
+        self.ring.iter().position(|&member| member == rank)
+    }
+
+    pub fn owned_by(&self, rank: usize) -> &[Piece] {
+        self.place(rank).map_or(&[], |place| &self.shards[place])
+    }
+}
+
+/// Buckets of at most `most_numbers`, in the order in which a forward pass needs them.
+///
+/// `layers` gives each layer's parameters and the ranks that hold it. No bucket spans layers, so
+/// replicas may cut their pipelines in different places.
+pub fn make_buckets(
+    layers: &[(&[Parameter], Vec<usize>)],
+    stored_len: impl Fn(Parameter) -> usize,
+    most_numbers: usize,
+) -> Vec<Bucket> {
+    let mut holders: BTreeMap<Parameter, BTreeSet<usize>> = BTreeMap::new();
+    for (parameters, ranks) in layers {
+        parameters
+            .iter()
+            .for_each(|&parameter| holders.entry(parameter).or_default().extend(ranks));
+    }
+    let mut buckets = Vec::new();
+    for (parameters, _) in layers {
+        let mut by_ring: BTreeMap<Vec<usize>, Vec<Piece>> = BTreeMap::new();
+        // A tied parameter goes with the first layer that lists it.
+        for (parameter, ring) in
+            parameters.iter().filter_map(|parameter| holders.remove_entry(parameter))
+        {
+            let whole = Piece { parameter, numbers: 0..stored_len(parameter) };
+            by_ring.entry(ring.into_iter().collect()).or_default().push(whole);
+        }
+        for (ring, pieces) in by_ring {
+            let count = quads(&pieces).div_ceil((most_numbers / QUAD).max(1));
+            let bucket =
+                |pieces: Vec<_>| Bucket { shards: split(&pieces, ring.len()), ring: ring.clone() };
+            buckets.extend(split(&pieces, count).into_iter().map(bucket));
+        }
+    }
+    buckets
+}
+
+fn quads(pieces: &[Piece]) -> usize {
+    pieces.iter().map(|piece| piece.numbers.len() / QUAD).sum()
+}
+
+/// Into `parts` that differ by at most one quad. Some may be empty.
+fn split(pieces: &[Piece], parts: usize) -> Vec<Vec<Piece>> {
+    let boundary = |part: usize| quads(pieces) * part / parts * QUAD;
+    let part = |wanted: Range<usize>| {
+        let mut at = 0;
+        let cut = |piece: &Piece| {
+            let (start, end) = (wanted.start.max(at), wanted.end.min(at + piece.numbers.len()));
+            let shift = |place: usize| piece.numbers.start + place - at;
+            let cut = (start < end).then(|| Piece { numbers: shift(start)..shift(end), ..*piece });
+            at += piece.numbers.len();
+            cut
+        };
+        pieces.iter().filter_map(cut).collect()
+    };
+    (0..parts).map(|index| part(boundary(index)..boundary(index + 1))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn every_number_has_one_owner_among_its_holders(
+            quads in prop::array::uniform4(1..40_usize),
+            replicas in 1..6_usize,
+            most_quads in 1..50_usize,
+        ) {
+            let [tied, a, b, c] = [0, 1, 2, 3].map(Parameter);
+            let stage = |stage| (0..replicas).map(|replica| 2 * replica + stage).collect::<Vec<_>>();
+            let layers = [(&[tied][..], stage(0)), (&[a, b], stage(0)), (&[tied, c], stage(1))];
+            let buckets = make_buckets(&layers, |parameter| QUAD * quads[parameter.0], QUAD * most_quads);
+
+            let rings = [(0..2 * replicas).collect(), stage(0), stage(0), stage(1)];
+            let mut next = [0; 4];
+            for bucket in &buckets {
+                prop_assert!(bucket.pieces().map(|piece| piece.numbers.len()).sum::<usize>() <= QUAD * most_quads);
+                prop_assert_eq!(bucket.shards.len(), bucket.ring.len());
+                for Piece { parameter, numbers } in bucket.pieces() {
+                    prop_assert_eq!(&bucket.ring, &rings[parameter.0]);
+                    prop_assert_eq!(numbers.start, next[parameter.0]);
+                    next[parameter.0] = numbers.end;
+                }
+            }
+            prop_assert_eq!(next, quads.map(|quads| QUAD * quads));
+        }
+    }
+}

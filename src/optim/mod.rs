@@ -1,0 +1,14 @@
+//! From gradients to new weights: buckets and their owners, the update rules, the loss scale and
+//! the learning rate.
+
+mod buckets;
+mod finality;
+mod rate;
+mod scaler;
+mod shards;
+
+pub use buckets::{Bucket, Piece, make_buckets};
+pub use finality::Finality;
+pub use rate::{Decay, RateSchedule};
+pub use scaler::{DynamicScale, FixedScale, LossScaler};
+pub use shards::{Rule, Shards, Update};

@@ -1,0 +1,129 @@
+//! The optimizer's state for the numbers that one worker owns.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Piece;
+use crate::autograd::{Parameter, Weight};
+use crate::gpu::{Dtype, QUAD, Tensor};
+use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
+
+/// As PyTorch defines them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Rule {
+    AdamW { beta1: f64, beta2: f64, eps: f64 },
+    Sgd,
+}
+
+/// One update, the same on every worker.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Update {
+    pub rate: f64,
+    /// Unscales and clips.
+    pub gradient_factor: f32,
+    /// Parameters that no replica used. They get no decay and their moments stand still.
+    pub unused: Vec<Parameter>,
+}
+
+struct Owned {
+    weight_decay: f64,
+    /// Adam's t. It is kept for each parameter, because one may go unused.
+    updates: u64,
+    pieces: Vec<(Piece, UpdateTarget)>,
+}
+
+pub struct Shards {
+    rule: Rule,
+    /// Whether working weights may run ahead of the masters, which then need their own buffers.
+    provisional: bool,
+    owned: BTreeMap<Parameter, Owned>,
+}
+
+impl Shards {
+    pub fn new(rule: Rule, provisional: bool) -> Self {
+        Self { rule, provisional, owned: BTreeMap::new() }
+    }
+
+    /// Takes over a piece of `weight`, all of whose starting values are `stored`.
+    pub fn own(
+        &mut self,
+        kernels: &mut Kernels,
+        piece: &Piece,
+        (weight, stored): (&Weight, &[f32]),
+        weight_decay: f64,
+    ) {
+        let (stream, numbers) = (&mut kernels.stream, &piece.numbers);
+        let mut zeros = || stream.zeros(Dtype::F32, numbers.len() / QUAD, QUAD);
+        let moments = (self.rule != Rule::Sgd).then(|| Moments { first: zeros(), second: zeros() });
+        let (mut master, mut working) = (weight.working.flat(numbers), None);
+        if self.provisional || master.dtype() != Dtype::F32 {
+            working = Some(std::mem::replace(&mut master, zeros()));
+            stream.upload(&master, bytemuck::cast_slice(&stored[numbers.clone()]));
+        }
+        let gradient = weight.gradient.as_ref().expect("a weight that is trained").flat(numbers);
+        let owned = Owned { weight_decay, updates: 0, pieces: Vec::new() };
+        let target = UpdateTarget { gradient, master, working, moments };
+        self.owned.entry(piece.parameter).or_insert(owned).pieces.push((piece.clone(), target));
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = &(Piece, UpdateTarget)> {
+        self.owned.values().flat_map(|owned| &owned.pieces)
+    }
+
+    /// The memory of master weights and moments, besides the working weights.
+    pub fn state_bytes(&self) -> u64 {
+        let tensors = self.pieces().flat_map(|(_, target)| {
+            let moments =
+                target.moments.iter().flat_map(|moments| [&moments.first, &moments.second]);
+            moments.chain(target.working.is_some().then_some(&target.master))
+        });
+        tensors.map(Tensor::buffer_bytes).sum()
+    }
+
+    /// Writes the working weights that `update` would give, and changes nothing else.
+    pub fn preview(&self, kernels: &mut Kernels, update: &Update) {
+        assert!(self.provisional, "the working weights are the masters");
+        self.run(kernels, update, false);
+    }
+
+    /// Makes the working weights those of the masters again, after a preview that was wrong.
+    pub fn restore(&self, kernels: &mut Kernels) {
+        for (_, target) in self.pieces() {
+            target
+                .working
+                .iter()
+                .for_each(|working| kernels.pre_divide(&target.master, 1.0, working));
+        }
+    }
+
+    pub fn commit(&mut self, kernels: &mut Kernels, update: &Update) {
+        self.run(kernels, update, true);
+        for (parameter, owned) in &mut self.owned {
+            owned.updates += u64::from(!update.unused.contains(parameter));
+        }
+    }
+
+    fn run(&self, kernels: &mut Kernels, update: &Update, commit: bool) {
+        for (_, owned) in
+            self.owned.iter().filter(|(parameter, _)| !update.unused.contains(parameter))
+        {
+            let (beta1, beta2, eps) = match self.rule {
+                Rule::AdamW { beta1, beta2, eps } => (beta1, beta2, eps),
+                Rule::Sgd => (0.0, 0.0, 0.0),
+            };
+            let correction = |beta: f64| 1.0 - beta.powf(owned.updates as f64 + 1.0);
+            let factors = UpdateFactors {
+                gradient_factor: update.gradient_factor,
+                decay: (update.rate * owned.weight_decay) as f32,
+                rate: (update.rate / correction(beta1)) as f32,
+                blend1: (1.0 - beta1) as f32,
+                blend2: (1.0 - beta2) as f32,
+                second_factor: correction(beta2).sqrt().recip() as f32,
+                eps: eps as f32,
+                commit,
+            };
+            owned.pieces.iter().for_each(|(_, target)| kernels.update(target, &factors));
+        }
+    }
+}

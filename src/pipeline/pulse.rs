@@ -1,0 +1,18 @@
+//! A worker's sign of life, which tells a long healthy step from a hang.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// How often a worker has moved on, and what it is doing now.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<Mutex<(u64, String)>>);
+
+impl Pulse {
+    pub(super) fn beat(&self, phase: String) {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *state = (state.0 + 1, phase);
+    }
+
+    pub fn read(&self) -> (u64, String) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

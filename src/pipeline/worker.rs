@@ -1,0 +1,267 @@
+//! A worker's state, and its training step.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use motley_transport::Divisors;
+
+use super::mailbox::{Attempt, Event, Parcel};
+use super::sync::Sync;
+use super::timeline::Timeline;
+use super::{Command, GradSync, Mailbox, Order, Overflow, Pulse, Reply, Task, Verdict};
+use crate::autograd::{Parameter, Weights};
+use crate::error::{Error, Result};
+use crate::gpu::Dtype;
+use crate::ids::{Replica, Stage};
+use crate::kernels::Kernels;
+use crate::model::{Model, Role};
+use crate::optim::{Bucket, Rule, Shards, Update};
+use crate::schedule::{Plan, ReplicaPlan};
+
+/// What all workers of a job agree on.
+pub struct Setup {
+    pub model: Model,
+    pub plan: Plan,
+    pub buckets: Vec<Bucket>,
+    pub seed: u64,
+    pub rule: Rule,
+    pub weight_decay: f64,
+    pub first_scale: f32,
+    pub wire: Dtype,
+    pub divisors: Divisors,
+    pub grad_sync: GradSync,
+    pub static_graph: bool,
+}
+
+/// Why a worker leaves what it is doing.
+pub(super) enum Halt {
+    /// The verdict was not the guess, so the forward passes since then are stale.
+    Redo,
+    Stop,
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(super) type Flow<T = ()> = Result<T, Halt>;
+
+pub struct Worker {
+    pub(super) setup: Arc<Setup>,
+    pub(super) rank: usize,
+    pub(super) replica: Replica,
+    pub(super) kernels: Kernels,
+    pub(super) mailbox: Mailbox,
+    pub(super) pulse: Pulse,
+    pub(super) timeline: Timeline,
+    pub(super) weights: Weights,
+    pub(super) shards: Shards,
+    pub(super) sync: Sync,
+    pub(super) loss_scale: f32,
+    /// The update that the working weights hold ahead of its verdict.
+    pub(super) guess: Option<Update>,
+    pub(super) arrived: HashMap<Parcel, (Attempt, Bytes)>,
+    /// In a static graph, the parameters that every pass must use.
+    pub(super) graph: Option<BTreeSet<Parameter>>,
+    commands: VecDeque<Command>,
+}
+
+impl Worker {
+    /// A worker's whole life. However it ends, but for being stopped, the coordinator hears why.
+    pub fn run(setup: Arc<Setup>, kernels: Kernels, mailbox: Mailbox, pulse: Pulse) {
+        let (replies, gpu, rank) =
+            (mailbox.replies.clone(), kernels.stream.gpu().clone(), mailbox.mesh.rank());
+        let mut worker = Self {
+            rank,
+            replica: setup.plan.place_of(rank).0,
+            timeline: Timeline::new(mailbox.runtime.clone()),
+            weights: Weights::new(),
+            shards: Shards::new(setup.rule, !setup.plan.barrier),
+            sync: Sync::default(),
+            loss_scale: setup.first_scale,
+            guess: None,
+            arrived: HashMap::new(),
+            graph: None,
+            commands: VecDeque::new(),
+            setup,
+            kernels,
+            mailbox,
+            pulse,
+        };
+        let error = match catch_unwind(AssertUnwindSafe(|| {
+            worker.load().and_then(|()| worker.serve())
+        })) {
+            Ok(Err(Halt::Failed(error))) => error,
+            Ok(Err(Halt::Redo)) => unreachable!("only forward passes run on a guess"),
+            Ok(Ok(()) | Err(Halt::Stop)) => return,
+            // wgpu panics on some faults of a device, which has then said what they were.
+            Err(_) => {
+                gpu.check().err().unwrap_or_else(|| Error::other(format!("worker {rank} panicked")))
+            }
+        };
+        replies.send(Reply::Failed(error));
+    }
+
+    pub(super) fn pipeline(&self) -> &ReplicaPlan {
+        &self.setup.plan.replicas[self.replica.0]
+    }
+
+    pub(super) fn layers(&self, stage: Stage) -> Range<usize> {
+        self.pipeline().stages[stage.0].layers.clone()
+    }
+
+    /// Reads this worker's own layers, and no others.
+    fn load(&mut self) -> Flow {
+        let (setup, rank) = (self.setup.clone(), self.rank);
+        self.kernels.prove_overflow_is_seen()?;
+        let layers = self.pipeline().layers_of(rank).map(|layer| &setup.model.layers[layer]);
+        for parameter in layers.flat_map(|layer| layer.parameters.clone()).collect::<BTreeSet<_>>()
+        {
+            let spec = setup.model.spec(parameter);
+            self.pulse.beat(format!("loading {}", spec.name()));
+            let values = setup.model.initial_values(parameter, setup.seed)?;
+            let weight = spec.upload(&mut self.kernels, &values, true)?;
+            let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
+            let owned = setup.buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
+            for piece in owned.filter(|piece| piece.parameter == parameter) {
+                self.shards.own(&mut self.kernels, piece, (&weight, &values), decay);
+            }
+            self.weights.insert(parameter, weight);
+            self.attend()?;
+        }
+        self.kernels.stream.finish()?;
+        self.mailbox.replies.send(Reply::Ready { state_bytes: self.shards.state_bytes() });
+        Ok(())
+    }
+
+    fn serve(&mut self) -> Flow {
+        loop {
+            self.wait_for(|worker| !worker.commands.is_empty(), || "a command".into())?;
+            match self.commands.pop_front().expect("a command") {
+                Command::Run(order) => self.step(&order)?,
+                Command::Conclude(verdict) => _ = self.conclude(&verdict),
+                Command::Rescale(parameter, numbers, factor) => {
+                    self.rescale(parameter, &numbers, factor)
+                }
+                Command::Measure(unscale) => self.report(Default::default(), Some(unscale))?,
+                Command::Read(parameter, source) => self.send_pieces(parameter, source)?,
+                Command::Hash => self.send_hashes()?,
+            }
+        }
+    }
+
+    /// This worker's part of a step, up to its report. The verdict comes as the next command.
+    fn step(&mut self, order: &Order) -> Flow {
+        if let Some(guess) = &order.guess {
+            self.start_early(guess);
+        }
+        let outcome = self.execute(order)?;
+        self.wait_for_verdict()
+            .or_else(|halt| if matches!(halt, Halt::Redo) { Ok(()) } else { Err(halt) })?;
+
+        let Task::Train { reduce: Some(factor), .. } = order.task else {
+            return self.report(outcome, None);
+        };
+        self.sync.released = true;
+        self.wait_for(
+            |worker| worker.sync.is_reduced(),
+            || "the other replicas' gradients".into(),
+        )?;
+        self.report(outcome, Some(factor / self.loss_scale))
+    }
+
+    /// Puts the guessed update into the working weights, and into nothing that lasts.
+    fn start_early(&mut self, guess: &Update) {
+        let start = Instant::now();
+        self.kernels.stream.report_overflow_to(Overflow::Weights.flag());
+        self.shards.preview(&mut self.kernels, guess);
+        self.timeline.submit(&mut self.kernels.stream, "provisional update".into(), start);
+        self.gather_weights();
+        self.guess = Some(guess.clone());
+    }
+
+    /// Applies a verdict. Returns whether it undid a guess.
+    fn conclude(&mut self, verdict: &Verdict) -> bool {
+        let (start, guess) = (Instant::now(), self.guess.take());
+        let wrong = guess.is_some() && guess != verdict.update;
+        if wrong {
+            // Whatever overflowed on the wrong weights means nothing.
+            drop(self.kernels.stream.take_flags());
+        }
+        self.kernels.stream.report_overflow_to(Overflow::Weights.flag());
+        if wrong {
+            self.shards.restore(&mut self.kernels);
+        }
+        if let Some(update) = &verdict.update {
+            self.shards.commit(&mut self.kernels, update);
+        }
+        for gradient in self.weights.values().filter_map(|weight| weight.gradient.as_ref()) {
+            self.kernels.stream.clear(gradient);
+        }
+        self.timeline.submit(&mut self.kernels.stream, "update".into(), start);
+        if wrong || (guess.is_none() && verdict.update.is_some()) {
+            self.gather_weights();
+        }
+        self.loss_scale = verdict.next_scale;
+        wrong
+    }
+
+    /// No gradient is written while the last step's may still be needed.
+    pub(super) fn wait_for_verdict(&mut self) -> Flow {
+        self.wait_for(|worker| worker.guess.is_none(), || "the last step's verdict".into())
+    }
+
+    /// Deals with whatever has come in, without waiting.
+    pub(super) fn attend(&mut self) -> Flow {
+        while let Some(event) = self.mailbox.try_next() {
+            self.handle(event)?;
+        }
+        // Ahead of a verdict, it is the only command that can come next.
+        if self.guess.is_some()
+            && let Some(Command::Conclude(verdict)) = self.commands.pop_front()
+            && self.conclude(&verdict)
+        {
+            return Err(Halt::Redo);
+        }
+        self.advance_sync();
+        Ok(self.kernels.stream.gpu().check()?)
+    }
+
+    /// The only place where a worker waits for anyone else. The coordinator holds the deadline.
+    pub(super) fn wait_for(
+        &mut self,
+        done: impl Fn(&Self) -> bool,
+        what: impl Fn() -> String,
+    ) -> Flow {
+        self.attend()?;
+        while !done(self) {
+            self.kernels.stream.flush();
+            self.pulse.beat(format!("waiting for {}", what()));
+            self.handle(self.mailbox.next())?;
+            self.attend()?;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Flow {
+        match event {
+            Event::Command(command) => self.commands.push_back(command),
+            Event::Arrived(parcel, attempt, rows) => {
+                _ = self.arrived.insert(parcel, (attempt, rows))
+            }
+            Event::Reduced { bucket, others } => self.finish_reduction(bucket, &others)?,
+            Event::Gathered { bucket, round, shards } => {
+                self.finish_gather(bucket, round, &shards)?
+            }
+            Event::Stop => return Err(Halt::Stop),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! What a run tells people and their tools. Messages go to standard error.
+
+mod metrics;
+mod outputs;
+mod progress;
+mod record;
+mod trace;
+mod usage;
+
+use std::fmt::Display;
+use std::io::Write;
+
+pub use metrics::Metrics;
+pub use outputs::Outputs;
+pub use progress::Task;
+pub use record::StepRecord;
+pub use trace::Trace;
+
+pub fn note(message: impl Display) {
+    // A closed pipe is no reason to end a run.
+    _ = writeln!(std::io::stderr(), "{message}");
+}
+
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}

@@ -1,0 +1,91 @@
+//! Progress: a bar on a terminal, and plain lines anywhere else.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+use super::{StepRecord, note};
+
+/// Keeps a log of fast steps short.
+const BETWEEN_LINES: Duration = Duration::from_secs(5);
+/// The steps that speed and time left are averaged over.
+const RECENT_STEPS: usize = 20;
+
+fn bar(total: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("a valid template");
+    ProgressBar::new(total).with_style(style.progress_chars("=> "))
+}
+
+/// Some preparation that takes a while. Its bar goes when it is dropped.
+pub struct Task(ProgressBar);
+
+impl Task {
+    pub fn start(title: String, total: usize) -> Self {
+        note(title);
+        Self(bar(total as u64, "[{bar:30}] {pos}/{len}"))
+    }
+
+    pub fn set_done(&self, done: usize) {
+        self.0.set_position(done as u64);
+    }
+}
+
+pub struct Progress {
+    bar: ProgressBar,
+    total: u64,
+    /// Tokens and seconds.
+    recent: VecDeque<(u64, f64)>,
+    last_line: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new(total: u64) -> Self {
+        let bar = bar(total, "step {pos}/{len} [{bar:20}] {wide_msg}");
+        bar.tick();
+        Self { bar, total, recent: VecDeque::new(), last_line: None }
+    }
+
+    pub fn step(&mut self, record: &StepRecord) {
+        // The first step also compiles shaders, so it counts only while it is the only one.
+        if record.step.0 == 2 {
+            self.recent.clear();
+        }
+        self.recent.push_front((record.tokens, record.seconds));
+        self.recent.truncate(RECENT_STEPS);
+        let tokens: u64 = self.recent.iter().map(|(tokens, _)| tokens).sum();
+        let seconds: f64 = self.recent.iter().map(|(_, seconds)| seconds).sum();
+        let steps_left = self.total.saturating_sub(record.step.0);
+        let left =
+            Duration::try_from_secs_f64(seconds / self.recent.len() as f64 * steps_left as f64);
+        let status = format!(
+            "{}  {:.0} tokens/s  {} left{}",
+            record.loss.map_or("nothing to train on".into(), |loss| format!("loss {loss:.4}")),
+            tokens as f64 / seconds.max(1e-9),
+            HumanDuration(left.unwrap_or(Duration::MAX / 2)),
+            match record.skipped && record.loss.is_some() {
+                true => format!("  (skipped: overflow at scale {})", record.loss_scale),
+                false => String::new(),
+            }
+        );
+        let is_due = self.last_line.is_none_or(|last| last.elapsed() >= BETWEEN_LINES);
+        if self.bar.is_hidden() && (is_due || steps_left == 0 || record.skipped) {
+            note(format_args!("step {}/{}  {status}", record.step, self.total));
+            self.last_line = Some(Instant::now());
+        }
+        self.bar.set_message(status);
+        self.bar.set_position(record.step.0);
+    }
+
+    /// Prints a line above the bar.
+    pub fn say(&self, message: impl Display) {
+        self.bar.suspend(|| note(message));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.abandon();
+    }
+}

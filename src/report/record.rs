@@ -1,0 +1,35 @@
+//! What became of a step.
+
+use serde::Serialize;
+
+use crate::ids::Step;
+use crate::pipeline::Report;
+
+/// What became of a step: a line of `metrics.jsonl`.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct StepRecord {
+    /// Counted from 1, skipped steps too.
+    pub step: Step,
+    /// The mean over its trained tokens, before the update. None if it had none.
+    pub loss: Option<f64>,
+    /// Of the whole model, unscaled and before clipping. None if the step was skipped.
+    pub grad_norm: Option<f64>,
+    /// The learning rate that it used, or would have.
+    pub lr: f64,
+    /// The loss scale that it used.
+    pub loss_scale: f32,
+    /// Whether it changed nothing, because a gradient overflowed or no token was trained.
+    pub skipped: bool,
+    /// The tokens that went through the model.
+    pub tokens: u64,
+    /// Those of them that had a target.
+    pub trained_tokens: u64,
+    /// By the wall clock, since the step before it ended.
+    pub seconds: f64,
+    /// Over all devices.
+    pub tokens_per_second: f64,
+    /// Each worker's own account.
+    #[serde(skip)]
+    pub(crate) reports: Vec<Report>,
+}

@@ -1,0 +1,71 @@
+//! A run's actions and transfers, in the trace event format that Perfetto opens.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::StepRecord;
+use crate::error::{Error, Result};
+use crate::pipeline::{Activity, Span};
+
+pub struct Trace {
+    file: BufWriter<File>,
+    path: PathBuf,
+    origin: Instant,
+    events: u64,
+}
+
+impl Trace {
+    /// `workers` are the names of the ranks. A trace that is never finished opens too.
+    pub fn create(path: &Path, workers: &[String]) -> Result<Self> {
+        let file =
+            BufWriter::new(File::create_new(path).map_err(|cause| Error::writing(path, cause))?);
+        let mut trace = Self { file, path: path.into(), origin: Instant::now(), events: 0 };
+        for (rank, name) in workers.iter().enumerate() {
+            trace.event(json!({ "ph": "M", "name": "process_name", "pid": rank + 1, "args": { "name": name } }))?;
+        }
+        Ok(trace)
+    }
+
+    pub fn step(&mut self, record: &StepRecord) -> Result<()> {
+        for (rank, report) in record.reports.iter().enumerate() {
+            report.spans.iter().try_for_each(|span| self.span(rank + 1, span, record))?;
+        }
+        self.file.flush().map_err(|cause| Error::writing(&self.path, cause))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let end = self.file.write_all(b"\n]\n").and_then(|()| self.file.flush());
+        end.map_err(|cause| Error::writing(&self.path, cause))
+    }
+
+    fn span(&mut self, pid: usize, span: &Span, record: &StepRecord) -> Result<()> {
+        let [start, end] = [span.start, span.end]
+            .map(|at| at.saturating_duration_since(self.origin).as_micros() as u64);
+        let (name, args) = (&span.name, json!({ "step": record.step }));
+        let track = match span.activity {
+            Activity::Compute => {
+                let event = json!({ "ph": "X", "name": name, "pid": pid, "tid": pid, "ts": start, "dur": end - start, "args": args });
+                return self.event(event);
+            }
+            Activity::Send => "send",
+            Activity::Sync => "sync",
+        };
+        // Transfers overlap without nesting, which only async events may.
+        let (id, args) =
+            (json!({ "local": self.events }), json!({ "step": record.step, "what": name }));
+        self.event(json!({ "ph": "b", "cat": track, "name": track, "id2": id, "pid": pid, "ts": start, "args": args }))?;
+        self.event(
+            json!({ "ph": "e", "cat": track, "name": track, "id2": id, "pid": pid, "ts": end }),
+        )
+    }
+
+    fn event(&mut self, event: serde_json::Value) -> Result<()> {
+        let before = if self.events == 0 { '[' } else { ',' };
+        self.events += 1;
+        write!(self.file, "{before}\n{event}").map_err(|cause| Error::writing(&self.path, cause))
+    }
+}
