@@ -1,9 +1,18 @@
 // The plainest product, one number of c at a time: the yardstick of the benchmark.
 // Shapes are in matmul_common.wgsl.
 
-{% macro element(name, along_k, outer) -%}
-{% if along_k %}load_{{ name }}({{ outer }}, k / 4u)[k % 4u]{% else %}load_{{ name }}(k, {{ outer }} / 4u)[{{ outer }} % 4u]{% endif %}
-{%- endmacro %}
+// Loading a whole quad for one number would make it slower than the textbook kernel.
+{% for name in ["a", "b"] %}
+fn number_{{ name }}(row: u32, col: u32) -> f32 {
+    let quad = args.{{ name }}_offset + row * args.{{ name }}_stride + col / 4u;
+  {% if tensors[0].dtype == "f16" %}
+    let pair = unpack2x16float({{ name }}_quads[quad][col / 2u % 2u]);
+    return select(pair.x, pair.y, col % 2u == 1u);
+  {% else %}
+    return {{ name }}_quads[quad][col % 4u];
+  {% endif %}
+}
+{% endfor %}
 
 @compute @workgroup_size(16, 16)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -13,7 +22,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         let col = min(id.x * 4u + lane, args.n - 1u);
         var sum = 0.0;
         for (var k = 0u; k < args.k; k++) {
-            sum += {{ element("a", a_along_k, "row") }} * {{ element("b", b_along_k, "col") }};
+            sum += number_a({{ "row, k" if a_along_k else "k, row" }}) * number_b({{ "col, k" if b_along_k else "k, col" }});
         }
         product[lane] = sum;
     }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 
 const MOST_BYTES: u64 = 64 << 20;
 
-/// UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes a line feed.
+/// UTF-8 or UTF-16, with or without a byte-order mark. Every kind of line end becomes a line feed.
 pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
@@ -19,10 +19,16 @@ pub fn read(path: &Path) -> Result<String> {
             "it is over 64 MiB, so it cannot be the file that is meant",
         ));
     }
-    match encoding_rs::UTF_8.decode(&bytes) {
+    // These files start with an ASCII character, so a zero byte gives UTF-16 away without a mark.
+    let encoding = match bytes[..] {
+        [0, ..] => encoding_rs::UTF_16BE,
+        [_, 0, ..] => encoding_rs::UTF_16LE,
+        _ => encoding_rs::UTF_8,
+    };
+    match encoding.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => {
             Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
         }
-        _ => Err(Error::reading(path, "it is not text. Save it as UTF-8")),
+        _ => Err(Error::reading(path, "unknown encoding; save it as UTF-8")),
     }
 }

@@ -58,7 +58,8 @@ pub fn run(args: &Args) -> Result<()> {
     let mut shown = tokenizer.decode(&ids)?.len();
     print(&args.prompt)?;
     for _ in 0..args.max_tokens {
-        let context = &ids[ids.len().saturating_sub(origin.config.max_positions)..];
+        // A model's last position never had a target, so it was never trained.
+        let context = &ids[ids.len().saturating_sub(origin.config.max_positions.max(2) - 1)..];
         match generator.next_token(context, readable)? {
             id if origin.config.end_tokens.contains(&id) && !tokenizer.is_bytes() => break,
             id => ids.push(id),

@@ -45,6 +45,7 @@ enum Command {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
+    crate::gpu::silence_device_selection();
     let Err(error) = run() else { return ExitCode::SUCCESS };
     report::note(format_args!("error: {error}"));
     ExitCode::from(match error.kind() {

@@ -80,6 +80,19 @@ impl Adapter {
     }
 }
 
+/// Without a desktop, Mesa's layer for ordering GPUs prints an error about Wayland at every start.
+/// Adapters are ordered here anyway. Call this first in `main`.
+#[allow(unsafe_code)]
+pub fn silence_device_selection() {
+    if ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"]
+        .iter()
+        .all(|name| std::env::var_os(name).is_none())
+    {
+        // SAFETY: no other thread exists yet that could read the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 fn enumerate() -> Vec<Adapter> {
     let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
     let flags = wgpu::InstanceFlags::empty();

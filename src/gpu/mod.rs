@@ -13,7 +13,7 @@ mod tensor;
 #[cfg(test)]
 mod translate;
 
-pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind};
+pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_selection};
 pub use completion::Download;
 pub use device::{Gpu, Limits};
 pub use launch::{Launch, Shader};

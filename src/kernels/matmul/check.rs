@@ -17,12 +17,14 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn new(stream: &mut Stream, form: Form, sizes @ [m, n, _]: [usize; 3]) -> Self {
+    pub fn new(stream: &mut Stream, form: Form, sizes @ [m, n, k]: [usize; 3]) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let [a, b] = form.order.operands(sizes);
-        // Partial sums pass 2048, where a sum kept in f16 would lose its last bit.
+        // Short sums pass 2048, where one kept in f16 would lose its last bit. Long ones, for
+        // timing, must not overflow.
+        let largest = if k <= AWKWARD[2] { 24 } else { 8 };
         let values = [a, b, [m, n]].map(|[rows, cols]| {
-            (0..rows * cols).map(|_| random.random_range(-8..=24) as f32).collect::<Vec<_>>()
+            (0..rows * cols).map(|_| random.random_range(-8..=largest) as f32).collect::<Vec<_>>()
         });
         let product = Product {
             order: form.order,

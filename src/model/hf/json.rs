@@ -1,7 +1,6 @@
 //! JSON settings files, with errors that name the file, the key and its value.
 
 use std::fmt::Display;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
@@ -111,23 +110,10 @@ fn shortened(mut quote: String) -> String {
     quote
 }
 
-/// Reads UTF-8, or the UTF-16 that PowerShell writes, without the byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
-    refuse_lfs_pointer(path, &bytes)?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd_byte) = bytes.as_chunks();
-        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-        text.ok().filter(|_| odd_byte.is_empty())
-    };
-    // JSON starts with an ASCII character, so a zero byte gives UTF-16 away without a mark too.
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.ok_or_else(|| Error::reading(path, "unknown encoding; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let text = crate::text_file::read(path)?;
+    refuse_lfs_pointer(path, text.as_bytes())?;
+    Ok(text)
 }
 
 #[cfg(test)]
@@ -138,7 +124,7 @@ mod tests {
     fn read(bytes: &[u8]) -> Result<JsonObject> {
         let folder = folder_with(&[]);
         let path = folder.path().join("settings.json");
-        fs::write(&path, bytes).unwrap();
+        std::fs::write(&path, bytes).unwrap();
         JsonObject::read(&path)
     }
 
