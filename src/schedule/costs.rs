@@ -80,26 +80,38 @@ impl Costs {
 }
 
 /// Costs laid out by stage: all that the simulator and the search know of the hardware.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Pipeline {
     pub stages: Vec<StageCosts>,
     /// For each device.
     pub memory_limits: Vec<f64>,
     pub microbatches: usize,
-    pub latency: f64,
     pub barrier: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct StageCosts {
     pub device: usize,
     /// The time of each `Work`.
     durations: [f64; 4],
     /// The memory that each `Work` takes, or frees if negative.
     growths: [f64; 4],
+    /// Of a message to or from the next stage.
+    delay: f64,
 }
 
 impl StageCosts {
+    /// From the times of F, I and W, and the memory held from F to I and from I to W.
+    pub fn new(device: usize, times: [f64; 3], memory: [f64; 2], delay: f64) -> Self {
+        let ([forward, input, weight], [until_input, until_weight]) = (times, memory);
+        Self {
+            device,
+            durations: [forward, input, weight, input + weight],
+            growths: [until_input, until_weight - until_input, -until_weight, -until_input],
+            delay,
+        }
+    }
+
     pub fn duration(&self, work: Work) -> f64 {
         self.durations[work as usize]
     }
@@ -114,23 +126,20 @@ impl Pipeline {
     pub fn new(costs: &Costs, placement: &[usize], microbatches: usize) -> Self {
         let mut sharers = vec![0.0; costs.devices.len()];
         placement.iter().for_each(|&device| sharers[device] += 1.0);
-        let stage_on = |&device: &usize| {
-            let whole = &costs.devices[device];
-            let (input, weight) = (whole.backward_input, whole.backward_weight);
-            let (until_input, until_weight) = (whole.memory_forward, whole.memory_weight);
-            let durations = [whole.forward, input, weight, input + weight];
-            let growths = [until_input, until_weight - until_input, -until_weight, -until_input];
-            StageCosts {
+        let stage_on = |(stage, &device): (usize, &usize)| {
+            let (whole, part) = (&costs.devices[device], |cost: f64| cost / sharers[device]);
+            let crosses = placement.get(stage + 1).is_some_and(|&next| next != device);
+            StageCosts::new(
                 device,
-                durations: durations.map(|time| time / sharers[device]),
-                growths: growths.map(|memory| memory / sharers[device]),
-            }
+                [whole.forward, whole.backward_input, whole.backward_weight].map(part),
+                [whole.memory_forward, whole.memory_weight].map(part),
+                if crosses { costs.latency } else { 0.0 },
+            )
         };
         Self {
-            stages: placement.iter().map(stage_on).collect(),
+            stages: placement.iter().enumerate().map(stage_on).collect(),
             memory_limits: costs.devices.iter().map(|device| device.memory_limit).collect(),
             microbatches,
-            latency: costs.latency,
             barrier: costs.barrier,
         }
     }
@@ -151,15 +160,14 @@ impl Pipeline {
         self.stages[action.stage.0].growth(action.work)
     }
 
-    /// How long a message between the stages of two actions travels.
+    /// How long a message between the neighbouring stages of two actions travels.
     pub fn delay(&self, from: Action, to: Action) -> f64 {
-        if self.device(from) == self.device(to) { 0.0 } else { self.latency }
+        self.delay_after(from.stage.min(to.stage).0)
     }
 
     /// The delay between a stage and the next, if there is one.
     pub fn delay_after(&self, stage: usize) -> f64 {
-        let forward = Action::new(stage, Work::Forward, 0);
-        forward.consumer(self.stages.len()).map_or(0.0, |next| self.delay(forward, next))
+        self.stages[stage].delay
     }
 
     /// The length of a table with an entry for every action.

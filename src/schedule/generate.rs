@@ -1,14 +1,14 @@
 //! From a kind and costs to a schedule that fits.
 
 use super::costs::Pipeline;
-use super::search::search;
+use super::search::{FULL_EFFORT, search};
 use super::simulate::{Simulator, faster};
 use super::{Costs, Kind, Rows, Schedule, Work, fixed};
 use crate::error::{Error, Result};
 
 /// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
-const MAX_DEVICES: usize = 1024;
-const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
+pub(super) const MAX_DEVICES: usize = 1024;
+pub(super) const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
 
 /// A schedule inside every memory limit, and its kind, which for `Auto` is the one that won.
 ///
@@ -42,25 +42,37 @@ struct Candidate {
 }
 
 fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
-    let devices = costs.devices.len();
-    let pipeline = Pipeline::new(costs, &kind.placement(devices), microbatches);
-    check_one_microbatch_fits(&pipeline)?;
-    let rows = match kind {
-        Kind::Auto => return fastest(microbatches, costs),
+    let pipeline = Pipeline::new(costs, &kind.placement(costs.devices.len()), microbatches);
+    if kind == Kind::Auto {
+        check_one_microbatch_fits(&pipeline)?;
+        return fastest(microbatches, costs);
+    }
+    let rows = order(kind, &pipeline, FULL_EFFORT)?;
+    let step_time = Simulator::default().run(&pipeline, &rows).expect("generators never deadlock");
+    Ok(Candidate { kind, rows, step_time })
+}
+
+/// A kind's order whatever the costs. For a search it is the one to start from.
+pub(super) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
+    match kind {
+        Kind::Auto | Kind::OneFOneB | Kind::Zb => fixed::one_f_one_b(devices, microbatches),
         Kind::GPipe => fixed::gpipe(devices, microbatches),
-        Kind::OneFOneB => fixed::one_f_one_b(devices, microbatches),
         Kind::Interleaved => fixed::interleaved(devices, microbatches),
         Kind::ZbH1 => fixed::zero_bubble(devices, microbatches, 1),
         Kind::ZbH2 => fixed::zero_bubble(devices, microbatches, 2),
-        Kind::Zb => {
-            let zero_bubble = |depth| fixed::zero_bubble(devices, microbatches, depth);
-            // 1F1B is here for the case in which W would keep more than there is room for.
-            search(
-                &pipeline,
-                &[fixed::one_f_one_b(devices, microbatches), zero_bubble(1), zero_bubble(2)],
-            )
-        }
-        Kind::ZbV => search(&pipeline, &v_shapes(&pipeline)),
+        Kind::ZbV => fixed::v_shape(devices, microbatches, 0),
+    }
+}
+
+/// A named kind's order on a pipeline that has its placement, inside the memory limits.
+pub(super) fn order(kind: Kind, pipeline: &Pipeline, effort: usize) -> Result<Rows> {
+    check_one_microbatch_fits(pipeline)?;
+    let plain = |kind| plain(kind, pipeline.devices(), pipeline.microbatches);
+    let rows = match kind {
+        // 1F1B is here for the case in which W would keep more than there is room for.
+        Kind::Zb => search(pipeline, &[Kind::OneFOneB, Kind::ZbH1, Kind::ZbH2].map(plain), effort),
+        Kind::ZbV => search(pipeline, &v_shapes(pipeline), effort),
+        _ => plain(kind),
     };
     if let Some((device, needed)) = pipeline.overflow(&rows) {
         return Err(Error::input(format!(
@@ -69,8 +81,7 @@ fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
             pipeline.memory_limits[device]
         )));
     }
-    let step_time = Simulator::default().run(&pipeline, &rows).expect("generators never deadlock");
-    Ok(Candidate { kind, rows, step_time })
+    Ok(rows)
 }
 
 /// The plain V, and deeper ones that hide the latency and uneven times if there is memory for them.
@@ -78,7 +89,8 @@ fn v_shapes(pipeline: &Pipeline) -> Vec<Rows> {
     let (devices, microbatches) = (pipeline.devices(), pipeline.microbatches);
     let forward =
         pipeline.stages.iter().map(|stage| stage.duration(Work::Forward)).fold(0.0, f64::max);
-    let on_the_links = ((devices - 1) as f64 * pipeline.latency / forward).ceil() as usize;
+    let way_down: f64 = (0..devices).map(|stage| pipeline.delay_after(stage)).sum();
+    let on_the_links = (way_down / forward).ceil() as usize;
     let mut spares = [0, on_the_links, on_the_links.saturating_add(devices / 4)]
         .map(|spare| spare.min(microbatches))
         .to_vec();

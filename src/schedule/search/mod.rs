@@ -21,10 +21,10 @@ use super::costs::Pipeline;
 use super::simulate::{Simulator, faster};
 use super::{Action, Rows, Work};
 
-/// How many actions each phase may place in all. Each is about a tenth of a second.
-const GUESSING_EFFORT: usize = 2_000_000;
-const CLIMBING_EFFORT: usize = 2_000_000;
-const POLISHING_EFFORT: usize = 6_000_000;
+/// How many actions guessing and climbing may each place: about a tenth of a second's worth.
+pub(super) const FULL_EFFORT: usize = 2_000_000;
+/// Polishing only times actions, which is this many times cheaper than placing them.
+const POLISHING_RATE: usize = 3;
 
 /// The memory that `trim` tries, in units of what 1F1B needs on its first device.
 const MEMORY_STEPS: [f64; 5] = [1.0, 1.5, 2.0, 3.0, 4.0];
@@ -32,7 +32,7 @@ const MEMORY_STEPS: [f64; 5] = [1.0, 1.5, 2.0, 3.0, 4.0];
 /// A schedule inside the memory limits, no slower than any of the `known` ones that fit.
 ///
 /// Each device must have room for one microbatch on all its stages.
-pub(super) fn search(pipeline: &Pipeline, known: &[Rows]) -> Rows {
+pub(super) fn search(pipeline: &Pipeline, known: &[Rows], effort: usize) -> Rows {
     let mut best = Best::new(pipeline);
     let mut scripts = Vec::new();
     for rows in known.iter().filter(|rows| pipeline.overflow(rows).is_none()) {
@@ -45,13 +45,14 @@ pub(super) fn search(pipeline: &Pipeline, known: &[Rows]) -> Rows {
     if !best.is_optimal() {
         let scripted =
             scripts.iter().flat_map(|rows| Recipe::following(rows, pipeline.stages.len()));
-        let guesses = Recipe::guesses(pipeline).into_iter().take(GUESSING_EFFORT.div_ceil(actions));
+        let guesses = Recipe::guesses(pipeline).into_iter().take(effort.div_ceil(actions));
         let start = first_best(pipeline, scripted.chain(guesses), best.floor);
-        let tries = actions.min(CLIMBING_EFFORT / actions);
+        let tries = actions.min(effort / actions);
         let found = trim(pipeline, climb(pipeline, start, tries, best.floor, &mut rng));
         best.offer(found.step_time, || found.rows);
     }
-    polish::polish(pipeline, &mut best, (2 * actions).min(POLISHING_EFFORT / actions), &mut rng);
+    let moves = (2 * actions).min(POLISHING_RATE * effort / actions);
+    polish::polish(pipeline, &mut best, moves, &mut rng);
     best.rows
 }
 
