@@ -1,37 +1,97 @@
-//! `metrics.jsonl`.
+//! `metrics.jsonl`, the one record of a run: the other outputs are rebuilt from it on a resume.
 
 use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::Path;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::StepRecord;
-use crate::error::{Error, Result};
 use crate::ids::Step;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub step: Step,
+    /// JSON has no NaN, so it is stored as null. The key is required all the same.
+    #[serde(rename = "eval_loss", deserialize_with = "Option::deserialize")]
+    pub loss: Option<f64>,
+}
+
+pub enum Line {
+    Step(StepRecord),
+    Evaluation(Evaluation),
+}
+
+impl Line {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let step = serde_json::from_slice(text).map(Self::Step);
+        step.or_else(|_| serde_json::from_slice(text).map(Self::Evaluation)).ok()
+    }
+
+    fn step(&self) -> Step {
+        match self {
+            Self::Step(record) => record.step,
+            Self::Evaluation(evaluation) => evaluation.step,
+        }
+    }
+}
 
 pub struct Metrics {
     file: File,
-    path: PathBuf,
+    /// The bytes of whole lines in the file.
+    length: u64,
+    /// The lines that found no room yet.
+    unwritten: Vec<u8>,
 }
 
 impl Metrics {
-    /// Fails if the file exists, so of two runs that start in one folder only one goes on.
-    pub fn create(path: &Path) -> std::io::Result<Self> {
-        Ok(Self { file: File::create_new(path)?, path: path.into() })
+    /// Keeps the lines of the steps up to `done`, and shows each of them to `replay`.
+    pub fn open(path: &Path, done: Option<Step>, mut replay: impl FnMut(Line)) -> io::Result<Self> {
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let (mut reader, mut text) = (BufReader::new(&file), Vec::new());
+        let (mut read, mut length) = (0, 0);
+        while let Some(done) = done {
+            text.clear();
+            read += reader.read_until(b'\n', &mut text)? as u64;
+            if !text.ends_with(b"\n") {
+                break;
+            }
+            match Line::parse(&text) {
+                Some(line) if line.step() > done => break,
+                Some(line) => replay(line),
+                // Not ours to judge. It stays only if a line that stays follows it.
+                None => continue,
+            }
+            length = read;
+        }
+        // Lines are in order, so one truncation does it: atomic, and possible on a full disk.
+        file.set_len(length)?;
+        Ok(Self { file, length, unwritten: Vec::new() })
     }
 
-    pub fn step(&mut self, record: &StepRecord) -> Result<()> {
-        self.append(record)
+    /// A line that cannot be written now goes out with the next one.
+    pub fn append(&mut self, line: &impl Serialize) -> io::Result<()> {
+        serde_json::to_writer(&mut self.unwritten, line).expect("a line is plain data");
+        self.unwritten.push(b'\n');
+        self.flush()
     }
 
-    pub fn evaluation(&mut self, step: Step, loss: f64) -> Result<()> {
-        self.append(&serde_json::json!({ "step": step, "eval_loss": loss }))
+    /// Succeeds only if every line so far would outlive a power cut.
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.flush()?;
+        self.file.sync_data()
     }
 
-    /// In one write, so that a reader never sees half a line.
-    fn append(&mut self, record: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(record).expect("a record is plain data") + "\n";
-        self.file.write_all(line.as_bytes()).map_err(|cause| Error::writing(&self.path, cause))
+    /// In one write, so that a reader does not see half a line.
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(self.length))?;
+        if let Err(cause) = self.file.write_all(&self.unwritten) {
+            // Should this fail too, the next write covers the part that got through.
+            _ = self.file.set_len(self.length);
+            return Err(cause);
+        }
+        self.length += std::mem::take(&mut self.unwritten).len() as u64;
+        Ok(())
     }
 }

@@ -10,11 +10,9 @@ mod usage;
 use std::fmt::Display;
 use std::io::Write;
 
-pub use metrics::Metrics;
-pub use outputs::Outputs;
+pub use outputs::{About, OUTPUT_NAMES, Outputs};
 pub use progress::Task;
 pub use record::StepRecord;
-pub use trace::Trace;
 
 pub fn note(message: impl Display) {
     // A closed pipe is no reason to end a run.

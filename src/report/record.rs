@@ -1,12 +1,12 @@
 //! What became of a step.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::ids::Step;
 use crate::pipeline::Report;
 
 /// What became of a step: a line of `metrics.jsonl`.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepRecord {
     /// Counted from 1, skipped steps too.
