@@ -1,9 +1,11 @@
 //! Which devices form which pipelines: likely groupings, and small changes to one.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use super::job::Job;
+use super::span::Span;
 use crate::schedule::{Pins, ScheduleChoice};
 
 /// For each replica, its devices in pipeline order.
@@ -94,20 +96,6 @@ fn rankings(job: &Job) -> BTreeSet<Vec<usize>> {
 
 /// Ways to deal devices out to replicas.
 fn deals(job: &Job, chosen: &[usize], replicas: usize) -> [Groups; 4] {
-    // Early stages hold the most microbatches, and each change of host crosses the network.
-    let line_up = |group: &mut [usize]| {
-        let largest_on = |host: usize| {
-            let on_host = group.iter().map(|&own| &job.devices[own]).filter(|own| own.host == host);
-            on_host.map(|own| own.memory as u64).max()
-        };
-        let key = |&own: &usize| {
-            let device = &job.devices[own];
-            let memory = std::cmp::Reverse(device.memory as u64);
-            (std::cmp::Reverse(largest_on(device.host)), device.host, memory, own)
-        };
-        let keys: BTreeSet<_> = group.iter().map(key).collect();
-        group.iter_mut().zip(keys).for_each(|(place, (.., own))| *place = own);
-    };
     let mut by_host = chosen.to_vec();
     by_host.sort_by_key(|&device| job.devices[device].host);
     let dealt = |replica_of: &dyn Fn(usize) -> usize| {
@@ -135,9 +123,33 @@ fn deals(job: &Job, chosen: &[usize], replicas: usize) -> [Groups; 4] {
         levelled(&|own| job.devices[own].memory.min(u64::MAX as f64)),
     ];
     deals.map(|mut groups| {
-        groups.iter_mut().for_each(|group| line_up(group));
+        groups.iter_mut().for_each(|group| line_up(job, group, replicas));
         tidy(job, groups)
     })
+}
+
+/// Large devices first, as early stages hold the most microbatches, and each host's together, as a
+/// change of host crosses the network. But the last must have room for the head.
+fn line_up(job: &Job, group: &mut [usize], replicas: usize) {
+    let key = |&own: &usize| {
+        let device = &job.devices[own];
+        let all = group.iter().map(|&other| &job.devices[other]);
+        let on_host = all.filter(|other| other.host == device.host);
+        let largest = on_host.map(|other| other.memory as u64).max();
+        (Reverse(largest), device.host, Reverse(device.memory as u64), own)
+    };
+    let keys: BTreeSet<_> = group.iter().map(key).collect();
+    group.iter_mut().zip(keys).for_each(|(place, (.., own))| *place = own);
+
+    let head = job.layers() - 1;
+    let blocks = job.blocks.iter().filter(|block| block.layers.last() == Some(&head));
+    let span = Span::of(job.workload, head..head + 1, false);
+    let needed = blocks.map(|block| block.bytes(replicas * block.layers.len(), true)).sum::<f64>()
+        + job.most_tokens(1) * (span.forward_bytes + span.reserve_bytes());
+    if let Some(roomy) = (1..group.len()).rfind(|&place| job.devices[group[place]].memory >= needed)
+    {
+        group[roomy..].rotate_left(1);
+    }
 }
 
 /// Rings follow the order of the replicas, so those of one host are made neighbours.

@@ -16,14 +16,16 @@ use crate::schedule::search::FULL_EFFORT;
 use crate::schedule::simulate::{Simulator, faster};
 use crate::schedule::{Kind, Pins, ScheduleChoice};
 
-/// The work that each phase may spend. A unit takes about 20 ns.
-const DRAFTING_EFFORT: usize = 50_000_000;
-const REGROUPING_EFFORT: usize = 25_000_000;
-const REHEARSING_EFFORT: usize = 25_000_000;
-const REFINING_EFFORT: usize = 25_000_000;
+/// The work that each phase may spend. A unit takes 10 to 20 ns.
+const DRAFTING_EFFORT: usize = 40_000_000;
+const REGROUPING_EFFORT: usize = 15_000_000;
+const REHEARSING_EFFORT: usize = 15_000_000;
+const REFINING_EFFORT: usize = 15_000_000;
 
 /// A grouping that looks this much slower than the best draft is not drafted.
 const HOPELESS: f64 = 1.5;
+/// Of how many groupings every small change is tried.
+const REGROUPED: usize = 4;
 /// Formulas flatter some layouts, so this many drafts are rehearsed if they might win.
 const FINALISTS: usize = 12;
 /// How many schedules a search tries while layouts are still being compared.
@@ -76,33 +78,51 @@ impl Search<'_> {
         let glanced = |groups| (glance(job, &groups), groups);
         let mut proposals: Vec<_> = proposals(job, &self.bounds).into_iter().map(glanced).collect();
         proposals.sort_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds));
-        // Whatever the effort allows, try the grouping most likely to fit and the plainest that might.
+        // Whatever the effort allows, try the most memory, the fewest devices and the most replicas.
         let roomiest =
             proposals.iter().rev().max_by(|a, b| a.0.spare_bytes.total_cmp(&b.0.spare_bytes));
         let possible = || proposals.iter().filter(|(glance, _)| glance.spare_bytes >= 0.0);
         let plainest = possible().min_by_key(|(_, groups)| groups.iter().flatten().count());
+        let widest = possible().rev().max_by_key(|(_, groups)| groups.len());
 
         let mut pool = Pool::default();
-        for (_, groups) in plainest.into_iter().chain(roomiest) {
+        for (_, groups) in [plainest, roomiest, widest].into_iter().flatten() {
             pool.add(self, groups);
         }
         let may_go_on = job.allow(DRAFTING_EFFORT);
-        for (glance, groups) in possible().take_while(|_| may_go_on()) {
+        // A glance misjudges some numbers of replicas as a whole, so they take turns.
+        let mut turns = vec![0; job.devices.len() + 1];
+        let mut queue: Vec<_> = possible().collect();
+        queue.sort_by_cached_key(|(_, groups)| {
+            turns[groups.len()] += 1;
+            turns[groups.len()]
+        });
+        for (glance, groups) in queue.into_iter().take_while(|_| may_go_on()) {
             let best = pool.best().filter(|best| best.missing_bytes == 0.0);
             if best.is_none_or(|best| glance.seconds < HOPELESS * best.cost) {
                 pool.add(self, groups);
             }
         }
-
-        let may_go_on = job.allow(REGROUPING_EFFORT);
-        while let Some(groups) = pool.best().map(|best| best.layout.groups()) {
-            let mut changes = neighbours(job, &self.bounds, &groups).take_while(|_| may_go_on());
-            if !changes.any(|groups| pool.add(self, &groups)) {
-                break;
-            }
-        }
+        self.regroup(&mut pool);
         pool.drafts.sort_by(Draft::rank);
         pool.drafts
+    }
+
+    /// Changes the best grouping while that helps, and then tries the runners-up.
+    fn regroup(&self, pool: &mut Pool) {
+        let may_go_on = self.job.allow(REGROUPING_EFFORT);
+        let mut exhausted = BTreeSet::new();
+        while exhausted.len() < REGROUPED && may_go_on() {
+            self.job.spend(pool.drafts.len());
+            let open =
+                pool.drafts.iter().filter(|draft| !exhausted.contains(&draft.layout.groups()));
+            let Some(start) = open.min_by(|a, b| a.rank(b)) else { return };
+            let groups = start.layout.groups();
+            let changes = neighbours(self.job, &self.bounds, &groups);
+            if !changes.take_while(|_| may_go_on()).any(|groups| pool.add(self, &groups)) {
+                exhausted.insert(groups);
+            }
+        }
     }
 
     fn winner(&self, drafts: &[Draft]) -> Option<Finalist> {
@@ -189,7 +209,12 @@ impl Search<'_> {
     fn finish(&self, best: Finalist) -> Finalist {
         let barriers = self.drafter.pins.barrier.map_or(vec![true, false], |pinned| vec![pinned]);
         let (style, layout) = (best.style, best.scheduled.layout.clone());
-        let thorough = barriers.into_iter().filter_map(|barrier| {
+        // On very long steps the quick search has had all the effort that there is.
+        let actions: usize =
+            best.scheduled.orders.iter().flat_map(|order| &order.rows).map(Vec::len).sum();
+        let is_new =
+            |&barrier: &bool| barrier != layout.barrier || QUICK_TRIES * actions < FULL_EFFORT;
+        let thorough = barriers.into_iter().filter(is_new).filter_map(|barrier| {
             self.try_out(
                 Style { barrier, ..style },
                 Layout { barrier, ..layout.clone() },

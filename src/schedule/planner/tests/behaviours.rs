@@ -138,6 +138,26 @@ fn small_devices_team_up_beside_a_large_one() {
 }
 
 #[test]
+fn both_ends_of_a_long_pipeline_have_room_for_their_large_layers() {
+    let mut model = model(12, 4);
+    [0, 11].into_iter().for_each(|end| model.parameters[end].numbers *= 4);
+    let memory = [20, 20, 70, 20, 20, 20, 20, 70, 20, 20, 20, 20];
+    let hardware = with_memory(cluster(&model, &[1.0; 12], FAST_LINK), &memory);
+    let plan = planned(&model, &hardware, &of_kind(Kind::Zb, pinned(12, 1))).0;
+    assert_eq!([plan.devices[0], plan.devices[11]], [2, 7]);
+}
+
+#[test]
+fn a_pipeline_is_found_that_gains_in_only_one_order() {
+    let model = model(2, 8);
+    let mut hardware = cluster(&model, &[1.0, 1.2], 1e7);
+    for device in &mut hardware.devices {
+        device.layers[1].iter_mut().for_each(|pass| pass.token_seconds *= 5.0);
+    }
+    assert_eq!(planned(&model, &hardware, &of_kind(Kind::OneFOneB, free())).0.devices, [1, 0]);
+}
+
+#[test]
 fn a_pipeline_crosses_between_hosts_once() {
     let model = model(4, 8);
     let mut hardware = cluster(&model, &[1.0; 4], 2e7);
