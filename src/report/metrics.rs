@@ -17,18 +17,15 @@ pub struct Evaluation {
     pub loss: Option<f64>,
 }
 
-pub enum Line {
-    Step(StepRecord),
+#[derive(Clone, Copy, Serialize)]
+#[serde(untagged)]
+pub enum Line<'a> {
+    Step(&'a StepRecord),
     Evaluation(Evaluation),
 }
 
-impl Line {
-    fn parse(text: &[u8]) -> Option<Self> {
-        let step = serde_json::from_slice(text).map(Self::Step);
-        step.or_else(|_| serde_json::from_slice(text).map(Self::Evaluation)).ok()
-    }
-
-    fn step(&self) -> Step {
+impl Line<'_> {
+    pub fn step(self) -> Step {
         match self {
             Self::Step(record) => record.step,
             Self::Evaluation(evaluation) => evaluation.step,
@@ -46,7 +43,11 @@ pub struct Metrics {
 
 impl Metrics {
     /// Keeps the lines of the steps up to `done`, and shows each of them to `replay`.
-    pub fn open(path: &Path, done: Option<Step>, mut replay: impl FnMut(Line)) -> io::Result<Self> {
+    pub fn open(
+        path: &Path,
+        done: Option<Step>,
+        mut replay: impl FnMut(Line<'_>),
+    ) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let (mut reader, mut text) = (BufReader::new(&file), Vec::new());
@@ -57,7 +58,9 @@ impl Metrics {
             if !text.ends_with(b"\n") {
                 break;
             }
-            match Line::parse(&text) {
+            let record = serde_json::from_slice(&text).ok();
+            let evaluation = || serde_json::from_slice(&text).ok().map(Line::Evaluation);
+            match record.as_ref().map(Line::Step).or_else(evaluation) {
                 Some(line) if line.step() > done => break,
                 Some(line) => replay(line),
                 // Not ours to judge. It stays only if a line that stays follows it.
@@ -71,8 +74,8 @@ impl Metrics {
     }
 
     /// A line that cannot be written now goes out with the next one.
-    pub fn append(&mut self, line: &impl Serialize) -> io::Result<()> {
-        serde_json::to_writer(&mut self.unwritten, line).expect("a line is plain data");
+    pub fn append(&mut self, line: Line<'_>) -> io::Result<()> {
+        serde_json::to_writer(&mut self.unwritten, &line).expect("a line is plain data");
         self.unwritten.push(b'\n');
         self.flush()
     }
@@ -93,5 +96,52 @@ impl Metrics {
         }
         self.length += std::mem::take(&mut self.unwritten).len() as u64;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn evaluation(step: u64) -> Line<'static> {
+        Line::Evaluation(Evaluation { step: Step(step), loss: Some(1.5) })
+    }
+
+    fn text(steps: &[u64]) -> String {
+        steps.iter().map(|step| format!("{{\"step\":{step},\"eval_loss\":1.5}}\n")).collect()
+    }
+
+    #[test]
+    fn lines_that_failed_are_written_whole_and_in_order_later() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("metrics.jsonl");
+        let mut metrics = Metrics::open(&path, None, |_| ()).unwrap();
+        metrics.append(evaluation(1)).unwrap();
+
+        let mut writable = std::mem::replace(&mut metrics.file, File::open(&path).unwrap());
+        assert!(metrics.append(evaluation(2)).is_err());
+        assert!(metrics.sync().is_err());
+        writable.write_all(b"{\"step\":2,\"ev").unwrap();
+
+        metrics.file = writable;
+        metrics.append(evaluation(3)).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), text(&[1, 2, 3]));
+    }
+
+    #[test]
+    fn what_a_crash_left_after_the_last_whole_line_goes() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("metrics.jsonl");
+        let kept = text(&[1]) + "a line of someone else's\n" + &text(&[2]);
+        for tail in ["", "{\"step\":3,\"ev", text(&[3]).trim_end(), "\0\0\0\n"] {
+            fs::write(&path, kept.clone() + tail).unwrap();
+            let mut replayed = Vec::new();
+            let replay = |line: Line<'_>| replayed.push(line.step().0);
+            Metrics::open(&path, Some(Step(3)), replay).unwrap().append(evaluation(3)).unwrap();
+            assert_eq!(fs::read_to_string(&path).unwrap(), kept.clone() + &text(&[3]));
+            assert_eq!(replayed, [1, 2]);
+        }
     }
 }

@@ -1,9 +1,15 @@
 //! What a run tells people and their tools. Messages go to standard error.
 
+mod history;
 mod metrics;
 mod outputs;
+mod page;
 mod progress;
 mod record;
+mod series;
+mod tensorboard;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod usage;
 

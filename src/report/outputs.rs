@@ -1,19 +1,28 @@
-//! Everything that watches a run.
+//! Everything that watches a run. Once it has started, none of it may end the run.
 
-use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
+use super::history::History;
 use super::metrics::{Evaluation, Line, Metrics};
+use super::page::{Page, Phase};
 use super::progress::Progress;
-use super::trace::Trace;
+use super::tensorboard::Events;
+use super::trace::{self, Trace};
 use super::usage::Usage;
-use super::{StepRecord, note};
+use super::{StepRecord, note, warn};
 use crate::error::{Error, Result};
 use crate::ids::Step;
 
+const METRICS: &str = "metrics.jsonl";
+const EVENTS: &str = "tensorboard";
+const PAGE: &str = "report.html";
+const TRACE: &str = "trace.json";
+
 /// What [`Outputs`] makes in a run folder.
-pub const OUTPUT_NAMES: [&str; 4] = ["metrics.jsonl", "tensorboard", "report.html", "trace.json"];
+pub const OUTPUT_NAMES: [&str; 4] = [METRICS, EVENTS, PAGE, TRACE];
 
 /// The run that is watched.
 pub struct About {
@@ -28,51 +37,119 @@ pub struct About {
     pub trace: bool,
 }
 
-pub struct Outputs {
+/// A stream that ends at its first failure, because nothing after a torn record can be read.
+struct Expendable<T> {
     path: PathBuf,
+    stream: Option<T>,
+}
+
+impl<T> Expendable<T> {
+    fn create(
+        path: PathBuf,
+        progress: &Progress,
+        create: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> Self {
+        let mut created = Self { path, stream: None };
+        match create(&created.path) {
+            Ok(stream) => created.stream = Some(stream),
+            Err(cause) => created.give_up(progress, cause),
+        }
+        created
+    }
+
+    fn write(&mut self, progress: &Progress, write: impl FnOnce(&mut T) -> io::Result<()>) {
+        if let Some(Err(cause)) = self.stream.as_mut().map(write) {
+            self.give_up(progress, cause);
+        }
+    }
+
+    fn give_up(&mut self, progress: &Progress, cause: io::Error) {
+        self.stream = None;
+        let error = Error::writing(&self.path, cause);
+        progress.warn(format_args!("{error}. The run goes on without it"));
+    }
+}
+
+pub struct Outputs {
+    folder: PathBuf,
     metrics: Metrics,
-    trace: Option<Trace>,
+    events: Expendable<Events>,
+    trace: Option<Expendable<Trace>>,
+    page: Page,
+    history: History,
     usage: Usage,
     progress: Progress,
-    evaluated: BTreeSet<Step>,
+    /// Whether the last write failed, so that one outage is one warning.
+    are_metrics_failing: bool,
+    is_page_failing: bool,
 }
 
 impl Outputs {
+    /// The caller has the folder to itself. What it holds of steps after `about.done` is dropped.
     pub fn open(folder: &Path, about: About) -> Result<Self> {
-        let (path, mut evaluated) = (folder.join(OUTPUT_NAMES[0]), BTreeSet::new());
+        let progress = Progress::new(about.done.unwrap_or(0), about.steps);
+        let mut events = Expendable::create(folder.join(EVENTS), &progress, Events::create);
+        let mut history = History::default();
+
+        // Lines hold no time of day, so earlier steps are laid end to end from the run's start.
+        let (path, now) = (folder.join(METRICS), SystemTime::now());
+        let started = path.metadata().and_then(|file| file.created()).unwrap_or(now);
         let metrics = Metrics::open(&path, about.done.map(Step), |line| {
-            if let Line::Evaluation(evaluation) = line {
-                evaluated.insert(evaluation.step);
-            }
+            history.push(line);
+            let elapsed = Duration::try_from_secs_f64(history.seconds).unwrap_or_default();
+            let at = started.checked_add(elapsed).map_or(now, |at| at.min(now));
+            events.write(&progress, |events| events.append(line, at));
         });
         let metrics = metrics.map_err(|cause| Error::writing(&path, cause))?;
-        let trace = || Trace::create(&folder.join(OUTPUT_NAMES[3]), &about.workers);
-        let trace = about.trace.then(trace).transpose()?;
-        let (usage, progress) = (Usage::new(&about.workers), Progress::new(about.steps));
-        Ok(Self { path, metrics, trace, usage, progress, evaluated })
+        events.write(&progress, Events::flush);
+
+        let trace = about.trace.then(|| {
+            let path = trace::free_path(folder.join(TRACE));
+            Expendable::create(path, &progress, |path| Trace::create(path, &about.workers))
+        });
+        let mut outputs = Self {
+            folder: folder.into(),
+            metrics,
+            events,
+            trace,
+            usage: Usage::new(&about.workers),
+            page: Page::new(about),
+            history,
+            progress,
+            are_metrics_failing: false,
+            is_page_failing: false,
+        };
+        outputs.write_page(Phase::Running);
+        outputs.resume();
+        Ok(outputs)
     }
 
     /// Steps start again now, after a pause.
     pub fn resume(&mut self) {
         self.usage.resume();
+        self.page.timeline.resume();
     }
 
     pub fn step(&mut self, record: &StepRecord) -> Result<()> {
         self.progress.step(record);
         self.usage.step(record);
-        self.trace.iter_mut().try_for_each(|trace| trace.step(record))?;
-        self.metrics.append(record).map_err(|cause| Error::writing(&self.path, cause))
+        self.page.timeline.step(record);
+        if let Some(trace) = &mut self.trace {
+            trace.write(&self.progress, |trace| trace.step(record));
+        }
+        self.append(Line::Step(record));
+        Ok(())
     }
 
     pub fn evaluation(&mut self, step: Step, loss: f64) -> Result<()> {
         self.say(format_args!("step {step}  validation loss {loss:.4}"));
-        self.evaluated.insert(step);
-        let written = self.metrics.append(&Evaluation { step, loss: Some(loss) });
-        written.map_err(|cause| Error::writing(&self.path, cause))
+        self.append(Line::Evaluation(Evaluation { step, loss: Some(loss) }));
+        Ok(())
     }
 
+    /// Whether `metrics.jsonl` has a validation loss for `step`, from before a resume or since.
     pub fn has_evaluation(&self, step: Step) -> bool {
-        self.evaluated.contains(&step)
+        self.history.evaluated.contains(&step)
     }
 
     /// Prints a line above the progress bar.
@@ -80,13 +157,61 @@ impl Outputs {
         self.progress.say(message);
     }
 
+    /// Makes `metrics.jsonl` durable. A checkpoint taken after this failed may leave a gap in it.
     pub fn sync(&mut self) -> Result<()> {
-        self.metrics.sync().map_err(|cause| Error::writing(&self.path, cause))
+        self.metrics.sync().map_err(|cause| Error::writing(&self.folder.join(METRICS), cause))
     }
 
-    pub fn finish(self) -> Result<()> {
+    /// Ends a run, complete or not. Fails only if lines of `metrics.jsonl` are lost.
+    pub fn finish(mut self) -> Result<()> {
+        let synced = self.sync();
+        if let Some(trace) = &mut self.trace {
+            trace.write(&self.progress, Trace::finish);
+        }
+        self.write_page(Phase::Ended);
         drop(self.progress);
-        note(&self.usage);
-        self.trace.map_or(Ok(()), Trace::finish)
+        if self.usage.workers().next().is_some() {
+            note(&self.usage);
+        }
+        let (steps, skipped) = (self.history.last_step, self.history.skipped_steps());
+        if 2 * skipped > steps {
+            warn(format_args!(
+                "only {} of {steps} steps were applied. If the others overflowed, start from a \
+                 lower --initial-loss-scale",
+                steps.saturating_sub(skipped)
+            ));
+        }
+        synced
     }
+
+    fn append(&mut self, line: Line<'_>) {
+        let written = self.metrics.append(line);
+        if let Some(cause) = new_failure(written, &mut self.are_metrics_failing) {
+            let error = Error::writing(&self.folder.join(METRICS), cause);
+            self.progress.warn(format_args!("{error}. Its lines are kept until there is room"));
+        }
+        self.events.write(&self.progress, |events| {
+            events.append(line, SystemTime::now())?;
+            events.flush()
+        });
+        self.history.push(line);
+        if self.page.is_due() {
+            self.write_page(Phase::Running);
+        }
+    }
+
+    fn write_page(&mut self, phase: Phase) {
+        let path = self.folder.join(PAGE);
+        let written = self.page.write(&path, &self.history, &self.usage, phase);
+        if let Some(cause) = new_failure(written, &mut self.is_page_failing) {
+            let error = Error::writing(&path, cause);
+            self.progress.warn(format_args!("{error}. It will be tried again"));
+        }
+    }
+}
+
+/// The cause of a failure, unless the attempt before failed too.
+fn new_failure(attempt: io::Result<()>, is_failing: &mut bool) -> Option<io::Error> {
+    let was_failing = std::mem::replace(is_failing, attempt.is_err());
+    attempt.err().filter(|_| !was_failing)
 }

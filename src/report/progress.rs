@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::{StepRecord, note};
+use super::{StepRecord, note, warn};
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
@@ -35,21 +35,23 @@ impl Task {
 pub struct Progress {
     bar: ProgressBar,
     total: u64,
+    /// The steps from before a resume.
+    done: u64,
     /// Tokens and seconds.
     recent: VecDeque<(u64, f64)>,
     last_line: Option<Instant>,
 }
 
 impl Progress {
-    pub fn new(total: u64) -> Self {
-        let bar = bar(total, "step {pos}/{len} [{bar:20}] {wide_msg}");
+    pub fn new(done: u64, total: u64) -> Self {
+        let bar = bar(total, "step {pos}/{len} [{bar:20}] {wide_msg}").with_position(done);
         bar.tick();
-        Self { bar, total, recent: VecDeque::new(), last_line: None }
+        Self { bar, total, done, recent: VecDeque::new(), last_line: None }
     }
 
     pub fn step(&mut self, record: &StepRecord) {
         // The first step also compiles shaders, so it counts only while it is the only one.
-        if record.step.0 == 2 {
+        if record.step.0 == self.done + 2 {
             self.recent.clear();
         }
         self.recent.push_front((record.tokens, record.seconds));
@@ -82,10 +84,31 @@ impl Progress {
     pub fn say(&self, message: impl Display) {
         self.bar.suspend(|| note(message));
     }
+
+    pub fn warn(&self, message: impl Display) {
+        self.bar.suspend(|| warn(message));
+    }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.abandon();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::Step;
+
+    #[test]
+    fn a_resumed_bar_starts_at_the_checkpoint_and_forgets_its_slow_first_step() {
+        let mut progress = Progress::new(90, 100);
+        assert_eq!(progress.bar.position(), 90);
+        for (step, seconds) in [(Step(91), 60.0), (Step(92), 2.0)] {
+            progress.step(&StepRecord { step, seconds, tokens: 1000, ..StepRecord::default() });
+        }
+        let message = progress.bar.message();
+        assert!(message.ends_with("500 tokens/s  16 seconds left"), "{message}");
     }
 }

@@ -1,29 +1,33 @@
 //! A run's actions and transfers, in the trace event format that Perfetto opens.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Result, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde_json::json;
 
 use super::StepRecord;
-use crate::error::{Error, Result};
 use crate::pipeline::{Activity, Span};
 
 pub struct Trace {
     file: BufWriter<File>,
-    path: PathBuf,
     origin: Instant,
     events: u64,
+}
+
+/// `first`, or if an earlier start of the run took that, `trace-2.json` and so on beside it.
+pub fn free_path(first: PathBuf) -> PathBuf {
+    let numbered = (2..).map(|number| first.with_file_name(format!("trace-{number}.json")));
+    let mut paths = std::iter::once(first.clone()).chain(numbered);
+    paths.find(|path| path.symlink_metadata().is_err()).expect("a free number")
 }
 
 impl Trace {
     /// `workers` are the names of the ranks. A trace that is never finished opens too.
     pub fn create(path: &Path, workers: &[String]) -> Result<Self> {
-        let file =
-            BufWriter::new(File::create_new(path).map_err(|cause| Error::writing(path, cause))?);
-        let mut trace = Self { file, path: path.into(), origin: Instant::now(), events: 0 };
+        let file = BufWriter::new(File::create_new(path)?);
+        let mut trace = Self { file, origin: Instant::now(), events: 0 };
         for (rank, name) in workers.iter().enumerate() {
             trace.event(json!({ "ph": "M", "name": "process_name", "pid": rank + 1, "args": { "name": name } }))?;
         }
@@ -34,12 +38,12 @@ impl Trace {
         for (rank, report) in record.reports.iter().enumerate() {
             report.spans.iter().try_for_each(|span| self.span(rank + 1, span, record))?;
         }
-        self.file.flush().map_err(|cause| Error::writing(&self.path, cause))
+        self.file.flush()
     }
 
-    pub fn finish(mut self) -> Result<()> {
-        let end = self.file.write_all(b"\n]\n").and_then(|()| self.file.flush());
-        end.map_err(|cause| Error::writing(&self.path, cause))
+    pub fn finish(&mut self) -> Result<()> {
+        self.file.write_all(b"\n]\n")?;
+        self.file.flush()
     }
 
     fn span(&mut self, pid: usize, span: &Span, record: &StepRecord) -> Result<()> {
@@ -66,6 +70,6 @@ impl Trace {
     fn event(&mut self, event: serde_json::Value) -> Result<()> {
         let before = if self.events == 0 { '[' } else { ',' };
         self.events += 1;
-        write!(self.file, "{before}\n{event}").map_err(|cause| Error::writing(&self.path, cause))
+        write!(self.file, "{before}\n{event}")
     }
 }

@@ -9,11 +9,12 @@ use super::StepRecord;
 use crate::pipeline::{Activity, Span};
 
 #[derive(Clone, Default)]
-struct Account {
-    computing: f64,
+pub struct Account {
+    pub computing: f64,
     /// Only while it did not compute: a hidden transfer costs nothing.
-    sending: f64,
-    bytes: u64,
+    pub sending: f64,
+    /// The most that it had allocated at the end of a step.
+    pub bytes: u64,
 }
 
 pub struct Usage {
@@ -46,6 +47,13 @@ impl Usage {
             account.bytes = account.bytes.max(report.allocated_bytes);
         }
     }
+
+    /// Each worker's name and account, and the seconds that it waited. Empty before a step.
+    pub fn workers(&self) -> impl Iterator<Item = (&str, &Account, f64)> {
+        self.workers.iter().filter(|_| self.seconds > 0.0).map(|(name, account)| {
+            (name.as_str(), account, (self.seconds - account.computing - account.sending).max(0.0))
+        })
+    }
 }
 
 /// The seconds after `since` that lie in any of the spans.
@@ -63,8 +71,7 @@ fn covered<'a>(spans: impl Iterator<Item = &'a Span>, mut since: Instant) -> f64
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "computing    sending    waiting      memory")?;
-        for (name, Account { computing, sending, bytes }) in &self.workers {
-            let waiting = (self.seconds - computing - sending).max(0.0);
+        for (name, Account { computing, sending, bytes }, waiting) in self.workers() {
             let memory = ByteSize(*bytes).to_string();
             write!(
                 f,

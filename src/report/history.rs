@@ -1,0 +1,52 @@
+//! A run so far, from its first step on, however often it was resumed.
+
+use std::collections::BTreeSet;
+
+use super::metrics::Line;
+use super::series::Series;
+use crate::ids::Step;
+
+#[derive(Default)]
+pub struct History {
+    pub loss: Series,
+    pub validation_loss: Series,
+    pub grad_norm: Series,
+    pub lr: Series,
+    pub loss_scale: Series,
+    /// The loss scale of the skipped steps alone.
+    pub skips: Series,
+    pub tokens_per_second: Series,
+    pub evaluated: BTreeSet<Step>,
+    pub last_step: u64,
+    pub tokens: u64,
+    /// Of steps alone, without evaluations and pauses.
+    pub seconds: f64,
+}
+
+impl History {
+    pub fn push(&mut self, line: Line<'_>) {
+        let step = line.step().0;
+        self.last_step = step;
+        match line {
+            Line::Step(record) => {
+                let scale = f64::from(record.loss_scale);
+                self.loss.push(step, record.loss);
+                self.grad_norm.push(step, record.grad_norm);
+                self.lr.push(step, record.lr);
+                self.loss_scale.push(step, scale);
+                self.skips.push(step, record.skipped.then_some(scale));
+                self.tokens_per_second.push(step, record.tokens_per_second);
+                self.tokens += record.tokens;
+                self.seconds += record.seconds;
+            }
+            Line::Evaluation(evaluation) => {
+                self.validation_loss.push(step, evaluation.loss);
+                self.evaluated.insert(evaluation.step);
+            }
+        }
+    }
+
+    pub fn skipped_steps(&self) -> u64 {
+        self.skips.whole().map_or(0, |skips| skips.count)
+    }
+}

@@ -1,0 +1,157 @@
+//! A run's outputs together, as their readers find them in the folder.
+
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::{About, OUTPUT_NAMES, Outputs, StepRecord, tensorboard};
+use crate::ids::Step;
+use crate::pipeline::{Activity, Report, Span};
+
+fn about(done: Option<u64>) -> About {
+    let (title, workers) = ("tales".into(), vec!["worker 0".into()]);
+    About { title, facts: Vec::new(), workers, steps: 6, done, trace: true }
+}
+
+fn record(step: u64, loss: Option<f64>) -> StepRecord {
+    let (step, skipped) = (Step(step), loss.is_none());
+    let plain = StepRecord { loss_scale: 1.0, tokens: 100, seconds: 0.5, ..StepRecord::default() };
+    StepRecord { step, loss, grad_norm: loss, skipped, ..plain }
+}
+
+/// A worker's forward passes, of a millisecond each, from now on.
+fn report(passes: u64) -> Report {
+    let now = Instant::now();
+    let spans = (0..passes).map(|pass| {
+        let [start, end] = [pass, pass + 1].map(|at| now + Duration::from_millis(at));
+        Span { activity: Activity::Compute, name: format!("0F{pass}"), start, end }
+    });
+    Report { spans: spans.collect(), ..Report::default() }
+}
+
+/// Evaluates after every second step.
+fn train(outputs: &mut Outputs, steps: RangeInclusive<u64>, loss: f64) {
+    for step in steps {
+        outputs.step(&StepRecord { reports: vec![report(2)], ..record(step, Some(loss)) }).unwrap();
+        if step % 2 == 0 {
+            outputs.evaluation(Step(step), loss).unwrap();
+        }
+    }
+}
+
+fn read(folder: &Path, name: &str) -> String {
+    fs::read_to_string(folder.join(name)).unwrap()
+}
+
+/// The steps and values under `key` in `metrics.jsonl`.
+fn metrics(folder: &Path, key: &str) -> Vec<(u64, f32)> {
+    let point = |line| {
+        let line: serde_json::Value = serde_json::from_str(line).unwrap();
+        Some((line["step"].as_u64()?, line[key].as_f64()? as f32))
+    };
+    read(folder, "metrics.jsonl").lines().filter_map(point).collect()
+}
+
+#[test]
+fn a_resumed_run_has_each_step_once_everywhere() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, events) = (folder.path(), folder.path().join("tensorboard"));
+    train(&mut Outputs::open(folder, about(None)).unwrap(), 1..=5, 3.0);
+    let first_trace = read(folder, "trace.json");
+
+    let mut outputs = Outputs::open(folder, about(Some(2))).unwrap();
+    assert_eq!([1, 2, 4].map(|step| outputs.has_evaluation(Step(step))), [false, true, false]);
+    train(&mut outputs, 3..=6, 1.0);
+    let losses = [(1, 3.0), (2, 3.0), (3, 1.0), (4, 1.0), (5, 1.0), (6, 1.0)];
+    assert_eq!(metrics(folder, "loss"), losses);
+    assert_eq!(tensorboard::read(&events, "train/loss"), losses);
+    let validation_losses = [(2, 3.0), (4, 1.0), (6, 1.0)];
+    assert_eq!(metrics(folder, "eval_loss"), validation_losses);
+    assert_eq!(tensorboard::read(&events, "eval/loss"), validation_losses);
+
+    outputs.finish().unwrap();
+    let page = read(folder, "report.html");
+    for text in [">finished<", "step 1: 3<", "step 3: 1<", "<dd>600</dd>", "Timeline of step 6"] {
+        assert!(page.contains(text), "{text}");
+    }
+    assert_eq!(read(folder, "trace.json"), first_trace);
+    let trace: Vec<serde_json::Value> =
+        serde_json::from_str(&read(folder, "trace-2.json")).unwrap();
+    assert_eq!(trace[1]["args"]["step"], 3);
+}
+
+#[test]
+fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
+    outputs.evaluation(Step(0), f64::NAN).unwrap();
+    train(&mut outputs, 1..=2, 3.0);
+    drop(outputs);
+    assert!(Outputs::open(folder.path(), about(Some(0))).unwrap().has_evaluation(Step(0)));
+    assert_eq!(read(folder.path(), "metrics.jsonl"), "{\"step\":0,\"eval_loss\":null}\n");
+}
+
+#[test]
+fn a_run_with_little_or_nothing_to_show_has_a_page() {
+    for (losses, empty_charts) in [(&[][..], 5), (&[None], 2), (&[Some(0.0)], 0)] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
+        assert!(read(folder.path(), "report.html").contains(">running<"));
+        losses.iter().for_each(|&loss| outputs.step(&record(1, loss)).unwrap());
+        outputs.finish().unwrap();
+
+        let page = read(folder.path(), "report.html");
+        assert!(page.contains(">stopped<") && !page.contains("NaN"));
+        assert_eq!(page.matches("No values").count(), empty_charts);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), OUTPUT_NAMES.len());
+    }
+}
+
+#[test]
+fn users_text_stays_text() {
+    let (folder, text) = (tempfile::tempdir().unwrap(), || String::from("\"><img>{{ 6 * 7 }}"));
+    let (facts, workers) = (vec![(text(), text())], vec![text()]);
+    let about = About { title: text(), facts, workers, ..about(None) };
+    let mut outputs = Outputs::open(folder.path(), about).unwrap();
+    train(&mut outputs, 1..=1, 3.0);
+    outputs.finish().unwrap();
+
+    let page = read(folder.path(), "report.html");
+    assert!(!page.contains("<img"));
+    assert_eq!(page.matches("&quot;&gt;&lt;img&gt;{{ 6 * 7 }}").count(), 6);
+}
+
+#[test]
+fn the_page_of_a_long_run_on_many_workers_is_small_and_shows_a_spike() {
+    let folder = tempfile::tempdir().unwrap();
+    let workers = (0..32).map(|rank| format!("worker {rank}")).collect();
+    let about = About { workers, steps: 5000, trace: false, ..about(None) };
+    let mut outputs = Outputs::open(folder.path(), about).unwrap();
+    for step in 1..5000 {
+        outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 }))).unwrap();
+    }
+    let reports = vec![report(1000); 32];
+    outputs.step(&StepRecord { reports, ..record(5000, Some(2.0)) }).unwrap();
+    outputs.finish().unwrap();
+
+    let page = read(folder.path(), "report.html");
+    assert!(page.contains("from 2 to 77") && page.contains("the start of step 5,000"));
+    assert!(page.len() < 600_000, "{}", page.len());
+}
+
+#[test]
+fn a_run_outlives_outputs_that_cannot_be_written_and_the_page_comes_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("tensorboard"), "in the way").unwrap();
+    fs::create_dir(folder.join("report.html")).unwrap();
+    let mut outputs = Outputs::open(folder, about(None)).unwrap();
+    train(&mut outputs, 1..=6, 3.0);
+    assert!(!folder.join("report.html.partial").exists());
+
+    fs::remove_dir(folder.join("report.html")).unwrap();
+    outputs.finish().unwrap();
+    assert_eq!(metrics(folder, "loss").len(), 6);
+    assert!(read(folder, "report.html").contains(">finished<"));
+}
