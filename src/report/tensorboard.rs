@@ -63,7 +63,8 @@ impl Events {
             let entry = entry?;
             let is_ours = |name: &str| name.starts_with(PREFIX) && name.ends_with(SUFFIX);
             if entry.file_name().to_str().is_some_and(is_ours) {
-                fs::remove_file(entry.path())?;
+                // Emptied, because an open TensorBoard may stop for good at a file that is gone.
+                File::create(entry.path())?;
             }
         }
         let wall_time = unix_seconds(SystemTime::now());
