@@ -75,6 +75,7 @@ fn a_resumed_run_has_each_step_once_everywhere() {
     for text in [">finished<", "step 1: 3<", "step 3: 1<", "<dd>600</dd>", "Timeline of step 6"] {
         assert!(page.contains(text), "{text}");
     }
+    assert!(page.contains("validation at step 2: 3<"));
     assert_eq!(read(folder, "trace.json"), first_trace);
     let trace: Vec<serde_json::Value> =
         serde_json::from_str(&read(folder, "trace-2.json")).unwrap();

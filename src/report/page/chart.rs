@@ -66,6 +66,11 @@ fn plot(
         _ => Axis::linear(low, high),
     };
     let frame = Frame { steps, values: &values };
+    // Only of points that are drawn as dots: more would cover the readings under them.
+    let validation_readings = match overlay {
+        Some(Overlay::Validation(other)) if has_dots(other) => Some(frame.readings(other)),
+        _ => None,
+    };
     let overlay = overlay.filter(|_| other.is_some_and(|other| !other.buckets().is_empty()));
     let overlay = overlay.map(|overlay| match overlay {
         Overlay::Validation(other) => frame.curve("validation", other),
@@ -78,7 +83,12 @@ fn plot(
         is_thinned => is_thinned(series),
         layers => Value::from_iter([frame.curve("training", series)].into_iter().chain(overlay)),
         readings => frame.readings(series),
+        validation_readings,
     })
+}
+
+fn has_dots(series: &Series) -> bool {
+    series.buckets().len() <= MOST_DOTS
 }
 
 fn is_thinned(series: &Series) -> bool {
@@ -102,7 +112,7 @@ impl Frame<'_> {
             kind,
             band => is_thinned(series).then(|| top.chain(bottom).collect::<Vec<_>>().join(" ")),
             line => means().collect::<Vec<_>>().join(" "),
-            dots => (buckets.len() <= MOST_DOTS).then(|| dots(means())),
+            dots => has_dots(series).then(|| dots(means())),
         }
     }
 

@@ -30,7 +30,8 @@ pub fn duration(seconds: f64) -> String {
         ..1.0 => format!("{:.1} ms", seconds * 1e3),
         ..60.0 => format!("{seconds:.1} s"),
         ..3599.5 => format!("{} min {} s", whole / 60, whole % 60),
-        _ => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+        ..86_399.5 => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+        _ => format!("{} d {} h", whole / 86_400, whole / 3600 % 24),
     }
 }
 
@@ -48,7 +49,7 @@ mod tests {
         let values = [0.0, 6e-4, 1.25e-5, 0.1 + 0.2, 10.0, 500.0, 65536.0, 2.5e6, 3e38];
         let texts = ["0", "6e-4", "1.25e-5", "0.3", "10", "500", "65,536", "2.5M", "3e38"];
         assert_eq!(values.map(number), texts);
-        let texts = ["81.0 ms", "16.2 s", "2 min 0 s", "25 h 1 min"];
-        assert_eq!([0.081, 16.2, 119.7, 90_060.0].map(duration), texts);
+        let texts = ["81.0 ms", "16.2 s", "2 min 0 s", "2 h 1 min", "1 d 1 h"];
+        assert_eq!([0.081, 16.2, 119.7, 7260.0, 90_060.0].map(duration), texts);
     }
 }
