@@ -1,21 +1,22 @@
 //! Where a store is kept, so that a large data set is tokenized only once.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use super::form::Source;
+use super::files::Source;
 use super::ingest::Ingest;
 use super::store::{Medium, Store, sha256};
 use crate::error::{Error, ErrorKind, Result};
 use crate::folders;
+use crate::report::Task;
 
 /// Raise this whenever the same files would give another store.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 const PARTIAL_SUFFIX: &str = ".partial";
 /// A partial store that has not grown for this long was left by a process that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
@@ -36,7 +37,7 @@ impl Cache {
     pub fn store(&self, sources: &[Source], ingest: &Ingest) -> Result<Store> {
         if sources.iter().map(|source| source.bytes).sum::<u64>() < self.min_bytes {
             let mut bytes = Vec::new();
-            ingest.write(sources, &mut bytes)?;
+            ingest.write(sources, &mut bytes, &|_| {})?;
             return Store::open(Medium::Memory(bytes)).map_err(read_failed);
         }
         let key = key(sources, ingest)?;
@@ -63,7 +64,7 @@ impl Cache {
         self.remove_abandoned();
         let partial = tempfile::Builder::new().suffix(PARTIAL_SUFFIX).tempfile_in(&self.folder);
         let mut partial = partial.map_err(unwritable)?;
-        ingest.write(sources, &mut partial)?;
+        write_with_progress(sources, ingest, &mut partial)?;
         // Otherwise these tokens would later be served for content that they were not made from.
         if self::key(sources, ingest)? != key {
             return Err(Error::input(
@@ -98,8 +99,16 @@ impl Cache {
 fn write_temporary(sources: &[Source], ingest: &Ingest) -> Result<File> {
     let mut file =
         tempfile::tempfile().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
-    ingest.write(sources, &mut file)?;
+    write_with_progress(sources, ingest, &mut file)?;
     Ok(file)
+}
+
+fn write_with_progress(sources: &[Source], ingest: &Ingest, out: &mut dyn Write) -> Result<()> {
+    let bytes: u64 = sources.iter().map(|source| source.bytes).sum();
+    let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20) as usize;
+    let title = format!("Tokenizing {} MiB of data, once", mebibytes(bytes));
+    let task = Task::start(title, mebibytes(bytes));
+    ingest.write(sources, out, &|bytes_read| task.set_done(mebibytes(bytes_read)))
 }
 
 /// Names and times play no part: a copied file is found again, and an edited one never is.
@@ -111,6 +120,7 @@ fn key(sources: &[Source], ingest: &Ingest) -> Result<String> {
     let (tokenizer, vocab_size) = (ingest.tokenizer.fingerprint(), ingest.vocab_size);
     // Ids are checked against the vocabulary only while a store is written.
     let mut key = Sha256::new_with_prefix(format!("{FORMAT_VERSION} {tokenizer} {vocab_size}"));
+    key.update([b' ', ingest.skips_bad_rows.into()]);
     for (source, digest) in sources.iter().zip(digests) {
         key.update(format!(" {:?} ", source.form));
         key.update(digest?);

@@ -1,15 +1,25 @@
 //! Examples by number, from any number of files.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::cache::{Cache, read_failed};
+use sha2::{Digest, Sha256};
+
+use super::cache::Cache;
+use super::corpus::{Corpus, Cut};
 use super::example::Example;
-use super::form::Source;
+use super::files::Source;
 use super::ingest::Ingest;
-use super::store::{Kind, Part, Sequence, Store};
+use super::order::Order;
+use super::preview::Preview;
+use super::selection::Selection;
+use super::store::{Kind, Part};
 use super::summary::{Counts, Summary};
 use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
+
+/// Keeps the draw of held-out examples apart from the shuffle with the same seed.
+const SPLIT_SALT: u64 = u64::from_be_bytes(*b"held out");
 
 /// What the run and its model can take.
 #[derive(Clone, Copy, Debug)]
@@ -21,19 +31,24 @@ pub struct Limits {
 
 /// The examples of some files, in file order. Every one has been checked.
 pub struct Dataset {
-    store: Store,
-    /// For each file, the examples in it and in those before it.
-    ends: Vec<u64>,
-    /// Opens every window of running text, as it opens every prompt that the model will see.
-    start: Vec<u32>,
-    seq_len: usize,
+    corpus: Arc<Corpus>,
+    /// For each file, what it was read as.
+    forms: Arc<[String]>,
+    selection: Selection,
     summary: Summary,
+    fingerprint: String,
 }
 
 impl Dataset {
     /// Reads and checks all of the files, so that no fault in them can end a run halfway.
     pub fn open(files: &[PathBuf], tokenizer: &Tokenizer, limits: Limits) -> Result<Self> {
         let ingest = Ingest::new(tokenizer, limits.vocab_size);
+        Self::open_with(files, &ingest, limits.seq_len, &Cache::of_user())
+    }
+
+    /// As [`open`](Self::open), but leaves bad rows out. The summary counts them and names the first.
+    pub fn open_skipping(files: &[PathBuf], tokenizer: &Tokenizer, limits: Limits) -> Result<Self> {
+        let ingest = Ingest { skips_bad_rows: true, ..Ingest::new(tokenizer, limits.vocab_size) };
         Self::open_with(files, &ingest, limits.seq_len, &Cache::of_user())
     }
 
@@ -54,26 +69,92 @@ impl Dataset {
             return Err(Error::input("there is no data; name a text or JSONL file with --data"));
         }
         let sources = files.iter().map(|path| Source::detect(path)).collect::<Result<Vec<_>>>()?;
-        let store = cache.store(&sources, ingest)?;
+        let corpus = Arc::new(Corpus::new(cache.store(&sources, ingest)?, start, seq_len));
+        let parts = || sources.iter().zip(corpus.parts());
+        let forms =
+            parts().map(|(source, part)| form(source, part.kind, ingest.tokenizer)).collect();
+        let (mut dataset, counts) = Self::of(&corpus, &forms, Selection::first(corpus.len()))?;
 
-        let reads_bytes = ingest.tokenizer.is_bytes();
-        let mut summary = Summary { reads_bytes, seq_len, ..Summary::default() };
-        let mut ends = Vec::new();
-        for (path, part) in files.iter().zip(store.parts()) {
-            let counts = match part.kind {
-                Kind::Text => count_windows(part.length, start.len() as u64, seq_len as u64),
-                Kind::TextRows | Kind::IdRows => count_rows(&store, part, seq_len)?,
-            };
+        let summary = &mut dataset.summary;
+        for ((source, part), counts) in parts().zip(counts) {
             if counts.trained_tokens == 0 {
-                return Err(nothing_to_train(path, part, counts, seq_len));
+                return Err(nothing_to_train(source.path, part, counts, seq_len));
             }
-            summary.counts += counts;
-            ends.push(summary.counts.examples);
-            if !summary.kinds.contains(&part.kind) {
-                summary.kinds.push(part.kind);
+            if let Some(skipped) = &part.skipped {
+                let first =
+                    || format!("{}: {}", source.place(skipped.first_line), skipped.first_fault);
+                summary.first_skipped.get_or_insert_with(first);
+                summary.skipped_rows += skipped.rows;
             }
         }
-        Ok(Self { store, ends, start, seq_len, summary })
+        Ok(dataset)
+    }
+
+    /// Counts and hashes the selected examples in one pass. Gives each file's counts too.
+    fn of(
+        corpus: &Arc<Corpus>,
+        forms: &Arc<[String]>,
+        selection: Selection,
+    ) -> Result<(Self, Vec<Counts>)> {
+        let mut summary = Summary { seq_len: corpus.seq_len(), ..Summary::default() };
+        let (mut hasher, mut of_files) = (Sha256::new(), Vec::new());
+        for (file, form) in forms.iter().enumerate() {
+            let mut counts = Counts::default();
+            let is_selected = |number| selection.contains(number);
+            corpus.scan(file, is_selected, |cut| {
+                counts += cut.counts();
+                cut.example().map(|example| hash(&example, &mut hasher))
+            })?;
+            if counts.examples > 0 && !summary.forms.contains(form) {
+                summary.forms.push(form.clone());
+            }
+            summary.counts += counts;
+            of_files.push(counts);
+        }
+        let (corpus, forms) = (Arc::clone(corpus), Arc::clone(forms));
+        let fingerprint = format!("{:x}", hasher.finalize());
+        Ok((Self { corpus, forms, selection, summary, fingerprint }, of_files))
+    }
+
+    /// The rest and a held-out `fraction`, drawn by the seed alone. Both keep file order and have
+    /// something to train. Skipped rows stay in the summary of the rest.
+    pub fn split(self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
+        if !(fraction > 0.0 && fraction < 1.0) {
+            return Err(Error::input(format!(
+                "--eval-fraction must be above 0 and below 1, such as 0.05, but is {fraction}"
+            )));
+        }
+        let Counts { examples, untrained_rows, .. } = self.summary.counts;
+        if examples - untrained_rows < 2 {
+            return Err(Error::input(
+                "only one example has something to train, so none can be held out; add data, or \
+                 leave out --eval-fraction",
+            ));
+        }
+        let count = ((examples as f64 * fraction).round() as usize).clamp(1, self.len() - 1);
+        let order = Order::new(self.len(), Some(seed ^ SPLIT_SALT));
+        let drawn = || (0..examples).map(|position| order.index(position));
+        // Each side is sure of the trained example that is nearest to its end of the draw.
+        let (held, kept) = (self.first_trained(drawn())?, self.first_trained(drawn().rev())?);
+        let others = drawn().filter(|&index| index != held && index != kept);
+        let mut indices: Vec<_> = [held].into_iter().chain(others).take(count).collect();
+        indices.sort_unstable();
+
+        let (rest, held_out) = self.selection.partition(&indices);
+        let (mut rest, _) = Self::of(&self.corpus, &self.forms, rest)?;
+        let (held_out, _) = Self::of(&self.corpus, &self.forms, held_out)?;
+        rest.summary.skipped_rows = self.summary.skipped_rows;
+        rest.summary.first_skipped = self.summary.first_skipped;
+        Ok((rest, held_out))
+    }
+
+    fn first_trained(&self, indices: impl Iterator<Item = usize>) -> Result<usize> {
+        for index in indices {
+            if self.example(index)?.trained_tokens() > 0 {
+                return Ok(index);
+            }
+        }
+        unreachable!("every data set has something to train")
     }
 
     /// How many examples there are: at least one. Rows with nothing to train count too.
@@ -83,73 +164,66 @@ impl Dataset {
 
     /// Fails only if the disk does.
     pub fn example(&self, index: usize) -> Result<Example> {
+        self.cut(index)?.1.example()
+    }
+
+    /// The example for people to read, with the tokens after its last trained one.
+    pub fn preview(&self, index: usize, tokenizer: &Tokenizer) -> Result<Preview> {
+        let (kind, cut) = self.cut(index)?;
+        Ok(Preview::new(&cut, kind, tokenizer))
+    }
+
+    fn cut(&self, index: usize) -> Result<(Kind, Cut)> {
         assert!(index < self.len(), "example {index} of {}", self.len());
-        let file = self.ends.partition_point(|&end| end <= index as u64);
-        let index = index as u64 - self.ends[..file].last().unwrap_or(&0);
-        let part = &self.store.parts()[file];
-        match part.kind {
-            Kind::Text => {
-                let stride = self.seq_len - self.start.len();
-                let ids = self.store.ids(part, index * stride as u64, stride);
-                Ok(Example::new(&[&self.start[..], &ids.map_err(read_failed)?].concat()))
-            }
-            Kind::TextRows | Kind::IdRows => {
-                truncated(&self.store.row(part, index).map_err(read_failed)?, self.seq_len)
-            }
-        }
+        self.corpus.get(self.selection.get(index as u64))
     }
 
     pub fn summary(&self) -> &Summary {
         &self.summary
     }
-}
 
-fn truncated(row: &Sequence, seq_len: usize) -> Result<Example> {
-    let length = row.ids.len().min(seq_len);
-    match &row.labels {
-        Some(labels) => Example::with_labels(&row.ids[..length], &labels[..length]),
-        None => Ok(Example::new(&row.ids[..length])),
+    /// A hash of the examples in order, and of nothing else: not of the files' names or formats.
+    pub fn fingerprint(&self) -> String {
+        self.fingerprint.clone()
     }
 }
 
-fn count_windows(ids: u64, start_tokens: u64, seq_len: u64) -> Counts {
-    let stride = seq_len - start_tokens;
-    let (whole, rest) = (ids / stride, ids % stride);
-    let keeps_rest = rest > 0 && start_tokens + rest >= 2;
-    let examples = whole + u64::from(keeps_rest);
-    let tokens = whole * seq_len + if keeps_rest { start_tokens + rest } else { 0 };
-    let longest = tokens.min(seq_len);
-    Counts { examples, tokens, trained_tokens: tokens - examples, longest, ..Counts::default() }
+fn hash(example: &Example, hasher: &mut Sha256) {
+    let inputs = example.inputs().iter().copied();
+    let targets = example.targets().iter().map(|target| target.unwrap_or(u32::MAX));
+    let words: Vec<_> = inputs.chain(targets).map(u32::to_le_bytes).collect();
+    hasher.update((words.len() as u64).to_le_bytes());
+    hasher.update(words.as_flattened());
 }
 
-fn count_rows(store: &Store, part: &Part, seq_len: usize) -> Result<Counts> {
-    let mut counts = Counts::default();
-    for row in store.rows(part) {
-        let row = row.map_err(read_failed)?;
-        let trained_tokens = truncated(&row, seq_len)?.trained_tokens() as u64;
-        counts += Counts {
-            examples: 1,
-            tokens: row.ids.len().min(seq_len) as u64,
-            trained_tokens,
-            truncated_rows: (row.ids.len() > seq_len).into(),
-            longest: row.ids.len().min(seq_len) as u64,
-            untrained_rows: (trained_tokens == 0).into(),
-        };
-    }
-    Ok(counts)
+/// What a file was read as, in words.
+fn form(source: &Source, kind: Kind, tokenizer: &Tokenizer) -> String {
+    let format = source.format().map_or(String::new(), |format| format!(" in {format}"));
+    let bytes = if tokenizer.is_bytes() && !kind.is_ids() { " as bytes" } else { "" };
+    let framing = match kind {
+        Kind::Alpaca | Kind::Completions if tokenizer.has_chat_template() => ", as chats",
+        Kind::Alpaca | Kind::Completions => ", without a chat template",
+        _ => "",
+    };
+    format!("{kind}{format}{bytes}{framing}")
 }
 
 fn nothing_to_train(path: &Path, part: &Part, counts: Counts, seq_len: usize) -> Error {
-    let cause = if part.length == 0 {
-        "it is empty; check the path, or leave the file out".into()
-    } else if counts.truncated_rows > 0 {
-        format!("every label in each row's first {seq_len} tokens is masked; raise --seq-len")
-    } else if part.kind == Kind::IdRows {
-        "every row is masked or has fewer than two ids; a row needs a label other than -100 after \
-         its first"
-            .into()
-    } else {
-        "it holds no text of two tokens or more; add text, or leave the file out".into()
+    let cause = match part.kind {
+        _ if part.length == 0 => "it is empty; check the path, or leave the file out",
+        _ if counts.truncated_rows > 0 => {
+            &format!("every label in each row's first {seq_len} tokens is masked; raise --seq-len")
+        }
+        Kind::IdRows => {
+            "every row is masked or has fewer than two ids; a row needs a label other than -100 \
+             after its first"
+        }
+        Kind::Text | Kind::Tokens | Kind::TextRows => {
+            "it holds no text of two tokens or more; add text, or leave the file out"
+        }
+        Kind::Messages | Kind::ShareGpt | Kind::Alpaca | Kind::Completions => {
+            "no row has an answer to learn; check that answers have the role `assistant`"
+        }
     };
     Error::input(format!("{} has nothing to train on: {cause}", path.display()))
 }

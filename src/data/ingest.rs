@@ -5,18 +5,20 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::form::{Form, Source};
-use super::reader::{Place, Reader, count_lines};
-use super::records::{Record, Records};
-use super::store::{Kind, Writer};
+use super::files::{self, Form, Place, Reader, Record, Rows, Source, count_lines};
+use super::store::{Kind, Skipped, Writer};
 use super::tokenizer::Tokenizer;
 use super::{MAX_ROW_BYTES, pieces, row};
 use crate::error::{Error, Result};
+
+/// Is told how many bytes have been read.
+pub type Progress<'a> = &'a dyn Fn(u64);
 
 /// What every file of a data set is tokenized with.
 pub struct Ingest<'a> {
     pub tokenizer: &'a Tokenizer,
     pub vocab_size: usize,
+    pub skips_bad_rows: bool,
     /// The text in memory at once. It never changes the result.
     pub batch_bytes: usize,
 }
@@ -24,24 +26,41 @@ pub struct Ingest<'a> {
 impl<'a> Ingest<'a> {
     pub fn new(tokenizer: &'a Tokenizer, vocab_size: usize) -> Self {
         // Several pieces for each core, so that few stand idle at the end of a batch.
-        Self { tokenizer, vocab_size, batch_bytes: rayon::current_num_threads() * (512 << 10) }
+        let batch_bytes = rayon::current_num_threads() * (512 << 10);
+        Self { tokenizer, vocab_size, skips_bad_rows: false, batch_bytes }
     }
 
     /// Writes a whole store, with one part for each source.
-    pub fn write(&self, sources: &[Source], out: &mut dyn Write) -> Result<()> {
-        let mut store = Writer::new(out);
+    pub fn write(&self, sources: &[Source], out: &mut dyn Write, progress: Progress) -> Result<()> {
+        let (mut store, mut bytes_before) = (Writer::new(out), 0);
         for source in sources {
-            let reader = Reader::open(source.path, source.encoding)?;
-            let kind = match source.form {
-                Form::Text => self.text(reader, &mut store)?,
-                Form::Json => self.rows(source, Records::new(reader, MAX_ROW_BYTES), &mut store)?,
+            let progress = &|bytes| progress(bytes_before + bytes);
+            let (kind, skipped) = match source.form {
+                Form::Text => {
+                    self.text(Reader::open(source.path, source.encoding)?, &mut store, progress)?;
+                    (Kind::Text, None)
+                }
+                Form::Tokens(file) => {
+                    file.read(source.path, self.vocab_size, |ids, bytes_read| {
+                        progress(bytes_read);
+                        store.push_ids(ids)
+                    })?;
+                    (Kind::Tokens, None)
+                }
+                Form::Rows(container) => self.rows(
+                    source,
+                    &mut *files::open_rows(source, container)?,
+                    &mut store,
+                    progress,
+                )?,
             };
-            store.end_part(kind);
+            store.end_part(kind, skipped);
+            bytes_before += source.bytes;
         }
         store.finish()
     }
 
-    fn text(&self, mut reader: Reader, store: &mut Writer) -> Result<Kind> {
+    fn text(&self, mut reader: Reader, store: &mut Writer, progress: Progress) -> Result<()> {
         let checked = self.tokenizer.check_vocabulary(self.tokenizer.start(), self.vocab_size);
         checked.map_err(|error| error.within(reader.path().display()))?;
         // `text` begins on `first_line`, and `text[..done]` is only there as context.
@@ -63,8 +82,9 @@ impl<'a> Ingest<'a> {
             let used_up = pieces::context_start(&text, done);
             first_line += count_lines(text.drain(..used_up).as_str());
             done -= used_up;
+            progress(reader.bytes_read());
         }
-        Ok(Kind::Text)
+        Ok(())
     }
 
     /// An error comes with a position in the line that causes it.
@@ -84,26 +104,66 @@ impl<'a> Ingest<'a> {
         })
     }
 
-    fn rows(&self, source: &Source, mut records: Records, store: &mut Writer) -> Result<Kind> {
-        let tokenize = |row: &Record| row::tokenize(&row.json, self.tokenizer, self.vocab_size);
-        let mut first_kind = None;
-        loop {
-            let batch = records.next_batch(self.batch_bytes)?;
-            if batch.is_empty() {
-                return Ok(first_kind.unwrap_or(Kind::IdRows));
-            }
-            // Errors are looked at in file order, so that the one reported is always the same.
-            let rows: Vec<_> = batch.par_iter().map(tokenize).collect();
-            for (record, row) in batch.iter().zip(rows) {
-                let place = || Place(source.path, record.line);
-                let (kind, sequence) = row.map_err(|error| error.within(place()))?;
-                let first = *first_kind.get_or_insert(kind);
-                if kind != first {
-                    let fault = format!("{kind} follow {first}; give each form its own file");
-                    return Err(Error::input(fault).within(place()));
+    fn rows(
+        &self,
+        source: &Source,
+        rows: &mut dyn Rows,
+        store: &mut Writer,
+        progress: Progress,
+    ) -> Result<(Kind, Option<Skipped>)> {
+        let tokenize = |Record { line, json }| {
+            (line, json.and_then(|json| row::tokenize(&json, self.tokenizer, self.vocab_size)))
+        };
+        let (mut first_kind, mut skipped, mut has_more) = (None, None::<Skipped>, true);
+        while has_more {
+            let mut batch = Vec::new();
+            let filled = self.fill(&mut batch, rows);
+            // Errors are looked at in file order, so that the one reported is always the first.
+            for (line, row) in batch.into_par_iter().map(tokenize).collect::<Vec<_>>() {
+                match row {
+                    Ok((kind, sequence)) => {
+                        // Never skipped: the stray row may well be the first.
+                        let first = *first_kind.get_or_insert(kind);
+                        if kind != first {
+                            let fault =
+                                format!("{kind} follow {first}; give each form its own file");
+                            return Err(Error::input(fault).within(source.place(line)));
+                        }
+                        store.push_row(&sequence)?;
+                    }
+                    Err(fault) if self.skips_bad_rows => {
+                        let first = || Skipped {
+                            rows: 0,
+                            first_line: line,
+                            first_fault: fault.to_string(),
+                        };
+                        skipped.get_or_insert_with(first).rows += 1;
+                    }
+                    Err(fault) => return Err(fault.within(source.place(line))),
                 }
-                store.push_row(&sequence)?;
             }
+            has_more = filled?;
+            progress(rows.bytes_read());
         }
+        match (first_kind, skipped) {
+            (None, Some(Skipped { first_line, first_fault, .. })) => Err(Error::input(format!(
+                "every row is bad, and the first is {}: {first_fault}",
+                source.place(first_line)
+            ))),
+            (kind, skipped) => Ok((kind.unwrap_or(Kind::IdRows), skipped)),
+        }
+    }
+
+    /// Whether more rows may follow.
+    fn fill(&self, batch: &mut Vec<Record>, rows: &mut dyn Rows) -> Result<bool> {
+        /// About what a fault takes, so that a file of nothing else is not held whole.
+        const FAULT_BYTES: usize = 256;
+        let mut bytes = 0;
+        while bytes < self.batch_bytes {
+            let Some(record) = rows.next_row()? else { return Ok(false) };
+            bytes += record.json.as_ref().map_or(FAULT_BYTES, String::len);
+            batch.push(record);
+        }
+        Ok(true)
     }
 }

@@ -2,23 +2,28 @@
 //!
 //! A file passes through these once, before training starts:
 //!
-//! 1. `form` decides what it holds, or refuses it by name.
-//! 2. `reader` turns its bytes into clean UTF-8.
-//! 3. Running text is cut into `pieces`; JSON is split into `records`, and each is read as a `row`.
-//! 4. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
+//! 1. `files` decides what it holds, or refuses it by name, and reads it as text, ids or rows.
+//! 2. Running text is cut into `pieces`. Each `row` is read by its `fields`, and a `chat` goes
+//!    through the model's template.
+//! 3. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
 //!
-//! A [`Dataset`] then reads any [`Example`] from the store, and an [`Order`] says which is next.
+//! The `corpus` cuts the store into examples. A [`Dataset`] is a `selection` of those, from which
+//! it reads any [`Example`], and an [`Order`] says which is next.
 
 mod cache;
+mod chat;
+mod corpus;
 mod dataset;
 mod example;
-mod form;
+mod fields;
+mod files;
+mod id_row;
 mod ingest;
 mod order;
 mod pieces;
-mod reader;
-mod records;
+mod preview;
 mod row;
+mod selection;
 mod store;
 mod summary;
 #[cfg(test)]
@@ -30,6 +35,7 @@ mod tokenizer;
 pub use dataset::{Dataset, Limits};
 pub use example::Example;
 pub use order::Order;
+pub use preview::Preview;
 pub use tokenizer::Tokenizer;
 
 /// The most text that is held as one unit. A million ids with their labels take a quarter of it.

@@ -1,59 +1,75 @@
-//! What one JSON object asks to be trained on.
+//! What one row asks to be trained on.
 
-use std::fmt;
+use std::ops::Range;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
-
-use super::pieces;
-use super::records::reason;
+use super::chat::{Chat, Message, Role};
+use super::fields::{CHAT_FIELDS, FORMS, Fields};
 use super::store::{Kind, Sequence};
 use super::tokenizer::Tokenizer;
+use super::{id_row, pieces};
 use crate::error::{Error, Result};
 
-/// The label that masks a token, as in PyTorch.
-const MASK: f64 = -100.0;
-/// Fields that hold a conversation. A `text` beside one need not be its rendering.
-const CHAT_FIELDS: [&str; 4] = ["messages", "conversations", "conversation", "role"];
-/// Other trainers' ways to choose the trained tokens. Ignoring one would train on everything.
-const OTHER_MASKS: [&str; 4] = ["label", "loss_mask", "completion_mask", "assistant_masks"];
+/// About two million tokens. A chat is tokenized whole, in a hundred times its size of memory.
+const MAX_CHAT_BYTES: usize = 8 << 20;
 
 /// The kind of a row and all its tokens, not yet cut to a length.
 pub fn tokenize(json: &str, tokenizer: &Tokenizer, vocab_size: usize) -> Result<(Kind, Sequence)> {
-    let fields: Fields = serde_json::from_str(json)
-        .map_err(|cause| Error::input(format!("{}; mend or remove this row", reason(&cause))))?;
-    if let Some(ids) = fields.numbers("input_ids")? {
-        return Ok((Kind::IdRows, from_ids(&ids, &fields, vocab_size)?));
+    let fields = Fields::parse(json)?;
+    if fields.has("input_ids") {
+        return Ok((Kind::IdRows, id_row::read(&fields, vocab_size)?));
     }
-    if let Some(name) = CHAT_FIELDS.into_iter().find(|name| fields.has(name)) {
-        return Err(unread(&format!("part of a chat data set (it has `{name}`)")));
-    }
-    if let Some(text) = fields.get("text")? {
-        let text: String = serde_json::from_str(text).map_err(|cause| {
-            Error::input(format!("`text` must be one string ({})", reason(&cause)))
-        })?;
-        let ids = from_text(&text, tokenizer)?;
-        tokenizer.check_vocabulary(&ids, vocab_size)?;
-        return Ok((Kind::TextRows, Sequence { ids, labels: None }));
-    }
-    Err(if fields.has("instruction") && fields.has("output") {
-        unread("in Alpaca's form (`instruction` and `output`)")
-    } else if fields.has("prompt") && fields.has("completion") {
-        unread("a `prompt` with a `completion`")
+    // A `text` beside another form is as a rule its rendering for some other model.
+    let has_pair =
+        |a, b| fields.mentions(a) && fields.mentions(b) && (fields.has(a) || fields.has(b));
+    let (kind, sequence) = if let Some(name) = chat_field(&fields)? {
+        let kind = if name == "messages" { Kind::Messages } else { Kind::ShareGpt };
+        (kind, from_chat(messages(&fields, name)?, &fields, tokenizer)?)
+    } else if has_pair("instruction", "output") {
+        (Kind::Alpaca, from_alpaca(&fields, tokenizer)?)
+    } else if has_pair("prompt", "completion") {
+        (Kind::Completions, from_completion(&fields, tokenizer)?)
+    } else if let Some(text) = fields.text("text")?.filter(|_| !fields.has("role")) {
+        (Kind::TextRows, Sequence { ids: from_text(&text, tokenizer)?, labels: None })
     } else {
-        let names: Vec<_> = fields.0.iter().take(12).map(|(name, _)| name).collect();
-        Error::input(format!(
-            "this row has no value for `text` or `input_ids` (its fields are {names:?}); \
-             put what should be trained in one of the two, or remove the row"
-        ))
+        return Err(no_form(&fields));
+    };
+    tokenizer.check_vocabulary(&sequence.ids, vocab_size)?;
+    Ok((kind, sequence))
+}
+
+fn chat_field(fields: &Fields) -> Result<Option<&'static str>> {
+    let mut names = CHAT_FIELDS.into_iter().filter(|name| fields.has(name));
+    match (names.next(), names.next()) {
+        (Some(a), Some(b)) if fields.get(a)? != fields.get(b)? => {
+            Err(Error::input(format!("this row has both `{a}` and `{b}`; remove one of them")))
+        }
+        (name, _) => Ok(name),
+    }
+}
+
+fn no_form(fields: &Fields) -> Error {
+    let names: Vec<_> = fields.names().take(12).collect();
+    Error::input(if fields.has("role") || fields.has("from") {
+        "this row is one message of a chat; give each whole chat as {\"messages\": [...]}".into()
+    } else {
+        format!(
+            "this row has no value for {FORMS} (its fields are {names:?}); put what should be \
+             trained under those names, or remove the row"
+        )
     })
 }
 
-fn unread(what: &str) -> Error {
-    Error::input(format!(
-        "this row is {what}, which Motley does not read; apply the model's chat template, and \
-         give rows with only `text`, or with `input_ids` and `labels`"
-    ))
+fn required(fields: &Fields, name: &str) -> Result<String> {
+    let missing = || Error::input(format!("`{name}` has no value; fill it in, or remove the row"));
+    fields.text(name)?.ok_or_else(missing)
+}
+
+fn optional(fields: &Fields, name: &str) -> Result<Option<String>> {
+    Ok(fields.text(name)?.filter(|text| !text.trim().is_empty()))
+}
+
+fn messages(fields: &Fields, name: &str) -> Result<Vec<Message>> {
+    Message::list(name, fields.list(name, "list of messages")?.unwrap_or_default())
 }
 
 /// A whole document: between the start and end tokens, unless it spells them out itself.
@@ -71,119 +87,116 @@ fn from_text(text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     Ok(ids)
 }
 
-fn from_ids(numbers: &[f64], fields: &Fields, vocab_size: usize) -> Result<Sequence> {
-    let beside_ids = |name: &str| match fields.numbers(name)? {
-        Some(values) if values.len() != numbers.len() => Err(Error::input(format!(
-            "`{name}` has {} entries but `input_ids` has {}; give one for each id, unshifted",
-            values.len(),
-            numbers.len()
-        ))),
-        values => Ok(values),
+fn from_chat(
+    mut messages: Vec<Message>,
+    fields: &Fields,
+    tokenizer: &Tokenizer,
+) -> Result<Sequence> {
+    let template = tokenizer.template()?;
+    let Some(first) = messages.first() else {
+        return Ok(Sequence { ids: Vec::new(), labels: None });
     };
-    let labels = beside_ids("labels")?;
-    for name in OTHER_MASKS {
-        if labels.is_none() && fields.get(name)?.is_some_and(|json| json.starts_with('[')) {
-            return Err(Error::input(format!(
-                "Motley does not read `{name}`; give `labels`: the ids, with -100 for each token \
-                 that should not be trained"
-            )));
-        }
+    if first.role != Role::System {
+        messages
+            .splice(..0, optional(fields, "system")?.map(|text| Message::new(Role::System, text)));
     }
-    let kept = match beside_ids("attention_mask")? {
-        Some(mask) => unpadded(&mask)?,
-        None => 0..numbers.len(),
-    };
+    let tools = fields.list::<Vec<serde_json::Value>>("tools", "list of functions")?;
+    let tools = tools.filter(|tools| !tools.is_empty()).map(Into::into);
+    let (text, answers) = template.render(&Chat { messages, tools })?;
+    labelled(&text, &answers, tokenizer)
+}
 
-    let id = |name: &str, at: usize, number: f64| {
-        token_id(number, vocab_size)
-            .map_err(|fault| Error::input(format!("`{name}[{at}]` is {number}, {fault}")))
-    };
-    let ids = kept.clone().map(|at| id("input_ids", at, numbers[at])).collect::<Result<_>>()?;
-    let labels = labels.map(|labels| {
-        let label = |at| (labels[at] != MASK).then(|| id("labels", at, labels[at])).transpose();
-        kept.map(label).collect::<Result<_>>()
+fn from_alpaca(fields: &Fields, tokenizer: &Tokenizer) -> Result<Sequence> {
+    let (instruction, output) = (required(fields, "instruction")?, required(fields, "output")?);
+    let input = optional(fields, "input")?;
+    let history = fields.list::<Vec<(String, String)>>("history", "list of pairs of strings")?;
+    let mut turns = history.unwrap_or_default();
+    if !tokenizer.has_chat_template() && turns.is_empty() {
+        return from_plain(
+            &alpaca_prompt(&instruction, input.as_deref()),
+            &output,
+            fields,
+            tokenizer,
+        );
+    }
+    let question = [instruction].into_iter().chain(input).collect::<Vec<_>>().join("\n\n");
+    turns.push((question, output));
+    let messages = turns.into_iter().flat_map(|(question, answer)| {
+        [Message::new(Role::User, question), Message::new(Role::Assistant, answer)]
     });
-    Ok(Sequence { ids, labels: labels.transpose()? })
+    from_chat(messages.collect(), fields, tokenizer)
 }
 
-fn token_id(number: f64, vocab_size: usize) -> Result<u32, String> {
-    if number < 0.0 {
-        Err("but no token has a negative id; to mask a token, write -100 in `labels`".into())
-    } else if number.fract() != 0.0 {
-        Err("but ids are whole numbers; tokenize the data again".into())
-    } else if number >= vocab_size as f64 {
-        Err(format!(
-            "outside the model's vocabulary of {vocab_size}; tokenize the data with this model's \
-             tokenizer"
-        ))
-    } else {
-        Ok(number as u32)
-    }
+/// The wording of Stanford Alpaca, which other tools use to prompt such a model.
+fn alpaca_prompt(instruction: &str, input: Option<&str>) -> String {
+    let (paired, input) = match input {
+        Some(input) => (
+            ", paired with an input that provides further context",
+            format!("### Input:\n{input}\n\n"),
+        ),
+        None => ("", String::new()),
+    };
+    format!(
+        "Below is an instruction that describes a task{paired}. Write a response that \
+         appropriately completes the request.\n\n### Instruction:\n{instruction}\n\n{input}\
+         ### Response:\n"
+    )
 }
 
-/// The positions that are left without the padding on either side.
-fn unpadded(attention_mask: &[f64]) -> Result<std::ops::Range<usize>> {
-    let end = attention_mask.iter().rposition(|&flag| flag != 0.0).map_or(0, |last| last + 1);
-    let start = attention_mask[..end].iter().take_while(|&&flag| flag == 0.0).count();
-    if attention_mask[start..end].iter().any(|&flag| flag != 1.0) {
-        return Err(Error::input(
-            "`attention_mask` must be one run of ones, with zeros only for padding at the ends; \
-             give each sequence its own row, and mask tokens with -100 in `labels`",
-        ));
+fn from_completion(fields: &Fields, tokenizer: &Tokenizer) -> Result<Sequence> {
+    if !(tokenizer.has_chat_template()
+        || fields.has_list("prompt")
+        || fields.has_list("completion"))
+    {
+        let (prompt, completion) = (required(fields, "prompt")?, required(fields, "completion")?);
+        return from_plain(&prompt, &completion, fields, tokenizer);
     }
-    Ok(start..end)
+    let turns = |name, role| match fields.has_list(name) {
+        true => messages(fields, name),
+        false => Ok(vec![Message::new(role, required(fields, name)?)]),
+    };
+    let mut messages = turns("prompt", Role::User)?;
+    messages.iter_mut().for_each(|message| message.is_trained = false);
+    messages.extend(turns("completion", Role::Assistant)?);
+    from_chat(messages, fields, tokenizer)
 }
 
-/// An object's fields in order, repeats included. Values stay unparsed until they are needed.
-struct Fields<'a>(Vec<(String, &'a str)>);
-
-impl<'a> Fields<'a> {
-    /// Names match in any letter case, and null is the same as absent.
-    fn matching(&self, name: &str) -> impl Iterator<Item = &'a str> {
-        let named = self.0.iter().filter(move |(key, _)| key.trim().eq_ignore_ascii_case(name));
-        named.map(|&(_, json)| json).filter(|&json| json != "null")
+/// For a model without a template: the two texts joined, between the start and end tokens.
+fn from_plain(
+    prompt: &str,
+    answer: &str,
+    fields: &Fields,
+    tokenizer: &Tokenizer,
+) -> Result<Sequence> {
+    let system = optional(fields, "system")?.map_or(String::new(), |system| system + "\n\n");
+    let text = [&system, prompt, answer].concat();
+    let answer = text.len() - answer.len()..text.len();
+    let Sequence { mut ids, labels } = labelled(&text, &[answer], tokenizer)?;
+    let mut labels = labels.unwrap_or_default();
+    if !ids.starts_with(tokenizer.start()) {
+        ids.splice(..0, tokenizer.start().iter().copied());
+        labels.splice(..0, tokenizer.start().iter().map(|_| None));
     }
-
-    fn has(&self, name: &str) -> bool {
-        self.matching(name).next().is_some()
+    if let Some(end) = tokenizer.end().filter(|&end| labels.last() != Some(&Some(end))) {
+        ids.push(end);
+        labels.push(Some(end));
     }
-
-    fn get(&self, name: &str) -> Result<Option<&'a str>> {
-        let mut values = self.matching(name);
-        let first = values.next();
-        if values.any(|other| Some(other) != first) {
-            return Err(Error::input(format!("this row has `{name}` twice; remove one of them")));
-        }
-        Ok(first)
-    }
-
-    /// As floats, which hold every id exactly, because pandas writes 7 as 7.0.
-    fn numbers(&self, name: &str) -> Result<Option<Vec<f64>>> {
-        self.get(name)?.map(serde_json::from_str).transpose().map_err(|cause| {
-            let reason: String =
-                reason(&cause).replace("f64", "a number").chars().take(80).collect();
-            Error::input(format!("`{name}` must be a flat list of numbers ({reason})"))
-        })
-    }
+    Ok(Sequence { ids, labels: Some(labels) })
 }
 
-impl<'de> Deserialize<'de> for Fields<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::new()))
+/// Tokenizes the text whole, as a prompt will be, and trains each token that reaches into an answer.
+fn labelled(text: &str, answers: &[Range<usize>], tokenizer: &Tokenizer) -> Result<Sequence> {
+    if text.len() > MAX_CHAT_BYTES {
+        let limit = MAX_CHAT_BYTES >> 20;
+        return Err(Error::input(format!(
+            "this chat is larger than the limit of {limit} MiB; split it into several"
+        )));
     }
-}
-
-impl<'de> Visitor<'de> for Fields<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
-            self.0.push((name, value.get()));
-        }
-        Ok(self)
-    }
+    let label = |(id, bytes): (u32, Range<usize>)| {
+        let next = answers.get(answers.partition_point(|answer| answer.end <= bytes.start));
+        let is_trained = next.is_some_and(|answer| answer.start < bytes.end && !answer.is_empty());
+        (id, is_trained.then_some(id))
+    };
+    let (ids, labels) = tokenizer.encode_with_bytes(text)?.into_iter().map(label).unzip();
+    Ok(Sequence { ids, labels: Some(labels) })
 }

@@ -1,7 +1,7 @@
 //! A tokenized data set as one run of bytes, in memory or in a file.
 //!
 //! ```text
-//! tokens     for running text, its ids; for each row, its length, whether it has labels,
+//! tokens     for a stream, its ids; for each row, its length, whether it has labels,
 //!            its ids and any labels. All u32
 //! index      where each row starts, as u64
 //! contents   JSON: the parts, and where the index starts
@@ -32,18 +32,48 @@ const BUFFER_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Text,
+    Tokens,
     TextRows,
     IdRows,
+    Messages,
+    ShareGpt,
+    Alpaca,
+    Completions,
+}
+
+impl Kind {
+    /// Whether it is one stream, to be cut into windows, rather than rows.
+    pub fn is_stream(self) -> bool {
+        matches!(self, Self::Text | Self::Tokens)
+    }
+
+    /// Whether the file held ids, so that the tokenizer had no part in it.
+    pub fn is_ids(self) -> bool {
+        matches!(self, Self::Tokens | Self::IdRows)
+    }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Text => "running text",
+            Self::Tokens => "tokens",
             Self::TextRows => "`text` rows",
             Self::IdRows => "`input_ids` rows",
+            Self::Messages => "`messages` chats",
+            Self::ShareGpt => "ShareGPT chats",
+            Self::Alpaca => "Alpaca rows",
+            Self::Completions => "`prompt`/`completion` rows",
         })
     }
+}
+
+/// The bad rows of a file that were left out on request.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Skipped {
+    pub rows: u64,
+    pub first_line: u64,
+    pub first_fault: String,
 }
 
 /// A row's tokens, unshifted. Without labels, all are trained.
@@ -53,11 +83,12 @@ pub struct Sequence {
 }
 
 /// One file's share of a store.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Part {
     pub kind: Kind,
-    /// Ids of running text, or else rows.
+    /// Ids of a stream, or else rows.
     pub length: u64,
+    pub skipped: Option<Skipped>,
     offset: u64,
     first_row: u64,
 }
@@ -111,14 +142,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Makes a part of all that was pushed since the last one.
-    pub fn end_part(&mut self, kind: Kind) {
+    pub fn end_part(&mut self, kind: Kind, skipped: Option<Skipped>) {
         let Extent { bytes: offset, rows: first_row } =
             std::mem::replace(&mut self.before_part, self.written);
-        let length = match kind {
-            Kind::Text => (self.written.bytes - offset) / ID_BYTES,
-            Kind::TextRows | Kind::IdRows => self.written.rows - first_row,
+        let length = match kind.is_stream() {
+            true => (self.written.bytes - offset) / ID_BYTES,
+            false => self.written.rows - first_row,
         };
-        self.parts.push(Part { kind, length, offset, first_row });
+        self.parts.push(Part { kind, length, skipped, offset, first_row });
     }
 
     pub fn finish(self) -> Result<()> {
@@ -224,7 +255,7 @@ impl Store {
         &self.contents.parts
     }
 
-    /// `count` ids of running text from `first` on, or as many as there are.
+    /// `count` ids of a stream from `first` on, or as many as there are.
     pub fn ids(&self, part: &Part, first: u64, count: usize) -> io::Result<Vec<u32>> {
         let count = (part.length - first).min(count as u64) as usize;
         read_ids(self.medium.at(part.offset + first * ID_BYTES), count)

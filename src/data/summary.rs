@@ -3,20 +3,22 @@
 use std::fmt;
 
 use indicatif::HumanCount;
-
-use super::store::Kind;
+use serde::Serialize;
 
 /// The counts of a data set as it will be trained, shown as one line.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Summary {
     /// Each form once, in the order of the files.
-    pub(super) kinds: Vec<Kind>,
-    pub(super) reads_bytes: bool,
+    pub(super) forms: Vec<String>,
     pub(super) seq_len: usize,
+    #[serde(flatten)]
     pub(super) counts: Counts,
+    pub(super) skipped_rows: u64,
+    /// Its place, and what is wrong with it.
+    pub(super) first_skipped: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counts {
     pub examples: u64,
     /// After truncation, and with start and end tokens.
@@ -51,16 +53,12 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |&kind: &Kind| match kind {
-            Kind::Text | Kind::TextRows if self.reads_bytes => format!("{kind} as bytes"),
-            _ => kind.to_string(),
-        };
         let Counts { examples, tokens, trained_tokens, truncated_rows, untrained_rows, .. } =
             self.counts;
         write!(
             f,
             "{}: {}, {}, {} trained",
-            self.kinds.iter().map(name).collect::<Vec<_>>().join(" and "),
+            self.forms.join(" and "),
             counted(examples, "example"),
             counted(tokens, "token"),
             HumanCount(trained_tokens)
@@ -70,6 +68,13 @@ impl fmt::Display for Summary {
         }
         if untrained_rows > 0 {
             write!(f, "; {} with nothing to train", counted(untrained_rows, "row"))?;
+        }
+        if let Some(first) = &self.first_skipped {
+            write!(
+                f,
+                "; {} skipped, starting with {first}",
+                counted(self.skipped_rows, "bad row")
+            )?;
         }
         Ok(())
     }

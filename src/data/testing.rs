@@ -104,6 +104,36 @@ impl Folder {
     }
 }
 
+/// Writes a turn as `<|open|>role`, a line feed, the content and `<|close|>`.
+pub const TEMPLATE: &str = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n\
+    {% endfor %}{% if add_generation_prompt %}<|open|>assistant\n{% endif %}";
+
+/// A tokenizer with this template, and with `<|open|>` and `<|close|>` as tokens.
+pub fn chat_tokenizer(family: Family, template: &str) -> Tokenizer {
+    let (folder, mut json) = (Folder::new(), family.json());
+    for (id, content) in (VOCAB_SIZE - 2..).zip(["<|open|>", "<|close|>"]) {
+        let mut token = json["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id.into(), content.into());
+        json["model"]["vocab"][content] = id.into();
+        json["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    folder.write("tokenizer.json", json.to_string());
+    let config = json!({"bos_token": "<s>", "eos_token": "</s>", "chat_template": template});
+    folder.write("tokenizer_config.json", config.to_string());
+    Tokenizer::open(folder.path()).unwrap()
+}
+
+/// The text of each example, with what is trained in «».
+pub fn marked(dataset: &Dataset, tokenizer: &Tokenizer) -> Vec<String> {
+    let text = |index| {
+        let spans = dataset.preview(index, tokenizer).unwrap().spans.into_iter();
+        spans
+            .map(|span| if span.trained { format!("«{}»", span.text) } else { span.text })
+            .collect()
+    };
+    (0..dataset.len()).map(text).collect()
+}
+
 pub fn bytes() -> Tokenizer {
     Tokenizer::open(Folder::new().path()).unwrap()
 }
@@ -135,6 +165,12 @@ pub fn open(
     let folder = Folder::new();
     let limits = Limits { seq_len, vocab_size: VOCAB_SIZE };
     Dataset::open(&[folder.write(name, content)], tokenizer, limits)
+}
+
+/// As [`open`], as bytes, and with bad rows skipped.
+pub fn open_skipping(name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {
+    let (folder, limits) = (Folder::new(), Limits { seq_len: 8, vocab_size: VOCAB_SIZE });
+    Dataset::open_skipping(&[folder.write(name, content)], &bytes(), limits)
 }
 
 pub fn examples(dataset: &Dataset) -> Vec<Example> {

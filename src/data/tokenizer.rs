@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Token};
 
+use super::chat::{Chat, Message, Role, Template};
 use crate::error::{Error, Result};
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
@@ -27,6 +29,8 @@ pub struct Tokenizer {
     backend: Backend,
     start: Vec<u32>,
     end: Option<u32>,
+    /// The error waits until a chat turns up, because other data needs no template.
+    template: Result<Option<Template>>,
 }
 
 enum Backend {
@@ -57,7 +61,8 @@ impl Tokenizer {
                 model_folder.display()
             ))),
         };
-        Ok(Self { backend, start: Vec::new(), end: end_token_by_id(model_folder)? })
+        let (end, template) = (end_token_by_id(model_folder)?, Template::open(model_folder, &[]));
+        Ok(Self { backend, start: Vec::new(), end, template })
     }
 
     fn from_json(folder: &Path) -> Result<Self> {
@@ -69,10 +74,13 @@ impl Tokenizer {
         // These are left over from whatever call came before saving; transformers ignores them too.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
         let start = start_tokens(&tokenizer).map_err(broken)?;
-        let end = end_token_by_name(folder, &tokenizer)?;
+        let end = special_token(folder, "eos_token")?.and_then(|name| tokenizer.token_to_id(&name));
         let end = if end.is_some() { end } else { end_token_by_id(folder)? };
         let digest = Sha256::digest(&json).into();
-        Ok(Self { backend: Backend::Json { tokenizer: Box::new(tokenizer), digest }, start, end })
+        let added_tokens = tokenizer.get_added_vocabulary().get_vocab().keys().cloned();
+        let template = Template::open(folder, &added_tokens.collect::<Vec<_>>());
+        let backend = Backend::Json { tokenizer: Box::new(tokenizer), digest };
+        Ok(Self { backend, start, end, template })
     }
 
     /// Whether ids are the bytes of UTF-8 text.
@@ -83,6 +91,30 @@ impl Tokenizer {
     /// The ids of transformers' `tokenizer(text)`, with the start token if it adds one.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with(text, true)
+    }
+
+    /// Whether the model comes with a chat template, be it a broken one.
+    pub fn has_chat_template(&self) -> bool {
+        !matches!(self.template, Ok(None))
+    }
+
+    /// The ids of transformers' `apply_chat_template(messages, add_generation_prompt=True)`.
+    pub fn encode_chat_prompt(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
+        let system = system.map(|text| Message::new(Role::System, text));
+        let messages = system.into_iter().chain([Message::new(Role::User, user)]).collect();
+        self.encode(&self.template()?.render_prompt(&Chat { messages, tools: None })?)
+    }
+
+    /// The model's end token, and the token that ends an answer in its chat template.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        let end_of_turn = match (&self.backend, &self.template) {
+            (Backend::Json { tokenizer, .. }, Ok(Some(template))) => {
+                let added_tokens = tokenizer.get_added_vocabulary().get_vocab();
+                template.end_of_turn().and_then(|token| added_tokens.get(token).copied())
+            }
+            _ => None,
+        };
+        self.end.into_iter().chain(end_of_turn.filter(|&id| Some(id) != self.end)).collect()
     }
 
     /// The text of `ids`, special tokens included. Broken UTF-8 becomes U+FFFD.
@@ -113,6 +145,31 @@ impl Tokenizer {
         }
     }
 
+    /// The ids of [`encode`](Self::encode), each with the bytes of the text that it stands for.
+    pub(super) fn encode_with_bytes(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let Backend::Json { tokenizer, .. } = &self.backend else {
+            return Ok(self.encode(text)?.into_iter().zip((0..).map(|at| at..at + 1)).collect());
+        };
+        let encoding = tokenizer.encode(text, false).map_err(failed)?;
+        let added_tokens = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let located = |(&id, &(start, end)): (&u32, &(usize, usize))| {
+            // A marker may swallow the white space after it, which does not make it an answer.
+            let marker = text.get(start..end).filter(|_| added_tokens.contains_key(&id));
+            let marker = marker.map(str::trim_end).filter(|marker| !marker.is_empty());
+            (id, start..marker.map_or(end, |marker| start + marker.len()))
+        };
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(located).collect())
+    }
+
+    pub(super) fn template(&self) -> Result<&Template> {
+        self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
+            Error::input(
+                "the model has no chat template, as is usual for a base model; use its instruct \
+                 version, or put a chat_template.jinja in its folder",
+            )
+        })
+    }
+
     /// What the tokenizer puts in front of every prompt: as a rule nothing, or one token.
     pub(super) fn start(&self) -> &[u32] {
         &self.start
@@ -130,7 +187,9 @@ impl Tokenizer {
             Backend::Json { digest, .. } => format!("{digest:?}"),
             Backend::Unreadable(_) => "none".into(),
         };
-        format!("{backend} {:?} {:?}", self.start, self.end)
+        let template =
+            self.template.as_ref().map(|template| template.as_ref().map(Template::digest));
+        format!("{backend} {:?} {:?} {template:?}", self.start, self.end)
     }
 
     /// Refuses ids from this tokenizer that the model has no embedding for.
@@ -166,20 +225,20 @@ fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32
     Ok(framed.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
 }
 
-fn end_token_by_name(folder: &Path, tokenizer: &tokenizers::Tokenizer) -> Result<Option<u32>> {
-    let token = setting(folder, ["tokenizer_config.json", "special_tokens_map.json"], "eos_token")?;
-    let name = token.as_str().or(token["content"].as_str());
-    Ok(name.and_then(|name| tokenizer.token_to_id(name)))
+/// The text of a token such as `eos_token`.
+pub(super) fn special_token(folder: &Path, name: &str) -> Result<Option<String>> {
+    let token = setting(folder, &["tokenizer_config.json", "special_tokens_map.json"], name)?;
+    Ok(token.as_str().or(token["content"].as_str()).map(String::from))
 }
 
 fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
-    let ids = setting(folder, ["config.json", "generation_config.json"], "eos_token_id")?;
+    let ids = setting(folder, &["config.json", "generation_config.json"], "eos_token_id")?;
     Ok(ids.as_u64().or(ids[0].as_u64()).and_then(|id| id.try_into().ok()))
 }
 
 /// The value of `key` in the first of the files that sets it, or null.
-fn setting(folder: &Path, files: [&str; 2], key: &str) -> Result<Value> {
-    for path in files.map(|name| folder.join(name)) {
+pub(super) fn setting(folder: &Path, files: &[&str], key: &str) -> Result<Value> {
+    for path in files.iter().map(|name| folder.join(name)) {
         let json = match fs::read(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
             read => read.map_err(|cause| Error::reading(&path, cause))?,

@@ -80,6 +80,31 @@ fn other_content_tokenizers_or_vocabularies_never_share_a_store() {
 }
 
 #[test]
+fn a_store_is_not_reused_under_another_chat_template() {
+    let cached = Cached::new();
+    cached.folder.write("b.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
+    let [first, second] = [TEMPLATE.into(), format!("<s>{TEMPLATE}")].map(|template| {
+        examples(
+            &cached.open(&chat_tokenizer(Family::ByteLevel, &template), VOCAB_SIZE, 99).unwrap(),
+        )
+    });
+    assert_ne!(first, second);
+}
+
+#[test]
+fn a_store_remembers_skipped_rows_and_never_hides_them_from_a_strict_run() {
+    let cached = Cached::new();
+    cached.folder.write("b.jsonl", format!("{ROWS}\n{{"));
+    let tokenizer = bytes();
+    let ingest = Ingest { skips_bad_rows: true, ..Ingest::new(&tokenizer, VOCAB_SIZE) };
+    for _ in 0..2 {
+        let dataset = Dataset::open_with(&cached.files, &ingest, 5, &cached.cache).unwrap();
+        assert!(dataset.summary().to_string().contains("1 bad row skipped"));
+    }
+    assert_refused(cached.open(&tokenizer, VOCAB_SIZE, 5), &["b.jsonl, line 2:"]);
+}
+
+#[test]
 fn a_store_damaged_anywhere_is_made_again() {
     let cached = Cached::new();
     let (expected, path) = (cached.examples(), &cached.entries()[0]);

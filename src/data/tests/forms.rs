@@ -29,13 +29,10 @@ fn prose_that_resembles_another_form_is_still_text() {
 }
 
 #[test]
-fn chats_and_instructions_are_never_read_as_text() {
+fn what_only_resembles_rows_is_never_read_as_text() {
     for (row, phrase) in [
-        (r#"{"messages": [{"role": "user", "content": "Hi"}]}"#, "chat"),
-        (r#"{"Conversations": [{"from": "human", "value": "Hi"}], "text": "Hi"}"#, "chat"),
-        (r#"[{"role": "user", "content": "Hi"}]"#, "chat"),
-        (r#"{"instruction": "Greet", "input": "", "output": "Hi"}"#, "Alpaca"),
-        (r#"{"prompt": "Greet", "completion": "Hi"}"#, "`prompt` with a `completion`"),
+        (r#"[{"role": "user", "content": "Hi"}]"#, "one message of a chat"),
+        (r#"{"question": "Why?", "answer": "So."}"#, r#"["question", "answer"]"#),
         ("My chats\n{\"messages\": []}\n{\"messages\": []}", "`My chats`"),
         ("# chats\n{\"messages\": []}", "`# chats`"),
     ] {
@@ -46,17 +43,15 @@ fn chats_and_instructions_are_never_read_as_text() {
 }
 
 #[test]
-fn tables_are_refused_under_any_name() {
+fn tables_are_recognised_under_any_name() {
+    assert!(summary("a.txt", "\u{feff}Text;Label\nHello, you;1").starts_with("`text` rows in CSV"));
     for (name, content) in [
-        ("a.CSV", "one column\nof text\n"),
+        ("a.CSV", "one column\nof words\n"),
         ("a.txt", "id,body\r\n1,\"Hello, \"\"you\"\"\r\nthere\"\r\n2,Bye\r\n"),
-        ("a.txt", "\u{feff}Text;Label\nHello, you;1"),
-        ("a.txt", "id,text\n"),
         ("a.txt", "sep=;\nid;body\n1;Hello\n2;Bye\n"),
-        ("a.txt", "My export\n\nid,text\n1,Hello\n2\n3,Bye\n4,Again\n"),
         ("a", "\tquestion\tanswer\n0\tWhy?\tBecause.\n"),
     ] {
-        assert_refused(open(name, content, &bytes(), 8), &[name, "a CSV table", "JSONL"]);
+        assert_refused(open(name, content, &bytes(), 8), &[name, "is a table", "a header"]);
     }
 }
 
@@ -66,12 +61,10 @@ fn binary_files_are_refused_by_name() {
     for (name, content, phrase) in [
         ("a.jsonl", &b"\x1f\x8b\x08\0"[..], "gzip"),
         ("a.txt", b"\x28\xb5\x2f\xfd", "Zstandard"),
-        ("a", b"PAR1\x15\x04", "Parquet"),
         ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("a.txt", b"%PDF-1.7\n", "document"),
         ("a.txt", b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("train.bin", b"a\0b\0", ".bin"),
         ("tokens", &small_ids, "binary"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
     ] {

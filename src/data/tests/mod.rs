@@ -1,7 +1,15 @@
 //! The module as its callers see it: files in, examples or errors out.
 
 mod caching;
+mod chats;
 mod forms;
+mod instructions;
+mod parquet;
 mod rows;
+mod skipping;
+mod splitting;
+mod tables;
+mod templates;
 mod text;
+mod token_files;
 mod tokenizers;

@@ -1,8 +1,6 @@
 use serde_json::json;
 
-use crate::data::form::Source;
-use crate::data::reader::Reader;
-use crate::data::records::Records;
+use crate::data::files::{JsonRows, Reader, Rows, Source};
 use crate::data::testing::*;
 use crate::data::{Example, Tokenizer};
 
@@ -152,8 +150,9 @@ fn a_row_past_the_limit_is_refused_before_its_end() {
     let row = format!("{{\"text\": \"{}", "a".repeat(200_000));
     let path = folder.write("a.jsonl", format!("{GOOD}\n{row}\0"));
     let reader = Reader::open(&path, Source::detect(&path).unwrap().encoding).unwrap();
-    let batch = Records::new(reader, 70_000).next_batch(usize::MAX);
-    assert_refused(batch, &["line 2:", "larger than the limit", "split"]);
+    let mut rows = JsonRows::new(reader, 70_000);
+    rows.next_row().unwrap();
+    assert_refused(rows.next_row(), &["line 2:", "larger than the limit", "split"]);
 }
 
 #[test]

@@ -8,13 +8,18 @@ use std::path::Path;
 
 use encoding_rs::Encoding;
 
+use super::Place;
+use super::bin::TokenFile;
 use super::reader::{detect_encoding, read_up_to};
+use super::table::Header;
+use crate::data::fields::FORMS;
 use crate::error::{Error, Result};
 
 const HEAD_BYTES: usize = 16 << 10;
+const PARQUET_SIGNATURE: &[u8] = b"PAR1\x15";
 
 const UNPACK: &str = "unpack it first";
-const TO_ROWS: &str = "convert it to JSONL with a `text` or `input_ids` field in each row";
+const TO_ROWS: &str = "save it as CSV, JSONL or Parquet";
 const TO_IDS: &str = "give the text that it was made from, or JSONL rows with `input_ids`";
 const TO_TEXT: &str = "save its text as a UTF-8 file";
 
@@ -36,7 +41,7 @@ const fn unread(
     Unread { name, signatures, extensions, fix }
 }
 
-const UNREAD: [Unread; 14] = [
+const UNREAD: [Unread; 11] = [
     unread("a gzip file", &[b"\x1f\x8b"], &["gz", "tgz"], UNPACK),
     unread("a Zstandard file", &[b"\x28\xb5\x2f\xfd"], &["zst"], UNPACK),
     unread("an xz file", &[b"\xfd7zXZ"], &["xz"], UNPACK),
@@ -49,11 +54,8 @@ const UNREAD: [Unread; 14] = [
         TO_TEXT,
     ),
     unread("an archive", &[b"PK\x03\x04"], &["zip", "tar", "7z"], UNPACK),
-    unread("a Parquet file", &[b"PAR1\x15"], &["parquet"], TO_ROWS),
     unread("an Arrow file", &[b"ARROW1\0"], &["arrow", "feather"], TO_ROWS),
     unread("a NumPy file", &[b"\x93NUMPY"], &["npy"], TO_IDS),
-    unread("a .bin file of tokens", &[], &["bin"], TO_IDS),
-    unread("a CSV table", &[], &["csv", "tsv"], TO_ROWS),
     unread("UTF-32 text", &[b"\xff\xfe\0\0", b"\0\0\xfe\xff"], &[], TO_TEXT),
     unread(
         "a Git LFS pointer",
@@ -72,8 +74,18 @@ const COLUMNS: [&str; 7] =
 pub enum Form {
     /// One stream, cut into windows.
     Text,
+    /// The same, already tokenized.
+    Tokens(TokenFile),
+    Rows(Container),
+}
+
+/// How rows are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Container {
     /// Objects, one after another or in an array.
     Json,
+    Table(Header),
+    Parquet,
 }
 
 /// A file that can be read, and how.
@@ -105,27 +117,68 @@ impl<'a> Source<'a> {
 
         let head = read_up_to(&File::open(path).map_err(unreadable)?, HEAD_BYTES, path)?;
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        if let Some(form) = UNREAD.iter().find(|form| {
-            form.extensions.contains(&extension.as_str())
-                || form.signatures.iter().any(|signature| head.starts_with(signature))
-        }) {
+        let is_named = |extensions: &[&str]| extensions.contains(&extension.as_str());
+        // Two bytes could as well be a file's first token.
+        let is_signed = |signature: &&[u8]| {
+            head.starts_with(signature) && (signature.len() > 2 || !is_named(&["bin"]))
+        };
+        let is_unread =
+            |form: &&Unread| is_named(form.extensions) || form.signatures.iter().any(is_signed);
+        if let Some(form) = UNREAD.iter().find(is_unread) {
             return Err(refuse(form.name, form.fix));
         }
 
-        let encoding = detect_encoding(&head);
-        let text = encoding.decode_with_bom_removal(&head).0.replace('\r', "\n");
-        if is_binary(&text) {
-            return Err(refuse("a binary file", "give text or JSONL"));
-        }
-        let form = if ["json", "jsonl", "ndjson"].contains(&extension.as_str()) || is_json(&text) {
-            Form::Json
-        } else if is_table(&text, head.len() < HEAD_BYTES) {
-            return Err(refuse("a CSV table", TO_ROWS));
+        let (bytes, encoding) = (metadata.len(), detect_encoding(&head));
+        let text =
+            encoding.decode_with_bom_removal(&head).0.replace("\r\n", "\n").replace('\r', "\n");
+        let form = if is_named(&["parquet"]) || head.starts_with(PARQUET_SIGNATURE) {
+            Form::Rows(Container::Parquet)
+        } else if is_named(&["bin"]) {
+            Form::Tokens(
+                TokenFile::detect(&head, bytes).map_err(|fault| Error::reading(path, fault))?,
+            )
+        } else if is_binary(&text) {
+            return Err(refuse(
+                "a binary file",
+                "give text or rows, or name a file of tokens .bin",
+            ));
+        } else if is_named(&["json", "jsonl", "ndjson"]) || is_json(&text) {
+            Form::Rows(Container::Json)
+        } else if text.trim().is_empty() {
+            Form::Text
+        } else if is_named(&["csv", "tsv"]) || is_table(&text, head.len() < HEAD_BYTES) {
+            Form::Rows(Container::Table(Header::find(&text).ok_or_else(|| no_header(path, &text))?))
         } else {
             Form::Text
         };
-        Ok(Self { path, bytes: metadata.len(), encoding, form })
+        Ok(Self { path, bytes, encoding, form })
     }
+
+    /// What the file is, unless it is text or JSON, which go without saying.
+    pub fn format(&self) -> Option<&'static str> {
+        match self.form {
+            Form::Text | Form::Rows(Container::Json) => None,
+            Form::Tokens(file) => Some(file.name()),
+            Form::Rows(Container::Table(header)) => Some(header.name()),
+            Form::Rows(Container::Parquet) => Some("Parquet"),
+        }
+    }
+
+    /// Names a [`Record`](super::Record)'s line.
+    pub fn place(&self, line: u64) -> String {
+        match self.form {
+            Form::Rows(Container::Parquet) => format!("{}, row {line}", self.path.display()),
+            _ => Place(self.path, line).to_string(),
+        }
+    }
+}
+
+fn no_header(path: &Path, head: &str) -> Error {
+    let first = head.trim_start().lines().next().unwrap_or_default();
+    Error::input(format!(
+        "{} is a table that starts with `{first:.60}`; give it a header that names {FORMS}",
+        path.display()
+    ))
 }
 
 /// A tenth of random bytes are control characters; text has few but white space and colour codes.

@@ -1,24 +1,15 @@
 //! A text file as clean UTF-8, however it was saved.
 
-use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
+use super::Place;
 use crate::error::{Error, Result};
 
 const BLOCK_BYTES: usize = 64 << 10;
-
-/// A line of a file, from 1, as errors name it.
-pub struct Place<'a>(pub &'a Path, pub u64);
-
-impl fmt::Display for Place<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, line {}", self.0.display(), self.1)
-    }
-}
 
 /// Streams UTF-8 or UTF-16 without its byte-order mark, and with CRLF and CR as LF, which is how
 /// Python reads text. Nothing is ever replaced: what does not decode is an error.
@@ -27,6 +18,7 @@ pub struct Reader {
     file: File,
     decoder: Decoder,
     line: u64,
+    bytes_read: u64,
     after_carriage_return: bool,
     finished: bool,
 }
@@ -38,6 +30,7 @@ impl Reader {
             file: File::open(path).map_err(|cause| Error::reading(path, cause))?,
             decoder: encoding.new_decoder_with_bom_removal(),
             line: 1,
+            bytes_read: 0,
             after_carriage_return: false,
             finished: false,
         })
@@ -45,6 +38,10 @@ impl Reader {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read
     }
 
     pub fn is_finished(&self) -> bool {
@@ -62,6 +59,7 @@ impl Reader {
 
     fn read_block(&mut self, text: &mut String) -> Result<()> {
         let block = read_up_to(&self.file, BLOCK_BYTES, &self.path)?;
+        self.bytes_read += block.len() as u64;
         self.finished = block.len() < BLOCK_BYTES;
         let capacity = self.decoder.max_utf8_buffer_length_without_replacement(block.len());
         let mut decoded = String::with_capacity(capacity.expect("a block is small"));

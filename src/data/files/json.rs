@@ -5,43 +5,49 @@
 
 use serde_json::value::RawValue;
 
-use super::reader::{Place, Reader, count_lines};
+use super::reader::{Reader, count_lines};
+use super::{Place, Record, Rows, too_large};
 use crate::error::{Error, Result};
 
-/// One JSON object, not yet interpreted.
-pub struct Record {
-    pub line: u64,
-    pub json: String,
-}
-
-pub struct Records {
+pub struct JsonRows {
     reader: Reader,
     max_row_bytes: usize,
     buffer: String,
     /// How much of the buffer has been used up, and the line that this reaches.
     position: usize,
     line: u64,
+    /// How much of that line lies behind, if it is all white space.
+    indent: Option<usize>,
     in_array: bool,
 }
 
-impl Records {
-    pub fn new(reader: Reader, max_row_bytes: usize) -> Self {
-        Self { reader, max_row_bytes, buffer: String::new(), position: 0, line: 1, in_array: false }
-    }
-
-    /// The next rows, until they hold `bytes`. Empty at the end of the file.
-    pub fn next_batch(&mut self, bytes: usize) -> Result<Vec<Record>> {
-        let (mut batch, mut held) = (Vec::new(), 0);
-        while held < bytes && self.skip_to_row()? {
-            let record = self.take_row()?;
-            held += record.json.len();
-            batch.push(record);
+impl Rows for JsonRows {
+    fn next_row(&mut self) -> Result<Option<Record>> {
+        let Some(first) = self.skip_to_row()? else { return Ok(None) };
+        let line = self.line;
+        let json = if first == '{' { self.take_row()? } else { Err(self.no_object()) };
+        if let Err(fault) = &json {
+            // In an array on one line, nothing shows where the next row starts.
+            if self.in_array && self.indent.is_none() || !self.skip_broken_row()? {
+                return Err(fault.clone().within(Place(self.reader.path(), line)));
+            }
         }
-        Ok(batch)
+        Ok(Some(Record { line, json }))
     }
 
-    /// Whether there is another row.
-    fn skip_to_row(&mut self) -> Result<bool> {
+    fn bytes_read(&self) -> u64 {
+        self.reader.bytes_read()
+    }
+}
+
+impl JsonRows {
+    pub fn new(reader: Reader, max_row_bytes: usize) -> Self {
+        let (buffer, indent) = (String::new(), Some(0));
+        Self { reader, max_row_bytes, buffer, position: 0, line: 1, indent, in_array: false }
+    }
+
+    /// The first character of the next row, if there is one.
+    fn skip_to_row(&mut self) -> Result<Option<char>> {
         loop {
             let Some(next) = self.rest().chars().next() else {
                 if !self.reader.is_finished() {
@@ -51,30 +57,27 @@ impl Records {
                 if self.in_array {
                     return Err(self.fault("the array has no closing ], so the file is cut off"));
                 }
-                return Ok(false);
+                return Ok(None);
             };
             match next {
-                '{' => return Ok(true),
                 '[' if !self.in_array => self.in_array = true,
                 ']' if self.in_array => self.in_array = false,
                 // Joining files leaves their byte-order marks, and on Windows a final Ctrl-Z.
                 ',' | '\u{feff}' | '\x1a' => {}
                 _ if next.is_whitespace() => {}
-                _ => {
-                    let found: String =
-                        self.rest().chars().take_while(|&c| c != '\n').take(30).collect();
-                    return Err(self.fault(&format!(
-                        "found `{found}` where a row should start; each row must be a JSON \
-                         object, such as {{\"text\": \"...\"}} or {{\"input_ids\": [...]}}"
-                    )));
-                }
+                _ => return Ok(Some(next)),
             }
             self.position += next.len_utf8();
             self.line += u64::from(next == '\n');
+            self.indent = match next {
+                '\n' => Some(0),
+                _ => self.indent.filter(|_| next.is_whitespace()).map(|indent| indent + 1),
+            };
         }
     }
 
-    fn take_row(&mut self) -> Result<Record> {
+    /// The inner error is that of a broken row, which is left where it stands.
+    fn take_row(&mut self) -> Result<Result<String>> {
         loop {
             // Stopping at a brace keeps a number that the buffer cuts short from looking broken.
             let (rest, finished) = (self.rest(), self.reader.is_finished());
@@ -82,25 +85,55 @@ impl Records {
             let mut values = serde_json::Deserializer::from_str(&rest[..end]).into_iter();
             match values.next().expect("a row starts here") {
                 Ok::<&RawValue, _>(row) if row.get().len() <= self.max_row_bytes => {
-                    let record = Record { line: self.line, json: row.get().into() };
-                    self.position += record.json.len();
-                    self.line += count_lines(&record.json);
-                    return Ok(record);
+                    let json = row.get().to_owned();
+                    self.position += json.len();
+                    self.line += count_lines(&json);
+                    self.indent = None;
+                    return Ok(Ok(json));
                 }
                 Err(cause) if finished || !cause.is_eof() => {
+                    // Past the line of the fault, a quote may close a string or open one.
+                    let lines = cause.line() - usize::from(cause.column() == 0);
+                    let end = rest[..end].split_inclusive('\n').take(lines).map(str::len).sum();
                     let mended = nulls_for_non_finite(&rest[..end]);
                     if mended == rest[..end] {
-                        return Err(self.broken(&cause));
+                        return Ok(Err(self.broken(&cause)));
                     }
                     self.buffer.replace_range(self.position..self.position + end, &mended);
                 }
                 Err(_) if rest.len() <= self.max_row_bytes => self.read_more()?,
-                _ => {
-                    let limit = self.max_row_bytes >> 20;
-                    return Err(self.fault(&format!(
-                        "this row is larger than the limit of {limit} MiB; split it into several"
-                    )));
-                }
+                _ => return Err(self.fault(&too_large(self.max_row_bytes))),
+            }
+        }
+    }
+
+    /// Moves past the row's line, and past the indented lines of a row that has several. False if
+    /// the row's end cannot be told.
+    fn skip_broken_row(&mut self) -> Result<bool> {
+        let indent = self.indent.replace(0).unwrap_or(0);
+        let Some(mut length) = self.line_length()? else { return Ok(false) };
+        let is_indented = self.rest()[..length].trim() == "{";
+        loop {
+            self.line += count_lines(&self.rest()[..length]);
+            self.position += length;
+            let Some(next) = self.line_length()? else { return Ok(false) };
+            let (line, text) = (&self.rest()[..next], self.rest()[..next].trim_start());
+            let is_outside = line.len() - text.len() <= indent && text.starts_with(['{', ']']);
+            if !is_indented || is_outside || line.is_empty() {
+                return Ok(true);
+            }
+            length = next;
+        }
+    }
+
+    /// What is left of the line, with its end, unless that is more than a row may take.
+    fn line_length(&mut self) -> Result<Option<usize>> {
+        loop {
+            match self.rest().find('\n') {
+                Some(at) => return Ok(Some(at + 1)),
+                None if self.reader.is_finished() => return Ok(Some(self.rest().len())),
+                None if self.rest().len() > self.max_row_bytes => return Ok(None),
+                None => self.read_more()?,
             }
         }
     }
@@ -124,9 +157,17 @@ impl Records {
             column if noticed == self.line => format!("byte {column} of the row"),
             column => format!("line {noticed}, column {column}"),
         };
-        self.fault(&format!(
+        Error::input(format!(
             "this row is cut off or not valid JSON ({} at {at}); mend or remove it",
             reason(cause)
+        ))
+    }
+
+    fn no_object(&self) -> Error {
+        let found: String = self.rest().chars().take_while(|&c| c != '\n').take(30).collect();
+        Error::input(format!(
+            "found `{found}` where a row should start; each row must be a JSON object, such as \
+             {{\"text\": \"...\"}} or {{\"messages\": [...]}}"
         ))
     }
 

@@ -1,0 +1,119 @@
+//! `motley data`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{print, print_json};
+use crate::data::{Dataset, Limits, Preview, Tokenizer};
+use crate::error::{Error, Result};
+use crate::model::hf;
+use crate::report;
+
+/// Brackets that no chat template uses, so that they can be told from the text without colour.
+const MARKS: [&str; 2] = ["⟦", "⟧"];
+const COLOURED_MARKS: [&str; 2] = ["\x1b[32m⟦", "⟧\x1b[0m"];
+/// As in `motley train`.
+const DEFAULT_SEQ_LEN: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Text, .bin tokens, or rows in JSONL, JSON, CSV or Parquet
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// A hub id or a Hugging Face folder. Its weights are not needed
+    #[arg(long, value_name = "M")]
+    model: String,
+    /// Print the first N examples, with the trained tokens marked
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    show: usize,
+    /// The longest example. By default 1024, or the model's limit if that is lower
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
+    /// Leave broken rows out and count them, instead of stopping at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    // A mistyped name should not cost a download.
+    for file in &args.files {
+        file.metadata()
+            .map_err(|cause| Error::reading(file, format!("{cause}; check the path")))?;
+    }
+    let folder = hf::locate_without_weights(&args.model)?;
+    let hf::Config { vocab_size, max_positions, .. } = hf::Config::read(&folder)?;
+    let seq_len = args.seq_len.unwrap_or(max_positions.clamp(2, DEFAULT_SEQ_LEN));
+    if seq_len > max_positions {
+        report::warn(format_args!(
+            "--seq-len {seq_len} is beyond the {max_positions} positions that the model was made for"
+        ));
+    }
+    let tokenizer = Tokenizer::open(&folder)?;
+    let open = if args.skip_bad_rows { Dataset::open_skipping } else { Dataset::open };
+    let data = open(&args.files, &tokenizer, Limits { seq_len, vocab_size })?;
+
+    let previews = (0..args.show.min(data.len())).map(|index| data.preview(index, &tokenizer));
+    if args.json {
+        let mut report = json!(data.summary());
+        report["fingerprint"] = data.fingerprint().into();
+        report["shown"] = json!(previews.collect::<Result<Vec<_>>>()?);
+        return print_json(&report);
+    }
+    let marks = if wants_colour() { COLOURED_MARKS } else { MARKS };
+    for (number, preview) in (1..).zip(previews) {
+        print(marked(number, &preview?, marks))?;
+    }
+    let summary = data.summary();
+    let (mean, most) = (summary.mean_tokens(), summary.most_tokens());
+    print(format_args!("{summary}\nTokens in an example: {mean:.0} on average, {most} at most\n"))
+}
+
+fn wants_colour() -> bool {
+    std::io::stdout().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_some_and(|terminal| terminal != "dumb")
+}
+
+fn marked(number: usize, preview: &Preview, [open, close]: [&str; 2]) -> String {
+    let (tokens, trained) = (preview.input_ids.len(), preview.trained_tokens);
+    let cut = if preview.truncated { ", truncated" } else { "" };
+    let mut out =
+        format!("Example {number}: {tokens} tokens, {trained} {open}trained{close}{cut}\n");
+    for span in &preview.spans {
+        let text = printable(&span.text);
+        out += &if span.trained { format!("{open}{text}{close}") } else { text };
+    }
+    out + "\n\n"
+}
+
+/// Control characters in the data would be obeyed by the terminal, instead of being seen.
+fn printable(text: &str) -> String {
+    let shown = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn trained_text_is_bracketed_and_control_characters_are_spelled_out() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("rows.jsonl");
+        std::fs::write(&file, r#"{"prompt": "\u001b[2J?\n", "completion": "é!?"}"#).unwrap();
+        let tokenizer = Tokenizer::open(folder.path()).unwrap();
+        let data = Dataset::open(&[file], &tokenizer, Limits { seq_len: 9, vocab_size: 256 });
+        assert_eq!(
+            marked(1, &data.unwrap().preview(0, &tokenizer).unwrap(), MARKS),
+            "Example 1: 9 tokens, 3 ⟦trained⟧, truncated\n\\u{1b}[2J?\n⟦é!⟧\n\n"
+        );
+    }
+}

@@ -1,0 +1,226 @@
+//! The rows of a CSV or TSV file.
+
+use std::io::{self, Read};
+
+use csv::{ReaderBuilder, StringRecord};
+use serde_json::{Map, Value};
+
+use super::reader::{Reader, count_lines};
+use super::{Place, Record, Rows, too_large};
+use crate::data::fields::{is_known, names_a_form};
+use crate::error::{Error, Result};
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// The reader lets no NUL through, so with this one every line is a single cell.
+const NO_DELIMITER: u8 = 0;
+/// How far down the header is looked for: spreadsheets often put a title above it.
+const MOST_LINES_ABOVE: usize = 20;
+
+/// Where a table names its columns, and what separates them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    lines_above: usize,
+    delimiter: u8,
+}
+
+impl Header {
+    /// The first line of `head` whose cells name a form of row.
+    pub fn find(head: &str) -> Option<Self> {
+        let lines = head.lines().take(MOST_LINES_ABOVE).enumerate();
+        let mut headers = lines.filter_map(|(lines_above, line)| {
+            let names_a_form = |&delimiter: &u8| {
+                let cells = parser(delimiter).from_reader(line.as_bytes()).into_records().next();
+                let cells = cells.and_then(Result::ok).unwrap_or_default();
+                names_a_form(&cells.iter().map(unpadded).collect::<Vec<_>>())
+            };
+            let delimiter = [NO_DELIMITER].into_iter().chain(DELIMITERS).find(names_a_form)?;
+            Some(Self { lines_above, delimiter })
+        });
+        headers.next()
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.delimiter == b'\t' { "TSV" } else { "CSV" }
+    }
+}
+
+fn parser(delimiter: u8) -> ReaderBuilder {
+    let mut parser = ReaderBuilder::new();
+    parser.delimiter(delimiter).has_headers(false).flexible(true);
+    parser
+}
+
+pub struct TableRows {
+    parser: csv::Reader<Retained>,
+    delimiter: char,
+    names: Vec<String>,
+    /// Whether the header has spaces around its names, so that those around cells mean nothing.
+    is_padded: bool,
+    line: u64,
+}
+
+/// A row's first line, and its cells.
+type Cells = (u64, Result<StringRecord>);
+
+impl TableRows {
+    pub fn new(mut reader: Reader, header: Header, max_row_bytes: usize) -> Result<Self> {
+        let mut text = String::new();
+        reader.read(&mut text, 1)?;
+        let above: usize = text.split_inclusive('\n').take(header.lines_above).map(str::len).sum();
+        let text = Retained { reader, text, used: above, given: above, max_row_bytes, fault: None };
+        let mut table = Self {
+            parser: parser(header.delimiter).from_reader(text),
+            delimiter: header.delimiter.into(),
+            names: Vec::new(),
+            is_padded: false,
+            line: header.lines_above as u64 + 1,
+        };
+        if let Some((line, names)) = table.next_cells()? {
+            let names = names.map_err(|error| table.at(line, error))?;
+            table.is_padded =
+                names.len() > 1 && names.iter().skip(1).all(|name| name.starts_with(' '));
+            table.names = names.iter().map(|name| unpadded(name).into()).collect();
+        }
+        Ok(table)
+    }
+
+    fn next_cells(&mut self) -> Result<Option<Cells>> {
+        let (mut cells, start) = (StringRecord::new(), self.parser.position().byte());
+        let read = self.parser.read_record(&mut cells);
+        let length = (self.parser.position().byte() - start) as usize;
+        let text = self.parser.get_mut();
+        if let Some(fault) = text.fault.take() {
+            return Err(fault);
+        }
+        let spelled = &text.text[text.used..];
+        let line = self.line + spelled.bytes().take_while(|&byte| byte == b'\n').count() as u64;
+        match read {
+            Ok(true) => {}
+            Ok(false) => return Ok(None),
+            Err(cause) => return Err(self.at(line, Error::input(cause.to_string()))),
+        }
+        text.used += length;
+        self.line += count_lines(&spelled[..length]);
+        let spelled = spelled[..length].trim_matches('\n');
+        if is_well_quoted(spelled, &cells, self.delimiter) {
+            return Ok(Some((line, Ok(cells))));
+        }
+        let fault = Error::input(
+            "a quoted cell is cut off or goes on after its closing quote; close it, and write \
+             each \" inside it twice",
+        );
+        // Those lines may be rows of their own, which would go uncounted.
+        if spelled.contains('\n') {
+            Err(self.at(line, fault))
+        } else {
+            Ok(Some((line, Err(fault))))
+        }
+    }
+
+    fn to_json(&self, cells: &StringRecord) -> Result<String> {
+        let needed = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |at| at + 1);
+        if cells.len() < needed || cells.iter().skip(needed).any(|cell| !cell.trim().is_empty()) {
+            return Err(Error::input(format!(
+                "the header has {needed} columns but this row has {}; complete it, and put quotes \
+                 around text that holds a {:?} or a line break",
+                cells.len(),
+                self.delimiter
+            )));
+        }
+        let mut row = Map::new();
+        for (name, cell) in self.names.iter().zip(cells).filter(|(name, _)| is_known(name)) {
+            let value = value(if self.is_padded { unpadded(cell) } else { cell });
+            if row.insert(name.clone(), value.clone()).is_some_and(|other| other != value) {
+                return Err(Error::input(format!("two columns are named `{name}`; remove one")));
+            }
+        }
+        Ok(Value::Object(row).to_string())
+    }
+
+    fn at(&self, line: u64, error: Error) -> Error {
+        error.within(Place(self.parser.get_ref().reader.path(), line))
+    }
+}
+
+impl Rows for TableRows {
+    fn next_row(&mut self) -> Result<Option<Record>> {
+        while let Some((line, cells)) = self.next_cells()? {
+            // Spreadsheets leave empty rows, and joining files repeats the header.
+            let is_no_row = |cells: &StringRecord| {
+                cells.iter().all(|cell| cell.trim().is_empty())
+                    || cells.iter().map(unpadded).eq(&self.names)
+            };
+            if !cells.as_ref().is_ok_and(is_no_row) {
+                return Ok(Some(Record {
+                    line,
+                    json: cells.and_then(|cells| self.to_json(&cells)),
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.parser.get_ref().reader.bytes_read()
+    }
+}
+
+/// An empty cell is a missing value, and a list of messages is not text.
+fn value(cell: &str) -> Value {
+    let list = cell.starts_with('[').then(|| serde_json::from_str::<Value>(cell).ok()).flatten();
+    match list {
+        Some(list) if list[0]["role"].is_string() => list,
+        _ if cell.is_empty() => Value::Null,
+        _ => cell.into(),
+    }
+}
+
+/// Without the spaces around it, and the quotes that the parser overlooks behind a space.
+fn unpadded(cell: &str) -> &str {
+    let bare = cell.trim_start_matches('\u{feff}').trim();
+    let inside = bare.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inside.filter(|inside| cell.starts_with(' ') && !inside.contains('"')).unwrap_or(bare)
+}
+
+/// The parser accepts any text, so an unclosed quote would silently swallow the rows after it.
+fn is_well_quoted(spelled: &str, cells: &StringRecord, delimiter: char) -> bool {
+    let rest = cells.iter().try_fold(spelled, |rest, cell| {
+        let rest = match rest.strip_prefix('"') {
+            Some(rest) => rest.strip_prefix(&cell.replace('"', "\"\""))?.strip_prefix('"')?,
+            None => rest.strip_prefix(cell)?,
+        };
+        Some(rest.strip_prefix(delimiter).unwrap_or(rest))
+    });
+    rest == Some("")
+}
+
+/// Feeds the parser, and keeps the text of the row that it is in.
+struct Retained {
+    reader: Reader,
+    text: String,
+    /// Where in the text that row starts, and how much the parser has been given.
+    used: usize,
+    given: usize,
+    max_row_bytes: usize,
+    /// The reader's error, which would lose its kind on the way through the parser.
+    fault: Option<Error>,
+}
+
+impl Read for Retained {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.given - self.used > self.max_row_bytes {
+            return Err(io::Error::other(too_large(self.max_row_bytes) + ", or close its quote"));
+        }
+        if self.given == self.text.len() {
+            self.text.drain(..self.used);
+            self.given -= std::mem::take(&mut self.used);
+            self.fault = self.reader.read(&mut self.text, 1).err();
+        }
+        if self.fault.is_some() {
+            return Ok(0);
+        }
+        let read = (&self.text.as_bytes()[self.given..]).read(buffer)?;
+        self.given += read;
+        Ok(read)
+    }
+}

@@ -1,0 +1,82 @@
+use serde_json::json;
+
+use crate::data::Tokenizer;
+use crate::data::testing::*;
+
+const CHAT: &str = r#"{"messages": [{"role": "system", "content": "a"}]}"#;
+
+fn prompt(tokenizer: &Tokenizer, system: Option<&str>) -> String {
+    tokenizer.decode(&tokenizer.encode_chat_prompt(system, "Hi").unwrap()).unwrap()
+}
+
+#[test]
+fn a_prompt_ends_where_the_answer_starts_and_the_answer_at_a_stop_token() {
+    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    assert_eq!(
+        prompt(&tokenizer, Some("Be kind")),
+        "<|open|>system\nBe kind<|close|>\n<|open|>user\nHi<|close|>\n<|open|>assistant\n"
+    );
+    assert_eq!(tokenizer.stop_tokens(), [END, tokenizer.encode("<|close|>").unwrap()[0]]);
+    for closing in ["</s>", "."] {
+        let tokenizer = chat_tokenizer(Family::ByteLevel, &TEMPLATE.replace("<|close|>", closing));
+        assert_eq!(tokenizer.stop_tokens(), [END]);
+    }
+}
+
+#[test]
+fn a_template_s_own_file_wins_over_the_default_in_the_config() {
+    let folder = Folder::new();
+    folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+    let named = |name: &str| json!({"name": name, "template": format!("{name}{TEMPLATE}")});
+    let config = json!({"chat_template": [named("tool_use"), named("default")]});
+    folder.write("tokenizer_config.json", config.to_string());
+    assert!(prompt(&Tokenizer::open(folder.path()).unwrap(), None).starts_with("default<"));
+    folder.write("chat_template.jinja", format!("\u{feff}own\r\n{TEMPLATE}"));
+    assert!(prompt(&Tokenizer::open(folder.path()).unwrap(), None).starts_with("own\n<"));
+}
+
+#[test]
+fn templates_run_as_they_do_in_transformers() {
+    for (source, expected) in [
+        ("  {% if true %}\nx\n  {% endif %}\n", "x\n"),
+        ("{{ ' A b'.strip().lower().split(' ')[::-1] | join }}{{ none }}{{ true }}", "baNoneTrue"),
+        ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}{{ tools is none }}", "1True"),
+        ("{{ {'b': '<é', 'a': [1.5, none]} | tojson }}", r#"{"b": "<é", "a": [1.5, null]}"#),
+        ("{{ {'a': [1], 'b': {} } | tojson(indent=1) }}", "{\n \"a\": [\n  1\n ],\n \"b\": {}\n}"),
+        (
+            "{{ {'b': 'é', 'a': 1} | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
+            r#"{"a":1,"b":"\u00e9"}"#,
+        ),
+        ("{{ bos_token }}{{ pad_token }}{{ strftime_now('%d %b %Y') }}", "<s>26 Jul 2024"),
+    ] {
+        let text = prompt(&chat_tokenizer(Family::ByteLevel, &format!("{source}{TEMPLATE}")), None);
+        assert_eq!(text.split("<|open|>").next(), Some(expected), "{source}");
+    }
+}
+
+#[test]
+fn a_model_without_a_template_refuses_chats() {
+    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+    assert!(!tokenizer.has_chat_template());
+    assert_eq!(tokenizer.stop_tokens(), [END]);
+    let phrases = ["no chat template", "instruct", "chat_template.jinja"];
+    assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &phrases);
+    assert_refused(tokenizer.encode_chat_prompt(None, "Hi"), &phrases);
+}
+
+#[test]
+fn a_broken_template_refuses_chats_but_not_text() {
+    for (template, phrase) in [("\n{% for %}", "its line 2"), ("Hello", "leaves messages out")] {
+        let tokenizer = chat_tokenizer(Family::ByteLevel, template);
+        assert!(tokenizer.has_chat_template());
+        assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["tokenizer_config.json", phrase]);
+        assert_eq!(open("a.txt", "some text", &tokenizer, 99).unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_template_s_objection_is_passed_on() {
+    let objection = "{{ raise_exception('No system role') if messages[0].role == 'system' }}";
+    let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{objection}{TEMPLATE}"));
+    assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["a.jsonl, line 1:", "No system role"]);
+}
