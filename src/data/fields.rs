@@ -14,13 +14,16 @@ pub const FORMS: &str = "`text`, `messages`, `conversations`, `instruction` and 
 pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// Other trainers' ways to choose the trained tokens. Ignoring one would train on everything.
 pub const OTHER_MASKS: [&str; 4] = ["label", "loss_mask", "completion_mask", "assistant_masks"];
-const ALPACA: [&str; 2] = ["instruction", "output"];
-const COMPLETION: [&str; 2] = ["prompt", "completion"];
+pub const ALPACA: [&str; 2] = ["instruction", "output"];
+pub const COMPLETION: [&str; 2] = ["prompt", "completion"];
 const OTHERS: [&str; 8] =
     ["text", "input_ids", "labels", "attention_mask", "input", "history", "system", "tools"];
 
+/// `Input IDs` and `inputIds` are both `input_ids`.
 fn is_named(key: &str, name: &str) -> bool {
-    key.trim().eq_ignore_ascii_case(name)
+    let is_letter = |c: &char| !c.is_whitespace() && !"_-".contains(*c);
+    let letters = key.chars().filter(is_letter).map(|c| c.to_ascii_lowercase());
+    letters.eq(name.chars().filter(is_letter))
 }
 
 /// Whether a column of this name can bear on what is trained.
@@ -54,7 +57,7 @@ impl<'a> Fields<'a> {
         self.names().any(|key| is_named(key, name))
     }
 
-    /// Names match in any letter case, and null is the same as absent.
+    /// Null is the same as absent.
     fn matching(&self, name: &str) -> impl Iterator<Item = &'a str> {
         let named = self.0.iter().filter(move |(key, _)| is_named(key, name));
         named.map(|&(_, json)| json).filter(|&json| json != "null")
@@ -67,6 +70,16 @@ impl<'a> Fields<'a> {
     /// Whether the field holds a list, rather than text.
     pub fn has_list(&self, name: &str) -> bool {
         self.matching(name).any(|json| json.starts_with('['))
+    }
+
+    /// Whether the field holds a list, or text that spells messages in JSON or in Python.
+    pub fn has_messages(&self, name: &str) -> bool {
+        let opens_messages = |json: &str| {
+            let start = json.chars().filter(|c| !r#"\"' "#.contains(*c)).take(10);
+            let start = start.collect::<String>().to_lowercase();
+            ["[{role:", "[{content:"].iter().any(|opening| start.starts_with(opening))
+        };
+        self.has_list(name) || self.matching(name).any(opens_messages)
     }
 
     pub fn get(&self, name: &str) -> Result<Option<&'a str>> {

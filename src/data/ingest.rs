@@ -139,6 +139,11 @@ impl<'a> Ingest<'a> {
                         };
                         skipped.get_or_insert_with(first).rows += 1;
                     }
+                    // Until a row has been good, the fault may be the model's or the whole file's.
+                    Err(fault) if first_kind.is_some() => {
+                        let fault = format!("{fault} (--skip-bad-rows leaves such rows out)");
+                        return Err(Error::input(fault).within(source.place(line)));
+                    }
                     Err(fault) => return Err(fault.within(source.place(line))),
                 }
             }

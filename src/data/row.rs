@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::chat::{Chat, Message, Role};
-use super::fields::{CHAT_FIELDS, FORMS, Fields};
+use super::fields::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, Fields};
 use super::store::{Kind, Sequence};
 use super::tokenizer::Tokenizer;
 use super::{id_row, pieces};
@@ -19,14 +19,15 @@ pub fn tokenize(json: &str, tokenizer: &Tokenizer, vocab_size: usize) -> Result<
         return Ok((Kind::IdRows, id_row::read(&fields, vocab_size)?));
     }
     // A `text` beside another form is as a rule its rendering for some other model.
-    let has_pair =
-        |a, b| fields.mentions(a) && fields.mentions(b) && (fields.has(a) || fields.has(b));
+    let has_pair = |pair: [&str; 2]| {
+        pair.iter().all(|name| fields.mentions(name)) && pair.iter().any(|name| fields.has(name))
+    };
     let (kind, sequence) = if let Some(name) = chat_field(&fields)? {
         let kind = if name == "messages" { Kind::Messages } else { Kind::ShareGpt };
         (kind, from_chat(messages(&fields, name)?, &fields, tokenizer)?)
-    } else if has_pair("instruction", "output") {
+    } else if has_pair(ALPACA) {
         (Kind::Alpaca, from_alpaca(&fields, tokenizer)?)
-    } else if has_pair("prompt", "completion") {
+    } else if has_pair(COMPLETION) {
         (Kind::Completions, from_completion(&fields, tokenizer)?)
     } else if let Some(text) = fields.text("text")?.filter(|_| !fields.has("role")) {
         (Kind::TextRows, Sequence { ids: from_text(&text, tokenizer)?, labels: None })
@@ -49,7 +50,13 @@ fn chat_field(fields: &Fields) -> Result<Option<&'static str>> {
 
 fn no_form(fields: &Fields) -> Error {
     let names: Vec<_> = fields.names().take(12).collect();
-    Error::input(if fields.has("role") || fields.has("from") {
+    let mut pairs = [ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
+    Error::input(if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
+        format!(
+            "this row has `{given}` but no `{missing}` (its fields are {names:?}); add or rename \
+             that field, or remove the row"
+        )
+    } else if fields.has("role") || fields.has("from") {
         "this row is one message of a chat; give each whole chat as {\"messages\": [...]}".into()
     } else {
         format!(
@@ -144,14 +151,14 @@ fn alpaca_prompt(instruction: &str, input: Option<&str>) -> String {
 }
 
 fn from_completion(fields: &Fields, tokenizer: &Tokenizer) -> Result<Sequence> {
-    if !(tokenizer.has_chat_template()
-        || fields.has_list("prompt")
-        || fields.has_list("completion"))
-    {
+    // After a prompt in words, text that looks like messages is what the model should write.
+    let is_list =
+        |name| fields.has_list(name) || fields.has_messages("prompt") && fields.has_messages(name);
+    if !tokenizer.has_chat_template() && !COMPLETION.into_iter().any(is_list) {
         let (prompt, completion) = (required(fields, "prompt")?, required(fields, "completion")?);
         return from_plain(&prompt, &completion, fields, tokenizer);
     }
-    let turns = |name, role| match fields.has_list(name) {
+    let turns = |name, role| match is_list(name) {
         true => messages(fields, name),
         false => Ok(vec![Message::new(role, required(fields, name)?)]),
     };

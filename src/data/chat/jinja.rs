@@ -44,6 +44,8 @@ impl Jinja {
         jinja.set_auto_escape_callback(|_| AutoEscape::None);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.add_filter("tojson", to_json);
+        // The built-in test accepts none, which is what `tools` is in most chats.
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_function("raise_exception", |message: String| {
             Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });

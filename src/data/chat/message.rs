@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Result};
 
 /// Messages in order, and the functions that the assistant may call.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Option<Value>,

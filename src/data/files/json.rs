@@ -6,7 +6,7 @@
 use serde_json::value::RawValue;
 
 use super::reader::{Reader, count_lines};
-use super::{Place, Record, Rows, too_large};
+use super::{Place, Record, Rows, is_fence, too_large};
 use crate::error::{Error, Result};
 
 pub struct JsonRows {
@@ -65,6 +65,7 @@ impl JsonRows {
                 // Joining files leaves their byte-order marks, and on Windows a final Ctrl-Z.
                 ',' | '\u{feff}' | '\x1a' => {}
                 _ if next.is_whitespace() => {}
+                '`' if self.skip_fence()? => continue,
                 _ => return Ok(Some(next)),
             }
             self.position += next.len_utf8();
@@ -74,6 +75,15 @@ impl JsonRows {
                 _ => self.indent.filter(|_| next.is_whitespace()).map(|indent| indent + 1),
             };
         }
+    }
+
+    /// Whether there was one.
+    fn skip_fence(&mut self) -> Result<bool> {
+        let length = self.line_length()?.unwrap_or(0);
+        let line = self.rest()[..length].trim_end();
+        let fence = is_fence(line).then_some(line.len());
+        self.position += fence.unwrap_or(0);
+        Ok(fence.is_some())
     }
 
     /// The inner error is that of a broken row, which is left where it stands.

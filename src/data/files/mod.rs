@@ -53,6 +53,12 @@ impl fmt::Display for Place<'_> {
     }
 }
 
+/// Data that a chat model wrote is often saved with the Markdown fence around it.
+fn is_fence(line: &str) -> bool {
+    let language = line.trim().strip_prefix("```");
+    language.is_some_and(|language| language.chars().all(|c| c.is_ascii_alphabetic()))
+}
+
 fn too_large(max_row_bytes: usize) -> String {
     let limit = max_row_bytes >> 20;
     format!("this row is larger than the limit of {limit} MiB; split it into several")

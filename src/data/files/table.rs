@@ -6,7 +6,7 @@ use csv::{ReaderBuilder, StringRecord};
 use serde_json::{Map, Value};
 
 use super::reader::{Reader, count_lines};
-use super::{Place, Record, Rows, too_large};
+use super::{Place, Record, Rows, is_fence, too_large};
 use crate::data::fields::{is_known, names_a_form};
 use crate::error::{Error, Result};
 
@@ -129,7 +129,8 @@ impl TableRows {
         }
         let mut row = Map::new();
         for (name, cell) in self.names.iter().zip(cells).filter(|(name, _)| is_known(name)) {
-            let value = value(if self.is_padded { unpadded(cell) } else { cell });
+            let cell = if self.is_padded { unpadded(cell) } else { cell };
+            let value = if cell.is_empty() { Value::Null } else { cell.into() };
             if row.insert(name.clone(), value.clone()).is_some_and(|other| other != value) {
                 return Err(Error::input(format!("two columns are named `{name}`; remove one")));
             }
@@ -149,6 +150,7 @@ impl Rows for TableRows {
             let is_no_row = |cells: &StringRecord| {
                 cells.iter().all(|cell| cell.trim().is_empty())
                     || cells.iter().map(unpadded).eq(&self.names)
+                    || (cells.len() == 1 && is_fence(&cells[0]))
             };
             if !cells.as_ref().is_ok_and(is_no_row) {
                 return Ok(Some(Record {
@@ -162,16 +164,6 @@ impl Rows for TableRows {
 
     fn bytes_read(&self) -> u64 {
         self.parser.get_ref().reader.bytes_read()
-    }
-}
-
-/// An empty cell is a missing value, and a list of messages is not text.
-fn value(cell: &str) -> Value {
-    let list = cell.starts_with('[').then(|| serde_json::from_str::<Value>(cell).ok()).flatten();
-    match list {
-        Some(list) if list[0]["role"].is_string() => list,
-        _ if cell.is_empty() => Value::Null,
-        _ => cell.into(),
     }
 }
 

@@ -208,7 +208,7 @@ fn a_broken_chat_is_named_with_its_file_and_line() {
         (r#"{"messages": [], "conversations": [{}]}"#.into(), "both"),
     ] {
         let rows = format!("{good}\n{good}\n{row}\n{good}\n");
-        assert_refused(open_rows(TEMPLATE, rows), &["a.jsonl, line 3:", phrase]);
+        assert_refused(open_rows(TEMPLATE, rows), &["a.jsonl, line 3:", phrase, "--skip-bad-rows"]);
     }
 }
 

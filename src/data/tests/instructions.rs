@@ -75,4 +75,15 @@ fn a_token_that_joins_prompt_and_completion_is_trained() {
 fn a_missing_answer_is_refused_rather_than_taken_from_text() {
     let row = r#"{"instruction": "a", "output": null, "text": "a"}"#;
     assert_refused(open("a.jsonl", row, &bytes(), 999), &["line 1:", "`output` has no value"]);
+    let row = r#"{"prompt": "a", "response": "b"}"#;
+    assert_refused(open("a.jsonl", row, &bytes(), 999), &["has `prompt` but no `completion`"]);
+}
+
+#[test]
+fn messages_spelled_in_a_prompt_are_never_trained_as_text() {
+    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let row = json!({"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": "b"});
+    assert_refused(open("a.jsonl", row.to_string(), &tokenizer, 99), &["`prompt`", "json.dumps"]);
+    let extracted = json!({"prompt": "Who?", "completion": r#"[{"role": "cook"}]"#});
+    assert!(trained(extracted, &tokenizer).contains(r#"«[{"role": "cook"}]<|close|>»"#));
 }

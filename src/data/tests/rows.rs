@@ -69,6 +69,8 @@ fn rows_are_the_same_however_they_were_saved() {
         format!("\n\n  {a}\t\n \n{b}\n\n"),
         format!("{a},\n{b},\n"),
         format!("[{a},{b}]"),
+        format!("```jsonl\n{a}\n{b}\n```"),
+        format!("{a}\n{b}").replace("input_ids", "inputIds"),
         format!("[\n{a},\n{b}\n]\n").replace(": ", ":\n"),
         format!("{a}\n{b}").replace("input_ids", "Input_IDs"),
         format!("{a}\n{b}").replace('{', r#"{"id": {"text": "}"}, "label": 1, "labels": null, "#),

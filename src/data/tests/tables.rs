@@ -16,6 +16,7 @@ fn tables_are_the_same_however_they_were_saved() {
         delimited(";"),
         delimited("\t"),
         delimited("|"),
+        format!("```csv\n{clean}```\n"),
         delimited(", "),
         format!("\u{feff}{}", clean.trim_end().replace('\n', "\r\n")),
         format!("sep=;\n{}", delimited(";")),

@@ -47,6 +47,7 @@ fn templates_run_as_they_do_in_transformers() {
             "{{ {'b': 'é', 'a': 1} | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
             r#"{"a":1,"b":"\u00e9"}"#,
         ),
+        ("{{ tools is iterable }}{{ messages is iterable }}", "FalseTrue"),
         ("{{ bos_token }}{{ pad_token }}{{ strftime_now('%d %b %Y') }}", "<s>26 Jul 2024"),
     ] {
         let text = prompt(&chat_tokenizer(Family::ByteLevel, &format!("{source}{TEMPLATE}")), None);
