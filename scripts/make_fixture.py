@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Write tests/fixtures/: two tiny Llama models, and what transformers computes for them.
+"""Write tests/fixtures/: tiny models of each family, and what transformers computes for them.
 
 The Rust tests compare against these files, so they need no Python. The weights are f32 values, and
-the model runs in float64 wherever transformers allows. Needs torch and transformers 5.
+the model runs in float64 wherever transformers allows. Needs torch, transformers 5 and peft.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -59,14 +60,25 @@ TIED = {
 }
 
 
-def make_model(settings: dict[str, Any]) -> torch.nn.Module:
+# These two layers are enough for what sets a family apart, and keep the files small.
+QWEN = {**UNTIED, "num_hidden_layers": 2, "intermediate_size": 10}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen2": QWEN,
+    "qwen3": {**QWEN, "head_dim": 10, "attention_bias": True},
+    "gpt2": {"n_embd": 18, "num_hidden_layers": 2, "num_attention_heads": 3, "n_inner": 21},
+}
+# Part of a stack, a whole stack, and layers with and without a bias or a residual.
+ADAPTERS = {"qwen3": ["k_proj", "o_proj", "gate_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"]}
+
+
+def make_model(family: str, settings: dict[str, Any]) -> torch.nn.Module:
     """A model whose norms are not 1 and whose attention is far from uniform."""
-    config = transformers.LlamaConfig(**COMMON, **settings)
+    config = transformers.AutoConfig.for_model(family, **{**COMMON, **settings})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.15 * torch.randn_like(weight)
-    return model
+    return model.eval()
 
 
 def make_rows(draw: random.Random) -> list[Row]:
@@ -116,7 +128,8 @@ def save_as_f32(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, list[float]]:
     """Take the AdamW steps, and save the first raw gradients and the last weights."""
-    weights = dict(model.named_parameters())
+    # PEFT's files leave out the adapter's name.
+    weights = {n.replace(".default", ""): w for n, w in model.named_parameters() if w.requires_grad}
     groups = [
         {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": 0.1},
         {"params": [w for w in weights.values() if w.ndim == 1], "weight_decay": 0.0},
@@ -141,13 +154,8 @@ def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, li
     return {"loss": losses, "grad_norm": norms}
 
 
-def write_fixture(folder: Path, settings: dict[str, Any], shard_size: str, seed: int) -> None:
-    torch.manual_seed(seed)
-    draw = random.Random(seed)
-    if folder.exists():
-        shutil.rmtree(folder)
-    model, rows = make_model(settings), make_rows(draw)
-    model.save_pretrained(folder / "model", max_shard_size=shard_size)
+def write_expected(folder: Path, model: torch.nn.Module, draw: random.Random) -> None:
+    rows = make_rows(draw)
     lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     (folder / "data.jsonl").write_text("".join(lines))
     model = model.double()
@@ -157,14 +165,43 @@ def write_fixture(folder: Path, settings: dict[str, Any], shard_size: str, seed:
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
+def write_fixture(
+    folder: Path, family: str, settings: dict[str, Any], shard_size: str, seed: int
+) -> None:
+    torch.manual_seed(seed)
+    shutil.rmtree(folder, ignore_errors=True)
+    model = make_model(family, settings)
+    model.save_pretrained(folder / "model", max_shard_size=shard_size)
+    write_expected(folder, model, random.Random(seed))
+
+
+def write_adapter_fixture(folder: Path, base: Path, targets: list[str], seed: int) -> None:
+    torch.manual_seed(seed)
+    shutil.rmtree(folder, ignore_errors=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    lora = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
+    model = peft.get_peft_model(model, lora).eval()
+    model.save_pretrained(folder / "adapter")
+    # PEFT writes this machine's path, and the targets in no fixed order.
+    (folder / "adapter" / "README.md").unlink()
+    path = folder / "adapter" / "adapter_config.json"
+    portable = {"base_model_name_or_path": None, "target_modules": targets}
+    path.write_text(json.dumps(json.loads(path.read_text()) | portable, indent=2) + "\n")
+    write_expected(folder, model, random.Random(seed))
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     transformers.logging.disable_progress_bar()
     # One thread keeps the order of sums, and so the last bits, the same from run to run.
     torch.set_num_threads(1)
     fixtures = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
-    write_fixture(fixtures / "untied", UNTIED, shard_size="32KB", seed=1)
-    write_fixture(fixtures / "tied", TIED, shard_size="1GB", seed=2)
+    write_fixture(fixtures / "untied", "llama", UNTIED, shard_size="32KB", seed=1)
+    write_fixture(fixtures / "tied", "llama", TIED, shard_size="1GB", seed=2)
+    for family, settings in FAMILIES.items():
+        write_fixture(fixtures / family, family, settings, shard_size="1GB", seed=3)
+    for family, targets in ADAPTERS.items():
+        write_adapter_fixture(fixtures / f"{family}-lora", fixtures / family / "model", targets, 4)
 
 
 if __name__ == "__main__":

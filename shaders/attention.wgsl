@@ -3,7 +3,7 @@
 // a workgroup walks together, so each load serves every lane.
 //
 // A launch covers a block of `queries` from `first_query` and one of `keys` from `first_key`. With
-// `resume` it goes on from what other blocks left, and the block on the diagonal comes first.
+// `resume` it goes on from what other blocks left; without, every query must see a key.
 //
 // q, out, d_out  [queries, heads D]; a head is `head_quads` quads
 // k, v           [keys, kv_heads D]; `sharing` query heads use each

@@ -20,10 +20,12 @@
 //! and schedule.
 
 mod autograd;
+mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod cluster;
 mod data;
+mod durable;
 mod error;
 mod folders;
 mod gpu;
@@ -44,7 +46,7 @@ pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{Microbatch, Replica, Step};
 pub use kernels::{Axis, Function, Heads, Rotary};
-pub use model::Model;
+pub use model::{Lora, Model};
 pub use optim::{Decay, LossScaler};
 pub use pipeline::GradSync;
 pub use report::StepRecord;

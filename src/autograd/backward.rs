@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Parameter, Weights};
 use crate::gpu::{Dtype, Tensor};
-use crate::kernels::{Axis, Kernels, Tokens};
+use crate::kernels::{Axis, Kernels, Norm, Tokens};
 
 pub(super) type Node = Box<dyn FnOnce(&mut Reverse)>;
 type WeightJob = Box<dyn FnOnce(&mut Kernels, &Tensor)>;
@@ -89,10 +89,19 @@ impl Reverse<'_> {
         self.gradients.insert(value, sum);
     }
 
-    /// A parameter's gradient, for an operation that adds to it during I.
-    pub fn gradient_of(&mut self, parameter: Parameter) -> Tensor {
+    /// A parameter's gradient, for an operation that adds to it during I. None if it is frozen.
+    pub fn gradient_of(&mut self, parameter: Parameter) -> Option<Tensor> {
+        let gradient = self.weights[&parameter].gradient.clone()?;
         self.deferred.used.push(parameter);
-        self.weights[&parameter].gradient.clone().expect("a weight that is trained")
+        Some(gradient)
+    }
+
+    /// Leaves to W the sum of `dy` over all tokens, for a bias or, with a norm, for its gain.
+    pub fn defer_sum(&mut self, vector: Parameter, dy: &Tensor, normed: Option<(&Norm, &Tensor)>) {
+        if self.weights[&vector].gradient.is_some() {
+            let partials = self.kernels.partial_sums(dy, normed);
+            self.defer(vector, move |kernels, sum| kernels.sum_rows(&partials, sum));
+        }
     }
 
     /// Leaves `job`, which adds to the parameter's gradient, to W.
@@ -101,7 +110,8 @@ impl Reverse<'_> {
         parameter: Parameter,
         job: impl FnOnce(&mut Kernels, &Tensor) + 'static,
     ) {
-        let gradient = self.gradient_of(parameter);
-        self.deferred.jobs.push((parameter, gradient, Box::new(job)));
+        if let Some(gradient) = self.gradient_of(parameter) {
+            self.deferred.jobs.push((parameter, gradient, Box::new(job)));
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! The tape. A layer's forward pass, **F**, records its operations. Walking them back is **I**, the
 //! input's gradient. Each operation sets its weight's gradient aside, and running those is **W**.
 
+mod activations;
 mod backward;
-mod operations;
+mod ends;
+mod linear;
+mod norms;
 mod tape;
 
 use std::collections::BTreeMap;
 
 pub use backward::{Deferred, Recorded};
+pub use linear::LowRank;
 use serde::{Deserialize, Serialize};
 pub use tape::{Batch, Place, Purpose, Tape, Traced, Value};
 
@@ -25,7 +29,7 @@ pub struct Weight {
     pub cols: Axis,
     /// What layers read: a matrix in the operands' precision, a vector in f32.
     pub working: Tensor,
-    /// Always f32. None where nothing is trained.
+    /// Always f32. None if it is frozen, or nothing is trained.
     pub gradient: Option<Tensor>,
 }
 

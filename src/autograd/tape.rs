@@ -1,11 +1,13 @@
 //! The record of one layer's forward pass.
 
+use std::collections::VecDeque;
+
 use super::backward::{Node, Reverse};
 use super::{Parameter, Recorded, Weight, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Tensor};
 use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Axis, Kernels, Packed, Rotary, Tokens};
+use crate::kernels::{Axis, Kernels, Packed, Past, Rotary, Tokens};
 
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +36,17 @@ pub struct Batch {
     purpose: Purpose,
     place: Place,
     angles: Vec<(Rotary, Tensor)>,
+    /// For a prediction, what each attention has seen of the text, in the order of their use.
+    pub past: VecDeque<Past>,
+    /// The same with this batch's tokens added.
+    pub present: VecDeque<Past>,
 }
 
 impl Batch {
     pub fn upload(kernels: &mut Kernels, packed: &Packed, purpose: Purpose, place: Place) -> Self {
         kernels.reserve_tokens(packed.ids().len());
-        Self { tokens: kernels.upload_tokens(packed), purpose, place, angles: Vec::new() }
+        let (angles, past, present) = Default::default();
+        Self { tokens: kernels.upload_tokens(packed), purpose, place, angles, past, present }
     }
 
     pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Tensor {
@@ -137,7 +144,21 @@ impl<'a> Tape<'a> {
         Value { id: self.values, tensor, axis }
     }
 
-    pub(super) fn weight(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
+    pub(super) fn matrix(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
+        let wrong = || Error::input(format!("{operation} needs a matrix, and was given a vector"));
+        Some(self.weight(operation, parameter)?)
+            .filter(|weight| weight.working.rows() > 1)
+            .ok_or_else(wrong)
+    }
+
+    pub(super) fn vector(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
+        let wrong = || Error::input(format!("{operation} needs a vector, and was given a matrix"));
+        Some(self.weight(operation, parameter)?)
+            .filter(|weight| weight.working.rows() == 1)
+            .ok_or_else(wrong)
+    }
+
+    fn weight(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
         let declared = self.declared.contains(&parameter);
         self.weights.get(&parameter).filter(|_| declared).ok_or_else(|| {
             Error::input(format!("{operation} uses a parameter that its layer does not list"))

@@ -3,9 +3,10 @@
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::cluster::{bench, open_device};
+use crate::cluster::{Precision, Settings, bench, open_device};
 use crate::error::{Error, Result};
 use crate::kernels::matmul::bench::{Figure, measure};
+use crate::model::Model;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -17,6 +18,27 @@ pub enum Command {
         /// The side of the matrices
         #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(4..=8192))]
         size: u32,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Time training steps on one device, and show each kernel's share
+    Train {
+        /// A hub id or a folder. By default a built-in Llama of 4.5 million parameters
+        #[arg(long, value_name = "M")]
+        model: Option<String>,
+        /// An adapter as `motley devices` numbers them; the first by default
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        device: usize,
+        /// The tokens that go in for each example
+        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+        tokens: u32,
+        /// Examples in a step
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
+        batch_size: u32,
+        /// Of matrix operands
+        #[arg(long, default_value = "auto")]
+        precision: Precision,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -52,6 +74,16 @@ pub fn run(command: Command) -> Result<()> {
         Command::Kernels { device, size, json } => kernels(device, size as usize, json),
         Command::AllReduce { ranks, bytes, json } => {
             all_reduce(ranks as usize, bytes as usize, json)
+        }
+        Command::Train { model, device, tokens, batch_size, precision, json } => {
+            let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
+            let settings = Settings {
+                devices: vec![device],
+                batch_size: batch_size as usize,
+                precision,
+                ..Settings::default()
+            };
+            show(&bench::train(model, &settings, tokens as usize)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
         Command::Overlap { json } => show(&bench::overlap()?, json),

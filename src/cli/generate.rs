@@ -1,20 +1,24 @@
 //! `motley generate`.
 
-use std::path::Path;
-
 use super::print;
-use crate::cluster::{RESULT_FOLDER, inference_kernels};
+use crate::cluster::{inference_kernels, weights_in};
 use crate::data::Tokenizer;
 use crate::error::{Error, Result};
 use crate::model::{Generator, Model, Sampling};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id, a Hugging Face folder, or a run folder
+    /// A hub id, a Hugging Face folder, a PEFT adapter or a run folder
     model: String,
-    /// The text to go on from
+    /// The user's message, or for a model without a chat template the text to go on from
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
+    /// The system message of the chat
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Go on from the prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
     /// It stops earlier at the model's end token
     #[arg(long, value_name = "N", default_value_t = 100)]
     max_tokens: usize,
@@ -35,9 +39,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let sampling = Sampling { temperature: args.temperature, top_p: args.top_p, seed: args.seed };
     sampling.check()?;
-    let result = Path::new(&args.model).join(RESULT_FOLDER);
-    let is_run = result.is_dir() && !Path::new(&args.model).join("config.json").exists();
-    let model = Model::open(result.to_str().filter(|_| is_run).unwrap_or(&args.model))?;
+    let model = Model::open(&weights_in(&args.model)?)?;
     let origin = model.origin.as_ref().expect("an opened model");
     if origin.weights.is_none() {
         return Err(Error::input(format!(
@@ -46,22 +48,31 @@ pub fn run(args: &Args) -> Result<()> {
         )));
     }
     let tokenizer = Tokenizer::open(&origin.folder)?;
-    let mut ids = tokenizer.encode_prompt(&args.prompt)?;
+    let chats = tokenizer.has_chat_template() && !args.raw;
+    let mut ids = match &args.system {
+        _ if chats => tokenizer.encode_chat_prompt(args.system.as_deref(), &args.prompt)?,
+        Some(_) => {
+            return Err(Error::input("--system needs a model with a chat template, and no --raw"));
+        }
+        None => tokenizer.encode_prompt(&args.prompt)?,
+    };
     if ids.is_empty() {
         return Err(Error::input(
             "the prompt is empty, and the model has no start token: give some text",
         ));
     }
+    // Bytes have no special tokens, whatever the config's default says.
+    let (stops, readable) = match tokenizer.is_bytes() {
+        true => (Vec::new(), 256),
+        false => ([tokenizer.stop_tokens(), origin.config.end_tokens.clone()].concat(), usize::MAX),
+    };
 
     let mut generator = Generator::new(&model, inference_kernels(args.device)?, sampling)?;
-    let readable = if tokenizer.is_bytes() { 256 } else { usize::MAX };
     let mut shown = tokenizer.decode(&ids)?.len();
-    print(&args.prompt)?;
+    print(if chats { "" } else { &args.prompt })?;
     for _ in 0..args.max_tokens {
-        // A model's last position never had a target, so it was never trained.
-        let context = &ids[ids.len().saturating_sub(origin.config.max_positions.max(2) - 1)..];
-        match generator.next_token(context, readable)? {
-            id if origin.config.end_tokens.contains(&id) && !tokenizer.is_bytes() => break,
+        match generator.next_token(&ids, readable)? {
+            id if stops.contains(&id) => break,
             id => ids.push(id),
         }
         // A character may need several tokens, so half of one is held back.

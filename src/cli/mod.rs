@@ -2,7 +2,9 @@
 
 mod bench;
 mod config;
+mod data;
 mod devices;
+mod export;
 mod generate;
 mod schedule;
 mod train;
@@ -31,9 +33,13 @@ enum Command {
     /// Show the layout that `train` would choose, and why
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Plan(Box<train::PlanArgs>),
+    /// Check a data set, and show what would be trained on
+    Data(data::Args),
     /// Sample text from a model or a run
     #[command(allow_negative_numbers = true)]
     Generate(generate::Args),
+    /// Write a run's newest checkpoint as a Hugging Face folder
+    Export(export::Args),
     /// List this host's GPUs
     Devices(devices::Args),
     /// Print or draw a pipeline schedule
@@ -61,7 +67,9 @@ fn run() -> Result<()> {
     match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Train(args) => train::train(*args),
         Command::Plan(args) => train::plan(*args),
+        Command::Data(args) => data::run(args),
         Command::Generate(args) => generate::run(&args),
+        Command::Export(args) => export::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Schedule(args) => print(schedule::run(args)?),
         Command::Bench(command) => bench::run(command),

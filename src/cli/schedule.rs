@@ -1,17 +1,13 @@
 //! `motley schedule`: print or draw a pipeline schedule.
 
-use std::fs::File;
-use std::io::Read;
 use std::num::ParseFloatError;
 use std::path::Path;
 
 use crate::error::{Error, Result};
 use crate::schedule::{self, Costs, DeviceCosts, Kind, Schedule, Timeline};
+use crate::text_file;
 
 const DEFAULT_DEVICES: usize = 4;
-
-/// Above the largest schedule that can be generated, and below a model file named by mistake.
-const MAX_FILE_BYTES: u64 = 32 << 20;
 
 const COSTS: &str = "Costs (in any unit, for a device's whole share of one microbatch; each but the \
                      latency is one number, or a comma list with one for each device)";
@@ -107,15 +103,8 @@ impl Args {
     }
 
     fn load(&self, path: &Path) -> Result<(String, Schedule)> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
-            .map_err(|cause| Error::reading(path, cause))?;
-        if bytes.len() as u64 == MAX_FILE_BYTES {
-            return Err(Error::reading(path, "it is too large to be a schedule"));
-        }
-        let schedule =
-            Schedule::from_csv_bytes(&bytes).map_err(|error| error.within(path.display()))?;
+        let schedule = Schedule::from_csv(&text_file::read(path)?)
+            .map_err(|error| error.within(path.display()))?;
         for (flag, given, found) in [
             ("pp", self.pp, schedule.devices()),
             ("microbatches", self.microbatches, schedule.microbatches()),

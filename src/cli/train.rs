@@ -31,7 +31,7 @@ pub struct PlanArgs {
 
 pub fn train(args: Args) -> Result<()> {
     let result = Job::new(args.settings)?.run()?;
-    report::note(format_args!("Saved the model to {}", result.display()));
+    report::note(format_args!("Saved the result to {}", result.display()));
     Ok(())
 }
 

@@ -63,15 +63,19 @@ fn estimate(model: &Model, layer: &Layer, operands: Dtype, length: f64) -> ([f64
     let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
     let shapes: Vec<_> =
         specs.filter(|spec| spec.role == Role::Matrix).map(|spec| spec.stored_shape()).collect();
+    let trained = f64::from(model.adapter.is_none());
     let product: f64 = shapes.iter().map(|[rows, cols]| (2 * rows * cols) as f64).sum();
     let (width, bytes) = (model.width.stored() as u64, operands.bytes() as u64);
     let ends = bytes * shapes.iter().map(|[rows, cols]| (rows + cols) as u64).sum::<u64>();
     let attention = 2.0 * length * width as f64;
     match (layer.has_input, layer.has_output) {
         (false, _) => ([width as f64; 3], [0, 4 * width, 4 * width]),
-        (_, false) => ([product, 3.0 * product, 0.0], [(4 + bytes) * width, 0, (4 + bytes) * 8192]),
+        (_, false) => (
+            [product, (2.0 + trained) * product, 0.0],
+            [(4 + bytes) * width, 0, (4 + bytes) * 8192],
+        ),
         _ => (
-            [product + attention, product + 3.5 * attention, product],
+            [product + attention, product + 3.5 * attention, trained * product],
             [ends + 2 * (4 - bytes) * width, ends, ends],
         ),
     }

@@ -1,20 +1,22 @@
-//! A whole run: from a model and data files to a trained model in a folder.
+//! What a run is made of: its settings, its model and its data, each checked.
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use indicatif::HumanCount;
+use clap::{Args, ValueEnum};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::layout::{Layout, Lengths};
+use super::run_folder::{newest_checkpoint, weights_in};
+use super::saver::Interval;
 use super::settings::{COUNT, require};
-use super::{Number, Settings, Trainer, described, run_folder};
-use crate::data::{Dataset, Example, Limits, Order, Tokenizer};
+use super::{Number, Settings, described};
+use crate::checkpoint::{Checkpoint, Identity};
+use crate::data::{Dataset, Limits, Tokenizer};
 use crate::error::{Error, Result};
-use crate::gpu::Dtype;
-use crate::ids::Step;
-use crate::model::Model;
-use crate::report::{self, Outputs, Trace};
+use crate::model::hf::Family;
+use crate::model::{Lora, Model};
+use crate::report;
 use crate::schedule::Forecast;
 
 /// What to train, on what, and where to.
@@ -24,18 +26,34 @@ pub struct JobSettings {
     /// A hub id or a Hugging Face folder. A folder without weights starts from random ones
     #[arg(long, value_name = "M")]
     pub model: Option<String>,
-    /// Text files, or JSONL rows with `text` or `input_ids`
+    /// Text, chats or token ids: as text, JSONL, JSON, CSV, Parquet or .bin
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub data: Vec<PathBuf>,
     /// Held-out files, for a validation loss at the start, at intervals and at the end
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub eval_data: Vec<PathBuf>,
+    /// Hold out this share of the examples instead
+    #[arg(long, value_name = "X")]
+    pub eval_fraction: Option<f64>,
+    /// Leave out rows that cannot be read, and count them, instead of stopping
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
+    pub skip_bad_rows: bool,
     /// Steps between evaluations. By default a tenth of the steps, and at least 50
     #[arg(long, value_name = "N")]
     pub eval_every: Option<u64>,
     /// The run folder, which must not hold a run. By default a new one under runs/
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+    /// Go on with the run in --out, or start it if there is none
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[serde(skip)]
+    pub resume: bool,
+    /// In steps, or as a time. The last step is always saved
+    #[arg(long, value_name = "N|10m", default_value = "10m")]
+    pub checkpoint_every: Interval,
+    /// How many of the newest stay
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub keep_checkpoints: usize,
     /// Passes over the data: one, unless --steps is given. With both, the run ends at the first
     #[arg(long, value_name = "N")]
     pub epochs: Option<u64>,
@@ -48,6 +66,18 @@ pub struct JobSettings {
     /// Write every action and transfer to trace.json in the run folder, for Perfetto
     #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     pub trace: bool,
+    /// Freeze the model and train a new LoRA adapter of this rank
+    #[arg(long, value_name = "R", help_heading = "LoRA")]
+    pub lora_rank: Option<usize>,
+    /// Its changes are multiplied by this over the rank. By default twice the rank
+    #[arg(long, value_name = "A", help_heading = "LoRA")]
+    pub lora_alpha: Option<f64>,
+    /// The linear layers that it changes. By default all but the head
+    #[arg(long, value_name = "q_proj,..", value_delimiter = ',', help_heading = "LoRA")]
+    pub lora_targets: Vec<String>,
+    /// Go on from this PEFT adapter instead
+    #[arg(long, value_name = "DIR", help_heading = "LoRA")]
+    pub adapter: Option<PathBuf>,
     #[command(flatten)]
     #[serde(flatten)]
     pub training: Settings,
@@ -55,65 +85,89 @@ pub struct JobSettings {
 
 /// A run whose model and settings have been checked.
 pub struct Job {
-    settings: JobSettings,
-    model: Model,
+    pub(super) settings: JobSettings,
+    pub(super) model: Model,
 }
 
-/// The examples of a run, as a function of the step.
-struct Batches {
-    data: Dataset,
-    order: Order,
-    size: u64,
-    /// Over all epochs.
-    examples: u64,
-}
-
-impl Batches {
-    fn steps(&self) -> u64 {
-        self.examples.div_ceil(self.size)
+impl JobSettings {
+    fn check(&self) -> Result<()> {
+        self.training.check()?;
+        self.training.pins()?;
+        require("epochs", self.epochs, COUNT)?;
+        require("eval-every", self.eval_every, COUNT)?;
+        require("keep-checkpoints", self.keep_checkpoints as u64, COUNT)?;
+        require(
+            "eval-fraction",
+            self.eval_fraction,
+            ("between 0 and 1", |x: f64| x > 0.0 && x < 1.0),
+        )?;
+        if self.eval_fraction.is_some() && !self.eval_data.is_empty() {
+            return Err(Error::input("give --eval-data or --eval-fraction, not both"));
+        }
+        let shapes_adapter = self.lora_alpha.is_some() || !self.lora_targets.is_empty();
+        if self.adapter.is_some() && (shapes_adapter || self.lora_rank.is_some()) {
+            return Err(Error::input(
+                "an --adapter brings its own rank, alpha and targets: leave out the --lora flags",
+            ));
+        }
+        if shapes_adapter && self.lora_rank.is_none() {
+            return Err(Error::input("--lora-alpha and --lora-targets need a --lora-rank"));
+        }
+        // A mistyped name should not cost a download.
+        for file in self.data.iter().chain(&self.eval_data).chain(&self.adapter) {
+            file.metadata()
+                .map_err(|cause| Error::reading(file, format_args!("{cause}. Check its path")))?;
+        }
+        Ok(())
     }
 
-    fn of_step(&self, step: u64) -> Result<Vec<Example>> {
-        let positions = (step - 1) * self.size..self.examples.min(step.saturating_mul(self.size));
-        positions.map(|position| self.data.example(self.order.index(position))).collect()
+    fn open_model(&self) -> Result<Model> {
+        let missing = || Error::input("there is no model: name a hub id or a folder with --model");
+        let model = Model::open(&weights_in(self.model.as_deref().ok_or_else(missing)?)?)?;
+        match (&self.adapter, self.lora_rank.map(Lora::new)) {
+            (Some(folder), _) => {
+                model.with_adapter(weights_in(&folder.to_string_lossy())?.as_ref())
+            }
+            (None, Some(usual)) => {
+                let (alpha, targets) =
+                    (self.lora_alpha.unwrap_or(usual.alpha), self.lora_targets.clone());
+                model.with_lora(&Lora { alpha, targets, ..usual })
+            }
+            (None, None) => Ok(model),
+        }
     }
 }
 
 impl Job {
     pub fn new(mut settings: JobSettings) -> Result<Self> {
-        settings.training.check()?;
-        settings.training.pins()?;
-        require("epochs", settings.epochs, COUNT)?;
-        require("eval-every", settings.eval_every, COUNT)?;
-        let missing = || Error::input("there is no model: name a hub id or a folder with --model");
-        let name = settings.model.as_deref().ok_or_else(missing)?;
-        // A mistyped name should not cost a download.
-        for file in settings.data.iter().chain(&settings.eval_data) {
-            file.metadata()
-                .map_err(|cause| Error::reading(file, format_args!("{cause}. Check its path")))?;
-        }
-        let model = Model::open(name)?;
+        settings.check()?;
+        let model = settings.open_model()?;
+        model.notices().for_each(report::warn);
 
         let (training, config) =
             (&mut settings.training, &model.origin.as_ref().expect("an opened model").config);
-        config.notices.iter().for_each(report::warn);
         training.lr = Some(training.resolved_lr(&model));
-        let seq_len = *training.seq_len.insert(training.resolved_seq_len(&model));
-        if seq_len > config.max_positions {
-            let most = config.max_positions;
-            report::warn(format_args!(
+        let (seq_len, most) =
+            (*training.seq_len.insert(training.resolved_seq_len(&model)), config.max_positions);
+        // An example's last token is only a target.
+        if seq_len - 1 > most {
+            let beyond = format!(
                 "--seq-len {seq_len} is beyond the {most} positions that the model was made for"
-            ));
+            );
+            match config.family {
+                Family::Gpt2 => return Err(Error::input(format!("{beyond}. Lower it"))),
+                _ => report::warn(beyond),
+            }
         }
         Ok(Self { settings, model })
     }
 
     /// The plan that `run` would take here, or on the hardware that a file describes.
     pub fn forecast(&self, cluster: Option<&Path>) -> Result<Forecast> {
-        let JobSettings { data, eval_data, training, .. } = &self.settings;
-        let given = [data, eval_data].into_iter().filter(|files| !files.is_empty());
-        let sets = given.map(|files| self.open(files)).collect::<Result<Vec<_>>>()?;
-        let lengths = self.lengths(&sets.iter().collect::<Vec<_>>());
+        let (data, held_out) =
+            (!self.settings.data.is_empty()).then(|| self.data()).transpose()?.unzip();
+        let (training, lengths) =
+            (&self.settings.training, self.lengths(data.iter().chain(held_out.iter().flatten())));
         match cluster {
             Some(file) => described::forecast(file, &self.model, training, lengths),
             None => Layout::choose(&self.model, training, lengths)?.forecast(
@@ -124,117 +178,110 @@ impl Job {
         }
     }
 
-    /// Trains, and returns the folder of the result.
-    pub fn run(mut self) -> Result<PathBuf> {
-        let name = self.settings.model.clone().unwrap_or_default();
-        let folder = run_folder::choose(self.settings.out.as_deref(), &name)?;
-        let batches = self.batches()?;
-        let held_out = Some(&self.settings.eval_data).filter(|files| !files.is_empty());
-        let held_out = held_out.map(|files| self.open(files)).transpose()?;
-        let training = &mut self.settings.training;
-        training.steps = Some(batches.steps());
-        training.warmup_steps = Some(training.resolved_warmup());
-        training.rates(&self.model)?;
-
-        let start =
-            if self.model.stored_weights().is_some() { "" } else { ", from random weights" };
-        report::note(format_args!(
-            "Model: {name}, {} parameters{start}",
-            HumanCount(self.model.size() as u64)
-        ));
-        report::note(format_args!("Data: {}", batches.data.summary()));
-        held_out.iter().for_each(|data| report::note(format_args!("Held out: {}", data.summary())));
-        let lengths =
-            self.lengths(&[&batches.data].into_iter().chain(&held_out).collect::<Vec<_>>());
-        let layout = Layout::choose(&self.model, &self.settings.training, lengths)?;
-        self.announce(&layout);
-        let mut trainer =
-            Trainer::start(self.model.clone(), &self.settings.training, &layout, |mesh| mesh)?;
-
-        let config = toml::to_string(&self.settings)
-            .map_err(|cause| Error::input(format!("a setting cannot be stored: {cause}")))?;
-        let metrics = run_folder::claim(
-            &folder,
-            &[(run_folder::CONFIG, config), (run_folder::PLAN, layout.to_json())],
-        )?;
-        report::note(format_args!("Run folder: {}", folder.display()));
-        let workers = layout.worker_names(&self.model);
-        let trace = || Trace::create(&folder.join(run_folder::TRACE), &workers);
-        let trace = self.settings.trace.then(trace).transpose()?;
-        let mut outputs = Outputs::new(metrics, trace, &workers, batches.steps());
-        self.train(&mut trainer, &batches, held_out.as_ref(), &mut outputs)?;
-
-        let result = folder.join(run_folder::MODEL);
-        trainer.export(&result, self.settings.save_dtype)?;
-        outputs.finish(batches.steps())?;
-        report::note(format_args!("Weight hash: {:.16}", trainer.weight_hash()?));
-        Ok(result)
-    }
-
-    fn train(
-        &self,
-        trainer: &mut Trainer,
-        batches: &Batches,
-        held_out: Option<&Dataset>,
-        outputs: &mut Outputs,
-    ) -> Result<()> {
-        let steps = batches.steps();
-        let stretch =
-            held_out.map_or(steps, |_| self.settings.eval_every.unwrap_or((steps / 10).max(50)));
-        let mut done = 0;
-        loop {
-            if let Some(data) = held_out {
-                let loss = trainer.evaluate((0..data.len()).map(|index| data.example(index)))?;
-                outputs.evaluation(Step(done), loss)?;
-            }
-            if done == steps {
-                return Ok(());
-            }
-            let end = steps.min(done + stretch);
-            outputs.resume();
-            trainer.train((done + 1..=end).map(|step| batches.of_step(step)), |record| {
-                outputs.step(record)
-            })?;
-            done = end;
-        }
-    }
-
-    fn open(&self, files: &[PathBuf]) -> Result<Dataset> {
+    /// What to train on, and what is held out.
+    pub(super) fn data(&self) -> Result<(Dataset, Option<Dataset>)> {
+        let JobSettings { data, eval_data, eval_fraction, skip_bad_rows, training, .. } =
+            &self.settings;
         let tokenizer = Tokenizer::open(self.model.folder().expect("an opened model"))?;
-        let seq_len = self.settings.training.resolved_seq_len(&self.model);
-        Dataset::open(files, &tokenizer, Limits { seq_len, vocab_size: self.model.vocabulary })
-    }
-
-    fn batches(&self) -> Result<Batches> {
-        let JobSettings { data, epochs, no_shuffle, training, .. } = &self.settings;
-        let (data, size) = (self.open(data)?, training.batch_size as u64);
-        let ends = [
-            training.steps.map(|steps| steps.saturating_mul(size)),
-            epochs.map(|epochs| epochs.saturating_mul(data.len() as u64)),
-        ];
-        let examples = ends.into_iter().flatten().min().unwrap_or(data.len() as u64);
-        let order = Order::new(data.len(), (!no_shuffle).then_some(training.seed.into()));
-        Ok(Batches { data, order, size, examples })
+        let limits = Limits {
+            seq_len: training.resolved_seq_len(&self.model),
+            vocab_size: self.model.vocabulary,
+        };
+        let open = if *skip_bad_rows { Dataset::open_skipping } else { Dataset::open };
+        let data = open(data, &tokenizer, limits)?;
+        match eval_fraction {
+            Some(fraction) => data
+                .split(*fraction, training.seed.into())
+                .map(|(rest, held_out)| (rest, Some(held_out))),
+            None => Ok((
+                data,
+                (!eval_data.is_empty()).then(|| open(eval_data, &tokenizer, limits)).transpose()?,
+            )),
+        }
     }
 
     /// The first set decides the time of a step, and all of them its memory.
-    fn lengths(&self, sets: &[&Dataset]) -> Lengths {
-        let seq_len = self.settings.training.resolved_seq_len(&self.model);
+    pub(super) fn lengths<'a>(&self, sets: impl Iterator<Item = &'a Dataset>) -> Lengths {
+        let (seq_len, sets) = (
+            self.settings.training.resolved_seq_len(&self.model),
+            sets.map(Dataset::summary).collect::<Vec<_>>(),
+        );
         Lengths {
-            mean: sets.first().map_or(seq_len as f64, |data| data.summary().mean_tokens()),
-            most: sets.iter().map(|data| data.summary().most_tokens()).max().unwrap_or(seq_len),
+            mean: sets.first().map_or(seq_len as f64, |summary| summary.mean_tokens()),
+            most: sets.iter().map(|summary| summary.most_tokens()).max().unwrap_or(seq_len),
         }
     }
 
-    fn announce(&self, layout: &Layout) {
-        report::note(format_args!("Plan: {layout}"));
-        layout.left_out().iter().for_each(report::note);
-        if (layout.operands(), self.settings.training.wire(layout.operands()))
-            == (Dtype::F32, Dtype::F16)
-        {
-            report::warn(
-                "f32 has no loss scale, so --reduce-dtype f16 loses gradients below 1e-7; bf16 does not",
-            );
+    /// All that decides which examples come next and what the stored tensors mean.
+    pub(super) fn identity(&self, data: &Dataset) -> Result<Identity> {
+        let (settings, mut identity) = (json!(self.settings), self.model.identity()?);
+        for key in ["seed", "batch-size", "seq-len", "no-shuffle", "optimizer"] {
+            identity.insert(format!("--{key}"), settings[key].to_string());
+        }
+        identity.insert("the data".into(), data.fingerprint());
+        Ok(identity)
+    }
+
+    pub(super) fn check_resumable(
+        &self,
+        checkpoint: &Checkpoint,
+        identity: &Identity,
+    ) -> Result<()> {
+        let (stored, step) = (&checkpoint.run.identity, checkpoint.counters.step.0);
+        let difference = |(key, was): (&String, &String)| {
+            let now = identity.get(key).filter(|now| *now != was)?;
+            Some(if key.starts_with("--") {
+                format!("{key} was {was} and is {now}")
+            } else {
+                format!("{key} differs")
+            })
+        };
+        let mut differences: Vec<_> = stored.iter().filter_map(difference).collect();
+        if self.settings.training.steps < Some(step) {
+            differences.push(format!("it has taken {step} steps, more than are asked for now"));
+        }
+        match differences.is_empty() {
+            true => Ok(()),
+            false => Err(Error::input(format!(
+                "{} cannot be resumed: {}. Go back to what it had, or start a new run with another --out",
+                checkpoint.folder.display(),
+                differences.join("; ")
+            ))),
         }
     }
+
+    /// The settings that the plan follows from.
+    pub(super) fn pins(&self) -> Value {
+        const KEYS: [&str; 11] = [
+            "devices",
+            "pp",
+            "dp",
+            "micro-batch-size",
+            "schedule",
+            "optimizer-barrier",
+            "recompute",
+            "memory",
+            "plan",
+            "bucket-size",
+            "precision",
+        ];
+        let settings = json!(self.settings);
+        KEYS.into_iter().map(|key| (key, settings[key].clone())).collect()
+    }
+
+    pub(super) fn result_dtype(&self) -> String {
+        let dtype = self.settings.save_dtype.unwrap_or(self.model.dtype().into());
+        dtype.to_possible_value().expect("every type has a name").get_name().into()
+    }
+}
+
+/// Writes a run's newest checkpoint as its result would be written. Returns its step.
+pub fn export(run: &Path, to: &Path, dtype: Option<Number>, merge: bool) -> Result<u64> {
+    let checkpoint = newest_checkpoint(run)?;
+    let model = Model::open(&checkpoint.weights_folder()?.to_string_lossy())?;
+    match dtype.or(Number::from_str(&checkpoint.run.dtype, false).ok()).unwrap_or(Number::F32) {
+        _ if merge => model.export_merged(to, dtype.map(Into::into))?,
+        dtype => model.export(to, dtype.into(), |name| model.initial_tensor(name, 0))?,
+    }
+    Ok(checkpoint.counters.step.0)
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::autograd::Parameter;
+use crate::checkpoint::Counters;
 use crate::error::{Error, Result};
 use crate::ids::Step;
 use crate::model::Model;
@@ -103,6 +104,20 @@ impl Judge {
         }
     }
 
+    pub fn counters(&self, step: Step) -> Counters {
+        Counters {
+            step,
+            updates: self.updates,
+            futile_skips: self.futile_skips,
+            scaler: self.scaler.state(),
+        }
+    }
+
+    pub fn restore(&mut self, counters: &Counters) {
+        (self.updates, self.futile_skips) = (counters.updates, counters.futile_skips);
+        self.scaler.restore(&counters.scaler);
+    }
+
     pub fn count(&mut self, tally: &mut Tally, reports: &[Report]) {
         self.graphs.resize(reports.len(), Vec::new());
         tally.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
@@ -164,7 +179,8 @@ impl Judge {
             let clip =
                 if self.clip_norm > 0.0 { (self.clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
             self.last_unused = model
-                .all_parameters()
+                .trained(model.all_parameters())
+                .into_iter()
                 .filter(|parameter| !tally.used.contains(parameter))
                 .collect();
             let gradient_factor = (f64::from(plain.gradient_factor) * clip) as f32;

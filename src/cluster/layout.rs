@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{Settings, devices, profile};
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, DeviceKind, Dtype};
 use crate::kernels::matmul::{Choice, Matmuls};
-use crate::model::Model;
+use crate::model::{Model, ParameterSpec};
 use crate::optim::Rule;
 use crate::schedule::{
     self, DeviceProfile, Forecast, Hardware, LayerSize, ParameterSize, Plan, ReplicaPlan, Schedule,
@@ -61,8 +62,9 @@ struct StoredWorker {
 impl Layout {
     pub fn choose(model: &Model, settings: &Settings, lengths: Lengths) -> Result<Self> {
         if let Some(file) = &settings.plan {
-            let text = text_file::read(file)?;
-            return Self::restore(&text, model, settings)
+            let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
+            return json
+                .and_then(|json| Self::restore(&json, model, settings))
                 .map_err(|error| error.within(file.display()));
         }
         let (pins, adapters) = (settings.pins()?, devices::offered(settings)?);
@@ -77,7 +79,7 @@ impl Layout {
             &pins,
         )?;
         let offered = devices::open_all(&adapters, |_, gpu| {
-            check_buffers(model, gpu.limits.buffer_bytes, &gpu.info.name)?;
+            check_buffers(model, operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
             devices::tune(gpu, operands)
         })?;
         let (workload, hardware) = measure(model, settings, &offered, &memory, lengths)?;
@@ -158,7 +160,7 @@ impl Layout {
         self.devices.iter().enumerate().map(name).collect()
     }
 
-    pub fn to_json(&self) -> String {
+    pub fn to_json(&self) -> Value {
         let worker = |device: &Arc<Matmuls>| {
             let info = &device.gpu().info;
             StoredWorker {
@@ -174,13 +176,10 @@ impl Layout {
             plan: self.plan.clone(),
             workers: self.devices.iter().map(worker).collect(),
         };
-        serde_json::to_string_pretty(&stored).expect("a plan is plain data") + "\n"
+        serde_json::json!(stored)
     }
 
-    fn restore(text: &str, model: &Model, settings: &Settings) -> Result<Self> {
-        let unreadable =
-            |cause| Error::input(format!("this is not the plan.json of a run: {cause}"));
-        let json: serde_json::Value = serde_json::from_str(text).map_err(unreadable)?;
+    pub fn restore(json: &Value, model: &Model, settings: &Settings) -> Result<Self> {
         if let Some(format) = json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into())
         {
             return Err(Error::input(format!(
@@ -188,7 +187,7 @@ impl Layout {
             )));
         }
         let Stored { precision, bucket_size, plan, workers, .. } =
-            serde_json::from_str(text).map_err(unreadable)?;
+            Stored::deserialize(json).map_err(unreadable)?;
         plan.check(model.layers.len())?;
         if workers.len() != plan.devices.len() || bucket_size < 1024 {
             return Err(Error::input("its workers or its bucket size do not suit its plan"));
@@ -224,6 +223,10 @@ impl Layout {
     }
 }
 
+fn unreadable(cause: serde_json::Error) -> Error {
+    Error::input(format!("this is not the plan.json of a run: {cause}"))
+}
+
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Plan { replicas, micro_batch_size, .. }, precision) =
@@ -244,13 +247,13 @@ pub fn workload(
 ) -> Workload {
     let moments = if settings.rule() == Rule::Sgd { 0 } else { 8 };
     let parameters = model.parameters.iter().map(|spec| {
-        let working = spec.working_dtype(operands);
+        let (working, trained) = (spec.working_dtype(operands), u64::from(!spec.frozen));
         ParameterSize {
             numbers: spec.stored_len() as u64,
             working_bytes: working.bytes() as u64,
-            gradient_bytes: 4,
-            state_bytes: moments + if working == Dtype::F32 { 0 } else { 4 },
-            state_bytes_without_barrier: moments + 4,
+            gradient_bytes: trained * 4,
+            state_bytes: trained * (moments + if working == Dtype::F32 { 0 } else { 4 }),
+            state_bytes_without_barrier: trained * (moments + 4),
         }
     });
     let layers = model.layers.iter().enumerate().map(|(index, layer)| {
@@ -302,15 +305,17 @@ fn memory(settings: &Settings, adapters: &[&Adapter]) -> Result<Vec<Option<u64>>
     }
 }
 
-fn check_buffers(model: &Model, largest: u64, device: &str) -> Result<()> {
-    let gradient_bytes = |spec: &crate::model::ParameterSpec| 4 * spec.stored_len() as u64;
-    match model.parameters.iter().find(|spec| gradient_bytes(spec) > largest) {
+fn check_buffers(model: &Model, operands: Dtype, largest: u64, device: &str) -> Result<()> {
+    let bytes = |spec: &ParameterSpec| {
+        (if spec.frozen { operands.bytes() } else { 4 } * spec.stored_len()) as u64
+    };
+    match model.parameters.iter().find(|spec| bytes(spec) > largest) {
         None => Ok(()),
         Some(spec) => Err(Error::input(format!(
-            "the model is too large for {device}: the gradient of {} takes {}, and its driver \
+            "the model is too large for {device}: {} takes {}, and its driver \
              allows buffers of {}. Use a smaller model, or leave the device out with --devices",
             spec.name(),
-            ByteSize(gradient_bytes(spec)),
+            ByteSize(bytes(spec)),
             ByteSize(largest)
         ))),
     }

@@ -1,9 +1,10 @@
 //! Who takes part in a job, and the coordinator that leads them through it.
 //!
 //! `trainer` is the coordinator's side of a step, and `judge` its decision. `crew` starts and
-//! watches the workers. `layout` gets a plan from `devices` and `profile`. `job` is a whole run
-//! from files to a model folder.
+//! watches the workers. `layout` gets a plan from `devices` and `profile`. `job` is what a
+//! run is made of, and `run` takes it from files to a model folder.
 
+mod batches;
 pub mod bench;
 mod crew;
 mod described;
@@ -14,7 +15,9 @@ mod judge;
 mod layout;
 mod profile;
 mod resolve;
+mod run;
 mod run_folder;
+mod saver;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -22,7 +25,7 @@ mod trainer;
 
 pub use devices::{inference_kernels, open_device};
 pub use gradients::Gradients;
-pub use job::{Job, JobSettings};
-pub use run_folder::MODEL as RESULT_FOLDER;
+pub use job::{Job, JobSettings, export};
+pub use run_folder::weights_in;
 pub use settings::{LossScale, Number, Optimizer, Precision, Settings, Switch, Transport};
 pub use trainer::Trainer;

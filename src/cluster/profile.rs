@@ -54,7 +54,8 @@ pub fn layers(model: &Model, device: &Arc<Matmuls>, length: usize) -> Result<Vec
     let mut known = HashMap::new();
     let figures = |(index, layer): (usize, &crate::model::Layer)| {
         let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
-        let shapes: Vec<_> = specs.map(|spec| (spec.role, spec.rows(), spec.cols)).collect();
+        let shapes: Vec<_> =
+            specs.map(|spec| (spec.role, spec.rows(), spec.cols, spec.frozen)).collect();
         let kind = format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes));
         if let Some(&figures) = known.get(&kind) {
             return Ok(figures);
@@ -147,7 +148,7 @@ pub fn update_seconds(device: &Arc<Matmuls>, rule: Rule) -> Result<f64> {
         let piece = Piece { parameter: model.matrix("", SIDE, SIDE), numbers: 0..SIDE * SIDE };
         let (weight, mut shards) =
             (model.spec(piece.parameter).allocate(kernels, true), Shards::new(rule, false));
-        shards.own(kernels, &piece, (&weight, &vec![0.0; SIDE * SIDE]), 0.0);
+        shards.own(kernels, &piece, (&weight, &[vec![0.0; SIDE * SIDE]], 0), 0.0);
         let gradients: Vec<_> =
             shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
         let seconds = best_of_three(|| {

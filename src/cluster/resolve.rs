@@ -17,7 +17,11 @@ impl Settings {
     }
 
     pub(super) fn resolved_lr(&self, model: &Model) -> f64 {
-        self.lr.unwrap_or(if model.stored_weights().is_some() { 2e-5 } else { 6e-4 })
+        self.lr.unwrap_or(match (&model.adapter, model.stored_weights()) {
+            (Some(_), _) => 2e-4,
+            (None, Some(_)) => 2e-5,
+            (None, None) => 6e-4,
+        })
     }
 
     pub(super) fn resolved_warmup(&self) -> u64 {

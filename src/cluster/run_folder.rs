@@ -1,69 +1,149 @@
-//! The folder that a run writes to. Nothing in one is ever overwritten.
+//! The folder that a run writes to. Only that run itself, resumed, ever replaces anything in it.
 
-use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::{Checkpoint, Store};
+use crate::durable;
 use crate::error::{Error, Result};
-use crate::report::Metrics;
+use crate::report::{self, OUTPUT_NAMES};
 
-pub const METRICS: &str = "metrics.jsonl";
 pub const CONFIG: &str = "config.toml";
 pub const PLAN: &str = "plan.json";
-pub const TRACE: &str = "trace.json";
-pub const MODEL: &str = "model";
+const RESULTS: [&str; 2] = ["model", "adapter"];
+const LOCK: &str = ".lock";
 
-/// `wanted` if a run may go there, or else the first free `runs/NAME-N`. Nothing is made yet, so
-/// bad input leaves nothing behind.
-pub fn choose(wanted: Option<&Path>, model: &str) -> Result<PathBuf> {
-    let Some(folder) = wanted else {
-        let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
-        let mut numbered = (1..).map(|number| Path::new("runs").join(format!("{name}-{number}")));
-        return Ok(numbered.find(|folder| !is_taken(folder)).expect("a free number"));
-    };
-    if let Some(file) = folder.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir())
-    {
-        return Err(Error::input(format!(
-            "--out needs a folder, and {} is a file",
-            file.display()
-        )));
+pub struct RunFolder {
+    pub path: PathBuf,
+    /// The system lets go of it however the process ends.
+    lock: Option<File>,
+}
+
+impl RunFolder {
+    /// `wanted`, or else the first free `runs/NAME-N`, and with `resume` the checkpoint to go on
+    /// from. A new folder is not made yet, so bad input leaves nothing behind.
+    pub fn choose(
+        wanted: Option<&Path>,
+        model: &str,
+        resume: bool,
+    ) -> Result<(Self, Option<Checkpoint>)> {
+        let Some(path) = wanted else {
+            if resume {
+                return Err(Error::input("--resume needs the run's folder: name it with --out"));
+            }
+            let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
+            let mut numbered =
+                (1..).map(|number| Path::new("runs").join(format!("{name}-{number}")));
+            return Ok((
+                Self {
+                    path: numbered.find(|path| !is_taken(path)).expect("a free number"),
+                    lock: None,
+                },
+                None,
+            ));
+        };
+        if let Some(file) =
+            path.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir())
+        {
+            return Err(Error::input(format!(
+                "--out needs a folder, and {} is a file",
+                file.display()
+            )));
+        }
+        let mut folder = Self { path: path.into(), lock: None };
+        if resume && path.join(Store::NAME).exists() {
+            folder.lock()?;
+            if let Some(found) = Store::of_run(path).newest()? {
+                for (damaged, error) in found.damaged {
+                    report::warn(format_args!(
+                        "{error}. It is set aside, and an older checkpoint is used"
+                    ));
+                    Store::set_aside(&damaged)?;
+                }
+                return Ok((folder, Some(found.checkpoint)));
+            }
+        }
+        folder.require_empty().map(|()| (folder, None))
     }
-    match [METRICS, CONFIG, PLAN, TRACE, MODEL]
-        .into_iter()
-        .find(|name| is_taken(&folder.join(name)))
-    {
-        Some(name) => Err(taken(folder, name)),
-        None => Ok(folder.into()),
+
+    /// Makes the folder of a new run, and keeps others out of it.
+    pub fn claim(&mut self) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock()?;
+            self.require_empty()?;
+        }
+        durable::remove_leftovers(&self.path);
+        Ok(())
+    }
+
+    fn lock(&mut self) -> Result<()> {
+        let path = &self.path;
+        let file = std::fs::create_dir_all(path)
+            .and_then(|()| File::options().create(true).append(true).open(path.join(LOCK)));
+        let file = file.map_err(|cause| {
+            Error::input(format!(
+                "cannot write to {}: {cause}. Choose another --out",
+                path.display()
+            ))
+        })?;
+        // Some network file systems have no locks, which is no reason not to train there.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(Error::input(format!(
+                "a run is going on in {}. Stop it, or choose another --out",
+                path.display()
+            )));
+        }
+        self.lock = Some(file);
+        Ok(())
+    }
+
+    fn require_empty(&self) -> Result<()> {
+        let has_checkpoint = !Store::of_run(&self.path).is_empty();
+        let mut names = OUTPUT_NAMES.into_iter().chain(RESULTS).chain([CONFIG, PLAN]);
+        let (folder, found) =
+            (self.path.display(), names.find(|name| is_taken(&self.path.join(name))));
+        match found {
+            _ if has_checkpoint => Err(Error::input(format!(
+                "{folder} already holds a run. Go on with --resume, or choose another --out"
+            ))),
+            Some(name) => Err(Error::input(format!(
+                "{folder} already holds {name}, which a run would overwrite. Choose another --out"
+            ))),
+            None => Ok(()),
+        }
     }
 }
 
-/// Makes the folder and claims it.
-pub fn claim(folder: &Path, files: &[(&str, String)]) -> Result<Metrics> {
-    let metrics =
-        std::fs::create_dir_all(folder).and_then(|()| Metrics::create(&folder.join(METRICS)));
-    let metrics = metrics.map_err(|cause| match cause.kind() {
-        ErrorKind::AlreadyExists => taken(folder, METRICS),
-        _ => Error::input(format!(
-            "cannot write to {}: {cause}. Choose another --out",
-            folder.display()
-        )),
-    })?;
-    for (name, text) in files {
-        let path = folder.join(name);
-        let written = File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes()));
-        written.map_err(|cause| Error::writing(&path, cause))?;
-    }
-    Ok(metrics)
+/// The folder of weights that `path` stands for: a finished run's result, a stopped run's newest
+/// checkpoint, or else `path` itself, which may be a hub id.
+pub fn weights_in(path: &str) -> Result<String> {
+    let run = Path::new(path);
+    let result = RESULTS.into_iter().map(|name| run.join(name)).find(|result| result.is_dir());
+    let folder = match result.filter(|_| !run.join("config.json").exists()) {
+        Some(result) => result,
+        None if run.join(Store::NAME).is_dir() => newest_checkpoint(run)?.weights_folder()?,
+        None => run.into(),
+    };
+    Ok(folder.to_string_lossy().into_owned())
+}
+
+/// For reading only: nothing is locked or set aside.
+pub fn newest_checkpoint(run: &Path) -> Result<Checkpoint> {
+    let none = || {
+        Error::input(format!(
+            "{} holds no checkpoint. Name the folder that was given to --out",
+            run.display()
+        ))
+    };
+    let found = Store::of_run(run).newest()?.ok_or_else(none)?;
+    found
+        .damaged
+        .iter()
+        .for_each(|(_, error)| report::warn(format_args!("{error}. An older checkpoint is used")));
+    Ok(found.checkpoint)
 }
 
 /// A dangling link counts too.
 fn is_taken(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-fn taken(folder: &Path, name: &str) -> Error {
-    Error::input(format!(
-        "{} already holds {name}, and a run never overwrites anything. Choose another --out",
-        folder.display()
-    ))
 }

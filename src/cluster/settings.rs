@@ -9,6 +9,7 @@ use clap::{Args, FromArgMatches, ValueEnum};
 use serde::{Serialize, Serializer};
 
 use crate::error::{Error, Result};
+use crate::model::hf;
 use crate::optim::Decay;
 use crate::pipeline::GradSync;
 
@@ -36,6 +37,25 @@ pub enum Number {
     F16,
     /// 16 bits with the range of f32, and coarser
     Bf16,
+}
+
+impl From<Number> for hf::Dtype {
+    fn from(number: Number) -> Self {
+        match number {
+            Number::F32 => Self::F32,
+            Number::F16 => Self::F16,
+            Number::Bf16 => Self::Bf16,
+        }
+    }
+}
+
+impl From<hf::Dtype> for Number {
+    fn from(dtype: hf::Dtype) -> Self {
+        *Self::value_variants()
+            .iter()
+            .find(|&&number| dtype == number.into())
+            .expect("the same three types")
+    }
 }
 
 /// The update rule, as PyTorch defines it.
@@ -137,7 +157,7 @@ pub struct Settings {
     /// The update rule
     #[arg(long, default_value = "adamw", help_heading = OPTIMIZER)]
     pub optimizer: Optimizer,
-    /// The peak learning rate. By default 2e-5, or 6e-4 from random weights
+    /// The peak learning rate. By default 2e-5, or 2e-4 for LoRA, or 6e-4 from random weights
     #[arg(long, value_name = "X", help_heading = OPTIMIZER)]
     pub lr: Option<f64>,
     /// How the rate falls after its warm-up, counted in applied updates

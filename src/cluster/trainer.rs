@@ -13,11 +13,12 @@ use super::gradients::fetch;
 use super::judge::{Judge, Tally};
 use super::layout::{Layout, Lengths};
 use super::{Gradients, Number, Settings};
+use crate::checkpoint::{Checkpoint, Counters, SavedPiece};
 use crate::data::Example;
 use crate::error::{Error, Result};
 use crate::ids::Step;
 use crate::kernels::Packed;
-use crate::model::{Model, hf};
+use crate::model::Model;
 use crate::optim::{LossScaler, Update, make_buckets};
 use crate::pipeline::{Command, Order, Reply, Report, Setup, Source, Task, Verdict};
 use crate::report::StepRecord;
@@ -56,7 +57,7 @@ impl Trainer {
         model.check()?;
         let most = settings.resolved_seq_len(&model);
         let layout = Layout::choose(&model, settings, Lengths { mean: most as f64, most })?;
-        Self::start(model, settings, &layout, |mesh| mesh)
+        Self::start(model, settings, &layout, None, |mesh| mesh)
     }
 
     /// `adapt` lets a benchmark slow the links down.
@@ -64,17 +65,25 @@ impl Trainer {
         model: Model,
         settings: &Settings,
         layout: &Layout,
+        resumed: Option<Checkpoint>,
         adapt: impl Fn(Mesh) -> Mesh,
     ) -> Result<Self> {
         let (plan, replicas) = (layout.plan.clone(), layout.plan.replicas.len());
         let (scaler, forgiven) =
             (settings.scaler(layout.operands()), settings.loss_scale_hysteresis - 1);
-        let judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
-        let holders = model
+        let mut judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
+        let counters =
+            resumed.as_ref().map(|checkpoint| checkpoint.counters.clone()).unwrap_or_default();
+        judge.restore(&counters);
+        let trained: Vec<_> = model
             .layers
             .iter()
+            .map(|layer| model.trained(layer.parameters.iter().copied()))
+            .collect();
+        let holders = trained
+            .iter()
             .enumerate()
-            .map(|(at, layer)| (&layer.parameters[..], plan.holders(at)));
+            .map(|(layer, parameters)| (&parameters[..], plan.holders(layer)));
         let stored_len = |parameter| model.spec(parameter).stored_len();
         let setup = Arc::new(Setup {
             buckets: make_buckets(
@@ -93,6 +102,7 @@ impl Trainer {
             },
             grad_sync: settings.grad_sync,
             static_graph: settings.static_graph,
+            resumed,
             model,
             plan,
         });
@@ -115,7 +125,7 @@ impl Trainer {
             judge,
             hook: None,
             held: None,
-            steps_begun: 0,
+            steps_begun: counters.step.0,
             orders: 0,
             last_step_end,
             state_bytes,
@@ -224,6 +234,9 @@ impl Trainer {
     /// Fetches the master values of one tensor, row by row.
     pub fn weight(&mut self, name: &str) -> Result<Vec<f32>> {
         let (model, parameter) = (&self.setup.model, self.setup.model.find(name)?);
+        if model.spec(parameter).frozen {
+            return model.initial_tensor(name, self.setup.seed);
+        }
         Ok(model
             .spec(parameter)
             .extract(name, &fetch(&mut self.crew, model, parameter, Source::Weights)?))
@@ -252,19 +265,31 @@ impl Trainer {
         &self.state_bytes
     }
 
-    /// Writes the weights to a new folder, as safetensors. A Hugging Face model keeps its config and
+    /// Writes the weights, or the adapter, to a new folder. A Hugging Face model keeps its config and
     /// tokenizer, and without `dtype` the type of its weights.
     pub fn export(&mut self, folder: &Path, dtype: Option<Number>) -> Result<()> {
         let setup = self.setup.clone();
-        let dtype = match dtype {
-            None => setup.model.stored_weights().map_or(hf::Dtype::F32, hf::Weights::dtype),
-            Some(Number::F32) => hf::Dtype::F32,
-            Some(Number::F16) => hf::Dtype::F16,
-            Some(Number::Bf16) => hf::Dtype::Bf16,
-        };
-        hf::export(folder, setup.model.folder(), dtype, &setup.model.tensors(), |name| {
-            self.weight(name)
-        })
+        setup
+            .model
+            .export(folder, dtype.map_or(setup.model.dtype(), Into::into), |name| self.weight(name))
+    }
+
+    pub(super) fn model(&self) -> &Model {
+        &self.setup.model
+    }
+
+    /// Between steps, where the job stands.
+    pub(super) fn counters(&self) -> Counters {
+        self.judge.counters(Step(self.steps_begun))
+    }
+
+    /// Between steps, a copy on the host of all master weights and moments.
+    pub(super) fn snapshot(&mut self) -> Result<Vec<SavedPiece>> {
+        self.crew.tell(|_| Command::Snapshot)?;
+        let owned = self.crew.answers(|reply| {
+            if let Reply::Snapshot(pieces) = reply { Some(pieces) } else { None }
+        })?;
+        Ok(owned.into_iter().flatten().collect())
     }
 
     fn deal(&self, batch: &[Example]) -> Result<Dealt> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::completion::Watcher;
 use super::launch::Signature;
-use super::{Adapter, Cooperative, DeviceInfo, DeviceKind, adapter, lock};
+use super::{Adapter, Cooperative, DeviceInfo, DeviceKind, Profile, adapter, lock};
 use crate::error::{Error, Result};
 
 /// What one dispatch may take. Launchers split their work to stay inside.
@@ -76,6 +76,8 @@ pub struct Gpu {
     pub(super) queue: wgpu::Queue,
     pub(super) failure: Failure,
     pub(super) watcher: Watcher,
+    /// Some while launches are timed.
+    pub(super) profile: Mutex<Option<Profile>>,
     pipelines: Mutex<HashMap<Signature, Result<Arc<Pipeline>>>>,
 }
 
@@ -88,7 +90,8 @@ impl Gpu {
     #[allow(unsafe_code)]
     pub fn open_within(adapter: &Adapter, limits: Limits) -> Result<Arc<Self>> {
         use wgpu::Features;
-        let mut features = Features::IMMEDIATES;
+        let mut features =
+            Features::IMMEDIATES | (adapter.raw.features() & Features::TIMESTAMP_QUERY);
         if !limits.cooperative.is_empty() {
             features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
             features |= adapter.raw.features() & Features::SHADER_F16;
@@ -123,13 +126,23 @@ impl Gpu {
         let software = adapter.info.kind == DeviceKind::Software;
         let patience = Duration::from_secs(if software { 300 } else { 30 });
         let watcher = Watcher::start(&device, name, &failure, patience);
-        let (info, pipelines) = (adapter.info.clone(), Mutex::default());
-        Ok(Arc::new(Self { info, limits, device, queue, failure, watcher, pipelines }))
+        let (info, pipelines, profile) = (adapter.info.clone(), Mutex::default(), Mutex::default());
+        Ok(Arc::new(Self { info, limits, device, queue, failure, watcher, profile, pipelines }))
     }
 
     /// Whether the device still works.
     pub fn check(&self) -> Result<()> {
         self.failure.check()
+    }
+
+    /// Times every launch from now on, if the device has timestamps. That slows it down.
+    pub fn start_profile(&self) {
+        *lock(&self.profile) =
+            self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY).then(Profile::new);
+    }
+
+    pub fn end_profile(&self) -> Profile {
+        lock(&self.profile).take().unwrap_or_default()
     }
 
     /// How many submissions it has finished: a sign of life.

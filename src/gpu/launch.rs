@@ -70,6 +70,15 @@ impl Signature {
         tensors.chain(self.reports_overflow.then_some(true))
     }
 
+    /// The shader and its pass, for people.
+    pub fn label(&self) -> String {
+        let words = self.constants.iter().filter_map(|&(name, constant)| match constant {
+            Constant::Word(word) if ["pass", "order"].contains(&name) => Some(word),
+            _ => None,
+        });
+        [self.shader.name].into_iter().chain(words).collect::<Vec<_>>().join(" ")
+    }
+
     pub fn argument_bytes(&self) -> u32 {
         let words = 2 * self.bindings.len() + self.scalars.len();
         4 * (words as u32 + u32::from(self.reports_overflow))
@@ -197,6 +206,10 @@ impl Launch {
     #[cfg(test)]
     pub fn source(&self) -> String {
         self.signature.source().unwrap()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.tensors.iter().map(Tensor::bytes).sum()
     }
 
     fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool) -> Self {

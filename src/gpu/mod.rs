@@ -8,6 +8,7 @@ mod completion;
 mod device;
 mod launch;
 mod pool;
+mod profile;
 mod stream;
 mod tensor;
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_s
 pub use completion::Download;
 pub use device::{Gpu, Limits};
 pub use launch::{Launch, Shader};
+pub use profile::Profile;
 pub use stream::{FLAGS, Stream};
 pub use tensor::{Dtype, QUAD, Tensor};
 #[cfg(test)]

@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use super::completion::Readback;
 use super::device::Pipeline;
 use super::pool::{Buffer, Pool, size_class};
-use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
+use super::profile::Stopwatch;
+use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor, lock};
 use crate::error::{Error, Result};
 
 /// The number of sticky overflow flags on a stream.
@@ -50,6 +51,7 @@ struct Recording {
     // Declared first, because a pass must end before its encoder.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
+    stopwatch: Option<Stopwatch>,
     dispatches: usize,
     flops: usize,
     uploaded_bytes: usize,
@@ -61,7 +63,13 @@ impl Recording {
         self.encoder.get_or_insert_with(|| gpu.device.create_command_encoder(&Default::default()))
     }
 
-    fn pass(&mut self, gpu: &Gpu) -> &mut wgpu::ComputePass<'static> {
+    fn pass(&mut self, gpu: &Gpu, launch: &Launch) -> &mut wgpu::ComputePass<'static> {
+        if launch.signature.shader != COUNT_SUBMISSION && lock(&gpu.profile).is_some() {
+            let new = || Stopwatch::new(&gpu.device, DISPATCHES_PER_SUBMISSION);
+            let mut stopwatch = self.stopwatch.take().unwrap_or_else(new);
+            self.pass = Some(stopwatch.pass(self.encoder(gpu), launch));
+            self.stopwatch = Some(stopwatch);
+        }
         let pass = self.pass.take().unwrap_or_else(|| {
             self.encoder(gpu).begin_compute_pass(&Default::default()).forget_lifetime()
         });
@@ -87,7 +95,10 @@ pub struct Stream {
 impl Stream {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
         use wgpu::BufferUsages as Usage;
-        let storage = Pool::new(&gpu.device, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);
+        let storage = Pool::new(
+            &gpu.device,
+            Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::QUERY_RESOLVE,
+        );
         // New buffers hold zeros.
         let words =
             |count: usize| Tensor::new(storage.take(4 * count as u64), Dtype::U32, 1, count);
@@ -250,6 +261,15 @@ impl Stream {
 
     /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
     pub fn download(&mut self, tensors: &[Tensor]) -> Download {
+        if let Some(stopwatch) = self.recording.stopwatch.take() {
+            let ticks = self.allocate(Dtype::U32, stopwatch.launches(), QUAD);
+            stopwatch.resolve(self.recording.encoder(&self.gpu), &ticks);
+            if let (Ok(ticks), Some(profile)) =
+                (self.download(&[ticks]).wait(), &mut *lock(&self.gpu.profile))
+            {
+                stopwatch.add_to(profile, &ticks, self.gpu.queue.get_timestamp_period());
+            }
+        }
         if let Err(error) =
             self.record(&Launch::new(COUNT_SUBMISSION).write("count", self.counter.clone()))
         {
@@ -320,16 +340,15 @@ impl Stream {
         arguments.extend(flags.as_ref().map(|_| self.flag as u32));
 
         let bind_group = self.bind_group(&pipeline, &bound);
-        let pass = self.recording.pass(&self.gpu);
+        let pass = self.recording.pass(&self.gpu, launch);
         pass.set_pipeline(&pipeline.raw);
         pass.set_bind_group(0, &bind_group, &[]);
         pass.set_immediates(0, bytemuck::cast_slice(&arguments));
         let [x, y, z] = launch.groups.map(|count| count as u32);
         pass.dispatch_workgroups(x, y, z);
 
-        let bytes: usize = launch.tensors.iter().map(Tensor::bytes).sum();
         self.recording.dispatches += 1;
-        self.recording.flops += launch.flops.max(bytes * FLOPS_PER_BYTE);
+        self.recording.flops += launch.flops.max(launch.bytes() * FLOPS_PER_BYTE);
         Ok(())
     }
 

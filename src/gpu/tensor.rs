@@ -105,9 +105,15 @@ impl Tensor {
         self.buffer.raw.size()
     }
 
-    /// The distance between two rows.
-    pub fn stride_bytes(&self) -> usize {
-        self.stride * self.dtype.bytes()
+    /// How many of its rows span at most `bytes`.
+    pub fn rows_within(&self, bytes: usize) -> usize {
+        bytes.checked_div(self.stride * self.dtype.bytes()).unwrap_or(usize::MAX)
+    }
+
+    /// Its one row, seen `rows` times. Only for reading.
+    pub fn repeat(&self, rows: usize) -> Self {
+        assert_eq!(self.rows, 1);
+        Self { rows, stride: 0, ..self.clone() }
     }
 
     pub fn slice_rows(&self, rows: &Range<usize>) -> Self {

@@ -58,37 +58,53 @@ impl Heads {
         }
     }
 
-    /// The columns of the queries, the keys and the values.
-    fn columns(self) -> [Range<usize>; 3] {
-        let (keys, width) = (self.query_axis().stored(), self.key_axis().stored());
-        [0..keys, keys..keys + width, keys + width..keys + 2 * width]
+    /// Where the keys and then the values lie, after the queries.
+    fn kv_columns(self) -> Range<usize> {
+        self.query_axis().stored()..self.qkv_cols()
     }
+}
+
+/// The keys and values of a text's earlier tokens in one layer, for generation.
+pub struct Past(Tensor);
+
+/// One launch: places of queries and of keys, and whether others came before it.
+struct Block {
+    queries: Range<usize>,
+    keys: Range<usize>,
+    resume: bool,
 }
 
 /// What attention leaves for its backward pass.
 pub struct Attended {
     pub out: Tensor,
     heads: Heads,
-    qkv: Tensor,
+    /// From the place `past` on, as are `out`, `stats` and `spans`.
+    q: Tensor,
+    /// From the place 0 on.
+    kv: Tensor,
     stats: Tensor,
     spans: Tensor,
-    /// Blocks of queries and keys, those on the diagonal first.
-    pairs: Vec<[Range<usize>; 2]>,
+    past: usize,
+    blocks: Vec<Block>,
     longest: usize,
 }
 
 impl Attended {
-    fn launch(&self, pass: &'static str, [queries, keys]: &[Range<usize>; 2]) -> Launch {
-        let heads = self.heads;
-        let [q, k, v] = heads.columns().map(|columns| self.qkv.slice_cols(&columns));
+    fn rows(&self, block: &Block) -> Range<usize> {
+        block.queries.start - self.past..block.queries.end - self.past
+    }
+
+    fn launch(&self, pass: &'static str, block: &Block) -> Launch {
+        let (heads, rows, Block { queries, keys, resume }) = (self.heads, self.rows(block), block);
         let (own, own_heads) =
-            if pass == "keys" { (keys, heads.keys) } else { (queries, heads.queries) };
+            if pass == "keys" { (keys, heads.keys) } else { (&rows, heads.queries) };
+        let (kv, width) = (self.kv.slice_rows(keys), heads.key_axis().stored());
         Launch::new(ATTENTION)
             .choice("pass", pass)
             .constant("head_quads", heads.head_cols() / QUAD)
-            .read("q", q.slice_rows(queries))
-            .read("k", k.slice_rows(keys))
-            .read("v", v.slice_rows(keys))
+            .read("q", self.q.slice_rows(&rows))
+            .read("k", kv.slice_cols(&(0..width)))
+            .read("v", kv.slice_cols(&(width..2 * width)))
             .read("spans", self.spans.slice_rows(own))
             .uint("first_query", queries.start)
             .uint("queries", queries.len())
@@ -96,7 +112,7 @@ impl Attended {
             .uint("keys", keys.len())
             .uint("kv_heads", heads.keys)
             .uint("sharing", heads.queries / heads.keys)
-            .uint("resume", usize::from(queries != keys))
+            .uint("resume", usize::from(*resume))
             .float("scale", (heads.dim as f32).sqrt().recip())
             .groups([own.len().div_ceil(LANES), own_heads, 1])
             .flops(queries.len() * keys.len().min(self.longest) * flops_per_score(heads))
@@ -110,34 +126,92 @@ fn flops_per_score(heads: Heads) -> usize {
 impl Kernels {
     /// `qkv` is `[T, queries | keys | values]`. A token sees its own example, up to itself.
     pub fn attend(&mut self, qkv: &Tensor, tokens: &Tokens, heads: Heads) -> Attended {
-        assert_eq!(qkv.shape(), [tokens.count(), heads.qkv_cols()]);
         let longest = tokens.packed.examples().iter().map(Range::len).max().unwrap_or(0).max(1);
-        let block = self.attention_block(heads, longest);
         let starts: Vec<_> = tokens.packed.spans().map(|span| span.start).collect();
-        let all = blocks(tokens.count(), block);
-        let mut pairs: Vec<_> = all.clone().map(|block| [block.clone(), block]).collect();
-        let on_diagonal = pairs.len();
+        let all = blocks(tokens.count(), self.attention_block(heads, longest));
+        // The diagonal comes first, for there every query sees a key and every key a query.
+        let diagonal =
+            all.clone().map(|own| Block { queries: own.clone(), keys: own, resume: false });
+        let mut launches: Vec<_> = diagonal.collect();
         for queries in all.clone() {
             let seen =
                 |keys: &Range<usize>| keys.end <= queries.start && keys.end > starts[queries.start];
-            pairs.extend(all.clone().filter(seen).map(|keys| [queries.clone(), keys]));
+            launches.extend(all.clone().filter(seen).map(|keys| Block {
+                queries: queries.clone(),
+                keys,
+                resume: true,
+            }));
         }
+        let kv = qkv.slice_cols(&heads.kv_columns());
+        self.attend_in(launches, [qkv, &kv], tokens, heads, longest)
+    }
 
+    /// Attention for more tokens of one text. Their keys and values are added to `past`.
+    pub fn attend_on(
+        &mut self,
+        qkv: &Tensor,
+        tokens: &Tokens,
+        heads: Heads,
+        past: &mut Option<Past>,
+    ) -> Tensor {
+        let (first, end) = (tokens.packed.past(), tokens.packed.past() + tokens.count());
+        let new = qkv.slice_cols(&heads.kv_columns());
+        let kv = match past.take() {
+            Some(Past(kv)) if kv.rows() >= end => kv,
+            smaller => {
+                let kv = self.stream.allocate(new.dtype(), end.next_power_of_two(), new.cols());
+                if let Some(Past(old)) = smaller {
+                    self.combine(&old.slice_rows(&(0..first)), None, &kv.slice_rows(&(0..first)));
+                }
+                kv
+            }
+        };
+        self.combine(&new, None, &kv.slice_rows(&(first..end)));
+
+        let (step, mut launches) = (self.attention_block(heads, end), Vec::new());
+        for rows in blocks(tokens.count(), step) {
+            let queries = first + rows.start..first + rows.end;
+            // Every query sees the first key, so its block comes first.
+            let block = |keys: Range<usize>| Block {
+                queries: queries.clone(),
+                resume: keys.start > 0,
+                keys,
+            };
+            launches.extend(blocks(queries.end, step).map(block));
+        }
+        let out = self.attend_in(launches, [qkv, &kv], tokens, heads, end).out;
+        *past = Some(Past(kv));
+        out
+    }
+
+    fn attend_in(
+        &mut self,
+        blocks: Vec<Block>,
+        [qkv, kv]: [&Tensor; 2],
+        tokens: &Tokens,
+        heads: Heads,
+        longest: usize,
+    ) -> Attended {
+        assert_eq!(qkv.shape(), [tokens.count(), heads.qkv_cols()]);
         // An output that later blocks go on from is rounded only at the end.
-        let dtype = if pairs.len() > on_diagonal { Dtype::F32 } else { self.operands };
+        let dtype =
+            if blocks.iter().any(|block| block.resume) { Dtype::F32 } else { self.operands };
         let mut attended = Attended {
             out: self.per_token(dtype, tokens.count(), heads.query_axis().stored()),
             stats: self.per_token(Dtype::F32, tokens.count(), heads.queries * QUAD),
+            q: qkv.slice_cols(&(0..heads.kv_columns().start)),
+            kv: kv.clone(),
             spans: tokens.spans.clone(),
-            qkv: qkv.clone(),
+            past: tokens.packed.past(),
             heads,
-            pairs,
+            blocks,
             longest,
         };
-        for pair @ [queries, _] in &attended.pairs {
+        for block in &attended.blocks {
+            let rows = attended.rows(block);
             let launch =
-                attended.launch("forward", pair).write("out", attended.out.slice_rows(queries));
-            self.stream.run(launch.write("stats", attended.stats.slice_rows(queries)));
+                attended.launch("forward", block).write("out", attended.out.slice_rows(&rows));
+            self.stream.run(launch.write("stats", attended.stats.slice_rows(&rows)));
         }
         attended.out = self.convert(&attended.out, self.operands);
         attended
@@ -145,25 +219,24 @@ impl Kernels {
 
     /// The gradient of `qkv`, in f32.
     pub fn attend_backward(&mut self, attended: &Attended, d_out: &Tensor) -> Tensor {
-        let Attended { out, heads, stats, pairs, .. } = attended;
+        let Attended { out, heads, stats, blocks, .. } = attended;
         assert_eq!(d_out.shape(), out.shape());
         let d_qkv = self.per_token(Dtype::F32, out.rows(), heads.qkv_cols());
-        let [q, k, v] = heads.columns();
-        for pair @ [queries, _] in pairs {
+        for block @ Block { queries, .. } in blocks {
             let launch = attended
-                .launch("queries", pair)
+                .launch("queries", block)
                 .read("out", out.slice_rows(queries))
                 .read("d_out", d_out.slice_rows(queries))
                 .write("stats", stats.slice_rows(queries))
-                .write("dq", d_qkv.slice_cols(&q).slice_rows(queries));
+                .write("dq", d_qkv.slice_cols(&(0..out.cols())).slice_rows(queries));
             self.stream.run(launch);
         }
-        for pair @ [queries, keys] in pairs {
+        for block @ Block { queries, keys, .. } in blocks {
             let launch = attended
-                .launch("keys", pair)
+                .launch("keys", block)
                 .read("d_out", d_out.slice_rows(queries))
                 .read("stats", stats.slice_rows(queries))
-                .write("dkv", d_qkv.slice_cols(&(k.start..v.end)).slice_rows(keys));
+                .write("dkv", d_qkv.slice_cols(&heads.kv_columns()).slice_rows(keys));
             self.stream.run(launch);
         }
         d_qkv
@@ -242,6 +315,27 @@ mod tests {
         each_setup(|kernels| {
             check(kernels, &[1], Heads::new(1, 1, 2));
             check(kernels, &[33, 1, 0, 150, 7, 64], Heads::new(6, 2, 10));
+        });
+    }
+
+    #[test]
+    fn a_text_fed_in_pieces_attends_as_if_it_were_whole() {
+        let heads = Heads::new(6, 2, 10);
+        let (qkv, d_out) = (
+            Matrix::random(150, heads.qkv_cols(), 1),
+            Matrix::zeros(150, heads.query_axis().stored()),
+        );
+        let whole = attention(&qkv, &d_out, &packed(&[150], 9, 1), heads).0;
+        each_setup(|kernels| {
+            let (on_device, mut past) = (qkv.operand(kernels), None);
+            for rows in [0..7, 7..8, 8..9, 9..149, 149..150] {
+                let tokens =
+                    kernels.upload_tokens(&Packed::continuing(rows.start, &vec![0; rows.len()]));
+                let out =
+                    kernels.attend_on(&on_device.slice_rows(&rows), &tokens, heads, &mut past);
+                Matrix::from_fn(rows.len(), whole.cols, |t, c| whole[(rows.start + t, c)])
+                    .assert_matches(kernels, &out);
+            }
         });
     }
 

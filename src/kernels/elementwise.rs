@@ -14,6 +14,9 @@ pub struct Function {
 }
 
 impl Function {
+    /// GELU in the form with tanh, as GPT-2 has it.
+    pub const GELU: Self = Self::new(include_str!("../../shaders/gelu.wgsl"));
+
     /// `wgsl` defines `fn value(x: vec4<f32>) -> vec4<f32>` and its derivative, `slope`, with the
     /// same signature. Both treat the four numbers apart.
     pub const fn new(wgsl: &'static str) -> Self {
@@ -30,10 +33,16 @@ impl Function {
 impl Kernels {
     /// `y = x + addend`, in any precisions.
     pub fn combine(&mut self, x: &Tensor, addend: Option<&Tensor>, y: &Tensor) {
+        self.combine_scaled(1.0, x, addend, y);
+    }
+
+    pub fn combine_scaled(&mut self, factor: f32, x: &Tensor, addend: Option<&Tensor>, y: &Tensor) {
         let tensors: Vec<_> = [x, y].into_iter().chain(addend).collect();
         assert!(tensors.iter().all(|tensor| tensor.shape() == y.shape()));
         self.for_each_quad(y.quads(), &tensors, |rows| {
             Launch::new(COMBINE)
+                .constant("scales", usize::from(factor != 1.0))
+                .float("factor", factor)
                 .read("x", x.slice_rows(rows))
                 .read_some("addend", addend.map(|addend| addend.slice_rows(rows)))
                 .write("y", y.slice_rows(rows))
@@ -127,6 +136,24 @@ mod tests {
             swiglu(&x).assert_matches(kernels, &y);
             let dx = kernels.swiglu_backward(&on_device, &dy_on_device);
             numeric_gradient(&x, &dy, swiglu).assert_matches(kernels, &dx);
+        });
+    }
+
+    #[test]
+    fn gelu_and_its_gradient_match_the_cpu_also_far_from_zero() {
+        let one = |x: f64| {
+            0.5 * x
+                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
+        };
+        let gelu = |x: &Matrix| Matrix::from_fn(x.rows, x.cols, |t, c| one(x[(t, c)]));
+        each_setup(|kernels| {
+            let (mut x, dy) = (Matrix::random(50, 12, 1).times(8.0), Matrix::random(50, 12, 2));
+            (x[(0, 0)], x[(1, 0)]) = (2000.0, -2000.0);
+            let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
+            let y = kernels.map(Function::GELU, &on_device, 12.into());
+            gelu(&x).assert_matches(kernels, &y);
+            let dx = kernels.map_backward(Function::GELU, &on_device, 12.into(), &dy_on_device);
+            numeric_gradient(&x, &dy, gelu).assert_matches(kernels, &dx);
         });
     }
 

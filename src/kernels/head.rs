@@ -47,7 +47,7 @@ impl Kernels {
         for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
             let logits = self.logits(head, chunk);
             let (records, stats) = (tokens.records.slice_rows(rows), all_stats.slice_rows(rows));
-            self.for_each_row(&[&logits, &records, &stats], |rows| {
+            self.for_each_row(1, &[&logits, &records, &stats], |rows| {
                 head.launch("forward", ids)
                     .read("logits", logits.slice_rows(rows))
                     .read("tokens", records.slice_rows(rows))
@@ -65,7 +65,7 @@ impl Kernels {
         tokens: &Tokens,
         all_stats: &Tensor,
         seed: f32,
-        d_weight: &Tensor,
+        d_weight: Option<&Tensor>,
     ) -> Tensor {
         let dx = self.per_token(Dtype::F32, head.x.rows(), head.x.cols());
         for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
@@ -83,7 +83,9 @@ impl Kernels {
             let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
             let earlier = if ids.start == 0 { Addend::Nothing } else { Addend::Output };
             self.matmul(Order::Nn, &d_logits, &weight, earlier, &dx.slice_rows(rows));
-            self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight.slice_rows(ids));
+            if let Some(d_weight) = d_weight {
+                self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight.slice_rows(ids));
+            }
         }
         dx
     }
@@ -175,7 +177,8 @@ mod tests {
         assert_loss(kernels, &stats, loss);
         let earlier = Matrix::random(weight.rows, weight.cols, 3);
         let d_weight = earlier.wide(kernels);
-        let dx = kernels.cross_entropy_backward(&head, &tokens, &stats, SEED as f32, &d_weight);
+        let dx =
+            kernels.cross_entropy_backward(&head, &tokens, &stats, SEED as f32, Some(&d_weight));
         d_logits.product(&weight).assert_matches(kernels, &dx);
         d_logits.transposed().product(&x).plus(&earlier).assert_matches(kernels, &d_weight);
         let last = kernels.last_logits(&head);

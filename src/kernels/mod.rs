@@ -20,7 +20,7 @@ mod tokens;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use attention::Heads;
+pub use attention::{Heads, Past};
 pub use axis::Axis;
 pub use elementwise::Function;
 pub use head::{Head, total_loss};
@@ -90,7 +90,7 @@ impl Kernels {
         tensors: impl IntoIterator<Item = &'a Tensor>,
     ) -> usize {
         let limits = &self.stream.gpu().limits;
-        let bound = tensors.into_iter().map(|tensor| limits.binding_bytes / tensor.stride_bytes());
+        let bound = tensors.into_iter().map(|tensor| tensor.rows_within(limits.binding_bytes));
         bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
     }
 
@@ -110,9 +110,14 @@ impl Kernels {
         }
     }
 
-    /// Runs a shader in which some `lanes` reduce each row of the first of `tensors`.
-    fn for_each_row(&mut self, tensors: &[&Tensor], launch: impl Fn(&Range<usize>) -> Launch) {
-        let quads = tensors[0].quads();
+    /// Runs a shader in which some `lanes` reduce each of the `parts` of every row of `tensors[0]`.
+    fn for_each_row(
+        &mut self,
+        parts: usize,
+        tensors: &[&Tensor],
+        launch: impl Fn(&Range<usize>) -> Launch,
+    ) {
+        let quads = tensors[0].quads() / parts;
         // Eight lanes already read whole cache lines; long rows need more to fill a GPU.
         let lanes = if quads > 256 { 32 } else { 8 };
         let step = self.rows_per_launch(256 / lanes, tensors.iter().copied());
@@ -121,7 +126,7 @@ impl Kernels {
             self.stream.run(block.uint("quads", quads).groups([
                 1,
                 rows.len().div_ceil(256 / lanes),
-                1,
+                parts,
             ]));
         }
     }

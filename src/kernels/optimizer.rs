@@ -28,6 +28,14 @@ pub struct UpdateTarget {
     pub moments: Option<Moments>,
 }
 
+impl UpdateTarget {
+    /// What lasts from step to step: the master, and then any moments.
+    pub fn state(&self) -> Vec<Tensor> {
+        let moments = self.moments.iter().flat_map(|moments| [&moments.first, &moments.second]);
+        [&self.master].into_iter().chain(moments).cloned().collect()
+    }
+}
+
 /// The numbers of one update, as `shaders/update.wgsl` describes them.
 #[derive(Clone, Copy, Debug)]
 pub struct UpdateFactors {

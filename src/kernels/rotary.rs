@@ -40,7 +40,8 @@ impl Kernels {
         let mut values = Vec::with_capacity(tokens.count() * width);
         let mut table = rotary.0.rows.lock().unwrap_or_else(PoisonError::into_inner);
         for example in tokens.packed.examples() {
-            for position in table.len() / width..example.len() {
+            let positions = tokens.packed.past()..tokens.packed.past() + example.len();
+            for position in table.len() / width..positions.end {
                 let mut row = vec![0.0; width];
                 for (pair, frequency) in rotary.0.frequencies.iter().enumerate() {
                     // The angle is rounded to f32, as it was when the model was trained.
@@ -49,7 +50,7 @@ impl Kernels {
                 }
                 table.extend(row);
             }
-            values.extend_from_slice(&table[..example.len() * width]);
+            values.extend_from_slice(&table[positions.start * width..positions.end * width]);
         }
         drop(table);
         let angles = self.per_token(Dtype::F32, tokens.count(), width);

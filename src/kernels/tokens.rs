@@ -16,6 +16,8 @@ pub struct Packed {
     ids: Vec<u32>,
     targets: Vec<Option<u32>>,
     examples: Vec<Range<usize>>,
+    /// The tokens that came before, when one text is generated piece by piece.
+    past: usize,
 }
 
 impl Packed {
@@ -25,6 +27,26 @@ impl Packed {
         self.examples.push(self.ids.len()..self.ids.len() + inputs.len());
         self.ids.extend(inputs);
         self.targets.extend(targets);
+    }
+
+    /// More of a text, of which `past` tokens have gone through the model already.
+    pub fn continuing(past: usize, inputs: &[u32]) -> Self {
+        let mut packed = Self { past, ..Self::default() };
+        packed.push(inputs, &vec![None; inputs.len()]);
+        packed
+    }
+
+    pub fn past(&self) -> usize {
+        self.past
+    }
+
+    /// The same examples, with each token's position in its example as its id.
+    pub fn positions(&self) -> Self {
+        let positions =
+            self.examples.iter().flat_map(|example| self.past..self.past + example.len());
+        let (ids, targets) =
+            (positions.map(|position| position as u32).collect(), vec![None; self.ids.len()]);
+        Self { ids, targets, ..self.clone() }
     }
 
     pub fn ids(&self) -> &[u32] {

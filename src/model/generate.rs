@@ -1,5 +1,7 @@
 //! Sampling text from a model on one device.
 
+use std::collections::VecDeque;
+
 use rand::SeedableRng;
 use rand::distr::Distribution;
 use rand::distr::weighted::WeightedIndex;
@@ -8,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::Model;
 use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::{Error, Result};
-use crate::kernels::{Kernels, Packed};
+use crate::kernels::{Kernels, Packed, Past};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sampling {
@@ -39,6 +41,10 @@ pub struct Generator<'a> {
     weights: Weights,
     sampling: Sampling,
     random: ChaCha8Rng,
+    /// The text so far. `past` holds its keys and values from the token `first` on.
+    seen: Vec<u32>,
+    first: usize,
+    past: VecDeque<Past>,
 }
 
 impl<'a> Generator<'a> {
@@ -54,21 +60,39 @@ impl<'a> Generator<'a> {
             weights,
             sampling,
             random: ChaCha8Rng::seed_from_u64(sampling.seed),
+            seen: Vec::new(),
+            first: 0,
+            past: VecDeque::new(),
         })
     }
 
-    /// Draws the token that follows `context`, which is not empty, among the first `ids`.
-    pub fn next_token(&mut self, context: &[u32], ids: usize) -> Result<u32> {
-        let mut packed = Packed::default();
-        packed.push(context, &vec![None; context.len()]);
+    /// Draws the token that follows `text`, which is not empty, among the first `ids`. Keys and
+    /// values are kept, so a text that goes on from the last one costs only its new tokens.
+    pub fn next_token(&mut self, text: &[u32], ids: usize) -> Result<u32> {
+        // A model's last position never had a target, so it was never trained.
+        let window = self
+            .model
+            .origin
+            .as_ref()
+            .map_or(usize::MAX, |origin| origin.config.max_positions.max(3) - 1);
+        let goes_on = text.len() > self.seen.len() && text.starts_with(&self.seen);
+        if !goes_on || text.len() - self.first > window {
+            // Positions are part of the keys. Half a window leaves room before they are made anew.
+            let kept = if self.seen.is_empty() { window } else { window / 2 };
+            self.first = if text.len() > window { text.len() - kept } else { 0 };
+            (self.seen, self.past) = (text[..self.first].to_vec(), VecDeque::new());
+        }
+        let packed = Packed::continuing(self.seen.len() - self.first, &text[self.seen.len()..]);
         let mut batch =
             Batch::upload(&mut self.kernels, &packed, Purpose::Predict, Place::default());
+        batch.past = std::mem::take(&mut self.past);
         let (mut rows, mut logits) = (None, None);
         for layer in 0..self.model.layers.len() {
             let traced =
                 self.model.forward(layer, &mut self.kernels, &self.weights, &mut batch, rows)?;
             (rows, logits) = (traced.output, traced.logits);
         }
+        (self.seen, self.past) = (text.to_vec(), batch.present);
         let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;
         let logits = self.kernels.stream.read(&logits)?;
         let logits = &logits[..ids.min(self.model.vocabulary)];

@@ -1,15 +1,18 @@
 //! Models: named parameters, and layers written forward only. A model knows nothing of devices,
 //! stages or replicas.
 
+mod families;
+mod files;
 mod generate;
 pub mod hf;
-mod llama;
+mod linear;
 mod parameter;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use files::Lora;
+use files::{Adapter, Origin};
 pub use generate::{Generator, Sampling};
 pub use parameter::{ParameterSpec, Role};
 
@@ -30,14 +33,6 @@ pub(crate) struct Layer {
     forward: Arc<Forward>,
 }
 
-/// What a model's folder says besides its layers.
-#[derive(Clone)]
-pub(crate) struct Origin {
-    pub folder: PathBuf,
-    pub config: hf::LlamaConfig,
-    pub weights: Option<Arc<hf::Weights>>,
-}
-
 /// A chain of layers that pass on one row of numbers for each token.
 ///
 /// [Open](Self::open) a Hugging Face model, or build one: declare its parameters, then add an
@@ -50,6 +45,10 @@ pub struct Model {
     pub(crate) parameters: Vec<ParameterSpec>,
     pub(crate) layers: Vec<Layer>,
     pub(crate) origin: Option<Origin>,
+    /// With one, all parameters but its own are frozen.
+    pub(crate) adapter: Option<Adapter>,
+    /// The linear layers that an adapter could change.
+    modules: Vec<String>,
 }
 
 impl Model {
@@ -61,20 +60,9 @@ impl Model {
             parameters: Vec::new(),
             layers: Vec::new(),
             origin: None,
+            adapter: None,
+            modules: Vec::new(),
         }
-    }
-
-    /// A Hugging Face folder or hub id. A folder without weights gives a model with random ones.
-    pub fn open(name: &str) -> Result<Self> {
-        let folder = hf::locate(name)?;
-        let config = hf::LlamaConfig::read(&folder)?;
-        let weights = hf::Weights::open(&folder)?.map(Arc::new);
-        let mut model = llama::build(&config);
-        if let Some(weights) = &weights {
-            weights.check(&model.tensors())?;
-        }
-        model.origin = Some(Origin { folder, config, weights });
-        Ok(model)
     }
 
     /// A matrix that maps rows of `cols` numbers to rows of `rows`. It starts from small random
@@ -91,12 +79,18 @@ impl Model {
     /// Matrices that read the same input, stacked so that one product computes them all. Each
     /// keeps its own name in files.
     pub fn stack(&mut self, parts: &[(&str, Axis)], cols: impl Into<Axis>) -> Parameter {
+        let parts = parts.iter().map(|&(name, rows)| (name.to_owned(), rows)).collect();
         self.declare(ParameterSpec::new(Role::Matrix, parts, cols.into()))
     }
 
     /// A norm's weight. It starts from ones, stays in f32 and is spared weight decay.
-    pub fn gain(&mut self, name: &str, size: usize) -> Parameter {
-        self.declare(ParameterSpec::new(Role::Gain, &[(name, 1.into())], size.into()))
+    pub fn gain(&mut self, name: &str, size: impl Into<Axis>) -> Parameter {
+        self.declare(ParameterSpec::new(Role::Gain, vec![(name.into(), size.into())], 1.into()))
+    }
+
+    /// The same, but starting from zeros.
+    pub fn bias(&mut self, name: &str, size: impl Into<Axis>) -> Parameter {
+        self.declare(ParameterSpec::new(Role::Bias, vec![(name.into(), size.into())], 1.into()))
     }
 
     /// Adds the first layer, which makes rows from the tokens.
@@ -141,15 +135,21 @@ impl Model {
 
     /// How many trainable numbers it has.
     pub fn size(&self) -> usize {
-        self.parameters.iter().map(|spec| spec.rows().size() * spec.cols.size()).sum()
+        self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
     }
 
-    /// The name and shape of every tensor, as files have them.
+    /// The name and shape of every trainable tensor, as files have them.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        self.parameters.iter().flat_map(ParameterSpec::tensors).collect()
+        self.parameters
+            .iter()
+            .filter(|spec| !spec.frozen)
+            .flat_map(ParameterSpec::tensors)
+            .collect()
     }
 
-    fn declare(&mut self, spec: ParameterSpec) -> Parameter {
+    fn declare(&mut self, mut spec: ParameterSpec) -> Parameter {
+        spec.spread = self.origin.as_ref().map_or(spec.spread, |origin| origin.config.init_std);
+        spec.frozen = self.adapter.is_some();
         self.parameters.push(spec);
         Parameter(self.parameters.len() - 1)
     }
@@ -175,28 +175,19 @@ impl Model {
         (0..self.parameters.len()).map(Parameter)
     }
 
+    /// Those of `parameters` that are not frozen.
+    pub(crate) fn trained(
+        &self,
+        parameters: impl IntoIterator<Item = Parameter>,
+    ) -> Vec<Parameter> {
+        parameters.into_iter().filter(|&parameter| !self.spec(parameter).frozen).collect()
+    }
+
     /// The parameter that holds the tensor `name`.
     pub(crate) fn find(&self, name: &str) -> Result<Parameter> {
         let holds = |&parameter: &Parameter| self.spec(parameter).names().any(|own| own == name);
         let missing = || Error::input(format!("the model has no tensor named {name}"));
         self.all_parameters().find(holds).ok_or_else(missing)
-    }
-
-    pub(crate) fn folder(&self) -> Option<&Path> {
-        self.origin.as_ref().map(|origin| origin.folder.as_path())
-    }
-
-    pub(crate) fn stored_weights(&self) -> Option<&hf::Weights> {
-        self.origin.as_ref()?.weights.as_deref()
-    }
-
-    /// A parameter's starting values, laid out as a device stores them.
-    pub(crate) fn initial_values(&self, parameter: Parameter, seed: u64) -> Result<Vec<f32>> {
-        let spec = self.spec(parameter);
-        spec.assemble(|name, count| match self.stored_weights() {
-            Some(weights) => weights.read(name),
-            None => Ok(spec.random_values(name, count, seed)),
-        })
     }
 
     /// F for one layer.

@@ -14,14 +14,22 @@ use crate::kernels::{Axis, Kernels};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Matrix,
+    /// A vector that starts from ones.
     Gain,
+    /// A vector that starts from zeros.
+    Bias,
 }
 
-/// One or more named tensors, which a device holds as one matrix, one above the other.
+/// One or more named tensors, which a device holds as one matrix, one above the other, or
+/// as one vector, end to end.
 #[derive(Clone, Debug)]
 pub struct ParameterSpec {
     pub role: Role,
+    /// 1 for a vector.
     pub cols: Axis,
+    pub frozen: bool,
+    /// Whether files hold a matrix as `[cols, rows]`, as GPT-2's do.
+    pub transposed: bool,
     /// The deviation of a matrix's random start.
     pub spread: f32,
     /// A row that starts from zeros: that of the padding token.
@@ -30,9 +38,8 @@ pub struct ParameterSpec {
 }
 
 impl ParameterSpec {
-    pub fn new(role: Role, parts: &[(&str, Axis)], cols: Axis) -> Self {
-        let parts = parts.iter().map(|&(name, rows)| (name.to_owned(), rows)).collect();
-        Self { role, cols, spread: 0.02, zero_row: None, parts }
+    pub fn new(role: Role, parts: Vec<(String, Axis)>, cols: Axis) -> Self {
+        Self { role, cols, frozen: false, transposed: false, spread: 0.02, zero_row: None, parts }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -67,14 +74,23 @@ impl ParameterSpec {
 
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
         self.parts.iter().map(|(name, rows)| match self.role {
+            Role::Matrix if self.transposed => (name.clone(), vec![self.cols.size(), rows.size()]),
             Role::Matrix => (name.clone(), vec![rows.size(), self.cols.size()]),
-            Role::Gain => (name.clone(), vec![self.cols.size()]),
+            Role::Gain | Role::Bias => (name.clone(), vec![rows.size()]),
         })
     }
 
     /// Its rows and columns on a device.
     pub fn stored_shape(&self) -> [usize; 2] {
-        [if self.role == Role::Gain { 1 } else { self.rows().stored() }, self.cols.stored()]
+        match self.role {
+            Role::Matrix => [self.rows().stored(), self.cols.stored()],
+            Role::Gain | Role::Bias => [1, self.rows().stored()],
+        }
+    }
+
+    /// The stored numbers for each of its rows.
+    fn stride(&self) -> usize {
+        if self.role == Role::Matrix { self.cols.stored() } else { 1 }
     }
 
     /// How many numbers a device stores.
@@ -83,14 +99,14 @@ impl ParameterSpec {
     }
 
     pub fn working_dtype(&self, operands: Dtype) -> Dtype {
-        if self.role == Role::Gain { Dtype::F32 } else { operands }
+        if self.role == Role::Matrix { operands } else { Dtype::F32 }
     }
 
     /// The stored numbers that belong to the tensor `name`, padding included.
     pub fn stored_range(&self, name: &str) -> Range<usize> {
-        let (width, mut start) = (self.cols.stored(), 0);
+        let (width, mut start) = (self.stride(), 0);
         for (own, rows) in &self.parts {
-            let end = self.stored_len().min(start + rows.stored() * width);
+            let end = start + rows.stored() * width;
             if own == name {
                 return start..end;
             }
@@ -99,13 +115,13 @@ impl ParameterSpec {
         panic!("{name} is no part of {}", self.name())
     }
 
-    /// Where the numbers of the tensor `name` are stored, in their order in a file.
+    /// Where the numbers of the tensor `name` are stored, row by row.
     fn runs(&self, name: &str) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (cols, start) = (self.cols, self.stored_range(name).start);
+        let (cols, stride, start) = (self.cols, self.stride(), self.stored_range(name).start);
         let rows = self.parts.iter().find(|(own, _)| own == name).map_or(0.into(), |part| part.1);
         let stored_rows = rows.run_starts().flat_map(move |first| first..first + rows.used());
         stored_rows.flat_map(move |row| {
-            let starts = cols.run_starts().map(move |col| start + row * cols.stored() + col);
+            let starts = cols.run_starts().map(move |col| start + row * stride + col);
             starts.map(move |at| at..at + cols.used())
         })
     }
@@ -118,6 +134,8 @@ impl ParameterSpec {
         let mut stored = vec![0.0; self.stored_len()];
         for (name, rows) in &self.parts {
             let values = read(name, rows.size() * self.cols.size())?;
+            let values =
+                if self.transposed { transpose(&values, self.cols.size()) } else { values };
             for (run, values) in self.runs(name).zip(values.chunks(self.cols.used())) {
                 stored[run].copy_from_slice(values);
             }
@@ -127,12 +145,13 @@ impl ParameterSpec {
 
     /// The tensor `name` out of the stored form.
     pub fn extract(&self, name: &str, stored: &[f32]) -> Vec<f32> {
-        self.runs(name).flat_map(|run| &stored[run]).copied().collect()
+        let values: Vec<_> = self.runs(name).flat_map(|run| &stored[run]).copied().collect();
+        if self.transposed { transpose(&values, values.len() / self.cols.size()) } else { values }
     }
 
     pub fn random_values(&self, name: &str, count: usize, seed: u64) -> Vec<f32> {
-        if self.role == Role::Gain {
-            return vec![1.0; count];
+        if self.role != Role::Matrix || self.spread == 0.0 {
+            return vec![f32::from(self.role == Role::Gain); count];
         }
         let key = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(name).finalize();
         let normal = ChaCha8Rng::from_seed(key.into()).sample_iter(rand_distr::StandardNormal);
@@ -145,16 +164,22 @@ impl ParameterSpec {
         values
     }
 
-    /// Zeros on a device, with room for a gradient if it is `trained`.
-    pub fn allocate(&self, kernels: &mut Kernels, trained: bool) -> Weight {
+    /// Zeros on a device, with room for a gradient if the job `trains` and it is not frozen.
+    pub fn allocate(&self, kernels: &mut Kernels, trains: bool) -> Weight {
         let ([rows, cols], dtype) = (self.stored_shape(), self.working_dtype(kernels.operands));
         let working = kernels.stream.zeros(dtype, rows, cols);
-        let gradient = trained.then(|| kernels.stream.zeros(Dtype::F32, rows, cols));
-        Weight { rows: self.rows(), cols: self.cols, working, gradient }
+        let gradient =
+            (trains && !self.frozen).then(|| kernels.stream.zeros(Dtype::F32, rows, cols));
+        let [rows, cols] = if self.role == Role::Matrix {
+            [self.rows(), self.cols]
+        } else {
+            [1.into(), self.rows()]
+        };
+        Weight { rows, cols, working, gradient }
     }
 
     /// The same, holding the stored form.
-    pub fn upload(&self, kernels: &mut Kernels, stored: &[f32], trained: bool) -> Result<Weight> {
+    pub fn upload(&self, kernels: &mut Kernels, stored: &[f32], trains: bool) -> Result<Weight> {
         let dtype = self.working_dtype(kernels.operands);
         let too_large = |value: &&f32| dtype == Dtype::F16 && value.abs() > half::f16::MAX.to_f32();
         if let Some(value) = stored.iter().find(too_large) {
@@ -163,10 +188,16 @@ impl ParameterSpec {
                 "{name} holds {value}, too large for f16. Use --precision f32"
             )));
         }
-        let weight = self.allocate(kernels, trained);
+        let weight = self.allocate(kernels, trains);
         kernels.stream.upload(&weight.working, &dtype.encode(stored));
         Ok(weight)
     }
+}
+
+/// Of a matrix with `rows`.
+pub fn transpose(values: &[f32], rows: usize) -> Vec<f32> {
+    let cols = values.len() / rows;
+    (0..cols).flat_map(|col| values[col..].iter().step_by(cols).copied()).collect()
 }
 
 #[cfg(test)]
@@ -175,8 +206,8 @@ mod tests {
 
     #[test]
     fn stacked_heads_go_to_a_device_and_back_with_zeros_between() {
-        let parts = [("q", Axis::heads(2, 6)), ("k", Axis::heads(1, 6))];
-        let spec = ParameterSpec::new(Role::Matrix, &parts, 5.into());
+        let parts = vec![("q".into(), Axis::heads(2, 6)), ("k".into(), Axis::heads(1, 6))];
+        let spec = ParameterSpec::new(Role::Matrix, parts, 5.into());
         let values = |name: &str, count| spec.random_values(name, count, 7);
         let stored = spec.assemble(|name, count| Ok(values(name, count))).unwrap();
         assert_eq!(spec.stored_shape(), [24, 8]);
@@ -189,7 +220,7 @@ mod tests {
 
     #[test]
     fn random_values_depend_on_the_seed_and_the_name() {
-        let spec = ParameterSpec::new(Role::Matrix, &[("a", 100.into())], 100.into());
+        let spec = ParameterSpec::new(Role::Matrix, vec![("a".into(), 100.into())], 100.into());
         let values = spec.random_values("a", 10_000, 1);
         assert_eq!(values, spec.random_values("a", 10_000, 1));
         assert_ne!(values, spec.random_values("b", 10_000, 1));

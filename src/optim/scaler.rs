@@ -8,6 +8,14 @@ pub trait LossScaler: Send {
 
     /// Tells whether a gradient overflowed anywhere, in which case the step was skipped.
     fn update(&mut self, overflow: bool);
+
+    /// What a checkpoint keeps of it.
+    fn state(&self) -> Vec<f64> {
+        Vec::new()
+    }
+
+    /// Takes up a checkpoint's state, which may be that of another kind of scaler.
+    fn restore(&mut self, _state: &[f64]) {}
 }
 
 pub struct FixedScale(pub f32);
@@ -36,6 +44,17 @@ pub struct DynamicScale {
 impl LossScaler for DynamicScale {
     fn scale(&self) -> f32 {
         self.scale
+    }
+
+    fn state(&self) -> Vec<f64> {
+        vec![self.scale.into(), self.clean_steps as f64, self.overflows as f64]
+    }
+
+    fn restore(&mut self, state: &[f64]) {
+        if let [scale, clean_steps, overflows] = *state {
+            (self.scale, self.clean_steps, self.overflows) =
+                (scale as f32, clean_steps as u64, overflows as u64);
+        }
     }
 
     fn update(&mut self, overflow: bool) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Piece;
 use crate::autograd::{Parameter, Weight};
-use crate::gpu::{Dtype, QUAD, Tensor};
+use crate::gpu::{Dtype, QUAD};
 use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
 
 /// As PyTorch defines them.
@@ -45,12 +45,13 @@ impl Shards {
         Self { rule, provisional, owned: BTreeMap::new() }
     }
 
-    /// Takes over a piece of `weight`, all of whose starting values are `stored`.
+    /// Takes over a piece of `weight`, given all its master values, then its moments if it has any
+    /// yet, and the updates that it has had.
     pub fn own(
         &mut self,
         kernels: &mut Kernels,
         piece: &Piece,
-        (weight, stored): (&Weight, &[f32]),
+        (weight, stored, updates): (&Weight, &[Vec<f32>], u64),
         weight_decay: f64,
     ) {
         let (stream, numbers) = (&mut kernels.stream, &piece.numbers);
@@ -59,11 +60,13 @@ impl Shards {
         let (mut master, mut working) = (weight.working.flat(numbers), None);
         if self.provisional || master.dtype() != Dtype::F32 {
             working = Some(std::mem::replace(&mut master, zeros()));
-            stream.upload(&master, bytemuck::cast_slice(&stored[numbers.clone()]));
         }
         let gradient = weight.gradient.as_ref().expect("a weight that is trained").flat(numbers);
-        let owned = Owned { weight_decay, updates: 0, pieces: Vec::new() };
+        let owned = Owned { weight_decay, updates, pieces: Vec::new() };
         let target = UpdateTarget { gradient, master, working, moments };
+        for (tensor, values) in target.state().iter().zip(stored) {
+            stream.upload(tensor, bytemuck::cast_slice(&values[numbers.clone()]));
+        }
         self.owned.entry(piece.parameter).or_insert(owned).pieces.push((piece.clone(), target));
     }
 
@@ -71,14 +74,17 @@ impl Shards {
         self.owned.values().flat_map(|owned| &owned.pieces)
     }
 
+    /// Adam's t for a parameter of which this worker owns a piece.
+    pub fn updates(&self, parameter: Parameter) -> u64 {
+        self.owned[&parameter].updates
+    }
+
     /// The memory of master weights and moments, besides the working weights.
     pub fn state_bytes(&self) -> u64 {
-        let tensors = self.pieces().flat_map(|(_, target)| {
-            let moments =
-                target.moments.iter().flat_map(|moments| [&moments.first, &moments.second]);
-            moments.chain(target.working.is_some().then_some(&target.master))
-        });
-        tensors.map(Tensor::buffer_bytes).sum()
+        let own = |target: &UpdateTarget| {
+            target.state().into_iter().skip(usize::from(target.working.is_none()))
+        };
+        self.pieces().flat_map(|(_, target)| own(target)).map(|tensor| tensor.buffer_bytes()).sum()
     }
 
     /// Writes the working weights that `update` would give, and changes nothing else.

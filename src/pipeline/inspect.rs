@@ -7,6 +7,10 @@ use sha2::{Digest, Sha256};
 use super::worker::Flow;
 use super::{Reply, Source, Worker};
 use crate::autograd::Parameter;
+use crate::checkpoint::SavedPiece;
+use crate::error::Result;
+use crate::gpu::Download;
+use crate::kernels::UpdateTarget;
 use crate::optim::Piece;
 
 /// Read back at one time for a hash, which bounds the staging memory.
@@ -22,6 +26,35 @@ impl Worker {
             pieces.push((piece.numbers.clone(), self.kernels.stream.read(tensor)?));
         }
         self.mailbox.replies.send(Reply::Pieces(pieces));
+        Ok(())
+    }
+
+    pub(super) fn send_snapshot(&mut self) -> Flow {
+        // All copies are asked for before the first is waited for, so the device never idles.
+        let stream = &mut self.kernels.stream;
+        let copies = |(piece, target): &(Piece, UpdateTarget)| {
+            (
+                piece.clone(),
+                target
+                    .state()
+                    .into_iter()
+                    .map(|tensor| stream.download(&[tensor]))
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let mut saved = Vec::new();
+        for (Piece { parameter, numbers }, copies) in
+            self.shards.pieces().map(copies).collect::<Vec<_>>()
+        {
+            let tensors = copies.into_iter().map(Download::wait).collect::<Result<_>>()?;
+            saved.push(SavedPiece {
+                parameter,
+                numbers,
+                updates: self.shards.updates(parameter),
+                tensors,
+            });
+        }
+        self.mailbox.replies.send(Reply::Snapshot(saved));
         Ok(())
     }
 

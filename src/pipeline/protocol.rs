@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Span;
 use crate::autograd::Parameter;
+use crate::checkpoint::SavedPiece;
 use crate::error::Error;
 use crate::ids::Step;
 use crate::kernels::Packed;
@@ -37,6 +38,8 @@ pub enum Command {
     Measure(f32),
     /// Answered with the pieces that the worker owns.
     Read(Parameter, Source),
+    /// Answered with all the state that the worker owns.
+    Snapshot,
     /// Answered with a hash of each working weight that the worker holds.
     Hash,
 }
@@ -87,6 +90,7 @@ pub enum Reply {
     },
     Report(Report),
     Pieces(Vec<(Range<usize>, Vec<f32>)>),
+    Snapshot(Vec<SavedPiece>),
     Hashes(Vec<(Parameter, [u8; 32])>),
     Failed(Error),
 }
@@ -136,6 +140,4 @@ pub struct Report {
     pub allocated_bytes: u64,
     /// The buffers and shaders made since it started.
     pub creations: u64,
-    /// The buckets that it reduced for this order.
-    pub reductions: usize,
 }

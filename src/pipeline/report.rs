@@ -28,7 +28,7 @@ impl Worker {
             worked: outcome.used.is_some(),
             allocated_bytes: stream.allocated_bytes(),
             creations: stream.allocations() + stream.gpu().compiled() as u64,
-            reductions: std::mem::take(&mut self.sync.reductions),
+
             used: outcome.used.map(|used| self.news_of(used)).transpose()?.flatten(),
             ..Report::default()
         };

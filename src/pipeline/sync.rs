@@ -46,7 +46,6 @@ pub(super) struct Sync {
     pub released: bool,
     /// Whether a sum overflowed on its way through this host.
     pub overflow: bool,
-    pub reductions: usize,
     reducing: Queue,
     reduce_round: u64,
     gathering: Queue,
@@ -152,7 +151,6 @@ impl Worker {
             index: index as u64,
         };
         let (dtype, spans) = (wire_dtype(dtype), self.timeline.spans.clone());
-        self.sync.reductions += 1;
         self.mailbox.spawn(async move {
             let (mut bytes, start) = (download.await?, Instant::now());
             let shards = sizes.into_iter().map(|size| bytes.split_to(size)).collect();

@@ -14,6 +14,7 @@ use super::sync::Sync;
 use super::timeline::Timeline;
 use super::{Command, GradSync, Mailbox, Order, Overflow, Pulse, Reply, Task, Verdict};
 use crate::autograd::{Parameter, Weights};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::{Replica, Stage};
@@ -35,6 +36,7 @@ pub struct Setup {
     pub divisors: Divisors,
     pub grad_sync: GradSync,
     pub static_graph: bool,
+    pub resumed: Option<Checkpoint>,
 }
 
 /// Why a worker leaves what it is doing.
@@ -126,12 +128,19 @@ impl Worker {
         {
             let spec = setup.model.spec(parameter);
             self.pulse.beat(format!("loading {}", spec.name()));
-            let values = setup.model.initial_values(parameter, setup.seed)?;
-            let weight = spec.upload(&mut self.kernels, &values, true)?;
+            let saved = setup
+                .resumed
+                .as_ref()
+                .map(|checkpoint| checkpoint.state_of(&setup.model, parameter));
+            let (values, updates) = match saved.transpose()?.flatten() {
+                Some(state) => state,
+                None => (vec![setup.model.initial_values(parameter, setup.seed)?], 0),
+            };
+            let weight = spec.upload(&mut self.kernels, &values[0], true)?;
             let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
             let owned = setup.buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
             for piece in owned.filter(|piece| piece.parameter == parameter) {
-                self.shards.own(&mut self.kernels, piece, (&weight, &values), decay);
+                self.shards.own(&mut self.kernels, piece, (&weight, &values, updates), decay);
             }
             self.weights.insert(parameter, weight);
             self.attend()?;
@@ -152,6 +161,7 @@ impl Worker {
                 }
                 Command::Measure(unscale) => self.report(Default::default(), Some(unscale))?,
                 Command::Read(parameter, source) => self.send_pieces(parameter, source)?,
+                Command::Snapshot => self.send_snapshot()?,
                 Command::Hash => self.send_hashes()?,
             }
         }

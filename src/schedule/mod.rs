@@ -58,11 +58,6 @@ impl Schedule {
         pytorch::read(text)
     }
 
-    /// Reads a file's bytes, in UTF-8 or in the UTF-16 that PowerShell's `>` writes.
-    pub fn from_csv_bytes(bytes: &[u8]) -> Result<Schedule> {
-        Schedule::from_csv(&pytorch::decode(bytes))
-    }
-
     /// Writes PyTorch's format, without communication cells.
     pub fn to_csv(&self) -> String {
         pytorch::write(self)
@@ -91,20 +86,6 @@ impl Schedule {
     /// What a device does, in order.
     pub fn actions(&self, device: usize) -> &[Action] {
         &self.rows[device]
-    }
-
-    /// The most microbatches that a stage holds at once, each from its F to the end of its W.
-    pub fn peak_in_flight(&self, stage: Stage) -> usize {
-        let (mut held, mut peak) = (0, 0);
-        for action in self.actions(self.device_of(stage)).iter().filter(|a| a.stage == stage) {
-            match action.work {
-                Work::Forward => held += 1,
-                Work::Input => {}
-                Work::Weight | Work::Backward => held -= 1,
-            }
-            peak = peak.max(held);
-        }
-        peak
     }
 }
 

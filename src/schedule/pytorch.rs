@@ -13,17 +13,6 @@ pub(super) fn write(schedule: &Schedule) -> String {
     schedule.rows.iter().map(|row| line(row) + "\n").collect()
 }
 
-/// Lossy, because a stray byte is harmless in a comment, and in a cell is refused with its place.
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    String::from_utf16_lossy(&units)
-}
-
 pub(super) fn read(text: &str) -> Result<Schedule> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let (mut rows, mut places) = (Vec::new(), Vec::new());

@@ -1,6 +1,7 @@
 //! Whole jobs on real workers. Every replica gets different data, and raw gradients are compared.
 
 mod barrier;
+mod families;
 mod faults;
 mod library;
 mod probe;
@@ -53,7 +54,7 @@ fn layout(model: &Model, settings: &Settings, schedule: &Schedule, shares: &[usi
 
 fn launch(model: &Model, settings: &Settings, layout: &Layout) -> Trainer {
     layout.plan.check(model.layers.len()).unwrap();
-    Trainer::start(model.clone(), settings, layout, |mesh| mesh).unwrap()
+    Trainer::start(model.clone(), settings, layout, None, |mesh| mesh).unwrap()
 }
 
 /// `pp` devices in each replica, and a replica for each share of the batch.
@@ -127,7 +128,7 @@ fn assert_near(found: impl Into<Option<f64>>, right: f64, tolerance: f64) {
     assert!((found - right).abs() <= tolerance * right.abs(), "{found}, not {right}");
 }
 
-/// A tiny Llama, its rows, and what transformers made of them in f64.
+/// A tiny model, its rows, and what transformers made of them in f64.
 struct Fixture {
     folder: PathBuf,
     model: Model,
@@ -138,7 +139,11 @@ struct Fixture {
 impl Fixture {
     fn open(name: &str) -> Self {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
-        let model = Model::open(folder.join("model").to_str().unwrap()).unwrap();
+        let base = folder.with_file_name(name.trim_end_matches("-lora")).join("model");
+        let mut model = Model::open(base.to_str().unwrap()).unwrap();
+        if name.ends_with("-lora") {
+            model = model.with_adapter(&folder.join("adapter")).unwrap();
+        }
         let (tokenizer, limits) = (
             Tokenizer::open(&folder).unwrap(),
             Limits { seq_len: 24, vocab_size: model.vocabulary },
@@ -152,6 +157,10 @@ impl Fixture {
 
     fn both() -> [Self; 2] {
         ["untied", "tied"].map(Self::open)
+    }
+
+    fn all() -> [Self; 7] {
+        ["untied", "tied", "qwen2", "qwen3", "gpt2", "qwen3-lora", "gpt2-lora"].map(Self::open)
     }
 
     fn figure(&self, pointer: &str) -> f64 {

@@ -113,7 +113,8 @@ fn random_schedules_reduce_every_bucket_once_and_give_the_same_bits_in_every_syn
             );
             let first = fixture.check_first_step(&mut trainer, F32_ERROR);
             for record in [first, trainer.step(&fixture.rows[8..15]).unwrap()] {
-                let reductions: usize = record.reports.iter().map(|report| report.reductions).sum();
+                let spans = record.reports.iter().flat_map(|report| &report.spans);
+                let reductions = spans.filter(|span| span.name.starts_with("reduce")).count();
                 assert_eq!(
                     reductions,
                     trainer.setup.buckets.iter().map(|bucket| bucket.ring.len()).sum::<usize>()
@@ -181,7 +182,7 @@ fn a_steady_step_makes_no_buffer_and_no_shader() {
 
 #[test]
 fn greedy_decoding_gives_the_tokens_of_transformers() {
-    for Fixture { model, expected, .. } in Fixture::both() {
+    for Fixture { model, expected, .. } in Fixture::all() {
         let ids = |key: &str| serde_json::from_value::<Vec<u32>>(expected[key].clone()).unwrap();
         let (kernels, greedy) = (
             Kernels::new(&shared_matmuls(gpu(), Dtype::F32)),

@@ -100,7 +100,7 @@ impl Product {
         let [[a_rows, _], [b_rows, _]] = self.order.operands([0, 1, 2]);
         let along_m = self.residual.iter().chain([&self.c]).map(|tensor| (0, tensor));
         for (dimension, tensor) in along_m.chain([(a_rows, &self.a), (b_rows, &self.b)]) {
-            most[dimension] = most[dimension].min(limits.binding_bytes / tensor.stride_bytes());
+            most[dimension] = most[dimension].min(tensor.rows_within(limits.binding_bytes));
         }
         let sizes = self.sizes();
         let mut block = [0, 1, 2].map(|i| sizes[i].min(most[i] / QUAD * QUAD).max(QUAD));

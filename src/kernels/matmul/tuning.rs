@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 use crate::folders::remembered;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Stream};
 
+const LATER_ROUNDS: usize = 4;
+
 /// The variants for one kind of product, fastest first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
@@ -132,7 +134,17 @@ impl Matmuls {
                 for (tried, &variant) in candidates.iter().enumerate() {
                     progress(choices.len() * candidates.len() + tried, trials);
                     if self.is_right(variant, form)? {
-                        times.push((bench::seconds(stream, variant, &product, 3)?, variant));
+                        times.push((bench::seconds(stream, variant, &product, 2)?, variant));
+                    }
+                }
+                // In turns, so that a busy moment of the machine cannot decide against one of them.
+                for _ in 0..LATER_ROUNDS {
+                    let best =
+                        times.iter().map(|(seconds, _)| *seconds).fold(f64::INFINITY, f64::min);
+                    for (seconds, variant) in
+                        times.iter_mut().filter(|(seconds, _)| *seconds < 4.0 * best)
+                    {
+                        *seconds = seconds.min(bench::seconds(stream, *variant, &product, 1)?);
                     }
                 }
                 if times.is_empty() {

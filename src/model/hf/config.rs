@@ -1,9 +1,10 @@
-//! A Llama model's `config.json`.
+//! A model's `config.json`.
 
 use std::path::Path;
 
 use serde_json::Value;
 
+use super::family::{Biases, Family};
 use super::files::{CONFIG, GENERATION_CONFIG};
 use super::json::JsonObject;
 use super::rotary;
@@ -15,9 +16,10 @@ const MAX_WIDTH: usize = 1 << 24;
 const MAX_POSITIONS: usize = i32::MAX as usize;
 const MAX_PARAMETERS: u128 = 1 << 44;
 
-/// The sizes and constants of a Llama model, checked to be ones that Motley computes faithfully.
+/// The sizes and constants of a model, checked to be ones that Motley computes faithfully.
 #[derive(Clone, Debug, PartialEq)]
-pub struct LlamaConfig {
+pub struct Config {
+    pub family: Family,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -31,19 +33,20 @@ pub struct LlamaConfig {
     pub norm_eps: f32,
     /// Whether the output head is the embedding.
     pub tied: bool,
+    pub biases: Biases,
     /// The standard deviation of random initial weights.
     pub init_std: f32,
     /// The embedding row that starts at zero and gets no gradient from lookups.
     pub pad_token: Option<u32>,
     /// The tokens that end generation.
     pub end_tokens: Vec<u32>,
-    /// `head_dim / 2` inverse frequencies, scaling included.
+    /// `head_dim / 2` inverse frequencies, scaling included. GPT-2 has none.
     pub rotary_frequencies: Vec<f32>,
     /// What the user should be told once, such as dropout that is not applied.
     pub notices: Vec<String>,
 }
 
-impl LlamaConfig {
+impl Config {
     /// Reads the folder's config, in the older spelling or that of transformers 5.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG);
@@ -54,11 +57,12 @@ impl LlamaConfig {
             )));
         }
         let json = JsonObject::read(&path)?;
-        require_llama(&json)?;
+        let family = Family::read(&json)?;
+        let defaults = family.defaults();
 
         let mut notices = Vec::new();
-        // The defaults describe Llama 7B, which a misspelt key should not select in silence.
-        let mut size_or = |key, default: usize, max| {
+        // The defaults describe a large model, which a misspelt key should not select in silence.
+        let mut size_or = |(key, default): (&str, usize), max| {
             size(&json, key, max).map(|size| {
                 size.unwrap_or_else(|| {
                     notices.push(format!("{CONFIG} has no {key}, so it is {default} by default"));
@@ -66,20 +70,26 @@ impl LlamaConfig {
                 })
             })
         };
-        let vocab_size = size_or("vocab_size", 32_000, MAX_WIDTH)?;
-        let hidden_size = size_or("hidden_size", 4096, MAX_WIDTH)?;
-        let intermediate_size = size_or("intermediate_size", 11_008, MAX_WIDTH)?;
-        let layers = size_or("num_hidden_layers", 32, MAX_COUNT)?;
-        let heads = size_or("num_attention_heads", 32, MAX_COUNT)?;
-        let (kv_heads, head_dim) = attention_sizes(&json, hidden_size, heads)?;
-        let max_positions = size(&json, "max_position_embeddings", MAX_POSITIONS)?.unwrap_or(2048);
-        refuse_unsupported(&json, max_positions)?;
-        notices.extend(unapplied_settings(&json)?);
+        let vocab_size = size_or(defaults.vocabulary, MAX_WIDTH)?;
+        let hidden_size = size_or(defaults.width, MAX_WIDTH)?;
+        let intermediate_size = match defaults.inner {
+            (key, None) => size(&json, key, MAX_WIDTH)?.unwrap_or(4 * hidden_size),
+            (key, Some(default)) => size_or((key, default), MAX_WIDTH)?,
+        };
+        let layers = size_or(defaults.layers, MAX_COUNT)?;
+        let heads = size_or(defaults.heads, MAX_COUNT)?;
+        let (kv_heads, head_dim) = attention_sizes(&json, family, hidden_size, heads)?;
+        let max_positions =
+            size(&json, defaults.positions.0, MAX_POSITIONS)?.unwrap_or(defaults.positions.1);
+        family.refuse_unsupported(&json, layers, max_positions)?;
+        notices.extend(family.unapplied_settings(&json)?);
 
         let init_std = json.typed("initializer_range", "a number from 0 to 1", |value| {
             value.as_f64().filter(|deviation| (0.0..=1.0).contains(deviation))
         })?;
+        let is_gpt2 = family == Family::Gpt2;
         let config = Self {
+            family,
             vocab_size,
             hidden_size,
             intermediate_size,
@@ -88,12 +98,17 @@ impl LlamaConfig {
             kv_heads,
             head_dim,
             max_positions,
-            norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            tied: json.flag("tie_word_embeddings")?.unwrap_or(false),
+            norm_eps: json.positive(defaults.eps.0)?.unwrap_or(defaults.eps.1) as f32,
+            tied: json.flag("tie_word_embeddings")?.unwrap_or(is_gpt2),
+            biases: family.biases(&json)?,
             init_std: init_std.unwrap_or(0.02) as f32,
-            pad_token: pad_token(&json, vocab_size)?,
-            end_tokens: end_tokens(folder, &json, vocab_size, &mut notices)?,
-            rotary_frequencies: rotary::frequencies(&json, head_dim, max_positions)?,
+            pad_token: if is_gpt2 { None } else { pad_token(&json, vocab_size)? },
+            end_tokens: end_tokens(folder, &json, defaults.end_token, vocab_size, &mut notices)?,
+            rotary_frequencies: if is_gpt2 {
+                Vec::new()
+            } else {
+                rotary::frequencies(&json, head_dim, max_positions)?
+            },
             notices,
         };
         let parameters = config.matrix_elements();
@@ -114,19 +129,6 @@ impl LlamaConfig {
     }
 }
 
-fn require_llama(json: &JsonObject) -> Result<()> {
-    if json.text("model_type")? != Some("llama") {
-        return Err(json.invalid("model_type", r#"Motley supports only "llama""#));
-    }
-    let classes = json.texts("architectures")?;
-    // The first conversions spelt it LLaMA.
-    let is_causal = |class: &&str| class.eq_ignore_ascii_case("LlamaForCausalLM");
-    if !classes.is_empty() && !classes.iter().any(is_causal) {
-        return Err(json.invalid("architectures", "Motley supports only LlamaForCausalLM"));
-    }
-    Ok(())
-}
-
 fn size(json: &JsonObject, key: &str, max: usize) -> Result<Option<usize>> {
     json.typed(key, &format!("an integer from 1 to {max}, in plain digits"), |value| {
         usize::try_from(value.as_u64()?).ok().filter(|size| (1..=max).contains(size))
@@ -134,68 +136,37 @@ fn size(json: &JsonObject, key: &str, max: usize) -> Result<Option<usize>> {
 }
 
 /// The number of key-value heads, and the width of a head.
-fn attention_sizes(json: &JsonObject, hidden_size: usize, heads: usize) -> Result<(usize, usize)> {
+fn attention_sizes(
+    json: &JsonObject,
+    family: Family,
+    hidden_size: usize,
+    heads: usize,
+) -> Result<(usize, usize)> {
     // transformers demands this even when head_dim is given, and has to load the result.
-    if !hidden_size.is_multiple_of(heads) {
+    if matches!(family, Family::Llama | Family::Gpt2) && !hidden_size.is_multiple_of(heads) {
         return Err(json.refusal(format!(
             "hidden_size ({hidden_size}) must be a multiple of num_attention_heads ({heads})"
         )));
     }
-    let kv_heads = size(json, "num_key_value_heads", MAX_COUNT)?.unwrap_or(heads);
+    let own = |key| if family == Family::Gpt2 { Ok(None) } else { size(json, key, MAX_COUNT) };
+    let is_qwen = matches!(family, Family::Qwen2 | Family::Qwen3);
+    // For Qwen a missing key means 32, and only null means as many as there are query heads.
+    let is_missing = !json.fields().contains_key("num_key_value_heads");
+    let kv_heads =
+        own("num_key_value_heads")?.unwrap_or(if is_qwen && is_missing { 32 } else { heads });
     if !heads.is_multiple_of(kv_heads) {
         let problem = format!("must divide num_attention_heads ({heads})");
         return Err(json.invalid("num_key_value_heads", problem));
     }
-    let head_dim = size(json, "head_dim", MAX_COUNT)?.unwrap_or(hidden_size / heads);
-    if !head_dim.is_multiple_of(2) || head_dim > MAX_COUNT {
+    let head_dim =
+        own("head_dim")?.unwrap_or(if family == Family::Qwen3 { 128 } else { hidden_size / heads });
+    if head_dim == 0 || !head_dim.is_multiple_of(2) || head_dim > MAX_COUNT {
         return Err(json.refusal(format!(
             "head_dim (by default hidden_size / num_attention_heads) is {head_dim}, but must be \
-             even, for rotary positions, and at most {MAX_COUNT}"
+             even and at most {MAX_COUNT}"
         )));
     }
     Ok((kv_heads, head_dim))
-}
-
-/// Refuses the settings that change the maths in ways that Motley does not follow.
-fn refuse_unsupported(json: &JsonObject, max_positions: usize) -> Result<()> {
-    for key in ["quantization_config", "compression_config", "quantization"] {
-        if json.get(key).is_some() {
-            let problem = "quantised weights cannot be trained; use the original model";
-            return Err(json.invalid(key, problem));
-        }
-    }
-    for key in ["attention_bias", "mlp_bias"] {
-        if json.flag(key)? == Some(true) {
-            return Err(json.invalid(key, "Motley's Llama has no biases"));
-        }
-    }
-    if !matches!(json.text("hidden_act")?, None | Some("silu" | "swish")) {
-        return Err(json.invalid("hidden_act", r#"Motley supports only "silu""#));
-    }
-    let full_attention = "Motley supports only full causal attention";
-    let window = json.integer("sliding_window")?;
-    let window_is_on = json.flag("use_sliding_window")? != Some(false);
-    if window_is_on && window.is_some_and(|window| window < max_positions as i64) {
-        return Err(json.invalid("sliding_window", full_attention));
-    }
-    if json.texts("layer_types")?.iter().any(|&kind| kind != "full_attention") {
-        return Err(json.invalid("layer_types", full_attention));
-    }
-    if json.flag("is_causal")? == Some(false) {
-        return Err(json.invalid("is_causal", full_attention));
-    }
-    Ok(())
-}
-
-fn unapplied_settings(json: &JsonObject) -> Result<Vec<String>> {
-    let mut notices = Vec::new();
-    if let Some(rate) = json.number("attention_dropout")?.filter(|&rate| rate != 0.0) {
-        notices.push(format!("{CONFIG} has attention_dropout {rate}; Motley applies no dropout"));
-    }
-    if json.get("auto_map").is_some() {
-        notices.push(format!("{CONFIG} names custom code in auto_map; Motley runs a plain Llama"));
-    }
-    Ok(notices)
 }
 
 fn pad_token(json: &JsonObject, vocab_size: usize) -> Result<Option<u32>> {
@@ -210,19 +181,22 @@ fn pad_token(json: &JsonObject, vocab_size: usize) -> Result<Option<u32>> {
 fn end_tokens(
     folder: &Path,
     config: &JsonObject,
+    default: Option<i64>,
     vocab_size: usize,
     notices: &mut Vec<String>,
 ) -> Result<Vec<u32>> {
     const KEY: &str = "eos_token_id";
-    const DEFAULT: i64 = 2;
     let ids_in = |json: &JsonObject| {
         json.typed(KEY, "a token id or a list of them", |value| match value {
             Value::Array(ids) => ids.iter().map(Value::as_i64).collect(),
             id => id.as_i64().map(|id| vec![id]),
         })
     };
-    let mut ids =
-        if config.fields().contains_key(KEY) { ids_in(config)? } else { Some(vec![DEFAULT]) };
+    let mut ids = if config.fields().contains_key(KEY) {
+        ids_in(config)?
+    } else {
+        default.map(|id| vec![id])
+    };
     let generation = folder.join(GENERATION_CONFIG);
     if generation.exists() {
         ids = ids_in(&JsonObject::read(&generation)?)?.or(ids);
@@ -247,8 +221,8 @@ mod tests {
     const SMALL: &str = r#""model_type": "llama", "vocab_size": 100, "hidden_size": 32,
         "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4"#;
 
-    fn small_with(changes: &str) -> Result<LlamaConfig> {
-        LlamaConfig::read(folder_with(&[(CONFIG, &format!("{{{SMALL}, {changes}}}"))]).path())
+    fn small_with(changes: &str) -> Result<Config> {
+        Config::read(folder_with(&[(CONFIG, &format!("{{{SMALL}, {changes}}}"))]).path())
     }
 
     #[test]
@@ -258,7 +232,9 @@ mod tests {
             "max_position_embeddings": 77, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
             "initializer_range": 0.5, "pad_token_id": 9, "eos_token_id": [7, 8], "rope_theta": 16"#,
         );
-        let expected = LlamaConfig {
+        let expected = Config {
+            family: Family::Llama,
+            biases: Biases::default(),
             vocab_size: 100,
             hidden_size: 32,
             intermediate_size: 48,
@@ -281,7 +257,7 @@ mod tests {
     #[test]
     fn missing_settings_take_the_defaults_of_transformers_and_missing_sizes_are_noted() {
         let folder = folder_with(&[(CONFIG, r#"{"model_type": "llama", "head_dim": null}"#)]);
-        let c = LlamaConfig::read(folder.path()).unwrap();
+        let c = Config::read(folder.path()).unwrap();
         assert_eq!((c.vocab_size, c.hidden_size, c.intermediate_size), (32_000, 4096, 11_008));
         assert_eq!((c.layers, c.heads, c.kv_heads, c.head_dim), (32, 32, 32, 128));
         assert_eq!((c.max_positions, c.norm_eps, c.tied, c.init_std), (2048, 1e-6, false, 0.02));
@@ -294,9 +270,37 @@ mod tests {
         for (generation, expected) in [(r#"{"eos_token_id": [6, 7]}"#, vec![6, 7]), ("{}", vec![5])]
         {
             let folder = folder_with(&[(CONFIG, &config), (GENERATION_CONFIG, generation)]);
-            assert_eq!(LlamaConfig::read(folder.path()).unwrap().end_tokens, expected);
+            assert_eq!(Config::read(folder.path()).unwrap().end_tokens, expected);
         }
         assert!(small_with(r#""eos_token_id": null"#).unwrap().end_tokens.is_empty());
+    }
+
+    #[test]
+    fn each_family_has_its_own_defaults_and_refusals() {
+        let qwen2 =
+            small_with(r#""model_type": "qwen2", "num_key_value_heads": 2, "sliding_window": 16"#)
+                .unwrap();
+        assert_eq!((qwen2.biases, qwen2.head_dim), (Biases { qkv: true, ..Biases::default() }, 8));
+        assert_eq!(
+            small_with(r#""model_type": "qwen3", "num_key_value_heads": null"#).unwrap().head_dim,
+            128
+        );
+        let sliding = r#""model_type": "qwen2", "num_key_value_heads": 2, "use_sliding_window": true, "max_window_layers": 1"#;
+        assert_refused(small_with(sliding), "sliding_window");
+
+        let gpt2 = |changes| {
+            Config::read(
+                folder_with(&[(CONFIG, &format!(r#"{{"model_type": "gpt2", {changes}}}"#))]).path(),
+            )
+        };
+        let c = gpt2(r#""n_inner": null"#).unwrap();
+        assert_eq!((c.hidden_size, c.intermediate_size, c.head_dim, c.tied), (768, 3072, 64, true));
+        assert_eq!(c.notices.iter().filter(|notice| notice.contains("dropout")).count(), 1);
+        assert_refused(gpt2(r#""activation_function": "relu""#), "activation_function");
+        assert_refused(
+            gpt2(r#""scale_attn_by_inverse_layer_idx": true"#),
+            "scale_attn_by_inverse_layer_idx",
+        );
     }
 
     #[test]
@@ -324,8 +328,6 @@ mod tests {
             ("model_type", r#""gemma""#),
             ("model_type", "null"),
             ("architectures", r#"["LlamaForSequenceClassification"]"#),
-            ("attention_bias", "true"),
-            ("mlp_bias", "true"),
             ("hidden_act", r#""gelu""#),
             ("quantization_config", r#"{"quant_method": "awq"}"#),
             ("sliding_window", "16"),
@@ -350,6 +352,6 @@ mod tests {
         }
         let huge = r#""hidden_size": 16777216, "intermediate_size": 16777216, "head_dim": 64"#;
         assert_refused(small_with(huge), "too large");
-        assert_refused(LlamaConfig::read(folder_with(&[]).path()), "has no config.json");
+        assert_refused(Config::read(folder_with(&[]).path()), "has no config.json");
     }
 }

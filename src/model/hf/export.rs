@@ -2,22 +2,23 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::dtype::Dtype;
 use super::files::{COMPANIONS, CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use super::json::{JsonObject, read_text};
 use super::shard::PIECE_ELEMENTS;
+use crate::durable::{create_folder, write_file, write_json};
 use crate::error::{Error, Result};
 
 /// Bounds the memory of tools that load a file whole, and fits every common file system.
 const SHARD_BYTES: usize = 2_000_000_000;
 
-type NamedShape = (String, Vec<usize>);
+pub(super) type NamedShape = (String, Vec<usize>);
 
 /// Writes `tensors` to the new folder `to`, which appears whole or not at all.
 ///
@@ -38,30 +39,6 @@ pub fn export(
     })
 }
 
-/// Lets `fill` build a folder beside `to`, and gives it that name once it is on the disk.
-fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let failed = |cause| Error::writing(to, cause);
-    let require_absent = || match to.symlink_metadata() {
-        Ok(_) => Err(Error::input(format!(
-            "{} already exists; move it away or choose another folder",
-            to.display()
-        ))),
-        Err(_) => Ok(()),
-    };
-    require_absent()?;
-    let parent = to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    fs::create_dir_all(parent).map_err(failed)?;
-    let staging = tempfile::Builder::new().prefix(".export-").tempdir_in(parent).map_err(failed)?;
-    // A folder of our own has the user's ordinary permissions, which a temporary one may not.
-    let folder = staging.path().join("model");
-    fs::create_dir(&folder).map_err(failed)?;
-    fill(&folder)?;
-    sync_folder(&folder).map_err(failed)?;
-    // Again, because time has passed and a rename replaces an empty folder.
-    require_absent()?;
-    fs::rename(&folder, to).and_then(|()| sync_folder(parent)).map_err(failed)
-}
-
 fn copy_settings(source: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
     let mut config = JsonObject::read(&source.join(CONFIG))?.fields().clone();
     config.insert("dtype".into(), dtype.torch_name().into());
@@ -69,6 +46,10 @@ fn copy_settings(source: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
         *older_spelling = dtype.torch_name().into();
     }
     write_json(&folder.join(CONFIG), &config.into())?;
+    copy_companions(source, folder)
+}
+
+pub(super) fn copy_companions(source: &Path, folder: &Path) -> Result<()> {
     for name in COMPANIONS {
         let path = source.join(name);
         if path.symlink_metadata().is_err() {
@@ -124,7 +105,7 @@ fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
 }
 
 /// Streams one file: the safetensors crate's writer reorders tensors, and its source cannot fail.
-fn write_shard(
+pub(super) fn write_shard(
     path: &Path,
     dtype: Dtype,
     tensors: &[NamedShape],
@@ -176,30 +157,10 @@ fn elements((_, shape): &NamedShape) -> usize {
     shape.iter().product()
 }
 
-fn write_json(path: &Path, value: &Value) -> Result<()> {
-    write_file(path, format!("{value:#}\n").as_bytes())
-}
-
-fn write_file(path: &Path, content: &[u8]) -> Result<()> {
-    File::create_new(path)
-        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
-        .map_err(|cause| Error::writing(path, cause))
-}
-
-/// Makes a folder's entries durable, where the platform and the file system have a way.
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    use io::ErrorKind::{InvalidInput, Unsupported};
-    if cfg!(windows) {
-        return Ok(());
-    }
-    match File::open(folder)?.sync_all() {
-        Err(cause) if matches!(cause.kind(), InvalidInput | Unsupported) => Ok(()),
-        result => result,
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use safetensors::SafeTensors;
 
     use super::super::Weights;

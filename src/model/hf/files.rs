@@ -82,7 +82,7 @@ pub fn unusable_weights(name: &str) -> Option<String> {
     let name = name.to_ascii_lowercase();
     let has_part = |parts: &[&str]| name.split('.').skip(1).any(|part| parts.contains(&part));
     if name.starts_with("adapter_model.") {
-        Some("is a PEFT adapter, not a whole model; name its base model instead".into())
+        Some("is a PEFT adapter, not a whole model; name its base model, and this folder with --adapter".into())
     } else if name.contains(".safetensors") {
         Some(format!(
             "is not part of a whole model: that needs {WEIGHTS}, or shards with {WEIGHTS_INDEX}; \

@@ -2,9 +2,11 @@
 //!
 //! transformers is the specification. A folder means here what it means there, or is refused.
 
+mod adapter;
 mod config;
 mod dtype;
 mod export;
+mod family;
 mod files;
 mod hub;
 mod json;
@@ -14,8 +16,10 @@ mod shard;
 mod testing;
 mod weights;
 
-pub use config::LlamaConfig;
+pub use adapter::{AdapterConfig, export_adapter, is_adapter};
+pub use config::Config;
 pub use dtype::Dtype;
 pub use export::export;
-pub use hub::locate;
+pub use family::Family;
+pub use hub::{locate, locate_without_weights};
 pub use weights::Weights;

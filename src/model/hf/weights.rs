@@ -10,10 +10,10 @@ use super::files::{self, CONFIG};
 use super::shard::Shard;
 use crate::error::{Error, Result};
 
-const EMBEDDING: &str = "model.embed_tokens.weight";
+const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "transformer.wte.weight"];
 const HEAD: &str = "lm_head.weight";
-/// Older checkpoints store this buffer, which transformers too computes from the config.
-const ROTARY_BUFFER: &str = "rotary_emb.inv_freq";
+/// Older checkpoints store these buffers, which transformers too computes from the config.
+const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
 
 /// The safetensors of a model folder. Only headers are held, so each worker reads what it needs.
 #[derive(Debug)]
@@ -32,9 +32,14 @@ struct Tensor {
 impl Weights {
     /// Reads the headers. Gives `None` only if the folder holds no weights of any kind.
     pub fn open(folder: &Path) -> Result<Option<Self>> {
+        let files = files::weight_files(folder)?;
+        (!files.is_empty()).then(|| Self::from_files(folder, files)).transpose()
+    }
+
+    pub(super) fn from_files(folder: &Path, files: Vec<PathBuf>) -> Result<Self> {
         let mut shards: Vec<Shard> = Vec::new();
         let mut tensors = BTreeMap::new();
-        for path in files::weight_files(folder)? {
+        for path in files {
             let (shard, header) = Shard::open(&path)?;
             for (name, info) in header.tensors() {
                 let tensor = Tensor { shard: shards.len(), info: info.clone() };
@@ -48,7 +53,17 @@ impl Weights {
             }
             shards.push(shard);
         }
-        Ok((!shards.is_empty()).then(|| Self { folder: folder.to_owned(), shards, tensors }))
+        // The first GPT-2 checkpoints were saved without the head's wrapper.
+        if tensors.contains_key("wte.weight") {
+            let wrap =
+                |name: String| if name == HEAD { name } else { format!("transformer.{name}") };
+            tensors = tensors.into_iter().map(|(name, tensor)| (wrap(name), tensor)).collect();
+        }
+        Ok(Self { folder: folder.to_owned(), shards, tensors })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
     /// Checks that the stored tensors are the model's, no fewer and no more.
@@ -56,7 +71,8 @@ impl Weights {
     /// A model that expects an embedding and no output head is taken to tie the two.
     pub fn check(&self, expected: &[(String, Vec<usize>)]) -> Result<()> {
         let wanted: BTreeSet<&str> = expected.iter().map(|(name, _)| name.as_str()).collect();
-        let tied = wanted.contains(EMBEDDING) && !wanted.contains(HEAD);
+        let embedding = EMBEDDINGS.into_iter().find(|name| wanted.contains(name));
+        let tied = embedding.is_some() && !wanted.contains(HEAD);
         let is_stored =
             |name: &str| self.tensors.contains_key(name) || (tied && self.find(name).is_ok());
         let missing: Vec<&str> = wanted.iter().copied().filter(|name| !is_stored(name)).collect();
@@ -79,15 +95,17 @@ impl Weights {
                 );
             }
         }
-        let is_harmless = |name: &str| name.ends_with(ROTARY_BUFFER) || (tied && name == HEAD);
+        let is_harmless =
+            |name: &str| BUFFERS.iter().any(|end| name.ends_with(end)) || (tied && name == HEAD);
         let stored = self.tensors.keys().map(String::as_str);
         let unused: Vec<&str> =
             stored.filter(|name| !wanted.contains(name) && !is_harmless(name)).collect();
         if !unused.is_empty() {
             return Err(self.mismatch(format!("the model has no place for {}", some_of(&unused))));
         }
-        let stores_both = self.tensors.contains_key(HEAD) && self.tensors.contains_key(EMBEDDING);
-        if tied && stores_both && self.read(HEAD)? != self.read(EMBEDDING)? {
+        if let Some(embedding) = embedding.filter(|_| tied && self.tensors.contains_key(HEAD))
+            && self.read(HEAD)? != self.read(embedding)?
+        {
             return Err(self.refusal(format!(
                 "{CONFIG} ties {HEAD} to the embedding, but the stored values differ; set \
                  tie_word_embeddings to false to use both"
@@ -125,7 +143,7 @@ impl Weights {
 
     fn find(&self, name: &str) -> Result<&Tensor> {
         // Some writers keep a tied matrix under the head's name alone, and transformers takes it.
-        let head = || self.tensors.get(HEAD).filter(|_| name == EMBEDDING);
+        let head = || self.tensors.get(HEAD).filter(|_| EMBEDDINGS.contains(&name));
         let tensor = self.tensors.get(name).or_else(head);
         tensor.ok_or_else(|| self.mismatch(format!("the weights lack {name}")))
     }
@@ -157,6 +175,8 @@ fn some_of(names: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
+    const EMBEDDING: &str = EMBEDDINGS[0];
+
     use std::{fs, thread};
 
     use safetensors::tensor::TensorView;

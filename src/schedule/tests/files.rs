@@ -28,7 +28,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
     }
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         let bytes: Vec<_> = format!("\u{feff}{PLAIN}").encode_utf16().flat_map(to_bytes).collect();
-        assert_eq!(Schedule::from_csv_bytes(&bytes).as_ref(), Ok(&expected));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let text = crate::text_file::read(file.path()).unwrap();
+        assert_eq!(Schedule::from_csv(&text).as_ref(), Ok(&expected));
     }
 }
 

@@ -162,12 +162,6 @@ fn random_schedules_mix_all_work_and_reorder_microbatches() {
 }
 
 #[test]
-fn a_microbatch_is_in_flight_until_its_weight_gradient_ends() {
-    let schedule = Schedule::from_csv("0F0,0I0,0F1,0B1,0F2,0I2,0F3,0W0,0W2,0B3").unwrap();
-    assert_eq!(schedule.peak_in_flight(Stage(0)), 3);
-}
-
-#[test]
 fn an_action_reads_as_it_prints() {
     let action = Action::new(12, Work::Weight, 340);
     assert_eq!(action.to_string(), "12W340");

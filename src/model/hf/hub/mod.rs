@@ -21,7 +21,7 @@ use self::client::{Client, Listing};
 use self::download::{download, retry};
 use self::name::HubName;
 use self::settings::Settings;
-use super::LlamaConfig;
+use super::Config;
 use super::files::{self, COMPANIONS, CONFIG, HOW_TO_CONVERT, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
 
@@ -29,6 +29,11 @@ use crate::error::{Error, Result};
 /// `id@revision` in the cache that Python's `huggingface_hub` uses. A snapshot always has weights.
 pub fn locate(model: &str) -> Result<PathBuf> {
     locate_with(model, Settings::from_environment)
+}
+
+/// The same for one who needs only the config and the tokenizer.
+pub fn locate_without_weights(model: &str) -> Result<PathBuf> {
+    locate_with(model, || Ok(Settings { weights: false, ..Settings::from_environment()? }))
 }
 
 /// Takes the settings lazily, so that a fault in them does not keep anyone from a local folder.
@@ -68,12 +73,19 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
     let client = Client::new(&settings, &name);
     let Some(cached) = cached else {
         let listing = retry(settings.retry_pause, || 0, || client.list());
-        return fetch(&client, &cache, &listing.map_err(|error| not_found(path, error))?);
+        return fetch(
+            &client,
+            &cache,
+            &listing.map_err(|error| not_found(path, error))?,
+            settings.weights,
+        );
     };
-    client.list().and_then(|listing| fetch(&client, &cache, &listing)).or_else(|error| {
-        progress::say(&format!("warning: using the cached copy of {name}, because {error}"));
-        Ok(cached)
-    })
+    client.list().and_then(|listing| fetch(&client, &cache, &listing, settings.weights)).or_else(
+        |error| {
+            progress::say(&format!("warning: using the cached copy of {name}, because {error}"));
+            Ok(cached)
+        },
+    )
 }
 
 /// `runs/tuned` is a valid hub id, but beside a folder `runs` it is more likely a mistyped path.
@@ -88,7 +100,7 @@ fn not_found(path: &Path, from_hub: Error) -> Error {
 }
 
 /// Completes the listed commit's snapshot with the files that training needs.
-fn fetch(client: &Client, cache: &Cache, listing: &Listing) -> Result<PathBuf> {
+fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Result<PathBuf> {
     let Listing { commit, files: offered } = listing;
     let (model, snapshot) = (client.name, cache.snapshot(commit));
     let get = |name: &str| match offered.get(name) {
@@ -105,9 +117,12 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing) -> Result<PathBuf> {
     }
     get(CONFIG)?;
     // Before gigabytes are fetched for nothing.
-    LlamaConfig::read(&snapshot).map_err(|error| error.within(model))?;
+    Config::read(&snapshot).map_err(|error| error.within(model))?;
     for name in COMPANIONS {
         if offered.contains_key(name) { get(name) } else { cache.record_absence(commit, name) }?;
+    }
+    if !weights {
+        return Ok(snapshot);
     }
     if is_single {
         get(WEIGHTS)?;

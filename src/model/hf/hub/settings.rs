@@ -22,6 +22,8 @@ pub struct Settings {
     pub cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
+    /// False fetches only the config and the tokenizer.
+    pub weights: bool,
     pub proxy: Option<Proxy>,
     /// How long the hub may stay silent.
     pub timeout: Duration,
@@ -89,6 +91,7 @@ impl Settings {
             cache,
             token,
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+            weights: true,
             proxy: None,
             timeout,
             retry_pause: Duration::from_secs(1),

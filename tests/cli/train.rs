@@ -1,94 +1,8 @@
-//! The binary, from outside.
+//! Whole runs, and bad input.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use serde_json::json;
 
-use serde_json::{Value, json};
-use tempfile::TempDir;
-
-/// An empty folder to run in.
-struct Desk(TempDir);
-
-fn fixture(path: &str) -> String {
-    format!("{}/tests/fixtures/{path}", env!("CARGO_MANIFEST_DIR"))
-}
-
-impl Desk {
-    /// With the tied fixture as `model` and `data.jsonl`.
-    fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        fs::create_dir(desk.path("model")).unwrap();
-        for file in ["model/config.json", "model/model.safetensors", "data.jsonl"] {
-            fs::copy(fixture(&format!("tied/{file}")), desk.path(file)).unwrap();
-        }
-        desk
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn write(&self, name: &str, text: impl AsRef<[u8]>) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path(name), text).unwrap();
-    }
-
-    /// A folder with the fixture's config, changed, and no weights.
-    fn write_config(&self, folder: &str, changes: Value) {
-        let mut config: Value =
-            serde_json::from_slice(&fs::read(self.path("model/config.json")).unwrap()).unwrap();
-        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        self.write(&format!("{folder}/config.json"), config.to_string());
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_motley"));
-        command.current_dir(self.0.path()).args(line.split_whitespace());
-        command.env("MOTLEY_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
-        command.env("HF_HOME", self.path("hub")).env("HF_HUB_OFFLINE", "1");
-        command
-    }
-
-    /// Standard output.
-    #[track_caller]
-    fn run(&self, line: &str) -> String {
-        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
-        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
-        String::from_utf8(stdout).unwrap()
-    }
-
-    fn metrics(&self, run: &str, key: &str) -> Vec<Value> {
-        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();
-        text.lines()
-            .filter_map(|line| serde_json::from_str::<Value>(line).unwrap().get(key).cloned())
-            .collect()
-    }
-
-    fn weights(&self, folder: &str) -> Vec<u8> {
-        fs::read(self.path(folder).join("model.safetensors")).unwrap()
-    }
-}
-
-#[track_caller]
-fn assert_refused(command: &mut Command, causes: &[&str]) {
-    let output = command.output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(2), "{command:?}: {message}");
-    assert_eq!(message.matches("error:").count(), 1, "{message}");
-    assert!(causes.iter().all(|cause| message.contains(cause)), "{command:?}: {message}");
-}
-
-fn numbers(safetensors: &[u8]) -> Vec<f64> {
-    let tensors = safetensors::SafeTensors::deserialize(safetensors).unwrap();
-    let mut names = tensors.names();
-    names.sort_unstable();
-    let values =
-        |name| bytemuck::pod_collect_to_vec::<u8, f32>(tensors.tensor(name).unwrap().data());
-    names.into_iter().flat_map(values).map(f64::from).collect()
-}
-
-const TRAIN: &str = "train --model model --data data.jsonl --precision f32 --devices 0";
+use super::*;
 
 #[test]
 fn two_by_two_over_quic_ends_with_the_weights_of_transformers_and_repeats_bit_for_bit() {
@@ -133,7 +47,10 @@ fn two_by_two_over_quic_ends_with_the_weights_of_transformers_and_repeats_bit_fo
         &mut desk.command("train job.toml --plan run/plan.json --batch-size 4"),
         &["--batch-size 8"],
     );
-    assert_refused(&mut desk.command("train job.toml --out run"), &["run already holds", "--out"]);
+    assert_refused(
+        &mut desk.command("train job.toml --out run"),
+        &["run already holds a run", "--resume"],
+    );
     assert!(desk.weights("run/model") == desk.weights("again/model"));
 }
 
@@ -186,8 +103,8 @@ fn bad_input_gets_one_message_with_cause_and_fix_and_leaves_nothing_behind() {
         ("--data missing.txt", &["missing.txt", "Check its path"][..]),
         ("--model ./nowhere", &["nowhere"]),
         ("--model mamba", &["mamba", "llama"]),
-        ("--model huge", &["GiB", "--pp"]),
-        ("--memory 64KiB", &["KiB", "--pp"]),
+        ("--model huge", &["too large", "TiB", "--devices"]),
+        ("--memory 64KiB", &["too large", "KiB", "--devices"]),
         ("--data far.jsonl", &["far.jsonl", "line 2", "67"]),
         ("--pp 7 --devices 0,0,0,0,0,0", &["--pp", "6"]),
         ("--pp 2 --dp 2", &["--devices"]),

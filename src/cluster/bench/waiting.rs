@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use motley_transport::Mesh;
-use motley_transport::bench::AllReduceFigures;
 use serde::Serialize;
 
-use super::layout::{self, Layout, Lengths};
-use super::{Optimizer, Settings, Switch, Trainer, Transport, crew, devices};
+use crate::cluster::layout::{self, Layout, Lengths};
+use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, devices};
 use crate::data::Example;
 use crate::error::Result;
 use crate::gpu::Dtype;
@@ -33,10 +32,6 @@ const DELAY_SECONDS: f64 = 3.0 * 0.000_527;
 const WEIGHT_MEMORY: f64 = 131_072.0 / 303_104.0;
 const DEVICES: usize = 8;
 const MICROBATCHES: usize = 24;
-
-pub fn all_reduce(ranks: usize, bytes: usize) -> Result<AllReduceFigures> {
-    Ok(crew::runtime()?.block_on(motley_transport::bench::all_reduce(ranks, bytes))?)
-}
 
 /// Every layer has a matrix with `rows`, and waits `seconds` in F, I and W.
 fn idle_model(layers: usize, rows: usize, seconds: [f64; 3]) -> Model {
@@ -133,7 +128,7 @@ pub fn pipeline() -> Result<PipelineFigures> {
         let predicted_seconds = predict(&model, &settings, &layout, rate);
 
         let (mut trainer, mut seconds) =
-            (Trainer::start(model, &settings, &layout, limited(rate))?, Vec::new());
+            (Trainer::start(model, &settings, &layout, None, limited(rate))?, Vec::new());
         trainer.train((0..5).map(|_| Ok(batch(MICROBATCHES))), |record| {
             seconds.push(record.seconds);
             Ok(())
@@ -207,8 +202,13 @@ pub fn overlap() -> Result<OverlapFigures> {
     let step_seconds = |grad_sync, rate| -> Result<f64> {
         let settings = Settings { grad_sync, ..settings(2) };
         let layout = Layout::even(&device, LAYERS, &schedule, &[1, 1], &settings);
-        let mut trainer =
-            Trainer::start(idle_model(LAYERS, ROWS, SECONDS), &settings, &layout, limited(rate))?;
+        let mut trainer = Trainer::start(
+            idle_model(LAYERS, ROWS, SECONDS),
+            &settings,
+            &layout,
+            None,
+            limited(rate),
+        )?;
         (0..3).try_fold(f64::INFINITY, |best, _| {
             // This waits for the last step's weights, which would otherwise share the link.
             trainer.weight_hash()?;

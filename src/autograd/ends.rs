@@ -1,0 +1,90 @@
+//! The ends of a model, from tokens to rows and from rows to a loss, each with its backward pass.
+
+use super::tape::check_axis;
+use super::{Parameter, Purpose, Tape, Value, Weight};
+use crate::error::{Error, Result};
+use crate::kernels::{Head, Tokens};
+
+impl<'a> Tape<'a> {
+    /// Each token's row of `table`. The row of `padding_id` is not trained.
+    pub fn embed(&mut self, table: Parameter, padding_id: Option<u32>) -> Result<Value> {
+        let tokens = self.batch.tokens.clone();
+        let weight = self.table("the token id", table, &tokens)?;
+        Ok(self.look_up((table, weight), tokens, padding_id))
+    }
+
+    /// The row of `table` for each token's position in its example.
+    pub fn embed_positions(&mut self, table: Parameter) -> Result<Value> {
+        let positions = self.kernels.upload_tokens(&self.batch.tokens.packed.positions());
+        let weight = self.table("the position", table, &positions)?;
+        Ok(self.look_up((table, weight), positions, None))
+    }
+
+    fn look_up(
+        &mut self,
+        (table, weight): (Parameter, &Weight),
+        tokens: Tokens,
+        padding_id: Option<u32>,
+    ) -> Value {
+        let y = self.kernels.embed(&tokens, &weight.working);
+        self.derive(y, weight.cols, move |reverse, dy| {
+            reverse.defer(table, move |kernels, d_table| {
+                kernels.embed_backward(&tokens, &dy, padding_id, d_table)
+            });
+        })
+    }
+
+    /// Adds to each trained token's loss the cross-entropy of the logits `x` times the transpose of
+    /// `matrix`. The matrix gets its gradient during I, from the same recomputed logits as `x`.
+    pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
+        let weight = self.table("the token id", matrix, &self.batch.tokens)?;
+        check_axis("the input of cross_entropy", x, weight.cols)?;
+        let (input, x) = (x.id, self.kernels.convert(&x.tensor, self.kernels.operands));
+        let head = Head { x, weight: weight.working.clone(), vocabulary: weight.rows.size() };
+        if self.purpose() == Purpose::Predict {
+            self.logits = Some(self.kernels.last_logits(&head));
+            return Ok(());
+        }
+        let stats = self.kernels.cross_entropy(&head, &self.batch.tokens);
+        self.losses.push(stats.clone());
+        self.record(move |reverse| {
+            let (d_matrix, tokens, seed) =
+                (reverse.gradient_of(matrix), reverse.tokens, reverse.seed);
+            let dx = reverse.kernels.cross_entropy_backward(
+                &head,
+                tokens,
+                &stats,
+                seed,
+                d_matrix.as_ref(),
+            );
+            reverse.give(input, dx);
+        });
+        Ok(())
+    }
+
+    /// Adds to each trained token's loss `weight` times the sum of its row of `x`. Any layer may.
+    ///
+    /// A step's loss is the mean over all trained tokens of its batch, so nothing needs dividing
+    /// by a number of microbatches or replicas, or multiplying by a loss scale.
+    pub fn add_loss(&mut self, x: &Value, weight: f32) {
+        let stats = self.kernels.sum_loss(&x.tensor, &self.batch.tokens, weight);
+        self.losses.push(stats);
+        let (input, axis) = (x.id, x.axis);
+        self.record(move |reverse| {
+            let dx = reverse.kernels.sum_loss_backward(axis, reverse.tokens, weight * reverse.seed);
+            reverse.give(input, dx);
+        });
+    }
+
+    /// A matrix that has a row for every id and target of `tokens`.
+    fn table(&self, what: &str, parameter: Parameter, tokens: &Tokens) -> Result<&'a Weight> {
+        let (weight, largest) = (self.matrix("a look-up", parameter)?, tokens.packed.largest_id());
+        let rows = weight.rows;
+        match rows.fits(rows.size().into()) && (largest as usize) < rows.size() {
+            true => Ok(weight),
+            false => {
+                Err(Error::input(format!("a table has {rows} rows, none for {what} {largest}")))
+            }
+        }
+    }
+}

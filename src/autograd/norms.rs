@@ -1,0 +1,113 @@
+//! Norms, each with its backward pass beside it.
+
+use super::backward::Reverse;
+use super::tape::check_axis;
+use super::{Parameter, Tape, Value};
+use crate::error::{Error, Result};
+use crate::gpu::Tensor;
+use crate::kernels::{Axis, Heads, Norm};
+
+impl Tape<'_> {
+    /// RMSNorm, with the vector `gain` as its weight.
+    pub fn rms_norm(&mut self, x: &Value, gain: Parameter, eps: f32) -> Result<Value> {
+        self.norm(x, gain, None, eps)
+    }
+
+    /// LayerNorm, with the vectors `gain` and `bias`.
+    pub fn layer_norm(
+        &mut self,
+        x: &Value,
+        gain: Parameter,
+        bias: Parameter,
+        eps: f32,
+    ) -> Result<Value> {
+        if !x.axis.fits(x.width().into()) {
+            return Err(Error::input(format!("layer_norm cannot take rows of {}", x.axis)));
+        }
+        self.norm(x, gain, Some(bias), eps)
+    }
+
+    fn norm(
+        &mut self,
+        x: &Value,
+        gain: Parameter,
+        bias: Option<Parameter>,
+        eps: f32,
+    ) -> Result<Value> {
+        let vector = |parameter| {
+            let weight = self.vector("a norm", parameter)?;
+            check_axis("the input of a norm", x, weight.cols).map(|()| weight.working.clone())
+        };
+        let norm = Norm {
+            x: x.tensor.clone(),
+            gain: vector(gain)?,
+            bias: bias.map(vector).transpose()?,
+            width: x.width(),
+            eps,
+        };
+        let (input, [tokens, cols]) = (x.id, x.tensor.shape());
+        let y = self.kernels.per_token(self.kernels.operands, tokens, cols);
+        self.kernels.norm(&norm, &y);
+        Ok(self.derive(y, x.axis, move |reverse, dy| {
+            let (earlier, dx) =
+                (reverse.take(input), reverse.kernels.per_token(norm.x.dtype(), tokens, cols));
+            backward(reverse, (&norm, gain), &dy, earlier.as_ref(), &dx);
+            bias.into_iter().for_each(|bias| reverse.defer_sum(bias, &dy, None));
+            reverse.give(input, dx);
+        }))
+    }
+
+    /// RMSNorm on each query head and each key head of `qkv`, with one gain for each kind.
+    pub(crate) fn head_norms(
+        &mut self,
+        qkv: &Value,
+        heads: Heads,
+        gains: [Parameter; 2],
+        eps: f32,
+    ) -> Result<Value> {
+        check_axis("the input of the heads' norms", qkv, heads.qkv_axis())?;
+        let (input, x, [tokens, cols]) = (qkv.id, &qkv.tensor, qkv.tensor.shape());
+        let (keys, values) = (heads.query_axis().stored(), cols - heads.key_axis().stored());
+        let (y, mut norms) = (self.kernels.per_token(x.dtype(), tokens, cols), Vec::new());
+        for (gain, columns) in gains.into_iter().zip([0..keys, keys..values]) {
+            let weight = self.vector("a norm", gain)?;
+            assert_eq!(weight.cols, Axis::heads(1, heads.dim));
+            let norm = Norm {
+                x: x.slice_cols(&columns),
+                gain: weight.working.clone(),
+                bias: None,
+                width: heads.dim,
+                eps,
+            };
+            self.kernels.norm(&norm, &y.slice_cols(&columns));
+            norms.push((norm, gain, columns));
+        }
+        let values = values..cols;
+        self.kernels.combine(&x.slice_cols(&values), None, &y.slice_cols(&values));
+        Ok(self.derive(y, qkv.axis, move |reverse, dy| {
+            let dx = reverse.kernels.per_token(dy.dtype(), tokens, cols);
+            for (norm, gain, columns) in norms {
+                backward(
+                    reverse,
+                    (&norm, gain),
+                    &dy.slice_cols(&columns),
+                    None,
+                    &dx.slice_cols(&columns),
+                );
+            }
+            reverse.kernels.combine(&dy.slice_cols(&values), None, &dx.slice_cols(&values));
+            reverse.give(input, dx);
+        }))
+    }
+}
+
+fn backward(
+    reverse: &mut Reverse,
+    (norm, gain): (&Norm, Parameter),
+    dy: &Tensor,
+    addend: Option<&Tensor>,
+    dx: &Tensor,
+) {
+    let stats = reverse.kernels.norm_backward(norm, dy, addend, dx);
+    reverse.defer_sum(gain, dy, Some((norm, &stats)));
+}

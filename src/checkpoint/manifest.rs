@@ -1,0 +1,124 @@
+//! `manifest.json`: all of a checkpoint but its tensors, and the proof that those are whole.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::durable::write_json;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ids::Step;
+
+const NAME: &str = "manifest.json";
+const FORMAT: u64 = 1;
+
+/// Where the coordinator stands. The step also says which examples come next.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub step: Step,
+    /// Steps that were applied, which the learning rate follows.
+    pub updates: u64,
+    pub futile_skips: u64,
+    pub scaler: Vec<f64>,
+}
+
+/// By the name that a user knows, all that must not change while a run goes on.
+pub type Identity = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub identity: Identity,
+    /// The settings that the plan came from. While they stay, so does the plan.
+    pub pins: Value,
+    pub plan: Value,
+    /// The type in which the result is written unless a flag says otherwise.
+    pub dtype: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    format: u64,
+    pub counters: Counters,
+    pub run: Run,
+    /// Adam's t for each tensor.
+    pub updates: BTreeMap<String, u64>,
+    /// The SHA-256 of every other file.
+    files: BTreeMap<String, String>,
+}
+
+pub(super) fn write(
+    folder: &Path,
+    counters: Counters,
+    run: Run,
+    updates: BTreeMap<String, u64>,
+) -> Result<()> {
+    let files = hashes(folder).map_err(|cause| Error::writing(folder, cause))?;
+    let manifest = Manifest { format: FORMAT, counters, run, updates, files };
+    let mut json = serde_json::to_value(manifest).expect("a manifest is plain data");
+    json["sha256"] = own_hash(&json).into();
+    write_json(&folder.join(NAME), &json)
+}
+
+/// Damage is an [`ErrorKind::Other`], after which an older checkpoint may do.
+pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
+    let damaged = |cause: &dyn std::fmt::Display| {
+        Error::other(format!("{} is damaged: {cause}", folder.display()))
+    };
+    let unreadable = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::NotFound => damaged(&format_args!("it has no {NAME}")),
+        // It may well be whole, and must not be passed over for a fault of the moment.
+        _ => Error::reading(folder, cause),
+    };
+    let text = fs::read(folder.join(NAME)).map_err(unreadable)?;
+    let mut json: Value = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
+    if let Some(format) = json["format"].as_u64().filter(|&format| format > FORMAT) {
+        let newer = format!(
+            "{} has format {format}, from a newer Motley. Upgrade to open it",
+            folder.display()
+        );
+        return Err(Error::new(ErrorKind::Input, newer));
+    }
+    let stated = json.as_object_mut().and_then(|fields| fields.shift_remove("sha256"));
+    if stated != Some(own_hash(&json).into()) {
+        return Err(damaged(&format_args!("its {NAME} has changed")));
+    }
+    let manifest: Manifest = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+    for (name, stated) in &manifest.files {
+        match hash(&folder.join(name)) {
+            Ok(found) if found == *stated => {}
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(unreadable(cause)),
+            _ => return Err(damaged(&format_args!("{name} is missing, cut short or changed"))),
+        }
+    }
+    Ok(manifest)
+}
+
+fn own_hash(json: &Value) -> String {
+    format!("{:x}", Sha256::digest(json.to_string()))
+}
+
+/// Of the files in each of the folder's folders.
+fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
+    let mut hashes = BTreeMap::new();
+    for inner in fs::read_dir(folder)? {
+        let inner = inner?;
+        for file in fs::read_dir(inner.path())? {
+            let file = file?;
+            hashes.insert(
+                format!("{}/{}", inner.file_name().display(), file.file_name().display()),
+                hash(&file.path())?,
+            );
+        }
+    }
+    Ok(hashes)
+}
+
+fn hash(file: &Path) -> io::Result<String> {
+    let mut hash = Sha256::new();
+    io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(file)?), &mut hash)?;
+    Ok(format!("{:x}", hash.finalize()))
+}

@@ -1,0 +1,95 @@
+//! A run's folder of checkpoints. One appears whole or not at all, and goes only once a newer one
+//! is on the disk.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Checkpoint, Counters, Run, SavedPiece};
+use crate::durable::{self, create_folder};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::Model;
+
+#[derive(Clone)]
+pub struct Store {
+    folder: PathBuf,
+}
+
+/// The newest checkpoint that verifies, and the newer ones that do not, each with why.
+pub struct Found {
+    pub checkpoint: Checkpoint,
+    pub damaged: Vec<(PathBuf, Error)>,
+}
+
+impl Store {
+    pub const NAME: &str = "checkpoints";
+
+    pub fn of_run(run: &Path) -> Self {
+        Self { folder: run.join(Self::NAME) }
+    }
+
+    /// Newest first.
+    fn list(&self) -> Result<Vec<PathBuf>> {
+        let entries = match fs::read_dir(&self.folder) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+        };
+        let step = |entry: fs::DirEntry| {
+            Some((
+                entry.file_name().to_str()?.strip_prefix("step-")?.parse::<u64>().ok()?,
+                entry.path(),
+            ))
+        };
+        let entries = entries.map_err(|cause| Error::reading(&self.folder, cause))?;
+        let mut steps: Vec<_> = entries.into_iter().filter_map(step).collect();
+        steps.sort_unstable();
+        Ok(steps.into_iter().rev().map(|(_, path)| path).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.list().is_ok_and(|all| all.is_empty())
+    }
+
+    /// None only if there is no checkpoint at all.
+    pub fn newest(&self) -> Result<Option<Found>> {
+        let mut damaged = Vec::new();
+        for folder in self.list()? {
+            match Checkpoint::open(&folder) {
+                Ok(checkpoint) => return Ok(Some(Found { checkpoint, damaged })),
+                Err(error) if error.kind() == ErrorKind::Input => return Err(error),
+                Err(error) => damaged.push((folder, error)),
+            }
+        }
+        damaged.first().map_or(Ok(None), |(_, error)| {
+            Err(Error::input(format!(
+                "{error}, and there is no older checkpoint. Restore it from a copy"
+            )))
+        })
+    }
+
+    /// Keeps a damaged checkpoint under another name, so that its step can be saved again.
+    pub fn set_aside(damaged: &Path) -> Result<()> {
+        let mut names = (1..).map(|number| damaged.with_extension(format!("damaged-{number}")));
+        let free = names.find(|path| !path.exists()).expect("a free number");
+        fs::rename(damaged, free).map_err(|cause| Error::writing(damaged, cause))
+    }
+
+    /// Writes a checkpoint, and then removes all but the newest `keep`.
+    pub fn save(
+        &self,
+        model: &Model,
+        pieces: &[SavedPiece],
+        (counters, run): (&Counters, &Run),
+        keep: usize,
+    ) -> Result<()> {
+        durable::remove_leftovers(&self.folder);
+        let folder = self.folder.join(format!("step-{:08}", counters.step));
+        create_folder(&folder, |folder| super::write(folder, model, pieces, counters, run))?;
+        // One that cannot be removed now is tried again after the next.
+        self.list()
+            .unwrap_or_default()
+            .iter()
+            .skip(keep)
+            .for_each(|old| _ = durable::remove_folder(old));
+        Ok(())
+    }
+}

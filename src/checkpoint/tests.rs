@@ -1,0 +1,120 @@
+use std::fs;
+
+use super::*;
+use crate::error::ErrorKind;
+use crate::ids::Step;
+
+fn model() -> Model {
+    let mut model = Model::new(4, 6);
+    model.gain("gain", 6);
+    model
+}
+
+/// Two owners' pieces, in which every number tells its step and kind.
+fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
+    let piece = |numbers: Range<usize>| {
+        let tensor = |kind: u64| Dtype::F32.encode(&[(10 * step + kind) as f32; 4]).into();
+        SavedPiece {
+            parameter: Parameter(0),
+            numbers,
+            updates: step - 1,
+            tensors: (0..3).map(tensor).collect(),
+        }
+    };
+    let counters = Counters {
+        step: Step(step),
+        scaler: vec![0.1 + 0.2, 2f64.powi(64)],
+        ..Counters::default()
+    };
+    store.save(&model(), &[piece(4..8), piece(0..4)], (&counters, &Run::default()), keep)
+}
+
+fn names(run: &Path) -> Vec<String> {
+    let entries = fs::read_dir(run.join(Store::NAME)).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
+    let run = tempfile::tempdir().unwrap();
+    let store = Store::of_run(run.path());
+    assert!(store.newest().unwrap().is_none());
+    [8, 9, 10].into_iter().for_each(|step| save(&store, step, 2).unwrap());
+    assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
+
+    // This one fails halfway through its files.
+    let broken = SavedPiece {
+        parameter: Parameter(0),
+        numbers: 0..4,
+        updates: 1,
+        tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 4]).into()).to_vec(),
+    };
+    let counters = Counters { step: Step(11), ..Counters::default() };
+    store.save(&model(), &[broken], (&counters, &Run::default()), 1).unwrap_err();
+    assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
+
+    let checkpoint = store.newest().unwrap().unwrap().checkpoint;
+    assert_eq!(checkpoint.counters.scaler, [0.1 + 0.2, 2f64.powi(64)]);
+    let stored = |value| [&[value; 6][..], &[0.0; 2]].concat();
+    assert_eq!(
+        checkpoint.state_of(&model(), Parameter(0)),
+        Ok(Some(([100.0, 101.0, 102.0].map(stored).to_vec(), 9)))
+    );
+}
+
+#[test]
+fn a_checkpoint_with_any_file_missing_cut_or_changed_is_passed_over() {
+    let harms: [fn(&Path); 3] = [
+        |file| fs::remove_file(file).unwrap(),
+        |file| fs::write(file, &fs::read(file).unwrap()[..40]).unwrap(),
+        |file| {
+            let mut bytes = fs::read(file).unwrap();
+            let at = bytes
+                .windows(9)
+                .position(|text| text == b"\"step\": 2")
+                .map_or(bytes.len() - 2, |at| at + 8);
+            bytes[at] ^= 1;
+            fs::write(file, bytes).unwrap();
+        },
+    ];
+    for file in ["manifest.json", "model/model.safetensors", "second/model.safetensors"] {
+        for harm in harms {
+            let run = tempfile::tempdir().unwrap();
+            let store = Store::of_run(run.path());
+            [1, 2].into_iter().for_each(|step| save(&store, step, 2).unwrap());
+            harm(&run.path().join("checkpoints/step-00000002").join(file));
+            let found = store.newest().unwrap().unwrap();
+            assert_eq!(found.checkpoint.counters.step, Step(1), "{file}");
+            Store::set_aside(&found.damaged[0].0).unwrap();
+            save(&store, 2, 1).unwrap();
+            assert_eq!(names(run.path()), ["step-00000002", "step-00000002.damaged-1"]);
+
+            harm(&run.path().join("checkpoints/step-00000002").join(file));
+            assert_eq!(store.newest().err().map(|error| error.kind()), Some(ErrorKind::Input));
+        }
+    }
+}
+
+#[test]
+fn what_a_killed_save_left_is_ignored_and_cleared() {
+    let run = tempfile::tempdir().unwrap();
+    let store = Store::of_run(run.path());
+    save(&store, 1, 3).unwrap();
+    fs::create_dir_all(run.path().join("checkpoints/.unfinished-x/folder/model")).unwrap();
+    assert!(store.newest().unwrap().unwrap().damaged.is_empty());
+    save(&store, 2, 3).unwrap();
+    assert_eq!(names(run.path()), ["step-00000001", "step-00000002"]);
+}
+
+#[test]
+fn a_newer_format_is_refused_rather_than_passed_over() {
+    let run = tempfile::tempdir().unwrap();
+    let store = Store::of_run(run.path());
+    [1, 2].into_iter().for_each(|step| save(&store, step, 2).unwrap());
+    fs::write(run.path().join("checkpoints/step-00000002/manifest.json"), r#"{"format": 2}"#)
+        .unwrap();
+    assert!(store.newest().err().unwrap().to_string().contains("newer Motley"));
+}

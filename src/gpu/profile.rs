@@ -1,0 +1,88 @@
+//! Time by kernel, from the device's own timestamps.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{Launch, Tensor};
+
+/// What all launches of one kernel came to.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct KernelTotals {
+    pub launches: u64,
+    pub seconds: f64,
+    /// Of the tensors that it bound, each counted once.
+    pub bytes: u64,
+    pub flops: u64,
+}
+
+/// By the kernel's name.
+pub type Profile = BTreeMap<String, KernelTotals>;
+
+/// The timed launches of one submission.
+pub(super) struct Stopwatch {
+    queries: wgpu::QuerySet,
+    launches: Vec<(String, KernelTotals)>,
+}
+
+impl Stopwatch {
+    pub fn new(device: &wgpu::Device, launches: usize) -> Self {
+        let descriptor = wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count: 2 * launches as u32,
+        };
+        Self { queries: device.create_query_set(&descriptor), launches: Vec::new() }
+    }
+
+    /// A pass for this launch alone, since not every device can take a time inside a pass.
+    pub fn pass(
+        &mut self,
+        encoder: &mut wgpu::CommandEncoder,
+        launch: &Launch,
+    ) -> wgpu::ComputePass<'static> {
+        let first = 2 * self.launches.len() as u32;
+        let totals = KernelTotals {
+            launches: 1,
+            seconds: 0.0,
+            bytes: launch.bytes() as u64,
+            flops: launch.flops as u64,
+        };
+        self.launches.push((launch.signature.label(), totals));
+        let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+            query_set: &self.queries,
+            beginning_of_pass_write_index: Some(first),
+            end_of_pass_write_index: Some(first + 1),
+        });
+        encoder
+            .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
+            .forget_lifetime()
+    }
+
+    /// Each launch has a quad of words in `ticks`: its start and its end.
+    pub fn launches(&self) -> usize {
+        self.launches.len()
+    }
+
+    pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder, ticks: &Tensor) {
+        encoder.resolve_query_set(
+            &self.queries,
+            0..2 * self.launches.len() as u32,
+            &ticks.buffer.raw,
+            0,
+        );
+    }
+
+    pub fn add_to(self, profile: &mut Profile, ticks: &[u8], nanoseconds_per_tick: f32) {
+        for ((label, launch), [start, end]) in
+            self.launches.into_iter().zip(bytemuck::pod_collect_to_vec::<u8, [u64; 2]>(ticks))
+        {
+            let totals = profile.entry(label).or_default();
+            totals.launches += 1;
+            totals.seconds +=
+                end.saturating_sub(start) as f64 * f64::from(nanoseconds_per_tick) * 1e-9;
+            totals.bytes += launch.bytes;
+            totals.flops += launch.flops;
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A stock model's linear layers: stacked matrices, with their biases and adapters.
+
+use super::hf::AdapterConfig;
+use super::{Model, ParameterSpec, Role};
+use crate::autograd::{LowRank, Parameter, Tape, Value};
+use crate::error::Result;
+use crate::gpu::Dtype;
+use crate::kernels::Axis;
+
+pub struct Linear {
+    pub matrix: Parameter,
+    rows: Axis,
+    bias: Option<Parameter>,
+    adapter: Option<LowRank>,
+}
+
+impl Linear {
+    /// Declares the modules `layer.part`, which read the same input, and adapts those of them that
+    /// the model's adapter names.
+    pub fn new(
+        model: &mut Model,
+        layer: &str,
+        parts: &[(&str, Axis)],
+        cols: Axis,
+        bias: bool,
+    ) -> Self {
+        let modules: Vec<_> =
+            parts.iter().map(|&(part, rows)| (format!("{layer}.{part}"), rows)).collect();
+        let named = |end: &str| {
+            modules.iter().map(|(module, rows)| (format!("{module}.{end}"), *rows)).collect()
+        };
+        let matrix = model.declare(ParameterSpec::new(Role::Matrix, named("weight"), cols));
+        let bias =
+            bias.then(|| model.declare(ParameterSpec::new(Role::Bias, named("bias"), 1.into())));
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.config.clone());
+        let adapter = adapter.and_then(|config| adapt(model, &config, &modules, cols));
+        model.modules.extend(modules.into_iter().map(|(module, _)| module));
+        Self { matrix, rows: model.spec(matrix).rows(), bias, adapter }
+    }
+
+    /// With a `residual`, the result is added to it, in f32.
+    pub fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
+        let change = self
+            .adapter
+            .as_ref()
+            .map(|adapter| tape.low_rank(x, adapter, self.rows))
+            .transpose()?;
+        let bias = self.bias.map(|bias| tape.repeat(bias)).transpose()?;
+        let mut addend: Option<Value> = None;
+        for term in [change, bias, residual.cloned()].into_iter().flatten() {
+            addend = Some(addend.map_or(Ok(term.clone()), |sum| tape.add(&sum, &term))?);
+        }
+        tape.product(
+            x,
+            self.matrix,
+            addend.as_ref(),
+            residual.map_or(tape.operands(), |_| Dtype::F32),
+        )
+    }
+}
+
+/// Whether a target names this module, as PEFT decides it.
+pub fn names(target: &str, module: &str) -> bool {
+    module.strip_suffix(target).is_some_and(|before| before.is_empty() || before.ends_with('.'))
+}
+
+fn adapt(
+    model: &mut Model,
+    config: &AdapterConfig,
+    modules: &[(String, Axis)],
+    cols: Axis,
+) -> Option<LowRank> {
+    let mut declare = |parts, cols, spread| {
+        let parameter = model.declare(ParameterSpec::new(Role::Matrix, parts, cols));
+        let spec = &mut model.parameters[parameter.0];
+        (spec.frozen, spec.spread) = (false, spread);
+        parameter
+    };
+    let (rank, mut downs, mut up) = (Axis::from(config.rank), Vec::new(), Vec::new());
+    for (module, rows) in modules {
+        let [a, b] = AdapterConfig::tensor_names(module);
+        let is_target = config.targets.iter().any(|target| names(target, module));
+        downs.extend(is_target.then_some((a, rank)));
+        // B starts at zero, so the adapted model starts as its base.
+        up.push((*rows, is_target.then(|| declare(vec![(b, *rows)], rank, 0.0))));
+    }
+    // The deviation of PEFT's uniform start for A.
+    let spread = (3.0 * cols.size() as f32).sqrt().recip();
+    (!downs.is_empty()).then(|| LowRank {
+        down: declare(downs, cols, spread),
+        up,
+        scale: config.scale(),
+    })
+}

@@ -1,0 +1,180 @@
+//! Checkpoints: stopping, killing, resuming and exporting.
+
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use super::*;
+
+/// f16 with a scale that overflows, falls and grows, a rate that decays, and a held-out loss.
+const JOB: &str = "train --model model --data data.jsonl --eval-fraction 0.2 --eval-every 7 --steps 24 \
+    --batch-size 5 --lr 3e-3 --warmup-steps 3 --precision f16 --initial-loss-scale 1048576 \
+    --loss-scale-interval 3 --checkpoint-every 4 --keep-checkpoints 9 --resume";
+const TWO_BY_TWO: &str = "--devices 0,0,0,0 --pp 2 --dp 2 --schedule zb-v --optimizer-barrier off";
+
+impl Desk {
+    /// Starts a run, and returns once it has reported `steps` steps or ended.
+    fn start(&self, line: &str, run: &str, steps: usize) -> Child {
+        let mut child =
+            self.command(&format!("{line} --out {run}")).stderr(Stdio::piped()).spawn().unwrap();
+        let (metrics, start) = (self.path(run).join("metrics.jsonl"), Instant::now());
+        let reported =
+            || fs::read_to_string(&metrics).unwrap_or_default().matches("\"loss\"").count();
+        while reported() < steps && child.try_wait().unwrap().is_none() {
+            if start.elapsed() > Duration::from_secs(300) {
+                child.kill().unwrap();
+                panic!("{line} hangs");
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        child
+    }
+
+    fn history(&self, run: &str) -> [Vec<Value>; 6] {
+        ["step", "loss", "grad_norm", "lr", "loss_scale", "eval_loss"]
+            .map(|key| self.metrics(run, key))
+    }
+
+    /// Leaves a finished run as if it had died after saving `step`.
+    fn forget_after(&self, run: &str, step: u64) {
+        fs::remove_dir_all(self.path(run).join("model")).unwrap();
+        for entry in fs::read_dir(self.path(run).join("checkpoints")).unwrap().map(Result::unwrap) {
+            if entry.file_name().to_str() > Some(&format!("step-{step:08}")) {
+                fs::remove_dir_all(entry.path()).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_stopped_and_damaged_ends_with_the_bits_of_an_unbroken_one() {
+    let (desk, line) = (Desk::new(), format!("{JOB} {TWO_BY_TWO}"));
+    desk.run(&format!("{line} --out whole"));
+    let skipped = desk.metrics("whole", "skipped");
+    assert!(
+        skipped[8..].contains(&true.into()) && skipped[8..].contains(&false.into()),
+        "{skipped:?}"
+    );
+
+    let line = format!("{line} --plan whole/plan.json");
+    for steps in [1, 4, 9] {
+        let mut child = desk.start(&line, "broken", steps);
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+    #[cfg(unix)]
+    {
+        let child = desk.start(&line, "broken", 13);
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill {}", child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let said = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+        // A slow test may find the run finished. Either way its last step is saved.
+        let last = desk.metrics("broken", "step").pop().unwrap();
+        assert!(
+            desk.path(&format!("broken/checkpoints/step-{:08}", last.as_u64().unwrap())).exists(),
+            "{said}"
+        );
+    }
+    desk.run(&format!("{line} --out broken"));
+    assert_eq!(desk.history("broken"), desk.history("whole"));
+    assert!(desk.weights("broken/model") == desk.weights("whole/model"));
+
+    desk.forget_after("broken", 20);
+    desk.write("broken/checkpoints/step-00000020/first/model.safetensors", "cut");
+    let said =
+        String::from_utf8(desk.command(&format!("{line} --out broken")).output().unwrap().stderr)
+            .unwrap();
+    assert!(
+        said.contains("step-00000020 is damaged") && said.contains("Resuming after step 16"),
+        "{said}"
+    );
+    assert_eq!(desk.history("broken"), desk.history("whole"));
+    assert!(desk.weights("broken/model") == desk.weights("whole/model"));
+}
+
+#[test]
+fn another_layout_resumes_with_the_same_state_and_the_same_next_examples() {
+    let (desk, line) =
+        (Desk::new(), format!("{JOB} --precision f32 --steps 6 --eps 1e-5 --out run"));
+    desk.run(&format!("{line} {TWO_BY_TWO}"));
+    let (losses, whole, start) = (
+        desk.metrics("run", "loss"),
+        numbers(&desk.weights("run/model")),
+        numbers(&desk.weights("model")),
+    );
+    let distance =
+        |a: &[f64]| a.iter().zip(&whole).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+    for layout in ["--devices 0,0,0 --pp 3 --dp 1", "--devices 0"] {
+        desk.forget_after("run", 4);
+        desk.run(&format!("{line} {layout}"));
+        let near = |(a, b): (&Value, &Value)| {
+            (a.as_f64().unwrap() / b.as_f64().unwrap() - 1.0).abs() < 1e-5
+        };
+        assert_eq!(
+            desk.metrics("run", "loss").iter().zip(&losses).filter(|&pair| near(pair)).count(),
+            6
+        );
+        assert!(distance(&numbers(&desk.weights("run/model"))) < 1e-4 * distance(&start));
+    }
+}
+
+#[test]
+fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
+    let (desk, line) = (Desk::new(), format!("{TRAIN} --steps 2 --resume --out run"));
+    desk.run(&line);
+    let rows = fs::read_to_string(desk.path("data.jsonl")).unwrap();
+    desk.write("other.jsonl", rows.split_once('\n').unwrap().1);
+    let other_data = line.replace("data.jsonl", "other.jsonl");
+    for (line, cause) in [
+        (format!("{line} --batch-size 4"), "--batch-size was 8 and is 4"),
+        (format!("{line} --steps 1"), "has taken 2 steps"),
+        (format!("{line} --model run/model"), "the model that it started from differs"),
+        (format!("{line} --lora-rank 2"), "shape of the model"),
+        (other_data, "the data differs"),
+    ] {
+        assert_refused(&mut desk.command(&line), &[cause, "cannot be resumed"]);
+    }
+
+    let mut export = desk.command("export run --to exported");
+    assert!(
+        export
+            .env("WGPU_BACKEND", "vulkan")
+            .env("VK_DRIVER_FILES", "none")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    assert!(desk.weights("exported") == desk.weights("run/model"));
+    assert_refused(&mut desk.command("export run --to exported"), &["already exists"]);
+    assert_refused(&mut desk.command("export run --to merged --merge"), &["no adapter"]);
+
+    desk.run(&format!("{line} --steps 3"));
+    assert_eq!(desk.metrics("run", "step"), [1, 2, 3]);
+    assert!(desk.weights("exported") != desk.weights("run/model"));
+}
+
+#[test]
+fn a_lora_run_resumes_and_exports_its_adapter_or_the_merged_model() {
+    let (desk, line) =
+        (Desk::new(), format!("{TRAIN} --lora-rank 2 --lr 0.01 --lr-schedule constant --resume"));
+    desk.run(&format!("{line} --steps 4 --out whole"));
+    desk.run(&format!("{line} --steps 2 --out parts"));
+    desk.run(&format!("{line} --steps 4 --out parts"));
+    desk.run("export parts --to adapter");
+    let adapter =
+        |folder: &str| fs::read(desk.path(folder).join("adapter_model.safetensors")).unwrap();
+    assert!(
+        adapter("whole/adapter") == adapter("parts/adapter")
+            && adapter("adapter") == adapter("whole/adapter")
+    );
+    desk.run("export parts --to merged --merge");
+    assert!(
+        desk.weights("merged").len().abs_diff(desk.weights("model").len()) < 100
+            && desk.weights("merged") != desk.weights("model")
+    );
+}
