@@ -65,7 +65,13 @@ QWEN = {**UNTIED, "num_hidden_layers": 2, "intermediate_size": 10}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": QWEN,
     "qwen3": {**QWEN, "head_dim": 10, "attention_bias": True},
-    "gpt2": {"n_embd": 18, "num_hidden_layers": 2, "num_attention_heads": 3, "n_inner": 21},
+    "gpt2": {
+        "n_embd": 18,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "n_inner": 21,
+        "tie_word_embeddings": False,
+    },
 }
 # Part of a stack, a whole stack, and layers with and without a bias or a residual.
 ADAPTERS = {"qwen3": ["k_proj", "o_proj", "gate_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"]}
