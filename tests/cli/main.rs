@@ -1,5 +1,6 @@
 //! The binary, from outside.
 
+mod chat;
 mod resume;
 mod train;
 

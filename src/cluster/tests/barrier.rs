@@ -50,7 +50,8 @@ struct Run {
 
 fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> Run {
     let model = troubled(fixture);
-    let trainer = &mut start(&model, settings, kind, 2, shares);
+    let layout = layout(&model, settings, &schedule(kind, 2, shares[0]), shares);
+    let mut trainer = launch(&model, settings, &layout);
     let (mut figures, mut work) = (Vec::new(), Vec::new());
     for steps in [1..=7, 8..=STEPS] {
         // The batch of step 2 is short, and leaves a second replica idle.
@@ -82,12 +83,18 @@ fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> 
         };
         trainer.train(steps.map(batch), on_step).unwrap();
         figures.push(format!("{:?}", trainer.evaluate(fixture.rows[..5].iter().cloned().map(Ok))));
+        trainer = save_and_load(trainer, settings, &layout);
     }
-    Run { figures, weights: weights(trainer, &model), hash: trainer.weight_hash().unwrap(), work }
+    Run {
+        figures,
+        weights: weights(&mut trainer, &model),
+        hash: trainer.weight_hash().unwrap(),
+        work,
+    }
 }
 
 #[test]
-fn the_bits_are_the_same_through_overflows_clips_delays_and_evaluations() {
+fn the_bits_are_the_same_through_overflows_clips_delays_evaluations_and_checkpoints() {
     let mut redone_passes = 0;
     for fixture in Fixture::both() {
         for base in [settings(), f16(64.0)] {

@@ -101,28 +101,24 @@ fn a_reduction_waits_for_a_late_w() {
 }
 
 #[test]
-fn tensors_smaller_than_the_ring_step_and_save_as_on_one_device() {
+fn tensors_smaller_than_the_ring_step_save_and_load_as_on_one_device() {
     let tensors = [("one", 1), ("six", 6), ("seven", 7)];
-    let results = [&[4][..], &[1, 1, 1, 1]].map(|shares| {
-        // Example i gives the same gradient, whether it is a microbatch or a replica.
-        let model = probe(&tensors, |layer, place| {
-            Some((1 + layer + place.replica.0 + place.microbatch.0) as f32)
-        });
-        let (trainer, folder) = (
-            &mut start(&model, &adamw(settings()), Kind::ZbH1, 1, shares),
-            tempfile::tempdir().unwrap(),
-        );
-        let gradients = [(); 2].map(|()| step_with_gradients(trainer, &model, &batch(4)).1);
-        trainer.export(&folder.path().join("model"), None).unwrap();
-        let saved = crate::model::hf::Weights::open(&folder.path().join("model")).unwrap().unwrap();
-        assert!(
-            weights(trainer, &model)
-                .iter()
-                .all(|(name, values)| saved.read(name).unwrap() == *values)
-        );
-        (gradients, weights(trainer, &model))
+    // Example i gives the same gradient, whether it is a microbatch or a replica.
+    let model = probe(&tensors, |layer, Place { step, replica, microbatch }| {
+        Some((step.0 as usize + layer + replica.0 + microbatch.0) as f32)
     });
-    assert_eq!(results[0], results[1]);
+    let settings = adamw(settings());
+    let results = [(&[4][..], false), (&[1; 4], false), (&[1; 4], true)].map(|(shares, reload)| {
+        let layout = layout(&model, &settings, &schedule(Kind::ZbH1, 1, 4), shares);
+        let mut trainer = launch(&model, &settings, &layout);
+        let first = step_with_gradients(&mut trainer, &model, &batch(4)).1;
+        if reload {
+            trainer = save_and_load(trainer, &settings, &layout);
+        }
+        let second = step_with_gradients(&mut trainer, &model, &batch(4)).1;
+        (first, second, weights(&mut trainer, &model))
+    });
+    assert!(results.iter().all(|result| *result == results[0]), "{results:?}");
 }
 
 #[test]

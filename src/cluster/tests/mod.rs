@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use super::layout::Layout;
 use super::{Optimizer, Precision, Settings, Trainer};
+use crate::checkpoint::Store;
 use crate::data::{Dataset, Example, Limits, Tokenizer};
 use crate::gpu::{Adapter, Dtype, Gpu};
 use crate::kernels::matmul::Matmuls;
@@ -62,6 +63,15 @@ fn start(model: &Model, settings: &Settings, kind: Kind, pp: usize, shares: &[us
     let microbatches =
         shares.iter().max().unwrap().div_ceil(settings.micro_batch_size.unwrap_or(1));
     launch(model, settings, &layout(model, settings, &schedule(kind, pp, microbatches), shares))
+}
+
+/// A new trainer, from a checkpoint of this one.
+fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> Trainer {
+    let (folder, model) = (tempfile::tempdir().unwrap(), trainer.model().clone());
+    let (store, pieces) = (Store::of_run(folder.path()), trainer.snapshot().unwrap());
+    store.save(&model, &pieces, (&trainer.counters(), &Default::default()), 1).unwrap();
+    let checkpoint = store.newest().unwrap().unwrap().checkpoint;
+    Trainer::start(model, settings, layout, Some(checkpoint), |mesh| mesh).unwrap()
 }
 
 /// For a test that counts what a device does, which others must not add to.

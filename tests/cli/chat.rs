@@ -1,0 +1,73 @@
+//! From chats to a model that answers them and stops.
+
+use serde_json::json;
+
+use super::*;
+
+const CHATS: [(&str, &str); 5] = [
+    ("who rows", "the otter"),
+    ("who sings", "the old wren"),
+    ("who digs", "moles"),
+    ("what rows", "what rows"),
+    ("what sings", "the kettle sings"),
+];
+
+/// A tokenizer of whole words, whose turns end with another token than its texts do.
+fn write_chat_model(desk: &Desk) {
+    let mut words = vec!["<unknown>", "<start>", "<end>", "<over>", "user", "assistant"];
+    for word in
+        CHATS.iter().flat_map(|(question, answer)| question.split(' ').chain(answer.split(' ')))
+    {
+        if !words.contains(&word) {
+            words.push(word);
+        }
+    }
+    let special = |id: usize| json!({ "id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
+    let vocab: Value = words.iter().enumerate().map(|(id, word)| (*word, id)).collect();
+    let tokenizer = json!({
+        "version": "1.0",
+        "added_tokens": [special(1), special(2), special(3)],
+        "pre_tokenizer": { "type": "WhitespaceSplit" },
+        "model": { "type": "WordLevel", "vocab": vocab, "unk_token": "<unknown>" },
+    });
+    let template = "{% for turn in messages %}<start>{{ turn.role }} {{ turn.content }}<over>{% endfor %}\
+                    {% if add_generation_prompt %}<start>assistant {% endif %}";
+    desk.write("model/tokenizer.json", tokenizer.to_string());
+    desk.write(
+        "model/tokenizer_config.json",
+        json!({ "eos_token": "<end>", "chat_template": template }).to_string(),
+    );
+}
+
+#[test]
+fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
+    let desk = Desk::new();
+    write_chat_model(&desk);
+    let chat = |(question, answer)| {
+        let turns = [("user", question), ("assistant", answer)]
+            .map(|(role, content)| json!({ "role": role, "content": content }));
+        format!("{}\n", json!({ "messages": turns }))
+    };
+    desk.write("chats.jsonl", CHATS.map(chat).concat());
+    let shown = desk.run("data chats.jsonl --model model --show 1");
+    assert!(shown.contains("5 examples") && shown.contains("16 trained"), "{shown}");
+
+    desk.run(
+        "train --model model --data chats.jsonl --lora-rank 8 --steps 60 --batch-size 5 --lr 0.02 \
+         --devices 0,0 --pp 2 --precision f16 --initial-loss-scale 256 --out run",
+    );
+    desk.run("export run --merge --to tuned");
+    for model in ["run", "tuned"] {
+        for (question, answer) in CHATS {
+            let mut command =
+                desk.command(&format!("generate {model} --temperature 0 --max-tokens 9"));
+            let output = command.args(["--prompt", question]).output().unwrap();
+            assert_eq!(
+                String::from_utf8_lossy(&output.stdout).trim(),
+                answer,
+                "{}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+        }
+    }
+}
