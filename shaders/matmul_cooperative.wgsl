@@ -2,7 +2,7 @@
 //
 // Four subgroups of `subgroup` invocations, two by two, each sum `each` by `each` tiles of `tile`
 // by `tile` numbers. The subgroup size cannot be pinned, so the tuner tries every size that the
-// device may use, and a wrong one fails its check. Only a tile's first address is bounds-checked,
+// device may use, and a wrong one writes nothing. Only a tile's first address is bounds-checked,
 // so operands are staged with zeros past the edges. Tiles have no element access, so results leave
 // through workgroup memory too.
 {% set side = 2 * each * tile %}
@@ -52,7 +52,12 @@ fn main(
     @builtin(local_invocation_index) index: u32,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(subgroup_size) subgroup_size: u32,
 ) {
+    // With another size, subgroups would race for a tile, and might pass the check by luck.
+    if subgroup_size != {{ subgroup }}u {
+        return;
+    }
     let part = subgroup % 4u;
     let origin = group.xy * {{ side }}u;
     let corner = vec2(part % 2u, part / 2u) * {{ side // 2 }}u;

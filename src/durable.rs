@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -61,6 +61,13 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
 pub fn remove_folder(folder: &Path) -> io::Result<()> {
     let bin = tempfile::Builder::new().prefix(STAGING).tempdir_in(folder.with_file_name("."))?;
     fs::rename(folder, bin.path().join("folder"))
+}
+
+/// Renames `path` to the first free `NAME.why-N`.
+pub fn rename_aside(path: &Path, why: &str) -> Result<PathBuf> {
+    let mut names = (1..).map(|number| path.with_extension(format!("{why}-{number}")));
+    let free = names.find(|name| name.symlink_metadata().is_err()).expect("a free number");
+    fs::rename(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
 }
 
 /// Clears what killed processes were building in a folder that is now ours alone.

@@ -1,7 +1,7 @@
 //! The one error type, whose kind decides the exit code.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A result whose error is Motley's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,7 +56,11 @@ impl Error {
 
     /// A file of ours cannot be written.
     pub(crate) fn writing(path: &Path, cause: impl fmt::Display) -> Self {
-        Self::other(format!("cannot write {}: {cause}", path.display()))
+        // A folder that is still being built has a name that means nothing to anyone.
+        let is_lasting =
+            |part: &std::ffi::OsStr| !part.to_string_lossy().starts_with(crate::durable::STAGING);
+        let place: PathBuf = path.iter().take_while(|part| is_lasting(part)).collect();
+        Self::other(format!("cannot write to {}: {cause}", place.display()))
     }
 
     /// Says where the failure happened, in front of the message.

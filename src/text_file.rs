@@ -32,3 +32,13 @@ pub fn read(path: &Path) -> Result<String> {
         _ => Err(Error::reading(path, "unknown encoding; save it as UTF-8")),
     }
 }
+
+pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|cause| {
+        let start = cause.span().map_or(0, |span| span.start.min(text.len()));
+        let line =
+            text.as_bytes()[..start].rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let hint = if line.contains(&b'\\') { "\nPut a Windows path in single quotes" } else { "" };
+        Error::input(format!("{}{hint}", cause.to_string().trim_end()))
+    })
+}

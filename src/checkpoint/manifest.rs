@@ -16,10 +16,12 @@ use crate::ids::Step;
 const NAME: &str = "manifest.json";
 const FORMAT: u64 = 1;
 
-/// Where the coordinator stands. The step also says which examples come next.
+/// Where the coordinator stands.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub step: Step,
+    /// Taken so far, over all epochs. It says which come next.
+    pub examples: u64,
     /// Steps that were applied, which the learning rate follows.
     pub updates: u64,
     pub futile_skips: u64,

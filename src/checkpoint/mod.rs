@@ -47,7 +47,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path) -> Result<Self> {
         let manifest = manifest::read_verified(folder)?;
         let mut tensors = Vec::new();
         if let Some(weights) = weights_folder(folder) {

@@ -27,8 +27,16 @@ impl Store {
         Self { folder: run.join(Self::NAME) }
     }
 
-    /// Newest first.
-    fn list(&self) -> Result<Vec<PathBuf>> {
+    /// Whether `folder` lies directly in one of some run's checkpoints.
+    pub fn holds(folder: &Path) -> bool {
+        let name = |levels_up| {
+            folder.ancestors().nth(levels_up).and_then(Path::file_name).unwrap_or_default()
+        };
+        name(2) == Self::NAME && name(1).to_string_lossy().starts_with("step-")
+    }
+
+    /// With their steps, newest first.
+    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
         let entries = match fs::read_dir(&self.folder) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
@@ -42,17 +50,19 @@ impl Store {
         let entries = entries.map_err(|cause| Error::reading(&self.folder, cause))?;
         let mut steps: Vec<_> = entries.into_iter().filter_map(step).collect();
         steps.sort_unstable();
-        Ok(steps.into_iter().rev().map(|(_, path)| path).collect())
+        steps.reverse();
+        Ok(steps)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.list().is_ok_and(|all| all.is_empty())
+    /// By its name alone.
+    pub fn newest_step(&self) -> Result<Option<u64>> {
+        Ok(self.list()?.first().map(|(step, _)| *step))
     }
 
     /// None only if there is no checkpoint at all.
     pub fn newest(&self) -> Result<Option<Found>> {
         let mut damaged = Vec::new();
-        for folder in self.list()? {
+        for (_, folder) in self.list()? {
             match Checkpoint::open(&folder) {
                 Ok(checkpoint) => return Ok(Some(Found { checkpoint, damaged })),
                 Err(error) if error.kind() == ErrorKind::Input => return Err(error),
@@ -61,16 +71,14 @@ impl Store {
         }
         damaged.first().map_or(Ok(None), |(_, error)| {
             Err(Error::input(format!(
-                "{error}, and there is no older checkpoint. Restore it from a copy"
+                "{error}, and no older checkpoint is whole either. Restore it from a copy"
             )))
         })
     }
 
     /// Keeps a damaged checkpoint under another name, so that its step can be saved again.
     pub fn set_aside(damaged: &Path) -> Result<()> {
-        let mut names = (1..).map(|number| damaged.with_extension(format!("damaged-{number}")));
-        let free = names.find(|path| !path.exists()).expect("a free number");
-        fs::rename(damaged, free).map_err(|cause| Error::writing(damaged, cause))
+        durable::rename_aside(damaged, "damaged").map(drop)
     }
 
     /// Writes a checkpoint, and then removes all but the newest `keep`.
@@ -89,7 +97,7 @@ impl Store {
             .unwrap_or_default()
             .iter()
             .skip(keep)
-            .for_each(|old| _ = durable::remove_folder(old));
+            .for_each(|(_, old)| _ = durable::remove_folder(old));
         Ok(())
     }
 }

@@ -26,8 +26,7 @@ pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStrin
 }
 
 fn flags(command: &Command, given: &ArgMatches, text: &str) -> Result<Vec<OsString>> {
-    let table: BTreeMap<Spanned<String>, Value> =
-        toml::from_str(text).map_err(|cause| Error::input(cause.to_string().trim_end()))?;
+    let table: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)?;
     let mut entries: Vec<_> = table.into_iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
 

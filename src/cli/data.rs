@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{print, print_json};
+use crate::cluster::{default_seq_len, weights_in};
 use crate::data::{Dataset, Limits, Preview, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::hf;
@@ -14,8 +15,6 @@ use crate::report;
 /// Brackets that no chat template uses, so that they can be told from the text without colour.
 const MARKS: [&str; 2] = ["⟦", "⟧"];
 const COLOURED_MARKS: [&str; 2] = ["\x1b[32m⟦", "⟧\x1b[0m"];
-/// As in `motley train`.
-const DEFAULT_SEQ_LEN: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,9 +44,13 @@ pub fn run(args: Args) -> Result<()> {
         file.metadata()
             .map_err(|cause| Error::reading(file, format!("{cause}; check the path")))?;
     }
-    let folder = hf::locate_without_weights(&args.model)?;
+    let mut name = weights_in(&args.model)?;
+    if hf::is_adapter(name.as_ref()) {
+        name = hf::AdapterConfig::read(name.as_ref())?.0.base.unwrap_or(name);
+    }
+    let folder = hf::locate_without_weights(&name)?;
     let hf::Config { vocab_size, max_positions, .. } = hf::Config::read(&folder)?;
-    let seq_len = args.seq_len.unwrap_or(max_positions.clamp(2, DEFAULT_SEQ_LEN));
+    let seq_len = args.seq_len.unwrap_or(default_seq_len(max_positions));
     if seq_len > max_positions {
         report::warn(format_args!(
             "--seq-len {seq_len} is beyond the {max_positions} positions that the model was made for"

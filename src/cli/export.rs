@@ -8,7 +8,7 @@ use crate::report;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A run folder, finished or not
+    /// A run folder, finished or not; one of its checkpoints; or an adapter
     run: PathBuf,
     /// A folder that does not exist yet
     #[arg(long, value_name = "DIR")]
@@ -16,13 +16,17 @@ pub struct Args {
     /// Add a LoRA adapter into its base, and write the whole model
     #[arg(long)]
     merge: bool,
+    /// Where an adapter's base model is now, if it has moved
+    #[arg(long, value_name = "M")]
+    base: Option<String>,
     /// By default that of the run's result, or with --merge that of the base
     #[arg(long)]
     dtype: Option<Number>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let step = cluster::export(&args.run, &args.to, args.dtype, args.merge)?;
-    report::note(format_args!("Saved step {step} to {}", args.to.display()));
+    let step = cluster::export(&args.run, &args.to, args.base.as_deref(), args.dtype, args.merge)?;
+    let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
+    report::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())
 }

@@ -13,6 +13,9 @@ pub struct Args {
     /// The user's message, or for a model without a chat template the text to go on from
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
+    /// Where an adapter's base model is now, if it has moved
+    #[arg(long, value_name = "M")]
+    base: Option<String>,
     /// The system message of the chat
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -39,7 +42,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let sampling = Sampling { temperature: args.temperature, top_p: args.top_p, seed: args.seed };
     sampling.check()?;
-    let model = Model::open(&weights_in(&args.model)?)?;
+    let model = Model::open_on(&weights_in(&args.model)?, args.base.as_deref())?;
     let origin = model.origin.as_ref().expect("an opened model");
     if origin.weights.is_none() {
         return Err(Error::input(format!(
@@ -60,6 +63,12 @@ pub fn run(args: &Args) -> Result<()> {
         return Err(Error::input(
             "the prompt is empty, and the model has no start token: give some text",
         ));
+    }
+    if let Some(id) = ids.iter().find(|&&id| id as usize >= model.vocabulary) {
+        return Err(Error::input(format!(
+            "the prompt has the token id {id}, and the model only {}: put its own tokenizer.json in its folder",
+            model.vocabulary
+        )));
     }
     // Bytes have no special tokens, whatever the config's default says.
     let (stops, readable) = match tokenizer.is_bytes() {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{print, print_json};
-use crate::cluster::{Job, JobSettings};
+use crate::cluster::{Job, JobSettings, run_of};
 use crate::error::Result;
 use crate::report;
 
@@ -29,7 +29,11 @@ pub struct PlanArgs {
     job: Args,
 }
 
-pub fn train(args: Args) -> Result<()> {
+pub fn train(mut args: Args) -> Result<()> {
+    // A stored config names no folder, so that a run that was copied or moved resumes in place.
+    if args.settings.resume && args.settings.out.is_none() {
+        args.settings.out = args.config.as_deref().and_then(run_of);
+    }
     let result = Job::new(args.settings)?.run()?;
     report::note(format_args!("Saved the result to {}", result.display()));
     Ok(())

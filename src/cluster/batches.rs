@@ -1,6 +1,7 @@
-//! The examples of a run, as a pure function of the step.
+//! The examples of a run, as a pure function of where it stands.
 
 use super::JobSettings;
+use crate::checkpoint::Counters;
 use crate::data::{Dataset, Example, Order};
 use crate::error::Result;
 
@@ -8,30 +9,46 @@ pub struct Batches {
     pub data: Dataset,
     order: Order,
     size: u64,
-    /// Over all epochs.
-    examples: u64,
+    /// The steps and examples before this process. An earlier end may have cut a batch short.
+    done: (u64, u64),
+    /// Where the epochs end, counted in examples.
+    end: u64,
+    most_steps: u64,
 }
 
 impl Batches {
-    pub fn new(
-        data: Dataset,
-        JobSettings { epochs, no_shuffle, training, .. }: &JobSettings,
-    ) -> Self {
-        let (size, epoch) = (training.batch_size as u64, data.len() as u64);
-        let ends = [
-            training.steps.map(|steps| steps.saturating_mul(size)),
-            epochs.map(|epochs| epochs.saturating_mul(epoch)),
-        ];
-        let order = Order::new(data.len(), (!no_shuffle).then_some(training.seed.into()));
-        Self { data, order, size, examples: ends.into_iter().flatten().min().unwrap_or(epoch) }
+    pub fn new(data: Dataset, settings: &JobSettings, resumed: Option<&Counters>) -> Self {
+        let JobSettings { epochs, no_shuffle, training, .. } = settings;
+        let epochs = epochs.unwrap_or(if training.steps.is_some() { u64::MAX } else { 1 });
+        Self {
+            order: Order::new(data.len(), (!no_shuffle).then_some(training.seed.into())),
+            size: training.batch_size as u64,
+            done: resumed.map_or((0, 0), |counters| (counters.step.0, counters.examples)),
+            end: epochs.saturating_mul(data.len() as u64),
+            most_steps: training.steps.unwrap_or(u64::MAX),
+            data,
+        }
     }
 
+    pub fn first_step(&self) -> u64 {
+        self.done.0 + 1
+    }
+
+    /// Of the whole run. Fewer than are done already, if it has gone past what is asked for now.
     pub fn steps(&self) -> u64 {
-        self.examples.div_ceil(self.size)
+        let by_epochs = match self.end.checked_sub(self.done.1) {
+            Some(left) => self.done.0.saturating_add(left.div_ceil(self.size)),
+            None => self.end.div_ceil(self.size).min(self.done.0 - 1),
+        };
+        by_epochs.min(self.most_steps)
+    }
+
+    pub fn position_after(&self, step: u64) -> u64 {
+        self.end.min(self.done.1.saturating_add((step - self.done.0).saturating_mul(self.size)))
     }
 
     pub fn of_step(&self, step: u64) -> Result<Vec<Example>> {
-        let positions = (step - 1) * self.size..self.examples.min(step.saturating_mul(self.size));
+        let positions = self.position_after(step - 1)..self.position_after(step);
         positions.map(|position| self.data.example(self.order.index(position))).collect()
     }
 }

@@ -1,11 +1,12 @@
 //! Planning for hardware that a file describes. Times and memory are estimated from the model's
 //! shapes, since nothing can be measured.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
-use super::layout::{self, Lengths};
+use super::problem::{self, Lengths};
 use super::{Settings, devices};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -32,6 +33,7 @@ struct Cluster {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 struct Network {
     gigabits: f64,
+    #[serde(alias = "delay_ms")]
     delay_ms: f64,
 }
 
@@ -51,11 +53,14 @@ struct Device {
     tflops: f64,
     /// Without one, each device is a host of its own.
     host: Option<String>,
-    count: Option<usize>,
+    count: Option<NonZeroUsize>,
 }
 
 fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    super::settings::bytes(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    // A bare number is more likely meant as gigabytes than as bytes, so it is refused too.
+    let text = String::deserialize(deserializer).unwrap_or_default();
+    super::settings::bytes(&text)
+        .map_err(|hint| serde::de::Error::custom(format!("{hint}, in quotes")))
 }
 
 /// For each token: the arithmetic of F, I and W, and the bytes as a measurement would give them.
@@ -92,10 +97,13 @@ pub fn forecast(
     let estimates: Vec<_> =
         model.layers.iter().map(|layer| estimate(model, layer, operands, lengths.mean)).collect();
     let activations: Vec<_> = estimates.iter().map(|(_, bytes)| *bytes).collect();
-    let workload = layout::workload(model, settings, operands, lengths, &activations);
+    let workload = problem::workload(model, settings, operands, lengths, &activations);
 
-    let all: Vec<_> =
-        cluster.device.iter().flat_map(|device| vec![device; device.count.unwrap_or(1)]).collect();
+    let all: Vec<_> = cluster
+        .device
+        .iter()
+        .flat_map(|device| vec![device; device.count.map_or(1, usize::from)])
+        .collect();
     let profile = |(index, device): (usize, &&Device)| {
         let flops = device.tflops * 1e12;
         let time =
@@ -104,7 +112,7 @@ pub fn forecast(
             all.iter().position(|other| other.host.is_some() && other.host == device.host);
         DeviceProfile {
             name: device.name.clone(),
-            memory_bytes: Some(layout::usable(device.memory)),
+            memory_bytes: Some(problem::usable(device.memory)),
             layers: estimates.iter().map(|(work, _)| work.map(time)).collect(),
             update_seconds: UPDATE_FLOPS / flops,
             host: named_host.unwrap_or(index),
@@ -123,8 +131,7 @@ pub fn forecast(
 }
 
 fn read(text: &str) -> Result<Cluster> {
-    let cluster: Cluster =
-        toml::from_str(text).map_err(|cause| Error::input(cause.to_string().trim_end()))?;
+    let cluster: Cluster = text_file::parse_toml(text)?;
     let sane = |value: f64| (1e-6..1e9).contains(&value);
     if let Some(device) = cluster.device.iter().find(|device| !sane(device.tflops)) {
         return Err(Error::input(format!("the tflops of {} must be above 0", device.name)));
@@ -134,8 +141,10 @@ fn read(text: &str) -> Result<Cluster> {
             "the network's gigabits must be above 0, and its delay-ms at least 0",
         ));
     }
-    let count =
-        cluster.device.iter().fold(0, |sum, device| device.count.unwrap_or(1).saturating_add(sum));
+    let count = cluster
+        .device
+        .iter()
+        .fold(0, |sum, device| device.count.map_or(1, usize::from).saturating_add(sum));
     match count {
         1..=MOST_DEVICES => Ok(cluster),
         _ => {

@@ -6,14 +6,16 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::layout::{Layout, Lengths};
-use super::run_folder::{newest_checkpoint, weights_in};
+use super::layout::Layout;
+use super::problem::Lengths;
+use super::run_folder::weights_in;
 use super::saver::Interval;
 use super::settings::{COUNT, require};
 use super::{Number, Settings, described};
-use crate::checkpoint::{Checkpoint, Identity};
+use crate::checkpoint::{Checkpoint, Identity, Store};
 use crate::data::{Dataset, Limits, Tokenizer};
 use crate::error::{Error, Result};
+use crate::gpu::Adapter;
 use crate::model::hf::Family;
 use crate::model::{Lora, Model};
 use crate::report;
@@ -104,6 +106,20 @@ impl JobSettings {
         if self.eval_fraction.is_some() && !self.eval_data.is_empty() {
             return Err(Error::input("give --eval-data or --eval-fraction, not both"));
         }
+        if self.eval_every.is_some() && self.eval_fraction.is_none() && self.eval_data.is_empty() {
+            return Err(Error::input("--eval-every needs --eval-data or --eval-fraction"));
+        }
+        if let Some(config) = self
+            .data
+            .iter()
+            .chain(&self.eval_data)
+            .find(|file| file.extension() == Some("toml".as_ref()))
+        {
+            return Err(Error::input(format!(
+                "{} would be read as data. Put a config file straight after `motley train`",
+                config.display()
+            )));
+        }
         let shapes_adapter = self.lora_alpha.is_some() || !self.lora_targets.is_empty();
         if self.adapter.is_some() && (shapes_adapter || self.lora_rank.is_some()) {
             return Err(Error::input(
@@ -123,7 +139,19 @@ impl JobSettings {
 
     fn open_model(&self) -> Result<Model> {
         let missing = || Error::input("there is no model: name a hub id or a folder with --model");
-        let model = Model::open(&weights_in(self.model.as_deref().ok_or_else(missing)?)?)?;
+        let Some(name) = &self.model else {
+            return Model::open(&weights_in(
+                &self.adapter.as_ref().ok_or_else(missing)?.to_string_lossy(),
+            )?);
+        };
+        let name = weights_in(name)?;
+        if (self.adapter.is_some() || self.lora_rank.is_some()) && Store::holds(name.as_ref()) {
+            return Err(Error::input(format!(
+                "an adapter needs its base for good, and {name} is a checkpoint that its run will \
+                 remove. Make a lasting copy with `motley export`, and name that"
+            )));
+        }
+        let model = Model::open(&name)?;
         match (&self.adapter, self.lora_rank.map(Lora::new)) {
             (Some(folder), _) => {
                 model.with_adapter(weights_in(&folder.to_string_lossy())?.as_ref())
@@ -169,6 +197,15 @@ impl Job {
         let (training, lengths) =
             (&self.settings.training, self.lengths(data.iter().chain(held_out.iter().flatten())));
         match cluster {
+            Some(_)
+                if !(training.devices.is_empty()
+                    && training.memory.is_empty()
+                    && training.plan.is_none()) =>
+            {
+                Err(Error::input(
+                    "with --cluster, its file gives the devices and their memory: leave out --devices, --memory and --plan",
+                ))
+            }
             Some(file) => described::forecast(file, &self.model, training, lengths),
             None => Layout::choose(&self.model, training, lengths)?.forecast(
                 &self.model,
@@ -250,7 +287,7 @@ impl Job {
         }
     }
 
-    /// The settings that the plan follows from.
+    /// The settings and devices that the plan follows from.
     pub(super) fn pins(&self) -> Value {
         const KEYS: [&str; 11] = [
             "devices",
@@ -266,22 +303,16 @@ impl Job {
             "precision",
         ];
         let settings = json!(self.settings);
-        KEYS.into_iter().map(|key| (key, settings[key].clone())).collect()
+        let adapters: Value =
+            Adapter::all().unwrap_or_default().iter().map(|adapter| &*adapter.info.name).collect();
+        KEYS.into_iter()
+            .map(|key| (key, settings[key].clone()))
+            .chain([("adapters", adapters)])
+            .collect()
     }
 
     pub(super) fn result_dtype(&self) -> String {
         let dtype = self.settings.save_dtype.unwrap_or(self.model.dtype().into());
         dtype.to_possible_value().expect("every type has a name").get_name().into()
     }
-}
-
-/// Writes a run's newest checkpoint as its result would be written. Returns its step.
-pub fn export(run: &Path, to: &Path, dtype: Option<Number>, merge: bool) -> Result<u64> {
-    let checkpoint = newest_checkpoint(run)?;
-    let model = Model::open(&checkpoint.weights_folder()?.to_string_lossy())?;
-    match dtype.or(Number::from_str(&checkpoint.run.dtype, false).ok()).unwrap_or(Number::F32) {
-        _ if merge => model.export_merged(to, dtype.map(Into::into))?,
-        dtype => model.export(to, dtype.into(), |name| model.initial_tensor(name, 0))?,
-    }
-    Ok(checkpoint.counters.step.0)
 }

@@ -110,6 +110,7 @@ impl Judge {
             updates: self.updates,
             futile_skips: self.futile_skips,
             scaler: self.scaler.state(),
+            ..Counters::default()
         }
     }
 
@@ -196,12 +197,17 @@ impl Judge {
         let futile = record.skipped && next_scale >= record.loss_scale;
         self.futile_skips = if futile { self.futile_skips + 1 } else { 0 };
         if self.futile_skips >= MOST_FUTILE_SKIPS + self.forgiven {
-            return Err(Error::diverged(format!(
-                "gradients overflowed in {} steps in a row up to step {}, at a loss scale of \
-                 {next_scale} that goes no lower. Lower --lr or the loss scale, or use --precision \
-                 f32 with --reduce-dtype f32",
-                self.futile_skips, tally.step
-            )));
+            let (skips, step) = (self.futile_skips, tally.step);
+            return Err(Error::diverged(match next_scale > 1.0 {
+                true => format!(
+                    "gradients overflowed in {skips} steps in a row up to step {step}, at a loss \
+                     scale of {next_scale} that goes no lower. Lower --loss-scale or --min-loss-scale"
+                ),
+                false => format!(
+                    "training has diverged: gradients overflowed in {skips} steps in a row up to \
+                     step {step}, though no loss scale enlarges them. Lower --lr"
+                ),
+            }));
         }
         Ok((Verdict { update, next_scale }, record))
     }

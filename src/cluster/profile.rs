@@ -50,7 +50,8 @@ fn measured<T: Serialize + serde::de::DeserializeOwned>(
 /// Layers with the same shapes are measured once. Examples have about `length` tokens.
 pub fn layers(model: &Model, device: &Arc<Matmuls>, length: usize) -> Result<Vec<LayerFigures>> {
     // Nearly equal jobs share their figures.
-    let length = length.next_power_of_two();
+    let positions = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
+    let length = length.next_power_of_two().min(positions);
     let mut known = HashMap::new();
     let figures = |(index, layer): (usize, &crate::model::Layer)| {
         let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));

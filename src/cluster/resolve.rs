@@ -10,10 +10,14 @@ use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Ru
 use crate::schedule::{Pins, Schedule, ScheduleChoice};
 use crate::text_file;
 
+pub fn default_seq_len(max_positions: usize) -> usize {
+    max_positions.clamp(2, 1024)
+}
+
 impl Settings {
     pub(super) fn resolved_seq_len(&self, model: &Model) -> usize {
         let limit = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
-        self.seq_len.unwrap_or(limit.clamp(2, 1024))
+        self.seq_len.unwrap_or(default_seq_len(limit))
     }
 
     pub(super) fn resolved_lr(&self, model: &Model) -> f64 {

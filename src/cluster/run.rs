@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::HumanCount;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::batches::Batches;
 use super::layout::Layout;
 use super::run_folder::{self, RunFolder};
 use super::saver::Saver;
-use super::{Job, Trainer};
+use super::{Job, JobSettings, Trainer, signals};
 use crate::checkpoint::{Checkpoint, Counters, Run, Store};
 use crate::data::Dataset;
 use crate::durable;
@@ -23,14 +22,27 @@ use crate::report::{self, About, Outputs};
 impl Job {
     /// Trains, and returns the folder of the result.
     pub fn run(mut self) -> Result<PathBuf> {
-        let name = self.settings.model.clone().unwrap_or_default();
+        self.model.check()?;
+        let name = self
+            .settings
+            .model
+            .clone()
+            .or(self.model.origin.as_ref().map(|origin| origin.name.clone()))
+            .unwrap_or_default();
         let (mut folder, resumed) =
             RunFolder::choose(self.settings.out.as_deref(), &name, self.settings.resume)?;
         let (data, held_out) = self.data()?;
-        let batches = Batches::new(data, &self.settings);
+        let batches = Batches::new(
+            data,
+            &self.settings,
+            resumed.as_ref().map(|checkpoint| &checkpoint.counters),
+        );
+        // Whole steps would not mean the same as the epochs that they were derived from.
+        let mut stored = JobSettings { out: None, ..self.settings.clone() };
         let training = &mut self.settings.training;
         training.steps = Some(batches.steps());
         training.warmup_steps = Some(training.resolved_warmup());
+        stored.training.warmup_steps = training.warmup_steps;
         training.rates(&self.model)?;
         let identity = self.identity(&batches.data)?;
         resumed.iter().try_for_each(|checkpoint| self.check_resumable(checkpoint, &identity))?;
@@ -56,7 +68,7 @@ impl Job {
             // First of all, so that whatever else a killed start leaves can be resumed.
             store.save(&self.model, &[], (&Counters::default(), &run), 1)?;
         }
-        let config = toml::to_string(&self.settings)
+        let config = toml::to_string(&stored)
             .map_err(|cause| Error::input(format!("a setting cannot be stored: {cause}")))?;
         durable::replace_file(&folder.path.join(run_folder::CONFIG), config.as_bytes())?;
         durable::replace_file(
@@ -87,7 +99,7 @@ impl Job {
             ),
             eval_every: self.settings.eval_every.unwrap_or((batches.steps() / 10).max(50)),
             result: folder.path.join(self.model.result_name()),
-            interrupted: watch_signals()?,
+            interrupted: signals::watch()?,
             trainer,
             batches,
             held_out,
@@ -148,17 +160,6 @@ impl Job {
 fn fact(label: &str, value: impl std::fmt::Display) -> (String, String) {
     report::note(format_args!("{label}: {value}"));
     (label.into(), value.to_string())
-}
-
-/// Set by the first Ctrl-C or SIGTERM. A second one ends the process at once.
-fn watch_signals() -> Result<Arc<AtomicBool>> {
-    let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())
-            .and_then(|_| signal_hook::flag::register(signal, flag.clone()))
-            .map_err(|cause| Error::other(format!("cannot watch for Ctrl-C: {cause}")))?;
-    }
-    Ok(flag)
 }
 
 /// A run that has started.
@@ -243,7 +244,8 @@ impl Course {
     fn save(&mut self) -> Result<()> {
         // Lines that cannot be written have had their warning, and weights matter more.
         _ = self.outputs.sync();
-        self.saver.start(&mut self.trainer)
+        let examples = self.batches.position_after(self.done());
+        self.saver.start(&mut self.trainer, examples)
     }
 
     /// Saves the last step, and writes the result if the run is complete.
@@ -268,13 +270,12 @@ impl Course {
             // The result is smaller than a checkpoint, and may still fit.
             self.outputs.say(format_args!("warning: {error}"));
         }
-        let new = self.result.with_file_name(format!("{}result", durable::STAGING));
-        self.trainer.export(&new, job.settings.save_dtype)?;
-        // A resumed run may have finished before, with fewer steps.
-        let replaced =
-            if self.result.exists() { durable::remove_folder(&self.result) } else { Ok(()) };
-        replaced
-            .and_then(|()| std::fs::rename(new, &self.result))
-            .map_err(|cause| Error::writing(&self.result, cause))
+        // The same command may be given again after its run has finished.
+        if run_folder::step_of(&self.result) == Some(done) && self.batches.first_step() > done {
+            return Ok(());
+        }
+        run_folder::publish(&self.result, done, |to| {
+            self.trainer.export(to, job.settings.save_dtype)
+        })
     }
 }

@@ -12,6 +12,8 @@ pub const CONFIG: &str = "config.toml";
 pub const PLAN: &str = "plan.json";
 const RESULTS: [&str; 2] = ["model", "adapter"];
 const LOCK: &str = ".lock";
+/// In a result's folder, the step that it is of.
+const STEP: &str = "step.txt";
 
 pub struct RunFolder {
     pub path: PathBuf,
@@ -48,6 +50,12 @@ impl RunFolder {
             return Err(Error::input(format!(
                 "--out needs a folder, and {} is a file",
                 file.display()
+            )));
+        }
+        if path.join("config.json").exists() {
+            return Err(Error::input(format!(
+                "{} is a model's folder. Choose another --out",
+                path.display()
             )));
         }
         let mut folder = Self { path: path.into(), lock: None };
@@ -98,7 +106,7 @@ impl RunFolder {
     }
 
     fn require_empty(&self) -> Result<()> {
-        let has_checkpoint = !Store::of_run(&self.path).is_empty();
+        let has_checkpoint = Store::of_run(&self.path).newest_step()?.is_some();
         let mut names = OUTPUT_NAMES.into_iter().chain(RESULTS).chain([CONFIG, PLAN]);
         let (folder, found) =
             (self.path.display(), names.find(|name| is_taken(&self.path.join(name))));
@@ -107,7 +115,7 @@ impl RunFolder {
                 "{folder} already holds a run. Go on with --resume, or choose another --out"
             ))),
             Some(name) => Err(Error::input(format!(
-                "{folder} already holds {name}, which a run would overwrite. Choose another --out"
+                "{folder} already holds {name}, which a run would overwrite, and no checkpoint to resume from. Choose another --out"
             ))),
             None => Ok(()),
         }
@@ -118,13 +126,48 @@ impl RunFolder {
 /// checkpoint, or else `path` itself, which may be a hub id.
 pub fn weights_in(path: &str) -> Result<String> {
     let run = Path::new(path);
-    let result = RESULTS.into_iter().map(|name| run.join(name)).find(|result| result.is_dir());
-    let folder = match result.filter(|_| !run.join("config.json").exists()) {
+    // A finished run may have been extended since.
+    let newest = Store::of_run(run).newest_step()?;
+    let is_current = |result: &PathBuf| step_of(result).is_none_or(|step| Some(step) >= newest);
+    let folder = match result_in(run).filter(is_current) {
+        _ if run.join("config.json").exists() => run.into(),
         Some(result) => result,
-        None if run.join(Store::NAME).is_dir() => newest_checkpoint(run)?.weights_folder()?,
+        None if newest.is_some() => newest_checkpoint(run)?.weights_folder()?,
         None => run.into(),
     };
     Ok(folder.to_string_lossy().into_owned())
+}
+
+pub fn result_in(run: &Path) -> Option<PathBuf> {
+    RESULTS.into_iter().map(|name| run.join(name)).find(|result| result.is_dir())
+}
+
+/// The run whose stored config this is, if it is one.
+pub fn run_of(config: &Path) -> Option<PathBuf> {
+    let run = config.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    (config.file_name()? == CONFIG && run.join(Store::NAME).is_dir()).then(|| run.into())
+}
+
+pub fn step_of(result: &Path) -> Option<u64> {
+    std::fs::read_to_string(result.join(STEP)).ok()?.trim().parse().ok()
+}
+
+/// Has `export` make the result of `step`. An earlier one is kept under another name, since people
+/// put their own files there.
+pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let new = result.with_file_name(format!("{}result", durable::STAGING));
+    export(&new)?;
+    durable::write_file(&new.join(STEP), format!("{step}\n").as_bytes())?;
+    if is_taken(result) {
+        report::note(format_args!(
+            "The earlier result is now {}",
+            durable::rename_aside(result, "earlier")?.display()
+        ));
+    }
+    let folder = result.with_file_name(".");
+    std::fs::rename(new, result)
+        .and_then(|()| durable::sync_folder(&folder))
+        .map_err(|cause| Error::writing(result, cause))
 }
 
 /// For reading only: nothing is locked or set aside.

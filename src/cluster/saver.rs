@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Serialize, Serializer};
 
 use super::Trainer;
-use crate::checkpoint::{Run, Store};
+use crate::checkpoint::{Counters, Run, Store};
 use crate::error::{Error, Result};
 
 /// After a failed save, such as on a full disk.
@@ -93,9 +93,10 @@ impl Saver {
 
     /// Has the workers copy their state to the host, and starts writing it. At most one copy is in
     /// memory, so the last save must have been [awaited](Self::wait).
-    pub fn start(&mut self, trainer: &mut Trainer) -> Result<()> {
+    pub fn start(&mut self, trainer: &mut Trainer, examples: u64) -> Result<()> {
         assert!(self.writing.is_none());
-        let (counters, model) = (trainer.counters(), trainer.model().clone());
+        let (counters, model) =
+            (Counters { examples, ..trainer.counters() }, trainer.model().clone());
         if counters.step.0 == self.saved {
             return Ok(());
         }

@@ -67,7 +67,7 @@ impl Kernels {
     /// neither fills with odd sizes nor allocates in a steady step.
     pub fn reserve_tokens(&mut self, tokens: usize) {
         if tokens > self.token_capacity {
-            self.token_capacity = tokens.next_multiple_of((tokens.next_power_of_two() / 8).max(16));
+            self.token_capacity = tokens.next_multiple_of(16);
             self.stream.trim();
         }
     }

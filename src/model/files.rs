@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::hf::{self, AdapterConfig, Family};
 use super::{Model, families, linear};
 use crate::autograd::Parameter;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// What a model's folder says besides its layers.
 #[derive(Clone)]
@@ -19,6 +19,7 @@ pub struct Origin {
     pub name: String,
     pub folder: PathBuf,
     pub config: hf::Config,
+    pub companions: Arc<hf::Companions>,
     pub weights: Option<Arc<hf::Weights>>,
 }
 
@@ -51,15 +52,33 @@ impl Model {
     /// A Hugging Face folder or hub id. A folder without weights gives a model with random ones,
     /// and that of a PEFT adapter gives its base model with the adapter.
     pub fn open(name: &str) -> Result<Self> {
-        if hf::is_adapter(name.as_ref()) {
-            let missing =
-                || Error::input(format!("the adapter in {name} does not name its base model"));
-            let base = AdapterConfig::read(name.as_ref())?.0.base.ok_or_else(missing)?;
-            let base = Self::open_base(&base)
-                .map_err(|error| error.within(format!("the base of {name}")))?;
-            return base.with_adapter(name.as_ref());
+        Self::open_on(name, None)
+    }
+
+    /// `base` tells where the base of an adapter is now.
+    pub(crate) fn open_on(name: &str, base: Option<&str>) -> Result<Self> {
+        if !hf::is_adapter(name.as_ref()) {
+            return base.map_or_else(
+                || Self::open_base(name),
+                |_| Err(Error::input(format!("--base is for an adapter, and {name} is none"))),
+            );
         }
-        Self::open_base(name)
+        let AdapterConfig { base: named, base_hash, .. } = AdapterConfig::read(name.as_ref())?.0;
+        let refusal = |fault: &str| {
+            Error::input(format!(
+                "the adapter in {name} {fault}. Name its base with --base, or to train with --model and --adapter"
+            ))
+        };
+        let base =
+            base.or(named.as_deref()).ok_or_else(|| refusal("does not name its base model"))?;
+        let model = Self::open_base(base).map_err(|error| match error.kind() {
+            ErrorKind::Input => refusal(&format!("cannot have its base: {error}")),
+            _ => error,
+        })?;
+        if base_hash.is_some() && base_hash != Some(model.weights_hash()?) {
+            return Err(refusal(&format!("was trained on other weights than {base} holds now")));
+        }
+        model.with_adapter(name.as_ref())
     }
 
     fn open_base(name: &str) -> Result<Self> {
@@ -68,7 +87,8 @@ impl Model {
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
         let (config, weights) =
             (hf::Config::read(&folder)?, hf::Weights::open(&folder)?.map(Arc::new));
-        let model = Self::build(Origin { name, folder, config, weights }, None);
+        let companions = Arc::new(hf::Companions::read(&folder)?);
+        let model = Self::build(Origin { name, folder, config, companions, weights }, None);
         model.stored_weights().map_or(Ok(()), |weights| weights.check(&model.tensors()))?;
         Ok(model)
     }
@@ -94,10 +114,8 @@ impl Model {
             rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
             notices: Vec::new(),
         };
-        Self::build(
-            Origin { name: String::new(), folder: PathBuf::new(), config, weights: None },
-            None,
-        )
+        let (name, folder, companions) = Default::default();
+        Self::build(Origin { name, folder, config, companions, weights: None }, None)
     }
 
     fn build(origin: Origin, adapter: Option<Adapter>) -> Self {
@@ -119,9 +137,14 @@ impl Model {
                 "--lora-rank must be from 1 to 65536 and --lora-alpha above 0, not {rank} and {alpha}"
             )));
         }
-        let targets = if targets.is_empty() { self.module_kinds() } else { targets };
+        let targets = if targets.is_empty() || targets == ["all-linear"] {
+            self.module_kinds()
+        } else {
+            targets
+        };
         let config = AdapterConfig {
             base: None,
+            base_hash: None,
             rank,
             alpha,
             rank_stabilised: false,
@@ -150,17 +173,17 @@ impl Model {
             |target: &&String| !self.modules.iter().any(|module| linear::names(target, module));
         let (unknown, known) =
             (adapter.config.targets.iter().find(is_unknown), self.module_kinds().join(", "));
-        let Some(origin) = self.origin.clone().filter(|origin| origin.weights.is_some()) else {
-            return Err(Error::input(
-                "LoRA needs a pretrained Hugging Face model, and this one has no stored weights",
-            ));
-        };
+        let origin = self
+            .origin
+            .clone()
+            .ok_or_else(|| Error::input("LoRA needs an opened Hugging Face model"))?;
         if let Some(target) = unknown {
             return Err(Error::input(format!(
                 "the model has no linear layer {target} to adapt. It has {known}"
             )));
         }
-        adapter.config.base = Some(origin.name.clone());
+        (adapter.config.base, adapter.config.base_hash) =
+            (Some(origin.name.clone()), Some(self.weights_hash()?));
         Ok(Self::build(origin, Some(adapter)))
     }
 
@@ -172,6 +195,10 @@ impl Model {
 
     pub(crate) fn folder(&self) -> Option<&Path> {
         self.origin.as_ref().map(|origin| origin.folder.as_path())
+    }
+
+    pub(crate) fn companions(&self) -> Option<&hf::Companions> {
+        self.origin.as_ref().map(|origin| &*origin.companions)
     }
 
     /// Those of the base, if there is an adapter.
@@ -228,16 +255,6 @@ impl Model {
             ]);
             constants.extend(&config.rotary_frequencies);
         }
-        // Reading it all would take long, and any training changes the first small matrix.
-        let size = |shape: &[usize]| shape.iter().product::<usize>();
-        let stored = |name: &str| {
-            self.stored_weights().filter(|weights| weights.names().any(|own| own == name))
-        };
-        let matrices =
-            tensors.iter().filter(|(name, shape)| shape.len() == 2 && stored(name).is_some());
-        let sample = matrices
-            .min_by_key(|(_, shape)| size(shape))
-            .and_then(|(name, _)| Some(stored(name)?.read(name)));
         Ok(BTreeMap::from([
             (
                 "the shape of the model or its adapter".into(),
@@ -247,11 +264,22 @@ impl Model {
                 "a constant of the model or its adapter".into(),
                 hash(bytemuck::cast_slice(&constants)),
             ),
-            (
-                "the model that it started from".into(),
-                hash(bytemuck::cast_slice(&sample.transpose()?.unwrap_or_default())),
-            ),
+            ("the model that it started from".into(), self.weights_hash()?),
         ]))
+    }
+
+    /// Of the base's smallest matrix: reading all would take long, and training changes that too.
+    fn weights_hash(&self) -> Result<String> {
+        let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
+        let is_stored = |name: &str| weights.names().any(|own| own == name);
+        let matrices = self
+            .parameters
+            .iter()
+            .flat_map(|spec| spec.tensors())
+            .filter(|(name, shape)| shape.len() == 2 && is_stored(name));
+        let smallest = matrices.map(|(name, shape)| (shape[0] * shape[1], name)).min();
+        let values = smallest.map(|(_, name)| weights.read(&name)).transpose()?.unwrap_or_default();
+        Ok(format!("{:x}", Sha256::digest(bytemuck::cast_slice(&values))))
     }
 
     /// The type of the weights that training starts from.
@@ -267,12 +295,12 @@ impl Model {
         fetch: impl FnMut(&str) -> Result<Vec<f32>>,
     ) -> Result<()> {
         match self.adapter.as_ref().zip(self.origin.as_ref()) {
-            None => hf::export(to, self.folder(), dtype, &self.tensors(), fetch),
+            None => hf::export(to, self.companions(), dtype, &self.tensors(), fetch),
             Some((adapter, origin)) => {
                 let transposed = origin.config.family == Family::Gpt2;
                 hf::export_adapter(
                     to,
-                    &origin.folder,
+                    &origin.companions,
                     (&adapter.config, transposed),
                     dtype,
                     &self.tensors(),
@@ -295,7 +323,7 @@ impl Model {
             .filter(|spec| spec.frozen)
             .flat_map(|spec| spec.tensors())
             .collect();
-        hf::export(to, self.folder(), dtype.unwrap_or(base.dtype()), &tensors, |name| {
+        hf::export(to, self.companions(), dtype.unwrap_or(base.dtype()), &tensors, |name| {
             let mut values = base.read(name)?;
             let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));
             if self.find(&a).is_ok() {

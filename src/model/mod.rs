@@ -212,6 +212,11 @@ impl Model {
 
     /// Refuses a model that was put together wrongly.
     pub(crate) fn check(&self) -> Result<()> {
+        if self.adapter.is_some() && self.stored_weights().is_none() {
+            return Err(Error::input(
+                "LoRA needs a pretrained model, and this one has no stored weights",
+            ));
+        }
         let last = self.layers.len().saturating_sub(1);
         let in_place = |(at, layer): (usize, &Layer)| {
             (layer.has_input, layer.has_output) == (at > 0, at < last)

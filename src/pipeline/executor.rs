@@ -54,6 +54,9 @@ impl Worker {
         let actions: Vec<_> =
             self.pipeline().schedule.actions(device).iter().filter(wanted).copied().collect();
         self.prepare_sync(order, &actions);
+        // Now, while no activation is held, so that all buffers of a smaller size are freed.
+        let tokens = order.microbatches.iter().map(|microbatch| microbatch.ids().len());
+        self.kernels.reserve_tokens(tokens.max().unwrap_or(0));
 
         let (mut attempt, mut asked) = (Attempt::First, HashSet::new());
         loop {
@@ -280,7 +283,6 @@ impl Worker {
             }
             asked.remove(&parcel);
             let tokens = run.order.microbatches[parcel.microbatch.0].ids().len();
-            self.kernels.reserve_tokens(tokens);
             let rows = self.kernels.per_token(Dtype::F32, tokens, self.setup.model.width.stored());
             self.receive(std::slice::from_ref(&rows), &bytes)?;
             return Ok(rows);

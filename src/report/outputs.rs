@@ -176,8 +176,8 @@ impl Outputs {
         let (steps, skipped) = (self.history.last_step, self.history.skipped_steps());
         if 2 * skipped > steps {
             warn(format_args!(
-                "only {} of {steps} steps were applied. If the others overflowed, start from a \
-                 lower --initial-loss-scale",
+                "only {} of {steps} steps were applied. If the others overflowed, lower --lr, \
+                 or in f16 --initial-loss-scale or --loss-scale",
                 steps.saturating_sub(skipped)
             ));
         }

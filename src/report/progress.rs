@@ -44,7 +44,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(done: u64, total: u64) -> Self {
-        let bar = bar(total, "step {pos}/{len} [{bar:20}] {wide_msg}").with_position(done);
+        let bar = bar(total, "step {pos}/{len} {wide_bar} {msg}").with_position(done);
         bar.tick();
         Self { bar, total, done, recent: VecDeque::new(), last_line: None }
     }

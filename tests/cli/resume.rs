@@ -66,7 +66,7 @@ fn a_run_that_is_killed_stopped_and_damaged_ends_with_the_bits_of_an_unbroken_on
         let child = desk.start(&line, "broken", 13);
         assert!(
             Command::new("sh")
-                .args(["-c", &format!("kill {}", child.id())])
+                .args(["-c", &format!("kill {0}; kill {0} || true", child.id())])
                 .status()
                 .unwrap()
                 .success()
@@ -153,9 +153,35 @@ fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
     assert_refused(&mut desk.command("export run --to exported"), &["already exists"]);
     assert_refused(&mut desk.command("export run --to merged --merge"), &["no adapter"]);
 
+    desk.write("run/model/README.md", "mine");
+    desk.run(&line);
+    assert!(desk.path("run/model/README.md").exists());
     desk.run(&format!("{line} --steps 3"));
+    assert!(desk.path("run/model.earlier-1/README.md").exists());
     assert_eq!(desk.metrics("run", "step"), [1, 2, 3]);
     assert!(desk.weights("exported") != desk.weights("run/model"));
+}
+
+#[test]
+fn a_run_extended_from_its_stored_config_takes_every_example_of_the_new_epoch() {
+    let desk = Desk::new();
+    desk.run(&format!("{TRAIN} --batch-size 10"));
+    desk.run("train runs/model-1/config.toml --resume --epochs 2");
+    let tokens: Vec<_> = desk
+        .metrics("runs/model-1", "trained_tokens")
+        .iter()
+        .map(|count| count.as_u64().unwrap())
+        .collect();
+    assert_eq!((tokens.len(), tokens[..3].iter().sum::<u64>()), (6, tokens[3..].iter().sum()));
+}
+
+#[test]
+fn a_run_outlives_the_folder_of_its_model() {
+    let desk = Desk::new();
+    let child = desk.start(&format!("{TRAIN} --steps 12"), "run", 1);
+    fs::rename(desk.path("model"), desk.path("gone")).unwrap();
+    assert!(child.wait_with_output().unwrap().status.success());
+    assert!(desk.path("run/model/config.json").exists());
 }
 
 #[test]
@@ -172,7 +198,17 @@ fn a_lora_run_resumes_and_exports_its_adapter_or_the_merged_model() {
         adapter("whole/adapter") == adapter("parts/adapter")
             && adapter("adapter") == adapter("whole/adapter")
     );
-    desk.run("export parts --to merged --merge");
+    fs::rename(desk.path("model"), desk.path("moved")).unwrap();
+    assert_refused(&mut desk.command("export parts --to merged --merge"), &["--base"]);
+    desk.run(
+        "train --model moved --data data.jsonl --devices 0 --precision f32 --steps 1 --out other",
+    );
+    assert_refused(
+        &mut desk.command("export parts --to merged --merge --base other/model"),
+        &["other weights"],
+    );
+    desk.run("export parts --to merged --merge --base moved");
+    fs::rename(desk.path("moved"), desk.path("model")).unwrap();
     assert!(
         desk.weights("merged").len().abs_diff(desk.weights("model").len()) < 100
             && desk.weights("merged") != desk.weights("model")

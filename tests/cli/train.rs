@@ -48,6 +48,10 @@ fn two_by_two_over_quic_ends_with_the_weights_of_transformers_and_repeats_bit_fo
         &["--batch-size 8"],
     );
     assert_refused(
+        &mut desk.command("train job.toml --plan run/plan.json --schedule gpipe"),
+        &["--schedule"],
+    );
+    assert_refused(
         &mut desk.command("train job.toml --out run"),
         &["run already holds a run", "--resume"],
     );
@@ -109,6 +113,8 @@ fn bad_input_gets_one_message_with_cause_and_fix_and_leaves_nothing_behind() {
         ("--pp 7 --devices 0,0,0,0,0,0", &["--pp", "6"]),
         ("--pp 2 --dp 2", &["--devices"]),
         ("--devices 99", &["no device 99", "motley devices"]),
+        ("--data data.jsonl typo.toml", &["typo.toml", "read as data"]),
+        ("--out model", &["model's folder"]),
         ("--lr -1", &["--lr", "-1"]),
         ("--batch-size 0", &["--batch-size"]),
         ("--schedule zigzag", &["zigzag", "zb-h1"]),

@@ -7,7 +7,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::cluster::layout::{Layout, Lengths};
+use crate::cluster::layout::Layout;
+use crate::cluster::problem::Lengths;
 use crate::cluster::{Settings, Trainer};
 use crate::data::Example;
 use crate::error::Result;

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use motley_transport::Mesh;
 use serde::Serialize;
 
-use crate::cluster::layout::{self, Layout, Lengths};
+use crate::cluster::layout::Layout;
+use crate::cluster::problem::{self, Lengths};
 use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, devices};
 use crate::data::Example;
 use crate::error::Result;
@@ -155,7 +156,7 @@ fn predict(model: &Model, settings: &Settings, layout: &Layout, rate: Option<f64
         devices: (0..DEVICES).map(device).collect(),
         links: vec![vec![link; DEVICES]; DEVICES],
     };
-    let workload = layout::workload(
+    let workload = problem::workload(
         model,
         settings,
         Dtype::F32,

@@ -91,7 +91,7 @@ fn an_adapter_that_does_not_suit_is_refused_by_name() {
 #[test]
 fn gpt2_loads_without_its_prefix_and_with_its_old_mask_buffers() {
     let (fixture, folder) = (Fixture::open("gpt2"), tempfile::tempdir().unwrap());
-    let (source, bare) = (fixture.folder.join("model"), folder.path().join("bare"));
+    let bare = folder.path().join("bare");
     let mut tensors = fixture.model.tensors();
     tensors.iter_mut().for_each(|(name, _)| *name = name.replace("transformer.", ""));
     tensors.push(("h.0.attn.bias".into(), vec![1]));
@@ -101,8 +101,14 @@ fn gpt2_loads_without_its_prefix_and_with_its_old_mask_buffers() {
         "lm_head.weight" => stored.read(name),
         _ => stored.read(&format!("transformer.{name}")),
     };
-    crate::model::hf::export(&bare, Some(&source), crate::model::hf::Dtype::F32, &tensors, fetch)
-        .unwrap();
+    crate::model::hf::export(
+        &bare,
+        fixture.model.companions(),
+        crate::model::hf::Dtype::F32,
+        &tensors,
+        fetch,
+    )
+    .unwrap();
     let model = Model::open(bare.to_str().unwrap()).unwrap();
     fixture.check_first_step(&mut start(&model, &settings(), Kind::ZbH1, 1, &[8]), 2e-5);
 }

@@ -3,6 +3,7 @@
 use super::probe::{batch, probe};
 use super::*;
 use crate::autograd::Place;
+use crate::cluster::saver::{Interval, Saver};
 use crate::error::ErrorKind;
 use crate::optim::LossScaler;
 
@@ -141,6 +142,28 @@ fn masters_and_moments_take_twelve_bytes_over_the_replicas() {
         totals.push(trainer.optimizer_bytes().iter().sum::<u64>());
     }
     assert_eq!(totals, [12 * numbers as u64; 4]);
+}
+
+#[test]
+fn a_failed_save_leaves_the_older_checkpoint_and_the_next_one_works() {
+    let (run, trainer) = (
+        tempfile::tempdir().unwrap(),
+        &mut start(&probe(&TWO, |_, _| Some(1.0)), &adamw(), Kind::ZbH1, 1, &[1]),
+    );
+    let store = Store::of_run(run.path());
+    let mut saver = Saver::new(store.clone(), Default::default(), Interval::Steps(1), 1, 0);
+    let mut step_and_save = || {
+        trainer.step(&batch(1)).unwrap();
+        saver.start(trainer, 0).unwrap();
+        (saver.wait(), saver.saved())
+    };
+    assert_eq!(step_and_save(), (Ok(()), 1));
+    let obstacle = run.path().join("checkpoints/step-00000002");
+    std::fs::create_dir(&obstacle).unwrap();
+    let (failed, saved) = step_and_save();
+    assert!(failed.unwrap_err().to_string().contains("step 2 was not saved") && saved == 1);
+    assert_eq!(store.newest().unwrap().unwrap().checkpoint.counters.step.0, 1);
+    assert_eq!(step_and_save(), (Ok(()), 3));
 }
 
 #[test]

@@ -4,14 +4,16 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::export::{NamedShape, copy_companions, write_shard};
+use super::export::{NamedShape, write_shard};
 use super::json::JsonObject;
-use super::{Dtype, Weights};
-use crate::durable::{create_folder, write_json};
+use super::{Companions, Dtype, Weights};
+use crate::durable::{create_folder, write_file, write_json};
 use crate::error::{Error, Result};
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
+/// Beside PEFT's files, since PEFT warns of keys that it does not know.
+const BASE_HASH: &str = "base.sha256";
 
 /// Settings that change the maths unless they are absent, null, false or empty.
 const UNSUPPORTED: [&str; 12] = [
@@ -33,6 +35,8 @@ const UNSUPPORTED: [&str; 12] = [
 pub struct AdapterConfig {
     /// The hub id or folder of the model that it changes.
     pub base: Option<String>,
+    /// Tells whether that name still means the same weights. Only Motley's adapters have one.
+    pub base_hash: Option<String>,
     pub rank: usize,
     pub alpha: f64,
     /// Whether alpha is divided by the root of the rank instead of the rank.
@@ -82,6 +86,9 @@ impl AdapterConfig {
         let dropout = json.number("lora_dropout")?.filter(|&rate| rate != 0.0);
         let config = Self {
             base: json.text("base_model_name_or_path")?.map(str::to_owned),
+            base_hash: std::fs::read_to_string(folder.join(BASE_HASH))
+                .ok()
+                .map(|hash| hash.trim().into()),
             rank: rank.unwrap_or(8) as usize,
             alpha: json.positive("lora_alpha")?.unwrap_or(8.0),
             rank_stabilised: json.flag("use_rslora")? == Some(true),
@@ -106,11 +113,11 @@ impl AdapterConfig {
     }
 }
 
-/// Writes a new folder that PEFT loads, with the tokenizer of the model in `source`. `transposed`
+/// Writes a new folder that PEFT loads, with the tokenizer of `source`. `transposed`
 /// tells that the base stores its matrices as GPT-2 does.
 pub fn export_adapter(
     to: &Path,
-    source: &Path,
+    source: &Companions,
     (config, transposed): (&AdapterConfig, bool),
     dtype: Dtype,
     tensors: &[NamedShape],
@@ -131,7 +138,11 @@ pub fn export_adapter(
     });
     create_folder(to, |folder| {
         write_json(&folder.join(CONFIG), &settings)?;
-        copy_companions(source, folder)?;
+        config
+            .base_hash
+            .iter()
+            .try_for_each(|hash| write_file(&folder.join(BASE_HASH), hash.as_bytes()))?;
+        source.write_others(folder)?;
         write_shard(&folder.join(WEIGHTS), dtype, tensors, fetch)
     })
 }

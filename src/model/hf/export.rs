@@ -1,18 +1,18 @@
 //! Writes a model folder that transformers loads.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
+use super::companions::Companions;
 use super::dtype::Dtype;
-use super::files::{COMPANIONS, CONFIG, WEIGHTS, WEIGHTS_INDEX};
-use super::json::{JsonObject, read_text};
+use super::files::{WEIGHTS, WEIGHTS_INDEX};
 use super::shard::PIECE_ELEMENTS;
-use crate::durable::{create_folder, write_file, write_json};
+use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
 
 /// Bounds the memory of tools that load a file whole, and fits every common file system.
@@ -26,45 +26,18 @@ pub(super) type NamedShape = (String, Vec<usize>);
 /// config, with its dtype set, and the tokenizer, template and generation files come from `source`.
 pub fn export(
     to: &Path,
-    source: Option<&Path>,
+    source: Option<&Companions>,
     dtype: Dtype,
     tensors: &[NamedShape],
     fetch: impl FnMut(&str) -> Result<Vec<f32>>,
 ) -> Result<()> {
     create_folder(to, |folder| {
         if let Some(source) = source {
-            copy_settings(source, folder, dtype)?;
+            source.write_config(folder, dtype)?;
+            source.write_others(folder)?;
         }
         write_weights(folder, dtype, tensors, SHARD_BYTES, fetch)
     })
-}
-
-fn copy_settings(source: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
-    let mut config = JsonObject::read(&source.join(CONFIG))?.fields().clone();
-    config.insert("dtype".into(), dtype.torch_name().into());
-    if let Some(older_spelling) = config.get_mut("torch_dtype") {
-        *older_spelling = dtype.torch_name().into();
-    }
-    write_json(&folder.join(CONFIG), &config.into())?;
-    copy_companions(source, folder)
-}
-
-pub(super) fn copy_companions(source: &Path, folder: &Path) -> Result<()> {
-    for name in COMPANIONS {
-        let path = source.join(name);
-        if path.symlink_metadata().is_err() {
-            continue;
-        }
-        // Contents only: the source may be a read-only link into the hub cache. JSON becomes
-        // plain UTF-8, the only form that transformers reads.
-        let content = if name.ends_with(".json") {
-            read_text(&path)?.into_bytes()
-        } else {
-            fs::read(&path).map_err(|cause| Error::reading(&path, cause))?
-        };
-        write_file(&folder.join(name), &content)?;
-    }
-    Ok(())
 }
 
 fn write_weights(
@@ -159,18 +132,22 @@ fn elements((_, shape): &NamedShape) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use serde_json::Value;
 
     use safetensors::SafeTensors;
 
     use super::super::Weights;
-    use super::super::files::{GENERATION_CONFIG, TOKENIZER};
+    use super::super::files::{CONFIG, GENERATION_CONFIG, TOKENIZER};
+    use super::super::json::JsonObject;
     use super::super::testing::{assert_fails, assert_refused, folder_with, names_in, shapes};
     use super::*;
     use crate::error::ErrorKind;
 
     fn export_one(to: &Path, source: Option<&Path>, dtype: Dtype, value: f32) -> Result<()> {
-        export(to, source, dtype, &shapes(&[("w", &[1])]), |_| Ok(vec![value]))
+        let source = source.map(Companions::read).transpose()?;
+        export(to, source.as_ref(), dtype, &shapes(&[("w", &[1])]), |_| Ok(vec![value]))
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! transformers is the specification. A folder means here what it means there, or is refused.
 
 mod adapter;
+mod companions;
 mod config;
 mod dtype;
 mod export;
@@ -17,6 +18,7 @@ mod testing;
 mod weights;
 
 pub use adapter::{AdapterConfig, export_adapter, is_adapter};
+pub use companions::Companions;
 pub use config::Config;
 pub use dtype::Dtype;
 pub use export::export;
