@@ -145,8 +145,7 @@ impl Worker {
         let (mut batch, kept) =
             run.forwarded.remove(&(stage, microbatch)).expect("F comes before I");
 
-        let layers = self.layers(stage);
-        for (layer, kept) in layers.clone().zip(kept).rev() {
+        for (layer, kept) in self.layers(stage).zip(kept).rev() {
             let held = &setup.model.layers[layer];
             self.pulse.beat(format!("running {action} in {}", held.name));
             let recorded = match kept {
@@ -162,9 +161,6 @@ impl Worker {
                 seed,
                 gradient,
             );
-            if let Some(rows) = gradient.take_if(|_| layer == layers.start) {
-                self.pass_on(run, run.parcel(Channel::Gradients, stage.0 - 1, microbatch), rows);
-            }
             run.outcome.used.get_or_insert_default().extend(deferred.used());
             for &parameter in held.parameters.iter().filter(|&&parameter| !deferred.owes(parameter))
             {
@@ -175,6 +171,9 @@ impl Worker {
                 _ => run.deferred.entry((stage, microbatch)).or_default().push((layer, deferred)),
             }
             self.attend()?;
+        }
+        if let Some(rows) = gradient {
+            self.pass_on(run, run.parcel(Channel::Gradients, stage.0 - 1, microbatch), rows);
         }
         Ok(start)
     }
