@@ -99,6 +99,13 @@ impl Attended {
         let (own, own_heads) =
             if pass == "keys" { (keys, heads.keys) } else { (&rows, heads.queries) };
         let (kv, width) = (self.kv.slice_rows(keys), heads.key_axis().stored());
+        let scores =
+            queries.len() * keys.len().min(self.longest) / if queries == keys { 2 } else { 1 };
+        let products = match pass {
+            "forward" => 2,
+            "queries" => 3,
+            _ => 4,
+        };
         Launch::new(ATTENTION)
             .choice("pass", pass)
             .constant("head_quads", heads.head_cols() / QUAD)
@@ -115,10 +122,11 @@ impl Attended {
             .uint("resume", usize::from(*resume))
             .float("scale", (heads.dim as f32).sqrt().recip())
             .groups([own.len().div_ceil(LANES), own_heads, 1])
-            .flops(queries.len() * keys.len().min(self.longest) * flops_per_score(heads))
+            .flops(scores * flops_per_score(heads) * products / 4)
     }
 }
 
+/// In the pass over keys, which has the most: four products.
 fn flops_per_score(heads: Heads) -> usize {
     8 * heads.query_axis().stored()
 }
