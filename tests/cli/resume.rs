@@ -63,14 +63,17 @@ fn a_run_that_is_killed_stopped_and_damaged_ends_with_the_bits_of_an_unbroken_on
     }
     #[cfg(unix)]
     {
-        let child = desk.start(&line, "broken", 13);
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill {0}; kill {0} || true", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+        // Past all that the killed runs reported, so that it is this one that has begun to train.
+        let reported = fs::read_to_string(desk.path("broken/metrics.jsonl"))
+            .unwrap()
+            .matches("\"loss\"")
+            .count();
+        let mut child = desk.start(&line, "broken", reported.max(12) + 1);
+        if child.try_wait().unwrap().is_none() {
+            // Twice at once, as `timeout` does it.
+            let twice = format!("kill {0}; kill {0}", child.id());
+            assert!(Command::new("sh").args(["-c", &twice]).status().unwrap().success());
+        }
         let said = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
         // A slow test may find the run finished. Either way its last step is saved.
         let last = desk.metrics("broken", "step").pop().unwrap();

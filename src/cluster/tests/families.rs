@@ -20,7 +20,7 @@ fn every_family_and_adapter_has_the_gradients_of_transformers() {
 }
 
 #[test]
-fn a_frozen_base_has_no_state_and_never_moves() {
+fn a_frozen_base_has_no_state_and_gets_no_gradient() {
     let fixture = Fixture::open("qwen3-lora");
     let settings = Settings { optimizer: Optimizer::Adamw, weight_decay: 0.1, ..f16(256.0) };
     let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, 1, &[8]);
