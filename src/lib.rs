@@ -37,6 +37,7 @@ mod pipeline;
 mod report;
 mod schedule;
 mod text_file;
+mod threads;
 
 pub use autograd::{Parameter, Place, Tape, Value};
 pub use cluster::{

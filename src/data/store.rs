@@ -19,6 +19,7 @@ use sha2::{Digest, Sha256};
 use tempfile::SpooledTempFile;
 
 use crate::error::{Error, Result};
+use crate::threads::FileAt;
 
 const ID_BYTES: u64 = 4;
 const OFFSET_BYTES: u64 = 8;
@@ -217,12 +218,7 @@ impl Read for Cursor<'_> {
             Medium::Memory(bytes) => {
                 bytes.get(self.offset as usize..).unwrap_or_default().read(buffer)
             }
-            #[cfg(unix)]
-            Medium::File(file) => std::os::unix::fs::FileExt::read_at(file, buffer, self.offset),
-            #[cfg(windows)]
-            Medium::File(file) => {
-                std::os::windows::fs::FileExt::seek_read(file, buffer, self.offset)
-            }
+            Medium::File(file) => FileAt { file, offset: self.offset }.read(buffer),
         }?;
         self.offset += read as u64;
         Ok(read)

@@ -24,9 +24,4 @@ pub use tensor::{Dtype, QUAD, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Every update under these locks leaves them whole, so another thread's panic does not matter.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::threads::lock;

@@ -1,9 +1,10 @@
 //! Rotary positions.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::{Axis, Heads, Kernels, Tokens, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
+use crate::threads::lock;
 
 const ROTARY: Shader = shader!("rotary");
 
@@ -38,7 +39,7 @@ impl Kernels {
     pub fn angles(&mut self, rotary: &Rotary, tokens: &Tokens) -> Tensor {
         let width = Axis::heads(1, rotary.head_dim()).stored();
         let mut values = Vec::with_capacity(tokens.count() * width);
-        let mut table = rotary.0.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut table = lock(&rotary.0.rows);
         for example in tokens.packed.examples() {
             let positions = tokens.packed.past()..tokens.packed.past() + example.len();
             for position in table.len() / width..positions.end {

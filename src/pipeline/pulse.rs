@@ -1,6 +1,8 @@
 //! A worker's sign of life, which tells a long healthy step from a hang.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use crate::threads::lock;
 
 /// How often a worker has moved on, and what it is doing now.
 #[derive(Clone, Default)]
@@ -8,11 +10,11 @@ pub struct Pulse(Arc<Mutex<(u64, String)>>);
 
 impl Pulse {
     pub(super) fn beat(&self, phase: String) {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.0);
         *state = (state.0 + 1, phase);
     }
 
     pub fn read(&self) -> (u64, String) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.0).clone()
     }
 }

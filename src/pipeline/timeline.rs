@@ -3,13 +3,14 @@
 //! A worker records commands ahead of its device, so an action ends when the device says so, and
 //! starts when it was recorded or when the one before it ended, whichever is later.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use crate::gpu::Stream;
+use crate::threads::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
@@ -36,11 +37,11 @@ impl Spans {
     /// Notes a span that ends now.
     pub fn end(&self, activity: Activity, name: String, start: Instant) {
         let span = Span { activity, name, start, end: Instant::now() };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(span);
+        lock(&self.0).push(span);
     }
 
     pub fn take(&self) -> Vec<Span> {
-        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.0))
     }
 }
 

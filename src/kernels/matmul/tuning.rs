@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,7 @@ use super::{Form, Order, Variant, bench, variant};
 use crate::error::{Error, Result};
 use crate::folders::remembered;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Stream};
+use crate::threads::lock;
 
 const LATER_ROUNDS: usize = 4;
 
@@ -103,7 +104,7 @@ impl Matmuls {
     }
 
     fn is_right(&self, variant: Variant, form: Form) -> Result<bool> {
-        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut checked = lock(&self.checked);
         if let Some(&right) = checked.get(&(variant, form)) {
             return Ok(right);
         }

@@ -3,7 +3,7 @@
 //! The file is a little-endian u64, that many bytes of JSON header, and then the tensors' data.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,7 @@ use safetensors::tensor::Metadata;
 use super::dtype::Dtype;
 use super::files::refuse_lfs_pointer;
 use crate::error::{Error, Result};
+use crate::threads::FileAt;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 /// The format's own limit.
@@ -45,7 +46,7 @@ impl Shard {
         let data_start = LENGTH_BYTES + header_bytes;
         let data_bytes = size.checked_sub(data_start).ok_or_else(cut_short)?;
         let mut header = vec![0; header_bytes as usize];
-        read_exact_at(&file, &mut header, LENGTH_BYTES).map_err(unreadable)?;
+        FileAt { file: &file, offset: LENGTH_BYTES }.read_exact(&mut header).map_err(unreadable)?;
         // Parsing also checks that the tensors tile the data and that each fits its shape.
         let header: Metadata = serde_json::from_slice(&header)
             .map_err(|cause| broken(&format!("its header is damaged ({cause})")))?;
@@ -67,30 +68,13 @@ impl Shard {
         let mut piece = Vec::new();
         for offset in bytes.clone().step_by(piece_bytes) {
             piece.resize(piece_bytes.min(bytes.end - offset), 0);
-            read_exact_at(&self.file, &mut piece, self.data_start + offset as u64)
+            FileAt { file: &self.file, offset: self.data_start + offset as u64 }
+                .read_exact(&mut piece)
                 .map_err(|cause| Error::reading(&self.path, cause))?;
             dtype.decode(&piece, &mut values);
         }
         Ok(values)
     }
-}
-
-#[cfg(unix)]
-fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
-}
-
-#[cfg(windows)]
-fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    use std::os::windows::fs::FileExt;
-    let mut done = 0;
-    while done < buffer.len() {
-        match file.seek_read(&mut buffer[done..], offset + done as u64)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => done += count,
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]
