@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::faults;
 
 /// Starts the name of a folder that is being built, or was when its process died.
 pub const STAGING: &str = ".unfinished-";
@@ -32,7 +33,16 @@ pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resul
     sync_folder(&folder).map_err(failed)?;
     // Again, because time has passed and a rename replaces an empty folder.
     require_absent()?;
-    fs::rename(&folder, to).and_then(|()| sync_folder(parent)).map_err(failed)
+    rename(&folder, to).and_then(|()| sync_folder(parent)).map_err(failed)
+}
+
+pub fn create_file(path: &Path) -> io::Result<File> {
+    let file = File::create_new(path)?;
+    faults::before("disk: writing", path).map(|()| file)
+}
+
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    faults::before("disk: renaming to", to).and_then(|()| fs::rename(from, to))
 }
 
 pub fn write_json(path: &Path, value: &Value) -> Result<()> {
@@ -40,7 +50,7 @@ pub fn write_json(path: &Path, value: &Value) -> Result<()> {
 }
 
 pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {
-    File::create_new(path)
+    create_file(path)
         .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
         .map_err(|cause| Error::writing(path, cause))
 }
@@ -60,7 +70,7 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
 /// Takes a folder's name away at once, so that nobody finds half of it.
 pub fn remove_folder(folder: &Path) -> io::Result<()> {
     let bin = tempfile::Builder::new().prefix(STAGING).tempdir_in(folder.with_file_name("."))?;
-    fs::rename(folder, bin.path().join("folder"))
+    rename(folder, &bin.path().join("folder"))
 }
 
 /// Renames `path` to the first free `NAME.why-N`.
@@ -84,5 +94,5 @@ pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     let new =
         path.with_file_name(format!("{STAGING}{}", path.file_name().unwrap_or_default().display()));
     write_file(&new, content)?;
-    fs::rename(new, path).map_err(|cause| Error::writing(path, cause))
+    rename(&new, path).map_err(|cause| Error::writing(path, cause))
 }

@@ -27,6 +27,7 @@ mod cluster;
 mod data;
 mod durable;
 mod error;
+mod faults;
 mod folders;
 mod gpu;
 mod ids;
@@ -38,6 +39,7 @@ mod report;
 mod schedule;
 mod text_file;
 mod threads;
+mod wire;
 
 pub use autograd::{Parameter, Place, Tape, Value};
 pub use cluster::{

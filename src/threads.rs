@@ -1,8 +1,30 @@
-//! What threads share: locks, and open files.
+//! What threads share: the async runtime, locks, and open files.
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use tokio::runtime::{Builder, Runtime};
+
+use crate::error::{Error, Result};
+
+/// Runs every transfer of this process. No task on it may wait for a device or a disk.
+pub fn runtime() -> &'static Runtime {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+        let runtime = Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        runtime.expect("the system can start threads")
+    });
+    &RUNTIME
+}
+
+/// Lets a task wait for slow work, which gets a thread of its own.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.unwrap_or_else(|panic| Err(Error::other(panic.to_string())))
+}
 
 /// For data that every update leaves whole, so that another thread's panic does not matter.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

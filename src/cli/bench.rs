@@ -51,6 +51,9 @@ pub enum Command {
         /// What each of them holds
         #[arg(long, value_name = "N", default_value_t = 64 << 20, value_parser = clap::value_parser!(u32).range(4..=1 << 30))]
         bytes: u32,
+        /// Send packets no larger than a link with this MTU takes, such as Ethernet's 1500
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1280..))]
+        mtu: Option<u16>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -72,8 +75,8 @@ pub enum Command {
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Kernels { device, size, json } => kernels(device, size as usize, json),
-        Command::AllReduce { ranks, bytes, json } => {
-            all_reduce(ranks as usize, bytes as usize, json)
+        Command::AllReduce { ranks, bytes, mtu, json } => {
+            all_reduce(ranks as usize, bytes as usize, mtu, json)
         }
         Command::Train { model, device, tokens, batch_size, precision, json } => {
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
@@ -122,11 +125,11 @@ fn kernels(device: Option<usize>, size: usize, json: bool) -> Result<()> {
     }
 }
 
-fn all_reduce(ranks: usize, bytes: usize, json: bool) -> Result<()> {
+fn all_reduce(ranks: usize, bytes: usize, mtu: Option<u16>, json: bool) -> Result<()> {
     if !bytes.is_multiple_of(4) {
         return Err(Error::input(format!("--bytes must be a multiple of 4, not {bytes}")));
     }
-    let figures = bench::all_reduce(ranks, bytes)?;
+    let figures = bench::all_reduce(ranks, bytes, mtu)?;
     let (seconds, rate) = (figures.seconds, figures.bus_gb_per_second);
     match json {
         true => print_json(

@@ -6,6 +6,7 @@ mod data;
 mod devices;
 mod export;
 mod generate;
+mod join;
 mod schedule;
 mod train;
 
@@ -30,6 +31,8 @@ enum Command {
     /// Train a model
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Train(Box<train::Args>),
+    /// Lend this host's GPUs to a job on another
+    Join(crate::cluster::JoinSettings),
     /// Show the layout that `train` would choose, and why
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Plan(Box<train::PlanArgs>),
@@ -66,6 +69,7 @@ fn run() -> Result<()> {
     let cli = Cli::from_arg_matches(&Cli::command().get_matches_from(arguments));
     match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Train(args) => train::train(*args),
+        Command::Join(args) => join::run(&args),
         Command::Plan(args) => train::plan(*args),
         Command::Data(args) => data::run(args),
         Command::Generate(args) => generate::run(&args),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{print, print_json};
-use crate::cluster::{Job, JobSettings, run_of};
+use crate::cluster::{self, Job, JobSettings, run_of};
 use crate::error::Result;
 use crate::report;
 
@@ -34,8 +34,9 @@ pub fn train(mut args: Args) -> Result<()> {
     if args.settings.resume && args.settings.out.is_none() {
         args.settings.out = args.config.as_deref().and_then(run_of);
     }
-    let result = Job::new(args.settings)?.run()?;
-    report::note(format_args!("Saved the result to {}", result.display()));
+    if let Some(result) = cluster::train(args.settings)? {
+        report::note(format_args!("Saved the result to {}", result.display()));
+    }
     Ok(())
 }
 

@@ -9,7 +9,7 @@ pub struct Batches {
     pub data: Dataset,
     order: Order,
     size: u64,
-    /// The steps and examples before this process. An earlier end may have cut a batch short.
+    /// The steps and examples of the checkpoint that it goes on from. An earlier end may have cut a batch short.
     done: (u64, u64),
     /// Where the epochs end, counted in examples.
     end: u64,
@@ -17,17 +17,21 @@ pub struct Batches {
 }
 
 impl Batches {
-    pub fn new(data: Dataset, settings: &JobSettings, resumed: Option<&Counters>) -> Self {
+    pub fn new(data: Dataset, settings: &JobSettings) -> Self {
         let JobSettings { epochs, no_shuffle, training, .. } = settings;
         let epochs = epochs.unwrap_or(if training.steps.is_some() { u64::MAX } else { 1 });
         Self {
             order: Order::new(data.len(), (!no_shuffle).then_some(training.seed.into())),
             size: training.batch_size as u64,
-            done: resumed.map_or((0, 0), |counters| (counters.step.0, counters.examples)),
+            done: (0, 0),
             end: epochs.saturating_mul(data.len() as u64),
             most_steps: training.steps.unwrap_or(u64::MAX),
             data,
         }
+    }
+
+    pub fn resume(&mut self, counters: &Counters) {
+        self.done = (counters.step.0, counters.examples);
     }
 
     pub fn first_step(&self) -> u64 {

@@ -2,11 +2,11 @@
 
 use super::crew::Crew;
 use super::judge::Tally;
-use crate::autograd::Parameter;
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::model::Model;
-use crate::pipeline::{Command, Reply, Source};
+use crate::pipeline::{Command, Wanted};
 
 /// The gradients of the mean loss over a step's whole batch: summed over microbatches, replicas and
 /// tied copies, unscaled, and not yet clipped. They look the same under every layout.
@@ -34,8 +34,9 @@ impl Gradients<'_> {
         if !self.tally.used.contains(&parameter) {
             return Ok(None);
         }
-        let stored = fetch(self.crew, self.model, parameter, Source::Gradients)?;
-        let scaled = self.model.spec(parameter).extract(name, &stored);
+        let spec = self.model.spec(parameter);
+        let scaled =
+            spec.extract(name, &fetch(self.crew, Wanted::Gradients(parameter), spec.stored_len())?);
         Ok(Some(scaled.into_iter().map(|value| value * self.unscale).collect()))
     }
 
@@ -66,19 +67,13 @@ impl Gradients<'_> {
     }
 }
 
-/// A parameter's stored form, put together from its owners.
-pub(super) fn fetch(
-    crew: &mut Crew,
-    model: &Model,
-    parameter: Parameter,
-    source: Source,
-) -> Result<Vec<f32>> {
-    crew.tell(|_| Command::Read(parameter, source))?;
-    let pieces =
-        crew.answers(|reply| if let Reply::Pieces(pieces) = reply { Some(pieces) } else { None })?;
-    let mut stored = vec![0.0; model.spec(parameter).stored_len()];
-    for (numbers, values) in pieces.into_iter().flatten() {
-        stored[numbers].copy_from_slice(&values);
+/// The stored form of a parameter of `len` numbers, put together from its owners.
+pub(super) fn fetch(crew: &mut Crew, wanted: Wanted, len: usize) -> Result<Vec<f32>> {
+    let copy = crew.copy(wanted)?;
+    crew.finish_copies()?;
+    let mut stored = vec![0.0; len];
+    for piece in copy.wait().map_err(|error| crew.fail(error))? {
+        stored[piece.numbers].copy_from_slice(&Dtype::F32.decode(&piece.tensors[0]));
     }
     Ok(stored)
 }

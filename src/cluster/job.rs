@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::hosts::{HostSettings, Hosts, Offer};
 use super::layout::Layout;
-use super::problem::Lengths;
+use super::problem::{Brief, Lengths};
 use super::run_folder::weights_in;
 use super::saver::Interval;
 use super::settings::{COUNT, require};
@@ -15,7 +16,6 @@ use super::{Number, Settings, described};
 use crate::checkpoint::{Checkpoint, Identity, Store};
 use crate::data::{Dataset, Limits, Tokenizer};
 use crate::error::{Error, Result};
-use crate::gpu::Adapter;
 use crate::model::hf::Family;
 use crate::model::{Lora, Model};
 use crate::report;
@@ -83,6 +83,9 @@ pub struct JobSettings {
     #[command(flatten)]
     #[serde(flatten)]
     pub training: Settings,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub hosts: HostSettings,
 }
 
 /// A run whose model and settings have been checked.
@@ -92,8 +95,14 @@ pub struct Job {
 }
 
 impl JobSettings {
-    fn check(&self) -> Result<()> {
+    /// What can be checked without any file, which a launcher's other tasks may lack.
+    pub(super) fn check_flags(&self) -> Result<()> {
         self.training.check()?;
+        self.hosts.check()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check_flags()?;
         self.training.pins()?;
         require("epochs", self.epochs, COUNT)?;
         require("eval-every", self.eval_every, COUNT)?;
@@ -207,11 +216,21 @@ impl Job {
                 ))
             }
             Some(file) => described::forecast(file, &self.model, training, lengths),
-            None => Layout::choose(&self.model, training, lengths)?.forecast(
-                &self.model,
-                training,
-                lengths,
-            ),
+            None => {
+                if self.settings.hosts.invites() {
+                    report::warn(
+                        "this is the plan for this host alone. Describe all hosts with --cluster",
+                    );
+                }
+                let hosts = &mut Hosts::new(
+                    Offer::own(&training.devices, &training.memory)?,
+                    training,
+                    None,
+                );
+                let (model, operands) = (&self.model, hosts.operands(training.precision));
+                let brief = Brief { model, settings: training, lengths, operands, saves: true };
+                Layout::first(hosts, &brief)?.forecast(&brief)
+            }
         }
     }
 
@@ -285,30 +304,6 @@ impl Job {
                 differences.join("; ")
             ))),
         }
-    }
-
-    /// The settings and devices that the plan follows from.
-    pub(super) fn pins(&self) -> Value {
-        const KEYS: [&str; 11] = [
-            "devices",
-            "pp",
-            "dp",
-            "micro-batch-size",
-            "schedule",
-            "optimizer-barrier",
-            "recompute",
-            "memory",
-            "plan",
-            "bucket-size",
-            "precision",
-        ];
-        let settings = json!(self.settings);
-        let adapters: Value =
-            Adapter::all().unwrap_or_default().iter().map(|adapter| &*adapter.info.name).collect();
-        KEYS.into_iter()
-            .map(|key| (key, settings[key].clone()))
-            .chain([("adapters", adapters)])
-            .collect()
     }
 
     pub(super) fn result_dtype(&self) -> String {

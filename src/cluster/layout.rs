@@ -3,55 +3,60 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::problem::{Lengths, check_buffers, measure, memory, workload};
-use super::{Settings, devices};
+use super::device::Device;
+use super::hosts::{Hosts, Offer, Peer};
+use super::problem::{Brief, Lengths, Seat};
+use super::{Settings, host_memory};
 use crate::error::Result;
-use crate::gpu::{DeviceKind, Dtype};
+use crate::gpu::Dtype;
 use crate::kernels::matmul::Matmuls;
 use crate::model::Model;
-use crate::report;
-use crate::schedule::{self, Forecast, Plan, ReplicaPlan, Schedule, StagePlan};
+use crate::optim::{Bucket, make_buckets};
+use crate::schedule::{self, Forecast, Pins, Plan, ReplicaPlan, Schedule, StagePlan};
 
 /// All that decides a run's bits besides its settings and data.
 pub struct Layout {
     pub plan: Plan,
     /// For each rank.
-    pub devices: Vec<Arc<Matmuls>>,
+    pub devices: Vec<Device>,
+    pub operands: Dtype,
     pub bucket_size: u64,
     /// None for a stored plan, which is taken as it is.
     pub(super) forecast: Option<Forecast>,
 }
 
 impl Layout {
+    /// On this host alone, for a job that saves no checkpoints.
     pub fn choose(model: &Model, settings: &Settings, lengths: Lengths) -> Result<Self> {
-        if let Some(file) = &settings.plan {
-            return Self::read(file, model, settings);
-        }
-        let (pins, adapters) = (settings.pins()?, devices::offered(settings)?);
-        let all_real = adapters.iter().all(|adapter| adapter.info.kind != DeviceKind::Software);
-        let operands = devices::operands(settings.precision, all_real);
-        let memory = memory(settings, &adapters)?;
-        if let Some(unknown) = memory.iter().position(Option::is_none) {
-            let name = &adapters[unknown].info.name;
-            report::warn(format_args!(
-                "the driver of {name} does not tell its memory, so the plan may not fit. Give it with --memory"
-            ));
-        }
+        let hosts =
+            &mut Hosts::new(Offer::own(&settings.devices, &settings.memory)?, settings, None);
+        let operands = hosts.operands(settings.precision);
+        Self::first(hosts, &Brief { model, settings, lengths, operands, saves: false })
+    }
 
-        // What cannot work is refused before anything is tuned, measured or allocated.
-        schedule::check_feasible(
-            &workload(model, settings, operands, lengths, &[]),
-            &memory,
-            &pins,
-        )?;
-        let offered = devices::open_all(&adapters, |_, gpu| {
-            check_buffers(model, operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
-            devices::tune(gpu, operands)
-        })?;
-        let (workload, hardware) = measure(model, settings, &offered, &memory, lengths)?;
-        let (plan, forecast) = schedule::plan(&workload, &hardware, &pins)?;
-        let devices = plan.devices.iter().map(|&device| offered[device].clone()).collect();
-        Ok(Self { plan, devices, bucket_size: settings.bucket_size, forecast: Some(forecast) })
+    /// As the settings pin it.
+    pub(super) fn first(hosts: &mut Hosts, brief: &Brief) -> Result<Self> {
+        match &brief.settings.plan {
+            Some(file) => Self::read(file, hosts, brief),
+            None => Self::plan(hosts, brief, &brief.settings.pins()?),
+        }
+    }
+
+    pub(super) fn plan(hosts: &mut Hosts, brief: &Brief, pins: &Pins) -> Result<Self> {
+        // What cannot work is refused before anything here is tuned, measured or allocated.
+        schedule::check_feasible(&brief.workload(&[]), &hosts.memory(), pins)?;
+        hosts.survey(&brief.survey())?;
+        let mut seats = hosts.seats(brief.operands)?;
+        loop {
+            let (workload, hardware) = brief.problem(&seats)?;
+            let (plan, mut forecast) = schedule::plan(&workload, &hardware, pins)?;
+            let devices = plan.devices.iter().map(|&seat| seats[seat].device.clone()).collect();
+            let (operands, bucket_size) = (brief.operands, brief.settings.bucket_size);
+            let layout = Self { plan, devices, operands, bucket_size, forecast: None };
+            if !brief.saves || host_memory::fits(&layout, brief, &mut forecast, &mut seats)? {
+                return Ok(Self { forecast: Some(forecast), ..layout });
+            }
+        }
     }
 
     /// Replicas that are alike, with stages of nearly equal length, all on one device.
@@ -81,47 +86,53 @@ impl Layout {
             replicas: shares.iter().enumerate().map(replica).collect(),
         };
         Self {
-            devices: vec![device.clone(); plan.devices.len()],
+            devices: vec![device.clone().into(); plan.devices.len()],
+            operands: device.operands(),
             plan,
             bucket_size: settings.bucket_size,
             forecast: None,
         }
     }
 
-    pub fn operands(&self) -> Dtype {
-        self.devices[0].operands()
+    /// The other hosts that it uses.
+    pub fn peers(&self) -> Vec<Arc<Peer>> {
+        let mut peers: Vec<_> = self.devices.iter().filter_map(Device::peer).cloned().collect();
+        peers.sort_by_key(|peer| peer.id);
+        peers.dedup_by_key(|peer| peer.id);
+        peers
     }
 
-    /// Why some of the devices on offer are not used.
-    pub fn left_out(&self) -> &[String] {
-        self.forecast.as_ref().map_or(&[], |forecast| &forecast.left_out)
+    pub fn buckets(&self, model: &Model) -> Vec<Bucket> {
+        let trained = |layer: &crate::model::Layer| model.trained(layer.parameters.iter().copied());
+        let trained: Vec<_> = model.layers.iter().map(trained).collect();
+        let holders = trained.iter().enumerate().map(|(at, own)| (&own[..], self.plan.holders(at)));
+        let stored_len = |parameter| model.spec(parameter).stored_len();
+        make_buckets(&holders.collect::<Vec<_>>(), stored_len, (self.bucket_size / 4) as usize)
     }
 
-    pub fn forecast(
-        self,
-        model: &Model,
-        settings: &Settings,
-        lengths: Lengths,
-    ) -> Result<Forecast> {
+    /// For a layout on this host.
+    pub(super) fn forecast(self, brief: &Brief) -> Result<Forecast> {
         if let Some(forecast) = self.forecast {
             return Ok(forecast);
         }
-        let (workload, hardware) =
-            measure(model, settings, &self.devices, &vec![None; self.devices.len()], lengths)?;
-        Ok(schedule::forecast(
-            &workload,
-            &hardware,
-            &Plan { devices: (0..self.devices.len()).collect(), ..self.plan },
-        ))
+        let brief = Brief { operands: self.operands, ..*brief };
+        let seat = |device: Device| {
+            let figures = brief.survey().of(device.here().expect("a device of this host"))?;
+            Ok(Seat { device, figures, memory: None, shares_host_memory: false })
+        };
+        let seats = self.devices.into_iter().map(seat).collect::<Result<Vec<_>>>()?;
+        let (workload, hardware) = brief.problem(&seats)?;
+        let plan = Plan { devices: (0..seats.len()).collect(), ..self.plan };
+        Ok(schedule::forecast(&workload, &hardware, &plan))
     }
 
     /// Each rank with its device and its layers.
     pub fn worker_names(&self, model: &Model) -> Vec<String> {
-        let name = |(rank, device): (usize, &Arc<Matmuls>)| {
-            let (replica, info) = (self.plan.place_of(rank).0, &device.gpu().info);
+        let name = |(rank, device): (usize, &Device)| {
+            let replica = self.plan.place_of(rank).0;
             let layers = self.plan.replicas[replica.0].layers_of(rank).count();
             let of = model.layers.len();
-            format!("worker {rank}: replica {replica}, {layers} of {of} layers, on {}", info.name)
+            format!("worker {rank}: replica {replica}, {layers} of {of} layers, on {device}")
         };
         self.devices.iter().enumerate().map(name).collect()
     }
@@ -130,7 +141,7 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Plan { replicas, micro_batch_size, .. }, precision) =
-            (&self.plan, self.operands().name());
+            (&self.plan, self.operands.name());
         let pp = replicas.iter().map(|replica| replica.ranks.len()).max().unwrap_or(0);
         let (dp, kind) = (replicas.len(), &replicas[0].kind);
         write!(f, "pp {pp} × dp {dp}, {kind}, microbatches of {micro_batch_size}, {precision}")

@@ -1,22 +1,32 @@
 //! Who takes part in a job, and the coordinator that leads them through it.
 //!
-//! `trainer` is the coordinator's side of a step, and `judge` its decision. `crew` starts and
-//! watches the workers. `layout` gets a plan from `devices`, `problem` and `profile`. `job` is what a
-//! run is made of, and `run` takes it from files to a model folder.
+//! `job` is what a run is made of, and `run` takes it from files to a model folder. `muster` chooses
+//! each `layout` for the `hosts` that are there, from the `problem` and their `profile`. A `course`
+//! is the run under one layout. `trainer` is the coordinator's side of a step, `judge` its decision,
+//! and `crew` starts and watches the `workers`.
 
+mod alarm;
 mod batches;
 pub mod bench;
+mod course;
 mod crew;
 mod described;
+mod device;
 mod devices;
 mod export;
 mod gradients;
+mod host_memory;
+mod hosts;
 mod job;
 mod judge;
 mod layout;
+mod muster;
 mod plan_file;
+mod policy;
 mod problem;
 mod profile;
+mod rack;
+mod relax;
 mod resolve;
 mod run;
 mod run_folder;
@@ -26,12 +36,15 @@ mod signals;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod workers;
 
 pub use devices::{inference_kernels, open_device};
 pub use export::export;
 pub use gradients::Gradients;
+pub use hosts::{JoinSettings, join};
 pub use job::{Job, JobSettings};
 pub use resolve::default_seq_len;
+pub use run::train;
 pub use run_folder::{run_of, weights_in};
 pub use settings::{LossScale, Number, Optimizer, Precision, Settings, Switch, Transport};
 pub use trainer::Trainer;

@@ -1,17 +1,20 @@
 //! `plan.json`: a layout as a run stores it, to be repeated bit for bit.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::device::Device;
+use super::hosts::{Hosts, Member};
 use super::layout::Layout;
+use super::problem::Brief;
 use super::{Settings, devices};
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, Dtype};
-use crate::kernels::matmul::{Choice, Matmuls};
-use crate::model::Model;
+use crate::kernels::matmul::Choice;
 use crate::schedule::{Kind, Plan, ReplicaPlan, ScheduleChoice};
 use crate::text_file;
 
@@ -30,30 +33,35 @@ struct Stored {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredWorker {
+    /// The coordinator is 0.
+    #[serde(default)]
+    host: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    host_name: Option<String>,
     adapter: usize,
     name: String,
     matmuls: Vec<Choice>,
 }
 
 impl Layout {
-    pub fn read(file: &Path, model: &Model, settings: &Settings) -> Result<Self> {
+    pub(super) fn read(file: &Path, hosts: &Hosts, brief: &Brief) -> Result<Self> {
         let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
-        json.and_then(|json| Self::restore(&json, model, settings)?.keeping_pins(settings))
+        json.and_then(|json| Self::restore(&json, hosts, brief)?.keeping_pins(brief.settings))
             .map_err(|error| error.within(file.display()))
     }
 
     pub fn to_json(&self) -> Value {
-        let worker = |device: &Arc<Matmuls>| {
-            let info = &device.gpu().info;
-            StoredWorker {
-                adapter: info.index,
-                name: info.name.clone(),
-                matmuls: device.choices().to_vec(),
-            }
+        let peers = self.peers();
+        let worker = |device: &Device| StoredWorker {
+            host: peers.iter().position(|peer| peer.id == device.host()).map_or(0, |at| at + 1),
+            host_name: device.peer().map(|peer| peer.machine.name.clone()),
+            adapter: device.info().index,
+            name: device.info().name.clone(),
+            matmuls: device.choices().to_vec(),
         };
         let stored = Stored {
             format: PLAN_FORMAT,
-            precision: self.operands(),
+            precision: self.operands,
             bucket_size: self.bucket_size,
             plan: self.plan.clone(),
             workers: self.devices.iter().map(worker).collect(),
@@ -64,8 +72,17 @@ impl Layout {
     /// A stored plan may not overrule a flag in silence.
     fn keeping_pins(self, settings: &Settings) -> Result<Self> {
         let (pins, Plan { devices, replicas, barrier, .. }) = (settings.pins()?, &self.plan);
-        let as_offered = |(&offered, device): (&usize, &Arc<Matmuls>)| {
-            settings.devices.get(offered) == Some(&device.gpu().info.index)
+        for (flag, given, stored) in [
+            ("micro-batch-size", settings.micro_batch_size, self.plan.micro_batch_size),
+            ("pp", settings.pp, replicas[0].ranks.len()),
+            ("dp", settings.dp, replicas.len()),
+        ] {
+            if let Some(given) = given.filter(|&given| given != stored) {
+                return Err(Error::input(format!("it is for --{flag} {stored}, not {given}")));
+            }
+        }
+        let as_offered = |(&offered, device): (&usize, &Device)| {
+            device.peer().is_some() || settings.devices.get(offered) == Some(&device.info().index)
         };
         let as_scheduled = |replica: &ReplicaPlan| match &pins.schedule {
             ScheduleChoice::Kind(kind) => *kind == Kind::Auto || replica.kind == kind.to_string(),
@@ -92,7 +109,8 @@ impl Layout {
         }
     }
 
-    pub fn restore(json: &Value, model: &Model, settings: &Settings) -> Result<Self> {
+    pub(super) fn restore(json: &Value, hosts: &Hosts, brief: &Brief) -> Result<Self> {
+        let Brief { model, settings, .. } = brief;
         if let Some(format) = json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into())
         {
             return Err(Error::input(format!(
@@ -105,35 +123,71 @@ impl Layout {
         if workers.len() != plan.devices.len() || bucket_size < 1024 {
             return Err(Error::input("its workers or its bucket size do not suit its plan"));
         }
-        let pipeline = plan.replicas[0].ranks.len();
-        for (flag, given, stored) in [
-            ("batch-size", Some(settings.batch_size), plan.batch_size()),
-            ("micro-batch-size", settings.micro_batch_size, plan.micro_batch_size),
-            ("pp", settings.pp, pipeline),
-            ("dp", settings.dp, plan.replicas.len()),
-        ] {
-            if let Some(given) = given.filter(|&given| given != stored) {
-                return Err(Error::input(format!("it is for --{flag} {stored}, not {given}")));
-            }
+        if settings.batch_size != plan.batch_size() {
+            let (stored, given) = (plan.batch_size(), settings.batch_size);
+            return Err(Error::input(format!("it is for --batch-size {stored}, not {given}")));
         }
         if devices::operands(settings.precision, precision == Dtype::F16) != precision {
             return Err(Error::input(format!("it is for --precision {}", precision.name())));
         }
-        let adapters = workers
-            .iter()
-            .map(|worker| Adapter::numbered(worker.adapter))
-            .collect::<Result<Vec<_>>>()?;
-        let devices = devices::open_all(&adapters, |rank, gpu| match &workers[rank] {
-            worker if worker.name == gpu.info.name => {
-                Matmuls::pinned(gpu, precision, &worker.matmuls)
-            }
-            worker => Err(Error::input(format!(
-                "it is for {}, but device {} here is {}. Leave out --plan to plan afresh",
-                worker.name, worker.adapter, gpu.info.name
-            ))),
-        })?;
-        Ok(Self { plan, devices, bucket_size, forecast: None })
+        let members = members_for(&workers, hosts.members())?;
+        let device = |worker: &StoredWorker| {
+            hosts.device(members[&worker.host], worker.adapter, precision, &worker.matmuls)
+        };
+        let devices = workers.iter().map(device).collect::<Result<_>>()?;
+        Ok(Self { plan, devices, operands: precision, bucket_size, forecast: None })
     }
+}
+
+/// Who takes the part of each stored host. Guests come in any order, so they are known by their
+/// devices, and among equals by their names.
+fn members_for<'a>(
+    workers: &[StoredWorker],
+    members: &'a [Member],
+) -> Result<BTreeMap<usize, &'a Member>> {
+    let afresh = "Leave out --plan to plan afresh";
+    for StoredWorker { adapter, name, .. } in workers.iter().filter(|worker| worker.host == 0) {
+        let found = &Adapter::numbered(*adapter)?.info.name;
+        if found != name {
+            return Err(Error::input(format!(
+                "it is for {name}, but device {adapter} here is {found}. {afresh}"
+            )));
+        }
+    }
+    let mut parts: Vec<Vec<&StoredWorker>> = Vec::new();
+    for host in
+        workers.iter().map(|worker| worker.host).filter(|&host| host > 0).collect::<BTreeSet<_>>()
+    {
+        parts.push(workers.iter().filter(|worker| worker.host == host).collect());
+    }
+    // The most demanding choose first, and take the least that will do.
+    parts.sort_by_key(|part| Reverse(part.len()));
+    let (mut free, mut taken) = (Vec::from_iter(&members[1..]), BTreeMap::from([(0, &members[0])]));
+    for part in parts {
+        let can_play = |member: &Member| {
+            part.iter().all(|StoredWorker { adapter, name, .. }| {
+                let devices = member.offer.slots.iter().map(|slot| &slot.device);
+                let offered = devices.filter(|own| (own.index, &own.name) == (*adapter, name));
+                offered.count() >= part.iter().filter(|own| own.adapter == *adapter).count()
+            })
+        };
+        let unlikeness = |&at: &usize| {
+            (
+                Some(&free[at].offer.machine.name) != part[0].host_name.as_ref(),
+                free[at].offer.slots.len(),
+            )
+        };
+        let Some(at) = (0..free.len()).filter(|&at| can_play(free[at])).min_by_key(unlikeness)
+        else {
+            let names: Vec<_> = part.iter().map(|worker| worker.name.as_str()).collect();
+            return Err(Error::input(format!(
+                "it needs another host with {}. {afresh}",
+                names.join(", ")
+            )));
+        };
+        taken.insert(part[0].host, free.remove(at));
+    }
+    Ok(taken)
 }
 
 fn unreadable(cause: serde_json::Error) -> Error {

@@ -1,13 +1,12 @@
 //! A job and its devices in the planner's terms.
 
-use std::sync::Arc;
-
 use bytesize::ByteSize;
 
-use super::{Settings, profile};
+use super::device::Device;
+use super::profile::{self, Figures, Survey};
+use super::{Settings, hosts};
 use crate::error::{Error, Result};
-use crate::gpu::{Adapter, Dtype};
-use crate::kernels::matmul::Matmuls;
+use crate::gpu::{DeviceKind, Dtype};
 use crate::model::{Model, ParameterSpec};
 use crate::optim::Rule;
 use crate::schedule::{DeviceProfile, Hardware, LayerSize, ParameterSize, Workload};
@@ -22,6 +21,25 @@ pub struct Lengths {
     pub most: usize,
 }
 
+/// What a layout is wanted for.
+#[derive(Clone, Copy)]
+pub struct Brief<'a> {
+    pub model: &'a Model,
+    pub settings: &'a Settings,
+    pub lengths: Lengths,
+    pub operands: Dtype,
+    /// Whether it needs host memory for checkpoints.
+    pub saves: bool,
+}
+
+/// A worker that the planner may use.
+pub struct Seat {
+    pub device: Device,
+    pub figures: Figures,
+    pub memory: Option<u64>,
+    pub shares_host_memory: bool,
+}
+
 /// `activations` holds each layer's bytes as in [`profile::LayerFigures`], if they are known yet.
 pub fn workload(
     model: &Model,
@@ -30,7 +48,7 @@ pub fn workload(
     lengths: Lengths,
     activations: &[[u64; 3]],
 ) -> Workload {
-    let moments = if settings.rule() == Rule::Sgd { 0 } else { 8 };
+    let moments = moment_bytes(settings);
     let parameters = model.parameters.iter().map(|spec| {
         let (working, trained) = (spec.working_dtype(operands), u64::from(!spec.frozen));
         ParameterSize {
@@ -68,28 +86,6 @@ pub fn usable(memory_bytes: u64) -> u64 {
     (memory_bytes as f64 * USABLE_MEMORY) as u64
 }
 
-/// What each worker may take. Workers on one adapter share its memory equally.
-pub fn memory(settings: &Settings, adapters: &[&Adapter]) -> Result<Vec<Option<u64>>> {
-    let sharers = |own: &Adapter| {
-        adapters.iter().filter(|other| other.info.index == own.info.index).count() as u64
-    };
-    match settings.memory[..] {
-        [] => Ok(adapters
-            .iter()
-            .map(|own| own.info.memory_bytes.map(|bytes| usable(bytes) / sharers(own)))
-            .collect()),
-        [each] => Ok(vec![Some(each); adapters.len()]),
-        _ if settings.memory.len() == adapters.len() => {
-            Ok(settings.memory.iter().copied().map(Some).collect())
-        }
-        _ => Err(Error::input(format!(
-            "--memory has {} sizes for {} workers: give one, or one for each",
-            settings.memory.len(),
-            adapters.len()
-        ))),
-    }
-}
-
 pub fn check_buffers(model: &Model, operands: Dtype, largest: u64, device: &str) -> Result<()> {
     let bytes = |spec: &ParameterSpec| {
         (if spec.frozen { operands.bytes() } else { 4 } * spec.stored_len()) as u64
@@ -106,36 +102,67 @@ pub fn check_buffers(model: &Model, operands: Dtype, largest: u64, device: &str)
     }
 }
 
-pub fn measure(
-    model: &Model,
-    settings: &Settings,
-    offered: &[Arc<Matmuls>],
-    memory: &[Option<u64>],
-    lengths: Lengths,
-) -> Result<(Workload, Hardware)> {
-    let (mut devices, mut staging, mut figures) =
-        (Vec::<DeviceProfile>::new(), Vec::new(), Vec::new());
-    for (index, device) in offered.iter().enumerate() {
-        // Equal cards get equal figures, or noise would split their work unequally.
-        let first = offered.iter().position(|other| other.fingerprint() == device.fingerprint());
-        let sharers = offered.iter().filter(|other| Arc::ptr_eq(other, device)).count() as f64;
-        let twin = &offered[first.unwrap_or(index)];
-        figures = profile::layers(model, twin, lengths.mean.ceil() as usize)?;
-        staging.push(profile::staging_seconds(twin)?);
-        devices.push(DeviceProfile {
-            name: format!("{}: {}", device.gpu().info.index, device.gpu().info.name),
-            memory_bytes: memory[index],
-            layers: figures.iter().map(|layer| layer.times(sharers)).collect(),
-            update_seconds: profile::update_seconds(twin, settings.rule())? * sharers,
-            host: 0,
-        });
+impl Brief<'_> {
+    pub fn survey(&self) -> Survey {
+        let (model, length) = (self.model.clone(), self.lengths.mean.ceil() as usize);
+        Survey { model, operands: self.operands, rule: self.settings.rule(), length }
     }
-    let wire =
-        if offered.len() > 1 { profile::wire_seconds(settings.transport)? } else { [0.0; 2] };
-    let links = staging
-        .iter()
-        .map(|&from| staging.iter().map(|&to| profile::link(from, wire, to)).collect());
-    let activations: Vec<_> = figures.iter().map(|layer| layer.bytes).collect();
-    let workload = workload(model, settings, offered[0].operands(), lengths, &activations);
-    Ok((workload, Hardware { devices, links: links.collect() }))
+
+    pub fn moment_bytes(&self) -> u64 {
+        moment_bytes(self.settings)
+    }
+
+    pub fn workload(&self, activations: &[[u64; 3]]) -> Workload {
+        workload(self.model, self.settings, self.operands, self.lengths, activations)
+    }
+
+    pub fn problem(&self, seats: &[Seat]) -> Result<(Workload, Hardware)> {
+        // Equal cards get equal figures, or noise would split their work unequally.
+        let twin = |seat: &'_ Seat| {
+            let first = seats.iter().position(|other| other.figures.is_like(&seat.figures));
+            &seats[first.expect("a seat is like itself")].figures
+        };
+        let profile = |seat @ Seat { device, .. }: &Seat| {
+            // Each process has a software device of its own, on whatever cores it was given.
+            let is_real = device.info().kind != DeviceKind::Software;
+            let shares = |other: &&Seat| {
+                other.device.is_same_as(device) && (is_real || other.device.host() == device.host())
+            };
+            let (sharers, figures) = (seats.iter().filter(shares).count() as f64, twin(seat));
+            let host = device.peer().map_or(String::new(), |peer| format!(" on {}", peer.name));
+            DeviceProfile {
+                name: format!("{}: {}{host}", device.info().index, device.info().name),
+                memory_bytes: seat.memory,
+                layers: figures.layers.iter().map(|layer| layer.times(sharers)).collect(),
+                update_seconds: figures.update_seconds * sharers,
+                host: seats
+                    .iter()
+                    .take_while(|own| own.device.machine() != device.machine())
+                    .count(),
+            }
+        };
+        let within = if seats.len() > 1 {
+            profile::wire_seconds(self.settings.transport)?
+        } else {
+            [0.0; 2]
+        };
+        let link = |from: &Seat, to: &Seat| {
+            let wire = hosts::wire_seconds(&from.device, &to.device).unwrap_or(within);
+            profile::link(twin(from).staging_seconds, wire, twin(to).staging_seconds)
+        };
+        let links = seats.iter().map(|from| seats.iter().map(|to| link(from, to)).collect());
+        let hardware =
+            Hardware { devices: seats.iter().map(profile).collect(), links: links.collect() };
+
+        let most = |layer: usize, kind: usize| {
+            seats.iter().map(|seat| seat.figures.layers[layer].bytes[kind]).max().unwrap_or(0)
+        };
+        let layers =
+            (0..self.model.layers.len()).map(|layer| [0, 1, 2].map(|kind| most(layer, kind)));
+        Ok((self.workload(&layers.collect::<Vec<_>>()), hardware))
+    }
+}
+
+fn moment_bytes(settings: &Settings) -> u64 {
+    if settings.rule() == Rule::Sgd { 0 } else { 8 }
 }

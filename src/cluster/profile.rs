@@ -10,16 +10,63 @@ use motley_transport::Tag;
 use serde::{Deserialize, Serialize};
 
 use super::Transport;
-use super::crew::{connect, runtime};
+use super::crew::local_meshes;
 use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::Result;
 use crate::folders::{self, remembered};
-use crate::gpu::{Dtype, QUAD};
-use crate::kernels::matmul::Matmuls;
+use crate::gpu::{DeviceKind, Dtype, QUAD};
+use crate::kernels::matmul::{Choice, Matmuls};
 use crate::kernels::{Kernels, Packed};
 use crate::model::Model;
 use crate::optim::{Piece, Rule, Shards, Update};
 use crate::schedule::{LinkProfile, PassTime};
+use crate::threads::runtime;
+
+/// Devices of one kind whose speeds are closer than this count as equal.
+const NOISE: f64 = 0.15;
+
+/// What a device is measured for.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Survey {
+    #[serde(with = "crate::model::blueprint")]
+    pub model: Model,
+    pub operands: Dtype,
+    pub rule: Rule,
+    /// The tokens of a typical example.
+    pub length: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Figures {
+    /// The device and its driver.
+    kind: String,
+    pub choices: Vec<Choice>,
+    pub layers: Vec<LayerFigures>,
+    pub update_seconds: f64,
+    pub staging_seconds: [f64; 2],
+}
+
+impl Survey {
+    pub fn of(&self, device: &Arc<Matmuls>) -> Result<Figures> {
+        let info = &device.gpu().info;
+        Ok(Figures {
+            kind: format!("{} {}", info.name, info.driver),
+            choices: device.choices().to_vec(),
+            layers: layers(&self.model, device, self.length)?,
+            update_seconds: update_seconds(device, self.rule)?,
+            staging_seconds: staging_seconds(device)?,
+        })
+    }
+}
+
+impl Figures {
+    pub fn is_like(&self, other: &Self) -> bool {
+        let seconds = |figures: &Self| -> f64 {
+            figures.layers.iter().flat_map(|layer| layer.seconds).map(|[_, token]| token).sum()
+        };
+        self.kind == other.kind && (seconds(self) - seconds(other)).abs() <= NOISE * seconds(self)
+    }
+}
 
 /// One layer on one device.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -47,8 +94,15 @@ fn measured<T: Serialize + serde::de::DeserializeOwned>(
     remembered(&folders::cache().join("profiles"), key, |_| true, measure)
 }
 
+/// All that a device's speed depends on. That of a software driver includes the cores that it gets.
+fn key_of(device: &Matmuls) -> String {
+    let cores = (device.gpu().info.kind == DeviceKind::Software)
+        .then(|| (std::thread::available_parallelism().ok(), std::env::var_os("LP_NUM_THREADS")));
+    format!("{} {cores:?}", device.fingerprint())
+}
+
 /// Layers with the same shapes are measured once. Examples have about `length` tokens.
-pub fn layers(model: &Model, device: &Arc<Matmuls>, length: usize) -> Result<Vec<LayerFigures>> {
+fn layers(model: &Model, device: &Arc<Matmuls>, length: usize) -> Result<Vec<LayerFigures>> {
     // Nearly equal jobs share their figures.
     let positions = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
     let length = length.next_power_of_two().min(positions);
@@ -61,7 +115,7 @@ pub fn layers(model: &Model, device: &Arc<Matmuls>, length: usize) -> Result<Vec
         if let Some(&figures) = known.get(&kind) {
             return Ok(figures);
         }
-        let key = format!("{} {:?} {kind} {length}", device.fingerprint(), device.choices());
+        let key = format!("{} {:?} {kind} {length}", key_of(device), device.choices());
         let figures = measured(&key, || measure_layer(model, index, device, length))?;
         known.insert(kind, figures);
         Ok(figures)
@@ -142,9 +196,9 @@ fn time_passes(
 }
 
 /// The seconds that the norm and the update of one number take.
-pub fn update_seconds(device: &Arc<Matmuls>, rule: Rule) -> Result<f64> {
+fn update_seconds(device: &Arc<Matmuls>, rule: Rule) -> Result<f64> {
     const SIDE: usize = 1024;
-    measured(&format!("{} update {}", device.fingerprint(), rule == Rule::Sgd), || {
+    measured(&format!("{} update {}", key_of(device), rule == Rule::Sgd), || {
         let (kernels, mut model) = (&mut Kernels::new(device), Model::new(SIDE, SIDE));
         let piece = Piece { parameter: model.matrix("", SIDE, SIDE), numbers: 0..SIDE * SIDE };
         let (weight, mut shards) =
@@ -161,11 +215,11 @@ pub fn update_seconds(device: &Arc<Matmuls>, rule: Rule) -> Result<f64> {
     })
 }
 
-const PROBE_BYTES: [usize; 2] = [16, 4 << 20];
+pub const PROBE_BYTES: [usize; 2] = [16, 4 << 20];
 
 /// The seconds of a small and of a large transfer out of a device and back into it.
-pub fn staging_seconds(device: &Arc<Matmuls>) -> Result<[f64; 2]> {
-    measured(&format!("{} staging", device.fingerprint()), || {
+fn staging_seconds(device: &Arc<Matmuls>) -> Result<[f64; 2]> {
+    measured(&format!("{} staging", key_of(device)), || {
         let stream = &mut Kernels::new(device).stream;
         let [small, large] = PROBE_BYTES.map(|bytes| {
             let tensor = stream.zeros(Dtype::F32, bytes / 16, QUAD);
@@ -182,15 +236,14 @@ pub fn staging_seconds(device: &Arc<Matmuls>) -> Result<[f64; 2]> {
 /// The seconds of a small and of a large message between two workers of this process.
 pub fn wire_seconds(transport: Transport) -> Result<[f64; 2]> {
     measured(&format!("wire {transport:?}"), || {
-        let runtime = runtime()?;
-        let meshes = connect(&runtime, 2, transport)?;
+        let meshes = runtime().block_on(local_meshes(2, transport))?;
         let (out, back, tag) =
             (meshes[0].link(1), meshes[1].link(0), Tag { channel: 0, round: 0, index: 0 });
         let [small, large] = PROBE_BYTES.map(|bytes| {
             let payload = Bytes::from(vec![0; bytes]);
             let transfer =
                 || async { tokio::try_join!(out.send(tag, payload.clone()), back.recv(tag)) };
-            best_of_three(|| Ok(runtime.block_on(transfer()).map(drop)?))
+            best_of_three(|| Ok(runtime().block_on(transfer()).map(drop)?))
         });
         Ok([small?, large?])
     })

@@ -1,6 +1,7 @@
 //! What settings mean: their defaults filled in, and the parts that they describe.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::{LossScale, Number, Optimizer, Settings};
 use crate::error::{Error, Result};
@@ -30,6 +31,10 @@ impl Settings {
 
     pub(super) fn resolved_warmup(&self) -> u64 {
         self.warmup_steps.unwrap_or(self.steps.map_or(0, |steps| (steps / 20).min(100)))
+    }
+
+    pub(super) fn host_patience(&self) -> Duration {
+        Duration::from_secs_f64(self.host_timeout)
     }
 
     pub(super) fn rule(&self) -> Rule {

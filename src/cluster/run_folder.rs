@@ -61,17 +61,25 @@ impl RunFolder {
         let mut folder = Self { path: path.into(), lock: None };
         if resume && path.join(Store::NAME).exists() {
             folder.lock()?;
-            if let Some(found) = Store::of_run(path).newest()? {
-                for (damaged, error) in found.damaged {
-                    report::warn(format_args!(
-                        "{error}. It is set aside, and an older checkpoint is used"
-                    ));
-                    Store::set_aside(&damaged)?;
-                }
-                return Ok((folder, Some(found.checkpoint)));
+            if let Some(checkpoint) = folder.newest()? {
+                return Ok((folder, Some(checkpoint)));
             }
         }
         folder.require_empty().map(|()| (folder, None))
+    }
+
+    /// The newest checkpoint that verifies.
+    pub fn newest(&self) -> Result<Option<Checkpoint>> {
+        let Some(found) = Store::of_run(&self.path).newest()? else { return Ok(None) };
+        for (damaged, error) in found.damaged {
+            report::warn(format_args!("{error}. It is set aside, and an older checkpoint is used"));
+            Store::set_aside(&damaged)?;
+        }
+        Ok(Some(found.checkpoint))
+    }
+
+    pub fn saved_step(&self) -> Result<Option<u64>> {
+        Store::of_run(&self.path).newest_step()
     }
 
     /// Makes the folder of a new run, and keeps others out of it.
@@ -165,7 +173,7 @@ pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()
         ));
     }
     let folder = result.with_file_name(".");
-    std::fs::rename(new, result)
+    durable::rename(&new, result)
         .and_then(|()| durable::sync_folder(&folder))
         .map_err(|cause| Error::writing(result, cause))
 }

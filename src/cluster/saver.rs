@@ -91,7 +91,7 @@ impl Saver {
             }
     }
 
-    /// Has the workers copy their state to the host, and starts writing it. At most one copy is in
+    /// Has the workers send their state here, and writes it once it has come. At most one copy is in
     /// memory, so the last save must have been [awaited](Self::wait).
     pub fn start(&mut self, trainer: &mut Trainer, examples: u64) -> Result<()> {
         assert!(self.writing.is_none());
@@ -100,9 +100,10 @@ impl Saver {
         if counters.step.0 == self.saved {
             return Ok(());
         }
-        let (step, pieces) = (counters.step.0, trainer.snapshot()?);
+        let (step, snapshot) = (counters.step.0, trainer.snapshot()?);
         let (store, run, keep) = (self.store.clone(), self.run.clone(), self.keep);
-        let thread = thread::spawn(move || store.save(&model, &pieces, (&counters, &run), keep));
+        let thread =
+            thread::spawn(move || store.save(&model, &snapshot.wait()?, (&counters, &run), keep));
         (self.writing, self.last_start) = (Some((step, thread)), Instant::now());
         Ok(())
     }
@@ -124,7 +125,7 @@ impl Saver {
 
 impl Drop for Saver {
     fn drop(&mut self) {
-        // A run that fails still finishes the checkpoint that it had begun.
+        // Whoever goes on must find the checkpoint that was being written, whole or not at all.
         _ = self.wait();
     }
 }

@@ -132,6 +132,7 @@ const BATCH: &str = "Batches";
 const OPTIMIZER: &str = "Optimizer";
 const PRECISION: &str = "Precision";
 const LAYOUT: &str = "Devices and layout";
+pub(super) const HOSTS: &str = "Hosts";
 
 /// How to train. Start from [`Settings::default`], which has the command line's defaults.
 #[derive(Clone, Debug, Serialize, Args)]
@@ -252,8 +253,11 @@ pub struct Settings {
     /// Between the workers of one process
     #[arg(long, default_value = "auto", help_heading = LAYOUT)]
     pub transport: Transport,
+    /// How long a silent host, or a device that finishes no work, is waited for
+    #[arg(long, value_name = "SECONDS", default_value_t = 30.0, help_heading = HOSTS)]
+    pub host_timeout: f64,
     /// Seconds without progress on any worker or device after which the job is given up
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, help_heading = LAYOUT)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, help_heading = HOSTS)]
     pub stall_timeout: u64,
 }
 
@@ -284,6 +288,10 @@ pub(super) fn require<T: fmt::Display + Copy>(
 
 pub(super) const COUNT: (&str, fn(u64) -> bool) =
     ("from 1 to 10^12", |n| (1..=1_000_000_000_000).contains(&n));
+
+/// A healthy host is heard twice a second.
+pub(super) const HOST_TIMEOUT: (&str, fn(f64) -> bool) =
+    ("from 1 to 1000000 seconds", |seconds| (1.0..=1e6).contains(&seconds));
 
 impl Settings {
     pub(super) fn check(&self) -> Result<()> {
@@ -329,6 +337,7 @@ impl Settings {
         require("pp", self.pp, size)?;
         require("dp", self.dp, size)?;
         require("bucket-size", self.bucket_size, ("at least 1KiB", |bytes: u64| bytes >= 1024))?;
+        require("host-timeout", self.host_timeout, HOST_TIMEOUT)?;
         require("stall-timeout", self.stall_timeout, COUNT)
     }
 }

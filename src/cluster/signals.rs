@@ -1,8 +1,8 @@
 //! Ctrl-C, and the other ways of asking a run to stop.
 
 use std::io::IsTerminal;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -14,26 +14,51 @@ use crate::error::{Error, Result};
 /// `timeout` and some launchers signal a process and then its group, which is one request.
 const ECHO: Duration = Duration::from_millis(300);
 
-/// Set by the first signal. A later one ends the process at once.
-pub fn watch() -> Result<Arc<AtomicBool>> {
-    let (asked, armed) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
+static ASKED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// Whether the run should save and stop.
+pub fn asked() -> bool {
+    ASKED.load(Ordering::Relaxed)
+}
+
+/// For a signal that another task of the job got. A signal of its own may still be on its way here.
+pub fn ask() {
+    ASKED.store(true, Ordering::Relaxed);
+}
+
+/// Ends a wait in which there is nothing to save.
+pub fn check() -> Result<()> {
+    if asked() { Err(Error::other("interrupted")) } else { Ok(()) }
+}
+
+/// From now on the first signal only [asks](asked). A later one ends the process at once.
+pub fn watch() -> Result<()> {
+    static WATCHING: OnceLock<Result<()>> = OnceLock::new();
     let failed = |cause| Error::other(format!("cannot watch for Ctrl-C: {cause}"));
+    WATCHING.get_or_init(|| register().map_err(failed)).clone()
+}
+
+fn register() -> std::io::Result<()> {
+    let [signalled, armed] = <[Arc<AtomicBool>; 2]>::default();
+    let note = |signal| {
+        flag::register(signal, signalled.clone())
+            .and_then(|_| flag::register(signal, ASKED.clone()))
+    };
     for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_shutdown(signal, 1, armed.clone()).map_err(failed)?;
-        flag::register(signal, asked.clone()).map_err(failed)?;
+        flag::register_conditional_shutdown(signal, 1, armed.clone())?;
+        note(signal)?;
     }
     // Under nohup, which takes the terminal away, a hang-up must stay ignored.
     if std::io::stderr().is_terminal() {
         #[cfg(unix)]
-        flag::register(signal_hook::consts::SIGHUP, asked.clone()).map_err(failed)?;
+        note(signal_hook::consts::SIGHUP)?;
     }
-    let seen = asked.clone();
     thread::spawn(move || {
-        while !seen.load(Ordering::Relaxed) {
+        while !signalled.load(Ordering::Relaxed) {
             thread::sleep(ECHO / 3);
         }
         thread::sleep(ECHO);
         armed.store(true, Ordering::Relaxed);
     });
-    Ok(asked)
+    Ok(())
 }

@@ -14,14 +14,14 @@ use super::judge::{Judge, Tally};
 use super::layout::Layout;
 use super::problem::Lengths;
 use super::{Gradients, Number, Settings};
-use crate::checkpoint::{Checkpoint, Counters, SavedPiece};
+use crate::checkpoint::{Checkpoint, Counters};
 use crate::data::Example;
 use crate::error::{Error, Result};
 use crate::ids::Step;
 use crate::kernels::Packed;
 use crate::model::Model;
-use crate::optim::{LossScaler, Update, make_buckets};
-use crate::pipeline::{Command, Order, Reply, Report, Setup, Source, Task, Verdict};
+use crate::optim::{LossScaler, Update};
+use crate::pipeline::{Command, Order, Reply, Report, Setup, Stock, Task, Verdict, Wanted};
 use crate::report::StepRecord;
 
 type Hook = Box<dyn FnMut(&mut Gradients) -> Result<()> + Send>;
@@ -41,6 +41,7 @@ struct Dealt {
 pub struct Trainer {
     crew: Crew,
     pub(super) setup: Arc<Setup>,
+    seed: u64,
     judge: Judge,
     hook: Option<Hook>,
     /// A step that has taken batches, but whose gradients have not been reduced.
@@ -71,58 +72,33 @@ impl Trainer {
     ) -> Result<Self> {
         let (plan, replicas) = (layout.plan.clone(), layout.plan.replicas.len());
         let (scaler, forgiven) =
-            (settings.scaler(layout.operands()), settings.loss_scale_hysteresis - 1);
+            (settings.scaler(layout.operands), settings.loss_scale_hysteresis - 1);
         let mut judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
         let counters =
             resumed.as_ref().map(|checkpoint| checkpoint.counters.clone()).unwrap_or_default();
         judge.restore(&counters);
-        let trained: Vec<_> = model
-            .layers
-            .iter()
-            .map(|layer| model.trained(layer.parameters.iter().copied()))
-            .collect();
-        let holders = trained
-            .iter()
-            .enumerate()
-            .map(|(layer, parameters)| (&parameters[..], plan.holders(layer)));
-        let stored_len = |parameter| model.spec(parameter).stored_len();
+        let stock = Stock { model: model.clone(), seed: settings.seed.into(), resumed };
         let setup = Arc::new(Setup {
-            buckets: make_buckets(
-                &holders.collect::<Vec<_>>(),
-                stored_len,
-                (layout.bucket_size / 4) as usize,
-            ),
-            seed: settings.seed.into(),
+            buckets: layout.buckets(&model),
             rule: settings.rule(),
             weight_decay: settings.weight_decay,
             first_scale: judge.scale()?,
-            wire: settings.wire(layout.operands()),
+            wire: settings.wire(layout.operands),
             divisors: match settings.predivide_factor {
                 Some(pre) => Divisors::with_pre(replicas, pre),
                 None => Divisors::for_replicas(replicas),
             },
             grad_sync: settings.grad_sync,
             static_graph: settings.static_graph,
-            resumed,
             model,
             plan,
         });
-        let runtime = crew::runtime()?;
-        let meshes = crew::connect(&runtime, layout.devices.len(), settings.transport)?;
-        let links = (runtime, meshes.into_iter().map(adapt).collect());
-        let mut crew = Crew::start(
-            &setup,
-            &layout.devices,
-            links,
-            Duration::from_secs(settings.stall_timeout),
-        )?;
-        let state_bytes = crew.answers(|reply| {
-            if let Reply::Ready { state_bytes } = reply { Some(state_bytes) } else { None }
-        })?;
+        let (crew, state_bytes) = Crew::start((&setup, stock), layout, settings, adapt)?;
         let last_step_end = Instant::now();
         Ok(Self {
             crew,
             setup,
+            seed: settings.seed.into(),
             judge,
             hook: None,
             held: None,
@@ -236,11 +212,11 @@ impl Trainer {
     pub fn weight(&mut self, name: &str) -> Result<Vec<f32>> {
         let (model, parameter) = (&self.setup.model, self.setup.model.find(name)?);
         if model.spec(parameter).frozen {
-            return model.initial_tensor(name, self.setup.seed);
+            return model.initial_tensor(name, self.seed);
         }
-        Ok(model
-            .spec(parameter)
-            .extract(name, &fetch(&mut self.crew, model, parameter, Source::Weights)?))
+        let spec = model.spec(parameter);
+        Ok(spec
+            .extract(name, &fetch(&mut self.crew, Wanted::Weights(parameter), spec.stored_len())?))
     }
 
     /// A hash of the weights that layers read, once every copy on every worker is seen to be equal.
@@ -284,13 +260,18 @@ impl Trainer {
         self.judge.counters(Step(self.steps_begun))
     }
 
-    /// Between steps, a copy on the host of all master weights and moments.
-    pub(super) fn snapshot(&mut self) -> Result<Vec<SavedPiece>> {
-        self.crew.tell(|_| Command::Snapshot)?;
-        let owned = self.crew.answers(|reply| {
-            if let Reply::Snapshot(pieces) = reply { Some(pieces) } else { None }
-        })?;
-        Ok(owned.into_iter().flatten().collect())
+    /// Between steps, starts a copy of all master weights and moments. Steps may go on meanwhile.
+    pub(super) fn snapshot(&mut self) -> Result<crew::Copy> {
+        self.crew.copy(Wanted::State)
+    }
+
+    pub(super) fn finish_snapshot(&mut self) -> Result<()> {
+        self.crew.finish_copies()
+    }
+
+    /// Frees its devices for another trainer. One whose worker hangs for `patience` is given up.
+    pub(super) fn stop(self, patience: Duration) {
+        self.crew.stop(patience);
     }
 
     fn deal(&self, batch: &[Example]) -> Result<Dealt> {

@@ -2,13 +2,13 @@
 
 use std::sync::OnceLock;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Dtype;
 use crate::error::{Error, Result};
 
 /// What sort of hardware a device is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DeviceKind {
@@ -21,7 +21,7 @@ pub enum DeviceKind {
 }
 
 /// A device as `motley devices` lists it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// Its number for the `devices` setting.
@@ -30,6 +30,10 @@ pub struct DeviceInfo {
     pub name: String,
     /// What sort of hardware it is.
     pub kind: DeviceKind,
+    /// Its maker's PCI id.
+    pub vendor: u32,
+    /// Its PCI address, where the driver tells.
+    pub bus: String,
     /// Vulkan, Metal or DX12.
     pub backend: String,
     /// The driver's name and version.
@@ -38,6 +42,20 @@ pub struct DeviceInfo {
     pub memory_bytes: Option<u64>,
     /// The sizes of the cooperative matrix tiles (tensor cores) that take f16.
     pub cooperative_tiles: Vec<u32>,
+}
+
+impl DeviceInfo {
+    /// For two devices of one machine, which processes may number differently.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (&self.bus, &self.name) == (&other.bus, &other.name)
+            && (!self.bus.is_empty() || self.index == other.index)
+    }
+}
+
+impl std::fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "device {} ({})", self.index, self.name)
+    }
 }
 
 /// A square cooperative matrix product that sums in f32.
@@ -131,6 +149,8 @@ fn describe((index, raw): (usize, wgpu::Adapter)) -> Adapter {
             DeviceKind::Integrated | DeviceKind::Software => host_memory(),
         },
         cooperative_tiles: takes_f16.map(|shape| shape.tile).collect(),
+        vendor: about.vendor,
+        bus: about.device_pci_bus_id,
         name: about.name,
     };
     Adapter { raw, info }
@@ -168,7 +188,8 @@ pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<Cooperative> {
     shapes
 }
 
-fn host_memory() -> Option<u64> {
+/// What this process may have, where a container limits it.
+pub fn host_memory() -> Option<u64> {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let bytes = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);

@@ -4,17 +4,19 @@ use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::device::Failure;
+use super::patience::{GLANCE, Patience};
 use super::pool::Buffer;
 use crate::error::{Error, Result};
+use crate::faults::{self, Ailment};
 
 /// The bytes of some tensors, once the device gets to them. Await it, or [`wait`](Self::wait).
 pub struct Download(oneshot::Receiver<Result<Bytes>>);
@@ -59,6 +61,7 @@ pub(super) struct Watcher {
     submissions: Option<mpsc::Sender<Submission>>,
     thread: Option<JoinHandle<()>>,
     finished: Arc<AtomicU64>,
+    pub patience: Arc<Patience>,
 }
 
 impl Watcher {
@@ -66,17 +69,18 @@ impl Watcher {
         device: &wgpu::Device,
         name: String,
         failure: &Failure,
-        patience: Duration,
+        is_software: bool,
     ) -> Self {
         let (sender, submissions) = mpsc::channel::<Submission>();
         let (device, failure) = (device.clone(), failure.clone());
         let finished = Arc::new(AtomicU64::new(0));
-        let count = finished.clone();
+        let patience = Arc::new(Patience::new(is_software));
+        let (count, waiting) = (finished.clone(), patience.clone());
         let thread = thread::spawn(move || {
             for Submission { index, readback, answer, done } in submissions {
                 let bytes = failure.check().and_then(|()| {
                     // wgpu panics when it polls a lost device.
-                    let finish = AssertUnwindSafe(|| finish(&device, index, readback, patience));
+                    let finish = AssertUnwindSafe(|| finish(&device, index, readback, &waiting));
                     catch_unwind(finish)
                         .unwrap_or_else(|_| Err("was lost".into()))
                         .map_err(|cause| failure.set(Error::fault(format!("{name} {cause}"))))
@@ -86,7 +90,7 @@ impl Watcher {
                 count.fetch_add(1, Ordering::Relaxed);
             }
         });
-        Self { submissions: Some(sender), thread: Some(thread), finished }
+        Self { submissions: Some(sender), thread: Some(thread), finished, patience }
     }
 
     pub fn finished(&self) -> u64 {
@@ -120,14 +124,28 @@ fn finish(
     device: &wgpu::Device,
     index: wgpu::SubmissionIndex,
     readback: Readback,
-    patience: Duration,
+    patience: &Patience,
 ) -> Result<Bytes, String> {
-    let stalled = || format!("stalled: it finished no work for {} s", patience.as_secs());
-    let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(patience) };
-    device.poll(wait).map_err(|_| stalled())?;
+    match faults::take_ailment() {
+        Some(Ailment::Lost) => device.destroy(),
+        Some(Ailment::Stalled) => patience.wait(|| {
+            thread::sleep(GLANCE);
+            None::<()>
+        })?,
+        None => {}
+    }
+    let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(GLANCE) };
+    let polled = patience.wait(|| match device.poll(wait.clone()) {
+        Err(wgpu::PollError::Timeout) => None,
+        polled => Some(polled),
+    });
+    polled?.map_err(|cause| format!("cannot be waited for: {cause}"))?;
     // Another thread's submit may be the one that runs the callback, a moment later.
-    let mapped = readback.mapped.recv_timeout(patience).map_err(|_| stalled())?;
-    mapped.map_err(|cause| format!("cannot be read: {cause}"))?;
+    let mapped = patience.wait(|| match readback.mapped.recv_timeout(GLANCE) {
+        Err(RecvTimeoutError::Timeout) => None,
+        mapped => Some(mapped),
+    });
+    mapped?.map_err(|_| "was lost")?.map_err(|cause| format!("cannot be read: {cause}"))?;
 
     let staging = &readback.staging.raw;
     let view = staging.get_mapped_range(..).map_err(|cause| format!("cannot be read: {cause}"))?;

@@ -103,7 +103,7 @@ impl Gpu {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
-        let name = format!("device {} ({})", adapter.info.index, adapter.info.name);
+        let name = adapter.info.to_string();
         let (device, queue) = pollster::block_on(adapter.raw.request_device(&descriptor))
             .map_err(|cause| Error::fault(format!("cannot open {name}: {cause}")))?;
 
@@ -122,10 +122,8 @@ impl Gpu {
         device.set_device_lost_callback(move |_, cause| {
             on_loss.set(Error::fault(format!("{named} was lost: {cause}")));
         });
-        // A software driver compiles inside a submission, on cores that others want too.
-        let software = adapter.info.kind == DeviceKind::Software;
-        let patience = Duration::from_secs(if software { 300 } else { 30 });
-        let watcher = Watcher::start(&device, name, &failure, patience);
+        let is_software = adapter.info.kind == DeviceKind::Software;
+        let watcher = Watcher::start(&device, name, &failure, is_software);
         let (info, pipelines, profile) = (adapter.info.clone(), Mutex::default(), Mutex::default());
         Ok(Arc::new(Self { info, limits, device, queue, failure, watcher, profile, pipelines }))
     }
@@ -133,6 +131,21 @@ impl Gpu {
     /// Whether the device still works.
     pub fn check(&self) -> Result<()> {
         self.failure.check()
+    }
+
+    /// Makes every wait on it fail from now on, with `error` unless it has failed already.
+    pub fn give_up(&self, error: Error) {
+        self.failure.set(error);
+    }
+
+    /// How long it may finish no work before it counts as lost.
+    pub fn set_patience(&self, limit: Duration) {
+        self.watcher.patience.set_limit(limit);
+    }
+
+    /// For how long it has had work and shown no sign of life.
+    pub fn quiet(&self) -> Duration {
+        self.watcher.patience.quiet()
     }
 
     /// Times every launch from now on, if the device has timestamps. That slows it down.

@@ -7,6 +7,7 @@ mod adapter;
 mod completion;
 mod device;
 mod launch;
+mod patience;
 mod pool;
 mod profile;
 mod stream;
@@ -14,7 +15,9 @@ mod tensor;
 #[cfg(test)]
 mod translate;
 
-pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_selection};
+pub use adapter::{
+    Adapter, Cooperative, DeviceInfo, DeviceKind, host_memory, silence_device_selection,
+};
 pub use completion::Download;
 pub use device::{Gpu, Limits};
 pub use launch::{Launch, Shader};

@@ -299,7 +299,7 @@ impl Stream {
             self.in_flight -= 1;
         }
         let Some(index) = self.gpu.queue.submit(commands) else {
-            let refused = Error::fault(format!("{} takes no more work", self.gpu.info.name));
+            let refused = Error::fault(format!("{} was lost: it takes no work", self.gpu.info));
             return Download::failed(self.gpu.failure.set(refused));
         };
         self.in_flight += 1;

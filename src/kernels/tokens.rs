@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Kernels;
 use crate::gpu::{Dtype, QUAD, Tensor};
 
@@ -11,7 +13,7 @@ use crate::gpu::{Dtype, QUAD, Tensor};
 pub(super) const NONE: u32 = u32::MAX;
 
 /// A microbatch on the host.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Packed {
     ids: Vec<u32>,
     targets: Vec<Option<u32>>,

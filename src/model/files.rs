@@ -114,8 +114,13 @@ impl Model {
             rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
             notices: Vec::new(),
         };
+        Self::without_files(config, None)
+    }
+
+    pub(super) fn without_files(config: hf::Config, adapter: Option<AdapterConfig>) -> Self {
         let (name, folder, companions) = Default::default();
-        Self::build(Origin { name, folder, config, companions, weights: None }, None)
+        let adapter = adapter.map(|config| Adapter { config, weights: None });
+        Self::build(Origin { name, folder, config, companions, weights: None }, adapter)
     }
 
     fn build(origin: Origin, adapter: Option<Adapter>) -> Self {
@@ -218,6 +223,10 @@ impl Model {
             Some(adapter) if !frozen => adapter.weights.as_deref(),
             _ => self.stored_weights(),
         }
+    }
+
+    pub(crate) fn starts_from_file(&self, parameter: Parameter) -> bool {
+        self.source(self.spec(parameter).frozen).is_some()
     }
 
     /// A parameter's starting values, laid out as a device stores them.

@@ -1,6 +1,7 @@
 //! Models: named parameters, and layers written forward only. A model knows nothing of devices,
 //! stages or replicas.
 
+pub mod blueprint;
 mod families;
 mod files;
 mod generate;

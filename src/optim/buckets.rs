@@ -6,18 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::autograd::Parameter;
 use crate::gpu::QUAD;
 
 /// Some of a parameter's stored numbers.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     pub parameter: Parameter,
     pub numbers: Range<usize>,
 }
 
 /// Gradients that are reduced together.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bucket {
     /// The ranks that hold these parameters. For a tied one those are both ends of every replica,
     /// so one reduction sums over uses and replicas, and its norm is counted once.

@@ -5,59 +5,14 @@ use std::ops::Range;
 use sha2::{Digest, Sha256};
 
 use super::worker::Flow;
-use super::{Reply, Source, Worker};
+use super::{Reply, Worker};
 use crate::autograd::Parameter;
-use crate::checkpoint::SavedPiece;
-use crate::error::Result;
-use crate::gpu::Download;
-use crate::kernels::UpdateTarget;
 use crate::optim::Piece;
 
 /// Read back at one time for a hash, which bounds the staging memory.
 const HASHED_NUMBERS: usize = 4 << 20;
 
 impl Worker {
-    pub(super) fn send_pieces(&mut self, parameter: Parameter, source: Source) -> Flow {
-        let mut pieces = Vec::new();
-        for (piece, target) in
-            self.shards.pieces().filter(|(piece, _)| piece.parameter == parameter)
-        {
-            let tensor = if source == Source::Weights { &target.master } else { &target.gradient };
-            pieces.push((piece.numbers.clone(), self.kernels.stream.read(tensor)?));
-        }
-        self.mailbox.replies.send(Reply::Pieces(pieces));
-        Ok(())
-    }
-
-    pub(super) fn send_snapshot(&mut self) -> Flow {
-        // All copies are asked for before the first is waited for, so the device never idles.
-        let stream = &mut self.kernels.stream;
-        let copies = |(piece, target): &(Piece, UpdateTarget)| {
-            (
-                piece.clone(),
-                target
-                    .state()
-                    .into_iter()
-                    .map(|tensor| stream.download(&[tensor]))
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let mut saved = Vec::new();
-        for (Piece { parameter, numbers }, copies) in
-            self.shards.pieces().map(copies).collect::<Vec<_>>()
-        {
-            let tensors = copies.into_iter().map(Download::wait).collect::<Result<_>>()?;
-            saved.push(SavedPiece {
-                parameter,
-                numbers,
-                updates: self.shards.updates(parameter),
-                tensors,
-            });
-        }
-        self.mailbox.replies.send(Reply::Snapshot(saved));
-        Ok(())
-    }
-
     pub(super) fn rescale(&mut self, parameter: Parameter, numbers: &Range<usize>, factor: f32) {
         for (piece, _) in self.shards.pieces().filter(|(piece, _)| piece.parameter == parameter) {
             let numbers =

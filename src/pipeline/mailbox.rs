@@ -3,7 +3,7 @@
 //! worker that waits does not hold up its own sends.
 
 use std::collections::HashMap;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -11,19 +11,24 @@ use motley_transport::{Mesh, Reduced, Tag};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
+use super::supply::Supplied;
 use super::timeline::{Activity, Spans};
 use super::{Command, Reply};
+use crate::autograd::Parameter;
 use crate::error::{Error, Result};
 use crate::gpu::Download;
 use crate::ids::{Microbatch, Stage};
 
-/// The kinds of traffic between workers.
+/// The kinds of traffic in a mesh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Channel {
     Activations,
     Gradients,
     Reduce,
     Gather,
+    Requests,
+    Supplies,
+    Copies,
 }
 
 /// An activation or its gradient, named by the stage that it is for.
@@ -54,6 +59,7 @@ pub(super) enum Event {
     Arrived(Parcel, Attempt, Bytes),
     Reduced { bucket: usize, others: Reduced },
     Gathered { bucket: usize, round: u64, shards: Vec<Bytes> },
+    Supplied(Parameter, Supplied),
     Stop,
 }
 
@@ -73,16 +79,18 @@ impl Drop for Address {
     }
 }
 
-/// Replies go to the coordinator with their rank.
+/// Takes a reply to the coordinator, with the rank that gave it.
+pub type ReplySink = Arc<dyn Fn(usize, Reply) + Send + Sync>;
+
 #[derive(Clone)]
 pub struct Replies {
     rank: usize,
-    sender: mpsc::Sender<(usize, Reply)>,
+    sink: ReplySink,
 }
 
 impl Replies {
     pub fn send(&self, reply: Reply) {
-        _ = self.sender.send((self.rank, reply));
+        (self.sink)(self.rank, reply);
     }
 }
 
@@ -96,12 +104,8 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(
-        mesh: Mesh,
-        runtime: Handle,
-        replies: mpsc::Sender<(usize, Reply)>,
-    ) -> (Self, Address) {
-        let (events, replies) = (mpsc::channel(), Replies { rank: mesh.rank(), sender: replies });
+    pub fn new(mesh: Mesh, runtime: Handle, sink: ReplySink) -> (Self, Address) {
+        let (events, replies) = (mpsc::channel(), Replies { rank: mesh.rank(), sink });
         let address = Address(events.0.clone());
         (Self { mesh, runtime, replies, events, sent: HashMap::new() }, address)
     }
@@ -167,11 +171,5 @@ impl Mailbox {
             };
             Ok(Some(Event::Arrived(parcel, attempt, rows)))
         });
-    }
-}
-
-impl From<motley_transport::Error> for Error {
-    fn from(error: motley_transport::Error) -> Self {
-        Self::fault(error.to_string())
     }
 }

@@ -3,18 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Span;
 use crate::autograd::Parameter;
-use crate::checkpoint::SavedPiece;
 use crate::error::Error;
 use crate::ids::Step;
 use crate::kernels::Packed;
 use crate::optim::Update;
 
 /// When a gradient's reduction starts. All give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum GradSync {
@@ -26,7 +25,7 @@ pub enum GradSync {
     After,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Answered with a report.
     Run(Order),
@@ -36,28 +35,27 @@ pub enum Command {
     Rescale(Parameter, Range<usize>, f32),
     /// Answered with a report that holds the norm of the reduced gradients times this.
     Measure(f32),
-    /// Answered with the pieces that the worker owns.
-    Read(Parameter, Source),
-    /// Answered with all the state that the worker owns.
-    Snapshot,
+    /// Not answered: the pieces that the worker owns go through the mesh, under this serial number.
+    Copy(u64, Wanted),
     /// Answered with a hash of each working weight that the worker holds.
     Hash,
 }
 
 /// A replica's share of a batch.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
     /// Counts orders, so that the messages of two never mix.
     pub serial: u64,
     pub step: Step,
     pub task: Task,
+    #[serde(with = "crate::wire::shared")]
     pub microbatches: Arc<[Packed]>,
     /// The update that the step before will most likely get. With one, forward passes start
     /// before that step's verdict, on provisional weights.
     pub guess: Option<Update>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
     Evaluate,
     Train {
@@ -69,34 +67,34 @@ pub enum Task {
     },
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     /// None skips the step.
     pub update: Option<Update>,
     pub next_scale: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Weights,
-    Gradients,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wanted {
+    /// All master weights and moments.
+    State,
+    Weights(Parameter),
+    Gradients(Parameter),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     /// With the memory of its master weights and moments.
     Ready {
         state_bytes: u64,
     },
     Report(Report),
-    Pieces(Vec<(Range<usize>, Vec<f32>)>),
-    Snapshot(Vec<SavedPiece>),
     Hashes(Vec<(Parameter, [u8; 32])>),
     Failed(Error),
 }
 
 /// Where a number did not fit its type. The order is that of cause and effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Overflow {
     Weights,
     /// In this layer's forward pass, which no loss scale can cure.
@@ -124,7 +122,7 @@ impl Overflow {
 }
 
 /// All that a step needs from a worker, in one message.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     /// Summed over its tokens.
     pub loss: f64,
@@ -136,6 +134,7 @@ pub struct Report {
     pub used: Option<Vec<Parameter>>,
     /// Whether it ran any action.
     pub worked: bool,
+    #[serde(with = "super::timeline::by_age")]
     pub spans: Vec<Span>,
     pub allocated_bytes: u64,
     /// The buffers and shaders made since it started.

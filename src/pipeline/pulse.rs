@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use crate::faults;
 use crate::threads::lock;
 
 /// How often a worker has moved on, and what it is doing now.
@@ -9,9 +10,12 @@ use crate::threads::lock;
 pub struct Pulse(Arc<Mutex<(u64, String)>>);
 
 impl Pulse {
-    pub(super) fn beat(&self, phase: String) {
+    pub fn beat(&self, phase: String) {
         let mut state = lock(&self.0);
-        *state = (state.0 + 1, phase);
+        state.0 += 1;
+        state.1.clone_from(&phase);
+        drop(state);
+        faults::in_phase(&phase);
     }
 
     pub fn read(&self) -> (u64, String) {

@@ -130,6 +130,7 @@ impl Worker {
     fn start_reduction(&mut self, index: usize) {
         let (setup, (before, _)) = (self.setup.clone(), self.factors());
         let (bucket, dtype) = (&setup.buckets[index], setup.wire);
+        self.pulse.beat(format!("reducing bucket {index}"));
         let sent = |place: usize| {
             if bucket.ring[place] == self.rank { &[][..] } else { &bucket.shards[place][..] }
         };

@@ -6,13 +6,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use crate::gpu::Stream;
 use crate::threads::lock;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     Compute,
     /// An activation or its gradient, until the link has taken it.
@@ -27,6 +28,30 @@ pub struct Span {
     pub name: String,
     pub start: Instant,
     pub end: Instant,
+}
+
+/// Hosts share no clock, so spans travel as how long ago they were, for `#[serde(with)]`.
+pub(super) mod by_age {
+    use std::time::{Duration, Instant};
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{Activity, Span};
+
+    pub fn serialize<S: Serializer>(spans: &[Span], to: S) -> Result<S::Ok, S::Error> {
+        let now = Instant::now();
+        let ages = |span: &Span| [now - span.start, now - span.end];
+        to.collect_seq(spans.iter().map(|span| (span.activity, &span.name, ages(span))))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Span>, D::Error> {
+        let now = Instant::now();
+        let span = |(activity, name, ages): (Activity, String, [Duration; 2])| {
+            let (start, end) = (now.checked_sub(ages[0])?, now.checked_sub(ages[1])?);
+            Some(Span { activity, name, start, end })
+        };
+        Ok(Vec::deserialize(from)?.into_iter().filter_map(span).collect())
+    }
 }
 
 /// Where finished spans gather until the next report.

@@ -7,36 +7,47 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use motley_transport::Divisors;
+use motley_transport::{Divisors, Link};
+use serde::{Deserialize, Serialize};
 
 use super::mailbox::{Attempt, Event, Parcel};
+use super::supply::Supplied;
 use super::sync::Sync;
 use super::timeline::Timeline;
-use super::{Command, GradSync, Mailbox, Order, Overflow, Pulse, Reply, Task, Verdict};
+use super::{
+    Command, GradSync, Mailbox, Order, Overflow, Pulse, Reply, Task, Verdict, WeightCache,
+};
 use crate::autograd::{Parameter, Weights};
-use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::{Replica, Stage};
 use crate::kernels::Kernels;
-use crate::model::{Model, Role};
+use crate::model::Model;
 use crate::optim::{Bucket, Rule, Shards, Update};
 use crate::schedule::{Plan, ReplicaPlan};
 
 /// What all workers of a job agree on.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
+    #[serde(with = "crate::model::blueprint")]
     pub model: Model,
     pub plan: Plan,
     pub buckets: Vec<Bucket>,
-    pub seed: u64,
     pub rule: Rule,
     pub weight_decay: f64,
     pub first_scale: f32,
     pub wire: Dtype,
+    #[serde(with = "DivisorsOnWire")]
     pub divisors: Divisors,
     pub grad_sync: GradSync,
     pub static_graph: bool,
-    pub resumed: Option<Checkpoint>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Divisors")]
+struct DivisorsOnWire {
+    pre: f32,
+    post: f32,
 }
 
 /// Why a worker leaves what it is doing.
@@ -70,6 +81,7 @@ pub struct Worker {
     /// The update that the working weights hold ahead of its verdict.
     pub(super) guess: Option<Update>,
     pub(super) arrived: HashMap<Parcel, (Attempt, Bytes)>,
+    pub(super) supplied: HashMap<Parameter, Supplied>,
     /// In a static graph, the parameters that every pass must use.
     pub(super) graph: Option<BTreeSet<Parameter>>,
     commands: VecDeque<Command>,
@@ -77,7 +89,14 @@ pub struct Worker {
 
 impl Worker {
     /// A worker's whole life. However it ends, but for being stopped, the coordinator hears why.
-    pub fn run(setup: Arc<Setup>, kernels: Kernels, mailbox: Mailbox, pulse: Pulse) {
+    /// It has a `cache` if the coordinator is on another host.
+    pub fn run(
+        setup: Arc<Setup>,
+        kernels: Kernels,
+        mailbox: Mailbox,
+        pulse: Pulse,
+        cache: Option<Arc<WeightCache>>,
+    ) {
         let (replies, gpu, rank) =
             (mailbox.replies.clone(), kernels.stream.gpu().clone(), mailbox.mesh.rank());
         let mut worker = Self {
@@ -90,6 +109,7 @@ impl Worker {
             loss_scale: setup.first_scale,
             guess: None,
             arrived: HashMap::new(),
+            supplied: HashMap::new(),
             graph: None,
             commands: VecDeque::new(),
             setup,
@@ -98,7 +118,7 @@ impl Worker {
             pulse,
         };
         let error = match catch_unwind(AssertUnwindSafe(|| {
-            worker.load().and_then(|()| worker.serve())
+            worker.load(cache).and_then(|()| worker.serve())
         })) {
             Ok(Err(Halt::Failed(error))) => error,
             Ok(Err(Halt::Redo)) => unreachable!("only forward passes run on a guess"),
@@ -119,35 +139,8 @@ impl Worker {
         self.pipeline().stages[stage.0].layers.clone()
     }
 
-    /// Reads this worker's own layers, and no others.
-    fn load(&mut self) -> Flow {
-        let (setup, rank) = (self.setup.clone(), self.rank);
-        self.kernels.prove_overflow_is_seen()?;
-        let layers = self.pipeline().layers_of(rank).map(|layer| &setup.model.layers[layer]);
-        for parameter in layers.flat_map(|layer| layer.parameters.clone()).collect::<BTreeSet<_>>()
-        {
-            let spec = setup.model.spec(parameter);
-            self.pulse.beat(format!("loading {}", spec.name()));
-            let saved = setup
-                .resumed
-                .as_ref()
-                .map(|checkpoint| checkpoint.state_of(&setup.model, parameter));
-            let (values, updates) = match saved.transpose()?.flatten() {
-                Some(state) => state,
-                None => (vec![setup.model.initial_values(parameter, setup.seed)?], 0),
-            };
-            let weight = spec.upload(&mut self.kernels, &values[0], true)?;
-            let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
-            let owned = setup.buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
-            for piece in owned.filter(|piece| piece.parameter == parameter) {
-                self.shards.own(&mut self.kernels, piece, (&weight, &values, updates), decay);
-            }
-            self.weights.insert(parameter, weight);
-            self.attend()?;
-        }
-        self.kernels.stream.finish()?;
-        self.mailbox.replies.send(Reply::Ready { state_bytes: self.shards.state_bytes() });
-        Ok(())
+    pub(super) fn coordinator(&self) -> Link {
+        self.mailbox.mesh.link(self.setup.plan.devices.len())
     }
 
     fn serve(&mut self) -> Flow {
@@ -160,8 +153,7 @@ impl Worker {
                     self.rescale(parameter, &numbers, factor)
                 }
                 Command::Measure(unscale) => self.report(Default::default(), Some(unscale))?,
-                Command::Read(parameter, source) => self.send_pieces(parameter, source)?,
-                Command::Snapshot => self.send_snapshot()?,
+                Command::Copy(serial, wanted) => self.send_copy(serial, wanted),
                 Command::Hash => self.send_hashes()?,
             }
         }
@@ -270,6 +262,7 @@ impl Worker {
             Event::Gathered { bucket, round, shards } => {
                 self.finish_gather(bucket, round, &shards)?
             }
+            Event::Supplied(parameter, supplied) => _ = self.supplied.insert(parameter, supplied),
             Event::Stop => return Err(Halt::Stop),
         }
         Ok(())

@@ -20,9 +20,10 @@ pub use outputs::{About, OUTPUT_NAMES, Outputs};
 pub use progress::Task;
 pub use record::StepRecord;
 
+/// From any thread. In one write, so that the lines of tasks that share a log stay whole.
 pub fn note(message: impl Display) {
     // A closed pipe is no reason to end a run.
-    _ = writeln!(std::io::stderr(), "{message}");
+    progress::above_bar(|| _ = std::io::stderr().write_all(format!("{message}\n").as_bytes()));
 }
 
 pub fn warn(message: impl Display) {

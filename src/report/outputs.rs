@@ -1,6 +1,5 @@
 //! Everything that watches a run. Once it has started, none of it may end the run.
 
-use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -44,29 +43,25 @@ struct Expendable<T> {
 }
 
 impl<T> Expendable<T> {
-    fn create(
-        path: PathBuf,
-        progress: &Progress,
-        create: impl FnOnce(&Path) -> io::Result<T>,
-    ) -> Self {
+    fn create(path: PathBuf, create: impl FnOnce(&Path) -> io::Result<T>) -> Self {
         let mut created = Self { path, stream: None };
         match create(&created.path) {
             Ok(stream) => created.stream = Some(stream),
-            Err(cause) => created.give_up(progress, cause),
+            Err(cause) => created.give_up(cause),
         }
         created
     }
 
-    fn write(&mut self, progress: &Progress, write: impl FnOnce(&mut T) -> io::Result<()>) {
+    fn write(&mut self, write: impl FnOnce(&mut T) -> io::Result<()>) {
         if let Some(Err(cause)) = self.stream.as_mut().map(write) {
-            self.give_up(progress, cause);
+            self.give_up(cause);
         }
     }
 
-    fn give_up(&mut self, progress: &Progress, cause: io::Error) {
+    fn give_up(&mut self, cause: io::Error) {
         self.stream = None;
         let error = Error::writing(&self.path, cause);
-        progress.warn(format_args!("{error}. The run goes on without it"));
+        warn(format_args!("{error}. The run goes on without it"));
     }
 }
 
@@ -88,7 +83,7 @@ impl Outputs {
     /// The caller has the folder to itself. What it holds of steps after `about.done` is dropped.
     pub fn open(folder: &Path, about: About) -> Result<Self> {
         let progress = Progress::new(about.done.unwrap_or(0), about.steps);
-        let mut events = Expendable::create(folder.join(EVENTS), &progress, Events::create);
+        let mut events = Expendable::create(folder.join(EVENTS), Events::create);
         let mut history = History::default();
 
         // Lines hold no time of day, so earlier steps are laid end to end from the run's start.
@@ -98,14 +93,14 @@ impl Outputs {
             history.push(line);
             let elapsed = Duration::try_from_secs_f64(history.seconds).unwrap_or_default();
             let at = started.checked_add(elapsed).map_or(now, |at| at.min(now));
-            events.write(&progress, |events| events.append(line, at));
+            events.write(|events| events.append(line, at));
         });
         let metrics = metrics.map_err(|cause| Error::writing(&path, cause))?;
-        events.write(&progress, Events::flush);
+        events.write(Events::flush);
 
         let trace = about.trace.then(|| {
             let path = trace::free_path(folder.join(TRACE));
-            Expendable::create(path, &progress, |path| Trace::create(path, &about.workers))
+            Expendable::create(path, |path| Trace::create(path, &about.workers))
         });
         let mut outputs = Self {
             folder: folder.into(),
@@ -135,14 +130,14 @@ impl Outputs {
         self.usage.step(record);
         self.page.timeline.step(record);
         if let Some(trace) = &mut self.trace {
-            trace.write(&self.progress, |trace| trace.step(record));
+            trace.write(|trace| trace.step(record));
         }
         self.append(Line::Step(record));
         Ok(())
     }
 
     pub fn evaluation(&mut self, step: Step, loss: f64) -> Result<()> {
-        self.say(format_args!("step {step}  validation loss {loss:.4}"));
+        note(format_args!("step {step}  validation loss {loss:.4}"));
         self.append(Line::Evaluation(Evaluation { step, loss: Some(loss) }));
         Ok(())
     }
@@ -152,22 +147,22 @@ impl Outputs {
         self.history.evaluated.contains(&step)
     }
 
-    /// Prints a line above the progress bar.
-    pub fn say(&self, message: impl Display) {
-        self.progress.say(message);
-    }
-
     /// Makes `metrics.jsonl` durable. A checkpoint taken after this failed may leave a gap in it.
     pub fn sync(&mut self) -> Result<()> {
         self.metrics.sync().map_err(|cause| Error::writing(&self.folder.join(METRICS), cause))
     }
 
+    /// For a run that goes on under another layout, and opens its outputs again.
+    pub fn hand_over(&mut self) {
+        if let Some(mut trace) = self.trace.take() {
+            trace.write(Trace::finish);
+        }
+    }
+
     /// Ends a run, complete or not. Fails only if lines of `metrics.jsonl` are lost.
     pub fn finish(mut self) -> Result<()> {
         let synced = self.sync();
-        if let Some(trace) = &mut self.trace {
-            trace.write(&self.progress, Trace::finish);
-        }
+        self.hand_over();
         self.write_page(Phase::Ended);
         drop(self.progress);
         if self.usage.workers().next().is_some() {
@@ -188,9 +183,9 @@ impl Outputs {
         let written = self.metrics.append(line);
         if let Some(cause) = new_failure(written, &mut self.are_metrics_failing) {
             let error = Error::writing(&self.folder.join(METRICS), cause);
-            self.progress.warn(format_args!("{error}. Its lines are kept until there is room"));
+            warn(format_args!("{error}. Its lines are kept until there is room"));
         }
-        self.events.write(&self.progress, |events| {
+        self.events.write(|events| {
             events.append(line, SystemTime::now())?;
             events.flush()
         });
@@ -205,7 +200,7 @@ impl Outputs {
         let written = self.page.write(&path, &self.history, &self.usage, phase);
         if let Some(cause) = new_failure(written, &mut self.is_page_failing) {
             let error = Error::writing(&path, cause);
-            self.progress.warn(format_args!("{error}. It will be tried again"));
+            warn(format_args!("{error}. It will be tried again"));
         }
     }
 }

@@ -1,21 +1,35 @@
 //! Progress: a bar on a terminal, and plain lines anywhere else.
 
 use std::collections::VecDeque;
-use std::fmt::Display;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle, WeakProgressBar};
 
-use super::{StepRecord, note, warn};
+use super::{StepRecord, note};
+use crate::threads::lock;
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
 /// The steps that speed and time left are averaged over.
 const RECENT_STEPS: usize = 20;
 
+/// The newest bar.
+static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+pub fn above_bar(print: impl FnOnce()) {
+    let shown = lock(&SHOWN).as_ref().and_then(WeakProgressBar::upgrade);
+    match shown {
+        Some(bar) => bar.suspend(print),
+        None => print(),
+    }
+}
+
 fn bar(total: u64, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("a valid template");
-    ProgressBar::new(total).with_style(style.progress_chars("=> "))
+    let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
+    *lock(&SHOWN) = Some(bar.downgrade());
+    bar
 }
 
 /// Some preparation that takes a while. Its bar goes when it is dropped.
@@ -78,15 +92,6 @@ impl Progress {
         }
         self.bar.set_message(status);
         self.bar.set_position(record.step.0);
-    }
-
-    /// Prints a line above the bar.
-    pub fn say(&self, message: impl Display) {
-        self.bar.suspend(|| note(message));
-    }
-
-    pub fn warn(&self, message: impl Display) {
-        self.bar.suspend(|| warn(message));
     }
 }
 

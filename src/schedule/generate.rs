@@ -7,7 +7,7 @@ use super::{Costs, Kind, Rows, Schedule, Work, fixed};
 use crate::error::{Error, Result};
 
 /// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
-pub(super) const MAX_DEVICES: usize = 1024;
+pub const MAX_DEVICES: usize = 1024;
 pub(super) const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
 
 /// A schedule inside every memory limit, and its kind, which for `Auto` is the one that won.

@@ -25,7 +25,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::action::{Action, Work};
 pub use self::costs::{Costs, DeviceCosts};
-pub use self::generate::{check_size, generate};
+pub use self::generate::{MAX_DEVICES, check_size, generate};
 pub use self::kind::Kind;
 pub use self::plan::{Plan, ReplicaPlan, StagePlan};
 pub use self::planner::{Forecast, check_feasible, forecast, plan};

@@ -1,7 +1,11 @@
 //! The binary, from outside.
 
 mod chat;
+#[cfg(unix)]
+mod hosts;
 mod resume;
+#[cfg(unix)]
+mod storage;
 mod train;
 
 use std::fs;

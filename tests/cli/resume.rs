@@ -35,7 +35,7 @@ impl Desk {
     }
 
     /// Leaves a finished run as if it had died after saving `step`.
-    fn forget_after(&self, run: &str, step: u64) {
+    pub fn forget_after(&self, run: &str, step: u64) {
         fs::remove_dir_all(self.path(run).join("model")).unwrap();
         for entry in fs::read_dir(self.path(run).join("checkpoints")).unwrap().map(Result::unwrap) {
             if entry.file_name().to_str() > Some(&format!("step-{step:08}")) {

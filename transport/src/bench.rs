@@ -5,12 +5,12 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use crate::{Dtype, Error, Mesh, Reduced, Result, Ring, Tag};
+use crate::{Dtype, Error, NodeSettings, Reduced, Result, Ring, Tag, quic};
 
 /// Rounds that are not timed, while MTU discovery and the congestion window settle.
 const WARM_UP_ROUNDS: u64 = 2;
 /// Odd, so that the median is a round that happened.
-const TIMED_ROUNDS: u64 = 9;
+const TIMED_ROUNDS: u64 = 15;
 
 /// What [`all_reduce`] measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +29,11 @@ pub struct AllReduceFigures {
 /// Times an f32 all-reduce of `bytes` over QUIC on loopback, and checks every round's sum.
 ///
 /// All ranks run on the calling runtime, which should have a thread for each.
-pub async fn all_reduce(ranks: usize, bytes: usize) -> Result<AllReduceFigures> {
+pub async fn all_reduce(
+    ranks: usize,
+    bytes: usize,
+    settings: &NodeSettings,
+) -> Result<AllReduceFigures> {
     if ranks < 2 || bytes == 0 || !bytes.is_multiple_of(Dtype::F32.bytes()) {
         return Err(Error::InvalidInput(format!(
             "an all-reduce needs at least 2 ranks and a positive multiple of 4 bytes, \
@@ -37,7 +41,7 @@ pub async fn all_reduce(ranks: usize, bytes: usize) -> Result<AllReduceFigures> 
         )));
     }
     let members: Vec<usize> = (0..ranks).collect();
-    let meshes = Mesh::quic_loopback(ranks).await?;
+    let meshes = quic::loopback(ranks, settings).await?;
     let rings: Vec<Ring> = meshes.iter().map(|mesh| mesh.ring(&members)).collect();
     let tensors: Vec<Bytes> = (1..=ranks).map(|slope| ramp(bytes, slope)).collect();
     let expected = Reduced { sum: ramp(bytes, ranks * (ranks + 1) / 2), overflow: false };

@@ -1,5 +1,7 @@
 //! What can go wrong between ranks.
 
+use std::net::SocketAddr;
+
 /// The result of a transport operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -37,6 +39,23 @@ pub enum Error {
         /// What stopped the handshake.
         cause: String,
     },
+    /// Another node has another secret or release, so trying again will not help.
+    #[error("cannot work with {address}: {cause}")]
+    Refused {
+        /// Where that node is.
+        address: SocketAddr,
+        /// What differs.
+        cause: String,
+    },
+    /// A node answered at none of its addresses.
+    #[error("no answer from UDP {tried}")]
+    Unreachable {
+        /// The addresses, each with what came back from it, if anything did.
+        tried: String,
+    },
+    /// A text is not a whole [`Ticket`](crate::Ticket).
+    #[error("this is not a whole ticket")]
+    Ticket,
     /// The peer sent something that the protocol does not allow.
     #[error("rank {peer} broke the protocol: {cause}")]
     Protocol {

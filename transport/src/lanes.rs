@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
 use crate::tag::Key;
@@ -78,8 +78,7 @@ impl<S: Default + PartialEq> Lanes<S> {
     }
 
     fn lock(&self) -> MutexGuard<'_, Table<S>> {
-        // Places are dropped during unwinding, where a second panic would abort the process.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

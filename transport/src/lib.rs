@@ -1,7 +1,8 @@
 //! Links and ring collectives between the ranks of a job, in memory or over QUIC.
 //!
 //! A [`Mesh`] is one rank's view of the job. It hands out a [`Link`] to each peer, for tagged
-//! messages, and a [`Ring`] over any set of members, for collectives.
+//! messages, and a [`Ring`] over any set of members, for collectives. Across hosts, each has
+//! a [`Node`], and all share a [`Secret`].
 //!
 //! ```
 //! use bytes::Bytes;
@@ -32,16 +33,29 @@ mod mesh;
 mod port;
 mod quic;
 mod ring;
+mod secret;
 mod tag;
 mod throttle;
+mod ticket;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use divisors::Divisors;
 pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use link::Link;
 pub use mesh::Mesh;
+pub use quic::{Calls, Contact, Node, NodeId, NodeSettings, Path, Place};
 pub use ring::{Reduced, Ring};
+pub use secret::Secret;
 pub use tag::Tag;
+pub use ticket::Ticket;
+
+/// Locks are taken during unwinding too, where a second panic would abort the process, and a rank
+/// that panics must still be able to tell its peers that it has left.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Property tests draw the same cases on every run, so a failure can always be replayed.
 #[cfg(test)]

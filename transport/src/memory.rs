@@ -1,7 +1,7 @@
 //! Ranks in one process, whose ports deliver straight into one another.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::Error;
 use crate::mesh::Carrier;
@@ -44,8 +44,7 @@ impl Hub {
 
 impl MemoryCarrier {
     fn hub(&self) -> MutexGuard<'_, Hub> {
-        // A rank that panics must still be able to tell its peers that it has left.
-        self.hub.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.hub)
     }
 }
 

@@ -6,13 +6,16 @@ use std::sync::Arc;
 use crate::port::Route;
 use crate::tag::Scope;
 use crate::throttle::Throttle;
-use crate::{Link, Result, Ring, memory, quic};
+use crate::{Link, NodeSettings, Result, Ring, memory, quic};
 
 /// What carries one rank's messages. Dropping it leaves the job, after delivering what was sent.
 pub(crate) trait Carrier: Send + Sync {
     fn route(&self, peer: usize) -> Route;
     /// Aborts every port of every rank. The first reason wins.
     fn close(&self, reason: &str);
+    fn received_bytes(&self) -> u64 {
+        0
+    }
 }
 
 /// One rank's links to its peers.
@@ -31,22 +34,20 @@ pub struct Mesh {
 impl Mesh {
     /// A mesh for each of `ranks` ranks in this process. Messages pass by reference.
     pub fn in_memory(ranks: usize) -> Vec<Mesh> {
-        Self::for_each_rank(memory::carriers(ranks))
+        let mesh = |(rank, carrier)| Self::new(rank, ranks, carrier);
+        memory::carriers(ranks).into_iter().enumerate().map(mesh).collect()
     }
 
-    /// A mesh for each of `ranks` ranks, each with its own QUIC endpoint on 127.0.0.1.
+    /// A mesh for each of `ranks` ranks, each with its own [`Node`](crate::Node) on 127.0.0.1.
     ///
-    /// The ranks authenticate one another with certificates made for this job alone. The
+    /// The ranks authenticate one another with a secret made for this job alone. The
     /// connections run on the calling tokio runtime.
     pub async fn quic_loopback(ranks: usize) -> Result<Vec<Mesh>> {
-        Ok(Self::for_each_rank(quic::loopback(ranks).await?))
+        quic::loopback(ranks, &NodeSettings::default()).await
     }
 
-    fn for_each_rank(carriers: Vec<impl Carrier + 'static>) -> Vec<Mesh> {
-        let ranks = carriers.len();
-        let mesh =
-            |(rank, carrier)| Mesh { rank, ranks, carrier: Arc::new(carrier), throttle: None };
-        carriers.into_iter().enumerate().map(mesh).collect()
+    pub(crate) fn new(rank: usize, ranks: usize, carrier: impl Carrier + 'static) -> Self {
+        Self { rank, ranks, carrier: Arc::new(carrier), throttle: None }
     }
 
     /// Makes the links and rings taken from the result share one rate limit, as if they left
@@ -92,6 +93,12 @@ impl Mesh {
     /// Closing a closed mesh does nothing, so the first reason stands.
     pub fn close(&self, reason: &str) {
         self.carrier.close(reason);
+    }
+
+    /// What the ranks of this node have had from the network in this mesh: a sign of life during a
+    /// long message.
+    pub fn received_bytes(&self) -> u64 {
+        self.carrier.received_bytes()
     }
 
     pub(crate) fn scoped_link(&self, peer: usize, scope: Scope) -> Link {

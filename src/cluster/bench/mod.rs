@@ -3,12 +3,21 @@
 mod step;
 mod waiting;
 
-use motley_transport::bench::AllReduceFigures;
+use motley_transport::NodeSettings;
+use motley_transport::bench::{self, AllReduceFigures};
 pub use step::train;
 pub use waiting::{overlap, pipeline};
 
 use crate::error::Result;
+use crate::threads::runtime;
 
-pub fn all_reduce(ranks: usize, bytes: usize) -> Result<AllReduceFigures> {
-    Ok(super::crew::runtime()?.block_on(motley_transport::bench::all_reduce(ranks, bytes))?)
+/// What IPv4 and UDP add to a datagram.
+const HEADER_BYTES: u16 = 28;
+
+/// With an `mtu`, packets are no larger than on such a link.
+pub fn all_reduce(ranks: usize, bytes: usize, mtu: Option<u16>) -> Result<AllReduceFigures> {
+    let mut settings = NodeSettings::default();
+    let largest = mtu.map_or(u16::MAX, |mtu| mtu - HEADER_BYTES);
+    settings.max_datagram_bytes = settings.max_datagram_bytes.min(largest);
+    Ok(runtime().block_on(bench::all_reduce(ranks, bytes, &settings))?)
 }

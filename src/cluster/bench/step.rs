@@ -63,14 +63,14 @@ pub fn train(model: Model, settings: &Settings, length: usize) -> Result<StepFig
     let median = &records[TIMED_STEPS / 2];
 
     // A step's update comes after its record, so each end waits for one.
-    let gpu = layout.devices[0].gpu();
+    let gpu = layout.devices[0].here().expect("a device of this host").gpu();
     trainer.weight(&trainer.model().tensors()[1].0)?;
     gpu.start_profile();
     trainer.step(&batch)?;
     trainer.weight(&trainer.model().tensors()[1].0)?;
     Ok(StepFigures {
         device: gpu.info.clone(),
-        precision: layout.operands(),
+        precision: layout.operands,
         tokens_per_step: median.tokens,
         tokens_per_second: median.tokens_per_second,
         model_gflops: median.tokens_per_second * flops_per_token / 1e9,

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use super::device::Device;
 use super::layout::Layout;
 use super::{Optimizer, Precision, Settings, Trainer};
 use crate::checkpoint::Store;
@@ -68,20 +69,21 @@ fn start(model: &Model, settings: &Settings, kind: Kind, pp: usize, shares: &[us
 /// A new trainer, from a checkpoint of this one.
 fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> Trainer {
     let (folder, model) = (tempfile::tempdir().unwrap(), trainer.model().clone());
-    let (store, pieces) = (Store::of_run(folder.path()), trainer.snapshot().unwrap());
+    let (store, pieces) =
+        (Store::of_run(folder.path()), trainer.snapshot().unwrap().wait().unwrap());
     store.save(&model, &pieces, (&trainer.counters(), &Default::default()), 1).unwrap();
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;
     Trainer::start(model, settings, layout, Some(checkpoint), |mesh| mesh).unwrap()
 }
 
 /// For a test that counts what a device does, which others must not add to.
-fn own_device(operands: Dtype) -> Arc<Matmuls> {
-    Matmuls::untuned(&Gpu::open(Adapter::numbered(0).unwrap()).unwrap(), operands)
+fn own_device(operands: Dtype) -> Device {
+    Matmuls::untuned(&Gpu::open(Adapter::numbered(0).unwrap()).unwrap(), operands).into()
 }
 
 /// Moves a rank to a device without f16 shaders and with tiny limits.
 fn cramp(layout: &mut Layout, rank: usize) {
-    layout.devices[rank] = shared_matmuls(cramped_gpu(), layout.operands());
+    layout.devices[rank] = shared_matmuls(cramped_gpu(), layout.operands).into();
 }
 
 /// Takes a step, and returns the gradients of the tensors that it used.

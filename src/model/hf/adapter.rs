@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::export::{NamedShape, write_shard};
@@ -31,7 +32,7 @@ const UNSUPPORTED: [&str; 12] = [
     "arrow_config",
 ];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdapterConfig {
     /// The hub id or folder of the model that it changes.
     pub base: Option<String>,

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::family::{Biases, Family};
@@ -17,7 +18,7 @@ const MAX_POSITIONS: usize = i32::MAX as usize;
 const MAX_PARAMETERS: u128 = 1 << 44;
 
 /// The sizes and constants of a model, checked to be ones that Motley computes faithfully.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     pub family: Family,
     pub vocab_size: usize,

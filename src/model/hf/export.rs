@@ -1,7 +1,6 @@
 //! Writes a model folder that transformers loads.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
@@ -85,7 +84,7 @@ pub(super) fn write_shard(
     mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
 ) -> Result<()> {
     let failed = |cause| Error::writing(path, cause);
-    let mut file = File::create_new(path).map_err(failed)?;
+    let mut file = crate::durable::create_file(path).map_err(failed)?;
     file.write_all(&header(dtype, tensors)).map_err(failed)?;
     for tensor @ (name, shape) in tensors {
         let values = fetch(name)?;

@@ -1,10 +1,12 @@
 //! The model families, and what each one's config calls things and may not ask for.
 
+use serde::{Deserialize, Serialize};
+
 use super::files::CONFIG;
 use super::json::JsonObject;
 use crate::error::Result;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Family {
     /// Llama 2 and 3, and SmolLM2.
     Llama,
@@ -15,7 +17,7 @@ pub enum Family {
 }
 
 /// Which linear layers have a bias.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Biases {
     pub qkv: bool,
     pub attention_output: bool,

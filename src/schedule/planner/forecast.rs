@@ -27,6 +27,8 @@ pub struct Forecast {
     pub bottleneck: String,
     /// The fastest device that could do the job alone, if any can.
     pub single_device: Option<SingleDevice>,
+    /// The host memory that a checkpoint passes through. The caller, who saves, fills it in.
+    pub checkpoint_bytes: u64,
     /// A sentence for each device that is not used, with the reason.
     pub left_out: Vec<String>,
 }
@@ -112,6 +114,7 @@ impl Forecast {
             replicas: layout.replicas.iter().zip(&scheduled.orders).map(replica).collect(),
             bottleneck: bottleneck(job, &used, &rehearsal),
             single_device: single_device(job),
+            checkpoint_bytes: 0,
             left_out: left_out.collect(),
         }
     }

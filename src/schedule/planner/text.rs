@@ -77,6 +77,9 @@ impl fmt::Display for Forecast {
         let (seconds, tokens) = (figure(self.step_seconds), figure(self.tokens_per_second));
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
         writeln!(f, "bottleneck: {}", self.bottleneck)?;
+        if self.checkpoint_bytes > 0 {
+            writeln!(f, "a checkpoint takes {} of host memory", ByteSize(self.checkpoint_bytes))?;
+        }
         match &self.single_device {
             Some(SingleDevice { name, step_seconds }) => writeln!(
                 f,

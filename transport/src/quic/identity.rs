@@ -1,4 +1,5 @@
-//! Who belongs to a job: a certificate authority of its own, and a certificate for each rank.
+//! Who belongs to a job: whoever can sign as its certificate authority, whose key is made from the
+//! secret. Each node certifies a fresh key of its own, and rustls's stock verifiers do the rest.
 
 use std::error::Error as StdError;
 use std::sync::Arc;
@@ -6,60 +7,57 @@ use std::sync::Arc;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose,
+    KeyPair, KeyUsagePurpose, PKCS_ED25519,
 };
 use rustls::crypto::{CryptoProvider, ring};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
+use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::{Error, Result};
+use crate::Secret;
 
-/// The version is not in here but in the hello, where a refusal can name both sides' versions.
+/// The version is not in here but in the greeting, where a refusal can name both sides' versions.
 const APPLICATION_PROTOCOL: &[u8] = b"motley";
 
-/// The only root that a job's ranks trust.
-pub(super) struct Authority(CertifiedIssuer<'static, KeyPair>);
+/// The name in every node's certificate. It is never looked up, and its top-level domain is reserved.
+pub(super) const NODE_NAME: &str = "node.motley.invalid";
 
-/// What one rank needs to prove who it is and to recognise its peers.
+/// What comes before an Ed25519 seed in a PKCS #8 document (RFC 8410).
+const PKCS8_HEADER: [u8; 16] = [
+    0x30, 0x2e, 0x02, 0x01, 0x00, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x04, 0x22, 0x04, 0x20,
+];
+
+/// What one node needs to prove that it is a member, and to recognise the others.
 pub(super) struct Identity {
-    pub rank: usize,
     pub root: CertificateDer<'static>,
     certificate: CertificateDer<'static>,
     key: PrivateKeyDer<'static>,
 }
 
-impl Authority {
-    pub fn generate() -> Result<Self> {
+impl Identity {
+    /// rcgen's default validity spans millennia, so a host's wrong clock does not lock it out.
+    pub fn new(secret: &Secret) -> Result<Self, rcgen::Error> {
+        let document = [&PKCS8_HEADER[..], &secret.key_for("certificate authority")].concat();
+        let signer = KeyPair::from_pkcs8_der_and_sign_algo(&document.into(), &PKCS_ED25519)?;
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Motley job");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        KeyPair::generate()
-            .and_then(|key| CertifiedIssuer::self_signed(params, key))
-            .map(Self)
-            .map_err(|cause| Error::setup("make the job's certificate authority", cause))
-    }
+        let authority = CertifiedIssuer::self_signed(params, signer)?;
 
-    /// rcgen's default validity spans millennia, so a host's wrong clock does not lock it out.
-    pub fn issue(&self, rank: usize) -> Result<Identity> {
-        let failed = |cause| Error::setup(format!("make a certificate for rank {rank}"), cause);
-        let mut params = CertificateParams::new([name_of(rank)]).map_err(failed)?;
-        params.distinguished_name.push(DnType::CommonName, name_of(rank));
+        let mut params = CertificateParams::new([NODE_NAME.to_owned()])?;
+        params.distinguished_name.push(DnType::CommonName, NODE_NAME);
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let key = KeyPair::generate().map_err(failed)?;
-        Ok(Identity {
-            rank,
-            root: self.0.der().clone(),
-            certificate: params.signed_by(&key, &self.0).map_err(failed)?.into(),
+        let key = KeyPair::generate_for(&PKCS_ED25519)?;
+        Ok(Self {
+            root: authority.der().clone(),
+            certificate: params.signed_by(&key, &authority)?.into(),
             key: PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
         })
     }
-}
 
-impl Identity {
     /// TLS 1.3 settings under which both sides must show a certificate from the job's authority.
     pub fn tls(&self) -> Result<(QuicServerConfig, QuicClientConfig), Box<dyn StdError>> {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
@@ -91,17 +89,4 @@ impl Identity {
 
         Ok((server.try_into()?, client.try_into()?))
     }
-}
-
-/// The name in a rank's certificate. It is never looked up, and its top-level domain is reserved.
-pub(super) fn name_of(rank: usize) -> String {
-    format!("rank-{rank}.motley.invalid")
-}
-
-/// Whether a certificate that TLS has already verified was issued to `rank`.
-pub(super) fn belongs_to(certificate: &CertificateDer<'_>, rank: usize) -> bool {
-    let name = ServerName::try_from(name_of(rank)).expect("a rank's name is a valid DNS name");
-    ParsedCertificate::try_from(certificate)
-        .and_then(|certificate| rustls::client::verify_server_name(&certificate, &name))
-        .is_ok()
 }

@@ -1,35 +1,29 @@
-//! Ranks joined by QUIC, with one connection between each pair.
+//! Hosts joined by QUIC.
 //!
-//! An [`Authority`] issues each rank an identity. An [`Endpoint`] needs only that identity and
-//! the others' addresses, and does not care which process or host they are in.
+//! A `node` is a host's one UDP socket. It `dial`s others, and its `switchboard` answers them. After
+//! the `handshake` a connection becomes a `contact` between two hosts, a `path` being measured, or
+//! part of the `wiring` of a mesh. All three then run on a `carrier`.
 
 mod carrier;
-mod endpoint;
+mod contact;
+mod dial;
 mod frame;
 mod handshake;
 mod identity;
+mod node;
 mod notice;
+mod path;
 mod pump;
+mod silence;
+mod switchboard;
 mod tuning;
+mod wiring;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-
-use futures_util::future::try_join_all;
-
-use self::carrier::QuicCarrier;
-use self::endpoint::Endpoint;
-use self::identity::Authority;
-use crate::Result;
-
-const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
-
-pub(crate) async fn loopback(ranks: usize) -> Result<Vec<QuicCarrier>> {
-    let authority = Authority::generate()?;
-    let bind = |rank| Endpoint::bind(LOOPBACK, &authority.issue(rank)?);
-    let endpoints = (0..ranks).map(bind).collect::<Result<Vec<_>>>()?;
-    let addresses: Vec<SocketAddr> = endpoints.iter().map(Endpoint::address).collect();
-    try_join_all(endpoints.into_iter().map(|endpoint| endpoint.connect(&addresses))).await
-}
+pub use contact::{Calls, Contact};
+pub use node::{Node, NodeId, NodeSettings};
+pub use path::Path;
+pub use wiring::Place;
+pub(crate) use wiring::loopback;
 
 #[cfg(test)]
 mod tests;

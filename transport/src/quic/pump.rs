@@ -4,12 +4,14 @@
 //! nor its windows can make one key wait for another. Credits have a stream of their own, to
 //! overtake the messages that are queued in the other direction.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytes::Bytes;
 use quinn::{ConnectionError, ReadError, RecvStream, SendStream, WriteError};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::frame::{self, Decoder, Encoder, Malformed};
-use super::handshake::Peer;
+use super::handshake::Line;
 use crate::port::{Port, Sink};
 use crate::tag::Key;
 
@@ -58,18 +60,18 @@ impl Sink for Outbox {
 
 impl Pump {
     /// Runs until the peer has left and all its messages are in `port`, or until a fault.
-    pub async fn run(self, peer: &mut Peer, port: &Port) -> Result<(), Fault> {
+    pub async fn run(self, line: &mut Line, port: &Port, count: &AtomicU64) -> Result<(), Fault> {
         // A failed write is not reported: the reader meets the same fault, after the last message.
         let write = async {
             let _ = tokio::join!(
-                write_messages(self.messages, &mut peer.messages.0),
-                write_credits(self.credits, &mut peer.credits.0),
+                write_messages(self.messages, &mut line.messages.0),
+                write_credits(self.credits, &mut line.credits.0),
             );
             std::future::pending().await
         };
         tokio::select! {
-            outcome = read(&mut peer.messages.1, port) => outcome,
-            Err(fault @ Fault::Malformed(_)) = read(&mut peer.credits.1, port) => Err(fault),
+            outcome = read(&mut line.messages.1, port, count) => outcome,
+            Err(fault @ Fault::Malformed(_)) = read(&mut line.credits.1, port, count) => Err(fault),
             never = write => never,
         }
     }
@@ -103,12 +105,15 @@ async fn write_credits(
     Ok(())
 }
 
-async fn read(stream: &mut RecvStream, port: &Port) -> Result<(), Fault> {
+/// `received` counts the bytes.
+async fn read(stream: &mut RecvStream, port: &Port, received: &AtomicU64) -> Result<(), Fault> {
     let mut decoder = Decoder::default();
     let mut chunks = vec![Bytes::new(); CHUNKS_PER_READ];
     loop {
         match stream.read_chunks(&mut chunks).await {
             Ok(Some(count)) => {
+                let bytes: usize = chunks[..count].iter().map(Bytes::len).sum();
+                received.fetch_add(bytes as u64, Ordering::Relaxed);
                 for chunk in &mut chunks[..count] {
                     decoder.feed(&std::mem::take(chunk), port)?;
                 }

@@ -1,118 +1,129 @@
-//! Peers that the public API cannot make: strangers, impostors, other versions and dead hosts.
+//! Peers that the public API cannot make: forgers, other versions, garblers and dead hosts.
+
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::handshake::PROTOCOL_VERSION;
+use super::handshake::{PROTOCOL_VERSION, Purpose, Wire};
 use super::identity::Identity;
 use super::*;
-use crate::Error;
-use crate::mesh::Carrier;
-use crate::tag::Key;
+use crate::{Error, Secret, Tag};
 
-fn bind(identity: Result<Identity>) -> Endpoint {
-    Endpoint::bind(LOOPBACK, &identity.unwrap()).unwrap()
+const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
+const PATIENCE: Duration = Duration::from_secs(120);
+
+fn loopback() -> SocketAddr {
+    "127.0.0.1:0".parse().unwrap()
 }
 
-/// Lets `intruder` call rank 0, then the real rank 1, which must get through. Returns the refusal.
-async fn refusal_of(intruder: Endpoint, job: &Authority) -> String {
-    let (host, guest) = (bind(job.issue(0)), bind(job.issue(1)));
-    let addresses = [host.address(), guest.address()];
-    let callers = async {
-        let refusal = intruder.dial(0, addresses[0]).await.err().expect("the intruder got in");
-        (refusal, guest.connect(&addresses).await.unwrap())
+fn node(secret: &Secret) -> Node {
+    Node::bind(loopback(), secret, &NodeSettings::default()).unwrap()
+}
+
+/// Lets `intruder` call, and then a member, who must get through. Returns what each side says.
+async fn refusals_of(intruder: Node, secret: &Secret) -> [String; 2] {
+    let host = node(secret);
+    let mut calls = host.listen();
+    let theirs = intruder.call(&[host.address()], PATIENCE).await.unwrap_err();
+    let ours = calls.next().await.unwrap().unwrap_err();
+
+    let member = node(secret).call(&[host.address()], PATIENCE).await.unwrap();
+    member.link().send(TAG, Bytes::from_static(b"still here")).await.unwrap();
+    let answered = loop {
+        if let Ok(contact) = calls.next().await.unwrap() {
+            break contact;
+        }
     };
-    let (host, (refusal, guest)) = tokio::join!(host.connect(&addresses), callers);
-
-    let (key, text) = (Key::numbered(0), Bytes::from_static(b"still here"));
-    guest.route(0).send(key, text.clone(), None).await.unwrap();
-    assert_eq!(host.unwrap().route(1).recv(key).await, Ok(text));
-    refusal.to_string()
+    assert_eq!(answered.link().recv(TAG).await.unwrap(), &b"still here"[..]);
+    [theirs, ours].map(|error| match error {
+        Error::Refused { cause, .. } => cause,
+        other => panic!("{other}"),
+    })
 }
 
 #[tokio::test]
-async fn a_strangers_certificate_is_refused_and_the_job_goes_on() {
-    let job = Authority::generate().unwrap();
-    let mut stranger = Authority::generate().unwrap().issue(1).unwrap();
-    // It trusts the job's root, so only the job's side can be the one to refuse.
-    stranger.root = job.issue(1).unwrap().root;
-    let refusal = refusal_of(bind(Ok(stranger)), &job).await;
-    assert!(refusal.contains("aborted by peer") && refusal.contains("certificate"), "{refusal}");
+async fn a_stranger_is_refused_and_the_job_goes_on() {
+    for said in refusals_of(node(&Secret::generate()), &Secret::generate()).await {
+        assert!(said.contains("its secret is not the one"), "{said}");
+    }
 }
 
 #[tokio::test]
-async fn a_rank_cannot_call_as_another() {
-    let job = Authority::generate().unwrap();
-    let mut impostor = bind(job.issue(2));
-    impostor.hello.rank = 1;
-    let refusal = refusal_of(impostor, &job).await;
-    assert!(refusal.contains("not issued to rank 1"), "{refusal}");
+async fn a_stranger_who_trusts_the_job_is_refused_by_it() {
+    let (secret, other) = (Secret::generate(), Secret::generate());
+    let mut identity = Identity::new(&other).unwrap();
+    identity.root = Identity::new(&secret).unwrap().root;
+    let settings = NodeSettings::default();
+    let stranger = Node::bind_as(loopback(), (&other, &identity), &settings, PROTOCOL_VERSION);
+    for said in refusals_of(stranger.unwrap(), &secret).await {
+        assert!(said.contains("its secret is not the one"), "{said}");
+    }
 }
 
 #[tokio::test]
 async fn another_protocol_version_is_refused_with_both_versions_named() {
-    let job = Authority::generate().unwrap();
-    let mut newer = bind(job.issue(1));
-    newer.hello.version = 99;
-    let refusal = refusal_of(newer, &job).await;
-    let expected = format!("version {PROTOCOL_VERSION} and rank 1 version 99");
-    assert!(refusal.contains(&expected), "{refusal}");
-}
-
-#[tokio::test]
-async fn neither_a_stranger_nor_another_rank_can_answer_for_a_rank() {
-    let job = Authority::generate().unwrap();
-    let caller = bind(job.issue(1));
-    for mut wrong in [bind(Authority::generate().unwrap().issue(0)), bind(job.issue(2))] {
-        let addresses = [wrong.address(); 2];
-        wrong.hello.rank = 0;
-        let refusal = tokio::select! {
-            outcome = caller.dial(0, addresses[0]) => outcome.err().expect("it was trusted"),
-            _ = wrong.connect(&addresses) => panic!("the call went through"),
-        };
-        assert!(refusal.to_string().contains("invalid peer certificate"), "{refusal}");
-    }
+    let secret = Secret::generate();
+    let (identity, settings) = (Identity::new(&secret).unwrap(), NodeSettings::default());
+    let newer = Node::bind_as(loopback(), (&secret, &identity), &settings, 99).unwrap();
+    let [theirs, ours] = refusals_of(newer, &secret).await;
+    assert!(theirs.contains(&format!("{PROTOCOL_VERSION} and this host version 99")), "{theirs}");
+    assert!(ours.contains(&format!("99 and this host version {PROTOCOL_VERSION}")), "{ours}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_rank_that_never_calls_is_named() {
-    let host = bind(Authority::generate().unwrap().issue(0));
-    let addresses = [host.address(); 2];
-    assert!(matches!(host.connect(&addresses).await, Err(Error::Connect { peer: 1, .. })));
+    let outcome = node(&Secret::generate()).mesh(0, &[Place::Here, Place::Awaited]).await;
+    assert!(matches!(outcome, Err(Error::Connect { peer: 1, .. })));
 }
 
 #[tokio::test]
 async fn a_malformed_frame_closes_the_mesh_and_names_its_sender() {
-    let job = Authority::generate().unwrap();
-    let (host, guest) = (bind(job.issue(0)), bind(job.issue(1)));
-    let addresses = [host.address(), guest.address()];
-    let (host, mut peer) =
-        tokio::try_join!(host.connect(&addresses), guest.dial(0, addresses[0])).unwrap();
+    let secret = Secret::generate();
+    let (host, guest) = (node(&secret), node(&secret));
+    let purpose = Purpose::Mesh(Wire { session: 0, caller: 1, called: 0 });
+    let mut line = guest.dial(&[host.address()], Some(host.id()), purpose, PATIENCE).await.unwrap();
+    let meshes = host.mesh(0, &[Place::Here, Place::Awaited]).await.unwrap();
 
-    peer.messages.0.write_all(&[7; 100]).await.unwrap();
-    let error = host.route(1).recv(Key::numbered(0)).await.unwrap_err().to_string();
+    line.messages.0.write_all(&[7; 100]).await.unwrap();
+    let error = meshes[0].link(1).recv(TAG).await.unwrap_err().to_string();
     assert!(error.contains("rank 1 broke the protocol: a frame of unknown kind 7"), "{error}");
+}
+
+/// A contact whose other end has died without a word, and the address that it had.
+async fn contact_with_the_dead(secret: &Secret) -> Contact {
+    let host = node(secret);
+    let (mut calls, address, secret) = (host.listen(), host.address(), secret.clone());
+    let (admitted, admission) = tokio::sync::oneshot::channel();
+    let guest = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        // Nothing runs once this has returned, so the guest never gets to say that it has left.
+        runtime.block_on(async {
+            let contact = node(&secret).call(&[address], PATIENCE).await.unwrap();
+            admission.await.map(|()| contact).unwrap()
+        })
+    });
+    let contact = calls.next().await.unwrap().unwrap();
+    admitted.send(()).unwrap();
+    guest.await.unwrap();
+    contact
 }
 
 #[tokio::test]
 async fn a_peer_that_dies_without_a_word_is_given_up() {
-    let job = Authority::generate().unwrap();
-    let (host, identity) = (bind(job.issue(0)), job.issue(1));
-    let addresses = [host.address(); 2];
-    let (admitted, await_admission) = tokio::sync::oneshot::channel();
-    let guest = std::thread::spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        // The carrier outlives its runtime, so it never gets to say that it has left.
-        runtime.block_on(async {
-            let carrier = bind(identity).connect(&addresses).await.unwrap();
-            await_admission.await.unwrap();
-            carrier
-        })
-    });
-    let host = host.connect(&addresses).await.unwrap();
-    admitted.send(()).unwrap();
-    let _guest = tokio::task::spawn_blocking(|| guest.join().unwrap()).await.unwrap();
-
+    let contact = contact_with_the_dead(&Secret::generate()).await;
     tokio::time::pause();
-    let error = host.route(1).recv(Key::numbered(0)).await.unwrap_err();
+    let error = contact.link().recv(TAG).await.unwrap_err();
     assert!(matches!(error, Error::Lost { peer: 1, .. }), "{error}");
+    assert_eq!(contact.silence(), Duration::from_secs(30));
+}
+
+#[tokio::test]
+async fn a_peer_that_restarts_is_known_to_have_died() {
+    let secret = Secret::generate();
+    let contact = contact_with_the_dead(&secret).await;
+    let _reborn = Node::bind(contact.address(), &secret, &NodeSettings::default()).unwrap();
+    contact.link().send(TAG, vec![0; 100].into()).await.unwrap();
+    let error = contact.link().recv(TAG).await.unwrap_err().to_string();
+    assert!(error.contains("reset by peer"), "{error}");
 }

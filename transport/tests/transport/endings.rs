@@ -6,7 +6,7 @@ use motley_transport::{Dtype, Error};
 
 use crate::{Carrier, MIB, pattern, tag};
 
-on_both_carriers!(
+on_every_carrier!(
     what_was_sent_outlives_its_sender,
     leaving_fails_a_waiting_send,
     a_link_keeps_its_rank_in_the_job,

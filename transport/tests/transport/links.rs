@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::{Carrier, MIB, pattern, tag};
 
-on_both_carriers!(
+on_every_carrier!(
     messages_of_any_size_arrive_whole_and_in_order,
     unclaimed_tags_block_no_other,
     sends_that_wait_keep_their_order,

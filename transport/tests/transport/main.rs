@@ -1,13 +1,14 @@
-//! The public API, with every behaviour checked both in memory and over QUIC.
+//! The public API, with every behaviour checked in memory, over QUIC, and on a mix of both.
 
 use bytes::Bytes;
 use motley_transport::{Mesh, Ring, Tag};
 
-/// Makes two tests of each `async fn(Carrier)`.
-macro_rules! on_both_carriers {
+/// Makes three tests of each `async fn(Carrier)`.
+macro_rules! on_every_carrier {
     ($($test:ident),+ $(,)?) => {
-        on_both_carriers!(@in memory, Memory, $($test),+);
-        on_both_carriers!(@in quic, Quic, $($test),+);
+        on_every_carrier!(@in memory, Memory, $($test),+);
+        on_every_carrier!(@in quic, Quic, $($test),+);
+        on_every_carrier!(@in two_nodes, TwoNodes, $($test),+);
     };
     (@in $module:ident, $carrier:ident, $($test:ident),+) => {
         mod $module {
@@ -23,6 +24,7 @@ macro_rules! on_both_carriers {
 
 mod endings;
 mod links;
+mod nodes;
 mod rings;
 mod scaling;
 
@@ -32,6 +34,7 @@ const MIB: usize = 1 << 20;
 enum Carrier {
     Memory,
     Quic,
+    TwoNodes,
 }
 
 impl Carrier {
@@ -39,6 +42,7 @@ impl Carrier {
         match self {
             Self::Memory => Mesh::in_memory(ranks),
             Self::Quic => Mesh::quic_loopback(ranks).await.unwrap(),
+            Self::TwoNodes => nodes::on_two_nodes(ranks).await,
         }
     }
 

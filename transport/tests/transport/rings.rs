@@ -7,7 +7,7 @@ use motley_transport::{Dtype, Error, Reduced, bench};
 
 use crate::{Carrier, MIB, pattern, tag};
 
-on_both_carriers!(
+on_every_carrier!(
     shards_are_summed_in_ring_order_with_a_rounding_at_each_hop,
     owners_can_leave_out_their_addend,
     long_and_unequal_shards_pipeline,

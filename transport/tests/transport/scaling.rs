@@ -10,7 +10,7 @@ use crate::{Carrier, tag};
 #[expect(dead_code, reason = "the example's printing is not called from here")]
 mod predivide;
 
-on_both_carriers!(four_ranks_average_30000_and_overflow_on_50000);
+on_every_carrier!(four_ranks_average_30000_and_overflow_on_50000);
 
 /// Undivided, both sums would overflow. The second still does, and that must be flagged.
 async fn four_ranks_average_30000_and_overflow_on_50000(carrier: Carrier) {

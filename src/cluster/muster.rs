@@ -1,0 +1,276 @@
+//! Which layout a run takes next, as hosts come and go.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::hosts::{Door, Hosts, Offer, TICKET};
+use super::layout::Layout;
+use super::policy::{Company, Fault, Policy, Roll};
+use super::problem::{Brief, Lengths};
+use super::run_folder::RunFolder;
+use super::{Job, relax, signals};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Dtype;
+use crate::report;
+use crate::schedule;
+
+const GLANCE: Duration = Duration::from_millis(50);
+/// A change of layout needs a checkpoint, so after a failed save it waits this long.
+const RETRY: Duration = Duration::from_secs(60);
+
+/// The settings that a plan follows from.
+const PINS: [&str; 11] = [
+    "devices",
+    "pp",
+    "dp",
+    "micro-batch-size",
+    "schedule",
+    "optimizer-barrier",
+    "recompute",
+    "memory",
+    "plan",
+    "bucket-size",
+    "precision",
+];
+
+pub struct Muster<'a> {
+    hosts: Hosts,
+    pub policy: Policy,
+    brief: Brief<'a>,
+    news_from: Instant,
+}
+
+impl<'a> Muster<'a> {
+    /// Opens the `door` if the settings ask for one, and waits for the hosts that they expect.
+    pub fn gather(
+        job: &'a Job,
+        lengths: Lengths,
+        door: &mut Option<Arc<Door>>,
+        folder: &mut RunFolder,
+        is_resumed: bool,
+    ) -> Result<Self> {
+        let (model, settings, wanted) = (&job.model, &job.settings.training, &job.settings.hosts);
+        let offer = Offer::own(&settings.devices, &settings.memory)?;
+        let brief = Brief { model, settings, lengths, operands: Dtype::F32, saves: true };
+        if door.is_some() || wanted.invites() {
+            // Nobody should walk to another desk for a job that no number of hosts could run.
+            let plenty = [None; schedule::MAX_DEVICES];
+            schedule::check_feasible(&brief.workload(&[]), &plenty, &settings.pins()?)?;
+        }
+        let policy = match door {
+            Some(door) => {
+                let patience = Duration::from_secs(settings.stall_timeout);
+                Policy::new(Company::Launched, door.tasks, Some(patience))
+            }
+            None if wanted.invites() => {
+                folder.claim()?;
+                *door = Some(Door::invite(&job.settings, &folder.path.join(TICKET))?);
+                let patience = is_resumed.then(|| settings.host_patience());
+                Policy::new(Company::Invited, wanted.hosts.unwrap_or(1), patience)
+            }
+            None => Policy::new(Company::Alone, 1, None),
+        };
+        let hosts = Hosts::new(offer, settings, door.clone());
+        let mut muster = Self { hosts, policy, brief, news_from: Instant::now() };
+        muster.wait_for_hosts()?;
+        // It then stays, because a change of hosts should change only rounding.
+        muster.brief.operands = muster.hosts.operands(settings.precision);
+        Ok(muster)
+    }
+
+    fn wait_for_hosts(&mut self) -> Result<()> {
+        let (expected, mut waited, mut told) = (self.policy.expected_hosts, Duration::ZERO, 0);
+        if self.policy.company != Company::Alone {
+            signals::watch()?;
+        }
+        loop {
+            self.hosts.refresh()?;
+            let present = self.hosts.count();
+            let count = format!("{present} of {expected} hosts are here");
+            match self.policy.on_roll(present, waited) {
+                Roll::Start if present < expected => {
+                    report::warn(format_args!("only {count}. The others may join later"));
+                    return Ok(());
+                }
+                Roll::Start => return self.hosts.share_out(),
+                Roll::GiveUp => return Err(self.hosts.missing_tasks(waited)),
+                Roll::Wait if std::mem::replace(&mut told, present) != present => {
+                    report::note(format_args!("Waiting: {count}"));
+                }
+                Roll::Wait => {}
+            }
+            signals::check()?;
+            std::thread::sleep(GLANCE);
+            waited += GLANCE;
+        }
+    }
+
+    /// The layout to go on with from `resumed`. If the job does not fit, it waits for more hosts.
+    pub fn lay_out(&mut self, resumed: Option<&Checkpoint>) -> Result<Layout> {
+        loop {
+            let losses = self.hosts.losses();
+            let chosen = self.meet().and_then(|()| self.choose(resumed));
+            signals::check()?;
+            if self.hosts.losses() > losses && self.policy.company != Company::Launched {
+                self.policy.on_change();
+                continue;
+            }
+            let error = match chosen {
+                Ok(layout) => {
+                    self.brief.operands = layout.operands;
+                    return Ok(layout);
+                }
+                Err(error) if error.kind() == ErrorKind::Input && self.policy.may_relax_pins() => {
+                    error.within("the job does not fit on what is left")
+                }
+                Err(error) => return Err(error),
+            };
+            if self.policy.company != Company::Invited {
+                return Err(Error::fault(error.to_string()));
+            }
+            report::warn(format_args!("{error}. Waiting for another host to join"));
+            while !self.hosts.has_newcomers() {
+                signals::check()?;
+                std::thread::sleep(GLANCE);
+                self.hosts.refresh()?;
+            }
+        }
+    }
+
+    /// Takes in all who have come, and measures them and their links.
+    fn meet(&mut self) -> Result<()> {
+        self.hosts.refresh()?;
+        self.hosts.admit_newcomers(true);
+        if self.policy.company != Company::Alone {
+            self.hosts.survey(&self.brief.survey())?;
+            self.hosts.connect()?;
+        }
+        Ok(())
+    }
+
+    /// The checkpoint's own plan while it suits, which keeps a resumed run bit-exact.
+    fn choose(&mut self, resumed: Option<&Checkpoint>) -> Result<Layout> {
+        if let Some(checkpoint) = resumed {
+            if checkpoint.run.pins == self.pins()
+                && let Ok(layout) = Layout::restore(&checkpoint.run.plan, &self.hosts, &self.brief)
+            {
+                return Ok(layout);
+            }
+            report::note("The devices or the layout have changed, so the job is planned afresh");
+        }
+        let (layout, freed) = self.plan()?;
+        if !freed.is_empty() {
+            let flags = freed.join(" and ");
+            report::warn(format_args!(
+                "{flags} cannot be kept on these hosts, so the planner chooses"
+            ));
+        }
+        Ok(layout)
+    }
+
+    /// With the flags that had to give way.
+    fn plan(&mut self) -> Result<(Layout, Vec<&'static str>)> {
+        let mut error = match Layout::first(&mut self.hosts, &self.brief) {
+            Err(error) if error.kind() == ErrorKind::Input && self.policy.may_relax_pins() => error,
+            pinned => return pinned.map(|layout| (layout, Vec::new())),
+        };
+        if self.hosts.memory().is_empty() {
+            return Err(Error::input("no device works"));
+        }
+        let stored = self.brief.settings.plan.as_ref().map(|_| "--plan");
+        for (pins, mut freed) in relax::loosenings(&self.brief.settings.pins()?) {
+            freed.extend(stored);
+            match Layout::plan(&mut self.hosts, &self.brief, &pins) {
+                Ok(layout) => return Ok((layout, freed)),
+                Err(refusal) => error = refusal,
+            }
+        }
+        Err(error)
+    }
+
+    /// The settings and devices that the plan follows from. While they stay, so does the plan.
+    pub fn pins(&self) -> Value {
+        let settings = json!(self.brief.settings);
+        let pinned = PINS.into_iter().map(|key| (key, settings[key].clone()));
+        pinned.chain([("hosts", self.hosts.signature())]).collect()
+    }
+
+    pub fn explain(&self, layout: &Layout) {
+        let Brief { model, settings, .. } = self.brief;
+        match &layout.forecast {
+            Some(forecast) if self.hosts.count() > 1 => {
+                report::note(forecast.to_string().trim_end())
+            }
+            Some(forecast) => forecast.left_out.iter().for_each(report::note),
+            None if self.hosts.count() > 1 => {
+                layout.worker_names(model).iter().for_each(report::note)
+            }
+            None => {}
+        }
+        if (layout.operands, settings.wire(layout.operands)) == (Dtype::F32, Dtype::F16) {
+            report::warn(
+                "f32 has no loss scale, so --reduce-dtype f16 loses gradients below 1e-7; bf16 does not",
+            );
+        }
+    }
+
+    /// Whether a host is ready to join, or wants to leave. Newcomers are measured meanwhile.
+    pub fn has_news(&mut self) -> bool {
+        self.policy.company == Company::Invited
+            && Instant::now() >= self.news_from
+            && self.hosts.has_news(|| self.brief.survey())
+    }
+
+    pub fn postpone_news(&mut self) {
+        self.news_from = Instant::now() + RETRY;
+    }
+
+    /// Between two steps: whether the news is worth a checkpoint and a new start.
+    pub fn wants_another_layout(&mut self, current: &Layout) -> bool {
+        self.policy.on_change();
+        if current.peers().iter().any(|peer| peer.is_leaving()) {
+            return true;
+        }
+        let newcomers = self.hosts.admit_newcomers(false);
+        let planned = self.hosts.connect().and_then(|()| self.plan());
+        let is_used =
+            |layout: &Layout| layout.peers().iter().any(|own| newcomers.contains(&own.id));
+        match planned {
+            Ok((layout, _)) if is_used(&layout) => return true,
+            Ok((layout, _)) => {
+                layout.forecast.iter().flat_map(|own| &own.left_out).for_each(report::note);
+                report::note("The layout stays. A host that it does not use stands by");
+            }
+            Err(error) => report::warn(format_args!("the layout stays: {error}")),
+        }
+        false
+    }
+
+    pub fn may_recover(&self) -> bool {
+        match self.policy.company {
+            Company::Alone => self.hosts.has_spare_device(),
+            Company::Invited => true,
+            Company::Launched => false,
+        }
+    }
+
+    /// Finds out what has gone. Returns `error` if the job cannot go on from its checkpoint.
+    pub fn recover(&mut self, error: Error, saved: Option<u64>) -> Result<()> {
+        if signals::asked() || !self.may_recover() || error.kind() == ErrorKind::Diverged {
+            return Err(error);
+        }
+        let has_culprit = self.hosts.roll_call()?;
+        if !self.policy.goes_on_after(Fault { kind: error.kind(), has_culprit, saved }) {
+            return Err(error);
+        }
+        if !has_culprit {
+            report::warn(format_args!(
+                "{error}\nNo host or device is to blame, so all start again"
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! This process's open devices. They stay open, with their compiled shaders, while layouts change.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::devices;
+use super::problem::check_buffers;
+use super::profile::{Figures, Survey};
+use crate::error::{Error, Result};
+use crate::gpu::{Adapter, Dtype, Gpu};
+use crate::kernels::matmul::{Choice, Matmuls};
+use crate::threads::lock;
+
+pub struct Rack {
+    patience: Duration,
+    /// By adapter. However many workers one gets, it is opened once.
+    gpus: Mutex<BTreeMap<usize, Arc<Gpu>>>,
+    prepared: Mutex<Vec<Arc<Matmuls>>>,
+}
+
+impl Rack {
+    /// A device that finishes no work for `patience` is lost.
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, gpus: Mutex::default(), prepared: Mutex::default() }
+    }
+
+    /// Tunes a device and measures it, unless the cache knows it.
+    pub fn survey(&self, adapter: usize, survey: &Survey) -> Result<Figures> {
+        let gpu = self.open(adapter)?;
+        check_buffers(&survey.model, survey.operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
+        let tuned = devices::tune(&gpu, survey.operands)?;
+        survey.of(&self.prepared(adapter, survey.operands, tuned.choices())?)
+    }
+
+    /// A device with the kernels of a survey or of a stored plan.
+    pub fn prepared(
+        &self,
+        adapter: usize,
+        operands: Dtype,
+        choices: &[Choice],
+    ) -> Result<Arc<Matmuls>> {
+        let (gpu, mut prepared) = (self.open(adapter)?, lock(&self.prepared));
+        let is_it = |known: &&Arc<Matmuls>| {
+            Arc::ptr_eq(known.gpu(), &gpu)
+                && (known.operands(), known.choices()) == (operands, choices)
+        };
+        if let Some(known) = prepared.iter().find(is_it) {
+            return Ok(known.clone());
+        }
+        Matmuls::pinned(&gpu, operands, choices).inspect(|new| prepared.push(new.clone()))
+    }
+
+    /// The adapters that have failed, each with why.
+    pub fn lost(&self) -> Vec<(usize, Error)> {
+        let failure = |(&adapter, gpu): (&usize, &Arc<Gpu>)| {
+            let error = gpu.check().err()?;
+            // Closing a device waits for it, and this one may never answer.
+            std::mem::forget(gpu.clone());
+            Some((adapter, error))
+        };
+        lock(&self.gpus).iter().filter_map(failure).collect()
+    }
+
+    /// Ends whatever still waits for any of them.
+    pub fn abandon(&self) {
+        self.lost();
+        lock(&self.gpus).values().for_each(|gpu| gpu.give_up(Error::fault("the job has ended")));
+    }
+
+    /// A sign of life.
+    pub fn finished(&self) -> u64 {
+        lock(&self.gpus).values().map(|gpu| gpu.finished()).sum()
+    }
+
+    fn open(&self, adapter: usize) -> Result<Arc<Gpu>> {
+        if let Some(gpu) = lock(&self.gpus).get(&adapter) {
+            return gpu.check().map(|()| gpu.clone());
+        }
+        // Outside the lock, which heartbeats need.
+        let gpu = Gpu::open(Adapter::numbered(adapter)?)?;
+        gpu.set_patience(self.patience);
+        lock(&self.gpus).insert(adapter, gpu.clone());
+        Ok(gpu)
+    }
+}

@@ -1,0 +1,68 @@
+//! Faults that tests plant in a process. Only they turn the feature on.
+//!
+//! `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
+//! are `kill` and `stop` for the process, `full` for a write, and `lose` and `stall` for a device.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
+
+use crate::threads::lock;
+
+/// Lets a heartbeat tell the coordinator of the phase, before the process is gone.
+const LAST_WORDS: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ailment {
+    Lost,
+    Stalled,
+}
+
+struct Planted {
+    action: String,
+    /// Matches to go, this one included.
+    countdown: AtomicU64,
+    text: String,
+}
+
+static PLANTED: LazyLock<Option<Planted>> = LazyLock::new(|| {
+    let fault = std::env::var("MOTLEY_FAULT").ok().filter(|_| cfg!(feature = "faults"))?;
+    let (action, rest) = fault.split_once(':')?;
+    let (count, text) = rest.split_once(':')?;
+    let countdown = AtomicU64::new(count.parse().ok()?);
+    Some(Planted { action: action.into(), countdown, text: text.into() })
+});
+static AILMENT: Mutex<Option<Ailment>> = Mutex::new(None);
+
+pub fn in_phase(phase: &str) {
+    _ = pass(|| phase.into(), LAST_WORDS);
+}
+
+pub fn before(what: &str, path: &std::path::Path) -> io::Result<()> {
+    pass(|| format!("{what} {}", path.display()), Duration::ZERO)
+}
+
+/// For the first device that asks after it was planted.
+pub fn take_ailment() -> Option<Ailment> {
+    PLANTED.as_ref().and_then(|_| lock(&AILMENT).take())
+}
+
+fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
+    let is_due = |fault: &&Planted| {
+        place().contains(&fault.text) && fault.countdown.fetch_sub(1, Ordering::Relaxed) == 1
+    };
+    let Some(fault) = PLANTED.as_ref().filter(is_due) else { return Ok(()) };
+    std::thread::sleep(delay);
+    match fault.action.as_str() {
+        "full" => return Err(io::ErrorKind::StorageFull.into()),
+        "lose" => *lock(&AILMENT) = Some(Ailment::Lost),
+        "stall" => *lock(&AILMENT) = Some(Ailment::Stalled),
+        #[cfg(unix)]
+        "stop" => signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?,
+        #[cfg(unix)]
+        "kill" => signal_hook::low_level::raise(signal_hook::consts::SIGKILL)?,
+        _ => std::process::abort(),
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Who gets in, what they are sent, and coming and going by choice.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::time::Duration;
+
+use motley_transport::{Node, NodeSettings, Secret};
+
+use super::*;
+
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn unequal_hosts_train_as_one_device_and_the_secret_stays_in_the_ticket() {
+    const PHRASE: &str = "a phrase that no file may hold";
+    let desk = Desk::new();
+    let flags = "--hosts 3 --pp 2 --dp 2 --schedule zb-v --optimizer-barrier off --steps 5 --trace";
+    let mut coordinator = desk.coordinator_with(flags, &[("MOTLEY_SECRET", PHRASE)]);
+    let mut guests = [desk.guest(""), desk.guest("--devices 0")];
+    coordinator.expect_exit(0, "Weight hash");
+    guests.iter_mut().for_each(|guest| guest.expect_exit(0, "Training"));
+    desk.compare_with_one_device();
+
+    let ticket = desk.path("run/ticket");
+    assert_eq!(ticket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let word = &desk.ticket().reveal()[Ticket::PREFIX.len()..][..20];
+    let files = files_in(&desk.path("run")).into_iter().filter(|file| *file != ticket);
+    let files = files.map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned());
+    for text in files.chain(guests.iter().chain([&coordinator]).map(Process::said)) {
+        assert!(!text.contains(PHRASE) && !text.contains(word), "{text}");
+    }
+}
+
+#[test]
+fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others() {
+    let (desk, adam) = (Desk::new(), "--optimizer adamw --lr 3e-3 --eps 1e-5 --steps 4");
+    // The guests come in another order each time, and it is their devices that tell them apart.
+    let run = |flags: &str, guests: &[&str]| {
+        let mut coordinator = desk.coordinator(&format!("{adam} {flags}"));
+        let join = |flags: &&str| (desk.guest(flags), coordinator.wait_for("has joined")).0;
+        let _guests: Vec<_> = guests.iter().map(join).collect();
+        coordinator.expect_exit(0, "Weight hash");
+        (desk.metrics("run", "loss"), desk.weights("run/model"), coordinator.said())
+    };
+    let (losses, weights, _) = run("--hosts 3 --pp 2 --dp 2", &["", "--devices 0"]);
+
+    desk.forget_after("run", 2);
+    let (again, same, said) = run("--hosts 3 --pp 2 --dp 2", &["--devices 0", ""]);
+    assert!(again == losses && same == weights && !said.contains("afresh"), "{said}");
+
+    let (right, start) = (numbers(&weights), numbers(&desk.weights("model")));
+    let distance =
+        |a: &[f64]| a.iter().zip(&right).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+    for (flags, guests) in [("--hosts 3 --pp 3 --dp 1", &["", ""][..]), ("", &[])] {
+        desk.forget_after("run", 2);
+        let (found, weights, said) = run(flags, guests);
+        assert!(said.contains("Resuming after step 2"), "{said}");
+        let ratio = found[3].as_f64().unwrap() / losses[3].as_f64().unwrap();
+        assert!(
+            (ratio - 1.0).abs() < 1e-5 && distance(&numbers(&weights)) < 1e-4 * distance(&start)
+        );
+    }
+}
+
+#[test]
+fn a_wrong_secret_or_another_version_is_refused_with_the_reason_and_the_job_goes_on() {
+    let desk = Desk::new();
+    let mut coordinator = desk.coordinator("--hosts 2 --pp 2 --steps 2");
+    let Ticket { secret, addresses, .. } = desk.ticket();
+    let wrong = Ticket::new(Secret::generate(), addresses.clone());
+    desk.guest_with(&wrong, "", &[]).expect_exit(2, "its secret is not the one");
+    assert!(coordinator.wait_for("was refused").contains("its secret is not the one"));
+
+    let refusal = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut settings = NodeSettings::default();
+        settings.release = "Motley 99.0.0".into();
+        let newer = Node::bind("127.0.0.1:0".parse().unwrap(), &secret, &settings).unwrap();
+        let refusal = newer.call(&addresses, Duration::from_secs(300)).await.unwrap_err();
+        assert!(coordinator.wait_for("was refused").contains("it runs Motley 99.0.0"));
+        refusal.to_string()
+    });
+    assert!(refusal.contains(concat!("it runs Motley ", env!("CARGO_PKG_VERSION"))), "{refusal}");
+
+    desk.guest("").expect_exit(0, "Training");
+    coordinator.expect_exit(0, "Weight hash");
+}
+
+#[test]
+fn a_bad_ticket_is_refused_without_being_repeated() {
+    let desk = Desk::new();
+    let ticket = Ticket::new(Secret::generate(), vec!["127.0.0.1:9".parse().unwrap()]).reveal();
+    desk.write("cut", &ticket[..ticket.len() - 3]);
+    assert_refused(&mut desk.command("join"), &["MOTLEY_TICKET"]);
+    assert_refused(&mut desk.command("join absent"), &["cannot read absent"]);
+    for argument in ["cut", &ticket[..40], &ticket[3..]] {
+        let mut guest = Process::start(&mut desk.command(&format!("join {argument}")));
+        guest.expect_exit(2, "not a whole ticket");
+        assert!(!guest.said().contains(&ticket[10..30]));
+    }
+}
+
+#[test]
+fn a_guest_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
+    let (desk, shared) = (Desk::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+    let (cache, lora) = (desk.path("cache"), "--hosts 2 --pp 2 --schedule 1f1b --lora-rank 2");
+    fs::create_dir(&cache).unwrap();
+    for folder in ["tuning", "profiles"] {
+        fs::create_dir_all(shared.join(folder)).unwrap();
+        symlink(shared.join(folder), cache.join(folder)).unwrap();
+    }
+    let run = |steps: usize| {
+        let mut coordinator = desk.coordinator(&format!("{lora} --steps {steps}"));
+        let mut guest =
+            desk.guest_with(&desk.ticket(), "", &[("MOTLEY_CACHE", cache.to_str().unwrap())]);
+        coordinator.expect_exit(0, "Weight hash");
+        guest.wait_for("from the cache")
+    };
+    run(1);
+    let kept = files_in(&cache.join("weights"));
+    let bytes: u64 = kept.iter().map(|file| file.metadata().unwrap().len()).sum();
+    assert!(0 < bytes && bytes < desk.weights("model").len() as u64 * 9 / 10, "{bytes}");
+    fs::write(&kept[0], "damaged").unwrap();
+    assert!(!run(3).contains(" 0 B "));
+
+    desk.run(&format!("{JOB} --lora-rank 2 --steps 3 --out alone"));
+    let [found, right] =
+        ["run", "alone"].map(|run| desk.metrics(run, "grad_norm")[2].as_f64().unwrap());
+    assert!((found / right - 1.0).abs() < 1e-4, "{found}, not {right}");
+}
+
+#[test]
+fn a_host_joins_and_leaves_at_step_boundaries_and_no_step_is_lost() {
+    let desk = Desk::new();
+    let mut coordinator =
+        desk.coordinator(&format!("--hosts 2 --pp 2 --checkpoint-every 1h {ENDLESS}"));
+    let mut guest = desk.guest("");
+    desk.wait_for_more_steps(&mut coordinator);
+    let expect_no_loss = |coordinator: &mut Process, done: usize| {
+        let line = coordinator.wait_for("Resuming after step");
+        assert!(
+            line.split_whitespace().last().unwrap().parse::<usize>().unwrap() >= done,
+            "{line}"
+        );
+        desk.wait_for_more_steps(coordinator);
+    };
+
+    let done = desk.steps_done();
+    guest.signal("INT");
+    guest.expect_exit(0, "no longer");
+    coordinator.wait_for("--pp cannot be kept");
+    expect_no_loss(&mut coordinator, done);
+
+    let (done, mut guest) = (desk.steps_done(), desk.guest(""));
+    coordinator.wait_for("Plan: pp 2");
+    expect_no_loss(&mut coordinator, done);
+    desk.stop_and_compare(&mut coordinator);
+    guest.expect_exit(1, "the job has ended: interrupted");
+}

@@ -1,0 +1,84 @@
+//! A running `motley`, which ends with its test.
+
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use tempfile::NamedTempFile;
+
+/// Turns a hang into a failure. It is far beyond what any test needs.
+const PATIENCE: Duration = Duration::from_secs(400);
+
+pub struct Process {
+    child: Child,
+    log: NamedTempFile,
+    /// How much of the log has been waited for.
+    read: usize,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let file = || log.as_file().try_clone().unwrap();
+        Self { child: command.stdout(file()).stderr(file()).spawn().unwrap(), log, read: 0 }
+    }
+
+    pub fn said(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into()
+    }
+
+    #[track_caller]
+    pub fn wait_until(&mut self, what: &str, mut is_done: impl FnMut(&mut Self) -> bool) {
+        let start = Instant::now();
+        loop {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            if is_done(self) {
+                return;
+            }
+            assert!(!has_ended && start.elapsed() < PATIENCE, "no {what} in:\n{}", self.said());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    /// Returns the next line that holds `text`.
+    #[track_caller]
+    pub fn wait_for(&mut self, text: &str) -> String {
+        let find = |process: &Self| {
+            let (said, mut end) = (process.said(), process.read);
+            let mut lines = said[process.read..].split_inclusive('\n');
+            let line = lines.find(|line| {
+                end += line.len();
+                line.contains(text) && line.ends_with('\n')
+            });
+            line.map(|line| (line.to_owned(), end))
+        };
+        self.wait_until(text, |process| find(process).is_some());
+        let line;
+        (line, self.read) = find(self).unwrap();
+        line
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    #[track_caller]
+    pub fn status(&mut self) -> ExitStatus {
+        self.wait_until("exit", |process| process.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+
+    #[track_caller]
+    pub fn expect_exit(&mut self, code: i32, text: &str) {
+        let (status, said) = (self.status(), self.said());
+        assert_eq!(status.code(), Some(code), "{said}");
+        assert!(said.contains(text) && !said.contains("panicked"), "no {text} in:\n{said}");
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
