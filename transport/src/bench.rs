@@ -1,16 +1,18 @@
 //! Benchmarks of the collectives.
 
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use tokio::task::JoinSet;
+use bytes::{Bytes, BytesMut};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Barrier;
 
-use crate::{Dtype, Error, NodeSettings, Reduced, Result, Ring, Tag, quic};
+use crate::{Dtype, Error, Node, NodeSettings, Reduced, Result, Secret, Tag, quic};
 
 /// Rounds that are not timed, while MTU discovery and the congestion window settle.
-const WARM_UP_ROUNDS: u64 = 2;
+const WARM_UP_ROUNDS: usize = 2;
 /// Odd, so that the median is a round that happened.
-const TIMED_ROUNDS: u64 = 15;
+const TIMED_ROUNDS: usize = 15;
 
 /// What [`all_reduce`] measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,52 +30,82 @@ pub struct AllReduceFigures {
 
 /// Times an f32 all-reduce of `bytes` over QUIC on loopback, and checks every round's sum.
 ///
-/// All ranks run on the calling runtime, which should have a thread for each.
-pub async fn all_reduce(
-    ranks: usize,
-    bytes: usize,
-    settings: &NodeSettings,
-) -> Result<AllReduceFigures> {
+/// Each rank stands for a host, with a node and one thread of its own.
+pub fn all_reduce(ranks: usize, bytes: usize, settings: &NodeSettings) -> Result<AllReduceFigures> {
     if ranks < 2 || bytes == 0 || !bytes.is_multiple_of(Dtype::F32.bytes()) {
         return Err(Error::InvalidInput(format!(
             "an all-reduce needs at least 2 ranks and a positive multiple of 4 bytes, \
              not {ranks} and {bytes}"
         )));
     }
-    let members: Vec<usize> = (0..ranks).collect();
-    let meshes = quic::loopback(ranks, settings).await?;
-    let rings: Vec<Ring> = meshes.iter().map(|mesh| mesh.ring(&members)).collect();
-    let tensors: Vec<Bytes> = (1..=ranks).map(|slope| ramp(bytes, slope)).collect();
-    let expected = Reduced { sum: ramp(bytes, ranks * (ranks + 1) / 2), overflow: false };
+    let secret = Secret::generate();
+    let host = |_| -> Result<(Runtime, Node)> {
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|cause| Error::setup("start a runtime", cause))?;
+        let node = runtime.block_on(async { Node::bind(quic::LOOPBACK, &secret, settings) })?;
+        Ok((runtime, node))
+    };
+    let (runtimes, nodes): (Vec<_>, Vec<_>) = (0..ranks).map(host).collect::<Result<_>>()?;
+    let (expected, barrier) = (ramp(bytes, ranks * (ranks + 1) / 2), Barrier::new(ranks));
+    let rounds = thread::scope(|scope| {
+        let start = |(rank, runtime): (usize, Runtime)| {
+            let rounds = time_rounds(rank, &nodes, &expected, &barrier);
+            scope.spawn(move || runtime.block_on(rounds))
+        };
+        let threads: Vec<_> = runtimes.into_iter().enumerate().map(start).collect();
+        threads.into_iter().map(|own| own.join().expect("no rank panics")).collect::<Result<Vec<_>>>()
+    })?;
 
-    let mut times = Vec::new();
-    for round in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
-        let tag = Tag { channel: 0, round, index: 0 };
-        // Each rank gives its tensor up, as with the in-place all-reduce of NCCL or Gloo.
-        let copies: Vec<Bytes> = tensors.iter().map(|t| Bytes::copy_from_slice(t)).collect();
-        let start = Instant::now();
-        let mut tasks = JoinSet::new();
-        for (rank, (ring, values)) in rings.iter().cloned().zip(copies).enumerate() {
-            tasks.spawn(async move { (rank, ring.all_reduce(tag, Dtype::F32, values).await) });
-        }
-        let results = tasks.join_all().await;
-        if round >= WARM_UP_ROUNDS {
-            times.push(start.elapsed());
-        }
-        for (rank, result) in results {
-            if result? != expected {
-                return Err(Error::WrongSum { rank });
-            }
-        }
-    }
+    let time = |round: usize| {
+        let (starts, ends): (Vec<_>, Vec<_>) = rounds.iter().map(|own| own[round]).unzip();
+        ends.into_iter().max().zip(starts.into_iter().min()).map(|(end, start)| end - start)
+    };
+    let mut times: Vec<Duration> = (WARM_UP_ROUNDS..rounds[0].len()).filter_map(time).collect();
     times.sort();
     let seconds = times[times.len() / 2].as_secs_f64();
     let bus_bytes = bytes as f64 * 2.0 * (ranks - 1) as f64 / ranks as f64;
     Ok(AllReduceFigures { ranks, bytes, seconds, bus_gb_per_second: bus_bytes / seconds / 1e9 })
 }
 
+/// When each round starts and ends on one rank.
+async fn time_rounds(
+    rank: usize,
+    nodes: &[Node],
+    expected: &Bytes,
+    barrier: &Barrier,
+) -> Result<Vec<(Instant, Instant)>> {
+    let mesh = quic::one_rank_each(nodes, rank).await?;
+    let ring = mesh.ring(&Vec::from_iter(0..nodes.len()));
+    // A rank that fails closes the mesh, and comes to no more barriers.
+    let (link, never) = (mesh.link(rank), Tag { channel: 1, round: 0, index: 0 });
+    let meet = async || {
+        tokio::select! {
+            _ = barrier.wait() => Ok(()),
+            failure = link.recv(never) => failure.map(drop),
+        }
+    };
+    let (own, mut tensor, mut rounds) = (ramp(expected.len(), rank + 1), BytesMut::new(), Vec::new());
+    for round in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
+        // Each rank gives its tensor up, as with the in-place all-reduce of NCCL or Gloo.
+        tensor.clear();
+        tensor.extend_from_slice(&own);
+        meet().await?;
+        let (tag, start) = (Tag { channel: 0, round: round as u64, index: 0 }, Instant::now());
+        let Reduced { sum, overflow } = ring.all_reduce(tag, Dtype::F32, tensor.freeze()).await?;
+        rounds.push((start, Instant::now()));
+        // Until all are done, this thread is needed to send what the others still lack.
+        meet().await?;
+        if overflow || sum != expected {
+            mesh.close("a sum is wrong");
+            return Err(Error::WrongSum { rank });
+        }
+        tensor = sum.into();
+    }
+    Ok(rounds)
+}
+
 /// Small whole numbers, which sum exactly. The period is prime, so a misplaced slice shows.
 fn ramp(bytes: usize, slope: usize) -> Bytes {
-    let value = |index: usize| (index % 251 * slope) as f32;
-    (0..bytes / Dtype::F32.bytes()).flat_map(|index| value(index).to_le_bytes()).collect()
+    let period: Vec<u8> = (0..251).flat_map(|index| ((index * slope) as f32).to_le_bytes()).collect();
+    Bytes::from(period.repeat(bytes.div_ceil(period.len()))).slice(..bytes)
 }

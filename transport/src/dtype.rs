@@ -32,8 +32,9 @@ impl Dtype {
     /// Returns whether any value was clamped, as infinities and NaNs are.
     #[must_use]
     pub(crate) fn accumulate(self, sum: &mut [u8], addend: Option<&[u8]>) -> bool {
+        assert!(addend.is_none_or(|addend| addend.len() == sum.len()), "unequal addends");
         match self {
-            Self::F32 => accumulate::<f32>(sum, addend),
+            Self::F32 => accumulate_wide(sum, addend),
             Self::F16 => accumulate::<f16>(sum, addend),
             Self::Bf16 => accumulate::<bf16>(sum, addend),
         }
@@ -59,16 +60,6 @@ trait Element: Pod {
     const LIMIT: f32;
     fn widen(narrow: &[Self], wide: &mut [f32]);
     fn narrow(wide: &[f32], narrow: &mut [Self]);
-}
-
-impl Element for f32 {
-    const LIMIT: f32 = f32::MAX;
-    fn widen(narrow: &[Self], wide: &mut [f32]) {
-        wide.copy_from_slice(narrow);
-    }
-    fn narrow(wide: &[f32], narrow: &mut [Self]) {
-        narrow.copy_from_slice(wide);
-    }
 }
 
 impl Element for f16 {
@@ -99,7 +90,6 @@ impl Element for bf16 {
 }
 
 fn accumulate<T: Element>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
-    assert!(addend.is_none_or(|addend| addend.len() == sum.len()), "unequal addends");
     let block_bytes = BLOCK * size_of::<T>();
     let mut addend_blocks = addend.unwrap_or_default().chunks(block_bytes);
     let (mut staged, mut totals, mut terms) = ([T::zeroed(); BLOCK], [0.0; BLOCK], [0.0; BLOCK]);
@@ -122,13 +112,38 @@ fn accumulate<T: Element>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
     overflow
 }
 
+/// In one pass, since nothing has to be converted.
+fn accumulate_wide(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
+    let (sum, mut overflow) = (sum.as_chunks_mut().0, false);
+    for (total, term) in sum.iter_mut().zip(addend.unwrap_or_default().as_chunks().0) {
+        let value = f32::from_le_bytes(*total) + f32::from_le_bytes(*term);
+        overflow |= exceeds(value, f32::MAX);
+        *total = value.to_le_bytes();
+    }
+    if overflow || addend.is_none() {
+        let mut values = [0.0; BLOCK];
+        for block in sum.chunks_mut(BLOCK) {
+            let values = &mut values[..block.len()];
+            cast_slice_mut(values).copy_from_slice(block);
+            if clamp(values, f32::MAX) {
+                overflow = true;
+                block.copy_from_slice(cast_slice(values));
+            }
+        }
+    }
+    overflow
+}
+
+/// Compared as integers, infinity and NaN lie above every finite magnitude.
+fn exceeds(value: f32, limit: f32) -> bool {
+    value.abs().to_bits().cast_signed() > limit.to_bits().cast_signed()
+}
+
 fn clamp(values: &mut [f32], limit: f32) -> bool {
-    // Compared as integers, infinity and NaN lie above every finite magnitude.
-    let exceeds = |value: f32| value.abs().to_bits().cast_signed() > limit.to_bits().cast_signed();
     // Without an early exit, the scan vectorises.
-    let overflow = values.iter().fold(false, |any, &value| any | exceeds(value));
+    let overflow = values.iter().fold(false, |any, &value| any | exceeds(value, limit));
     if overflow {
-        for value in values.iter_mut().filter(|value| exceeds(**value)) {
+        for value in values.iter_mut().filter(|value| exceeds(**value, limit)) {
             *value = limit.copysign(*value);
         }
     }

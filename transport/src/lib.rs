@@ -23,6 +23,7 @@
 //! ```
 
 pub mod bench;
+mod buffer;
 mod divisors;
 mod dtype;
 mod error;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::port::Route;
 use crate::tag::Scope;
 use crate::throttle::Throttle;
-use crate::{Link, NodeSettings, Result, Ring, memory, quic};
+use crate::{Link, Result, Ring, memory, quic};
 
 /// What carries one rank's messages. Dropping it leaves the job, after delivering what was sent.
 pub(crate) trait Carrier: Send + Sync {
@@ -43,7 +43,7 @@ impl Mesh {
     /// The ranks authenticate one another with a secret made for this job alone. The
     /// connections run on the calling tokio runtime.
     pub async fn quic_loopback(ranks: usize) -> Result<Vec<Mesh>> {
-        quic::loopback(ranks, &NodeSettings::default()).await
+        quic::loopback(ranks).await
     }
 
     pub(crate) fn new(rank: usize, ranks: usize, carrier: impl Carrier + 'static) -> Self {

@@ -9,7 +9,6 @@ pub use step::train;
 pub use waiting::{overlap, pipeline};
 
 use crate::error::Result;
-use crate::threads::runtime;
 
 /// What IPv4 and UDP add to a datagram.
 const HEADER_BYTES: u16 = 28;
@@ -19,5 +18,5 @@ pub fn all_reduce(ranks: usize, bytes: usize, mtu: Option<u16>) -> Result<AllRed
     let mut settings = NodeSettings::default();
     let largest = mtu.map_or(u16::MAX, |mtu| mtu - HEADER_BYTES);
     settings.max_datagram_bytes = settings.max_datagram_bytes.min(largest);
-    Ok(runtime().block_on(bench::all_reduce(ranks, bytes, &settings))?)
+    Ok(bench::all_reduce(ranks, bytes, &settings)?)
 }

@@ -62,8 +62,10 @@ impl Member {
     }
 
     /// Returns the devices that have failed it.
-    fn end_survey(&mut self, surveyed: Surveyed) -> Lost {
+    fn end_survey(&mut self, surveyed: Result<Surveyed>) -> Lost {
         self.surveying = None;
+        let all_fail = |why: Error| self.adapters().into_iter().map(|own| (own, Err(why.clone()))).collect();
+        let surveyed = surveyed.unwrap_or_else(all_fail);
         let file = |(adapter, figures): (usize, Result<Figures>)| {
             figures
                 .map(|figures| self.figures.insert(adapter, figures))
@@ -200,8 +202,8 @@ impl Hosts {
         for (member, is_needed) in self.members.iter_mut().zip(needed) {
             let measure = |adapter| (adapter, self.rack.survey(adapter, survey));
             let surveyed = match &member.surveying {
-                Some(pending) => pending.wait()?.unwrap_or_default(),
-                None if is_needed => member.adapters().into_iter().map(measure).collect(),
+                Some(pending) => pending.wait()?,
+                None if is_needed => Ok(member.adapters().into_iter().map(measure).collect()),
                 None => continue,
             };
             let failed = member.end_survey(surveyed);
@@ -237,7 +239,7 @@ impl Hosts {
             if let Some(answer) =
                 newcomer.surveying.as_ref().and_then(|own| own.poll(Duration::ZERO))
             {
-                let failed = newcomer.end_survey(answer.unwrap_or_default());
+                let failed = newcomer.end_survey(answer);
                 newcomer.lose(failed);
             }
         }

@@ -12,6 +12,7 @@ use std::collections::{HashMap, VecDeque};
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::Tag;
+use crate::buffer::{Buffer, SLICE_BYTES};
 use crate::port::{Sink, WINDOW_BYTES};
 use crate::tag::{Key, Scope};
 
@@ -19,7 +20,7 @@ const HEADER_BYTES: usize = 33;
 
 /// The most that a header can make us allocate, and that one key sends before the next one's
 /// turn. A ring's slice fits in one frame.
-const MAX_PART_BYTES: u32 = 1 << 20;
+const MAX_PART_BYTES: u32 = SLICE_BYTES as u32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -125,12 +126,12 @@ pub(super) struct Decoder {
     header: Vec<u8>,
     body: Option<Body>,
     /// Messages between two of their frames.
-    unfinished: HashMap<Key, Vec<u8>>,
+    unfinished: HashMap<Key, Buffer>,
 }
 
 struct Body {
     header: Header,
-    message: Vec<u8>,
+    message: Buffer,
     /// The message's length once this frame is complete.
     end: usize,
 }
@@ -163,7 +164,8 @@ impl Decoder {
     }
 
     fn start_body(&mut self, header: Header) {
-        let mut message = self.unfinished.remove(&header.key).unwrap_or_default();
+        let earlier = self.unfinished.remove(&header.key);
+        let mut message = earlier.unwrap_or_else(|| Buffer::with_capacity(header.bytes as usize));
         message.reserve(header.bytes as usize);
         self.body = Some(Body { header, end: message.len() + header.bytes as usize, message });
     }
@@ -171,7 +173,7 @@ impl Decoder {
     fn finish_body(&mut self, sink: &impl Sink) {
         let Body { header, message, .. } = self.body.take().expect("a body is being read");
         if header.kind == Kind::LastPart {
-            sink.deliver(header.key, message.into());
+            sink.deliver(header.key, message.freeze());
         } else {
             self.unfinished.insert(header.key, message);
         }

@@ -23,7 +23,7 @@ pub use contact::{Calls, Contact};
 pub use node::{Node, NodeId, NodeSettings};
 pub use path::Path;
 pub use wiring::Place;
-pub(crate) use wiring::loopback;
+pub(crate) use wiring::{LOOPBACK, loopback, one_rank_each};
 
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,5 @@
 //! Peers that the public API cannot make: forgers, other versions, garblers and dead hosts.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,12 +12,8 @@ use crate::{Error, Secret, Tag};
 const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
 const PATIENCE: Duration = Duration::from_secs(120);
 
-fn loopback() -> SocketAddr {
-    "127.0.0.1:0".parse().unwrap()
-}
-
 fn node(secret: &Secret) -> Node {
-    Node::bind(loopback(), secret, &NodeSettings::default()).unwrap()
+    Node::bind(LOOPBACK, secret, &NodeSettings::default()).unwrap()
 }
 
 /// Lets `intruder` call, and then a member, who must get through. Returns what each side says.
@@ -55,7 +50,7 @@ async fn a_stranger_who_trusts_the_job_is_refused_by_it() {
     let mut identity = Identity::new(&other).unwrap();
     identity.root = Identity::new(&secret).unwrap().root;
     let settings = NodeSettings::default();
-    let stranger = Node::bind_as(loopback(), (&other, &identity), &settings, PROTOCOL_VERSION);
+    let stranger = Node::bind_as(LOOPBACK, (&other, &identity), &settings, PROTOCOL_VERSION);
     for said in refusals_of(stranger.unwrap(), &secret).await {
         assert!(said.contains("its secret is not the one"), "{said}");
     }
@@ -65,7 +60,7 @@ async fn a_stranger_who_trusts_the_job_is_refused_by_it() {
 async fn another_protocol_version_is_refused_with_both_versions_named() {
     let secret = Secret::generate();
     let (identity, settings) = (Identity::new(&secret).unwrap(), NodeSettings::default());
-    let newer = Node::bind_as(loopback(), (&secret, &identity), &settings, 99).unwrap();
+    let newer = Node::bind_as(LOOPBACK, (&secret, &identity), &settings, 99).unwrap();
     let [theirs, ours] = refusals_of(newer, &secret).await;
     assert!(theirs.contains(&format!("{PROTOCOL_VERSION} and this host version 99")), "{theirs}");
     assert!(ours.contains(&format!("99 and this host version {PROTOCOL_VERSION}")), "{ours}");
@@ -90,7 +85,7 @@ async fn a_malformed_frame_closes_the_mesh_and_names_its_sender() {
     assert!(error.contains("rank 1 broke the protocol: a frame of unknown kind 7"), "{error}");
 }
 
-/// A contact whose other end has died without a word, and the address that it had.
+/// A contact whose other end has died without a word.
 async fn contact_with_the_dead(secret: &Secret) -> Contact {
     let host = node(secret);
     let (mut calls, address, secret) = (host.listen(), host.address(), secret.clone());

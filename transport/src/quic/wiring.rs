@@ -1,6 +1,7 @@
 //! A mesh across hosts, with a connection for each pair of ranks that memory does not join.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::cmp::Ordering;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use futures_util::future::try_join_all;
 
@@ -73,18 +74,23 @@ impl Node {
     }
 }
 
+pub(crate) const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+
 /// A node on 127.0.0.1 for each rank.
-pub(crate) async fn loopback(ranks: usize, settings: &NodeSettings) -> Result<Vec<Mesh>> {
-    let secret = Secret::generate();
-    let bind = |_| Node::bind((Ipv4Addr::LOCALHOST, 0).into(), &secret, settings);
-    let nodes = (0..ranks).map(bind).collect::<Result<Vec<_>>>()?;
-    let meshes = (0..ranks).map(async |own| {
-        let place = |(rank, node): (usize, &Node)| match rank.cmp(&own) {
-            std::cmp::Ordering::Less => Place::Dialled(node.id(), node.address()),
-            std::cmp::Ordering::Equal => Place::Here,
-            std::cmp::Ordering::Greater => Place::Awaited,
-        };
-        nodes[own].mesh(0, &nodes.iter().enumerate().map(place).collect::<Vec<_>>()).await
-    });
-    Ok(try_join_all(meshes).await?.concat())
+pub(crate) async fn loopback(ranks: usize) -> Result<Vec<Mesh>> {
+    let (secret, settings) = (Secret::generate(), NodeSettings::default());
+    let nodes = (0..ranks).map(|_| Node::bind(LOOPBACK, &secret, &settings));
+    let nodes = nodes.collect::<Result<Vec<_>>>()?;
+    try_join_all((0..ranks).map(|rank| one_rank_each(&nodes, rank))).await
+}
+
+/// The mesh of rank `own`, where each of `nodes` has one rank.
+pub(crate) async fn one_rank_each(nodes: &[Node], own: usize) -> Result<Mesh> {
+    let place = |(rank, node): (usize, &Node)| match rank.cmp(&own) {
+        Ordering::Less => Place::Dialled(node.id(), node.address()),
+        Ordering::Equal => Place::Here,
+        Ordering::Greater => Place::Awaited,
+    };
+    let places: Vec<_> = nodes.iter().enumerate().map(place).collect();
+    Ok(nodes[own].mesh(0, &places).await?.remove(0))
 }

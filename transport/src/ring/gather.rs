@@ -1,9 +1,9 @@
 //! All-gather: each member's shard is copied by every other member on its way round.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::terms::{Operation, Terms};
-use super::{Reduced, Ring};
+use super::Ring;
 use crate::{Result, Tag};
 
 impl Ring {
@@ -13,7 +13,7 @@ impl Ring {
         let buffer = |shard| self.buffer(if shard == self.position { 0 } else { lengths[shard] });
         let mut shards = (0..self.size).map(buffer).collect::<Result<Vec<_>>>()?;
 
-        self.relay(tag, &lengths, self.position, &mine, |slice, payload| {
+        self.relay(tag, &lengths, self.position, |part| mine.slice(part), |slice, payload| {
             shards[slice.shard].extend_from_slice(&payload);
             payload
         })
@@ -23,33 +23,8 @@ impl Ring {
         Ok(shards)
     }
 
-    /// Gathers reduced shards into one buffer, where shard `i` is `starts[i]..starts[i + 1]`.
-    /// `spent` has that buffer's length and is no longer needed.
-    pub(super) async fn gather_joined(
-        &self,
-        tag: Tag,
-        operation: Operation,
-        mine: Reduced,
-        starts: &[usize],
-        spent: Bytes,
-    ) -> Result<Reduced> {
-        let (_, overflow) = self.announce(tag, operation, mine.sum.len(), mine.overflow).await?;
-        let lengths: Vec<usize> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
-        // Touching fresh pages costs more than encrypting them. Every member has finished reducing
-        // by now, so the slices that we sent have usually been released.
-        let mut sum = spent.try_into_mut().unwrap_or_else(|shared| BytesMut::zeroed(shared.len()));
-
-        self.relay(tag, &lengths, self.position, &mine.sum, |slice, payload| {
-            sum[starts[slice.shard]..][slice.range.clone()].copy_from_slice(&payload);
-            payload
-        })
-        .await?;
-        sum[starts[self.position]..][..mine.sum.len()].copy_from_slice(&mine.sum);
-        Ok(Reduced { sum: sum.freeze(), overflow })
-    }
-
     /// Passes each member's length and flag round. Returns the lengths, and whether any flag is up.
-    async fn announce(
+    pub(super) async fn announce(
         &self,
         tag: Tag,
         operation: Operation,

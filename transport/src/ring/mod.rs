@@ -1,5 +1,6 @@
 //! Collectives over a ring of ranks.
 
+mod all_reduce;
 mod gather;
 mod reduce;
 mod relay;
@@ -87,18 +88,9 @@ impl Ring {
 
     /// Sums `values` over all members. Every member gets the same bits and the same flag.
     ///
-    /// The sum reuses the memory of `values` if nothing else refers to it by then.
+    /// The sum reuses the memory of `values` if nothing else refers to it.
     pub async fn all_reduce(&self, tag: Tag, dtype: Dtype, values: Bytes) -> Result<Reduced> {
-        let steps = async {
-            let operation = Operation::AllReduce(dtype);
-            let shard_bytes = values.len().div_ceil(dtype.bytes() * self.size) * dtype.bytes();
-            let start = |shard: usize| values.len().min(shard * shard_bytes);
-            let shards = (0..self.size).map(|i| values.slice(start(i)..start(i + 1))).collect();
-            let mine = self.reduce(tag, operation, dtype, shards).await?;
-            let starts: Vec<usize> = (0..=self.size).map(start).collect();
-            self.gather_joined(tag, operation, mine, &starts, values).await
-        };
-        self.close_on_error(steps.await)
+        self.close_on_error(self.reduce_in_place(tag, dtype, values).await)
     }
 
     fn close_on_error<T>(&self, result: Result<T>) -> Result<T> {

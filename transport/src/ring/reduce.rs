@@ -1,9 +1,10 @@
 //! Reduce-scatter: each shard picks up an addend at every member on the way to its owner.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::terms::{Operation, Terms};
 use super::{Reduced, Ring};
+use crate::buffer::Buffer;
 use crate::{Dtype, Error, Result, Tag};
 
 impl Ring {
@@ -14,9 +15,8 @@ impl Ring {
         dtype: Dtype,
         shards: Vec<Bytes>,
     ) -> Result<Reduced> {
-        self.check_shards(dtype, &shards)?;
         let owners_add = operation != Operation::ReduceScatterOthers(dtype);
-        let lengths = self.agree_on_lengths(tag, operation, owners_add, &shards).await?;
+        let lengths = self.agree_on_lengths(tag, operation, dtype, shards.iter().map(Bytes::len).collect()).await?;
         let mut sum = self.buffer(lengths[self.position])?;
         let mut overflow = false;
 
@@ -25,7 +25,7 @@ impl Ring {
             overflow = dtype.accumulate(&mut sum, None);
         }
         let first = self.before(self.position, 1);
-        self.relay(tag, &lengths, first, &shards[first], |slice, partial| {
+        self.relay(tag, &lengths, first, |part| shards[first].slice(part), |slice, partial| {
             let addend = || &shards[slice.shard][slice.range.clone()];
             if slice.shard == self.position {
                 sum.extend_from_slice(&partial);
@@ -34,21 +34,18 @@ impl Ring {
                     dtype.accumulate(&mut sum[slice.range.clone()], owners_add.then(addend));
                 partial
             } else {
-                // This copies only if the sender's own buffer came through a link in memory.
-                let mut partial = BytesMut::from(partial);
-                overflow |= dtype.accumulate(&mut partial, Some(addend()));
-                partial.freeze()
+                add_on_the_way(dtype, &partial, addend(), &mut overflow)
             }
         })
         .await?;
         Ok(Reduced { sum: sum.into(), overflow })
     }
 
-    fn check_shards(&self, dtype: Dtype, shards: &[Bytes]) -> Result<()> {
-        let problem = if shards.len() != self.size {
-            format!("{} shards for a ring of {}", shards.len(), self.size)
-        } else if let Some(i) = shards.iter().position(|s| !s.len().is_multiple_of(dtype.bytes())) {
-            format!("shard {i} has {} bytes, which are not whole {dtype} values", shards[i].len())
+    fn check_lengths(&self, dtype: Dtype, lengths: &[usize]) -> Result<()> {
+        let problem = if lengths.len() != self.size {
+            format!("{} shards for a ring of {}", lengths.len(), self.size)
+        } else if let Some(i) = lengths.iter().position(|n| !n.is_multiple_of(dtype.bytes())) {
+            format!("shard {i} has {} bytes, which are not whole {dtype} values", lengths[i])
         } else {
             return Ok(());
         };
@@ -57,17 +54,17 @@ impl Ring {
 
     /// Compares lengths with the previous member. That is enough: no member passes on a slice
     /// before its own check, so a slice that arrives was agreed on by all who added to it.
-    async fn agree_on_lengths(
+    pub(super) async fn agree_on_lengths(
         &self,
         tag: Tag,
         operation: Operation,
-        owners_add: bool,
-        shards: &[Bytes],
+        dtype: Dtype,
+        lengths: Vec<usize>,
     ) -> Result<Vec<usize>> {
-        let lengths = shards.iter().map(Bytes::len).collect();
+        self.check_lengths(dtype, &lengths)?;
         let mut ours = Terms { operation, overflow: false, lengths };
         let mut theirs = self.exchange(tag, &ours).await?;
-        if !owners_add {
+        if operation == Operation::ReduceScatterOthers(dtype) {
             // Neither of us knows the length of our own shard, but each knows the other's.
             let previous = self.before(self.position, 1);
             ours.lengths[self.position] = theirs.lengths[self.position];
@@ -81,4 +78,11 @@ impl Ring {
             )),
         }
     }
+}
+
+/// What a member that is not its owner passes on.
+pub(super) fn add_on_the_way(dtype: Dtype, partial: &[u8], addend: &[u8], overflow: &mut bool) -> Bytes {
+    let mut sum = Buffer::copy_of(partial);
+    *overflow |= dtype.accumulate(&mut sum, Some(addend));
+    sum.freeze()
 }

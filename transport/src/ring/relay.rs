@@ -6,11 +6,8 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use super::Ring;
+use crate::buffer::SLICE_BYTES;
 use crate::{Result, Tag};
-
-/// Long enough to hide the cost of a message, short enough to stay in cache while it is summed.
-/// A multiple of every dtype's size.
-const SLICE_BYTES: usize = 1 << 20;
 
 /// The slices of one shard that travel together, so that one is summed while others move.
 const BATCH_SLICES: usize = 4;
@@ -30,7 +27,7 @@ pub(super) struct Slice {
 }
 
 impl Ring {
-    /// Starts shard `first`, whose bytes are `source`, on its way, and passes on the others.
+    /// Starts shard `first`, whose parts `source` gives, on its way, and passes on the others.
     ///
     /// `visit` sees each slice that arrives, in order within its shard, and returns what to send
     /// on. Shard `first + 1` ends its journey here, so nothing of it is sent on.
@@ -39,14 +36,14 @@ impl Ring {
         tag: Tag,
         lengths: &[usize],
         first: usize,
-        source: &Bytes,
+        source: impl Fn(Range<usize>) -> Bytes,
         mut visit: impl FnMut(&Slice, Bytes) -> Bytes,
     ) -> Result<()> {
         let (forward, mut forwarded) = mpsc::channel(QUEUE_SLICES);
         let send = async {
             for slice in itinerary(lengths, first) {
                 let payload = match slice.hop {
-                    0 => source.slice(slice.range),
+                    0 => source(slice.range),
                     _ => forwarded.recv().await.expect("the sender outlives both halves"),
                 };
                 self.next.send(tag, payload).await?;
@@ -105,14 +102,14 @@ mod tests {
     /// How many slices two members of three take in while the third never shows up.
     async fn slices_taken_in(shard_bytes: usize) -> usize {
         let meshes = Mesh::in_memory(3);
-        let (tag, source) = (Tag { channel: 0, round: 0, index: 0 }, vec![0; shard_bytes].into());
+        let (tag, source) = (Tag { channel: 0, round: 0, index: 0 }, Bytes::from(vec![0; shard_bytes]));
         let (taken, lengths) = (AtomicUsize::new(0), [shard_bytes; 3]);
         let relays = meshes[..2].iter().map(async |mesh| {
             let count = |_: &Slice, payload| {
                 taken.fetch_add(1, Ordering::Relaxed);
                 payload
             };
-            mesh.ring(&[0, 1, 2]).relay(tag, &lengths, mesh.rank(), &source, count).await
+            mesh.ring(&[0, 1, 2]).relay(tag, &lengths, mesh.rank(), |part| source.slice(part), count).await
         });
         // The clock is paused, so this ends just when nothing can move.
         tokio::time::timeout(Duration::from_secs(1), try_join_all(relays)).await.unwrap_err();

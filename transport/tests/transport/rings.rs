@@ -238,12 +238,12 @@ async fn all_reduce_reuses_a_buffer_that_was_given_up_and_spares_a_shared_one() 
     assert_eq!(results.await, [false, true]);
 }
 
-#[tokio::test]
-async fn the_benchmark_reports_bus_bandwidth_and_refuses_nonsense() {
-    let figures = bench::all_reduce(4, 4000).await.unwrap();
+#[test]
+fn the_benchmark_reports_bus_bandwidth_and_refuses_nonsense() {
+    let figures = bench::all_reduce(4, 4000, &Default::default()).unwrap();
     assert_eq!((figures.ranks, figures.bytes), (4, 4000));
     assert!((figures.bus_gb_per_second * figures.seconds * 1e9 - 6000.0).abs() < 1e-6);
     for (ranks, bytes) in [(1, 4000), (2, 0), (2, 4001)] {
-        assert!(matches!(bench::all_reduce(ranks, bytes).await, Err(Error::InvalidInput(_))));
+        assert!(matches!(bench::all_reduce(ranks, bytes, &Default::default()), Err(Error::InvalidInput(_))));
     }
 }

@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Times real training on two processes that have one core each, beside one of them alone.
+
+    cargo build --release && benches/two_hosts.py FAST_ICD.json [SLOW_ICD.json]
+
+The arguments are manifests of lavapipe drivers. It needs Linux, two cores and nothing else running.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# Deep, with a small head, so that a pipeline can be cut evenly.
+MODEL = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
+WARM_UP_STEPS, TIMED_STEPS = 2, 3
+JOB = (
+    f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
+    f"--seq-len 128 --batch-size 12 --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
+)
+UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+@dataclass
+class Timing:
+    step_seconds: float
+    said: str
+
+    def sizes(self, pattern: str) -> list[float]:
+        found = re.findall(r"([\d.]+) (.iB)" + pattern, self.said)
+        return [float(number) * UNITS[unit] / 2**20 for number, unit in found]
+
+    def against_prediction(self) -> str:
+        predicted = re.search(r"predicted step: ([\d.]+) s", self.said)
+        if not predicted:
+            return ""
+        memory = zip(self.sizes("  worker"), self.sizes(" of [\\d.]+ .iB"), strict=True)
+        shown = ", ".join(f"{used:.0f} MiB for {planned:.0f}" for used, planned in memory)
+        error = self.step_seconds / float(predicted[1]) - 1
+        return f"{error:+.0%} of the predicted time; {shown}"
+
+
+def start(motley: Path, line: str, folder: Path, driver: Path, core: int) -> subprocess.Popen[str]:
+    variables = {**os.environ, "VK_DRIVER_FILES": str(driver), "LP_NUM_THREADS": "1"}
+    command = ["taskset", "-c", str(core), str(motley), *line.split()]
+    return subprocess.Popen(command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True)
+
+
+def measure(motley: Path, drivers: list[Path], flags: str) -> Timing:
+    cores = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "model").mkdir()
+        (folder / "model/config.json").write_text(json.dumps(MODEL))
+        hosts = f"--hosts {len(drivers)} --listen 127.0.0.1:0" if drivers[1:] else ""
+        first = start(motley, f"{JOB} --out run {hosts} {flags}", folder, drivers[0], cores[0])
+        while drivers[1:] and first.poll() is None and not (folder / "run/ticket").exists():
+            time.sleep(0.05)
+        guests = [start(motley, "join run --devices 0", folder, d, cores[1]) for d in drivers[1:]]
+        said = first.communicate()[1]
+        for guest in guests:
+            guest.communicate()
+        if first.returncode != 0:
+            raise SystemExit(said)
+        lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
+    return Timing(statistics.median(json.loads(line)["seconds"] for line in lines), said)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fast", type=Path)
+    parser.add_argument("slow", type=Path, nargs="?")
+    parser.add_argument("--motley", type=Path, default=ROOT / "target/release/motley")
+    parser.add_argument("--verbose", action="store_true", help="show what each coordinator says")
+    arguments = parser.parse_args()
+    fast, pipeline = arguments.fast.resolve(), "--pp 2 --dp 1 --schedule"
+    runs = [
+        ("one worker", [fast], ""),
+        ("two, 1f1b", [fast, fast], f"{pipeline} 1f1b"),
+        ("two, zb", [fast, fast], f"{pipeline} zb"),
+    ]
+    if arguments.slow:
+        runs.append(("a fast and a slow one", [fast, arguments.slow.resolve()], ""))
+
+    alone = None
+    for name, drivers, flags in runs:
+        timing = measure(arguments.motley.resolve(), drivers, flags)
+        alone = alone or timing.step_seconds
+        if arguments.verbose:
+            print(timing.said)
+        speed = f"{timing.step_seconds:6.2f} s a step, {alone / timing.step_seconds:.2f} times"
+        print(f"{name:22} {speed}  {timing.against_prediction()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
