@@ -53,7 +53,10 @@ pub fn all_reduce(ranks: usize, bytes: usize, settings: &NodeSettings) -> Result
             scope.spawn(move || runtime.block_on(rounds))
         };
         let threads: Vec<_> = runtimes.into_iter().enumerate().map(start).collect();
-        threads.into_iter().map(|own| own.join().expect("no rank panics")).collect::<Result<Vec<_>>>()
+        threads
+            .into_iter()
+            .map(|own| own.join().expect("no rank panics"))
+            .collect::<Result<Vec<_>>>()
     })?;
 
     let time = |round: usize| {
@@ -84,7 +87,8 @@ async fn time_rounds(
             failure = link.recv(never) => failure.map(drop),
         }
     };
-    let (own, mut tensor, mut rounds) = (ramp(expected.len(), rank + 1), BytesMut::new(), Vec::new());
+    let (own, mut tensor, mut rounds) =
+        (ramp(expected.len(), rank + 1), BytesMut::new(), Vec::new());
     for round in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
         // Each rank gives its tensor up, as with the in-place all-reduce of NCCL or Gloo.
         tensor.clear();
@@ -106,6 +110,7 @@ async fn time_rounds(
 
 /// Small whole numbers, which sum exactly. The period is prime, so a misplaced slice shows.
 fn ramp(bytes: usize, slope: usize) -> Bytes {
-    let period: Vec<u8> = (0..251).flat_map(|index| ((index * slope) as f32).to_le_bytes()).collect();
+    let period: Vec<u8> =
+        (0..251).flat_map(|index| ((index * slope) as f32).to_le_bytes()).collect();
     Bytes::from(period.repeat(bytes.div_ceil(period.len()))).slice(..bytes)
 }

@@ -31,6 +31,7 @@ mod lanes;
 mod link;
 mod memory;
 mod mesh;
+mod message;
 mod port;
 mod quic;
 mod ring;

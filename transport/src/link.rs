@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use crate::message::Message;
 use crate::port::Route;
 use crate::tag::{Key, Scope};
 use crate::{Mesh, Result, Tag};
@@ -41,6 +42,10 @@ impl Link {
 
     /// Waits for the next message of `tag`. A receive that is cancelled has taken nothing.
     pub async fn recv(&self, tag: Tag) -> Result<Bytes> {
+        self.recv_parts(tag).await.map(Message::join)
+    }
+
+    pub(crate) async fn recv_parts(&self, tag: Tag) -> Result<Message> {
         self.route.recv(Key { scope: self.scope, tag }).await
     }
 }

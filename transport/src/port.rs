@@ -6,9 +6,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use crate::lanes::Lanes;
+use crate::message::Message;
 use crate::tag::Key;
 use crate::throttle::Throttle;
 use crate::{Error, Result};
@@ -23,7 +24,7 @@ const BOOKKEEPING_BYTES: usize = 128;
 /// The far end of a link, or the way to it. Calls never wait, because the window bounds them.
 pub(crate) trait Sink: Send + Sync {
     /// Hands over a whole message.
-    fn deliver(&self, key: Key, payload: Bytes);
+    fn deliver(&self, key: Key, payload: Message);
     /// Reopens a key's window after a message has been claimed.
     fn credit(&self, key: Key, bytes: u32);
 }
@@ -37,7 +38,7 @@ pub(crate) struct Route {
 
 #[derive(Default)]
 pub(crate) struct Port {
-    inbox: Lanes<VecDeque<Bytes>>,
+    inbox: Lanes<VecDeque<Message>>,
     unclaimed_bytes: Lanes<u32>,
 }
 
@@ -56,7 +57,7 @@ impl Port {
 }
 
 impl Sink for Port {
-    fn deliver(&self, key: Key, payload: Bytes) {
+    fn deliver(&self, key: Key, payload: Message) {
         self.inbox.update(key, |messages| messages.push_back(payload));
     }
 
@@ -75,22 +76,22 @@ impl Route {
                 failure = place.until(|_| None) => return failure,
             }
         }
-        let cost = cost(&payload);
+        let cost = cost(payload.len());
         place.until(|unclaimed| (*unclaimed < WINDOW_BYTES).then(|| *unclaimed += cost)).await?;
         // The place is still held, so a later send of this key cannot overtake.
-        self.far.deliver(key, payload);
+        self.far.deliver(key, payload.into());
         Ok(())
     }
 
-    pub async fn recv(&self, key: Key) -> Result<Bytes> {
+    pub async fn recv(&self, key: Key) -> Result<Message> {
         let payload = self.near.inbox.queue(key).until(VecDeque::pop_front).await?;
-        self.far.credit(key, cost(&payload));
+        self.far.credit(key, cost(payload.remaining()));
         Ok(payload)
     }
 }
 
-fn cost(payload: &Bytes) -> u32 {
-    (payload.len() + BOOKKEEPING_BYTES).min(WINDOW_BYTES as usize) as u32
+fn cost(bytes: usize) -> u32 {
+    (bytes + BOOKKEEPING_BYTES).min(WINDOW_BYTES as usize) as u32
 }
 
 #[cfg(test)]
@@ -109,7 +110,7 @@ mod tests {
         sent.transpose().unwrap().is_some()
     }
 
-    fn try_recv(route: &Route, index: u64) -> Option<Bytes> {
+    fn try_recv(route: &Route, index: u64) -> Option<Message> {
         route.recv(Key::numbered(index)).now_or_never().transpose().unwrap()
     }
 

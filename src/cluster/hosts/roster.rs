@@ -64,7 +64,8 @@ impl Member {
     /// Returns the devices that have failed it.
     fn end_survey(&mut self, surveyed: Result<Surveyed>) -> Lost {
         self.surveying = None;
-        let all_fail = |why: Error| self.adapters().into_iter().map(|own| (own, Err(why.clone()))).collect();
+        let all_fail =
+            |why: Error| self.adapters().into_iter().map(|own| (own, Err(why.clone()))).collect();
         let surveyed = surveyed.unwrap_or_else(all_fail);
         let file = |(adapter, figures): (usize, Result<Figures>)| {
             figures

@@ -12,15 +12,18 @@ use std::collections::{HashMap, VecDeque};
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::Tag;
-use crate::buffer::{Buffer, SLICE_BYTES};
+use crate::buffer::SLICE_BYTES;
+use crate::message::Message;
 use crate::port::{Sink, WINDOW_BYTES};
 use crate::tag::{Key, Scope};
 
 const HEADER_BYTES: usize = 33;
 
-/// The most that a header can make us allocate, and that one key sends before the next one's
-/// turn. A ring's slice fits in one frame.
+/// The most that one key sends before the next one's turn. A ring's slice fits in one frame.
 const MAX_PART_BYTES: u32 = SLICE_BYTES as u32;
+
+/// A part keeps its whole batch of packets in memory, so messages shorter than one are copied out.
+const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -119,40 +122,42 @@ impl Encoder {
     }
 }
 
-/// Turns a stream, in pieces of any size, back into messages and credits. A message's buffer
-/// grows a frame at a time, so no claim by the peer can make it much larger than what has arrived.
+/// Turns a stream, in pieces of any size, back into messages and credits. It only keeps what has
+/// arrived, so no claim by the peer makes it allocate anything.
 #[derive(Default)]
 pub(super) struct Decoder {
     header: Vec<u8>,
-    body: Option<Body>,
+    /// The frame whose body is being read, with the bytes that it still lacks.
+    body: Option<(Header, Message)>,
     /// Messages between two of their frames.
-    unfinished: HashMap<Key, Buffer>,
-}
-
-struct Body {
-    header: Header,
-    message: Buffer,
-    /// The message's length once this frame is complete.
-    end: usize,
+    unfinished: HashMap<Key, Message>,
 }
 
 impl Decoder {
-    pub fn feed(&mut self, mut input: &[u8], sink: &impl Sink) -> Result<(), Malformed> {
+    pub fn feed(&mut self, mut input: Bytes, sink: &impl Sink) -> Result<(), Malformed> {
         loop {
-            if let Some(body) = &mut self.body {
-                if !fill(&mut body.message, body.end, &mut input) {
+            if let Some((header, message)) = &mut self.body {
+                let part = input.split_to(input.len().min(header.bytes as usize));
+                header.bytes -= part.len() as u32;
+                message.push(part);
+                if header.bytes > 0 {
                     return Ok(());
                 }
                 self.finish_body(sink);
             }
-            if !fill(&mut self.header, HEADER_BYTES, &mut input) {
+            let taken = input.len().min(HEADER_BYTES - self.header.len());
+            self.header.put(input.split_to(taken));
+            if self.header.len() < HEADER_BYTES {
                 return Ok(());
             }
             let header = Header::decode(&self.header)?;
             self.header.clear();
             match header.kind {
                 Kind::Credit => sink.credit(header.key, header.bytes),
-                Kind::Part | Kind::LastPart => self.start_body(header),
+                Kind::Part | Kind::LastPart => {
+                    self.body =
+                        Some((header, self.unfinished.remove(&header.key).unwrap_or_default()));
+                }
             }
         }
     }
@@ -163,29 +168,16 @@ impl Decoder {
         clean.then_some(()).ok_or(Malformed::Truncated)
     }
 
-    fn start_body(&mut self, header: Header) {
-        let earlier = self.unfinished.remove(&header.key);
-        let mut message = earlier.unwrap_or_else(|| Buffer::with_capacity(header.bytes as usize));
-        message.reserve(header.bytes as usize);
-        self.body = Some(Body { header, end: message.len() + header.bytes as usize, message });
-    }
-
     fn finish_body(&mut self, sink: &impl Sink) {
-        let Body { header, message, .. } = self.body.take().expect("a body is being read");
-        if header.kind == Kind::LastPart {
-            sink.deliver(header.key, message.freeze());
-        } else {
+        let (header, message) = self.body.take().expect("a body is being read");
+        if header.kind == Kind::Part {
             self.unfinished.insert(header.key, message);
+        } else if message.remaining() < BATCH_BYTES {
+            sink.deliver(header.key, message.copy().freeze().into());
+        } else {
+            sink.deliver(header.key, message);
         }
     }
-}
-
-/// Moves bytes from `input` until `buffer` is `length` long, and says whether it got there.
-fn fill(buffer: &mut Vec<u8>, length: usize, input: &mut &[u8]) -> bool {
-    let (taken, rest) = input.split_at(input.len().min(length - buffer.len()));
-    buffer.extend_from_slice(taken);
-    *input = rest;
-    buffer.len() == length
 }
 
 #[cfg(test)]
@@ -206,8 +198,8 @@ mod tests {
     }
 
     impl Sink for Record {
-        fn deliver(&self, key: Key, payload: Bytes) {
-            self.messages.lock().unwrap().push((key, payload));
+        fn deliver(&self, key: Key, payload: Message) {
+            self.messages.lock().unwrap().push((key, payload.join()));
         }
         fn credit(&self, key: Key, bytes: u32) {
             self.credits.lock().unwrap().push((key, bytes));
@@ -224,7 +216,9 @@ mod tests {
 
     fn decode(stream: &[u8], piece_bytes: usize) -> Result<Record, Malformed> {
         let (mut decoder, record) = (Decoder::default(), Record::default());
-        stream.chunks(piece_bytes).try_for_each(|piece| decoder.feed(piece, &record))?;
+        stream
+            .chunks(piece_bytes)
+            .try_for_each(|piece| decoder.feed(Bytes::copy_from_slice(piece), &record))?;
         decoder.finish().map(|()| record)
     }
 
@@ -293,7 +287,7 @@ mod tests {
         }
 
         #[test]
-        fn damage_never_panics_or_reserves_more_than_a_frame(
+        fn damage_never_panics_or_keeps_more_than_has_arrived(
             sent in messages(0..50usize),
             damage in vec(any::<(usize, u8)>(), 1..8),
         ) {
@@ -301,8 +295,8 @@ mod tests {
             let length = stream.len();
             damage.into_iter().for_each(|(at, byte)| stream[at % length] = byte);
             let mut decoder = Decoder::default();
-            let _ = decoder.feed(&stream, &Record::default());
-            prop_assert!(decoder.body.is_none_or(|body| body.message.capacity() <= PART + length));
+            let _ = decoder.feed(stream.into(), &Record::default());
+            prop_assert!(decoder.body.is_none_or(|(_, message)| message.remaining() <= length));
         }
     }
 

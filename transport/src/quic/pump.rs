@@ -12,6 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::frame::{self, Decoder, Encoder, Malformed};
 use super::handshake::Line;
+use crate::message::Message;
 use crate::port::{Port, Sink};
 use crate::tag::Key;
 
@@ -49,8 +50,8 @@ pub(super) fn channel() -> (Outbox, Pump) {
 
 // A queue closes only when the connection has ended, and the port reports that.
 impl Sink for Outbox {
-    fn deliver(&self, key: Key, payload: Bytes) {
-        let _ = self.messages.send((key, payload));
+    fn deliver(&self, key: Key, payload: Message) {
+        let _ = self.messages.send((key, payload.join()));
     }
 
     fn credit(&self, key: Key, bytes: u32) {
@@ -115,7 +116,7 @@ async fn read(stream: &mut RecvStream, port: &Port, received: &AtomicU64) -> Res
                 let bytes: usize = chunks[..count].iter().map(Bytes::len).sum();
                 received.fetch_add(bytes as u64, Ordering::Relaxed);
                 for chunk in &mut chunks[..count] {
-                    decoder.feed(&std::mem::take(chunk), port)?;
+                    decoder.feed(std::mem::take(chunk), port)?;
                 }
             }
             Ok(None) => return Ok(decoder.finish()?),

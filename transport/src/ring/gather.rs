@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 
-use super::terms::{Operation, Terms};
 use super::Ring;
+use super::terms::{Operation, Terms};
 use crate::{Result, Tag};
 
 impl Ring {
@@ -13,10 +13,16 @@ impl Ring {
         let buffer = |shard| self.buffer(if shard == self.position { 0 } else { lengths[shard] });
         let mut shards = (0..self.size).map(buffer).collect::<Result<Vec<_>>>()?;
 
-        self.relay(tag, &lengths, self.position, |part| mine.slice(part), |slice, payload| {
-            shards[slice.shard].extend_from_slice(&payload);
-            payload
-        })
+        self.relay(
+            tag,
+            &lengths,
+            self.position,
+            |part| mine.slice(part),
+            |slice, payload| {
+                payload.parts().for_each(|part| shards[slice.shard].extend_from_slice(part));
+                payload
+            },
+        )
         .await?;
         let mut shards: Vec<Bytes> = shards.into_iter().map(Bytes::from).collect();
         shards[self.position] = mine;

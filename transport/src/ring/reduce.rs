@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::terms::{Operation, Terms};
 use super::{Reduced, Ring};
-use crate::buffer::Buffer;
+use crate::message::Message;
 use crate::{Dtype, Error, Result, Tag};
 
 impl Ring {
@@ -16,7 +16,9 @@ impl Ring {
         shards: Vec<Bytes>,
     ) -> Result<Reduced> {
         let owners_add = operation != Operation::ReduceScatterOthers(dtype);
-        let lengths = self.agree_on_lengths(tag, operation, dtype, shards.iter().map(Bytes::len).collect()).await?;
+        let lengths = self
+            .agree_on_lengths(tag, operation, dtype, shards.iter().map(Bytes::len).collect())
+            .await?;
         let mut sum = self.buffer(lengths[self.position])?;
         let mut overflow = false;
 
@@ -25,18 +27,24 @@ impl Ring {
             overflow = dtype.accumulate(&mut sum, None);
         }
         let first = self.before(self.position, 1);
-        self.relay(tag, &lengths, first, |part| shards[first].slice(part), |slice, partial| {
-            let addend = || &shards[slice.shard][slice.range.clone()];
-            if slice.shard == self.position {
-                sum.extend_from_slice(&partial);
-                // Run even with nothing to add: in a ring of two, nobody has checked these values.
-                overflow |=
-                    dtype.accumulate(&mut sum[slice.range.clone()], owners_add.then(addend));
-                partial
-            } else {
-                add_on_the_way(dtype, &partial, addend(), &mut overflow)
-            }
-        })
+        self.relay(
+            tag,
+            &lengths,
+            first,
+            |part| shards[first].slice(part),
+            |slice, partial| {
+                let addend = || &shards[slice.shard][slice.range.clone()];
+                if slice.shard == self.position {
+                    partial.parts().for_each(|part| sum.extend_from_slice(part));
+                    // Run even with nothing to add: in a ring of two, nobody has checked these values.
+                    overflow |=
+                        dtype.accumulate(&mut sum[slice.range.clone()], owners_add.then(addend));
+                    partial
+                } else {
+                    add_on_the_way(dtype, partial, addend(), &mut overflow)
+                }
+            },
+        )
         .await?;
         Ok(Reduced { sum: sum.into(), overflow })
     }
@@ -81,8 +89,13 @@ impl Ring {
 }
 
 /// What a member that is not its owner passes on.
-pub(super) fn add_on_the_way(dtype: Dtype, partial: &[u8], addend: &[u8], overflow: &mut bool) -> Bytes {
-    let mut sum = Buffer::copy_of(partial);
+pub(super) fn add_on_the_way(
+    dtype: Dtype,
+    partial: Message,
+    addend: &[u8],
+    overflow: &mut bool,
+) -> Message {
+    let mut sum = partial.copy();
     *overflow |= dtype.accumulate(&mut sum, Some(addend));
-    sum.freeze()
+    sum.freeze().into()
 }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use tokio::sync::mpsc;
 
 use super::Ring;
 use crate::buffer::SLICE_BYTES;
+use crate::message::Message;
 use crate::{Result, Tag};
 
 /// The slices of one shard that travel together, so that one is summed while others move.
@@ -37,7 +38,7 @@ impl Ring {
         lengths: &[usize],
         first: usize,
         source: impl Fn(Range<usize>) -> Bytes,
-        mut visit: impl FnMut(&Slice, Bytes) -> Bytes,
+        mut visit: impl FnMut(&Slice, Message) -> Message,
     ) -> Result<()> {
         let (forward, mut forwarded) = mpsc::channel(QUEUE_SLICES);
         let send = async {
@@ -52,14 +53,14 @@ impl Ring {
         };
         let receive = async {
             for slice in itinerary(lengths, self.before(first, 1)) {
-                let payload = self.previous.recv(tag).await?;
-                if payload.len() != slice.range.len() {
-                    let (got, due) = (payload.len(), slice.range.len());
+                let payload = self.previous.recv_parts(tag).await?;
+                if payload.remaining() != slice.range.len() {
+                    let (got, due) = (payload.remaining(), slice.range.len());
                     return Err(self.violation(format!("a slice of {got} bytes instead of {due}")));
                 }
                 let payload = visit(&slice, payload);
                 if slice.hop + 2 < self.size {
-                    forward.send(payload).await.expect("the receiver outlives both halves");
+                    forward.send(payload.join()).await.expect("the receiver outlives both halves");
                 }
             }
             Ok(())
@@ -102,14 +103,17 @@ mod tests {
     /// How many slices two members of three take in while the third never shows up.
     async fn slices_taken_in(shard_bytes: usize) -> usize {
         let meshes = Mesh::in_memory(3);
-        let (tag, source) = (Tag { channel: 0, round: 0, index: 0 }, Bytes::from(vec![0; shard_bytes]));
+        let (tag, source) =
+            (Tag { channel: 0, round: 0, index: 0 }, Bytes::from(vec![0; shard_bytes]));
         let (taken, lengths) = (AtomicUsize::new(0), [shard_bytes; 3]);
         let relays = meshes[..2].iter().map(async |mesh| {
             let count = |_: &Slice, payload| {
                 taken.fetch_add(1, Ordering::Relaxed);
                 payload
             };
-            mesh.ring(&[0, 1, 2]).relay(tag, &lengths, mesh.rank(), |part| source.slice(part), count).await
+            mesh.ring(&[0, 1, 2])
+                .relay(tag, &lengths, mesh.rank(), |part| source.slice(part), count)
+                .await
         });
         // The clock is paused, so this ends just when nothing can move.
         tokio::time::timeout(Duration::from_secs(1), try_join_all(relays)).await.unwrap_err();

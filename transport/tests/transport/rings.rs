@@ -244,6 +244,9 @@ fn the_benchmark_reports_bus_bandwidth_and_refuses_nonsense() {
     assert_eq!((figures.ranks, figures.bytes), (4, 4000));
     assert!((figures.bus_gb_per_second * figures.seconds * 1e9 - 6000.0).abs() < 1e-6);
     for (ranks, bytes) in [(1, 4000), (2, 0), (2, 4001)] {
-        assert!(matches!(bench::all_reduce(ranks, bytes, &Default::default()), Err(Error::InvalidInput(_))));
+        assert!(matches!(
+            bench::all_reduce(ranks, bytes, &Default::default()),
+            Err(Error::InvalidInput(_))
+        ));
     }
 }
