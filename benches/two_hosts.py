@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,16 +23,17 @@ ROOT = Path(__file__).resolve().parent.parent
 MODEL = {
     "model_type": "llama",
     "vocab_size": 256,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 4,
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 2,
     "max_position_embeddings": 128,
 }
-WARM_UP_STEPS, TIMED_STEPS = 2, 3
+BATCH = 32
+WARM_UP_STEPS, TIMED_STEPS = 2, 5
 JOB = (
     f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
-    f"--seq-len 128 --batch-size 12 --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
+    f"--seq-len 65 --batch-size {BATCH} --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
 )
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
@@ -61,8 +63,8 @@ def start(motley: Path, line: str, folder: Path, driver: Path, core: int) -> sub
     return subprocess.Popen(command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True)
 
 
-def measure(motley: Path, drivers: list[Path], flags: str) -> Timing:
-    cores = sorted(os.sched_getaffinity(0))
+def measure(motley: Path, drivers: list[Path], flags: str, first_core: int = 0) -> Timing:
+    cores = sorted(os.sched_getaffinity(0))[first_core:]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "model").mkdir()
@@ -88,23 +90,28 @@ def main() -> None:
     parser.add_argument("--motley", type=Path, default=ROOT / "target/release/motley")
     parser.add_argument("--verbose", action="store_true", help="show what each coordinator says")
     arguments = parser.parse_args()
-    fast, pipeline = arguments.fast.resolve(), "--pp 2 --dp 1 --schedule"
-    runs = [
-        ("one worker", [fast], ""),
-        ("two, 1f1b", [fast, fast], f"{pipeline} 1f1b"),
-        ("two, zb", [fast, fast], f"{pipeline} zb"),
-    ]
-    if arguments.slow:
-        runs.append(("a fast and a slow one", [fast, arguments.slow.resolve()], ""))
+    motley, fast = arguments.motley.resolve(), arguments.fast.resolve()
+    alone = measure(motley, [fast], "").step_seconds
 
-    alone = None
-    for name, drivers, flags in runs:
-        timing = measure(arguments.motley.resolve(), drivers, flags)
-        alone = alone or timing.step_seconds
+    def show(name: str, timing: Timing) -> None:
         if arguments.verbose:
             print(timing.said)
         speed = f"{timing.step_seconds:6.2f} s a step, {alone / timing.step_seconds:.2f} times"
-        print(f"{name:22} {speed}  {timing.against_prediction()}", flush=True)
+        print(f"{name:28} {speed}  {timing.against_prediction()}", flush=True)
+
+    show("one worker", Timing(alone, ""))
+    # Cores that share caches or a chip slow each other down, whatever they run.
+    with ThreadPoolExecutor() as pool:
+        apart = list(pool.map(lambda core: measure(motley, [fast], "", core), [0, 1]))
+    show("two jobs that never talk", Timing(1 / sum(1 / own.step_seconds for own in apart), ""))
+    for schedule in ("1f1b", "zb"):
+        flags = f"--pp 2 --dp 1 --schedule {schedule}"
+        show(f"a pipeline of two, {schedule}", measure(motley, [fast, fast], flags))
+    if arguments.slow:
+        slow, part = arguments.slow.resolve(), 16
+        seconds = measure(motley, [slow], f"--batch-size {BATCH // part}").step_seconds
+        show("the slow one alone", Timing(seconds * part, ""))
+        show("the fast and the slow one", measure(motley, [fast, slow], ""))
 
 
 if __name__ == "__main__":
