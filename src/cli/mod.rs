@@ -65,7 +65,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let arguments = config::expand(&Cli::command(), std::env::args_os().collect())?;
+    let arguments: Vec<_> = std::env::args_os().collect();
+    crate::cluster::refuse_misplaced_ticket(&arguments)?;
+    let arguments = config::expand(&Cli::command(), arguments)?;
     let cli = Cli::from_arg_matches(&Cli::command().get_matches_from(arguments));
     match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Train(args) => train::train(*args),

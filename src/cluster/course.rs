@@ -60,6 +60,11 @@ impl Course<'_> {
         else {
             return Ok(());
         };
+        if done == self.batches.steps() {
+            // A fault in the last evaluation should not cost any step.
+            self.finish_save()?.unwrap_or_else(|error| self.warn_of(&error));
+            self.start_save()?;
+        }
         let example = |index| signals::check().and_then(|()| data.example(index));
         match self.trainer.evaluate((0..data.len()).map(example)) {
             // The resumed run makes up for it.

@@ -15,7 +15,7 @@ use super::device::Device;
 use super::hosts::{self, Peer};
 use super::layout::Layout;
 use super::workers::{Vitals, Workers};
-use super::{Settings, Transport};
+use super::{Settings, Transport, signals};
 use crate::checkpoint::SavedPiece;
 use crate::error::{Error, Result};
 use crate::pipeline::{Command, Reply, ReplySink, Report, Setup, Stock, Wanted, receive_copy};
@@ -61,6 +61,8 @@ pub struct Crew {
     copies: u64,
     copies_under_way: Arc<AtomicUsize>,
     patience: Duration,
+    /// Until then there is nothing to save, so a Ctrl-C need not wait.
+    is_ready: bool,
     /// After one, no two workers need agree on where they are, so nothing more is asked of them.
     failure: Option<Error>,
     /// The failure of a worker or host, after which nothing more may come from them either.
@@ -90,6 +92,7 @@ impl Crew {
             copies: 0,
             copies_under_way: Arc::default(),
             patience: Duration::from_secs(settings.stall_timeout),
+            is_ready: false,
             failure: None,
             breakdown: None,
         };
@@ -109,6 +112,7 @@ impl Crew {
         let state_bytes = crew.answers(|reply| {
             if let Reply::Ready { state_bytes } = reply { Some(state_bytes) } else { None }
         })?;
+        crew.is_ready = true;
         Ok((crew, state_bytes))
     }
 
@@ -222,6 +226,9 @@ impl Crew {
     }
 
     fn glance(&mut self, moves: &mut u64, quiet: &mut Duration) -> Result<()> {
+        if !self.is_ready {
+            signals::check()?;
+        }
         self.peers.iter().try_for_each(|peer| peer.check())?;
         let mut all = self.local.vitals();
         all.moves += self.mesh.as_ref().map_or(0, Mesh::received_bytes);

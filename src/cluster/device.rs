@@ -28,7 +28,7 @@ impl Device {
     }
 
     pub fn machine(&self) -> &hosts::Machine {
-        self.peer().map_or_else(|| hosts::Machine::own(), |peer| &peer.machine)
+        self.peer().map_or(hosts::Machine::own(), |peer| &peer.machine)
     }
 
     pub fn info(&self) -> &DeviceInfo {

@@ -41,7 +41,7 @@ mod workers;
 pub use devices::{inference_kernels, open_device};
 pub use export::export;
 pub use gradients::Gradients;
-pub use hosts::{JoinSettings, join};
+pub use hosts::{JoinSettings, join, refuse_misplaced as refuse_misplaced_ticket};
 pub use job::{Job, JobSettings};
 pub use resolve::default_seq_len;
 pub use run::train;

@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::policy::{Company, Fault, Policy, Roll};
 use super::problem::{Brief, Lengths};
 use super::run_folder::RunFolder;
-use super::{Job, relax, signals};
+use super::{Job, relax, saver, signals};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
@@ -18,8 +18,8 @@ use crate::report;
 use crate::schedule;
 
 const GLANCE: Duration = Duration::from_millis(50);
-/// A change of layout needs a checkpoint, so after a failed save it waits this long.
-const RETRY: Duration = Duration::from_secs(60);
+/// A newcomer must make steps this much faster to be worth a save and a load.
+const WORTHWHILE: f64 = 1.03;
 
 /// The settings that a plan follows from.
 const PINS: [&str; 11] = [
@@ -41,6 +41,7 @@ pub struct Muster<'a> {
     pub policy: Policy,
     brief: Brief<'a>,
     news_from: Instant,
+    is_change_due: bool,
 }
 
 impl<'a> Muster<'a> {
@@ -50,7 +51,7 @@ impl<'a> Muster<'a> {
         lengths: Lengths,
         door: &mut Option<Arc<Door>>,
         folder: &mut RunFolder,
-        is_resumed: bool,
+        resumed: Option<&Checkpoint>,
     ) -> Result<Self> {
         let (model, settings, wanted) = (&job.model, &job.settings.training, &job.settings.hosts);
         let offer = Offer::own(&settings.devices, &settings.memory)?;
@@ -68,14 +69,20 @@ impl<'a> Muster<'a> {
             None if wanted.invites() => {
                 folder.claim()?;
                 *door = Some(Door::invite(&job.settings, &folder.path.join(TICKET))?);
-                let patience = is_resumed.then(|| settings.host_patience());
+                let patience = resumed.map(|_| settings.host_patience());
                 Policy::new(Company::Invited, wanted.hosts.unwrap_or(1), patience)
             }
             None => Policy::new(Company::Alone, 1, None),
         };
         let hosts = Hosts::new(offer, settings, door.clone());
-        let mut muster = Self { hosts, policy, brief, news_from: Instant::now() };
+        let mut muster =
+            Self { hosts, policy, brief, news_from: Instant::now(), is_change_due: false };
         muster.wait_for_hosts()?;
+        // A job that had grown past --hosts may need the others again.
+        let had = resumed.map_or(0, |checkpoint| Hosts::count_in(&checkpoint.run.pins["hosts"]));
+        if muster.policy.company == Company::Invited && had > muster.hosts.count() {
+            muster.policy.on_change();
+        }
         // It then stays, because a change of hosts should change only rounding.
         muster.brief.operands = muster.hosts.operands(settings.precision);
         Ok(muster)
@@ -110,12 +117,17 @@ impl<'a> Muster<'a> {
 
     /// The layout to go on with from `resumed`. If the job does not fit, it waits for more hosts.
     pub fn lay_out(&mut self, resumed: Option<&Checkpoint>) -> Result<Layout> {
+        let (at_first, mut takes_newcomers) = (self.hosts.losses(), !self.policy.is_wary());
+        self.is_change_due = false;
         loop {
+            self.hosts.refresh()?;
             let losses = self.hosts.losses();
-            let chosen = self.meet().and_then(|()| self.choose(resumed));
+            if losses > at_first {
+                self.policy.on_change();
+            }
+            let chosen = self.meet(takes_newcomers).and_then(|()| self.choose(resumed));
             signals::check()?;
             if self.hosts.losses() > losses && self.policy.company != Company::Launched {
-                self.policy.on_change();
                 continue;
             }
             let error = match chosen {
@@ -131,7 +143,10 @@ impl<'a> Muster<'a> {
             if self.policy.company != Company::Invited {
                 return Err(Error::fault(error.to_string()));
             }
-            report::warn(format_args!("{error}. Waiting for another host to join"));
+            takes_newcomers = true;
+            if !self.hosts.has_newcomers() {
+                report::warn(format_args!("{error}. Waiting for another host to join"));
+            }
             while !self.hosts.has_newcomers() {
                 signals::check()?;
                 std::thread::sleep(GLANCE);
@@ -140,10 +155,11 @@ impl<'a> Muster<'a> {
         }
     }
 
-    /// Takes in all who have come, and measures them and their links.
-    fn meet(&mut self) -> Result<()> {
-        self.hosts.refresh()?;
-        self.hosts.admit_newcomers(true);
+    /// Measures the hosts and their links.
+    fn meet(&mut self, takes_newcomers: bool) -> Result<()> {
+        if takes_newcomers {
+            self.hosts.admit_newcomers(true);
+        }
         if self.policy.company != Company::Alone {
             self.hosts.survey(&self.brief.survey())?;
             self.hosts.connect()?;
@@ -221,29 +237,35 @@ impl<'a> Muster<'a> {
     pub fn has_news(&mut self) -> bool {
         self.policy.company == Company::Invited
             && Instant::now() >= self.news_from
-            && self.hosts.has_news(|| self.brief.survey())
+            && (self.hosts.has_news(|| self.brief.survey()) || self.is_change_due)
     }
 
-    pub fn postpone_news(&mut self) {
-        self.news_from = Instant::now() + RETRY;
+    pub fn postpone_news(&mut self, delay: Duration) {
+        self.news_from = Instant::now() + delay;
+    }
+
+    /// A change of layout needs a checkpoint, and that could not be saved.
+    pub fn retry_change(&mut self) {
+        self.is_change_due = true;
+        self.postpone_news(saver::RETRY);
     }
 
     /// Between two steps: whether the news is worth a checkpoint and a new start.
     pub fn wants_another_layout(&mut self, current: &Layout) -> bool {
         self.policy.on_change();
-        if current.peers().iter().any(|peer| peer.is_leaving()) {
+        if self.is_change_due || current.peers().iter().any(|peer| peer.is_leaving()) {
             return true;
         }
-        let newcomers = self.hosts.admit_newcomers(false);
-        let planned = self.hosts.connect().and_then(|()| self.plan());
-        let is_used =
-            |layout: &Layout| layout.peers().iter().any(|own| newcomers.contains(&own.id));
-        match planned {
-            Ok((layout, _)) if is_used(&layout) => return true,
-            Ok((layout, _)) => {
-                layout.forecast.iter().flat_map(|own| &own.left_out).for_each(report::note);
-                report::note("The layout stays. A host that it does not use stands by");
+        let merit = |(layout, freed): (Layout, Vec<_>)| {
+            (freed.len(), layout.forecast.map_or(0.0, |forecast| forecast.step_seconds))
+        };
+        let (was_freed, was_seconds) = self.plan().map_or((usize::MAX, f64::INFINITY), merit);
+        self.hosts.admit_newcomers(false);
+        match self.hosts.connect().and_then(|()| self.plan()).map(merit) {
+            Ok((freed, seconds)) if (freed, WORTHWHILE * seconds) < (was_freed, was_seconds) => {
+                return true;
             }
+            Ok(_) => report::note("No layout would be faster with the new host, so it stands by"),
             Err(error) => report::warn(format_args!("the layout stays: {error}")),
         }
         false
@@ -267,9 +289,15 @@ impl<'a> Muster<'a> {
             return Err(error);
         }
         if !has_culprit {
+            self.hosts.forget_ways();
             report::warn(format_args!(
                 "{error}\nNo host or device is to blame, so all start again"
             ));
+        }
+        if self.policy.is_wary() && self.policy.company == Company::Invited {
+            report::warn(
+                "faults keep coming, so the job saves after one step, and new hosts wait a little",
+            );
         }
         Ok(())
     }

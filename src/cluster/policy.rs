@@ -43,13 +43,20 @@ pub struct Policy {
     /// Whether the hosts are not those that the settings were meant for.
     has_changed: bool,
     has_trained: bool,
-    unexplained: (u32, Option<u64>),
+    since_saved: SinceSaved,
+}
+
+#[derive(Debug, Default)]
+struct SinceSaved {
+    step: Option<u64>,
+    faults: u32,
+    unexplained: u32,
 }
 
 impl Policy {
     pub fn new(company: Company, expected_hosts: usize, patience: Option<Duration>) -> Self {
-        let (has_changed, has_trained, unexplained) = Default::default();
-        Self { company, expected_hosts, patience, has_changed, has_trained, unexplained }
+        let (has_changed, has_trained, since_saved) = Default::default();
+        Self { company, expected_hosts, patience, has_changed, has_trained, since_saved }
     }
 
     /// Before the first layout.
@@ -79,19 +86,33 @@ impl Policy {
         self.has_changed
     }
 
+    /// Whether faults keep coming before anything is saved, as from a host that dies and returns.
+    /// The job should then save at once, and do without newcomers for a while.
+    pub fn is_wary(&self) -> bool {
+        self.since_saved.faults > 1
+    }
+
+    /// The job has saved, in order to change its layout.
+    pub fn on_save(&mut self) {
+        self.since_saved = SinceSaved::default();
+    }
+
     pub fn goes_on_after(&mut self, Fault { kind, has_culprit, saved }: Fault) -> bool {
-        // A device that runs out of memory is only to blame if the job has fitted on others.
-        let is_fault = kind == ErrorKind::Fault || (has_culprit && self.has_trained);
+        if self.since_saved.step != saved {
+            self.since_saved = SinceSaved { step: saved, ..SinceSaved::default() };
+        }
+        let since = &mut self.since_saved;
+        // A device that runs out of memory is only to blame if the job has fitted on others, and
+        // if the next one does not run out too.
+        let is_fault =
+            kind == ErrorKind::Fault || (has_culprit && self.has_trained && since.faults == 0);
         if self.company == Company::Launched || kind == ErrorKind::Diverged || !is_fault {
             return false;
         }
+        since.faults += 1;
+        since.unexplained += u32::from(!has_culprit);
         self.has_changed |= has_culprit;
-        if has_culprit {
-            return true;
-        }
-        let (count, since) = &mut self.unexplained;
-        *count = if std::mem::replace(since, saved) == saved { *count + 1 } else { 1 };
-        self.company == Company::Invited && *count < MOST_UNEXPLAINED
+        has_culprit || (self.company == Company::Invited && since.unexplained < MOST_UNEXPLAINED)
     }
 }
 
@@ -128,11 +149,12 @@ mod tests {
         for _ in 0..2000 {
             let companies = [Company::Alone, Company::Invited, Company::Launched];
             let company = *companies.choose(&mut random).unwrap();
-            let (mut policy, mut saved, mut circles) = (Policy::new(company, 2, None), 0, 0);
+            let (mut policy, mut saved) = (Policy::new(company, 2, None), 0);
+            let (mut faults, mut circles) = (0, 0);
             loop {
                 if random.random_bool(0.2) {
                     policy.on_progress();
-                    (saved, circles) = (saved + 1, 0);
+                    (saved, faults, circles) = (saved + 1, 0, 0);
                 }
                 let odd = *[Input, Diverged, Other].choose(&mut random).unwrap();
                 let kind = if random.random_bool(0.9) { ErrorKind::Fault } else { odd };
@@ -141,7 +163,7 @@ mod tests {
                 if company == Company::Launched || kind == Diverged {
                     assert!(!goes_on);
                 } else if has_culprit {
-                    assert_eq!(goes_on, kind == ErrorKind::Fault || saved > 0);
+                    assert_eq!(goes_on, kind == ErrorKind::Fault || (saved > 0 && faults == 0));
                     assert!(!goes_on || policy.may_relax_pins());
                 } else {
                     circles += 1;
@@ -151,6 +173,8 @@ mod tests {
                 if !goes_on {
                     break;
                 }
+                faults += 1;
+                assert_eq!(policy.is_wary(), faults > 1);
             }
         }
     }

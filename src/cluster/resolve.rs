@@ -34,7 +34,7 @@ impl Settings {
     }
 
     pub(super) fn host_patience(&self) -> Duration {
-        Duration::from_secs_f64(self.host_timeout)
+        Duration::try_from_secs_f64(self.host_timeout.clamp(1.0, 1e6)).unwrap_or_default()
     }
 
     pub(super) fn rule(&self) -> Rule {

@@ -21,9 +21,10 @@ use crate::report::{self, About, Outputs};
 
 /// Trains, and returns the folder of the result. A launcher's other tasks only lend their devices.
 pub fn train(settings: JobSettings) -> Result<Option<PathBuf>> {
-    settings.check_flags()?;
     let mut door = match Launch::detect(&settings.hosts)? {
-        Some(launch) if launch.rank > 0 => return launch.serve(&settings).map(|()| None),
+        Some(launch) if launch.rank > 0 => {
+            return settings.check_flags().and_then(|()| launch.serve(&settings)).map(|()| None);
+        }
         // First of all, so that the others hear why if the job turns out to be wrong.
         Some(launch) => Some(launch.open_door(&settings)?),
         None => None,
@@ -41,6 +42,7 @@ struct Campaign {
     facts: Vec<(String, String)>,
     identity: Identity,
     config: String,
+    has_checkpoint: bool,
 }
 
 impl Job {
@@ -48,7 +50,7 @@ impl Job {
         let (mut campaign, mut resumed) = self.prepare()?;
         let lengths = self.lengths([&campaign.batches.data].into_iter().chain(&campaign.held_out));
         let mut muster =
-            Muster::gather(&self, lengths, door, &mut campaign.folder, resumed.is_some())?;
+            Muster::gather(&self, lengths, door, &mut campaign.folder, resumed.as_ref())?;
         loop {
             let saved = resumed.as_ref().map(|checkpoint| checkpoint.counters.step.0);
             let layout = muster.lay_out(resumed.as_ref()).map_err(|error| match saved {
@@ -57,11 +59,13 @@ impl Job {
             })?;
             match campaign.follow(&self, (&mut muster, &layout), resumed) {
                 Ok(Some(result)) => return Ok(result),
-                Ok(None) => {}
-                Err(error) => muster.recover(error, campaign.folder.saved_step()?)?,
+                Ok(None) => muster.policy.on_save(),
+                Err(error) => {
+                    let saved = campaign.folder.saved_step()?;
+                    muster.recover(error, saved).map_err(|error| with_advice(error, saved))?;
+                }
             }
-            resumed = campaign.folder.newest()?;
-            resumed.iter().for_each(|checkpoint| campaign.batches.resume(&checkpoint.counters));
+            resumed = campaign.newest()?;
         }
     }
 
@@ -87,7 +91,11 @@ impl Job {
         let identity = self.identity(&batches.data)?;
         resumed.iter().try_for_each(|checkpoint| self.check_resumable(checkpoint, &identity))?;
         let facts = self.facts(&name, &batches.data, held_out.as_ref());
-        Ok((Campaign { folder, batches, held_out, facts, identity, config }, resumed))
+        let has_checkpoint = resumed.is_some();
+        Ok((
+            Campaign { folder, batches, held_out, facts, identity, config, has_checkpoint },
+            resumed,
+        ))
     }
 
     /// Says what is about to be trained.
@@ -108,12 +116,34 @@ impl Job {
     }
 }
 
+fn with_advice(error: Error, saved: Option<u64>) -> Error {
+    match saved.filter(|_| error.kind() == ErrorKind::Fault) {
+        Some(step) => Error::fault(format!(
+            "{error}\nNothing after step {step} is saved. --resume goes on from there"
+        )),
+        None => error,
+    }
+}
+
 fn fact(label: &str, value: impl std::fmt::Display) -> (String, String) {
     report::note(format_args!("{label}: {value}"));
     (label.into(), value.to_string())
 }
 
 impl Campaign {
+    /// The checkpoint that the next layout starts from. None only before the first has been made.
+    fn newest(&mut self) -> Result<Option<Checkpoint>> {
+        let Some(checkpoint) = self.folder.newest()? else {
+            let gone = format!(
+                "the checkpoints in {} have gone, so the run cannot go on",
+                self.folder.path.display()
+            );
+            return if self.has_checkpoint { Err(Error::other(gone)) } else { Ok(None) };
+        };
+        self.batches.resume(&checkpoint.counters);
+        Ok(Some(checkpoint))
+    }
+
     /// Trains under one layout. Returns the result, or None if the hosts call for another layout.
     fn follow(
         &mut self,
@@ -124,6 +154,10 @@ impl Campaign {
         let result = self.folder.path.join(job.model.result_name());
         let mut course = self.start(job, (muster, layout), resumed)?;
         let first = course.done();
+        if muster.policy.is_wary() {
+            course.saver.hurry();
+            muster.postpone_news(2 * job.settings.training.host_patience());
+        }
         let mut train = || loop {
             course.train(|| muster.has_news())?;
             if course.is_over() {
@@ -135,7 +169,7 @@ impl Campaign {
                     Ok(()) => return Ok(None),
                     Err(error) => course.warn_of(&error),
                 }
-                muster.postpone_news();
+                muster.retry_change();
             }
         };
         let outcome = train();
@@ -182,6 +216,7 @@ impl Campaign {
         if done.is_none() {
             // First of all, so that whatever else a killed start leaves can be resumed.
             store.save(model, &[], (&Counters::default(), &run), 1)?;
+            self.has_checkpoint = true;
         }
         let plan = format!("{:#}\n", run.plan);
         for (name, text) in [(run_folder::CONFIG, &self.config), (run_folder::PLAN, &plan)] {

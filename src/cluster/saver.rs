@@ -12,7 +12,7 @@ use crate::checkpoint::{Counters, Run, Store};
 use crate::error::{Error, Result};
 
 /// After a failed save, such as on a full disk.
-const RETRY: Duration = Duration::from_secs(60);
+pub const RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interval {
@@ -57,6 +57,7 @@ pub struct Saver {
     writing: Option<(u64, JoinHandle<Result<()>>)>,
     last_start: Instant,
     failed: bool,
+    is_hurried: bool,
 }
 
 impl Saver {
@@ -70,11 +71,17 @@ impl Saver {
             writing: None,
             last_start: Instant::now(),
             failed: false,
+            is_hurried: false,
         }
     }
 
     pub fn saved(&self) -> u64 {
         self.saved
+    }
+
+    /// Makes the next step due.
+    pub fn hurry(&mut self) {
+        self.is_hurried = true;
     }
 
     /// Whether training should pause after `step`: to be saved, or to hear how the last save went.
@@ -85,6 +92,7 @@ impl Saver {
     pub fn is_due(&self, step: u64) -> bool {
         let since = self.last_start.elapsed();
         (self.failed && since >= RETRY)
+            || (self.is_hurried && step > self.saved)
             || match self.interval {
                 Interval::Steps(steps) => step.is_multiple_of(steps),
                 Interval::Time(time) => since >= time,
@@ -104,6 +112,7 @@ impl Saver {
         let (store, run, keep) = (self.store.clone(), self.run.clone(), self.keep);
         let thread =
             thread::spawn(move || store.save(&model, &snapshot.wait()?, (&counters, &run), keep));
+        self.is_hurried = false;
         (self.writing, self.last_start) = (Some((step, thread)), Instant::now());
         Ok(())
     }

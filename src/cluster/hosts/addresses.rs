@@ -80,9 +80,12 @@ pub fn bind_near(address: SocketAddr, secret: &Secret) -> Result<Node> {
     })
 }
 
+pub fn is_own(ip: IpAddr) -> bool {
+    ip.is_loopback() || interfaces().contains(&ip)
+}
+
 /// Where a guest of the job at `coordinator` listens, unless it is told.
 pub fn for_guest(coordinator: &[SocketAddr], port: u16) -> SocketAddr {
-    let own = interfaces();
     match coordinator {
         [first, ..]
             if coordinator
@@ -92,7 +95,7 @@ pub fn for_guest(coordinator: &[SocketAddr], port: u16) -> SocketAddr {
             SocketAddr::new(if first.is_ipv6() { first.ip() } else { LOOPBACK }, 0)
         }
         // A coordinator on this machine will want its port back when it is restarted.
-        _ if coordinator.iter().all(|at| own.contains(&at.ip()) || at.ip().is_loopback())
+        _ if coordinator.iter().all(|at| is_own(at.ip()))
             && coordinator.iter().any(|at| at.port() == port) =>
         {
             SocketAddr::new(EVERY_INTERFACE, 0)

@@ -44,7 +44,15 @@ impl Door {
     /// Listens, and writes the ticket to `file`. A resumed run keeps its ticket good.
     pub fn invite(settings: &JobSettings, file: &Path) -> Result<Arc<Self>> {
         let wanted = &settings.hosts;
-        let earlier = (settings.resume && file.exists()).then(|| ticket::read(file)).transpose()?;
+        let earlier = (settings.resume && file.exists())
+            .then(|| ticket::read(file))
+            .transpose()
+            .map_err(|_| {
+                Error::input(format!(
+                    "{} is unreadable. Delete it, and give the other hosts the new one",
+                    file.display()
+                ))
+            })?;
         let secret = wanted.secret()?.or(earlier.as_ref().map(|ticket| ticket.secret.clone()));
         let secret = secret.unwrap_or_else(Secret::generate);
 

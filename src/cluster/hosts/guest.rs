@@ -22,7 +22,7 @@ const SECOND_CALL: Duration = Duration::from_secs(3);
 /// `motley join`. It returns when the job has no more use for this host.
 pub fn join(settings: &JoinSettings) -> Result<()> {
     settings.check()?;
-    let ticket = ticket::given(settings.ticket.as_deref())?;
+    let ticket = ticket::given(&settings.ticket.concat())?;
     let offer = Offer::own(&settings.devices, &settings.memory)?;
     let node = match settings.listen {
         Some(address) => addresses::bind(address, &ticket.secret)?,
@@ -99,7 +99,9 @@ impl Visit {
 
         let outbox = Outbox::new(&contact);
         let desk = Desk::open(self, &contact, outbox.clone(), host_timeout)?;
-        runtime().block_on(attend(&contact, &desk, &outbox, host_timeout)).map_err(lost)
+        runtime()
+            .block_on(attend(&contact, &desk, &outbox, host_timeout, self.rank.is_some()))
+            .map_err(lost)
     }
 }
 
@@ -108,6 +110,7 @@ async fn attend(
     desk: &Desk,
     outbox: &Outbox<ToCoordinator>,
     host_timeout: Duration,
+    is_launched: bool,
 ) -> Result<Result<()>, String> {
     let (mut heartbeats, mut alarm, mut is_leaving) =
         (interval(HEARTBEAT), Alarm::default(), false);
@@ -125,9 +128,7 @@ async fn attend(
             }
         }
         let silence = contact.silence();
-        if silence >= message::grace(host_timeout) {
-            return Err(format!("has been silent for {silence:?} (--host-timeout)"));
-        }
+        message::check_silence(silence, host_timeout, is_launched)?;
         match alarm.hear(silence) {
             Some(Change::Raised) => report::warn("the coordinator is silent"),
             Some(Change::Cleared) => report::note("The coordinator is back"),

@@ -130,7 +130,10 @@ impl Launch {
             Duration::from_secs(training.stall_timeout),
         );
         let coordinator = self.find_first(patience)?;
-        let port = u16::try_from(usize::from(self.port) + self.local_rank).unwrap_or(0);
+        // Rank 0's port stays free on its machine, even if no variable gives a local rank.
+        let is_beside = coordinator.iter().any(|first| addresses::is_own(first.ip()));
+        let port = usize::from(self.port) + self.local_rank.max(is_beside.into());
+        let port = u16::try_from(port).unwrap_or(0);
         let listen = match (&self.first_host, settings.hosts.listen) {
             (Some(_), None) => SocketAddr::new(EVERY_INTERFACE, port),
             _ => addresses::for_guest(&coordinator, port),

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 
 use super::Offer;
 use crate::cluster::profile::Survey;
+use crate::cluster::signals;
 use crate::cluster::workers::Vitals;
 use crate::error::Result;
 use crate::gpu::Dtype;
@@ -21,6 +22,7 @@ use crate::threads::runtime;
 use crate::wire;
 
 const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
+const LAUNCHED_GRACE: Duration = Duration::from_secs(5);
 
 /// How often a guest gives its vitals, and each side looks at the other's silence.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -147,11 +149,19 @@ pub async fn hear<T: DeserializeOwned>(contact: &Contact) -> Result<T, String> {
     }
 }
 
-/// How long the other side may be silent. Whoever has been told to stop cannot wait long.
-pub fn grace(host_timeout: Duration) -> Duration {
-    match crate::cluster::signals::asked() {
-        true => host_timeout.min(Duration::from_secs(5)),
-        false => host_timeout,
+/// Whether the other side has been silent for too long, in words that follow its name. A launcher
+/// signals its tasks when one has died, and soon kills them, so then there is little time to wait.
+pub fn check_silence(
+    silence: Duration,
+    host_timeout: Duration,
+    is_launched: bool,
+) -> Result<(), String> {
+    if silence >= host_timeout {
+        Err(format!("has been silent for {silence:?} (--host-timeout)"))
+    } else if is_launched && signals::asked() && silence >= LAUNCHED_GRACE {
+        Err(format!("has been silent for {silence:?} while the job is being stopped"))
+    } else {
+        Ok(())
     }
 }
 

@@ -27,4 +27,4 @@ pub use paths::{start_workers, wire_seconds};
 pub use peer::Peer;
 pub use roster::{Hosts, Member};
 pub use settings::{HostSettings, JoinSettings};
-pub use ticket::TICKET;
+pub use ticket::{TICKET, refuse_misplaced};

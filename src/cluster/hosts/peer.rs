@@ -79,6 +79,7 @@ impl<T: DeserializeOwned> Pending<T> {
             if let Some(answer) = self.poll(HEARTBEAT) {
                 return Ok(answer);
             }
+            self.0.release_if_idle();
             signals::check()?;
         }
     }
@@ -178,6 +179,13 @@ impl Peer {
         self.end(Error::fault(format!("{} has left", self.name)));
     }
 
+    /// Lets it go if it has asked to, and holds nothing that is not saved.
+    pub(super) fn release_if_idle(&self) {
+        if self.is_leaving() && !self.is_working() {
+            self.dismiss(Ok(()));
+        }
+    }
+
     /// Says why it cannot stay, here and there.
     pub(super) fn expel(&self, why: Error) {
         self.send(ToGuest::Dismiss(Err(why.clone())));
@@ -256,9 +264,7 @@ impl Peer {
         deadlines: Deadlines,
     ) -> Result<(), String> {
         let (state, name) = (&mut *lock(&self.state), &self.name);
-        if silence >= message::grace(deadlines.host) {
-            return Err(format!("has been silent for {silence:?} (--host-timeout)"));
-        }
+        message::check_silence(silence, deadlines.host, self.rank.is_some())?;
         match state.alarm.hear(silence) {
             Some(Change::Raised) => report::warn(format_args!(
                 "{name} is silent, and has {:?} to come back. {}",

@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::matmul::Choice;
 use crate::report;
+use crate::threads::lock;
 
 pub struct Member {
     /// None for the coordinator.
@@ -133,9 +134,7 @@ impl Hosts {
     pub fn refresh(&mut self) -> Result<()> {
         let arrivals = self.door.iter().flat_map(|door| door.arrivals());
         self.newcomers.extend(arrivals.map(|peer| Member::new(peer.offer.clone(), Some(peer))));
-        for peer in self.peers().filter(|peer| peer.is_leaving() && !peer.is_working()) {
-            peer.dismiss(Ok(()));
-        }
+        self.peers().for_each(|peer| peer.release_if_idle());
         if self.is_launched() {
             return self.peers().try_for_each(|peer| peer.check());
         }
@@ -148,13 +147,11 @@ impl Hosts {
         Ok(())
     }
 
-    /// Makes members of the newcomers, or only of those whose survey is done. Returns their ids.
-    pub fn admit_newcomers(&mut self, all: bool) -> Vec<usize> {
-        let first = self.members.len();
+    /// Makes members of the newcomers, or only of those whose survey is done.
+    pub fn admit_newcomers(&mut self, all: bool) {
         let is_ready =
             |own: &mut Member| all || (own.surveyed_in.is_some() && own.surveying.is_none());
         self.members.extend(self.newcomers.extract_if(.., is_ready));
-        self.members[first..].iter().flat_map(|member| &member.peer).map(|peer| peer.id).collect()
     }
 
     /// Once all the expected hosts are there. A launcher's tasks share out their machines' devices.
@@ -228,6 +225,11 @@ impl Hosts {
         let peers = self.members.iter().filter_map(|member| member.peer.clone());
         paths::connect(&peers.collect::<Vec<_>>())?;
         self.refresh()
+    }
+
+    /// After a fault that may have been a link's, so that the next `connect` looks again.
+    pub fn forget_ways(&self) {
+        self.peers().for_each(|peer| lock(&peer.ways).clear());
     }
 
     /// While a crew works: whether a newcomer's survey is done, or a member wants to leave.
@@ -310,6 +312,11 @@ impl Hosts {
         let slot = member.offer.slots.iter().find(|slot| slot.device.index == adapter);
         let info = Arc::new(slot.expect("a device on offer").device.clone());
         Ok(Device::There { peer, info, choices: choices.to_vec() })
+    }
+
+    /// How many hosts a [signature](Self::signature) is of.
+    pub fn count_in(signature: &Value) -> usize {
+        signature["devices"].as_array().map_or(0, Vec::len)
     }
 
     /// The same for the same devices and kernels, in whatever order the guests came.

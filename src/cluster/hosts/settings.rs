@@ -36,7 +36,7 @@ pub struct HostSettings {
 pub struct JoinSettings {
     /// The job's ticket, or a file that holds it. By default MOTLEY_TICKET
     #[arg(value_name = "TICKET")]
-    pub ticket: Option<String>,
+    pub ticket: Vec<String>,
     /// Adapters as `motley devices` numbers them; a repeat adds a worker. By default every real GPU
     #[arg(long, value_name = "0,1", value_delimiter = ',')]
     pub devices: Vec<usize>,

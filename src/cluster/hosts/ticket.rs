@@ -1,5 +1,6 @@
 //! Tickets in files and on command lines. No message here may hold any part of one.
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 
@@ -21,9 +22,9 @@ fn parse(text: &str) -> Result<Ticket> {
 }
 
 /// From the argument of `motley join`, or else from the environment.
-pub fn given(argument: Option<&str>) -> Result<Ticket> {
+pub fn given(argument: &str) -> Result<Ticket> {
     let variable = std::env::var("MOTLEY_TICKET").ok().filter(|text| !text.is_empty());
-    let Some(text) = argument.or(variable.as_deref()) else {
+    let Some(text) = Some(argument).filter(|text| !text.is_empty()).or(variable.as_deref()) else {
         return Err(Error::input(
             "there is no ticket: give it or its file, or set MOTLEY_TICKET. `motley train --hosts N` makes one",
         ));
@@ -34,6 +35,18 @@ pub fn given(argument: Option<&str>) -> Result<Ticket> {
         Ok(folder) if folder.is_dir() => read(&path.join(TICKET)),
         Err(_) if text.trim_start().starts_with(Ticket::PREFIX) || could_be_secret => parse(text),
         _ => read(path),
+    }
+}
+
+/// Refuses a ticket among the arguments of another command, whose error would repeat it.
+pub fn refuse_misplaced(arguments: &[OsString]) -> Result<()> {
+    let is_ticket =
+        |word: &OsString| word.len() > 50 && word.to_string_lossy().starts_with(Ticket::PREFIX);
+    match arguments.get(1).is_some_and(|command| command != "join")
+        && arguments.iter().any(is_ticket)
+    {
+        true => Err(Error::input("a ticket is only for `motley join`")),
+        false => Ok(()),
     }
 }
 

@@ -126,3 +126,36 @@ fn guests_outlive_no_coordinator_and_its_ticket_is_good_when_it_resumes() {
     guest.expect_exit(0, "This is host 1");
     desk.compare_with_one_device();
 }
+
+#[test]
+fn a_guest_that_keeps_dying_and_returning_cannot_hold_the_job_back() {
+    let desk = Desk::new();
+    let mut coordinator =
+        desk.coordinator(&format!("{TWO_STAGES} --checkpoint-every 1h {ENDLESS}"));
+    let dying = || desk.guest_with(&desk.ticket(), "", &[("MOTLEY_FAULT", "kill:3:F0 in")]);
+    let mut guest = dying();
+    coordinator.wait_until("a warning", |coordinator| {
+        if guest.has_ended() {
+            guest = dying();
+        }
+        coordinator.said().contains("faults keep coming")
+    });
+    let has_saved = |_: &mut Process| {
+        let names = fs::read_dir(desk.path("run/checkpoints")).unwrap();
+        names.flatten().any(|entry| entry.file_name().to_str() > Some("step-00000000"))
+    };
+    coordinator.wait_until("a checkpoint", has_saved);
+}
+
+#[test]
+fn a_job_whose_checkpoints_have_gone_does_not_start_over() {
+    let desk = Desk::new();
+    let mut coordinator =
+        desk.coordinator(&format!("{TWO_STAGES} --checkpoint-every 1h {ENDLESS}"));
+    let guest = desk.guest("");
+    desk.wait_for_more_steps(&mut coordinator);
+    fs::remove_dir_all(desk.path("run/checkpoints")).unwrap();
+    guest.signal("KILL");
+    coordinator.expect_exit(1, "the checkpoints in run have gone");
+    assert!(desk.steps_done() >= 3);
+}

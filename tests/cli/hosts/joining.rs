@@ -94,6 +94,7 @@ fn a_bad_ticket_is_refused_without_being_repeated() {
     desk.write("cut", &ticket[..ticket.len() - 3]);
     assert_refused(&mut desk.command("join"), &["MOTLEY_TICKET"]);
     assert_refused(&mut desk.command("join absent"), &["cannot read absent"]);
+    assert_refused(&mut desk.command(&format!("train {ticket}")), &["only for `motley join`"]);
     for argument in ["cut", &ticket[..40], &ticket[3..]] {
         let mut guest = Process::start(&mut desk.command(&format!("join {argument}")));
         guest.expect_exit(2, "not a whole ticket");

@@ -30,7 +30,7 @@ impl Process {
     pub fn wait_until(&mut self, what: &str, mut is_done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         loop {
-            let has_ended = self.child.try_wait().unwrap().is_some();
+            let has_ended = self.has_ended();
             if is_done(self) {
                 return;
             }
@@ -57,6 +57,10 @@ impl Process {
         line
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
@@ -64,7 +68,7 @@ impl Process {
 
     #[track_caller]
     pub fn status(&mut self) -> ExitStatus {
-        self.wait_until("exit", |process| process.child.try_wait().unwrap().is_some());
+        self.wait_until("exit", Self::has_ended);
         self.child.wait().unwrap()
     }
 

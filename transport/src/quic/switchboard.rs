@@ -78,7 +78,9 @@ impl Switchboard {
             }
             // Strangers may go unreported when they come in crowds.
             Err(Failure::Refused(cause)) => {
-                _ = calls().map(|calls| calls.try_send(Err(Error::Refused { address, cause })))
+                if let Some(calls) = calls() {
+                    _ = calls.try_send(Err(Error::Refused { address, cause }));
+                }
             }
             Err(Failure::Broken(_)) => {}
         }
