@@ -2,33 +2,29 @@
 //
 // tokens   [T] u32 (id, target, previous, next): the last two are the nearest places in the
 //          microbatch with the same id, or NONE. Row 0 is the place `first_row`
-// table    [ids, C] f32 or f16        y        [T, C] f32
+// table    [ids, C] f32 or f16        y        [T, C] in any precision
 // dy       [T, C]                     d_table  [ids, C] f32, added to
 // The row of `padding_id` gets no gradient, as in PyTorch.
 // T <= 32768, for Mesa 22 ends loops early
 
-@compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.y >= args.rows || id.x >= args.quads {
-        return;
-    }
-    let token = load_tokens(id.y, 0u);
+fn visit(row: u32, quad: u32) {
+    let token = load_tokens(row, 0u);
     // Places before a window wrap round to large numbers, so one comparison does for both ends.
     let entry = token.x - args.first_id;
     if entry >= args.ids {
         return;
     }
 {% if pass == "forward" %}
-    store_y(id.y, id.x, load_table(entry, id.x));
+    store_y(row, quad, load_table(entry, quad));
 {% else %}
     // The first place with an id sums all of them in order: no atomics, and the bits repeat.
     if token.z - args.first_row < args.rows || token.x == args.padding_id {
         return;
     }
     var sum = vec4(0.0);
-    for (var row = id.y; row < args.rows; row = load_tokens(row, 0u).w - args.first_row) {
-        sum += load_dy(row, id.x);
+    for (var same = row; same < args.rows; same = load_tokens(same, 0u).w - args.first_row) {
+        sum += load_dy(same, quad);
     }
-    store_d_table(entry, id.x, load_d_table(entry, id.x) + sum);
+    store_d_table(entry, quad, load_d_table(entry, quad) + sum);
 {% endif %}
 }

@@ -4,17 +4,12 @@
 
 {{ definition }}
 
-@compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.y >= args.rows || id.x >= args.quads {
-        return;
-    }
-    let used = (id.x * 4u) % args.run + vec4(0u, 1u, 2u, 3u) < vec4(args.used);
-    let x = load_x(id.y, id.x);
+fn visit(row: u32, quad: u32) {
+    let used = (quad * 4u) % args.run + vec4(0u, 1u, 2u, 3u) < vec4(args.used);
+    let x = load_x(row, quad);
 {% if pass == "forward" %}
-    store_y(id.y, id.x, select(vec4(0.0), value(x), used));
+    store_y(row, quad, select(vec4(0.0), value(x), used));
 {% else %}
-    store_dx(id.y, id.x, select(vec4(0.0), slope(x) * load_dy(id.y, id.x), used));
+    store_dx(row, quad, select(vec4(0.0), slope(x) * load_dy(row, quad), used));
 {% endif %}
-    report_overflow();
 }

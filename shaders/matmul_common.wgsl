@@ -1,14 +1,17 @@
-// What all variants of the matrix product share:  c = a b + addend, summed in f32.
+// What all variants of the matrix product share:  c = a b + addends, summed in f32.
 //
 // order   a       b       used for
 // "nt"    [M, K]  [N, K]  F, the layer's output
 // "nn"    [M, K]  [K, N]  I, the input's gradient
 // "tn"    [K, M]  [K, N]  W, the weight's gradient
 //
-// a, b      f32 or f16
-// c         [M, N] f32 or f16; with `accumulate` it is its own addend
-// residual  [M, N], optional addend
-// m, n, k   any size, but a row is whole quads. k <= 8192, for Mesa 22 ends loops early
+// a, b              f32 or f16
+// c                 [M, N] f32 or f16; with `accumulate` it is its own addend
+// addend0, addend1  [M, N], optional: a residual, or a bias whose rows are all the same
+// m, n, k           any size, but a row is whole quads. k <= 8192, for Mesa 22 ends loops early
+//
+// With `split`, the workgroups of each z sum only `terms` of k, a multiple of 64, into M rows of c
+// that are theirs alone. That fills a device when M and N are small.
 {% set a_along_k = order != "tn" %}
 {% set b_along_k = order == "nt" %}
 
@@ -17,24 +20,31 @@ enable wgpu_cooperative_matrix;
 {% if operands == "f16" %}enable f16;{% endif %}
 {% endif %}
 
-fn finish(row: u32, quad: u32, product: vec4<f32>) {
-    if row < args.m && quad < args.n / 4u {
-{% if accumulate %}
-        store_c(row, quad, load_c(row, quad) + product);
-{% elif "residual" in bound %}
-        store_c(row, quad, load_residual(row, quad) + product);
+// The first term that a part sums, and past its last.
+fn terms_of(part: u32) -> vec2<u32> {
+{% if split %}
+    return vec2(part * args.terms, min((part + 1u) * args.terms, args.k));
 {% else %}
-        store_c(row, quad, product);
+    return vec2(0u, args.k);
 {% endif %}
+}
+
+fn finish(part: u32, row: u32, quad: u32, product: vec4<f32>) {
+    if row < args.m && quad < args.n / 4u {
+        var sum = product;
+{% for name in (["c"] if accumulate else ["addend0", "addend1"]) if name in bound %}
+        sum += load_{{ name }}(row, quad);
+{% endfor %}
+        store_c({{ "part * args.m + row" if split else "row" }}, quad, sum);
     }
 }
 
-// The operands as if they went on with zeros in every direction.
+// The operands as if they went on with zeros in every direction: by quads, or if `paired` by pairs.
 {% for name, along_k, extent in [("a", a_along_k, "args.m"), ("b", b_along_k, "args.n")] %}
-fn padded_{{ name }}(row: u32, quad: u32) -> vec4<f32> {
+fn padded_{{ name }}(row: u32, run: u32) -> vec4<{{ "u32" if paired else "f32" }}> {
     let rows = {{ extent if along_k else "args.k" }};
-    let quads = {{ "args.k" if along_k else extent }} / 4u;
-    let value = load_{{ name }}(min(row, rows - 1u), min(quad, quads - 1u));
-    return select(vec4(0.0), value, row < rows && quad < quads);
+    let runs = {{ "args.k" if along_k else extent }} / {{ 8 if paired else 4 }}u;
+    let value = load_{{ "pair_" if paired else "" }}{{ name }}(min(row, rows - 1u), min(run, runs - 1u));
+    return select(vec4(0), value, row < rows && run < runs);
 }
 {% endfor %}

@@ -17,15 +17,16 @@ fn number_{{ name }}(row: u32, col: u32) -> f32 {
 @compute @workgroup_size(16, 16)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let row = min(id.y, args.m - 1u);
+    let terms = terms_of(id.z);
     var product = vec4(0.0);
     for (var lane = 0u; lane < 4u; lane++) {
         let col = min(id.x * 4u + lane, args.n - 1u);
         var sum = 0.0;
-        for (var k = 0u; k < args.k; k++) {
+        for (var k = terms.x; k < terms.y; k++) {
             sum += number_a({{ "row, k" if a_along_k else "k, row" }}) * number_b({{ "col, k" if b_along_k else "k, col" }});
         }
         product[lane] = sum;
     }
-    finish(id.y, id.x, product);
+    finish(id.z, id.y, id.x, product);
     report_overflow();
 }

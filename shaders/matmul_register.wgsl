@@ -1,5 +1,5 @@
-// The product in registers alone: each invocation sums `rows` rows by `quads` quads of c, fully
-// unrolled. Shapes are in matmul_common.wgsl.
+// The product in registers alone: each invocation sums `rows` rows of one quad of c, fully
+// unrolled, four terms a round. Shapes are in matmul_common.wgsl.
 //
 // A workgroup is `width` by `height` invocations. With a height of 1, the address in `a` depends
 // on the workgroup alone, and a CPU driver makes one load for all its lanes instead of a gather.
@@ -8,47 +8,44 @@
 @compute @workgroup_size({{ width }}, {{ height }})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) id: vec3<u32>) {
     let first_row = {{ "group.y" if height == 1 else "id.y" }} * {{ rows }}u;
-    let first_quad = id.x * {{ quads }}u;
-{% for q in range(quads) %}
-    let quad{{ q }} = min(first_quad + {{ q }}u, args.n / 4u - 1u);
-  {% for r in range(rows) %}
-    var sum{{ r }}_{{ q }} = vec4(0.0);
-  {% endfor %}
+    let quad = min(id.x, args.n / 4u - 1u);
+    let terms = terms_of(group.z);
+{% for r in range(rows) %}
+    var sum{{ r }} = vec4(0.0);
 {% endfor %}
 
-{% if a_along_k %}
-    for (var k = 0u; k < args.k / 4u; k++) {
-        // Column i of b{q} is row 4k + i of b.
-  {% for q in range(quads) %}
-    {% if b_along_k %}
-        let b{{ q }} = transpose(mat4x4({% for i in range(4) %}load_b(quad{{ q }} * 4u + {{ i }}u, k), {% endfor %}));
-    {% else %}
-        let b{{ q }} = mat4x4({% for i in range(4) %}load_b(k * 4u + {{ i }}u, quad{{ q }}), {% endfor %});
-    {% endif %}
-  {% endfor %}
-  {% for r in range(rows) %}
-        let a{{ r }} = load_a(min(first_row + {{ r }}u, args.m - 1u), k);
-    {% for q in range(quads) %}{% for i in range(4) %}
-        sum{{ r }}_{{ q }} = fma(vec4(a{{ r }}[{{ i }}]), b{{ q }}[{{ i }}], sum{{ r }}_{{ q }});
-    {% endfor %}{% endfor %}
-  {% endfor %}
-    }
+    for (var k = terms.x; k < terms.y; k += 4u) {
+        // Column i of `b` is the operand's term k + i.
+{% if b_along_k %}
+        let b = transpose(mat4x4({% for i in range(4) %}load_b(quad * 4u + {{ i }}u, k / 4u), {% endfor %}));
+{% elif a_along_k %}
+        let b = mat4x4({% for i in range(4) %}load_b(k + {{ i }}u, quad), {% endfor %});
 {% else %}
-    for (var k = 0u; k < args.k; k++) {
-  {% for q in range(quads) %}
-        let b{{ q }} = load_b(k, quad{{ q }});
-  {% endfor %}
-  {% for r in range(rows // 4) %}
-        let a{{ r }} = load_a(k, min(first_row / 4u + {{ r }}u, args.m / 4u - 1u));
-    {% for q in range(quads) %}{% for i in range(4) %}
-        sum{{ 4 * r + i }}_{{ q }} = fma(vec4(a{{ r }}[{{ i }}]), b{{ q }}, sum{{ 4 * r + i }}_{{ q }});
-    {% endfor %}{% endfor %}
-  {% endfor %}
-    }
+        // Only here can k end inside a round.
+        let b = mat4x4(load_b(k, quad){% for i in range(1, 4) %}, select(vec4(0.0), load_b(min(k + {{ i }}u, args.k - 1u), quad), k + {{ i }}u < args.k){% endfor %});
 {% endif %}
 
-{% for r in range(rows) %}{% for q in range(quads) %}
-    finish(first_row + {{ r }}u, first_quad + {{ q }}u, sum{{ r }}_{{ q }});
-{% endfor %}{% endfor %}
+{% if a_along_k %}
+  {% for r in range(rows) %}
+        let a{{ r }} = load_a(min(first_row + {{ r }}u, args.m - 1u), k / 4u);
+    {% for i in range(4) %}
+        sum{{ r }} = fma(vec4(a{{ r }}[{{ i }}]), b[{{ i }}], sum{{ r }});
+    {% endfor %}
+  {% endfor %}
+{% else %}
+  {% for block in range(rows // 4) %}
+    {% for i in range(4) %}
+        let a{{ block }}_{{ i }} = load_a(min(k + {{ i }}u, args.k - 1u), min(first_row / 4u + {{ block }}u, args.m / 4u - 1u));
+    {% endfor %}
+    {% for r in range(4) %}{% for i in range(4) %}
+        sum{{ 4 * block + r }} = fma(vec4(a{{ block }}_{{ i }}[{{ r }}]), b[{{ i }}], sum{{ 4 * block + r }});
+    {% endfor %}{% endfor %}
+  {% endfor %}
+{% endif %}
+    }
+
+{% for r in range(rows) %}
+    finish(group.z, first_row + {{ r }}u, id.x, sum{{ r }});
+{% endfor %}
     report_overflow();
 }

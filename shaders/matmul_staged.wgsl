@@ -2,13 +2,14 @@
 //
 // 16 by 16 invocations make a square of c with `side` 64 or 128, walking k in slices of `depth`.
 // A slice of each operand is 128 blocks of 4 by 4 numbers, so every invocation stages one block.
-// It fetches the next block before it multiplies, which hides the wait for memory.
+// It fetches the next block before it multiplies, which hides the wait for memory. With two
+// `buffers`, a round needs one barrier instead of two.
 {% set quads = side // 4 %}
 {% set depth = 2048 // side %}
 {% set each = side // 64 %}
 
-// [operand][k][quad along m or n]
-var<workgroup> slices: array<vec4<f32>, {{ 2 * depth * quads }}>;
+// [buffer][operand][k][quad along m or n]
+var<workgroup> slices: array<vec4<f32>, {{ buffers * 2 * depth * quads }}>;
 
 // Where this invocation's block lies in its slice, as (quad along m or n, quad along k).
 // Neighbours take neighbouring addresses of the operand.
@@ -50,29 +51,33 @@ fn main(
 {% endfor %}{% endfor %}
     let block = block_of(index);
     let slot = (index / 128u * {{ depth }}u + block.y * 4u) * {{ quads }}u + block.x;
-    var fetched = fetch(group.xy, index, 0u);
-    for (var first_k = 0u; first_k < args.k; first_k += {{ depth }}u) {
+    let terms = terms_of(group.z);
+    var fetched = fetch(group.xy, index, terms.x);
+    for (var first_k = terms.x; first_k < terms.y; first_k += {{ depth }}u) {
+        let buffer = first_k / {{ depth }}u % {{ buffers }}u * {{ 2 * depth * quads }}u;
 {% for i in range(4) %}
-        slices[slot + {{ i * quads }}u] = fetched[{{ i }}];
+        slices[buffer + slot + {{ i * quads }}u] = fetched[{{ i }}];
 {% endfor %}
         workgroupBarrier();
         fetched = fetch(group.xy, index, first_k + {{ depth }}u);
         for (var k = 0u; k < {{ depth }}u; k++) {
             // An invocation's quads lie 16 apart, so that neighbours read different banks.
 {% for e in range(each) %}
-            let a{{ e }} = slices[k * {{ quads }}u + local.y + {{ 16 * e }}u];
-            let b{{ e }} = slices[({{ depth }}u + k) * {{ quads }}u + local.x + {{ 16 * e }}u];
+            let a{{ e }} = slices[buffer + k * {{ quads }}u + local.y + {{ 16 * e }}u];
+            let b{{ e }} = slices[buffer + ({{ depth }}u + k) * {{ quads }}u + local.x + {{ 16 * e }}u];
 {% endfor %}
 {% for r in range(4 * each) %}{% for q in range(each) %}
             sum{{ r }}_{{ q }} = fma(vec4(a{{ r // 4 }}[{{ r % 4 }}]), b{{ q }}, sum{{ r }}_{{ q }});
 {% endfor %}{% endfor %}
         }
+{% if buffers == 1 %}
         workgroupBarrier();
+{% endif %}
     }
     let first_row = group.y * {{ side }}u + local.y * 4u;
     let first_quad = group.x * {{ quads }}u + local.x;
 {% for r in range(4 * each) %}{% for q in range(each) %}
-    finish(first_row + {{ r // 4 * 64 + r % 4 }}u, first_quad + {{ 16 * q }}u, sum{{ r }}_{{ q }});
+    finish(group.z, first_row + {{ r // 4 * 64 + r % 4 }}u, first_quad + {{ 16 * q }}u, sum{{ r }}_{{ q }});
 {% endfor %}{% endfor %}
     report_overflow();
 }

@@ -8,6 +8,10 @@
 // even in integer arithmetic, because WGSL promises no rounding mode. It finds overflow on the f32
 // bits, because WGSL may assume that infinity and NaN never occur. A shader that narrows must end
 // with report_overflow().
+//
+// A 16-bit tensor that is bound in pairs has load_pair_x(row, pair) instead, which gives the bits
+// of two quads in one 16-byte load. With `long_words`, quads move as 64-bit words, because a CPU
+// driver checks and gathers every word by itself.
 
 struct Args {
 {% for tensor in tensors %}
@@ -25,6 +29,7 @@ var<immediate> args: Args;
 
 const LOWEST = -1e38;
 const NONE = 0xffffffffu;
+const LARGEST_F16 = 0x477fe000u;
 
 var<private> overflowed: bool;
 
@@ -42,7 +47,7 @@ fn pack_signed(value: vec4<f32>, magnitude: vec4<u32>) -> vec2<u32> {
 
 fn narrow_f16(value: vec4<f32>) -> vec2<u32> {
     let smallest_normal = vec4(0x38800000u);
-    let bits = magnitude_within(value, 0x477fe000u);
+    let bits = magnitude_within(value, LARGEST_F16);
     let normal = (bits - 0x38000000u + 0xfffu + ((bits >> vec4(13u)) & vec4(1u))) >> vec4(13u);
     let subnormal = vec4<u32>(round(bitcast<vec4<f32>>(min(bits, smallest_normal)) * 16777216.0));
     return pack_signed(value, select(normal, subnormal, bits < smallest_normal));
@@ -65,22 +70,55 @@ fn total(value: vec4<f32>) -> f32 {
     return (value.x + value.y) + (value.z + value.w);
 }
 
+{% if long_words %}
+fn words_of(long: u64) -> vec2<u32> {
+    return vec2(u32(long), u32(long >> 32u));
+}
+
+fn long_of(words: vec2<u32>) -> u64 {
+    return u64(words.x) | (u64(words.y) << 32u);
+}
+{% endif %}
+
 {% for tensor in tensors %}
 {% set name = tensor.name %}
 {% set packed = tensor.dtype in ["f16", "bf16"] %}
 {% set quad = "vec4<u32>" if tensor.dtype == "u32" else "vec4<f32>" %}
 {% set element = name ~ "_quads[args." ~ name ~ "_offset + row * args." ~ name ~ "_stride + quad]" %}
 @group(0) @binding({{ loop.index0 }})
-var<storage, {{ "read_write" if tensor.writable else "read" }}> {{ name }}_quads: array<{{ "vec2<u32>" if packed else quad }}>;
+{% if tensor.in_pairs %}
+var<storage, read> {{ name }}_pairs: array<vec4<u32>>;
+
+fn load_pair_{{ name }}(row: u32, pair: u32) -> vec4<u32> {
+    return {{ name }}_pairs[args.{{ name }}_offset / 2u + row * (args.{{ name }}_stride / 2u) + pair];
+}
+{% else %}
+{% set stored = ("u64" if packed else "vec2<u64>") if long_words else ("vec2<u32>" if packed else quad) %}
+var<storage, {{ "read_write" if tensor.writable else "read" }}> {{ name }}_quads: array<{{ stored }}>;
 
 fn load_{{ name }}(row: u32, quad: u32) -> {{ quad }} {
-    return {{ "widen_" ~ tensor.dtype if packed else "" }}({{ element }});
+    let stored = {{ element }};
+  {% if packed %}
+    return widen_{{ tensor.dtype }}({{ "words_of(stored)" if long_words else "stored" }});
+  {% elif long_words %}
+    return bitcast<{{ quad }}>(vec4(words_of(stored.x), words_of(stored.y)));
+  {% else %}
+    return stored;
+  {% endif %}
 }
 
-{% if tensor.writable %}
+  {% if tensor.writable %}
 fn store_{{ name }}(row: u32, quad: u32, value: {{ quad }}) {
-    {{ element }} = {{ "narrow_" ~ tensor.dtype if packed else "" }}(value);
+    {% if packed %}
+    {{ element }} = {{ "long_of" if long_words else "" }}(narrow_{{ tensor.dtype }}(value));
+    {% elif long_words %}
+    let words = bitcast<vec4<u32>>(value);
+    {{ element }} = vec2(long_of(words.xy), long_of(words.zw));
+    {% else %}
+    {{ element }} = value;
+    {% endif %}
 }
+  {% endif %}
 {% endif %}
 {% endfor %}
 

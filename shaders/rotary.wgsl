@@ -5,20 +5,15 @@
 // angles  [T, D] f32: each token's cosines, then its sines. They come from the host, because
 //         WGSL bounds the error of sin and cos only within one turn
 
-@compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.y >= args.rows || id.x >= args.quads {
-        return;
-    }
-    let head = id.x / {{ half }}u;
-    let pair = id.x % {{ half }}u;
+fn visit(row: u32, place: u32) {
+    let head = place / {{ half }}u;
+    let pair = place % {{ half }}u;
     let quad = head * {{ 2 * half }}u + pair;
     let turns = head < args.turned_heads;
-    let cosine = select(vec4(1.0), load_angles(id.y, pair), turns);
-    let sine = select(vec4(0.0), load_angles(id.y, {{ half }}u + pair) * args.direction, turns);
-    let first = load_x(id.y, quad);
-    let second = load_x(id.y, quad + {{ half }}u);
-    store_y(id.y, quad, first * cosine - second * sine);
-    store_y(id.y, quad + {{ half }}u, second * cosine + first * sine);
-    report_overflow();
+    let cosine = select(vec4(1.0), load_angles(row, pair), turns);
+    let sine = select(vec4(0.0), load_angles(row, {{ half }}u + pair) * args.direction, turns);
+    let first = load_x(row, quad);
+    let second = load_x(row, quad + {{ half }}u);
+    store_y(row, quad, first * cosine - second * sine);
+    store_y(row, quad + {{ half }}u, second * cosine + first * sine);
 }

@@ -19,13 +19,9 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 }
 
 {% else %}
-@compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.y >= args.rows || id.x >= args.quads {
-        return;
-    }
-    let used = (id.x * 4u) % args.run + vec4(0u, 1u, 2u, 3u) < vec4(args.used);
-    let trained = load_tokens(id.y, 0u).y != NONE;
-    store_dx(id.y, id.x, select(vec4(0.0), vec4(args.weight), used & vec4(trained)));
+fn visit(row: u32, quad: u32) {
+    let used = (quad * 4u) % args.run + vec4(0u, 1u, 2u, 3u) < vec4(args.used);
+    let trained = load_tokens(row, 0u).y != NONE;
+    store_dx(row, quad, select(vec4(0.0), vec4(args.weight), used & vec4(trained)));
 }
 {% endif %}

@@ -9,20 +9,15 @@ fn sigmoid(x: vec4<f32>) -> vec4<f32> {
     return select(small, vec4(1.0), x >= vec4(0.0)) / (1.0 + small);
 }
 
-@compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.y >= args.rows || id.x >= args.quads {
-        return;
-    }
-    let gate = load_x(id.y, id.x);
-    let up = load_x(id.y, args.quads + id.x);
+fn visit(row: u32, quad: u32) {
+    let gate = load_x(row, quad);
+    let up = load_x(row, args.quads + quad);
     let open = sigmoid(gate);
 {% if pass == "forward" %}
-    store_y(id.y, id.x, gate * open * up);
+    store_y(row, quad, gate * open * up);
 {% else %}
-    let dy = load_dy(id.y, id.x);
-    store_dx(id.y, id.x, dy * up * open * (1.0 + gate * (1.0 - open)));
-    store_dx(id.y, args.quads + id.x, dy * gate * open);
+    let dy = load_dy(row, quad);
+    store_dx(row, quad, dy * up * open * (1.0 + gate * (1.0 - open)));
+    store_dx(row, args.quads + quad, dy * gate * open);
 {% endif %}
-    report_overflow();
 }

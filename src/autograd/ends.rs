@@ -45,18 +45,13 @@ impl<'a> Tape<'a> {
             self.logits = Some(self.kernels.last_logits(&head));
             return Ok(());
         }
-        let stats = self.kernels.cross_entropy(&head, &self.batch.tokens);
-        self.losses.push(stats.clone());
+        let scored = self.kernels.cross_entropy(&head, &self.batch.tokens);
+        self.losses.push(scored.stats.clone());
         self.record(move |reverse| {
             let (d_matrix, tokens, seed) =
                 (reverse.gradient_of(matrix), reverse.tokens, reverse.seed);
-            let dx = reverse.kernels.cross_entropy_backward(
-                &head,
-                tokens,
-                &stats,
-                seed,
-                d_matrix.as_ref(),
-            );
+            let dx =
+                reverse.kernels.cross_entropy_backward(&scored, tokens, seed, d_matrix.as_ref());
             reverse.give(input, dx);
         });
         Ok(())

@@ -5,7 +5,7 @@ use super::{Parameter, Tape, Value};
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::Axis;
-use crate::kernels::matmul::{Addend, Order};
+use crate::kernels::matmul::{Addend, MOST_ADDENDS, Order};
 
 /// The low-rank change to a stack of matrices: `scale B A` for each adapted one.
 #[derive(Clone, Debug)]
@@ -20,12 +20,12 @@ pub struct LowRank {
 impl Tape<'_> {
     /// `x` times the transpose of `matrix`.
     pub fn linear(&mut self, x: &Value, matrix: Parameter) -> Result<Value> {
-        self.product(x, matrix, None, self.kernels.operands)
+        self.product(x, matrix, Vec::new(), self.kernels.operands)
     }
 
     /// The same plus `residual`, in one pass and in f32.
     pub fn linear_onto(&mut self, x: &Value, matrix: Parameter, residual: &Value) -> Result<Value> {
-        self.product(x, matrix, Some(residual), Dtype::F32)
+        self.product(x, matrix, vec![residual.clone()], Dtype::F32)
     }
 
     /// A vector as every token's row, to be added to something. It takes no memory.
@@ -39,26 +39,32 @@ impl Tape<'_> {
         self.kernels.operands
     }
 
+    /// The product plus `addends`, as many as it can take on its way out.
     pub(crate) fn product(
         &mut self,
         x: &Value,
         matrix: Parameter,
-        addend: Option<&Value>,
+        mut addends: Vec<Value>,
         dtype: Dtype,
     ) -> Result<Value> {
         let weight = self.matrix("linear", matrix)?;
         check_axis("the input of linear", x, weight.cols)?;
-        addend.map_or(Ok(()), |addend| check_axis("the residual", addend, weight.rows))?;
+        addends.iter().try_for_each(|addend| check_axis("the residual", addend, weight.rows))?;
+        while addends.len() > MOST_ADDENDS {
+            let first = addends.remove(0);
+            addends[0] = self.add(&first, &addends[0])?;
+        }
+        let (added, onto): (Vec<_>, Vec<_>) =
+            addends.into_iter().map(|addend| (addend.id, addend.tensor)).unzip();
         let (operands, w) = (self.kernels.operands, weight.working.clone());
         let (input, x) = (x.id, self.kernels.convert(&x.tensor, operands));
         let y = self.kernels.per_token(dtype, x.rows(), w.rows());
-        let onto = addend.map_or(Addend::Nothing, |addend| Addend::Residual(&addend.tensor));
-        self.kernels.matmul(Order::Nt, &x, &w, onto, &y);
+        self.kernels.matmul(Order::Nt, &x, &w, Addend::Tensors(&onto), &y);
 
         // A frozen matrix needs no input kept.
-        let (addend, x) = (addend.map(|addend| addend.id), weight.gradient.as_ref().map(|_| x));
+        let x = weight.gradient.as_ref().map(|_| x);
         Ok(self.derive(y, weight.rows, move |reverse, dy| {
-            addend.into_iter().for_each(|addend| reverse.give(addend, dy.clone()));
+            added.into_iter().for_each(|addend| reverse.give(addend, dy.clone()));
             let dy = reverse.kernels.convert(&dy, operands);
             let dx = reverse.kernels.per_token(operands, dy.rows(), w.cols());
             reverse.kernels.matmul(Order::Nn, &dy, &w, Addend::Nothing, &dx);

@@ -5,19 +5,22 @@ use serde_json::json;
 use super::{print, print_json};
 use crate::cluster::{Precision, Settings, bench, open_device};
 use crate::error::{Error, Result};
-use crate::kernels::matmul::bench::{Figure, measure};
+use crate::kernels::bench::measure;
 use crate::model::Model;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Check and time every way of multiplying matrices, beside a naive one
+    /// Time every variant of every kernel, beside a naive product and a plain copy
     Kernels {
         /// An adapter as `motley devices` numbers them; the first by default
         #[arg(long, value_name = "N")]
         device: Option<usize>,
         /// The side of the matrices
-        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(4..=8192))]
+        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(8..=8192))]
         size: u32,
+        /// Only the kernels whose line holds all of these, as in --only attention f16
+        #[arg(long, value_name = "WORD", num_args = 1..)]
+        only: Vec<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -71,11 +74,14 @@ pub enum Command {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Kernels { device, size, json } => kernels(device, size as usize, json),
+        Command::Kernels { device, size, only, json } => {
+            kernels(device, size as usize, &only, json)
+        }
         Command::AllReduce { ranks, bytes, json } => {
             all_reduce(ranks as usize, bytes as usize, json)
         }
         Command::Train { model, device, tokens, batch_size, precision, json } => {
+            let started = std::time::Instant::now();
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
             let settings = Settings {
                 devices: vec![device],
@@ -83,7 +89,7 @@ pub fn run(command: Command) -> Result<()> {
                 precision,
                 ..Settings::default()
             };
-            show(&bench::train(model, &settings, tokens as usize)?, json)
+            show(&bench::train(model, &settings, tokens as usize, started)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
         Command::Overlap { json } => show(&bench::overlap()?, json),
@@ -94,31 +100,28 @@ fn show(figures: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Re
     if json { print_json(figures) } else { print(figures) }
 }
 
-fn kernels(device: Option<usize>, size: usize, json: bool) -> Result<()> {
-    if !size.is_multiple_of(4) {
-        return Err(Error::input(format!("--size must be a multiple of 4, not {size}")));
+fn kernels(device: Option<usize>, size: usize, only: &[String], json: bool) -> Result<()> {
+    if !size.is_multiple_of(8) {
+        return Err(Error::input(format!("--size must be a multiple of 8, not {size}")));
     }
     let (gpu, mut figures) = (open_device(device)?, Vec::new());
     if !json {
-        print(format_args!("{} ({}), {size}×{size}×{size}\n", gpu.info.name, gpu.info.driver))?;
+        print(format_args!(
+            "{} ({}), products of {size}×{size}×{size}\n",
+            gpu.info.name, gpu.info.driver
+        ))?;
     }
-    measure(&gpu, size, |figure| {
+    measure(&gpu, size, only, |figure| {
         if !json {
-            let Figure { order, dtype, variant, gflops, times_naive } = &figure;
-            let speed = match (gflops, times_naive) {
-                (Some(gflops), Some(ratio)) => format!("{gflops:10.1} GFLOP/s  {ratio:6.1}× naive"),
-                (Some(gflops), None) => format!("{gflops:10.1} GFLOP/s"),
-                (None, _) => "wrong or refused here, so never used".into(),
-            };
-            print(format_args!("matmul {} {}  {variant:30}{speed}\n", dtype.name(), order.name()))?;
+            print(format_args!("{figure}\n"))?;
         }
         figures.push(figure);
         Ok(())
     })?;
-    if json {
-        print_json(&json!({ "device": gpu.info, "size": size, "matmul": figures }))
-    } else {
-        Ok(())
+    match (figures.is_empty(), json) {
+        (true, _) => Err(Error::input(format!("no kernel's line holds all of {only:?}"))),
+        (_, true) => print_json(&json!({ "device": gpu.info, "size": size, "kernels": figures })),
+        (_, false) => Ok(()),
     }
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod config;
 mod data;
 mod devices;
+mod doctor;
 mod export;
 mod generate;
 mod schedule;
@@ -42,6 +43,8 @@ enum Command {
     Export(export::Args),
     /// List this host's GPUs
     Devices(devices::Args),
+    /// Check every kernel against the CPU on each GPU, and print a report for a bug tracker
+    Doctor(doctor::Args),
     /// Print or draw a pipeline schedule
     Schedule(schedule::Args),
     /// Measure kernels, links and pipelines
@@ -71,6 +74,7 @@ fn run() -> Result<()> {
         Command::Generate(args) => generate::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Devices(args) => devices::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Schedule(args) => print(schedule::run(args)?),
         Command::Bench(command) => bench::run(command),
     }

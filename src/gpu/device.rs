@@ -1,17 +1,22 @@
 //! An open device: its limits, its compiled shaders and its first failure.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use bytesize::ByteSize;
+use serde::Serialize;
+
 use super::completion::Watcher;
 use super::launch::Signature;
-use super::{Adapter, Cooperative, DeviceInfo, DeviceKind, Profile, adapter, lock};
+use super::usage::Meter;
+use super::{Adapter, Cooperative, DeviceInfo, DeviceKind, Profile, Usage, adapter, lock};
 use crate::error::{Error, Result};
 
 /// What one dispatch may take. Launchers split their work to stay inside.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Limits {
     /// The span of one bound tensor.
     pub binding_bytes: usize,
@@ -21,13 +26,18 @@ pub struct Limits {
     pub workgroup_memory_bytes: usize,
     /// About a tenth of a second on a slow device of its kind, far from the 2 s of a watchdog.
     pub flops: usize,
-    pub subgroup_sizes: RangeInclusive<u32>,
+    /// Those that the driver picks from. None without subgroup operations.
+    pub subgroup_sizes: Option<RangeInclusive<u32>>,
+    #[serde(skip)]
     pub cooperative: Vec<Cooperative>,
+    /// Whether shaders move 64 bits at a time, as `shaders/prelude.wgsl` explains.
+    pub long_words: bool,
 }
 
 impl Limits {
     pub fn of(adapter: &Adapter) -> Self {
         let (limits, about) = (adapter.raw.limits(), adapter.raw.get_info());
+        let has = |feature| adapter.raw.features().contains(feature);
         // A binding starts at an aligned offset, up to this far before its tensor.
         let slack = u64::from(limits.min_storage_buffer_offset_alignment).max(16);
         Self {
@@ -41,9 +51,35 @@ impl Limits {
                 DeviceKind::Integrated => 20_000_000_000,
                 DeviceKind::Software => 2_000_000_000,
             },
-            subgroup_sizes: about.subgroup_min_size..=about.subgroup_max_size,
+            subgroup_sizes: has(wgpu::Features::SUBGROUP)
+                .then_some(about.subgroup_min_size..=about.subgroup_max_size),
             cooperative: adapter::cooperative(&adapter.raw),
+            long_words: adapter.info.kind == DeviceKind::Software
+                && has(wgpu::Features::SHADER_INT64),
         }
+    }
+
+    /// The subgroup sizes for which a shader that must know its own is worth compiling.
+    pub fn likely_subgroups(&self) -> Vec<usize> {
+        let possible =
+            |size: &u32| self.subgroup_sizes.as_ref().is_some_and(|all| all.contains(size));
+        [8, 16, 32, 64].into_iter().filter(possible).map(|size| size as usize).collect()
+    }
+}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [binding, shared] =
+            [self.binding_bytes, self.workgroup_memory_bytes].map(|bytes| ByteSize(bytes as u64));
+        write!(f, "bindings of {binding}, buffers of {}, ", ByteSize(self.buffer_bytes))?;
+        write!(f, "workgroup memory of {shared}, ")?;
+        match &self.subgroup_sizes {
+            Some(sizes) => write!(f, "subgroups of {} to {}", sizes.start(), sizes.end())?,
+            None => write!(f, "no subgroups")?,
+        }
+        self.cooperative.iter().try_for_each(|Cooperative { tile, operands }| {
+            write!(f, ", cooperative {} {tile}×{tile}", operands.name())
+        })
     }
 }
 
@@ -76,6 +112,7 @@ pub struct Gpu {
     pub(super) queue: wgpu::Queue,
     pub(super) failure: Failure,
     pub(super) watcher: Watcher,
+    pub(super) meter: Meter,
     /// Some while launches are timed.
     pub(super) profile: Mutex<Option<Profile>>,
     pipelines: Mutex<HashMap<Signature, Result<Arc<Pipeline>>>>,
@@ -92,6 +129,8 @@ impl Gpu {
         use wgpu::Features;
         let mut features =
             Features::IMMEDIATES | (adapter.raw.features() & Features::TIMESTAMP_QUERY);
+        features.set(Features::SUBGROUP, limits.subgroup_sizes.is_some());
+        features.set(Features::SHADER_INT64, limits.long_words);
         if !limits.cooperative.is_empty() {
             features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
             features |= adapter.raw.features() & Features::SHADER_F16;
@@ -126,8 +165,18 @@ impl Gpu {
         let software = adapter.info.kind == DeviceKind::Software;
         let patience = Duration::from_secs(if software { 300 } else { 30 });
         let watcher = Watcher::start(&device, name, &failure, patience);
-        let (info, pipelines, profile) = (adapter.info.clone(), Mutex::default(), Mutex::default());
-        Ok(Arc::new(Self { info, limits, device, queue, failure, watcher, profile, pipelines }))
+        let (info, (meter, pipelines, profile)) = (adapter.info.clone(), Default::default());
+        Ok(Arc::new(Self {
+            info,
+            limits,
+            device,
+            queue,
+            failure,
+            watcher,
+            meter,
+            profile,
+            pipelines,
+        }))
     }
 
     /// Whether the device still works.
@@ -150,6 +199,15 @@ impl Gpu {
         self.watcher.finished()
     }
 
+    pub fn usage(&self) -> Usage {
+        self.meter.read()
+    }
+
+    /// Counts the peak of memory from now on.
+    pub fn forget_peak(&self) {
+        self.meter.forget_peak();
+    }
+
     /// How many shaders have been compiled.
     pub fn compiled(&self) -> usize {
         lock(&self.pipelines).len()
@@ -168,7 +226,7 @@ impl Gpu {
     #[allow(unsafe_code)]
     fn compile(&self, signature: &Signature, id: usize) -> Result<Pipeline> {
         let (device, label) = (&self.device, Some(signature.shader.name));
-        let source = signature.source()?;
+        let source = signature.source(self.limits.long_words)?;
         #[cfg(test)]
         super::translate_for_all_backends(&source);
 

@@ -50,6 +50,7 @@ struct Binding {
     name: &'static str,
     dtype: Dtype,
     writable: bool,
+    in_pairs: bool,
 }
 
 /// The part of a launch that needs its own compilation.
@@ -58,6 +59,7 @@ pub(super) struct Signature {
     pub shader: Shader,
     pub reports_overflow: bool,
     pub checked: bool,
+    short_words: bool,
     constants: Vec<(&'static str, Constant)>,
     bindings: Vec<Binding>,
     scalars: Vec<(&'static str, Dtype)>,
@@ -84,7 +86,7 @@ impl Signature {
         4 * (words as u32 + u32::from(self.reports_overflow))
     }
 
-    pub fn source(&self) -> Result<String> {
+    pub fn source(&self, long_words: bool) -> Result<String> {
         let mut values = BTreeMap::new();
         for &(name, constant) in &self.constants {
             let value = match constant {
@@ -94,14 +96,15 @@ impl Signature {
             values.insert(name, value);
         }
         let tensors = self.bindings.iter().map(|binding| {
-            let Binding { name, dtype, writable } = *binding;
-            context! { name, writable, dtype => dtype.name() }
+            let Binding { name, dtype, writable, in_pairs } = *binding;
+            context! { name, writable, in_pairs, dtype => dtype.name() }
         });
         let scalars = self.scalars.iter().map(|&(name, of)| context! { name, type => of.name() });
         values.insert("tensors", tensors.collect());
         values.insert("scalars", scalars.collect());
         values.insert("bound", self.bindings.iter().map(|binding| binding.name).collect());
         values.insert("reports_overflow", self.reports_overflow.into());
+        values.insert("long_words", (long_words && !self.short_words).into());
 
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -129,6 +132,8 @@ pub struct Launch {
     pub(super) scalars: Vec<u32>,
     pub(super) groups: [usize; 3],
     pub(super) flops: usize,
+    /// What it must read and write at the least.
+    pub(super) bytes: usize,
 }
 
 impl Launch {
@@ -137,11 +142,19 @@ impl Launch {
             shader,
             reports_overflow: false,
             checked: cfg!(debug_assertions),
+            short_words: false,
             constants: Vec::new(),
             bindings: Vec::new(),
             scalars: Vec::new(),
         };
-        Self { signature, tensors: Vec::new(), scalars: Vec::new(), groups: [1; 3], flops: 0 }
+        Self {
+            signature,
+            tensors: Vec::new(),
+            scalars: Vec::new(),
+            groups: [1; 3],
+            flops: 0,
+            bytes: 0,
+        }
     }
 
     /// A number for the template.
@@ -157,7 +170,13 @@ impl Launch {
     }
 
     pub fn read(self, name: &'static str, tensor: Tensor) -> Self {
-        self.bind(name, tensor, false)
+        self.bind(name, tensor, false, false)
+    }
+
+    /// Two quads to a load, for a tensor that [lies in pairs](Tensor::lies_in_pairs).
+    pub fn read_pairs(self, name: &'static str, tensor: Tensor) -> Self {
+        assert!(tensor.lies_in_pairs());
+        self.bind(name, tensor, false, true)
     }
 
     pub fn read_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
@@ -167,7 +186,17 @@ impl Launch {
     /// Its buffer must not be bound a second time.
     pub fn write(mut self, name: &'static str, tensor: Tensor) -> Self {
         self.signature.reports_overflow |= matches!(tensor.dtype(), Dtype::F16 | Dtype::Bf16);
-        self.bind(name, tensor, true)
+        self.bind(name, tensor, true, false)
+    }
+
+    /// The same for a tensor that the shader also reads.
+    pub fn change(mut self, name: &'static str, tensor: Tensor) -> Self {
+        self.bytes += tensor.bytes();
+        self.write(name, tensor)
+    }
+
+    pub fn change_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
+        tensor.into_iter().fold(self, |launch, tensor| launch.change(name, tensor))
     }
 
     pub fn write_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
@@ -177,6 +206,12 @@ impl Launch {
     /// Keeps naga's bounds and loop checks, for a shader that holds a user's code.
     pub fn checked(mut self) -> Self {
         self.signature.checked = true;
+        self
+    }
+
+    /// For a shader that picks single words out of a quad.
+    pub fn in_short_words(mut self) -> Self {
+        self.signature.short_words = true;
         self
     }
 
@@ -205,15 +240,12 @@ impl Launch {
 
     #[cfg(test)]
     pub fn source(&self) -> String {
-        self.signature.source().unwrap()
+        self.signature.source(false).unwrap()
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.tensors.iter().map(Tensor::bytes).sum()
-    }
-
-    fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool) -> Self {
-        self.signature.bindings.push(Binding { name, dtype: tensor.dtype(), writable });
+    fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool, in_pairs: bool) -> Self {
+        self.signature.bindings.push(Binding { name, dtype: tensor.dtype(), writable, in_pairs });
+        self.bytes += tensor.bytes();
         self.tensors.push(tensor);
         self
     }

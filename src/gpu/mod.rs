@@ -13,15 +13,17 @@ mod stream;
 mod tensor;
 #[cfg(test)]
 mod translate;
+mod usage;
 
 pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_selection};
 pub use completion::Download;
 pub use device::{Gpu, Limits};
 pub use launch::{Launch, Shader};
 pub use profile::Profile;
-pub use stream::{FLAGS, Stream};
+pub use stream::{FLAGS, Stream, Work};
 pub use tensor::{Dtype, QUAD, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
+pub use usage::Usage;
 
 use crate::threads::lock;

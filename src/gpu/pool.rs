@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::lock;
+use super::usage::Meter;
 
 /// A buffer on loan from a [`Pool`].
 pub(super) struct Buffer {
@@ -18,13 +19,19 @@ impl Drop for Buffer {
     }
 }
 
-#[derive(Default)]
 struct Shelf {
     /// By size and id. Taking the lowest id makes every step use the same buffers in the same
     /// places, which is what lets bind groups be cached.
     free: BTreeMap<(u64, u64), wgpu::Buffer>,
     created: u64,
     bytes: u64,
+    meter: Meter,
+}
+
+impl Drop for Shelf {
+    fn drop(&mut self) {
+        self.meter.freed(self.bytes);
+    }
 }
 
 pub(super) struct Pool {
@@ -34,8 +41,9 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn new(device: &wgpu::Device, usage: wgpu::BufferUsages) -> Self {
-        Self { device: device.clone(), usage, shelf: Arc::default() }
+    pub fn new(device: &wgpu::Device, usage: wgpu::BufferUsages, meter: &Meter) -> Self {
+        let shelf = Shelf { free: BTreeMap::new(), created: 0, bytes: 0, meter: meter.clone() };
+        Self { device: device.clone(), usage, shelf: Arc::new(Mutex::new(shelf)) }
     }
 
     /// A buffer of exactly this size, holding anything.
@@ -46,6 +54,7 @@ impl Pool {
             lowest.and_then(|key| shelf.free.remove_entry(&key)).unwrap_or_else(|| {
                 shelf.created += 1;
                 shelf.bytes += size;
+                shelf.meter.buffer_made(size);
                 let descriptor = wgpu::BufferDescriptor {
                     label: None,
                     size,
@@ -62,6 +71,7 @@ impl Pool {
         let mut shelf = lock(&self.shelf);
         let freed: u64 = std::mem::take(&mut shelf.free).keys().map(|(size, _)| size).sum();
         shelf.bytes -= freed;
+        shelf.meter.freed(freed);
     }
 
     /// The size of all buffers, on loan or not.

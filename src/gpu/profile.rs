@@ -11,7 +11,7 @@ use super::{Launch, Tensor};
 pub struct KernelTotals {
     pub launches: u64,
     pub seconds: f64,
-    /// Of the tensors that it bound, each counted once.
+    /// What it had to read and write at the least.
     pub bytes: u64,
     pub flops: u64,
 }
@@ -45,7 +45,7 @@ impl Stopwatch {
         let totals = KernelTotals {
             launches: 1,
             seconds: 0.0,
-            bytes: launch.bytes() as u64,
+            bytes: launch.bytes as u64,
             flops: launch.flops as u64,
         };
         self.launches.push((launch.signature.label(), totals));

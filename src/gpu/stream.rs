@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use bytesize::ByteSize;
 
 use super::completion::Readback;
-use super::device::Pipeline;
+use super::device::{Failure, Pipeline};
 use super::pool::{Buffer, Pool, size_class};
 use super::profile::Stopwatch;
 use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor, lock};
@@ -52,6 +53,7 @@ struct Recording {
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
     stopwatch: Option<Stopwatch>,
+    started: Option<Instant>,
     dispatches: usize,
     flops: usize,
     uploaded_bytes: usize,
@@ -60,6 +62,7 @@ struct Recording {
 impl Recording {
     fn encoder(&mut self, gpu: &Gpu) -> &mut wgpu::CommandEncoder {
         self.pass = None;
+        self.started.get_or_insert_with(Instant::now);
         self.encoder.get_or_insert_with(|| gpu.device.create_command_encoder(&Default::default()))
     }
 
@@ -77,6 +80,14 @@ impl Recording {
     }
 }
 
+/// What launches had to do at the least.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    /// Of those that are not bound by memory.
+    pub flops: u64,
+    pub bytes: u64,
+}
+
 pub struct Stream {
     recording: Recording,
     storage: Pool,
@@ -89,6 +100,9 @@ pub struct Stream {
     submitted: u32,
     in_flight: usize,
     done: (mpsc::Sender<()>, mpsc::Receiver<()>),
+    /// The device's, unless the stream is on trial.
+    failure: Failure,
+    work: Work,
     gpu: Arc<Gpu>,
 }
 
@@ -98,6 +112,7 @@ impl Stream {
         let storage = Pool::new(
             &gpu.device,
             Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::QUERY_RESOLVE,
+            &gpu.meter,
         );
         // New buffers hold zeros.
         let words =
@@ -108,14 +123,26 @@ impl Stream {
             flag: 0,
             counter: words(QUAD),
             storage,
-            readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST),
+            readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST, &gpu.meter),
             uploads: wgpu::util::StagingBelt::new(gpu.device.clone(), UPLOAD_CHUNK_BYTES as u64),
             bind_groups: HashMap::new(),
             submitted: 0,
             in_flight: 0,
             done: mpsc::channel(),
+            failure: gpu.failure.clone(),
+            work: Work::default(),
             gpu: gpu.clone(),
         }
+    }
+
+    /// A stream whose failures, such as a shader that the driver refuses, leave the device working.
+    pub fn on_trial(gpu: &Arc<Gpu>) -> Self {
+        Self { failure: Failure::default(), ..Self::new(gpu) }
+    }
+
+    /// The work of all launches since the last call.
+    pub fn take_work(&mut self) -> Work {
+        std::mem::take(&mut self.work)
     }
 
     pub fn gpu(&self) -> &Arc<Gpu> {
@@ -197,7 +224,7 @@ impl Stream {
 
     /// Stops the device: nothing more runs, and every wait returns its first failure.
     pub fn fail(&self, error: Error) {
-        self.gpu.failure.set(error);
+        self.failure.set(error);
     }
 
     pub fn clear(&mut self, tensor: &Tensor) {
@@ -228,15 +255,12 @@ impl Stream {
         }
     }
 
-    /// Whether the driver takes this launch's shader. Unlike in `run`, a refusal harms nothing.
-    pub fn compile(&self, launch: &Launch) -> Result<()> {
-        self.gpu.pipeline(&launch.signature).map(drop)
-    }
-
     pub fn run(&mut self, launch: Launch) {
         if let Err(error) = self.record(&launch) {
             return self.fail(error);
         }
+        self.work.flops += launch.flops as u64;
+        self.work.bytes += launch.bytes as u64;
         let Recording { dispatches, flops, .. } = self.recording;
         if dispatches >= DISPATCHES_PER_SUBMISSION || flops >= self.gpu.limits.flops {
             self.flush();
@@ -273,7 +297,7 @@ impl Stream {
         if let Err(error) =
             self.record(&Launch::new(COUNT_SUBMISSION).write("count", self.counter.clone()))
         {
-            return Download::failed(self.gpu.failure.set(error));
+            return Download::failed(self.failure.set(error));
         }
         let bytes: usize = tensors.iter().map(Tensor::bytes).sum();
         let staging = self.readbacks.take(size_class((bytes + self.counter.bytes()) as u64));
@@ -290,7 +314,11 @@ impl Stream {
             _ = on_mapped.send(result);
         });
         self.uploads.finish_and_recall_on_submit(encoder);
-        let commands = std::mem::take(&mut self.recording).encoder.map(|encoder| encoder.finish());
+        let Recording { encoder, started, dispatches, .. } = std::mem::take(&mut self.recording);
+        let commands = encoder.map(|encoder| encoder.finish());
+        self.gpu
+            .meter
+            .recorded(dispatches, started.map_or(0.0, |start| start.elapsed().as_secs_f64()));
 
         self.in_flight -= self.done.1.try_iter().count();
         if self.in_flight > SUBMISSIONS_AHEAD {
@@ -309,12 +337,13 @@ impl Stream {
     }
 
     fn record(&mut self, launch: &Launch) -> Result<()> {
-        self.gpu.check()?;
+        self.gpu.check().and(self.failure.check())?;
         if launch.groups.contains(&0) {
             return Ok(());
         }
         let limits = &self.gpu.limits;
-        let too_wide = |tensor: &Tensor| tensor.span().count() > limits.binding_bytes;
+        let too_wide =
+            |tensor: &Tensor| tensor.span().end - tensor.span().start > limits.binding_bytes as u64;
         if launch.tensors.iter().any(too_wide) || launch.groups.iter().any(|&n| n > limits.groups) {
             return Err(Error::input(format!(
                 "the model is too wide for {}: one row of {} passes the device's limits",
@@ -348,7 +377,7 @@ impl Stream {
         pass.dispatch_workgroups(x, y, z);
 
         self.recording.dispatches += 1;
-        self.recording.flops += launch.flops.max(launch.bytes() * FLOPS_PER_BYTE);
+        self.recording.flops += launch.flops.max(launch.bytes * FLOPS_PER_BYTE);
         Ok(())
     }
 

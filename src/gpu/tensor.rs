@@ -136,7 +136,21 @@ impl Tensor {
         whole.slice_rows(&(numbers.start / QUAD..numbers.end / QUAD))
     }
 
-    pub(super) fn is_contiguous(&self) -> bool {
+    /// The same numbers in storage order, as `rows` rows.
+    pub fn reshaped(&self, rows: usize) -> Self {
+        let cols = self.rows * self.cols / rows;
+        assert!(self.is_contiguous() && rows * cols == self.rows * self.cols);
+        assert!(cols.is_multiple_of(QUAD));
+        Self { rows, cols, stride: cols, ..self.clone() }
+    }
+
+    /// Whether its rows are whole, aligned runs of 16 bytes that hold two quads each.
+    pub fn lies_in_pairs(&self) -> bool {
+        let whole = [self.offset, self.stride, self.cols].map(|count| count % (2 * QUAD)) == [0; 3];
+        whole && self.dtype.bytes() == 2
+    }
+
+    pub fn is_contiguous(&self) -> bool {
         self.stride == self.cols || self.rows <= 1
     }
 

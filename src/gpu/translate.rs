@@ -3,8 +3,9 @@
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-/// Panics with naga's message unless `source` is valid and becomes SPIR-V, MSL and HLSL.
-pub fn translate_for_all_backends(source: &str) {
+/// Panics with naga's message unless `source` is valid and becomes SPIR-V, MSL and HLSL. Returns the
+/// bytes of its workgroup memory.
+pub fn translate_for_all_backends(source: &str) -> usize {
     let module = naga::front::wgsl::parse_str(source)
         .unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
     let info = Validator::new(ValidationFlags::all(), Capabilities::all())
@@ -24,4 +25,9 @@ pub fn translate_for_all_backends(source: &str) {
             .write(&module, &info, None)
             .expect("HLSL");
     }
+    let shared = module
+        .global_variables
+        .iter()
+        .filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
+    shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()) as usize).sum()
 }

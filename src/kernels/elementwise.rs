@@ -3,9 +3,9 @@
 use super::{Axis, Kernels, shader};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
-const COMBINE: Shader = shader!("combine");
-const SWIGLU: Shader = shader!("swiglu");
-const MAP: Shader = shader!("map");
+const COMBINE: Shader = shader!("combine" after "quads_common");
+const SWIGLU: Shader = shader!("swiglu" after "quads_common");
+const MAP: Shader = shader!("map" after "quads_common");
 
 /// A function of one number, written in WGSL, for [`Tape::map`](crate::Tape::map).
 #[derive(Clone, Copy, Debug)]
@@ -109,92 +109,5 @@ impl Kernels {
             launch.read("dy", dy.slice_rows(rows)).write("dx", dx.slice_rows(rows))
         });
         dx
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::testing::{Matrix, each_setup, numeric_gradient};
-    use super::*;
-
-    fn swiglu(x: &Matrix) -> Matrix {
-        let width = x.cols / 2;
-        Matrix::from_fn(x.rows, width, |t, c| {
-            x[(t, c)] / (1.0 + (-x[(t, c)]).exp()) * x[(t, width + c)]
-        })
-    }
-
-    #[test]
-    fn swiglu_and_its_gradient_match_the_cpu() {
-        each_setup(|kernels| {
-            let mut x = Matrix::random(301, 72, 1);
-            // Gates at which a careless exp would overflow.
-            (x[(0, 0)], x[(0, 1)]) = (200.0, -200.0);
-            let dy = Matrix::random(301, 36, 2);
-            let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
-            let y = kernels.swiglu(&on_device);
-            swiglu(&x).assert_matches(kernels, &y);
-            let dx = kernels.swiglu_backward(&on_device, &dy_on_device);
-            numeric_gradient(&x, &dy, swiglu).assert_matches(kernels, &dx);
-        });
-    }
-
-    #[test]
-    fn gelu_and_its_gradient_match_the_cpu_also_far_from_zero() {
-        let one = |x: f64| {
-            0.5 * x
-                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
-        };
-        let gelu = |x: &Matrix| Matrix::from_fn(x.rows, x.cols, |t, c| one(x[(t, c)]));
-        each_setup(|kernels| {
-            let (mut x, dy) = (Matrix::random(50, 12, 1).times(8.0), Matrix::random(50, 12, 2));
-            (x[(0, 0)], x[(1, 0)]) = (2000.0, -2000.0);
-            let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
-            let y = kernels.map(Function::GELU, &on_device, 12.into());
-            gelu(&x).assert_matches(kernels, &y);
-            let dx = kernels.map_backward(Function::GELU, &on_device, 12.into(), &dy_on_device);
-            numeric_gradient(&x, &dy, gelu).assert_matches(kernels, &dx);
-        });
-    }
-
-    #[test]
-    fn a_mapped_function_leaves_padding_at_zero() {
-        const EXP: Function = Function::new(
-            "fn value(x: vec4<f32>) -> vec4<f32> { return exp(x); }
-             fn slope(x: vec4<f32>) -> vec4<f32> { return exp(x); }",
-        );
-        let exp = |x: &Matrix| {
-            Matrix::from_fn(x.rows, x.cols, |t, c| if c % 4 < 3 { x[(t, c)].exp() } else { 0.0 })
-        };
-        each_setup(|kernels| {
-            let (x, dy, axis) =
-                (Matrix::random(19, 16, 1), Matrix::random(19, 16, 2), Axis::heads(2, 6));
-            let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
-            let y = kernels.map(EXP, &on_device, axis);
-            exp(&x).assert_matches(kernels, &y);
-            let dx = kernels.map_backward(EXP, &on_device, axis, &dy_on_device);
-            numeric_gradient(&x, &dy, exp).assert_matches(kernels, &dx);
-        });
-    }
-
-    #[test]
-    fn narrowing_rounds_to_nearest_even_down_to_subnormals() {
-        each_setup(|kernels| {
-            // Every f16, the point halfway to the next one, and both neighbours of that point.
-            let values: Vec<f32> = (0..0x7bff_u16)
-                .flat_map(|bits| {
-                    let [low, high] =
-                        [bits, bits + 1].map(|bits| half::f16::from_bits(bits).to_f32());
-                    let tie = low.midpoint(high);
-                    [-low, tie, -tie.next_up(), tie.next_down()]
-                })
-                .collect();
-            let x = kernels.stream.allocate(Dtype::F32, values.len() / 4, 4);
-            kernels.stream.upload(&x, &Dtype::F32.encode(&values));
-            for dtype in [Dtype::F16, Dtype::Bf16] {
-                let y = kernels.convert(&x, dtype);
-                assert!(kernels.stream.download(&[y]).wait().unwrap() == dtype.encode(&values));
-            }
-        });
     }
 }

@@ -6,11 +6,13 @@ use super::matmul::{Addend, Order};
 use super::{Axis, Kernels, Tokens, blocks, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
-const CROSS_ENTROPY: Shader = shader!("cross_entropy");
+pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
+const CROSS_ENTROPY_BACKWARD: Shader = shader!("cross_entropy" after "quads_common");
 const SUM_LOSS: Shader = shader!("sum_loss");
+const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 
 /// The logits that exist at one time: 64 MiB, large enough for the products to run at full speed.
-const CHUNK_TOKENS: usize = 2048;
+pub(super) const CHUNK_TOKENS: usize = 2048;
 const CHUNK_IDS: usize = 8192;
 
 /// One use of the output head.
@@ -28,10 +30,32 @@ impl Head {
         blocks(self.x.rows(), CHUNK_TOKENS)
             .flat_map(move |rows| ids.clone().map(move |ids| [rows.clone(), ids]))
     }
+}
 
-    fn launch(&self, pass: &'static str, ids: &Range<usize>) -> Launch {
-        let launch = Launch::new(CROSS_ENTROPY).choice("pass", pass).uint("first_id", ids.start);
-        launch.uint("ids", ids.end.min(self.vocabulary) - ids.start)
+/// What the head leaves for its backward pass. Only tokens with a target have a row in it.
+pub struct Scored {
+    /// A quad for each, for [`total_loss`].
+    pub stats: Tensor,
+    head: Head,
+}
+
+/// One chunk of the logits, with the records and the statistics of its tokens.
+pub(super) struct Logits {
+    pub values: Tensor,
+    /// Without the padding.
+    pub ids: Range<usize>,
+    pub records: Tensor,
+    pub stats: Tensor,
+}
+
+impl Logits {
+    fn launch(&self, shader: Shader, pass: &'static str, rows: &Range<usize>) -> Launch {
+        Launch::new(shader)
+            .choice("pass", pass)
+            .uint("first_id", self.ids.start)
+            .uint("ids", self.ids.len())
+            .read("logits", self.values.slice_rows(rows))
+            .read("tokens", self.records.slice_rows(rows))
     }
 }
 
@@ -41,45 +65,35 @@ pub fn total_loss(stats: &[u8]) -> f64 {
 }
 
 impl Kernels {
-    /// A quad of statistics for each token, for [`total_loss`] and the backward pass.
-    pub fn cross_entropy(&mut self, head: &Head, tokens: &Tokens) -> Tensor {
-        let all_stats = self.per_token(Dtype::F32, tokens.count(), QUAD);
-        for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
-            let logits = self.logits(head, chunk);
-            let (records, stats) = (tokens.records.slice_rows(rows), all_stats.slice_rows(rows));
-            self.for_each_row(1, &[&logits, &records, &stats], |rows| {
-                head.launch("forward", ids)
-                    .read("logits", logits.slice_rows(rows))
-                    .read("tokens", records.slice_rows(rows))
-                    .write("stats", stats.slice_rows(rows))
-            });
+    /// Leaves out tokens without a target, which in a chat are often most.
+    pub fn cross_entropy(&mut self, head: &Head, tokens: &Tokens) -> Scored {
+        let trained = tokens.trained.rows();
+        let x = self.per_token(self.operands, trained, head.x.cols());
+        self.pick_rows(&tokens.trained, &head.x, &x);
+        let stats = self.per_token(Dtype::F32, trained, QUAD);
+        let scored = Scored { stats, head: Head { x, ..head.clone() } };
+        for chunk in scored.head.chunks() {
+            let logits = self.logits(&scored, tokens, &chunk);
+            self.score(&logits);
         }
-        all_stats
+        scored
     }
 
     /// For `seed` times the summed loss: the gradient of `x` in f32, and the weight's added to
     /// `d_weight`. One recomputation of the logits serves both.
     pub fn cross_entropy_backward(
         &mut self,
-        head: &Head,
+        scored: &Scored,
         tokens: &Tokens,
-        all_stats: &Tensor,
         seed: f32,
         d_weight: Option<&Tensor>,
     ) -> Tensor {
+        let head = &scored.head;
         let dx = self.per_token(Dtype::F32, head.x.rows(), head.x.cols());
         for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
-            let logits = self.logits(head, chunk);
+            let logits = self.logits(scored, tokens, chunk);
             let d_logits = self.chunk(self.operands, head, chunk);
-            let (records, stats) = (tokens.records.slice_rows(rows), all_stats.slice_rows(rows));
-            self.for_each_quad(logits.quads(), &[&logits, &records, &stats], |rows| {
-                head.launch("backward", ids)
-                    .float("seed", seed)
-                    .read("logits", logits.slice_rows(rows))
-                    .read("tokens", records.slice_rows(rows))
-                    .read("stats", stats.slice_rows(rows))
-                    .write("d_logits", d_logits.slice_rows(rows))
-            });
+            self.score_backward(&logits, seed, &d_logits);
             let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
             let earlier = if ids.start == 0 { Addend::Nothing } else { Addend::Output };
             self.matmul(Order::Nn, &d_logits, &weight, earlier, &dx.slice_rows(rows));
@@ -87,7 +101,28 @@ impl Kernels {
                 self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight.slice_rows(ids));
             }
         }
-        dx
+        let of_all_tokens = self.zeros_per_token(tokens.count(), dx.cols());
+        self.pick_rows(&tokens.ranks, &dx, &of_all_tokens);
+        of_all_tokens
+    }
+
+    /// Adds a chunk to the statistics of those before it.
+    pub(super) fn score(&mut self, logits: &Logits) {
+        let Logits { values, records, stats, .. } = logits;
+        self.for_each_row(1, &[values, records, stats], |rows| {
+            logits.launch(CROSS_ENTROPY, "forward", rows).write("stats", stats.slice_rows(rows))
+        });
+    }
+
+    pub(super) fn score_backward(&mut self, logits: &Logits, seed: f32, d_logits: &Tensor) {
+        let Logits { values, records, stats, .. } = logits;
+        self.for_each_quad(values.quads(), &[values, records, stats], |rows| {
+            let launch =
+                logits.launch(CROSS_ENTROPY_BACKWARD, "backward", rows).float("seed", seed);
+            launch
+                .read("stats", stats.slice_rows(rows))
+                .write("d_logits", d_logits.slice_rows(rows))
+        });
     }
 
     /// All logits of the last token, and their padding.
@@ -98,11 +133,21 @@ impl Kernels {
         logits
     }
 
-    fn logits(&mut self, head: &Head, chunk @ [rows, ids]: &[Range<usize>; 2]) -> Tensor {
-        let logits = self.chunk(Dtype::F32, head, chunk);
+    fn logits(
+        &mut self,
+        Scored { head, stats }: &Scored,
+        tokens: &Tokens,
+        chunk @ [rows, ids]: &[Range<usize>; 2],
+    ) -> Logits {
+        let values = self.chunk(Dtype::F32, head, chunk);
         let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
-        self.matmul(Order::Nt, &x, &weight, Addend::Nothing, &logits);
-        logits
+        self.matmul(Order::Nt, &x, &weight, Addend::Nothing, &values);
+        Logits {
+            values,
+            ids: ids.start..ids.end.min(head.vocabulary),
+            records: tokens.trained.slice_rows(rows),
+            stats: stats.slice_rows(rows),
+        }
     }
 
     /// Every chunk is cut from a buffer of the same size.
@@ -132,7 +177,7 @@ impl Kernels {
     pub fn sum_loss_backward(&mut self, axis: Axis, tokens: &Tokens, weight: f32) -> Tensor {
         let dx = self.per_token(Dtype::F32, tokens.count(), axis.stored());
         self.for_each_quad(dx.quads(), &[&dx, &tokens.records], |rows| {
-            Launch::new(SUM_LOSS)
+            Launch::new(SUM_LOSS_BACKWARD)
                 .choice("pass", "backward")
                 .read("tokens", tokens.records.slice_rows(rows))
                 .write("dx", dx.slice_rows(rows))
@@ -141,81 +186,5 @@ impl Kernels {
                 .uint("used", axis.used())
         });
         dx
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::testing::{Matrix, each_setup, packed, plain_kernels};
-    use super::*;
-
-    fn assert_loss(kernels: &mut Kernels, stats: &Tensor, expected: f64) {
-        let loss =
-            total_loss(&kernels.stream.download(std::slice::from_ref(stats)).wait().unwrap());
-        assert!((loss / expected - 1.0).abs() < 1e-5, "a loss of {loss}, not {expected}");
-    }
-
-    fn check(kernels: &mut Kernels, count: usize, width: usize, vocabulary: usize) {
-        const SEED: f64 = 384.0;
-        let batch = packed(&[count], vocabulary as u32, 1);
-        let x = Matrix::padded(count, width, 1).times(4.0);
-        let weight = Matrix::padded(width, vocabulary, 2).transposed().widened_to(x.cols);
-        let logits = x.product(&weight.transposed());
-        let (mut loss, mut d_logits) = (0.0, Matrix::zeros(count, weight.rows));
-        for (t, target) in batch.targets().iter().enumerate() {
-            let Some(target) = target.map(|id| id as usize) else { continue };
-            let sum: f64 = logits.row(t)[..vocabulary].iter().map(|logit| logit.exp()).sum();
-            loss += sum.ln() - logits[(t, target)];
-            for id in 0..vocabulary {
-                d_logits[(t, id)] = SEED * (logits[(t, id)].exp() / sum - f64::from(id == target));
-            }
-        }
-
-        let tokens = kernels.upload_tokens(&batch);
-        let head = Head { x: x.operand(kernels), weight: weight.operand(kernels), vocabulary };
-        let stats = kernels.cross_entropy(&head, &tokens);
-        assert_loss(kernels, &stats, loss);
-        let earlier = Matrix::random(weight.rows, weight.cols, 3);
-        let d_weight = earlier.wide(kernels);
-        let dx =
-            kernels.cross_entropy_backward(&head, &tokens, &stats, SEED as f32, Some(&d_weight));
-        d_logits.product(&weight).assert_matches(kernels, &dx);
-        d_logits.transposed().product(&x).plus(&earlier).assert_matches(kernels, &d_weight);
-        let last = kernels.last_logits(&head);
-        Matrix::from_fn(1, logits.cols, |_, id| logits[(count - 1, id)])
-            .assert_matches(kernels, &last);
-    }
-
-    #[test]
-    fn the_loss_and_both_gradients_match_the_cpu() {
-        each_setup(|kernels| {
-            check(kernels, 37, 22, 211);
-            check(kernels, CHUNK_TOKENS + 3, 5, 3);
-        });
-    }
-
-    #[test]
-    fn the_head_is_right_at_a_vocabulary_of_151_936() {
-        for operands in [Dtype::F32, Dtype::F16] {
-            check(&mut plain_kernels(operands), 7, 6, 151_936);
-        }
-    }
-
-    #[test]
-    fn a_summed_loss_counts_trained_tokens_only() {
-        each_setup(|kernels| {
-            let (batch, x) = (packed(&[700], 9, 1), Matrix::padded(700, 30, 1));
-            let trained = |t: usize| f64::from(batch.targets()[t].is_some());
-            let (tokens, on_device) = (kernels.upload_tokens(&batch), x.operand(kernels));
-            let stats = kernels.sum_loss(&on_device, &tokens, 0.5);
-            assert_loss(
-                kernels,
-                &stats,
-                (0..700).map(|t| 0.5 * trained(t) * x.row(t).iter().sum::<f64>()).sum(),
-            );
-            let dx = kernels.sum_loss_backward(30.into(), &tokens, 1.5);
-            Matrix::from_fn(700, 32, |t, c| 1.5 * trained(t) * f64::from(c < 30))
-                .assert_matches(kernels, &dx);
-        });
     }
 }

@@ -5,17 +5,23 @@
 
 mod attention;
 mod axis;
+pub mod bench;
+mod checks;
+pub mod doctor;
 mod elementwise;
 mod embedding;
 mod head;
+mod label;
 pub mod matmul;
 mod norm;
 mod optimizer;
 mod rotary;
+mod rows;
 mod self_test;
 #[cfg(test)]
 pub mod testing;
 mod tokens;
+mod tuning;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,10 +36,12 @@ pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
 
 use crate::gpu::{Dtype, Launch, Stream, Tensor};
-use matmul::Matmuls;
+use tuning::Tuning;
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
 const LOOP_ROUNDS: usize = 32_768;
+/// The workgroup of shaders with an invocation for each quad.
+const QUADS_PER_GROUP: usize = 256;
 
 macro_rules! shader {
     ($name:literal $(after $common:literal)?) => {
@@ -53,14 +61,22 @@ pub struct Kernels {
     pub stream: Stream,
     /// The precision of matrix operands and their gradients.
     pub operands: Dtype,
-    matmuls: Arc<Matmuls>,
+    tuning: Arc<Tuning>,
     token_capacity: usize,
 }
 
 impl Kernels {
-    pub fn new(matmuls: &Arc<Matmuls>) -> Self {
-        let (stream, operands) = (Stream::new(matmuls.gpu()), matmuls.operands());
-        Self { stream, operands, matmuls: matmuls.clone(), token_capacity: 0 }
+    pub fn new(tuning: &Arc<Tuning>) -> Self {
+        Self::on(Stream::new(tuning.gpu()), tuning.clone())
+    }
+
+    /// For variants that are not trusted yet: they can spoil no tensor, flag or device of a worker.
+    fn on_trial(tuning: Tuning) -> Self {
+        Self::on(Stream::on_trial(tuning.gpu()), Arc::new(tuning))
+    }
+
+    fn on(stream: Stream, tuning: Arc<Tuning>) -> Self {
+        Self { stream, operands: tuning.operands(), tuning, token_capacity: 0 }
     }
 
     /// Makes room for microbatches of `tokens`. Smaller ones then use the same buffers, so a pool
@@ -94,40 +110,20 @@ impl Kernels {
         bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
     }
 
-    /// Runs a shader with one invocation for each of `quads` in every row, in blocks of rows.
-    /// `launch` binds a block of `tensors`.
+    /// Runs a shader that follows `shaders/quads_common.wgsl` on `quads` of every row, in blocks of
+    /// rows. `launch` binds a block of `tensors`.
     fn for_each_quad(
         &mut self,
         quads: usize,
         tensors: &[&Tensor],
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
-        let step = self.rows_per_launch(16, tensors.iter().copied()).min(LOOP_ROUNDS);
-        for rows in blocks(tensors[0].rows(), step) {
-            let groups = [quads.div_ceil(16), rows.len().div_ceil(16), 1];
+        let covered = self.stream.gpu().limits.groups.saturating_mul(QUADS_PER_GROUP) / quads;
+        let bound = self.rows_per_launch(usize::MAX, tensors.iter().copied());
+        for rows in blocks(tensors[0].rows(), covered.min(bound).clamp(1, LOOP_ROUNDS)) {
+            let groups = [(rows.len() * quads).div_ceil(QUADS_PER_GROUP), 1, 1];
             self.stream
                 .run(launch(&rows).uint("rows", rows.len()).uint("quads", quads).groups(groups));
-        }
-    }
-
-    /// Runs a shader in which some `lanes` reduce each of the `parts` of every row of `tensors[0]`.
-    fn for_each_row(
-        &mut self,
-        parts: usize,
-        tensors: &[&Tensor],
-        launch: impl Fn(&Range<usize>) -> Launch,
-    ) {
-        let quads = tensors[0].quads() / parts;
-        // Eight lanes already read whole cache lines; long rows need more to fill a GPU.
-        let lanes = if quads > 256 { 32 } else { 8 };
-        let step = self.rows_per_launch(256 / lanes, tensors.iter().copied());
-        for rows in blocks(tensors[0].rows(), step) {
-            let block = launch(&rows).constant("lanes", lanes).uint("rows", rows.len());
-            self.stream.run(block.uint("quads", quads).groups([
-                1,
-                rows.len().div_ceil(256 / lanes),
-                parts,
-            ]));
         }
     }
 }

@@ -3,9 +3,10 @@
 use super::{Kernels, LOOP_ROUNDS, blocks, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
-const NORM: Shader = shader!("norm");
+pub(super) const NORM: Shader = shader!("norm" after "rows_common");
 const SUM_ROWS: Shader = shader!("sum_rows");
 const ROWS_PER_PARTIAL: usize = 64;
+pub(super) const QUADS_PER_SUM_GROUP: usize = 32;
 
 /// One use of a norm. A row of `x` may hold several parts as wide as `gain`, such as heads.
 #[derive(Clone)]
@@ -89,7 +90,11 @@ impl Kernels {
                 .uint("rows", rows.len())
                 .uint("quads", partials.quads())
                 .uint("parts", parts);
-            self.stream.run(launch.groups([partials.quads().div_ceil(32), count, parts]));
+            self.stream.run(launch.groups([
+                partials.quads().div_ceil(QUADS_PER_SUM_GROUP),
+                count,
+                parts,
+            ]));
             done += count * parts;
         }
         partials.slice_rows(&(0..done))
@@ -104,79 +109,10 @@ impl Kernels {
             let launch = Launch::new(SUM_ROWS)
                 .choice("pass", "total")
                 .read("partial", partials.slice_rows(&rows))
-                .write("sum", sum.clone())
+                .change("sum", sum.clone())
                 .uint("rows", rows.len())
                 .uint("quads", sum.quads());
-            self.stream.run(launch.groups([sum.quads().div_ceil(32), 1, 1]));
+            self.stream.run(launch.groups([sum.quads().div_ceil(QUADS_PER_SUM_GROUP), 1, 1]));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::testing::{Matrix, each_setup, numeric_gradient};
-    use super::*;
-
-    const EPS: f32 = 1e-2;
-
-    /// Each part of each row, before the gain.
-    fn normalise(x: &Matrix, width: usize, centered: bool) -> Matrix {
-        let mut y = Matrix::zeros(x.rows, x.cols);
-        let stored = width.next_multiple_of(QUAD);
-        for (x, y) in x.values.chunks(stored).zip(y.values.chunks_mut(stored)) {
-            let mean = if centered { x[..width].iter().sum::<f64>() / width as f64 } else { 0.0 };
-            let square = x[..width].iter().map(|x| (x - mean).powi(2)).sum::<f64>() / width as f64;
-            (0..width).for_each(|c| y[c] = (x[c] - mean) / (square + f64::from(EPS)).sqrt());
-        }
-        y
-    }
-
-    fn check(kernels: &mut Kernels, tokens: usize, parts: usize, width: usize, centered: bool) {
-        let rows = |seed| {
-            let by_part = Matrix::padded(tokens * parts, width, seed);
-            Matrix { rows: tokens, cols: by_part.cols * parts, values: by_part.values }
-        };
-        let [x, dy, addend] = [1, 2, 3].map(rows);
-        let [gain, bias, earlier] = [4, 5, 6].map(|seed| Matrix::padded(1, width, seed));
-        let forward = |x: &Matrix| {
-            let (unit, shift) = (normalise(x, width, centered), f64::from(centered));
-            Matrix::from_fn(tokens, x.cols, |t, c| {
-                unit[(t, c)] * gain[(0, c % gain.cols)] + shift * bias[(0, c % gain.cols)]
-            })
-        };
-        let on_device = centered.then(|| bias.wide(kernels));
-        let norm =
-            Norm { x: x.wide(kernels), gain: gain.wide(kernels), bias: on_device, width, eps: EPS };
-        let y = x.operand(kernels);
-        kernels.norm(&norm, &y);
-        forward(&x).assert_matches(kernels, &y);
-
-        let (dy_on_device, addend_on_device, dx) =
-            (dy.operand(kernels), addend.wide(kernels), x.wide(kernels));
-        let stats = kernels.norm_backward(&norm, &dy_on_device, Some(&addend_on_device), &dx);
-        numeric_gradient(&x, &dy, forward).plus(&addend).assert_matches(kernels, &dx);
-
-        let unit = normalise(&x, width, centered);
-        for normed in [Some((&norm, &stats))].into_iter().chain(centered.then_some(None)) {
-            let (partials, sum) =
-                (kernels.partial_sums(&dy_on_device, normed), earlier.wide(kernels));
-            kernels.sum_rows(&partials, &sum);
-            let term =
-                |at: usize| dy.values[at] * if normed.is_some() { unit.values[at] } else { 1.0 };
-            let column = |_, c| (c..dy.values.len()).step_by(gain.cols).map(term).sum();
-            Matrix::from_fn(1, gain.cols, column).plus(&earlier).assert_matches(kernels, &sum);
-        }
-    }
-
-    #[test]
-    fn both_norms_and_all_their_gradients_match_the_cpu() {
-        each_setup(|kernels| {
-            for centered in [false, true] {
-                check(kernels, 1, 1, 5, centered);
-                check(kernels, 333, 1, 38, centered);
-                check(kernels, 2, 1, 1030, centered);
-            }
-            check(kernels, 170, 5, 6, false);
-        });
     }
 }

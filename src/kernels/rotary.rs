@@ -6,7 +6,7 @@ use super::{Axis, Heads, Kernels, Tokens, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 use crate::threads::lock;
 
-const ROTARY: Shader = shader!("rotary");
+const ROTARY: Shader = shader!("rotary" after "quads_common");
 
 /// The frequencies of rotary positions. Clones share one table of sines and cosines.
 #[derive(Clone, Debug)]
@@ -82,41 +82,5 @@ impl Kernels {
                 .float("direction", direction)
         });
         y
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::testing::{Matrix, each_setup, numeric_gradient, packed};
-    use super::*;
-
-    #[test]
-    fn positions_restart_with_each_example_and_values_do_not_turn() {
-        let heads = Heads { queries: 3, keys: 1, dim: 10 };
-        let frequencies = [1.0, 0.5, 0.125, 0.031_25, 0.001_953_125];
-        let lengths = [3, 2000, 17];
-        let positions: Vec<_> = lengths.iter().flat_map(|&length| 0..length).collect();
-        // A head is stored as 5 numbers, 3 of padding, 5 numbers, 3 of padding.
-        let rotate = |x: &Matrix| {
-            Matrix::from_fn(x.rows, x.cols, |t, c| match frequencies.get(c % 8) {
-                _ if c / 16 >= 4 => x[(t, c)],
-                None => 0.0,
-                Some(&frequency) => {
-                    let (sine, cosine) = (positions[t] as f64 * f64::from(frequency)).sin_cos();
-                    let other = if c % 16 < 8 { -x[(t, c + 8)] } else { x[(t, c - 8)] };
-                    x[(t, c)] * cosine + other * sine
-                }
-            })
-        };
-        each_setup(|kernels| {
-            let tokens = kernels.upload_tokens(&packed(&lengths, 9, 1));
-            let angles = kernels.angles(&Rotary::new(frequencies.to_vec()), &tokens);
-            let [x, dy] = [1, 2].map(|seed| Matrix::random(tokens.count(), heads.qkv_cols(), seed));
-            let (on_device, dy_on_device) = (x.operand(kernels), dy.wide(kernels));
-            let y = kernels.rotate(&on_device, &angles, heads);
-            rotate(&x).assert_matches(kernels, &y);
-            let dx = kernels.rotate_backward(&dy_on_device, &angles, heads);
-            numeric_gradient(&x, &dy, rotate).assert_matches(kernels, &dx);
-        });
     }
 }

@@ -41,13 +41,15 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use super::super::testing::{each_setup, take_overflow};
+    use super::super::checks::take_overflow;
+    use super::super::testing::each_setup;
 
     #[test]
     fn this_device_sees_overflow_and_the_proof_leaves_no_flag_behind() {
         each_setup(|kernels| {
-            kernels.prove_overflow_is_seen().unwrap();
-            assert!(!take_overflow(kernels));
+            kernels.prove_overflow_is_seen()?;
+            assert!(!take_overflow(kernels)?);
+            Ok(())
         });
     }
 }

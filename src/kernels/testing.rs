@@ -1,14 +1,13 @@
-//! Plain f64 matrices to check kernels against, and devices to check them on.
+//! Devices to test kernels on.
 
-use std::ops::{Index, IndexMut};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
+use super::Kernels;
+use super::tuning::{Job, Tuning, Variant};
+use crate::error::Result;
+use crate::gpu::{Adapter, Cooperative, Dtype, Gpu, Limits};
 
-use super::matmul::Matmuls;
-use super::{Kernels, Packed};
-use crate::gpu::{Adapter, Dtype, Gpu, Limits, QUAD, Tensor};
+pub const PRECISIONS: [Dtype; 2] = [Dtype::F32, Dtype::F16];
 
 /// The first adapter. Without one, tests fail with the message that says what to install.
 pub fn gpu() -> &'static Arc<Gpu> {
@@ -17,7 +16,7 @@ pub fn gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
-/// The same adapter without f16 shaders, and with limits that make every launcher split its work.
+/// The same adapter without optional features, and with limits that make every launcher split its work.
 pub fn cramped_gpu() -> &'static Arc<Gpu> {
     static GPU: LazyLock<Arc<Gpu>> = LazyLock::new(|| {
         let adapter = Adapter::numbered(0).unwrap();
@@ -25,6 +24,8 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
             binding_bytes: 40_000,
             groups: 11,
             cooperative: Vec::new(),
+            subgroup_sizes: None,
+            long_words: false,
             ..Limits::of(adapter)
         };
         Gpu::open_within(adapter, cramped).unwrap()
@@ -33,12 +34,12 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
 }
 
 /// Shared, so that each form of a product is checked once for all tests.
-pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Matmuls> {
-    static ALL: Mutex<Vec<Arc<Matmuls>>> = Mutex::new(Vec::new());
+pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
+    static ALL: Mutex<Vec<Arc<Tuning>>> = Mutex::new(Vec::new());
     let mut all = ALL.lock().unwrap();
     let known =
         all.iter().find(|known| Arc::ptr_eq(known.gpu(), gpu) && known.operands() == operands);
-    known.cloned().unwrap_or_else(|| all.push_mut(Matmuls::untuned(gpu, operands)).clone())
+    known.cloned().unwrap_or_else(|| all.push_mut(Tuning::untuned(gpu, operands)).clone())
 }
 
 pub fn plain_kernels(operands: Dtype) -> Kernels {
@@ -46,145 +47,37 @@ pub fn plain_kernels(operands: Dtype) -> Kernels {
 }
 
 /// Runs `test` in both precisions, on the device as it is and cramped.
-pub fn each_setup(test: impl Fn(&mut Kernels)) {
+pub fn each_setup(test: impl Fn(&mut Kernels) -> Result<()>) {
     for gpu in [gpu(), cramped_gpu()] {
-        for operands in [Dtype::F32, Dtype::F16] {
+        for operands in PRECISIONS {
             println!("{operands:?}, bindings of {} bytes", gpu.limits.binding_bytes);
-            test(&mut Kernels::new(&shared_matmuls(gpu, operands)));
+            test(&mut Kernels::new(&shared_matmuls(gpu, operands))).unwrap();
         }
     }
 }
 
-pub fn take_overflow(kernels: &mut Kernels) -> bool {
-    !pollster::block_on(kernels.stream.take_flags().numbers()).unwrap().is_empty()
-}
-
-/// Examples of random ids, with about a quarter of the targets masked.
-pub fn packed(lengths: &[usize], vocabulary: u32, seed: u64) -> Packed {
-    let (mut random, mut packed) = (ChaCha8Rng::seed_from_u64(seed), Packed::default());
-    for &length in lengths {
-        let ids: Vec<_> = (0..length).map(|_| random.random_range(0..vocabulary)).collect();
-        let mut target = || random.random_bool(0.75).then(|| random.random_range(0..vocabulary));
-        packed.push(&ids, &(0..length).map(|_| target()).collect::<Vec<_>>());
-    }
-    packed
-}
-
-#[derive(Clone)]
-pub struct Matrix {
-    pub rows: usize,
-    pub cols: usize,
-    pub values: Vec<f64>,
-}
-
-impl Matrix {
-    pub fn from_fn(rows: usize, cols: usize, mut value: impl FnMut(usize, usize) -> f64) -> Self {
-        Self { rows, cols, values: (0..rows * cols).map(|i| value(i / cols, i % cols)).collect() }
-    }
-
-    pub fn zeros(rows: usize, cols: usize) -> Self {
-        Self { rows, cols, values: vec![0.0; rows * cols] }
-    }
-
-    /// Numbers in [-1, 1] that f16 holds exactly, so one reference serves both precisions.
-    pub fn random(rows: usize, cols: usize, seed: u64) -> Self {
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        Self::from_fn(rows, cols, |_, _| {
-            f64::from(random.random_range(0..=2048_u32)) / 1024.0 - 1.0
-        })
-    }
-
-    /// Random, and then zeros up to whole quads.
-    pub fn padded(rows: usize, cols: usize, seed: u64) -> Self {
-        Self::random(rows, cols, seed).widened_to(cols.next_multiple_of(QUAD))
-    }
-
-    pub fn widened_to(&self, cols: usize) -> Self {
-        Self::from_fn(self.rows, cols, |row, col| self.row(row).get(col).copied().unwrap_or(0.0))
-    }
-
-    pub fn row(&self, row: usize) -> &[f64] {
-        &self.values[row * self.cols..][..self.cols]
-    }
-
-    pub fn transposed(&self) -> Self {
-        Self::from_fn(self.cols, self.rows, |row, col| self[(col, row)])
-    }
-
-    pub fn times(&self, factor: f64) -> Self {
-        Self::from_fn(self.rows, self.cols, |row, col| self[(row, col)] * factor)
-    }
-
-    pub fn plus(&self, other: &Self) -> Self {
-        Self::from_fn(self.rows, self.cols, |row, col| self[(row, col)] + other[(row, col)])
-    }
-
-    pub fn product(&self, other: &Self) -> Self {
-        let sum = |row, col| (0..self.cols).map(|k| self[(row, k)] * other[(k, col)]).sum();
-        Self::from_fn(self.rows, other.cols, sum)
-    }
-
-    pub fn to_f32(&self) -> Vec<f32> {
-        self.values.iter().map(|&value| value as f32).collect()
-    }
-
-    /// On the device, in the precision of matrix operands.
-    pub fn operand(&self, kernels: &mut Kernels) -> Tensor {
-        let dtype = kernels.operands;
-        kernels.stream.tensor_from(dtype, self.cols, &self.to_f32())
-    }
-
-    /// On the device, in f32.
-    pub fn wide(&self, kernels: &mut Kernels) -> Tensor {
-        kernels.stream.tensor_from(Dtype::F32, self.cols, &self.to_f32())
-    }
-
-    /// Every number must agree, to within a few roundings of the largest in its row.
-    #[track_caller]
-    pub fn assert_matches(&self, kernels: &mut Kernels, tensor: &Tensor) {
-        assert_eq!([self.rows, self.cols], tensor.shape());
-        let tolerance = if kernels.operands == Dtype::F16 { 4e-3 } else { 5e-5 };
-        let typical = self.values.iter().map(|x| x.abs()).sum::<f64>() / self.values.len() as f64;
-        let found = kernels.stream.read(tensor).unwrap();
-        for (row, found) in found.chunks(self.cols).enumerate() {
-            let size = self.row(row).iter().fold(typical, |size, x| size.max(x.abs()));
-            for (col, (&found, right)) in found.iter().zip(self.row(row)).enumerate() {
-                let close = (f64::from(found) - right).abs() <= tolerance * size;
-                assert!(close, "[{row}, {col}] of {:?} is {found}, not {right}", tensor.shape());
+/// Runs `test` in both precisions with each variant for `jobs`, which share their variants, and
+/// with no other to fall back on.
+pub fn each_variant(jobs: &[Job], test: impl Fn(&mut Kernels, Variant) -> Result<()>) {
+    for operands in PRECISIONS {
+        for variant in jobs[0].candidates(gpu(), operands) {
+            println!("{operands:?}, {variant}");
+            let plain = Tuning::plain(gpu(), operands);
+            let tuning = jobs.iter().fold(plain, |tuning, &job| tuning.trying(job, variant));
+            let result = test(&mut Kernels::on_trial(tuning), variant);
+            if !variant.is_a_guess(&gpu().limits) {
+                result.unwrap();
             }
         }
-        assert!(!take_overflow(kernels), "an overflow was reported");
     }
 }
 
-/// By central differences, the gradient of `sum(forward(x) * dy)`, where rows do not interact.
-pub fn numeric_gradient(x: &Matrix, dy: &Matrix, forward: impl Fn(&Matrix) -> Matrix) -> Matrix {
-    const STEP: f64 = 1e-5;
-    let mut gradient = Matrix::zeros(x.rows, x.cols);
-    for col in 0..x.cols {
-        let [above, below] = [STEP, -STEP].map(|step| {
-            let mut moved = x.clone();
-            (0..x.rows).for_each(|row| moved[(row, col)] += step);
-            forward(&moved)
-        });
-        for row in 0..x.rows {
-            let change = |c| (above[(row, c)] - below[(row, c)]) * dy[(row, c)];
-            gradient[(row, col)] = (0..dy.cols).map(change).sum::<f64>() / (2.0 * STEP);
-        }
-    }
-    gradient
-}
-
-impl Index<(usize, usize)> for Matrix {
-    type Output = f64;
-
-    fn index(&self, (row, col): (usize, usize)) -> &f64 {
-        &self.values[row * self.cols + col]
-    }
-}
-
-impl IndexMut<(usize, usize)> for Matrix {
-    fn index_mut(&mut self, (row, col): (usize, usize)) -> &mut f64 {
-        &mut self.values[row * self.cols + col]
+/// Limits under which every variant is offered, also those for hardware that is not at hand.
+pub fn boundless_limits(operands: Dtype) -> Limits {
+    Limits {
+        cooperative: [8, 16].map(|tile| Cooperative { tile, operands }).to_vec(),
+        subgroup_sizes: Some(8..=64),
+        workgroup_memory_bytes: usize::MAX,
+        ..gpu().limits.clone()
     }
 }

@@ -58,7 +58,6 @@ impl Packed {
         self.ids.iter().chain(self.targets.iter().flatten()).copied().max().unwrap_or(0)
     }
 
-    #[cfg(test)]
     pub fn targets(&self) -> &[Option<u32>] {
         &self.targets
     }
@@ -81,6 +80,10 @@ pub struct Tokens {
     pub(super) records: Tensor,
     /// For each token: where its example starts and ends.
     pub(super) spans: Tensor,
+    /// For each token with a target: its place, and that target.
+    pub(super) trained: Tensor,
+    /// For each token: its row in `trained`, or `NONE`.
+    pub(super) ranks: Tensor,
 }
 
 impl Tokens {
@@ -91,20 +94,32 @@ impl Tokens {
 
 impl Kernels {
     pub fn upload_tokens(&mut self, packed: &Packed) -> Tokens {
-        let mut rows: Vec<[u32; 2 * QUAD]> = Vec::with_capacity(packed.ids.len());
-        let mut last_seen = HashMap::new();
+        // The four records of a row are uploaded together.
+        let mut rows = vec![[[NONE; QUAD]; 4]; packed.ids.len()];
+        let (mut last_seen, mut trained) = (HashMap::new(), 0);
         for (place, span) in packed.spans().enumerate() {
             let (id, target) = (packed.ids[place], packed.targets[place].unwrap_or(NONE));
             let previous = last_seen.insert(id, place as u32);
             if let Some(previous) = previous {
-                rows[previous as usize][3] = place as u32;
+                rows[previous as usize][0][3] = place as u32;
             }
-            let (start, end) = (span.start as u32, span.end as u32);
-            rows.push([id, target, previous.unwrap_or(NONE), NONE, start, end, 0, 0]);
+            rows[place][0] = [id, target, previous.unwrap_or(NONE), NONE];
+            rows[place][1] = [span.start as u32, span.end as u32, 0, 0];
+            if target != NONE {
+                rows[trained][2] = [place as u32, target, NONE, NONE];
+                rows[place][3][0] = trained as u32;
+                trained += 1;
+            }
         }
-        let both = self.per_token(Dtype::U32, rows.len(), 2 * QUAD);
-        self.stream.upload(&both, bytemuck::cast_slice(&rows));
-        let (records, spans) = (both.slice_cols(&(0..QUAD)), both.slice_cols(&(QUAD..2 * QUAD)));
-        Tokens { packed: Arc::new(packed.clone()), records, spans }
+        let all = self.per_token(Dtype::U32, rows.len(), 4 * QUAD);
+        self.stream.upload(&all, bytemuck::cast_slice(&rows));
+        let record = |index: usize| all.slice_cols(&(index * QUAD..(index + 1) * QUAD));
+        Tokens {
+            packed: Arc::new(packed.clone()),
+            records: record(0),
+            spans: record(1),
+            trained: record(2).slice_rows(&(0..trained)),
+            ranks: record(3),
+        }
     }
 }

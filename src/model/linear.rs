@@ -46,16 +46,8 @@ impl Linear {
             .map(|adapter| tape.low_rank(x, adapter, self.rows))
             .transpose()?;
         let bias = self.bias.map(|bias| tape.repeat(bias)).transpose()?;
-        let mut addend: Option<Value> = None;
-        for term in [change, bias, residual.cloned()].into_iter().flatten() {
-            addend = Some(addend.map_or(Ok(term.clone()), |sum| tape.add(&sum, &term))?);
-        }
-        tape.product(
-            x,
-            self.matrix,
-            addend.as_ref(),
-            residual.map_or(tape.operands(), |_| Dtype::F32),
-        )
+        let addends = [change, bias, residual.cloned()].into_iter().flatten().collect();
+        tape.product(x, self.matrix, addends, residual.map_or(tape.operands(), |_| Dtype::F32))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The speed of whole training steps on one device, and where their time goes.
 
 use std::fmt;
+use std::time::Instant;
 
 use bytesize::ByteSize;
 use rand::{Rng, SeedableRng};
@@ -13,11 +14,12 @@ use crate::cluster::{Settings, Trainer};
 use crate::data::Example;
 use crate::error::Result;
 use crate::gpu::{DeviceInfo, Dtype, Profile};
+use crate::kernels::bench::best_product;
 use crate::model::{Model, Role};
 use crate::optim::Decay;
 
 const WARM_UP_STEPS: usize = 2;
-const TIMED_STEPS: usize = 5;
+const TIMED_STEPS: usize = 6;
 
 #[derive(Serialize)]
 pub struct StepFigures {
@@ -28,15 +30,32 @@ pub struct StepFigures {
     tokens_per_second: f64,
     /// Counts the causal half of attention, and nothing that is computed twice.
     model_gflops: f64,
-    device_bytes: u64,
+    /// Of the device's chosen matrix product alone, timed after the steps.
+    product_gflops: f64,
+    /// Of all buffers for tensors and readbacks, from loading the weights on.
+    peak_bytes: u64,
+    /// The time that the host takes to record a step.
+    host_seconds_per_step: f64,
+    dispatches_per_step: f64,
+    submissions_per_step: f64,
     /// Buffers and shaders made after the warm-up.
     steady_creations: u64,
+    /// Opening the model, tuning unless that is cached, planning and loading.
+    seconds_to_first_step: f64,
+    /// It also compiles and checks shaders.
+    first_step_seconds: f64,
     /// Of one more step. Empty on a device without timestamps.
     kernels: Profile,
 }
 
-/// Trains on random tokens, `length` of them going in for each example.
-pub fn train(model: Model, settings: &Settings, length: usize) -> Result<StepFigures> {
+/// Trains on random tokens, `length` of them going in for each example. The command `started`
+/// before it opened the model.
+pub fn train(
+    model: Model,
+    settings: &Settings,
+    length: usize,
+    started: Instant,
+) -> Result<StepFigures> {
     let settings =
         Settings { lr_schedule: Decay::Constant, initial_loss_scale: 256.0, ..settings.clone() };
     settings.check()?;
@@ -52,31 +71,45 @@ pub fn train(model: Model, settings: &Settings, length: usize) -> Result<StepFig
     let flops_per_token = flops_per_token(&model, length);
 
     let layout = Layout::choose(&model, &settings, Lengths { mean: length as f64, most: length })?;
-    let mut trainer = Trainer::start(model, &settings, &layout, None, |mesh| mesh)?;
-    let mut records = (0..WARM_UP_STEPS + TIMED_STEPS)
-        .map(|_| trainer.step(&batch))
-        .collect::<Result<Vec<_>>>()?;
-    let [warm, last] =
-        [WARM_UP_STEPS - 1, records.len() - 1].map(|step| records[step].reports[0].clone());
-    records.drain(..WARM_UP_STEPS);
-    records.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    let median = &records[TIMED_STEPS / 2];
-
-    // A step's update comes after its record, so each end waits for one.
     let gpu = layout.devices[0].gpu();
-    trainer.weight(&trainer.model().tensors()[1].0)?;
+    gpu.forget_peak();
+    let mut trainer = Trainer::start(model, &settings, &layout, None, |mesh| mesh)?;
+    let seconds_to_first_step = started.elapsed().as_secs_f64();
+    // A step's update comes after its record, and reading a weight waits for that.
+    let mut run = |steps| -> Result<_> {
+        let records = (0..steps).map(|_| trainer.step(&batch)).collect::<Result<Vec<_>>>()?;
+        trainer.weight(&trainer.model().tensors()[1].0)?;
+        Ok((records, gpu.usage()))
+    };
+    let (first, warm) = run(WARM_UP_STEPS)?;
+    let (mut records, steady) = run(TIMED_STEPS)?;
+    let [made_before, made] =
+        [&first, &records].map(|steps| steps[steps.len() - 1].reports[0].creations);
+    // The first of them had no update to wait for.
+    records.remove(0);
+    records.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let median = &records[records.len() / 2];
     gpu.start_profile();
-    trainer.step(&batch)?;
-    trainer.weight(&trainer.model().tensors()[1].0)?;
+    run(1)?;
+    let kernels = gpu.end_profile();
+    drop(trainer);
+
+    let per_step = |total: f64| total / TIMED_STEPS as f64;
     Ok(StepFigures {
         device: gpu.info.clone(),
         precision: layout.operands(),
         tokens_per_step: median.tokens,
         tokens_per_second: median.tokens_per_second,
         model_gflops: median.tokens_per_second * flops_per_token / 1e9,
-        device_bytes: last.allocated_bytes,
-        steady_creations: last.creations - warm.creations,
-        kernels: gpu.end_profile(),
+        product_gflops: best_product(&layout.devices[0])?,
+        peak_bytes: steady.peak_bytes,
+        host_seconds_per_step: per_step(steady.host_seconds - warm.host_seconds),
+        dispatches_per_step: per_step((steady.dispatches - warm.dispatches) as f64),
+        submissions_per_step: per_step((steady.submissions - warm.submissions) as f64),
+        steady_creations: made - made_before,
+        seconds_to_first_step,
+        first_step_seconds: first[0].seconds,
+        kernels,
     })
 }
 
@@ -96,21 +129,34 @@ fn flops_per_token(model: &Model, length: usize) -> f64 {
 impl fmt::Display for StepFigures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
-            device, tokens_per_step, tokens_per_second, model_gflops, steady_creations, ..
+            device, tokens_per_step, tokens_per_second, model_gflops, product_gflops, ..
         } = self;
+        let (precision, share) = (self.precision.name(), 100.0 * model_gflops / product_gflops);
         writeln!(
             f,
-            "{} ({}), {}, {tokens_per_step} tokens a step",
-            device.name,
-            device.driver,
-            self.precision.name()
+            "{} ({}), {precision}, {tokens_per_step} tokens a step",
+            device.name, device.driver
+        )?;
+        writeln!(f, "speed   {tokens_per_second:.1} tokens/s, {model_gflops:.1} GFLOP/s")?;
+        writeln!(f, "        {share:.0}% of the best matrix product, {product_gflops:.1} GFLOP/s")?;
+        writeln!(f, "memory  {} at the peak", ByteSize(self.peak_bytes))?;
+        writeln!(
+            f,
+            "host    {:.1} ms a step, for {:.0} dispatches in {:.0} submissions",
+            1e3 * self.host_seconds_per_step,
+            self.dispatches_per_step,
+            self.submissions_per_step
         )?;
         writeln!(
             f,
-            "{tokens_per_second:.1} tokens/s, {model_gflops:.1} GFLOP/s, {}",
-            ByteSize(self.device_bytes)
+            "made    {} buffers and shaders in {TIMED_STEPS} steady steps",
+            self.steady_creations
         )?;
-        writeln!(f, "{steady_creations} buffers and shaders made in {TIMED_STEPS} steady steps\n")?;
+        writeln!(
+            f,
+            "start   {:.1} s to the first step, which took {:.1} s\n",
+            self.seconds_to_first_step, self.first_step_seconds
+        )?;
         let mut kernels: Vec<_> = self.kernels.iter().collect();
         kernels.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
         let total: f64 = kernels.iter().map(|(_, totals)| totals.seconds).sum();

@@ -1,0 +1,177 @@
+//! The kernels that are bound by memory, beside a plain copy.
+
+use std::sync::Arc;
+
+use super::{Figure, STRETCHES, Speed};
+use crate::error::Result;
+use crate::gpu::{DeviceKind, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
+use crate::kernels::head::Logits;
+use crate::kernels::label::Label;
+use crate::kernels::tuning::{Job, Tuning, Workload};
+use crate::kernels::{
+    Function, Heads, Kernels, Moments, Norm, Packed, UpdateFactors, UpdateTarget, shader,
+};
+
+const COPY: Shader = shader!("copy");
+/// About that of a small model.
+const WIDTH: usize = 768;
+
+/// A kernel's name, and its work on some rows.
+type Entry = (&'static str, fn(&mut Kernels, usize) -> Workload);
+
+const ELEMENTWISE: [Entry; 12] = [
+    ("sum", |kernels, rows| {
+        let [a, b] = operands(kernels, rows, [WIDTH; 2]);
+        Workload::of(move |kernels| drop(kernels.add(&a, &b)))
+    }),
+    ("swiglu forward", |kernels, rows| {
+        let [x] = operands(kernels, rows, [2 * WIDTH]);
+        Workload::of(move |kernels| drop(kernels.swiglu(&x)))
+    }),
+    ("swiglu backward", |kernels, rows| {
+        let [x, dy] = operands(kernels, rows, [2 * WIDTH, WIDTH]);
+        Workload::of(move |kernels| drop(kernels.swiglu_backward(&x, &dy)))
+    }),
+    ("gelu forward", |kernels, rows| {
+        let [x] = operands(kernels, rows, [WIDTH]);
+        Workload::of(move |kernels| drop(kernels.map(Function::GELU, &x, WIDTH.into())))
+    }),
+    ("gelu backward", |kernels, rows| {
+        let [x, dy] = operands(kernels, rows, [WIDTH; 2]);
+        Workload::of(move |kernels| {
+            drop(kernels.map_backward(Function::GELU, &x, WIDTH.into(), &dy))
+        })
+    }),
+    ("rotary", |kernels, rows| {
+        let heads = Heads::new(8, 2, 64);
+        let ([qkv], angles) = (
+            operands(kernels, rows, [heads.qkv_cols()]),
+            kernels.noise(Dtype::F32, rows, heads.dim),
+        );
+        Workload::of(move |kernels| drop(kernels.rotate(&qkv, &angles, heads)))
+    }),
+    ("gain gradient", |kernels, rows| {
+        let (norm, [dy], stats) = (
+            norm(kernels, rows),
+            operands(kernels, rows, [WIDTH]),
+            kernels.noise(Dtype::F32, rows, QUAD),
+        );
+        Workload::of(move |kernels| drop(kernels.partial_sums(&dy, Some((&norm, &stats)))))
+    }),
+    ("softmax backward", |kernels, rows| {
+        let (logits, [d_logits]) = (logits(kernels, rows), operands(kernels, rows, [WIDTH]));
+        Workload::of(move |kernels| kernels.score_backward(&logits, 1.0, &d_logits))
+    }),
+    ("divide", |kernels, rows| {
+        let (gradient, wire) =
+            (flat(kernels, Dtype::F32, rows), flat(kernels, kernels.operands, rows));
+        Workload::of(move |kernels| kernels.pre_divide(&gradient, 0.5, &wire))
+    }),
+    ("squared norm", |kernels, rows| {
+        let gradients = [flat(kernels, Dtype::F32, rows)];
+        Workload::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
+    }),
+    ("sgd", |kernels, rows| update(kernels, rows, false)),
+    ("adamw", |kernels, rows| update(kernels, rows, true)),
+];
+
+/// Timed with each way to reduce rows.
+const REDUCTIONS: [Entry; 3] = [
+    ("rms norm forward", |kernels, rows| Workload::new(kernels, Job::Rows, [rows, 1, WIDTH])),
+    ("rms norm backward", |kernels, rows| {
+        let (norm, [dy]) = (norm(kernels, rows), operands(kernels, rows, [WIDTH]));
+        let [addend, dx] = [(); 2].map(|()| kernels.noise(Dtype::F32, rows, WIDTH));
+        Workload::of(move |kernels| drop(kernels.norm_backward(&norm, &dy, Some(&addend), &dx)))
+    }),
+    ("softmax forward", |kernels, rows| {
+        let logits = logits(kernels, rows);
+        Workload::of(move |kernels| kernels.score(&logits))
+    }),
+];
+
+pub fn measure(
+    gpu: &Arc<Gpu>,
+    precision: Dtype,
+    words: &[String],
+    report: &mut dyn FnMut(Figure) -> Result<()>,
+) -> Result<()> {
+    // Past the caches of a real GPU.
+    let rows = if gpu.info.kind == DeviceKind::Software { 2048 } else { 32_768 };
+    let teams = Job::Rows.candidates(gpu, precision);
+    let with_teams = |entry| teams.iter().map(move |&team| (entry, Some(team)));
+    let plain = [("copy", copy as _)].into_iter().chain(ELEMENTWISE).map(|entry| (entry, None));
+    for ((kernel, make), team) in plain.chain(REDUCTIONS.into_iter().flat_map(with_teams)) {
+        let label =
+            Label::new(kernel, precision, team.map_or(String::new(), |team| team.to_string()));
+        if !label.holds_all(words) {
+            continue;
+        }
+        let tuning =
+            Tuning::plain(gpu, precision).trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
+        let kernels = &mut Kernels::on_trial(tuning);
+        let both = [make(kernels, rows), copy(kernels, rows)];
+        let [gb_per_second, copied] = in_turns(kernels, &both)?;
+        let speed = Speed::Bandwidth { gb_per_second, share_of_copy: gb_per_second / copied };
+        report(Figure { label, speed })?;
+    }
+    Ok(())
+}
+
+/// The best GB/s of each, taken in turns so that a busy moment of the machine meets both.
+fn in_turns(kernels: &mut Kernels, both: &[Workload; 2]) -> Result<[f64; 2]> {
+    let (bytes, mut best) =
+        (both.each_ref().map(|workload| workload.work(kernels).bytes), [0.0_f64; 2]);
+    for turn in (0..2).cycle().take(2 * STRETCHES) {
+        best[turn] = best[turn].max(bytes[turn] as f64 / both[turn].seconds(kernels, 1)? / 1e9);
+    }
+    Ok(best)
+}
+
+fn copy(kernels: &mut Kernels, rows: usize) -> Workload {
+    let [x, y] = [(); 2].map(|()| flat(kernels, Dtype::F32, rows));
+    Workload::of(move |kernels| {
+        kernels.for_each_flat(&x, |rows| {
+            Launch::new(COPY).read("x", x.slice_rows(rows)).write("y", y.slice_rows(rows))
+        })
+    })
+}
+
+fn update(kernels: &mut Kernels, rows: usize, adam: bool) -> Workload {
+    let [gradient, master, first] = [(); 3].map(|()| flat(kernels, Dtype::F32, rows));
+    let moments = adam
+        .then(|| Moments { first, second: kernels.stream.zeros(Dtype::F32, master.rows(), QUAD) });
+    let working = (kernels.operands != Dtype::F32).then(|| flat(kernels, kernels.operands, rows));
+    let target = UpdateTarget { gradient, master, working, moments };
+    let factors = UpdateFactors {
+        gradient_factor: 1.0,
+        decay: 1e-5,
+        rate: 1e-4,
+        blend1: 0.1,
+        blend2: 0.05,
+        second_factor: 1.0,
+        eps: 1e-8,
+        commit: true,
+    };
+    Workload::of(move |kernels| kernels.update(&target, &factors))
+}
+
+fn operands<const N: usize>(kernels: &mut Kernels, rows: usize, widths: [usize; N]) -> [Tensor; N] {
+    widths.map(|cols| kernels.noise(kernels.operands, rows, cols))
+}
+
+fn flat(kernels: &mut Kernels, dtype: Dtype, rows: usize) -> Tensor {
+    kernels.noise(dtype, rows * WIDTH / QUAD, QUAD)
+}
+
+fn norm(kernels: &mut Kernels, rows: usize) -> Norm {
+    let [x, gain] = [rows, 1].map(|rows| kernels.noise(Dtype::F32, rows, WIDTH));
+    Norm { x, gain, bias: None, width: WIDTH, eps: 1e-5 }
+}
+
+fn logits(kernels: &mut Kernels, rows: usize) -> Logits {
+    let mut packed = Packed::default();
+    packed.push(&vec![0; rows], &vec![Some(0); rows]);
+    let records = kernels.upload_tokens(&packed).trained;
+    let [values, stats] = [WIDTH, QUAD].map(|cols| kernels.noise(Dtype::F32, rows, cols));
+    Logits { values, ids: 0..WIDTH, records, stats }
+}

@@ -1,0 +1,138 @@
+//! The speed of every variant of every kernel, beside a yardstick.
+
+mod bandwidth;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::Kernels;
+use super::label::Label;
+use super::matmul::{self, Order};
+use super::tuning::{Case, Job, Tuning, Variant, Workload};
+use crate::error::Result;
+use crate::gpu::{DeviceKind, Dtype, Gpu};
+
+const STRETCHES: usize = 5;
+const HEAD_COLS: usize = 64;
+const NAIVE: Variant = Variant::Product(matmul::Variant::Naive);
+
+/// One variant of one kernel.
+#[derive(Debug, Serialize)]
+pub struct Figure {
+    #[serde(flatten)]
+    pub label: Label,
+    #[serde(flatten)]
+    pub speed: Speed,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Speed {
+    Arithmetic {
+        gflops: f64,
+        times_naive: Option<f64>,
+    },
+    /// Of the bytes that it must read and write at the least.
+    Bandwidth {
+        gb_per_second: f64,
+        share_of_copy: f64,
+    },
+    /// It gave a wrong answer or did not compile, so training never uses it.
+    Unusable {
+        unusable: String,
+    },
+}
+
+/// Reports the kernels whose label holds all of `words`. Products are cubes of `size`.
+pub fn measure(
+    gpu: &Arc<Gpu>,
+    size: usize,
+    words: &[String],
+    mut report: impl FnMut(Figure) -> Result<()>,
+) -> Result<()> {
+    for operands in [Dtype::F32, Dtype::F16] {
+        // Thin gradients are split with the best variant for whole ones.
+        let mut best = Tuning::plain(gpu, operands);
+        for job in Job::all().filter(|&job| job != Job::Rows) {
+            if let Some(variant) = arithmetic(&best, job, size, words, &mut report)? {
+                best = best.trying(job, variant);
+            }
+        }
+        bandwidth::measure(gpu, operands, words, &mut report)?;
+    }
+    Ok(())
+}
+
+/// The GFLOP/s of the device's chosen product on a cube that fills it, in its fastest order.
+pub fn best_product(tuning: &Arc<Tuning>) -> Result<f64> {
+    let size = if tuning.gpu().info.kind == DeviceKind::Software { 512 } else { 2048 };
+    Order::ALL.into_iter().try_fold(0.0, |best: f64, order| {
+        Ok(best.max(gflops(&mut Kernels::new(tuning), Job::Product(order), [size; 3])?))
+    })
+}
+
+/// Reports the variants of `job`, and returns the fastest.
+fn arithmetic(
+    others: &Tuning,
+    job: Job,
+    size: usize,
+    words: &[String],
+    report: &mut dyn FnMut(Figure) -> Result<()>,
+) -> Result<Option<Variant>> {
+    let (gpu, operands) = (others.gpu(), others.operands());
+    let sizes = match job {
+        Job::Split => [size.div_ceil(32) * 8, size.div_ceil(32) * 8, 8 * size],
+        Job::Attention(_) if gpu.info.kind == DeviceKind::Software => [512, 4, HEAD_COLS],
+        Job::Attention(_) => [2048, 16, HEAD_COLS],
+        _ => [size; 3],
+    };
+    let timed = |variant| gflops(&mut Kernels::on_trial(others.trying(job, variant)), job, sizes);
+    let is_product = matches!(job, Job::Product(_));
+    let mut variants =
+        [Vec::from_iter(is_product.then_some(NAIVE)), job.candidates(gpu, operands)].concat();
+    variants.retain(|variant| Label::new(job, operands, variant).holds_all(words));
+    let naive = (is_product && !variants.is_empty()).then(|| timed(NAIVE)).transpose()?;
+
+    let mut fastest = None;
+    for variant in variants {
+        let fault = match Case::usual(job, variant, (&gpu.limits, operands), HEAD_COLS) {
+            Some(case) => case.fault(gpu, operands)?,
+            None if job == Job::Split => None,
+            None => continue,
+        };
+        let speed = match fault {
+            Some(fault) => Speed::Unusable { unusable: fault.to_string() },
+            None => {
+                let gflops =
+                    naive.filter(|_| variant == NAIVE).map_or_else(|| timed(variant), Ok)?;
+                fastest = fastest.filter(|&(best, _)| best > gflops).or(Some((gflops, variant)));
+                Speed::Arithmetic { gflops, times_naive: naive.map(|naive| gflops / naive) }
+            }
+        };
+        report(Figure { label: Label::new(job, operands, variant), speed })?;
+    }
+    Ok(fastest.map(|(_, variant)| variant))
+}
+
+fn gflops(kernels: &mut Kernels, job: Job, sizes: [usize; 3]) -> Result<f64> {
+    let workload = Workload::new(kernels, job, sizes);
+    Ok(workload.work(kernels).flops as f64 / workload.seconds(kernels, STRETCHES)? / 1e9)
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.label)?;
+        match &self.speed {
+            Speed::Arithmetic { gflops, times_naive } => {
+                write!(f, "{gflops:8.1} GFLOP/s")?;
+                times_naive.iter().try_for_each(|ratio| write!(f, "{ratio:7.1}× naive"))
+            }
+            Speed::Bandwidth { gb_per_second, share_of_copy } => {
+                write!(f, "{gb_per_second:8.1} GB/s   {:7.0}% of a copy", 100.0 * share_of_copy)
+            }
+            Speed::Unusable { .. } => write!(f, "wrong or refused here, so never used"),
+        }
+    }
+}

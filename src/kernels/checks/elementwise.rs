@@ -1,0 +1,122 @@
+//! Operations that treat every number alone, against the CPU.
+
+use half::f16;
+
+use super::matrix::{Matrix, numeric_gradient, require};
+use crate::error::Result;
+use crate::gpu::{Dtype, QUAD};
+use crate::kernels::{Axis, Function, Kernels};
+
+pub fn combine(kernels: &mut Kernels) -> Result<()> {
+    let [x, addend] = [1, 2].map(|seed| Matrix::random(301, 36, seed));
+    let [on_device, y] = [&x, &x].map(|x| x.operand(kernels));
+    let wide = addend.wide(kernels);
+    kernels.combine_scaled(1.5, &on_device, Some(&wide), &y);
+    x.times(1.5).plus(&addend).compare(kernels, "the sum", &y)
+}
+
+pub fn swiglu(kernels: &mut Kernels) -> Result<()> {
+    let swiglu = |x: &Matrix| {
+        let width = x.cols / 2;
+        Matrix::from_fn(x.rows, width, |t, c| {
+            x[(t, c)] / (1.0 + (-x[(t, c)]).exp()) * x[(t, width + c)]
+        })
+    };
+    let (mut x, dy) = (Matrix::random(301, 72, 1), Matrix::random(301, 36, 2));
+    // Gates at which a careless exp would overflow.
+    (x[(0, 0)], x[(0, 1)]) = (200.0, -200.0);
+    let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
+    let y = kernels.swiglu(&on_device);
+    swiglu(&x).compare(kernels, "the output", &y)?;
+    let dx = kernels.swiglu_backward(&on_device, &dy_on_device);
+    numeric_gradient(&x, &dy, swiglu).compare(kernels, "the gradient", &dx)
+}
+
+/// Also far from zero.
+pub fn gelu(kernels: &mut Kernels) -> Result<()> {
+    let bend = |x: f64| ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh();
+    let mut x = Matrix::random(50, 12, 1).times(8.0);
+    (x[(0, 0)], x[(1, 0)]) = (2000.0, -2000.0);
+    map(kernels, Function::GELU, (&x, 12.into()), |x, _| 0.5 * x * (1.0 + bend(x)))
+}
+
+/// `value` takes a number and its column.
+fn map(
+    kernels: &mut Kernels,
+    function: Function,
+    (x, axis): (&Matrix, Axis),
+    value: impl Fn(f64, usize) -> f64,
+) -> Result<()> {
+    let forward = |x: &Matrix| Matrix::from_fn(x.rows, x.cols, |t, c| value(x[(t, c)], c));
+    let dy = Matrix::random(x.rows, x.cols, 2);
+    let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
+    let y = kernels.map(function, &on_device, axis);
+    forward(x).compare(kernels, "the output", &y)?;
+    let dx = kernels.map_backward(function, &on_device, axis, &dy_on_device);
+    numeric_gradient(x, &dy, forward).compare(kernels, "the gradient", &dx)
+}
+
+/// Narrowing must round to nearest even, down to subnormals.
+pub fn rounding(kernels: &mut Kernels) -> Result<()> {
+    // Every f16, the point halfway to the next one, and both neighbours of that point.
+    let around = |bits| {
+        let [low, high] = [bits, bits + 1].map(|bits| f16::from_bits(bits).to_f32());
+        let tie = low.midpoint(high);
+        [-low, tie, -tie.next_up(), tie.next_down()]
+    };
+    let values: Vec<f32> = (0..0x7bff_u16).flat_map(around).collect();
+    let x = kernels.stream.tensor_from(Dtype::F32, QUAD, &values);
+    [Dtype::F16, Dtype::Bf16].into_iter().try_for_each(|dtype| {
+        let y = kernels.convert(&x, dtype);
+        let (found, right) = (kernels.stream.read(&y)?, dtype.decode(&dtype.encode(&values)));
+        (0..values.len()).try_for_each(|at| {
+            require(found[at].to_bits() == right[at].to_bits(), || {
+                format!(
+                    "{:e} becomes {:e} in {}, not {:e}",
+                    values[at],
+                    found[at],
+                    dtype.name(),
+                    right[at]
+                )
+            })
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::each_setup;
+
+    #[test]
+    fn a_scaled_sum_of_two_precisions_matches_the_cpu() {
+        each_setup(combine);
+    }
+
+    #[test]
+    fn swiglu_and_its_gradient_match_the_cpu() {
+        each_setup(swiglu);
+    }
+
+    #[test]
+    fn gelu_and_its_gradient_match_the_cpu_also_far_from_zero() {
+        each_setup(gelu);
+    }
+
+    #[test]
+    fn a_mapped_function_leaves_padding_at_zero() {
+        const EXP: Function = Function::new(
+            "fn value(x: vec4<f32>) -> vec4<f32> { return exp(x); }
+             fn slope(x: vec4<f32>) -> vec4<f32> { return exp(x); }",
+        );
+        let exp = |x: f64, col| if col % 4 < 3 { x.exp() } else { 0.0 };
+        each_setup(|kernels| {
+            map(kernels, EXP, (&Matrix::random(19, 16, 1), Axis::heads(2, 6)), exp)
+        });
+    }
+
+    #[test]
+    fn narrowing_rounds_to_nearest_even_down_to_subnormals() {
+        each_setup(rounding);
+    }
+}

@@ -1,0 +1,15 @@
+//! A plain CPU version of every kernel, and the comparison with it. The tests, `motley doctor` and
+//! the tuner all use these. An error says what disagreed.
+
+pub mod attention;
+pub mod elementwise;
+pub mod embedding;
+pub mod head;
+pub mod matmul;
+mod matrix;
+pub mod norm;
+pub mod optimizer;
+pub mod rotary;
+
+#[cfg(test)]
+pub use matrix::take_overflow;

@@ -1,0 +1,193 @@
+//! Every variant of every kernel against the CPU, on one device.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::label::Label;
+use super::matmul::{self, Order};
+use super::tuning::{Case, Job, Tuning, Variant};
+use super::{Heads, Kernels, checks};
+use crate::error::{Error, Result};
+use crate::gpu::{Dtype, Gpu};
+
+/// The size of most models' heads.
+const HEAD_COLS: usize = 64;
+
+type Procedure = fn(&mut Kernels) -> Result<()>;
+
+/// Those of kernels with one variant, and of whole operations.
+const PLAIN_CHECKS: [(&str, Procedure); 15] = [
+    ("overflow flags", Kernels::prove_overflow_is_seen),
+    ("rounding", checks::elementwise::rounding),
+    ("sum", checks::elementwise::combine),
+    ("swiglu", checks::elementwise::swiglu),
+    ("gelu", checks::elementwise::gelu),
+    ("rotary", checks::rotary::rotate),
+    ("embedding", checks::embedding::repeated_ids),
+    ("bias and residual", |kernels| checks::matmul::with_addends(kernels, Order::Nt, [77, 44, 36])),
+    ("packed attention", |kernels| {
+        checks::attention::whole(kernels, &[33, 1, 70], Heads::new(6, 2, 10))
+    }),
+    ("cached attention", |kernels| checks::attention::in_pieces(kernels, Heads::new(6, 2, 10))),
+    ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
+    ("summed loss", checks::head::sum_loss),
+    ("divide", checks::optimizer::divide),
+    ("squared norm", checks::optimizer::squared_norm),
+    ("update", checks::optimizer::update),
+];
+
+/// Run with each way to reduce rows.
+const ROW_CHECKS: [(&str, Procedure); 3] = [
+    ("softmax", checks::head::softmax),
+    ("rms norm", |kernels| checks::norm::norm(kernels, 70, 2, 38, false)),
+    ("layer norm", |kernels| checks::norm::norm(kernels, 3, 1, 270, true)),
+];
+
+/// One comparison with the CPU.
+pub struct Check {
+    label: Label,
+    subject: Subject,
+    /// Whether a sound device may fail it.
+    is_a_guess: bool,
+}
+
+enum Subject {
+    Case(Case),
+    /// With a variant for rows, if it reduces any.
+    Procedure(Procedure, Option<Variant>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// It needs a subgroup size that the driver may pick, and most likely did not.
+    Unusable,
+    Failed,
+}
+
+/// What became of a check.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub label: Label,
+    pub status: Status,
+    /// The first number that disagreed, or the driver's message.
+    pub detail: Option<String>,
+}
+
+impl Check {
+    /// All that apply to this device, and whose label holds all of `words`.
+    pub fn all(gpu: &Gpu, words: &[String]) -> Vec<Self> {
+        let mut all = Vec::new();
+        for operands in [Dtype::F32, Dtype::F16] {
+            all.extend(PLAIN_CHECKS.map(|(kernel, procedure)| Self {
+                label: Label::new(kernel, operands, ""),
+                subject: Subject::Procedure(procedure, None),
+                is_a_guess: false,
+            }));
+            for job in Job::all() {
+                for variant in job.candidates(gpu, operands) {
+                    let is_a_guess = variant.is_a_guess(&gpu.limits);
+                    let check = |(kernel, subject)| Self {
+                        label: Label::new(kernel, operands, variant),
+                        subject,
+                        is_a_guess,
+                    };
+                    all.extend(subjects(gpu, operands, job, variant).into_iter().map(check));
+                }
+            }
+        }
+        all.retain(|check| check.label.holds_all(words));
+        all
+    }
+
+    /// A check that loses the device fails with the driver's message, as will all later ones on it.
+    pub fn run(&self, gpu: &Arc<Gpu>) -> Finding {
+        let operands = self.label.precision;
+        let fault: Option<Error> = match self.subject {
+            Subject::Case(case) => case.fault(gpu, operands).unwrap_or_else(Some),
+            Subject::Procedure(procedure, team) => {
+                let tuning = Tuning::plain(gpu, operands)
+                    .trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
+                procedure(&mut Kernels::on_trial(tuning)).err()
+            }
+        };
+        let status = match fault {
+            None => Status::Ok,
+            Some(_) if self.is_a_guess && gpu.check().is_ok() => Status::Unusable,
+            Some(_) => Status::Failed,
+        };
+        Finding { label: self.label.clone(), status, detail: fault.map(|fault| fault.to_string()) }
+    }
+}
+
+/// What there is to check of one variant, by name.
+fn subjects(gpu: &Gpu, operands: Dtype, job: Job, variant: Variant) -> Vec<(String, Subject)> {
+    if job == Job::Rows {
+        let subject = |(kernel, procedure): (&str, _)| {
+            (kernel.into(), Subject::Procedure(procedure, Some(variant)))
+        };
+        return ROW_CHECKS.map(subject).into();
+    }
+    let usual = Case::usual(job, variant, (&gpu.limits, operands), HEAD_COLS);
+    let mut cases: Vec<_> = usual.map(|case| (job.to_string(), case)).into_iter().collect();
+    if let Some(Case::Product(variant, form)) = usual {
+        if form.order == Order::Tn {
+            cases.push((format!("{job}, split"), Case::split(variant, operands)));
+        } else if form.paired {
+            let unpaired = matmul::Form { paired: false, ..form };
+            cases.push((format!("{job}, unaligned"), Case::Product(variant, unpaired)));
+        }
+    }
+    cases.into_iter().map(|(kernel, case)| (kernel, Subject::Case(case))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::gpu;
+
+    fn assert_sound(is_chosen: impl Fn(&Label) -> bool) {
+        let mut checks = Check::all(gpu(), &[]);
+        checks.retain(|check| is_chosen(&check.label));
+        assert!(!checks.is_empty());
+        let findings = checks.iter().map(|check| check.run(gpu()));
+        let failed: Vec<_> = findings.filter(|finding| finding.status == Status::Failed).collect();
+        assert!(failed.is_empty(), "{failed:#?}");
+    }
+
+    #[test]
+    fn every_product_that_this_device_offers_is_exact_in_every_order() {
+        assert_sound(|label| label.kernel.starts_with("matmul"));
+    }
+
+    #[test]
+    fn every_other_check_passes_on_this_device() {
+        assert_sound(|label| !label.kernel.starts_with("matmul"));
+    }
+
+    #[test]
+    fn a_wrong_or_refused_variant_is_reported_and_leaves_the_device_working() {
+        let finding = |variant, is_a_guess| {
+            let case = Case::Product(variant, matmul::Form::usual(Order::Tn, variant, Dtype::F32));
+            Check {
+                label: Label::new("", Dtype::F32, variant),
+                subject: Subject::Case(case),
+                is_a_guess,
+            }
+            .run(gpu())
+        };
+        // Weight gradients come four rows at a time, so two of these six stay zero.
+        let wrong = matmul::Variant::Register { rows: 6, width: 8, height: 8 };
+        let refused = matmul::Variant::Register { rows: 4, width: 4096, height: 4096 };
+        for (variant, words) in [(wrong, "at [4, 0], not"), (refused, "cannot compile")] {
+            let Finding { status, detail, .. } = finding(variant, false);
+            assert_eq!(status, Status::Failed);
+            assert!(detail.as_ref().unwrap().contains(words), "{detail:?}");
+        }
+        assert_eq!(finding(wrong, true).status, Status::Unusable);
+        assert_eq!(finding(matmul::Variant::PLAIN, false).status, Status::Ok);
+    }
+}

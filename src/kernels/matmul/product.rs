@@ -1,0 +1,153 @@
+//! One product, and how it is cut into launches.
+
+use std::ops::Range;
+
+use super::{MOST_ADDENDS, Order, Variant};
+use crate::gpu::{Dtype, Limits, QUAD, Tensor};
+use crate::kernels::blocks;
+use crate::kernels::norm::QUADS_PER_SUM_GROUP;
+
+/// Keeps every variant under the loop limit of Mesa 22, and long sums accurate.
+const LONGEST_K: usize = 8192;
+/// A shorter part of a sum would cost more to store than to make.
+const FEWEST_SPLIT_TERMS: usize = 256;
+
+#[derive(Clone)]
+pub struct Product {
+    pub order: Order,
+    pub a: Tensor,
+    pub b: Tensor,
+    pub c: Tensor,
+    pub accumulate: bool,
+    pub addends: Vec<Tensor>,
+    pub split: Option<Split>,
+}
+
+/// Parts of the sums that are made side by side, and then added to `c` in a fixed order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    /// Of each part: a multiple of [`Split::ROUND_TERMS`].
+    pub terms: usize,
+    /// For any number of tokens, so that one buffer serves every microbatch.
+    pub most_parts: usize,
+}
+
+impl Split {
+    /// Whole rounds of every variant.
+    pub const ROUND_TERMS: usize = 64;
+}
+
+/// All that makes two products compile to different shaders, besides the variant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Form {
+    pub order: Order,
+    pub output: Dtype,
+    pub accumulate: bool,
+    pub addends: [Option<Dtype>; MOST_ADDENDS],
+    pub split: bool,
+    /// Whether the operands are read two quads at a time.
+    pub paired: bool,
+}
+
+impl Form {
+    /// The form in which training uses this order most.
+    pub fn usual(order: Order, variant: Variant, operands: Dtype) -> Self {
+        let accumulate = order == Order::Tn;
+        let output = if accumulate { Dtype::F32 } else { operands };
+        let paired = variant.reads_pairs() && operands == Dtype::F16;
+        Self { order, output, accumulate, addends: [None; MOST_ADDENDS], split: false, paired }
+    }
+}
+
+impl Product {
+    pub fn sizes(&self) -> [usize; 3] {
+        let k = if self.order == Order::Tn { self.a.rows() } else { self.a.cols() };
+        [self.c.rows(), self.c.cols(), k]
+    }
+
+    pub fn form(&self, variant: Variant) -> Form {
+        Form {
+            order: self.order,
+            output: self.c.dtype(),
+            accumulate: self.accumulate,
+            addends: std::array::from_fn(|index| self.addends.get(index).map(Tensor::dtype)),
+            split: self.split.is_some(),
+            paired: variant.reads_pairs() && self.a.lies_in_pairs() && self.b.lies_in_pairs(),
+        }
+    }
+
+    /// Whether later launches add to the sums of earlier ones. No variant changes that.
+    pub fn is_summed_in_turns(&self, limits: &Limits) -> bool {
+        self.sizes()[2] > self.block_sizes(Variant::Naive, limits)[2]
+    }
+
+    /// In blocks that fit the device. Thin ones are split, towards `wanted_groups` workgroups.
+    pub fn blocks(&self, variant: Variant, limits: &Limits, wanted_groups: usize) -> Vec<Self> {
+        let [sizes, block] = [self.sizes(), self.block_sizes(variant, limits)];
+        let [all_m, all_n, all_k] = [0, 1, 2].map(|i| blocks(sizes[i], block[i]));
+        let mut all = Vec::new();
+        for m in all_m {
+            for n in all_n.clone() {
+                for k in all_k.clone() {
+                    let block = self.block([&m, &n, &k]);
+                    all.push(Self { split: block.split(variant, limits, wanted_groups), ..block });
+                }
+            }
+        }
+        all
+    }
+
+    /// The largest m, n and k of one launch.
+    fn block_sizes(&self, variant: Variant, limits: &Limits) -> [usize; 3] {
+        let [rows, cols] = variant.group_tile();
+        let mut most = [limits.groups * rows, limits.groups * cols, LONGEST_K];
+        let [[a_rows, _], [b_rows, _]] = self.order.operands([0, 1, 2]);
+        let along_m = self.addends.iter().chain([&self.c]).map(|tensor| (0, tensor));
+        for (dimension, tensor) in along_m.chain([(a_rows, &self.a), (b_rows, &self.b)]) {
+            most[dimension] = most[dimension].min(tensor.rows_within(limits.binding_bytes));
+        }
+        let sizes = self.sizes();
+        let mut block = [0, 1, 2].map(|i| sizes[i].min(most[i] / QUAD * QUAD).max(QUAD));
+        while 2 * block.iter().product::<usize>() > limits.flops && block[0].max(block[1]) > 256 {
+            let longer = usize::from(block[1] > block[0]);
+            block[longer] = (block[longer] / 2).next_multiple_of(128);
+        }
+        block
+    }
+
+    /// The product for some rows and columns of `c`, and some of the terms of their sums.
+    fn block(&self, [m, n, k]: [&Range<usize>; 3]) -> Self {
+        let cut = |tensor: &Tensor, [rows, cols]: [&Range<usize>; 2]| {
+            tensor.slice_rows(rows).slice_cols(cols)
+        };
+        let [in_a, in_b] = self.order.operands([m, n, k]);
+        let addends = self.addends.iter().filter(|_| k.start == 0);
+        Self {
+            order: self.order,
+            a: cut(&self.a, in_a),
+            b: cut(&self.b, in_b),
+            c: cut(&self.c, [m, n]),
+            accumulate: self.accumulate || k.start > 0,
+            addends: addends.map(|addend| cut(addend, [m, n])).collect(),
+            split: None,
+        }
+    }
+
+    /// Only a weight's gradient is split, for only there do many tokens make a small output.
+    fn split(&self, variant: Variant, limits: &Limits, wanted_groups: usize) -> Option<Split> {
+        let ([m, n, k], [rows, cols]) = (self.sizes(), variant.group_tile());
+        let is_gradient =
+            self.order == Order::Tn && self.accumulate && self.c.dtype() == Dtype::F32;
+        let can_be_summed =
+            self.c.is_contiguous() && m * n <= limits.groups * QUADS_PER_SUM_GROUP * QUAD;
+        let most_parts = (wanted_groups / (m.div_ceil(rows) * n.div_ceil(cols)))
+            .min(LONGEST_K / FEWEST_SPLIT_TERMS)
+            .min(limits.binding_bytes / self.c.bytes())
+            .min(limits.groups);
+        let parts = most_parts.min(k / FEWEST_SPLIT_TERMS);
+        (is_gradient && can_be_summed && parts > 1).then(|| Split {
+            terms: k.div_ceil(parts).next_multiple_of(Split::ROUND_TERMS),
+            most_parts,
+        })
+    }
+}

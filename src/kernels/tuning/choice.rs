@@ -1,0 +1,118 @@
+//! What a device chooses among.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::{Dtype, Gpu, Limits};
+use crate::kernels::attention::{self, Pass};
+use crate::kernels::matmul::{self, Order};
+use crate::kernels::rows::Team;
+
+/// Work that can be done in several ways, which differ in speed and in their last bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Job {
+    /// Its size is the numbers of its output.
+    Product(Order),
+    /// Splitting the sums of a thin weight gradient.
+    Split,
+    /// Its size is that of a head.
+    Attention(Pass),
+    Rows,
+}
+
+/// One way to do a [`Job`] of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Variant {
+    Product(matmul::Variant),
+    /// Towards this many workgroups.
+    Split(usize),
+    Attention(attention::Variant),
+    Rows(Team),
+}
+
+/// The variants for one kind of work, fastest first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    pub(super) job: Job,
+    /// It serves work of at least this size, unless a later choice does.
+    pub(super) from_size: usize,
+    pub(super) ranking: Vec<Variant>,
+}
+
+impl Job {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let products = Order::ALL.map(Self::Product).into_iter();
+        products.chain([Self::Split]).chain(Pass::ALL.map(Self::Attention)).chain([Self::Rows])
+    }
+
+    /// The likeliest winners first.
+    pub fn candidates(self, gpu: &Gpu, operands: Dtype) -> Vec<Variant> {
+        let (kind, limits) = (gpu.info.kind, &gpu.limits);
+        match self {
+            Self::Product(_) => {
+                let all = matmul::Variant::candidates(kind, limits, operands);
+                all.into_iter().map(Variant::Product).collect()
+            }
+            Self::Split => [0, 128, 512, 2048].map(Variant::Split).to_vec(),
+            Self::Attention(_) => {
+                let all = attention::Variant::candidates(kind, limits, operands);
+                all.into_iter().map(Variant::Attention).collect()
+            }
+            Self::Rows => Team::candidates(kind, limits).into_iter().map(Variant::Rows).collect(),
+        }
+    }
+
+    /// The variant that needs nothing of a device.
+    pub fn plain(self) -> Variant {
+        match self {
+            Self::Product(_) => Variant::Product(matmul::Variant::PLAIN),
+            Self::Split => Variant::Split(0),
+            Self::Attention(_) => Variant::Attention(attention::Variant::PLAIN),
+            Self::Rows => Variant::Rows(Team::Shared),
+        }
+    }
+}
+
+impl Variant {
+    /// Whether it needs one of several subgroup sizes that the driver picks from. It may then fail
+    /// its check on a sound device.
+    pub fn is_a_guess(self, limits: &Limits) -> bool {
+        let Some(sizes) = &limits.subgroup_sizes else { return false };
+        match self {
+            Self::Product(matmul::Variant::Cooperative { .. })
+            | Self::Attention(attention::Variant::Cooperative { .. }) => {
+                sizes.start() < sizes.end()
+            }
+            Self::Attention(attention::Variant::Register { split, .. }) => {
+                split > *sizes.start() as usize
+            }
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Product(order) => write!(f, "matmul {}", order.name()),
+            Self::Split => write!(f, "thin matmul tn"),
+            Self::Attention(pass) => write!(f, "attention {}", pass.name()),
+            Self::Rows => write!(f, "row reductions"),
+        }
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Product(variant) => variant.fmt(f),
+            Self::Split(0) => write!(f, "whole"),
+            Self::Split(groups) => write!(f, "split towards {groups} workgroups"),
+            Self::Attention(variant) => variant.fmt(f),
+            Self::Rows(team) => team.fmt(f),
+        }
+    }
+}

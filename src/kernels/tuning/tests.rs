@@ -1,0 +1,89 @@
+use std::time::Duration;
+
+use super::*;
+use crate::kernels::attention::Pass;
+use crate::kernels::matmul::Order;
+use crate::kernels::testing::gpu;
+use crate::kernels::{Heads, Kernels, checks};
+
+/// Checked before use, as in training.
+fn ranked(job: Job, ranking: &[Variant]) -> Kernels {
+    let mut choices = Tuning::plain(gpu(), Dtype::F32).choices;
+    choices.push(Choice { job, from_size: 0, ranking: ranking.to_vec() });
+    Kernels::on_trial(Tuning::with(gpu(), Dtype::F32, choices))
+}
+
+#[test]
+fn a_variant_that_is_wrong_or_refused_is_passed_over() {
+    // Weight gradients come four rows at a time, so two of these six stay zero.
+    let wrong = Variant::Product(matmul::Variant::Register { rows: 6, width: 8, height: 8 });
+    let refused =
+        Variant::Product(matmul::Variant::Register { rows: 4, width: 4096, height: 4096 });
+    let job = Job::Product(Order::Tn);
+    let check =
+        |ranking| checks::matmul::with_addends(&mut ranked(job, ranking), Order::Tn, [12, 8, 5]);
+    let (with_plain, without) = ([wrong, refused, job.plain()], [wrong]);
+    check(&with_plain).unwrap();
+    let error = check(&without).unwrap_err();
+    assert!(error.to_string().contains("wrong answers for every variant of matmul tn"), "{error}");
+}
+
+#[test]
+fn attention_that_is_wrong_or_does_not_suit_a_head_is_passed_over() {
+    // Shuffles join at most eight parts, and a head of 64 is not 32 runs of quads.
+    let [wrong, unsuited] =
+        [16, 32].map(|split| Variant::Attention(attention::Variant::Register { each: 1, split }));
+    let job = Job::Attention(Pass::Forward);
+    let check =
+        |ranking| checks::attention::in_pieces(&mut ranked(job, ranking), Heads::new(1, 1, 64));
+    let (with_plain, without) = ([unsuited, wrong, job.plain()], [unsuited, wrong]);
+    check(&with_plain).unwrap();
+    assert!(check(&without).unwrap_err().to_string().contains("wrong answers"));
+}
+
+#[test]
+fn without_time_the_likeliest_variants_are_timed_and_the_rest_follow_in_order() {
+    let (judge, mut reports) = (Tuning::with(gpu(), Dtype::F32, Vec::new()), Vec::new());
+    let choices =
+        contest::hold_all(&judge, Duration::ZERO, &mut |done, total| reports.push((done, total)))
+            .unwrap();
+    assert!(judge.can_use(&choices));
+    assert!(reports.iter().copied().eq((0..reports.len()).map(|done| (done, reports.len() - 1))));
+    for Choice { job, mut ranking, .. } in choices {
+        let mut candidates = job.candidates(gpu(), Dtype::F32);
+        [&mut ranking, &mut candidates]
+            .map(|all| all.retain(|variant| !variant.is_a_guess(&gpu().limits)));
+        assert_eq!(ranking.len(), candidates.len());
+        assert!(ranking.iter().skip(2).eq(candidates.iter().skip(2)), "{job}");
+    }
+}
+
+#[test]
+fn choices_are_cached_and_a_damaged_cache_is_made_again() {
+    let cache = tempfile::tempdir().unwrap();
+    let tune = || {
+        let mut timed = false;
+        let tuning =
+            Tuning::tuned(gpu(), Dtype::F32, cache.path(), &mut |_, _| timed = true).unwrap();
+        (tuning.choices().to_vec(), timed)
+    };
+    let (choices, timed) = tune();
+    assert!(timed);
+    assert_eq!(tune(), (choices, false));
+    let file = std::fs::read_dir(cache.path()).unwrap().next().unwrap().unwrap().path();
+    std::fs::write(file, "[]").unwrap();
+    assert!(tune().1);
+}
+
+#[test]
+fn a_stored_plan_must_name_an_offered_variant_for_every_job() {
+    let whole = Tuning::plain(gpu(), Dtype::F32).choices;
+    let stored: Vec<Choice> =
+        serde_json::from_str(&serde_json::to_string(&whole).unwrap()).unwrap();
+    assert_eq!(Tuning::pinned(gpu(), Dtype::F32, &stored).unwrap().choices, whole);
+    let mut mixed_up = whole.clone();
+    mixed_up[0].ranking = vec![Job::Rows.plain()];
+    for choices in [&whole[1..], &mixed_up] {
+        assert!(Tuning::pinned(gpu(), Dtype::F32, choices).is_err());
+    }
+}
