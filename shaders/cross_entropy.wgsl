@@ -1,4 +1,4 @@
-// Cross-entropy on one chunk of the vocabulary at a time, so that all logits never exist at once.
+// Cross-entropy on one chunk of the vocabulary at a time, so that all logits need not exist at once.
 //
 // logits    [T, ids] f32, for the ids from `first_id`; what lies past `ids` is padding
 // tokens    [T] u32 (anything, target, ...)
@@ -20,11 +20,11 @@ fn join(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
 fn reduce_row(team: Team, only_part: u32) {
     let row = team.row;
     var own = vec2(LOWEST, 0.0);
-    for (var quad = team.lane; quad < args.quads; quad += team.lanes) {
+    {% call each_quad(2) %}
         let logits = select(vec4(LOWEST), load_logits(row, quad), ids_of(quad) < vec4(args.ids));
         let top = max(max(max(logits.x, logits.y), max(logits.z, logits.w)), own.x);
         own = vec2(top, own.y * exp(own.x - top) + total(exp(logits - top)));
-    }
+    {% endcall %}
     let top = team_max(team, vec4(own.x)).x;
     var part = vec2(top, team_sum(team, vec4(own.y * exp(own.x - top))).x);
     if team.lane != 0u || !team.writes {

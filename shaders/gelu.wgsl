@@ -1,20 +1,26 @@
-// GPT-2's GELU, the form with tanh, as a definition for map.wgsl.
+// GPT-2's GELU, the form with tanh, as a definition for map.wgsl. It is written with a sigmoid,
+// (1 + tanh(u)) / 2 = sigmoid(2 u), because that takes one exp and Metal's tanh can give NaN.
 
-const ROOT_2_OVER_PI = 0.7978845608028654;
+const TWICE_ROOT_2_OVER_PI = 1.5957691216057308;
 const CUBIC = 0.044715;
 
-// Metal's tanh gives NaN for large arguments, and at 10 it is 1 already.
-fn bend(x: vec4<f32>) -> vec4<f32> {
-    return tanh(clamp(ROOT_2_OVER_PI * x * (1.0 + CUBIC * x * x), vec4(-10.0), vec4(10.0)));
+// Out there the sigmoid is 0 or 1 already, and x cubed could overflow.
+fn bounded(x: vec4<f32>) -> vec4<f32> {
+    return clamp(x, vec4(-12.0), vec4(12.0));
+}
+
+fn gate(x: vec4<f32>) -> vec4<f32> {
+    // The argument stays at or below 0, so nothing overflows.
+    let small = exp(-abs(TWICE_ROOT_2_OVER_PI * x * (1.0 + CUBIC * x * x)));
+    return select(small, vec4(1.0), x >= vec4(0.0)) / (1.0 + small);
 }
 
 fn value(x: vec4<f32>) -> vec4<f32> {
-    return 0.5 * x * (1.0 + bend(x));
+    return x * gate(bounded(x));
 }
 
 fn slope(unbounded: vec4<f32>) -> vec4<f32> {
-    // The slope is flat out there, and a tanh one rounding short of 1 would grow with x cubed.
-    let x = clamp(unbounded, vec4(-6.0), vec4(6.0));
-    let t = bend(x);
-    return 0.5 * (1.0 + t + x * (1.0 - t * t) * ROOT_2_OVER_PI * (1.0 + 3.0 * CUBIC * x * x));
+    let x = bounded(unbounded);
+    let open = gate(x);
+    return open * (1.0 + x * (1.0 - open) * TWICE_ROOT_2_OVER_PI * (1.0 + 3.0 * CUBIC * x * x));
 }

@@ -25,23 +25,21 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) 
         let b = mat4x4(load_b(k, quad){% for i in range(1, 4) %}, select(vec4(0.0), load_b(min(k + {{ i }}u, args.k - 1u), quad), k + {{ i }}u < args.k){% endfor %});
 {% endif %}
 
-{% if a_along_k %}
-  {% for r in range(rows) %}
-        let a{{ r }} = load_a(min(first_row + {{ r }}u, args.m - 1u), k / 4u);
-    {% for i in range(4) %}
-        sum{{ r }} = fma(vec4(a{{ r }}[{{ i }}]), b[{{ i }}], sum{{ r }});
-    {% endfor %}
+        // A branch for every four rows also keeps a CPU's compiler from mixing, and spilling, them all.
+{% for first in range(0, rows - 3, 4) %}
+        if first_row + {{ first }}u < args.m {
+  {% for i in range(4) %}
+    {% if a_along_k %}
+            let a{{ i }} = load_a(min(first_row + {{ first + i }}u, args.m - 1u), k / 4u);
+    {% else %}
+            let a{{ i }} = load_a(min(k + {{ i }}u, args.k - 1u), min(first_row + {{ first }}u, args.m - 1u) / 4u);
+    {% endif %}
   {% endfor %}
-{% else %}
-  {% for block in range(rows // 4) %}
-    {% for i in range(4) %}
-        let a{{ block }}_{{ i }} = load_a(min(k + {{ i }}u, args.k - 1u), min(first_row / 4u + {{ block }}u, args.m / 4u - 1u));
-    {% endfor %}
-    {% for r in range(4) %}{% for i in range(4) %}
-        sum{{ 4 * block + r }} = fma(vec4(a{{ block }}_{{ i }}[{{ r }}]), b[{{ i }}], sum{{ 4 * block + r }});
-    {% endfor %}{% endfor %}
-  {% endfor %}
-{% endif %}
+  {% for r in range(4) %}{% for i in range(4) %}
+            sum{{ first + r }} = fma(vec4({{ "a" ~ r ~ "[" ~ i ~ "]" if a_along_k else "a" ~ i ~ "[" ~ r ~ "]" }}), b[{{ i }}], sum{{ first + r }});
+  {% endfor %}{% endfor %}
+        }
+{% endfor %}
     }
 
 {% for r in range(rows) %}

@@ -6,6 +6,7 @@
 // gain, bias    [1, C] f32
 // addend        as x, optional: the gradient that x already has
 // stats         [T, parts] (1 / rms, mean, 0, 0), for the gain's gradient
+{% set unrolled = 4 if pass == "forward" else 2 %}
 
 fn minus(value: vec4<f32>, mean: f32, quad: u32) -> vec4<f32> {
 {% if centered %}
@@ -22,16 +23,16 @@ fn reduce_row(team: Team, part: u32) {
 {% if centered %}
     // A pass of its own, because the mean square less the squared mean would cancel.
     var sum = vec4(0.0);
-    for (var quad = team.lane; quad < args.quads; quad += team.lanes) {
+    {% call each_quad(4) %}
         sum += load_x(row, first + quad);
-    }
+    {% endcall %}
     mean = team_sum(team, vec4(total(sum))).x / f32(args.width);
 {% endif %}
 
     var squares = vec4(0.0);
     var products = vec4(0.0);
     var pulls = vec4(0.0);
-    for (var quad = team.lane; quad < args.quads; quad += team.lanes) {
+    {% call each_quad(unrolled) %}
         let x = minus(load_x(row, first + quad), mean, quad);
         squares = fma(x, x, squares);
 {% if pass == "backward" %}
@@ -39,14 +40,14 @@ fn reduce_row(team: Team, part: u32) {
         products = fma(x, pull, products);
         pulls += pull;
 {% endif %}
-    }
+    {% endcall %}
     let means = team_sum(team, vec4(total(squares), total(products), total(pulls), 0.0)) / f32(args.width);
     if !team.writes {
         return;
     }
 
     let scale = inverseSqrt(means.x + args.eps);
-    for (var quad = team.lane; quad < args.quads; quad += team.lanes) {
+    {% call each_quad(unrolled) %}
         let x = minus(load_x(row, first + quad), mean, quad);
 {% if pass == "forward" %}
         store_y(row, first + quad, x * scale * load_gain(0u, quad){% if centered %} + load_bias(0u, quad){% endif %});
@@ -55,7 +56,7 @@ fn reduce_row(team: Team, part: u32) {
         let dx = scale * (pull - means.y * scale * scale * x);
         store_dx(row, first + quad, dx{% if "addend" in bound %} + load_addend(row, first + quad){% endif %});
 {% endif %}
-    }
+    {% endcall %}
 {% if pass == "backward" %}
     if team.lane == 0u {
         store_stats(row, part, vec4(scale, mean, 0.0, 0.0));

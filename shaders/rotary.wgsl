@@ -5,15 +5,19 @@
 // angles  [T, D] f32: each token's cosines, then its sines. They come from the host, because
 //         WGSL bounds the error of sin and cos only within one turn
 
+// An invocation turns the same quad of pairs in `each` heads, with one load of its angles.
 fn visit(row: u32, place: u32) {
-    let head = place / {{ half }}u;
+    let first_head = place / {{ half }}u * {{ each }}u;
     let pair = place % {{ half }}u;
-    let quad = head * {{ 2 * half }}u + pair;
-    let turns = head < args.turned_heads;
-    let cosine = select(vec4(1.0), load_angles(row, pair), turns);
-    let sine = select(vec4(0.0), load_angles(row, {{ half }}u + pair) * args.direction, turns);
-    let first = load_x(row, quad);
-    let second = load_x(row, quad + {{ half }}u);
-    store_y(row, quad, first * cosine - second * sine);
-    store_y(row, quad + {{ half }}u, second * cosine + first * sine);
+    let cosines = load_angles(row, pair);
+    let sines = load_angles(row, {{ half }}u + pair) * args.direction;
+    for (var head = first_head; head < min(first_head + {{ each }}u, args.heads); head++) {
+        let cosine = select(vec4(1.0), cosines, head < args.turned_heads);
+        let sine = select(vec4(0.0), sines, head < args.turned_heads);
+        let quad = head * {{ 2 * half }}u + pair;
+        let first = load_x(row, quad);
+        let second = load_x(row, quad + {{ half }}u);
+        store_y(row, quad, first * cosine - second * sine);
+        store_y(row, quad + {{ half }}u, second * cosine + first * sine);
+    }
 }

@@ -1,5 +1,5 @@
 // The ways in which a team of invocations reduces a row. A shader defines
-// `reduce_row(team: Team, part: u32)`, in which a lane takes every `team.lanes`-th quad, and joins
+// `reduce_row(team: Team, part: u32)`, in which a lane walks its quads with `each_quad`, and joins
 // the lanes' results with team_sum and team_max. All of a team must reach those.
 //
 // "alone"     one invocation for a row, which suits a CPU
@@ -16,6 +16,23 @@ struct Team {
     lanes: u32,
     index: u32,
 }
+
+// Runs its body on every `team.lanes`-th `quad` in order, `unrolled` of them a round so that their
+// loads overlap. The shared team, which any device may fall back on, stays quick to compile.
+{% macro each_quad(unrolled) %}
+    {
+        var quad = team.lane;
+  {% if team != "shared" %}
+        while quad + {{ unrolled - 1 }}u * team.lanes < args.quads {
+    {% for turn in range(unrolled) %}
+            { {{ caller() }} }
+            quad += team.lanes;
+    {% endfor %}
+        }
+  {% endif %}
+        for (; quad < args.quads; quad += team.lanes) { {{ caller() }} }
+    }
+{% endmacro %}
 
 {% if team == "shared" %}
 var<workgroup> offers: array<vec4<f32>, {{ group_rows * lanes }}>;

@@ -35,7 +35,7 @@ impl<'a> Tape<'a> {
     }
 
     /// Adds to each trained token's loss the cross-entropy of the logits `x` times the transpose of
-    /// `matrix`. The matrix gets its gradient during I, from the same recomputed logits as `x`.
+    /// `matrix`. The matrix gets its gradient during I, from the same logits as `x`.
     pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
         let weight = self.table("the token id", matrix, &self.batch.tokens)?;
         check_axis("the input of cross_entropy", x, weight.cols)?;

@@ -39,6 +39,9 @@ pub enum Command {
         /// Examples in a step
         #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
         batch_size: u32,
+        /// Steps to time, after two to warm up
+        #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u32).range(2..=10_000))]
+        steps: u32,
         /// Of matrix operands
         #[arg(long, default_value = "auto")]
         precision: Precision,
@@ -80,7 +83,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::AllReduce { ranks, bytes, json } => {
             all_reduce(ranks as usize, bytes as usize, json)
         }
-        Command::Train { model, device, tokens, batch_size, precision, json } => {
+        Command::Train { model, device, tokens, batch_size, steps, precision, json } => {
             let started = std::time::Instant::now();
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
             let settings = Settings {
@@ -89,7 +92,7 @@ pub fn run(command: Command) -> Result<()> {
                 precision,
                 ..Settings::default()
             };
-            show(&bench::train(model, &settings, tokens as usize, started)?, json)
+            show(&bench::train(model, &settings, tokens as usize, steps as usize, started)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
         Command::Overlap { json } => show(&bench::overlap()?, json),

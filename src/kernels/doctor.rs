@@ -179,7 +179,7 @@ mod tests {
             }
             .run(gpu())
         };
-        // Weight gradients come four rows at a time, so two of these six stay zero.
+        // Rows come four at a time, so two of these six stay zero.
         let wrong = matmul::Variant::Register { rows: 6, width: 8, height: 8 };
         let refused = matmul::Variant::Register { rows: 4, width: 4096, height: 4096 };
         for (variant, words) in [(wrong, "at [4, 0], not"), (refused, "cannot compile")] {

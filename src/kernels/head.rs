@@ -14,6 +14,9 @@ const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 /// The logits that exist at one time: 64 MiB, large enough for the products to run at full speed.
 pub(super) const CHUNK_TOKENS: usize = 2048;
 const CHUNK_IDS: usize = 8192;
+/// Logits of at most this many widths take less memory than one layer keeps for a token anyway, so
+/// they are kept instead of made twice.
+const KEPT_WIDTHS: usize = 16;
 
 /// One use of the output head.
 #[derive(Clone)]
@@ -37,6 +40,8 @@ pub struct Scored {
     /// A quad for each, for [`total_loss`].
     pub stats: Tensor,
     head: Head,
+    /// The logits for each chunk of ids, or none.
+    kept: Vec<Tensor>,
 }
 
 /// One chunk of the logits, with the records and the statistics of its tokens.
@@ -71,16 +76,20 @@ impl Kernels {
         let x = self.per_token(self.operands, trained, head.x.cols());
         self.pick_rows(&tokens.trained, &head.x, &x);
         let stats = self.per_token(Dtype::F32, trained, QUAD);
-        let scored = Scored { stats, head: Head { x, ..head.clone() } };
+        let keeps = head.weight.rows() <= KEPT_WIDTHS * x.cols();
+        let room = |ids: Range<usize>| self.per_token(Dtype::F32, trained, ids.len());
+        let kept = blocks(head.weight.rows(), CHUNK_IDS).filter(|_| keeps).map(room).collect();
+        let scored = Scored { stats, kept, head: Head { x, ..head.clone() } };
         for chunk in scored.head.chunks() {
-            let logits = self.logits(&scored, tokens, &chunk);
+            let logits = self.room_for_logits(&scored, tokens, &chunk);
+            self.make_logits(&scored.head, &chunk, &logits);
             self.score(&logits);
         }
         scored
     }
 
     /// For `seed` times the summed loss: the gradient of `x` in f32, and the weight's added to
-    /// `d_weight`. One recomputation of the logits serves both.
+    /// `d_weight`. Unless the logits were kept, one recomputation of them serves both.
     pub fn cross_entropy_backward(
         &mut self,
         scored: &Scored,
@@ -91,7 +100,10 @@ impl Kernels {
         let head = &scored.head;
         let dx = self.per_token(Dtype::F32, head.x.rows(), head.x.cols());
         for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
-            let logits = self.logits(scored, tokens, chunk);
+            let logits = self.room_for_logits(scored, tokens, chunk);
+            if scored.kept.is_empty() {
+                self.make_logits(head, chunk, &logits);
+            }
             let d_logits = self.chunk(self.operands, head, chunk);
             self.score_backward(&logits, seed, &d_logits);
             let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
@@ -133,21 +145,27 @@ impl Kernels {
         logits
     }
 
-    fn logits(
+    fn room_for_logits(
         &mut self,
-        Scored { head, stats }: &Scored,
+        Scored { head, stats, kept }: &Scored,
         tokens: &Tokens,
         chunk @ [rows, ids]: &[Range<usize>; 2],
     ) -> Logits {
-        let values = self.chunk(Dtype::F32, head, chunk);
-        let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
-        self.matmul(Order::Nt, &x, &weight, Addend::Nothing, &values);
+        let values = match kept.get(ids.start / CHUNK_IDS) {
+            Some(kept) => kept.slice_rows(rows),
+            None => self.chunk(Dtype::F32, head, chunk),
+        };
         Logits {
             values,
             ids: ids.start..ids.end.min(head.vocabulary),
             records: tokens.trained.slice_rows(rows),
             stats: stats.slice_rows(rows),
         }
+    }
+
+    fn make_logits(&mut self, head: &Head, [rows, ids]: &[Range<usize>; 2], logits: &Logits) {
+        let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
+        self.matmul(Order::Nt, &x, &weight, Addend::Nothing, &logits.values);
     }
 
     /// Every chunk is cut from a buffer of the same size.

@@ -7,6 +7,7 @@ use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 use crate::threads::lock;
 
 const ROTARY: Shader = shader!("rotary" after "quads_common");
+const HEADS_PER_INVOCATION: usize = 4;
 
 /// The frequencies of rotary positions. Clones share one table of sines and cosines.
 #[derive(Clone, Debug)]
@@ -72,9 +73,12 @@ impl Kernels {
         assert_eq!(x.cols(), heads.qkv_cols());
         assert_eq!(angles.shape(), [x.rows(), heads.head_cols()]);
         let y = self.per_token(self.operands, x.rows(), x.cols());
-        self.for_each_quad(x.quads() / 2, &[x, &y, angles], |rows| {
+        let (count, half) = (x.cols() / heads.head_cols(), heads.head_cols() / QUAD / 2);
+        self.for_each_quad(count.div_ceil(HEADS_PER_INVOCATION) * half, &[x, &y, angles], |rows| {
             Launch::new(ROTARY)
-                .constant("half", heads.head_cols() / QUAD / 2)
+                .constant("half", half)
+                .constant("each", HEADS_PER_INVOCATION)
+                .uint("heads", count)
                 .read("x", x.slice_rows(rows))
                 .read("angles", angles.slice_rows(rows))
                 .write("y", y.slice_rows(rows))

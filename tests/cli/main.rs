@@ -1,6 +1,7 @@
 //! The binary, from outside.
 
 mod chat;
+mod kernels;
 mod resume;
 mod train;
 

@@ -19,13 +19,13 @@ use crate::model::{Model, Role};
 use crate::optim::Decay;
 
 const WARM_UP_STEPS: usize = 2;
-const TIMED_STEPS: usize = 6;
 
 #[derive(Serialize)]
 pub struct StepFigures {
     device: DeviceInfo,
     precision: Dtype,
     tokens_per_step: u64,
+    steady_steps: usize,
     /// Of the median step.
     tokens_per_second: f64,
     /// Counts the causal half of attention, and nothing that is computed twice.
@@ -48,12 +48,13 @@ pub struct StepFigures {
     kernels: Profile,
 }
 
-/// Trains on random tokens, `length` of them going in for each example. The command `started`
+/// Times `steps` steps on random tokens, `length` of them going in for each example. The command `started`
 /// before it opened the model.
 pub fn train(
     model: Model,
     settings: &Settings,
     length: usize,
+    steps: usize,
     started: Instant,
 ) -> Result<StepFigures> {
     let settings =
@@ -82,7 +83,7 @@ pub fn train(
         Ok((records, gpu.usage()))
     };
     let (first, warm) = run(WARM_UP_STEPS)?;
-    let (mut records, steady) = run(TIMED_STEPS)?;
+    let (mut records, steady) = run(steps)?;
     let [made_before, made] =
         [&first, &records].map(|steps| steps[steps.len() - 1].reports[0].creations);
     // The first of them had no update to wait for.
@@ -94,10 +95,11 @@ pub fn train(
     let kernels = gpu.end_profile();
     drop(trainer);
 
-    let per_step = |total: f64| total / TIMED_STEPS as f64;
+    let per_step = |total: f64| total / steps as f64;
     Ok(StepFigures {
         device: gpu.info.clone(),
         precision: layout.operands(),
+        steady_steps: steps,
         tokens_per_step: median.tokens,
         tokens_per_second: median.tokens_per_second,
         model_gflops: median.tokens_per_second * flops_per_token / 1e9,
@@ -149,8 +151,8 @@ impl fmt::Display for StepFigures {
         )?;
         writeln!(
             f,
-            "made    {} buffers and shaders in {TIMED_STEPS} steady steps",
-            self.steady_creations
+            "made    {} buffers and shaders in {} steady steps",
+            self.steady_creations, self.steady_steps
         )?;
         writeln!(
             f,

@@ -124,8 +124,15 @@ mod tests {
             cross_entropy(kernels, 37, 22, 211)?;
             let past_a_chunk =
                 with_targets(CHUNK_TOKENS + 9, |t| (t % 1000 > 0).then_some(t as u32 % 3));
-            cross_entropy_of(kernels, &past_a_chunk, 5, 3)
+            // The logits of the first are kept, and those of the second made again.
+            cross_entropy_of(kernels, &past_a_chunk, 5, 3)?;
+            cross_entropy_of(kernels, &past_a_chunk, 3, 67)
         });
+    }
+
+    #[test]
+    fn kept_logits_of_several_chunks_of_ids_give_the_same_gradients() {
+        cross_entropy(&mut plain_kernels(Dtype::F32), 3, 516, 8201).unwrap();
     }
 
     #[test]
@@ -134,14 +141,19 @@ mod tests {
     }
 
     #[test]
-    fn tokens_without_a_target_cost_the_head_no_arithmetic() {
-        let (kernels, batch) =
-            (&mut plain_kernels(Dtype::F32), with_targets(40, |t| (t % 8 == 3).then_some(1)));
-        let [x, weight] = [40, 100].map(|rows| Matrix::random(rows, 12, 1).wide(kernels));
-        let tokens = kernels.upload_tokens(&batch);
-        let scored = kernels.cross_entropy(&Head { x, weight, vocabulary: 100 }, &tokens);
-        kernels.cross_entropy_backward(&scored, &tokens, 1.0, None);
-        assert_eq!(kernels.stream.take_work().flops, 3 * (2 * 5 * 100 * 12));
+    fn the_head_multiplies_only_trained_tokens_and_remakes_only_large_vocabularies() {
+        let kernels = &mut plain_kernels(Dtype::F32);
+        let tokens = kernels.upload_tokens(&with_targets(40, |t| (t % 8 == 3).then_some(1)));
+        for (vocabulary, products) in [(192, 2), (196, 3)] {
+            let [x, weight] =
+                [40, vocabulary].map(|rows| Matrix::random(rows, 12, 1).wide(kernels));
+            let scored = kernels.cross_entropy(&Head { x, weight, vocabulary }, &tokens);
+            kernels.cross_entropy_backward(&scored, &tokens, 1.0, None);
+            assert_eq!(
+                kernels.stream.take_work().flops as usize,
+                products * 2 * 5 * vocabulary * 12
+            );
+        }
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl Variant {
 
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
     pub fn candidates(kind: DeviceKind, limits: &Limits, operands: Dtype) -> Vec<Self> {
-        let for_cpus = [16, 24, 32].map(|rows| Self::Register { rows, width: 16, height: 1 });
+        let for_cpus = [32, 24, 16].map(|rows| Self::Register { rows, width: 16, height: 1 });
         let mut for_gpus = Vec::new();
         for (each, buffers) in [(4, 2), (4, 1), (2, 2)] {
             for shape in limits.cooperative.iter().filter(|shape| shape.operands == operands) {
@@ -45,7 +45,7 @@ impl Variant {
         for_gpus.extend(staged.map(|(side, buffers)| Self::Staged { side, buffers }));
         let mut all = match kind {
             DeviceKind::Software => [&for_cpus[..], &[Self::PLAIN], &for_gpus].concat(),
-            _ => [&for_gpus[..], &[Self::PLAIN], &for_cpus[..1]].concat(),
+            _ => [&for_gpus[..], &[Self::PLAIN], &for_cpus[2..]].concat(),
         };
         all.retain(|variant| variant.workgroup_bytes(operands) <= limits.workgroup_memory_bytes);
         all

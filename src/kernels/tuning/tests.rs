@@ -15,7 +15,7 @@ fn ranked(job: Job, ranking: &[Variant]) -> Kernels {
 
 #[test]
 fn a_variant_that_is_wrong_or_refused_is_passed_over() {
-    // Weight gradients come four rows at a time, so two of these six stay zero.
+    // Rows come four at a time, so two of these six stay zero.
     let wrong = Variant::Product(matmul::Variant::Register { rows: 6, width: 8, height: 8 });
     let refused =
         Variant::Product(matmul::Variant::Register { rows: 4, width: 4096, height: 4096 });
@@ -49,10 +49,11 @@ fn without_time_the_likeliest_variants_are_timed_and_the_rest_follow_in_order() 
             .unwrap();
     assert!(judge.can_use(&choices));
     assert!(reports.iter().copied().eq((0..reports.len()).map(|done| (done, reports.len() - 1))));
-    for Choice { job, mut ranking, .. } in choices {
-        let mut candidates = job.candidates(gpu(), Dtype::F32);
-        [&mut ranking, &mut candidates]
-            .map(|all| all.retain(|variant| !variant.is_a_guess(&gpu().limits)));
+    let certain = |all: Vec<Variant>| -> Vec<_> {
+        all.into_iter().filter(|variant| !variant.is_a_guess(&gpu().limits)).collect()
+    };
+    for Choice { job, ranking, .. } in choices {
+        let [ranking, candidates] = [ranking, job.candidates(gpu(), Dtype::F32)].map(certain);
         assert_eq!(ranking.len(), candidates.len());
         assert!(ranking.iter().skip(2).eq(candidates.iter().skip(2)), "{job}");
     }
