@@ -59,11 +59,12 @@ impl Limits {
         }
     }
 
-    /// The subgroup sizes for which a shader that must know its own is worth compiling.
+    /// The subgroup sizes for which a shader that must know its own is worth compiling, the most
+    /// common first.
     pub fn likely_subgroups(&self) -> Vec<usize> {
         let possible =
             |size: &u32| self.subgroup_sizes.as_ref().is_some_and(|all| all.contains(size));
-        [8, 16, 32, 64].into_iter().filter(possible).map(|size| size as usize).collect()
+        [32, 64, 16, 8].into_iter().filter(possible).map(|size| size as usize).collect()
     }
 }
 

@@ -227,9 +227,13 @@ impl Stream {
         self.failure.set(error);
     }
 
+    fn check(&self) -> Result<()> {
+        self.gpu.check().and(self.failure.check())
+    }
+
     pub fn clear(&mut self, tensor: &Tensor) {
         assert!(tensor.is_contiguous());
-        if self.gpu.check().is_ok() {
+        if self.check().is_ok() {
             let (start, bytes) = (tensor.span().start, tensor.bytes() as u64);
             self.recording.encoder(&self.gpu).clear_buffer(&tensor.buffer.raw, start, Some(bytes));
         }
@@ -240,7 +244,7 @@ impl Stream {
         let mut offset = tensor.span().start;
         for chunk in bytes.chunks(UPLOAD_CHUNK_BYTES) {
             let size = wgpu::BufferSize::new(chunk.len() as u64).expect("chunks are not empty");
-            if self.gpu.check().is_err() {
+            if self.check().is_err() {
                 return;
             }
             let encoder = self.recording.encoder(&self.gpu);
@@ -337,7 +341,7 @@ impl Stream {
     }
 
     fn record(&mut self, launch: &Launch) -> Result<()> {
-        self.gpu.check().and(self.failure.check())?;
+        self.check()?;
         if launch.groups.contains(&0) {
             return Ok(());
         }

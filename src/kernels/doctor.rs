@@ -17,8 +17,7 @@ const HEAD_COLS: usize = 64;
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
 /// Those of kernels with one variant, and of whole operations.
-const PLAIN_CHECKS: [(&str, Procedure); 15] = [
-    ("overflow flags", Kernels::prove_overflow_is_seen),
+const PLAIN_CHECKS: [(&str, Procedure); 13] = [
     ("rounding", checks::elementwise::rounding),
     ("sum", checks::elementwise::combine),
     ("swiglu", checks::elementwise::swiglu),
@@ -33,12 +32,13 @@ const PLAIN_CHECKS: [(&str, Procedure); 15] = [
     ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
     ("summed loss", checks::head::sum_loss),
     ("divide", checks::optimizer::divide),
-    ("squared norm", checks::optimizer::squared_norm),
     ("update", checks::optimizer::update),
 ];
 
 /// Run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 3] = [
+const ROW_CHECKS: [(&str, Procedure); 5] = [
+    ("overflow flags", Kernels::prove_overflow_is_seen),
+    ("squared norm", checks::optimizer::squared_norm),
     ("softmax", checks::head::softmax),
     ("rms norm", |kernels| checks::norm::norm(kernels, 70, 2, 38, false)),
     ("layer norm", |kernels| checks::norm::norm(kernels, 3, 1, 270, true)),

@@ -6,9 +6,9 @@ use super::{Kernels, QUADS_PER_GROUP, blocks, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 const DIVIDE: Shader = shader!("divide");
-const SQUARED_NORM: Shader = shader!("squared_norm");
+const SQUARED_NORM: Shader = shader!("squared_norm" after "rows_common");
 const UPDATE: Shader = shader!("update");
-const QUADS_PER_SUM: usize = 8192;
+const QUADS_PER_SUM: usize = 1024;
 
 /// Adam's running means of the gradient and of its square.
 #[derive(Clone)]
@@ -59,6 +59,14 @@ fn divide(pass: &'static str, before: f32, after: f32) -> Launch {
         .float("after", after)
 }
 
+/// A flat tensor as rows of `QUADS_PER_SUM`, and a shorter one for what is left.
+fn in_rows(flat: &Tensor) -> impl Iterator<Item = Tensor> {
+    let whole = flat.rows() / QUADS_PER_SUM;
+    let parts = [(0..whole * QUADS_PER_SUM, whole), (whole * QUADS_PER_SUM..flat.rows(), 1)];
+    let filled = parts.into_iter().filter(|(quads, _)| !quads.is_empty());
+    filled.map(|(quads, rows)| flat.slice_rows(&quads).reshaped(rows))
+}
+
 impl Kernels {
     /// `wire = gradient * before`, narrowed to the wire's type.
     pub fn pre_divide(&mut self, gradient: &Tensor, before: f32, wire: &Tensor) {
@@ -86,26 +94,19 @@ impl Kernels {
     /// Numbers whose sum is the squared norm of all `gradients` times `unscale`. Infinity or NaN
     /// among them sets the overflow flag.
     pub fn squared_norm(&mut self, gradients: &[Tensor], unscale: f32) -> Tensor {
-        let pieces: Vec<_> = gradients
-            .iter()
-            .flat_map(|gradient| {
-                let step = self.rows_per_launch(QUADS_PER_SUM, [gradient]);
-                blocks(gradient.rows(), step).map(|rows| gradient.slice_rows(&rows))
-            })
-            .collect();
-        let groups = |piece: &Tensor| piece.rows().div_ceil(QUADS_PER_SUM);
-        let sums = self.stream.allocate(Dtype::F32, pieces.iter().map(groups).sum(), QUAD);
+        let pieces: Vec<_> = gradients.iter().flat_map(in_rows).collect();
+        let sums = self.stream.allocate(Dtype::F32, pieces.iter().map(Tensor::rows).sum(), QUAD);
         let mut done = 0;
         for piece in pieces {
-            let count = groups(&piece);
-            let launch = Launch::new(SQUARED_NORM)
-                .reporting_overflow()
-                .uint("rows", piece.rows())
-                .float("unscale", unscale)
-                .read("gradient", piece)
-                .write("sums", sums.slice_rows(&(done..done + count)));
-            self.stream.run(launch.groups([count, 1, 1]));
-            done += count;
+            let own_sums = sums.slice_rows(&(done..done + piece.rows()));
+            self.for_each_row(1, &[&piece, &own_sums], |rows| {
+                let launch =
+                    Launch::new(SQUARED_NORM).reporting_overflow().float("unscale", unscale);
+                launch
+                    .read("gradient", piece.slice_rows(rows))
+                    .write("sums", own_sums.slice_rows(rows))
+            });
+            done += piece.rows();
         }
         sums
     }

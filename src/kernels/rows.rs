@@ -1,4 +1,4 @@
-//! The ways to reduce rows, for norms and the softmax.
+//! The ways to reduce rows, for norms, the softmax and a gradient's squares.
 
 use std::fmt;
 use std::ops::Range;
@@ -52,7 +52,7 @@ impl Team {
             // Eight lanes already read whole cache lines; long rows need more to fill a GPU.
             Self::Shared if quads > 256 => 32,
             Self::Shared => 8,
-            Self::Subgroup => limits.likely_subgroups().first().copied().unwrap_or(4),
+            Self::Subgroup => limits.likely_subgroups().into_iter().min().unwrap_or(4),
         };
         [lanes, 256 / lanes]
     }

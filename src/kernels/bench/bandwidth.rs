@@ -19,7 +19,7 @@ const WIDTH: usize = 768;
 /// A kernel's name, and its work on some rows.
 type Entry = (&'static str, fn(&mut Kernels, usize) -> Workload);
 
-const ELEMENTWISE: [Entry; 12] = [
+const ELEMENTWISE: [Entry; 11] = [
     ("sum", |kernels, rows| {
         let [a, b] = operands(kernels, rows, [WIDTH; 2]);
         Workload::of(move |kernels| drop(kernels.add(&a, &b)))
@@ -67,16 +67,16 @@ const ELEMENTWISE: [Entry; 12] = [
             (flat(kernels, Dtype::F32, rows), flat(kernels, kernels.operands, rows));
         Workload::of(move |kernels| kernels.pre_divide(&gradient, 0.5, &wire))
     }),
-    ("squared norm", |kernels, rows| {
-        let gradients = [flat(kernels, Dtype::F32, rows)];
-        Workload::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
-    }),
     ("sgd", |kernels, rows| update(kernels, rows, false)),
     ("adamw", |kernels, rows| update(kernels, rows, true)),
 ];
 
 /// Timed with each way to reduce rows.
-const REDUCTIONS: [Entry; 3] = [
+const REDUCTIONS: [Entry; 4] = [
+    ("squared norm", |kernels, rows| {
+        let gradients = [flat(kernels, Dtype::F32, rows)];
+        Workload::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
+    }),
     ("rms norm forward", |kernels, rows| Workload::new(kernels, Job::Rows, [rows, 1, WIDTH])),
     ("rms norm backward", |kernels, rows| {
         let (norm, [dy]) = (norm(kernels, rows), operands(kernels, rows, [WIDTH]));
