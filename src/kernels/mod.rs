@@ -35,7 +35,7 @@ pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
 
-use crate::gpu::{Dtype, Launch, Stream, Tensor};
+use crate::gpu::{DeviceKind, Dtype, Launch, Stream, Tensor};
 use tuning::Tuning;
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
@@ -118,12 +118,15 @@ impl Kernels {
         tensors: &[&Tensor],
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
-        let covered = self.stream.gpu().limits.groups.saturating_mul(QUADS_PER_GROUP) / quads;
+        let gpu = self.stream.gpu();
+        // A GPU wants many invocations. On a CPU, starting one costs as much as its loads.
+        let band_rows = if gpu.info.kind == DeviceKind::Software { 8 } else { 1 };
+        let covered = gpu.limits.groups.saturating_mul(QUADS_PER_GROUP) / quads * band_rows;
         let bound = self.rows_per_launch(usize::MAX, tensors.iter().copied());
         for rows in blocks(tensors[0].rows(), covered.min(bound).clamp(1, LOOP_ROUNDS)) {
-            let groups = [(rows.len() * quads).div_ceil(QUADS_PER_GROUP), 1, 1];
-            self.stream
-                .run(launch(&rows).uint("rows", rows.len()).uint("quads", quads).groups(groups));
+            let groups = (rows.len().div_ceil(band_rows) * quads).div_ceil(QUADS_PER_GROUP);
+            let block = launch(&rows).constant("band_rows", band_rows).uint("rows", rows.len());
+            self.stream.run(block.uint("quads", quads).groups([groups, 1, 1]));
         }
     }
 }
