@@ -32,6 +32,9 @@ pub struct Limits {
     pub cooperative: Vec<Cooperative>,
     /// Whether shaders move 64 bits at a time, as `shaders/prelude.wgsl` explains.
     pub long_words: bool,
+    /// Runs cooperative shaders as plain code, in subgroups of this size.
+    #[cfg(test)]
+    pub emulated_subgroup: Option<u32>,
 }
 
 impl Limits {
@@ -54,6 +57,8 @@ impl Limits {
             subgroup_sizes: has(wgpu::Features::SUBGROUP)
                 .then_some(about.subgroup_min_size..=about.subgroup_max_size),
             cooperative: adapter::cooperative(&adapter.raw),
+            #[cfg(test)]
+            emulated_subgroup: None,
             long_words: adapter.info.kind == DeviceKind::Software
                 && has(wgpu::Features::SHADER_INT64),
         }
@@ -135,6 +140,10 @@ impl Gpu {
         if !limits.cooperative.is_empty() {
             features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
             features |= adapter.raw.features() & Features::SHADER_F16;
+        }
+        #[cfg(test)]
+        if limits.emulated_subgroup.is_some() {
+            features |= Features::SHADER_F16;
         }
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
@@ -230,6 +239,11 @@ impl Gpu {
         let source = signature.source(self.limits.long_words)?;
         #[cfg(test)]
         super::translate_for_all_backends(&source);
+        #[cfg(test)]
+        let source = match self.limits.emulated_subgroup {
+            Some(size) => super::emulate::without_cooperative_matrices(&source, size),
+            None => source,
+        };
 
         // A driver may refuse a variant that it advertises, which must not end the run.
         let scopes = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal]

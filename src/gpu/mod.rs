@@ -6,6 +6,8 @@
 mod adapter;
 mod completion;
 mod device;
+#[cfg(test)]
+mod emulate;
 mod launch;
 mod pool;
 mod profile;

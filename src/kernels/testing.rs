@@ -33,6 +33,17 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
+/// The same adapter, standing in for a card with cooperative matrices in subgroups of `subgroup`.
+pub fn emulating_gpu(subgroup: usize) -> Arc<Gpu> {
+    let adapter = Adapter::numbered(0).unwrap();
+    let limits = Limits {
+        emulated_subgroup: Some(subgroup as u32),
+        long_words: false,
+        ..Limits::of(adapter)
+    };
+    Gpu::open_within(adapter, limits).unwrap()
+}
+
 /// Shared, so that each form of a product is checked once for all tests.
 pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
     static ALL: Mutex<Vec<Arc<Tuning>>> = Mutex::new(Vec::new());
