@@ -54,7 +54,9 @@ def motley_rates(motley: str) -> list[float]:
 def portable_rates(program: Path, device_kind: str) -> list[float]:
     keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
     sizes = [CONFIG[key] for key in keys.split()]
-    return rates(output(program, *sizes, TOKENS, STEPS, env={**os.environ, "PEER_DEVICE": device_kind}))
+    return rates(
+        output(program, *sizes, TOKENS, STEPS, env={**os.environ, "PEER_DEVICE": device_kind})
+    )
 
 
 def pytorch_rates() -> list[float]:
@@ -70,7 +72,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--motley", default="motley", help="the binary, from a release build")
     parser.add_argument(
-        "--peers", nargs="*", choices=[*PORTABLE_PEERS, "pytorch"], default=PORTABLE_PEERS,
+        "--peers",
+        nargs="*",
+        choices=[*PORTABLE_PEERS, "pytorch"],
+        default=PORTABLE_PEERS,
         help="pytorch needs torch and transformers, and uses CUDA in fp16 or else the bare CPU",
     )
     args = parser.parse_args()
