@@ -6,6 +6,8 @@
 mod adapter;
 mod completion;
 mod device;
+#[cfg(test)]
+mod emulate;
 mod launch;
 mod patience;
 mod pool;
@@ -14,6 +16,7 @@ mod stream;
 mod tensor;
 #[cfg(test)]
 mod translate;
+mod usage;
 
 pub use adapter::{
     Adapter, Cooperative, DeviceInfo, DeviceKind, host_memory, silence_device_selection,
@@ -22,9 +25,10 @@ pub use completion::Download;
 pub use device::{Gpu, Limits};
 pub use launch::{Launch, Shader};
 pub use profile::Profile;
-pub use stream::{FLAGS, Stream};
+pub use stream::{FLAGS, Stream, Work};
 pub use tensor::{Dtype, QUAD, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
+pub use usage::Usage;
 
 use crate::threads::lock;

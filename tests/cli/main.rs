@@ -3,6 +3,7 @@
 mod chat;
 #[cfg(unix)]
 mod hosts;
+mod kernels;
 mod resume;
 #[cfg(unix)]
 mod storage;
