@@ -10,12 +10,12 @@ import argparse
 import json
 import os
 import re
-import statistics
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,7 +30,7 @@ MODEL = {
     "max_position_embeddings": 128,
 }
 BATCH = 32
-WARM_UP_STEPS, TIMED_STEPS = 2, 5
+WARM_UP_STEPS, TIMED_STEPS = 1, 12
 JOB = (
     f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
     f"--seq-len 65 --batch-size {BATCH} --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
@@ -80,7 +80,9 @@ def measure(motley: Path, drivers: list[Path], flags: str, first_core: int = 0) 
         if first.returncode != 0:
             raise SystemExit(said)
         lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
-    return Timing(statistics.median(json.loads(line)["seconds"] for line in lines), said)
+    seconds = [json.loads(line)["seconds"] for line in lines]
+    # Other work on a machine only adds time. Without a barrier a step can borrow from the next.
+    return Timing(min(a + b for a, b in pairwise(seconds)) / 2, said)
 
 
 def main() -> None:
@@ -108,8 +110,8 @@ def main() -> None:
         flags = f"--pp 2 --dp 1 --schedule {schedule}"
         show(f"a pipeline of two, {schedule}", measure(motley, [fast, fast], flags))
     if arguments.slow:
-        slow, part = arguments.slow.resolve(), 16
-        seconds = measure(motley, [slow], f"--batch-size {BATCH // part}").step_seconds
+        slow, part = arguments.slow.resolve(), 8
+        seconds = measure(motley, [slow], f"--batch-size {BATCH // part} --steps 4").step_seconds
         show("the slow one alone", Timing(seconds * part, ""))
         show("the fast and the slow one", measure(motley, [fast, slow], ""))
 
