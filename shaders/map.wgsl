@@ -5,7 +5,11 @@
 {{ definition }}
 
 fn visit(row: u32, quad: u32) {
+{% if padded %}
     let used = (quad * 4u) % args.run + vec4(0u, 1u, 2u, 3u) < vec4(args.used);
+{% else %}
+    let used = true;
+{% endif %}
     let x = load_x(row, quad);
 {% if pass == "forward" %}
     store_y(row, quad, select(vec4(0.0), value(x), used));

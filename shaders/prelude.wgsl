@@ -49,7 +49,9 @@ fn narrow_f16(value: vec4<f32>) -> vec2<u32> {
     let smallest_normal = vec4(0x38800000u);
     let bits = magnitude_within(value, LARGEST_F16);
     let normal = (bits - 0x38000000u + 0xfffu + ((bits >> vec4(13u)) & vec4(1u))) >> vec4(13u);
-    let subnormal = vec4<u32>(round(bitcast<vec4<f32>>(min(bits, smallest_normal)) * 16777216.0));
+    // Adding 2^23 puts a whole number into the low bits, exactly, for far less than a conversion.
+    let steps = round(bitcast<vec4<f32>>(bits) * 16777216.0);
+    let subnormal = bitcast<vec4<u32>>(steps + 8388608.0) - 0x4b000000u;
     return pack_signed(value, select(normal, subnormal, bits < smallest_normal));
 }
 

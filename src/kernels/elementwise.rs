@@ -11,22 +11,28 @@ const MAP: Shader = shader!("map" after "quads_common");
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
     wgsl: &'static str,
+    /// Ours needs none of naga's checks.
+    built_in: bool,
 }
 
 impl Function {
     /// GELU in the form with tanh, as GPT-2 has it.
-    pub const GELU: Self = Self::new(include_str!("../../shaders/gelu.wgsl"));
+    pub const GELU: Self = Self { wgsl: include_str!("../../shaders/gelu.wgsl"), built_in: true };
 
     /// `wgsl` defines `fn value(x: vec4<f32>) -> vec4<f32>` and its derivative, `slope`, with the
     /// same signature. Both treat the four numbers apart.
     pub const fn new(wgsl: &'static str) -> Self {
-        Self { wgsl }
+        Self { wgsl, built_in: false }
     }
 
     fn launch(self, pass: &'static str, axis: Axis) -> Launch {
-        let launch =
-            Launch::new(MAP).checked().choice("pass", pass).choice("definition", self.wgsl);
-        launch.uint("run", axis.run()).uint("used", axis.used())
+        let launch = Launch::new(MAP)
+            .choice("pass", pass)
+            .choice("definition", self.wgsl)
+            .constant("padded", usize::from(axis.used() < axis.run()))
+            .uint("run", axis.run())
+            .uint("used", axis.used());
+        if self.built_in { launch } else { launch.checked() }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The speed of whole training steps on one device, and where their time goes.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use rand::{Rng, SeedableRng};
@@ -13,10 +13,11 @@ use crate::cluster::problem::Lengths;
 use crate::cluster::{Settings, Trainer};
 use crate::data::Example;
 use crate::error::Result;
-use crate::gpu::{DeviceInfo, Dtype, Profile};
-use crate::kernels::bench::best_product;
+use crate::gpu::{DeviceInfo, Dtype, Profile, Usage};
+use crate::kernels::bench::BestProduct;
 use crate::model::{Model, Role};
 use crate::optim::Decay;
+use crate::report::StepRecord;
 
 const WARM_UP_STEPS: usize = 2;
 
@@ -30,8 +31,10 @@ pub struct StepFigures {
     tokens_per_second: f64,
     /// Counts the causal half of attention, and nothing that is computed twice.
     model_gflops: f64,
-    /// Of the device's chosen matrix product alone, timed after the steps.
+    /// Of the device's chosen matrix product alone, timed after each step.
     product_gflops: f64,
+    /// The median of each step's GFLOP/s over those of the product after it.
+    share_of_product: f64,
     /// Of all buffers for tensors and readbacks, from loading the weights on.
     peak_bytes: u64,
     /// The time that the host takes to record a step.
@@ -48,8 +51,16 @@ pub struct StepFigures {
     kernels: Profile,
 }
 
-/// Times `steps` steps on random tokens, `length` of them going in for each example. The command `started`
-/// before it opened the model.
+/// One step, and the product after it.
+struct Turn {
+    tokens_per_second: f64,
+    product_gflops: f64,
+    /// Before and after the step.
+    usage: [Usage; 2],
+}
+
+/// Times `steps` steps on random tokens, `length` of them going in for each example. The command
+/// `started` before it opened the model.
 pub fn train(
     model: Model,
     settings: &Settings,
@@ -77,43 +88,69 @@ pub fn train(
     gpu.forget_peak();
     let mut trainer = Trainer::start(model, &settings, &layout, None, |mesh| mesh)?;
     let seconds_to_first_step = started.elapsed().as_secs_f64();
-    // A step's update comes after its record, and reading a weight waits for that.
-    let mut run = |steps| -> Result<_> {
-        let records = (0..steps).map(|_| trainer.step(&batch)).collect::<Result<Vec<_>>>()?;
-        trainer.weight(&trainer.model().tensors()[1].0)?;
-        Ok((records, gpu.usage()))
-    };
-    let (first, warm) = run(WARM_UP_STEPS)?;
-    let (mut records, steady) = run(steps)?;
-    let [made_before, made] =
-        [&first, &records].map(|steps| steps[steps.len() - 1].reports[0].creations);
-    // The first of them had no update to wait for.
-    records.remove(0);
-    records.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    let median = &records[records.len() / 2];
+    let warm_up = (0..WARM_UP_STEPS).map(|_| timed_step(&mut trainer, &batch));
+    let warm_up = warm_up.collect::<Result<Vec<_>>>()?;
+    let (peak_bytes, compiled) = (gpu.usage().peak_bytes, gpu.compiled());
+
+    // In turns with the product, because a device's speed drifts with heat and with neighbours.
+    let mut product = BestProduct::find(device)?;
+    let mut made = warm_up[WARM_UP_STEPS - 1].0.reports[0].creations;
+    // Shaders are counted for the whole device, and the product's are not the steps'.
+    made += (gpu.compiled() - compiled) as u64;
+    let (mut turns, mut steady_creations) = (Vec::new(), 0);
+    for _ in 0..steps {
+        let before = gpu.usage();
+        let (record, took) = timed_step(&mut trainer, &batch)?;
+        let after = gpu.usage();
+        steady_creations += record.reports[0].creations - made;
+        made = record.reports[0].creations;
+        turns.push(Turn {
+            tokens_per_second: record.tokens as f64 / took.as_secs_f64(),
+            product_gflops: product.gflops_for(took / 2)?,
+            usage: [before, after],
+        });
+    }
     gpu.start_profile();
-    run(1)?;
+    timed_step(&mut trainer, &batch)?;
     let kernels = gpu.end_profile();
     drop(trainer);
 
-    let per_step = |total: f64| total / steps as f64;
+    let median = |figure: &dyn Fn(&Turn) -> f64| {
+        let mut all: Vec<_> = turns.iter().map(figure).collect();
+        all.sort_by(f64::total_cmp);
+        (all[(steps - 1) / 2] + all[steps / 2]) / 2.0
+    };
+    let model_gflops = |turn: &Turn| turn.tokens_per_second * flops_per_token / 1e9;
+    let growth = |total: fn(&Usage) -> f64| {
+        median(&|turn: &Turn| total(&turn.usage[1]) - total(&turn.usage[0]))
+    };
     Ok(StepFigures {
         device: gpu.info.clone(),
         precision: layout.operands,
         steady_steps: steps,
-        tokens_per_step: median.tokens,
-        tokens_per_second: median.tokens_per_second,
-        model_gflops: median.tokens_per_second * flops_per_token / 1e9,
-        product_gflops: best_product(device)?,
-        peak_bytes: steady.peak_bytes,
-        host_seconds_per_step: per_step(steady.host_seconds - warm.host_seconds),
-        dispatches_per_step: per_step((steady.dispatches - warm.dispatches) as f64),
-        submissions_per_step: per_step((steady.submissions - warm.submissions) as f64),
-        steady_creations: made - made_before,
+        tokens_per_step: warm_up[0].0.tokens,
+        tokens_per_second: median(&|turn| turn.tokens_per_second),
+        model_gflops: median(&model_gflops),
+        product_gflops: median(&|turn| turn.product_gflops),
+        share_of_product: median(&|turn| model_gflops(turn) / turn.product_gflops),
+        peak_bytes,
+        host_seconds_per_step: growth(|usage| usage.host_seconds),
+        dispatches_per_step: growth(|usage| usage.dispatches as f64),
+        submissions_per_step: growth(|usage| usage.submissions as f64),
+        steady_creations,
         seconds_to_first_step,
-        first_step_seconds: first[0].seconds,
+        first_step_seconds: warm_up[0].1.as_secs_f64(),
         kernels,
     })
+}
+
+/// A step's update comes after its record, and reading a small weight waits for that.
+fn timed_step(trainer: &mut Trainer, batch: &[Example]) -> Result<(StepRecord, Duration)> {
+    let tensors = trainer.model().tensors().into_iter();
+    let smallest = tensors.min_by_key(|(_, shape)| shape.iter().product::<usize>());
+    let (start, record) = (Instant::now(), trainer.step(batch)?);
+    trainer.weight(&smallest.expect("a model has weights").0)?;
+    Ok((record, start.elapsed()))
 }
 
 /// A product is two operations for each weight, once forward and twice back.
@@ -134,7 +171,7 @@ impl fmt::Display for StepFigures {
         let Self {
             device, tokens_per_step, tokens_per_second, model_gflops, product_gflops, ..
         } = self;
-        let (precision, share) = (self.precision.name(), 100.0 * model_gflops / product_gflops);
+        let (precision, share) = (self.precision.name(), 100.0 * self.share_of_product);
         writeln!(
             f,
             "{} ({}), {precision}, {tokens_per_step} tokens a step",

@@ -4,6 +4,7 @@ mod bandwidth;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -65,12 +66,36 @@ pub fn measure(
     Ok(())
 }
 
-/// The GFLOP/s of the device's chosen product on a cube that fills it, in its fastest order.
-pub fn best_product(tuning: &Arc<Tuning>) -> Result<f64> {
-    let size = if tuning.gpu().info.kind == DeviceKind::Software { 512 } else { 2048 };
-    Order::ALL.into_iter().try_fold(0.0, |best: f64, order| {
-        Ok(best.max(gflops(&mut Kernels::new(tuning), Job::Product(order), [size; 3])?))
-    })
+/// The device's chosen product on a cube that fills it, in its fastest order.
+pub struct BestProduct {
+    kernels: Kernels,
+    workload: Workload,
+    flops: f64,
+}
+
+impl BestProduct {
+    pub fn find(tuning: &Arc<Tuning>) -> Result<Self> {
+        let size = if tuning.gpu().info.kind == DeviceKind::Software { 512 } else { 2048 };
+        let mut kernels = Kernels::new(tuning);
+        let orders =
+            Order::ALL.map(|order| Workload::new(&mut kernels, Job::Product(order), [size; 3]));
+        let mut best = (f64::INFINITY, 0);
+        for order in (0..orders.len()).cycle().take(orders.len() * STRETCHES) {
+            let seconds = orders[order].seconds(&mut kernels, 1)?;
+            best = if seconds < best.0 { (seconds, order) } else { best };
+        }
+        let workload = orders.into_iter().nth(best.1).expect("one of them");
+        Ok(Self { flops: workload.work(&mut kernels).flops as f64, workload, kernels })
+    }
+
+    /// Its mean GFLOP/s over about `span`.
+    pub fn gflops_for(&mut self, span: Duration) -> Result<f64> {
+        let (start, mut seconds) = (Instant::now(), Vec::new());
+        while seconds.is_empty() || start.elapsed() < span {
+            seconds.push(self.workload.seconds(&mut self.kernels, 1)?);
+        }
+        Ok(self.flops * seconds.len() as f64 / seconds.iter().sum::<f64>() / 1e9)
+    }
 }
 
 /// Reports the variants of `job`, and returns the fastest.
