@@ -71,8 +71,9 @@ fn choices_are_cached_and_a_damaged_cache_is_made_again() {
     let (choices, timed) = tune();
     assert!(timed);
     assert_eq!(tune(), (choices, false));
-    let file = std::fs::read_dir(cache.path()).unwrap().next().unwrap().unwrap().path();
-    std::fs::write(file, "[]").unwrap();
+    for entry in std::fs::read_dir(cache.path()).unwrap() {
+        std::fs::write(entry.unwrap().path(), "[]").unwrap();
+    }
     assert!(tune().1);
 }
 
