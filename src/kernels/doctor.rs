@@ -180,8 +180,8 @@ mod tests {
             .run(gpu())
         };
         // Rows come four at a time, so two of these six stay zero.
-        let wrong = matmul::Variant::Register { rows: 6, width: 8, height: 8 };
-        let refused = matmul::Variant::Register { rows: 4, width: 4096, height: 4096 };
+        let wrong = matmul::Variant::Register { rows: 6, quads: 1, width: 8, height: 8 };
+        let refused = matmul::Variant::Register { rows: 4, quads: 1, width: 4096, height: 4096 };
         for (variant, words) in [(wrong, "at [4, 0], not"), (refused, "cannot compile")] {
             let Finding { status, detail, .. } = finding(variant, false);
             assert_eq!(status, Status::Failed);

@@ -21,18 +21,19 @@ const ADDEND_NAMES: [&str; MOST_ADDENDS] = ["addend0", "addend1"];
 #[serde(tag = "family", rename_all = "lowercase")]
 pub enum Variant {
     Naive,
-    Register { rows: usize, width: usize, height: usize },
+    Register { rows: usize, quads: usize, width: usize, height: usize },
     Staged { side: usize, buffers: usize },
     Cooperative { tile: usize, each: usize, buffers: usize, subgroup: usize },
 }
 
 impl Variant {
     /// Quick to compile and fair everywhere.
-    pub const PLAIN: Self = Self::Register { rows: 8, width: 8, height: 8 };
+    pub const PLAIN: Self = Self::Register { rows: 8, quads: 1, width: 8, height: 8 };
 
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
     pub fn candidates(kind: DeviceKind, limits: &Limits, operands: Dtype) -> Vec<Self> {
-        let for_cpus = [32, 24, 16].map(|rows| Self::Register { rows, width: 16, height: 1 });
+        let for_cpus = [(32, 2, 8), (16, 4, 8), (32, 1, 16), (16, 1, 16)]
+            .map(|(rows, quads, width)| Self::Register { rows, quads, width, height: 1 });
         let mut for_gpus = Vec::new();
         for (each, buffers) in [(4, 2), (4, 1), (2, 2)] {
             for shape in limits.cooperative.iter().filter(|shape| shape.operands == operands) {
@@ -45,7 +46,7 @@ impl Variant {
         for_gpus.extend(staged.map(|(side, buffers)| Self::Staged { side, buffers }));
         let mut all = match kind {
             DeviceKind::Software => [&for_cpus[..], &[Self::PLAIN], &for_gpus].concat(),
-            _ => [&for_gpus[..], &[Self::PLAIN], &for_cpus[2..]].concat(),
+            _ => [&for_gpus[..], &[Self::PLAIN], &for_cpus[3..]].concat(),
         };
         all.retain(|variant| variant.workgroup_bytes(operands) <= limits.workgroup_memory_bytes);
         all
@@ -55,7 +56,7 @@ impl Variant {
     pub fn group_tile(self) -> [usize; 2] {
         match self {
             Self::Naive => [16, 16 * QUAD],
-            Self::Register { rows, width, height } => [rows * height, QUAD * width],
+            Self::Register { rows, quads, width, height } => [rows * height, QUAD * quads * width],
             Self::Staged { side, .. } => [side; 2],
             Self::Cooperative { tile, each, .. } => [2 * each * tile; 2],
         }
@@ -112,8 +113,9 @@ impl Variant {
         let family = |shader, name| Launch::new(shader).choice("family", name);
         match self {
             Self::Naive => family(NAIVE, "naive").in_short_words(),
-            Self::Register { rows, width, height } => family(REGISTER, "register")
+            Self::Register { rows, quads, width, height } => family(REGISTER, "register")
                 .constant("rows", rows)
+                .constant("quads", quads)
                 .constant("width", width)
                 .constant("height", height),
             Self::Staged { side, buffers } => {
@@ -136,8 +138,8 @@ impl fmt::Display for Variant {
         let doubled = |buffers| if buffers == 2 { ", doubled" } else { "" };
         match *self {
             Self::Naive => write!(f, "naive"),
-            Self::Register { rows, width, height } => {
-                write!(f, "register {rows}x{QUAD} in {width}x{height}")
+            Self::Register { rows, quads, width, height } => {
+                write!(f, "register {rows}x{} in {width}x{height}", quads * QUAD)
             }
             Self::Staged { side, buffers } => write!(f, "staged {side}x{side}{}", doubled(buffers)),
             Self::Cooperative { tile, each, buffers, subgroup } => {

@@ -16,9 +16,14 @@ fn ranked(job: Job, ranking: &[Variant]) -> Kernels {
 #[test]
 fn a_variant_that_is_wrong_or_refused_is_passed_over() {
     // Rows come four at a time, so two of these six stay zero.
-    let wrong = Variant::Product(matmul::Variant::Register { rows: 6, width: 8, height: 8 });
-    let refused =
-        Variant::Product(matmul::Variant::Register { rows: 4, width: 4096, height: 4096 });
+    let wrong =
+        Variant::Product(matmul::Variant::Register { rows: 6, quads: 1, width: 8, height: 8 });
+    let refused = Variant::Product(matmul::Variant::Register {
+        rows: 4,
+        quads: 1,
+        width: 4096,
+        height: 4096,
+    });
     let job = Job::Product(Order::Tn);
     let check =
         |ranking| checks::matmul::with_addends(&mut ranked(job, ranking), Order::Tn, [12, 8, 5]);
