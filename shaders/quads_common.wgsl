@@ -1,18 +1,22 @@
 // The frame of a shader that treats each quad alone. It defines `visit(row: u32, quad: u32)`.
 //
-// An invocation takes one quad in a band of `band_rows` rows. Invocations run through the bands end
-// to end, so none idles at a row's end and neighbours always touch neighbouring memory.
+// The rows are taken end to end, so no invocation idles at a row's end. Each makes `visits` visits,
+// and eight neighbours share one unbroken run of quads, which suits a CPU's prefetcher.
 //
 // rows, quads  what to visit
 
-const BAND_ROWS = {{ band_rows }}u;
-
 @compute @workgroup_size(256)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let band = id.x / args.quads;
-    let quad = id.x - band * args.quads;
-    for (var row = band * BAND_ROWS; row < min((band + 1u) * BAND_ROWS, args.rows); row++) {
+    let first = id.x / 8u * {{ 8 * visits }}u + id.x % 8u;
+    var row = first / args.quads;
+    var quad = first - row * args.quads;
+    for (var visited = 0u; visited < {{ visits }}u && row < args.rows; visited++) {
         visit(row, quad);
+        // Eight quads on, without another division.
+        quad += args.quads_on;
+        let wraps = quad >= args.quads;
+        quad -= select(0u, args.quads, wraps);
+        row += args.rows_on + u32(wraps);
     }
     report_overflow();
 }

@@ -42,7 +42,8 @@ impl Kernels {
     ) {
         assert_eq!(dy.shape(), [tokens.count(), d_table.cols()]);
         for ids in blocks(d_table.rows(), self.rows_per_launch(usize::MAX, [d_table])) {
-            self.for_each_quad(dy.quads(), &[dy, &tokens.records], |rows| {
+            // One visit may walk every token, so a second could pass the loop limit.
+            self.visit_quads(1, dy.quads(), &[dy, &tokens.records], |rows| {
                 launch("backward", tokens.records.slice_rows(rows), &ids)
                     .uint("first_row", rows.start)
                     .uint("padding_id", padding_id.unwrap_or(NONE) as usize)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::matmul::{Addend, Order};
-use super::{Axis, Kernels, Tokens, blocks, shader};
+use super::{Axis, Kernels, NEIGHBOURS, Tokens, blocks, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
@@ -130,7 +130,7 @@ impl Kernels {
 
     pub(super) fn score_backward(&mut self, logits: &Logits, seed: f32, d_logits: &Tensor) {
         let Logits { values, records, stats, .. } = logits;
-        let places = values.quads().div_ceil(QUADS_PER_INVOCATION);
+        let places = values.quads().div_ceil(NEIGHBOURS * QUADS_PER_INVOCATION) * NEIGHBOURS;
         self.for_each_quad(places, &[values, records, stats], |rows| {
             logits
                 .launch(CROSS_ENTROPY_BACKWARD, "backward", rows)

@@ -42,6 +42,8 @@ use tuning::Tuning;
 const LOOP_ROUNDS: usize = 32_768;
 /// The workgroup of shaders with an invocation for each quad.
 const QUADS_PER_GROUP: usize = 256;
+/// The invocations that share a run of quads: the lanes of a CPU driver, and 128 bytes on a GPU.
+const NEIGHBOURS: usize = 8;
 
 macro_rules! shader {
     ($name:literal $(after $common:literal)?) => {
@@ -110,6 +112,11 @@ impl Kernels {
         bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
     }
 
+    /// A GPU wants many invocations. On a CPU, starting one costs as much as its loads.
+    fn quads_per_invocation(&self) -> usize {
+        if self.stream.gpu().info.kind == DeviceKind::Software { 8 } else { 1 }
+    }
+
     /// Runs a shader that follows `shaders/quads_common.wgsl` on `quads` of every row, in blocks of
     /// rows. `launch` binds a block of `tensors`.
     fn for_each_quad(
@@ -118,15 +125,29 @@ impl Kernels {
         tensors: &[&Tensor],
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
+        self.visit_quads(self.quads_per_invocation(), quads, tensors, launch);
+    }
+
+    /// The same, with `visits` quads for each invocation.
+    fn visit_quads(
+        &mut self,
+        visits: usize,
+        quads: usize,
+        tensors: &[&Tensor],
+        launch: impl Fn(&Range<usize>) -> Launch,
+    ) {
         let gpu = self.stream.gpu();
-        // A GPU wants many invocations. On a CPU, starting one costs as much as its loads.
-        let band_rows = if gpu.info.kind == DeviceKind::Software { 8 } else { 1 };
-        let covered = gpu.limits.groups.saturating_mul(QUADS_PER_GROUP) / quads * band_rows;
+        let covered = gpu.limits.groups.saturating_mul(QUADS_PER_GROUP * visits) / quads;
         let bound = self.rows_per_launch(usize::MAX, tensors.iter().copied());
         for rows in blocks(tensors[0].rows(), covered.min(bound).clamp(1, LOOP_ROUNDS)) {
-            let groups = (rows.len().div_ceil(band_rows) * quads).div_ceil(QUADS_PER_GROUP);
-            let block = launch(&rows).constant("band_rows", band_rows).uint("rows", rows.len());
-            self.stream.run(block.uint("quads", quads).groups([groups, 1, 1]));
+            let groups = (rows.len() * quads).div_ceil(QUADS_PER_GROUP * visits);
+            let block = launch(&rows)
+                .constant("visits", visits)
+                .uint("rows", rows.len())
+                .uint("quads", quads)
+                .uint("rows_on", NEIGHBOURS / quads)
+                .uint("quads_on", NEIGHBOURS % quads);
+            self.stream.run(block.groups([groups, 1, 1]));
         }
     }
 }

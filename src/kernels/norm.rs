@@ -79,10 +79,12 @@ impl Kernels {
             blocks(dy.rows().max(self.token_capacity), step).map(|rows| sums_of(rows.len())).sum();
         let (partials, mut done) =
             (self.stream.allocate(Dtype::F32, room * parts, dy.cols() / parts), 0);
+        let each = self.quads_per_invocation();
         for rows in blocks(dy.rows(), step) {
             let count = sums_of(rows.len());
             let launch = Launch::new(SUM_ROWS)
                 .choice("pass", "partial")
+                .constant("each", each)
                 .read("dy", dy.slice_rows(&rows))
                 .read_some("x", x.map(|x| x.slice_rows(&rows)))
                 .read_some("stats", stats.map(|stats| stats.slice_rows(&rows)))
@@ -91,7 +93,7 @@ impl Kernels {
                 .uint("quads", partials.quads())
                 .uint("parts", parts);
             self.stream.run(launch.groups([
-                partials.quads().div_ceil(QUADS_PER_SUM_GROUP),
+                partials.quads().div_ceil(QUADS_PER_SUM_GROUP * each),
                 count,
                 parts,
             ]));

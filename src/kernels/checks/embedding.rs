@@ -49,7 +49,7 @@ mod tests {
     #[test]
     fn one_id_repeated_past_the_loop_limit_of_mesa_22_is_summed_whole() {
         let batch = packed(&[70_000], 1, 1);
-        look_up(&mut plain_kernels(Dtype::F32), &batch, &Matrix::random(4, 4, 1), None).unwrap();
+        look_up(&mut plain_kernels(Dtype::F32), &batch, &Matrix::random(4, 96, 1), None).unwrap();
     }
 
     #[test]
