@@ -103,9 +103,10 @@ fn examine(
 }
 
 fn line(Finding { label, status, detail }: &Finding) -> String {
+    let detail = detail.as_deref().unwrap_or_default();
     match status {
         Status::Ok => format!("{label}ok"),
-        Status::Unusable => format!("{label}for another subgroup size"),
-        Status::Failed => format!("{label}FAILED: {}", detail.as_deref().unwrap_or_default()),
+        Status::Unusable => format!("{label}for another subgroup size: {detail}"),
+        Status::Failed => format!("{label}FAILED: {detail}"),
     }
 }

@@ -26,6 +26,9 @@ pub struct Limits {
     pub workgroup_memory_bytes: usize,
     /// About a tenth of a second on a slow device of its kind, far from the 2 s of a watchdog.
     pub flops: usize,
+    /// Of elementwise work. A GPU wants many invocations; on a CPU, starting one costs as much as
+    /// its loads.
+    pub quads_per_invocation: usize,
     /// Those that the driver picks from. None without subgroup operations.
     pub subgroup_sizes: Option<RangeInclusive<u32>>,
     #[serde(skip)]
@@ -49,6 +52,7 @@ impl Limits {
             buffer_bytes: limits.max_buffer_size.min(1 << 34),
             groups: limits.max_compute_workgroups_per_dimension as usize,
             workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
+            quads_per_invocation: if adapter.info.kind == DeviceKind::Software { 8 } else { 1 },
             flops: match adapter.info.kind {
                 DeviceKind::Discrete => 200_000_000_000,
                 DeviceKind::Integrated => 20_000_000_000,

@@ -238,6 +238,11 @@ impl Launch {
         Self { flops, ..self }
     }
 
+    /// The bytes of a launch that touches only part of what is bound so far.
+    pub fn moving(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+
     #[cfg(test)]
     pub fn source(&self) -> String {
         self.signature.source(false).unwrap()

@@ -48,8 +48,9 @@ const ROW_CHECKS: [(&str, Procedure); 5] = [
 pub struct Check {
     label: Label,
     subject: Subject,
-    /// Whether a sound device may fail it.
-    is_a_guess: bool,
+    /// Its job's cooperative shaders for other subgroup sizes. A sound device may fail it only if
+    /// one of those works.
+    alternatives: Vec<Case>,
 }
 
 enum Subject {
@@ -62,7 +63,7 @@ enum Subject {
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
-    /// It needs a subgroup size that the driver may pick, and most likely did not.
+    /// It is wrong here, and a shader for another of the driver's subgroup sizes is right.
     Unusable,
     Failed,
 }
@@ -85,15 +86,14 @@ impl Check {
             all.extend(PLAIN_CHECKS.map(|(kernel, procedure)| Self {
                 label: Label::new(kernel, operands, ""),
                 subject: Subject::Procedure(procedure, None),
-                is_a_guess: false,
+                alternatives: Vec::new(),
             }));
             for job in Job::all() {
                 for variant in job.candidates(gpu, operands) {
-                    let is_a_guess = variant.is_a_guess(&gpu.limits);
                     let check = |(kernel, subject)| Self {
                         label: Label::new(kernel, operands, variant),
                         subject,
-                        is_a_guess,
+                        alternatives: alternatives(gpu, operands, job, variant),
                     };
                     all.extend(subjects(gpu, operands, job, variant).into_iter().map(check));
                 }
@@ -114,13 +114,21 @@ impl Check {
                 procedure(&mut Kernels::on_trial(tuning)).err()
             }
         };
+        let works = |case: &Case| matches!(case.fault(gpu, operands), Ok(None));
         let status = match fault {
             None => Status::Ok,
-            Some(_) if self.is_a_guess && gpu.check().is_ok() => Status::Unusable,
+            Some(_) if self.alternatives.iter().any(works) => Status::Unusable,
             Some(_) => Status::Failed,
         };
         Finding { label: self.label.clone(), status, detail: fault.map(|fault| fault.to_string()) }
     }
+}
+
+fn alternatives(gpu: &Gpu, operands: Dtype, job: Job, variant: Variant) -> Vec<Case> {
+    let differs =
+        |other: &Variant| variant.subgroup().zip(other.subgroup()).is_some_and(|(a, b)| a != b);
+    let others = job.candidates(gpu, operands).into_iter().filter(differs);
+    others.filter_map(|other| Case::usual(job, other, (&gpu.limits, operands), HEAD_COLS)).collect()
 }
 
 /// What there is to check of one variant, by name.
@@ -170,12 +178,13 @@ mod tests {
 
     #[test]
     fn a_wrong_or_refused_variant_is_reported_and_leaves_the_device_working() {
-        let finding = |variant, is_a_guess| {
-            let case = Case::Product(variant, matmul::Form::usual(Order::Tn, variant, Dtype::F32));
+        let case =
+            |variant| Case::Product(variant, matmul::Form::usual(Order::Tn, variant, Dtype::F32));
+        let finding = |variant, alternatives: &[matmul::Variant]| {
             Check {
                 label: Label::new("", Dtype::F32, variant),
-                subject: Subject::Case(case),
-                is_a_guess,
+                subject: Subject::Case(case(variant)),
+                alternatives: alternatives.iter().copied().map(case).collect(),
             }
             .run(gpu())
         };
@@ -183,11 +192,12 @@ mod tests {
         let wrong = matmul::Variant::Register { rows: 6, quads: 1, width: 8, height: 8 };
         let refused = matmul::Variant::Register { rows: 4, quads: 1, width: 4096, height: 4096 };
         for (variant, words) in [(wrong, "at [4, 0], not"), (refused, "cannot compile")] {
-            let Finding { status, detail, .. } = finding(variant, false);
+            let Finding { status, detail, .. } = finding(variant, &[]);
             assert_eq!(status, Status::Failed);
             assert!(detail.as_ref().unwrap().contains(words), "{detail:?}");
         }
-        assert_eq!(finding(wrong, true).status, Status::Unusable);
-        assert_eq!(finding(matmul::Variant::PLAIN, false).status, Status::Ok);
+        assert_eq!(finding(wrong, &[refused, matmul::Variant::PLAIN]).status, Status::Unusable);
+        assert_eq!(finding(wrong, &[refused]).status, Status::Failed);
+        assert_eq!(finding(matmul::Variant::PLAIN, &[]).status, Status::Ok);
     }
 }

@@ -27,7 +27,8 @@ impl Kernels {
         for ids in blocks(table.rows(), self.rows_per_launch(usize::MAX, [table])) {
             self.for_each_quad(y.quads(), &[y, records], |rows| {
                 let launch = launch("forward", records.slice_rows(rows), &ids);
-                launch.read("table", table.slice_rows(&ids)).write("y", y.slice_rows(rows))
+                let y = y.slice_rows(rows);
+                launch.read("table", table.slice_rows(&ids)).moving(y.bytes()).write("y", y)
             });
         }
     }
@@ -49,6 +50,7 @@ impl Kernels {
                     .uint("padding_id", padding_id.unwrap_or(NONE) as usize)
                     .read("dy", dy.slice_rows(rows))
                     .write("d_table", d_table.slice_rows(&ids))
+                    .moving(3 * dy.slice_rows(rows).bytes())
             });
         }
     }

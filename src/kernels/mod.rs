@@ -35,7 +35,7 @@ pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
 
-use crate::gpu::{DeviceKind, Dtype, Launch, Stream, Tensor};
+use crate::gpu::{Dtype, Launch, Stream, Tensor};
 use tuning::Tuning;
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
@@ -112,11 +112,6 @@ impl Kernels {
         bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
     }
 
-    /// A GPU wants many invocations. On a CPU, starting one costs as much as its loads.
-    fn quads_per_invocation(&self) -> usize {
-        if self.stream.gpu().info.kind == DeviceKind::Software { 8 } else { 1 }
-    }
-
     /// Runs a shader that follows `shaders/quads_common.wgsl` on `quads` of every row, in blocks of
     /// rows. `launch` binds a block of `tensors`.
     fn for_each_quad(
@@ -125,7 +120,7 @@ impl Kernels {
         tensors: &[&Tensor],
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
-        self.visit_quads(self.quads_per_invocation(), quads, tensors, launch);
+        self.visit_quads(self.stream.gpu().limits.quads_per_invocation, quads, tensors, launch);
     }
 
     /// The same, with `visits` quads for each invocation.

@@ -79,7 +79,7 @@ impl Kernels {
             blocks(dy.rows().max(self.token_capacity), step).map(|rows| sums_of(rows.len())).sum();
         let (partials, mut done) =
             (self.stream.allocate(Dtype::F32, room * parts, dy.cols() / parts), 0);
-        let each = self.quads_per_invocation();
+        let each = self.stream.gpu().limits.quads_per_invocation;
         for rows in blocks(dy.rows(), step) {
             let count = sums_of(rows.len());
             let launch = Launch::new(SUM_ROWS)

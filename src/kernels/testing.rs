@@ -23,6 +23,7 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
         let cramped = Limits {
             binding_bytes: 40_000,
             groups: 11,
+            quads_per_invocation: 1,
             cooperative: Vec::new(),
             subgroup_sizes: None,
             long_words: false,

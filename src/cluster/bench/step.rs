@@ -71,6 +71,7 @@ pub fn train(
     let settings =
         Settings { lr_schedule: Decay::Constant, initial_loss_scale: 256.0, ..settings.clone() };
     settings.check()?;
+    let layout = Layout::choose(&model, &settings, Lengths { mean: length as f64, most: length })?;
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut example = || {
         Example::new(
@@ -82,7 +83,6 @@ pub fn train(
     let batch: Vec<_> = (0..settings.batch_size).map(|_| example()).collect();
     let flops_per_token = flops_per_token(&model, length);
 
-    let layout = Layout::choose(&model, &settings, Lengths { mean: length as f64, most: length })?;
     let device = layout.devices[0].here().expect("a device of this host");
     let gpu = device.gpu();
     gpu.forget_peak();
@@ -153,17 +153,19 @@ fn timed_step(trainer: &mut Trainer, batch: &[Example]) -> Result<(StepRecord, D
     Ok((record, start.elapsed()))
 }
 
-/// A product is two operations for each weight, once forward and twice back.
+/// A product is two operations for each weight, once forward, and twice back unless it is frozen.
 fn flops_per_token(model: &Model, length: usize) -> f64 {
     let multiplied =
         model.layers.iter().filter(|layer| layer.has_input).flat_map(|layer| &layer.parameters);
     let matrices =
         multiplied.map(|&parameter| model.spec(parameter)).filter(|spec| spec.role == Role::Matrix);
-    let weights: usize = matrices.map(|spec| spec.rows().size() * spec.cols.size()).sum();
+    let passes = |frozen| if frozen { 2 } else { 3 };
+    let products: usize =
+        matrices.map(|spec| passes(spec.frozen) * spec.rows().size() * spec.cols.size()).sum();
     let config = model.origin.as_ref().map(|origin| &origin.config);
-    6.0 * (weights
-        + config.map_or(0, |config| config.layers * config.heads * config.head_dim * length))
-        as f64
+    let attention =
+        config.map_or(0, |config| config.layers * config.heads * config.head_dim * length);
+    2.0 * (products + 3 * attention) as f64
 }
 
 impl fmt::Display for StepFigures {

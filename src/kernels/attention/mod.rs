@@ -179,8 +179,12 @@ impl Attended {
             ("k", kv.slice_cols(&(0..width))),
             ("v", kv.slice_cols(&(width..2 * width))),
         ];
-        let scores =
-            queries.len() * keys.len().min(self.longest) / if queries == keys { 2 } else { 1 };
+        let seen = queries.len() * keys.len().min(self.longest);
+        // At most: only one example can span two blocks.
+        let scores = match keys.end <= queries.start {
+            true => seen.min(self.longest.pow(2) / 4),
+            false => seen / if queries == keys { 2 } else { 1 },
+        };
         let read = |launch, (name, operand)| variant.read(launch, name, operand);
         operands
             .into_iter()

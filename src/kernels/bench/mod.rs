@@ -17,6 +17,8 @@ use crate::gpu::{DeviceKind, Dtype, Gpu};
 
 const STRETCHES: usize = 5;
 const HEAD_COLS: usize = 64;
+/// A larger naive product could take minutes, or trip a GPU's watchdog.
+const LARGEST_NAIVE: usize = 1024;
 const NAIVE: Variant = Variant::Product(matmul::Variant::Naive);
 
 /// One variant of one kernel.
@@ -113,7 +115,11 @@ fn arithmetic(
         Job::Attention(_) => [2048, 16, HEAD_COLS],
         _ => [size; 3],
     };
-    let timed = |variant| gflops(&mut Kernels::on_trial(others.trying(job, variant)), job, sizes);
+    let timed = |variant| {
+        let most = if variant == NAIVE { LARGEST_NAIVE } else { usize::MAX };
+        let kernels = &mut Kernels::on_trial(others.trying(job, variant));
+        gflops(kernels, job, sizes.map(|size| size.min(most)))
+    };
     let is_product = matches!(job, Job::Product(_));
     let mut variants =
         [Vec::from_iter(is_product.then_some(NAIVE)), job.candidates(gpu, operands)].concat();

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::{Dtype, Gpu, Limits};
+use crate::gpu::{Dtype, Gpu};
 use crate::kernels::attention::{self, Pass};
 use crate::kernels::matmul::{self, Order};
 use crate::kernels::rows::Team;
@@ -77,9 +77,19 @@ impl Job {
 }
 
 impl Variant {
+    /// The subgroup size that a cooperative shader is written for.
+    pub fn subgroup(self) -> Option<usize> {
+        match self {
+            Self::Product(matmul::Variant::Cooperative { subgroup, .. })
+            | Self::Attention(attention::Variant::Cooperative { subgroup, .. }) => Some(subgroup),
+            _ => None,
+        }
+    }
+
     /// Whether it needs one of several subgroup sizes that the driver picks from. It may then fail
     /// its check on a sound device.
-    pub fn is_a_guess(self, limits: &Limits) -> bool {
+    #[cfg(test)]
+    pub fn is_a_guess(self, limits: &crate::gpu::Limits) -> bool {
         let Some(sizes) = &limits.subgroup_sizes else { return false };
         match self {
             Self::Product(matmul::Variant::Cooperative { .. })
