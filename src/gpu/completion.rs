@@ -1,5 +1,6 @@
 //! The thread that waits for a device, so that no worker and no async task has to.
 
+use std::fmt::Display;
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -120,6 +121,11 @@ impl Drop for Watcher {
     }
 }
 
+/// Any call may be the first to meet a loss, before the driver's own notice of it.
+fn lost(cause: impl Display) -> String {
+    format!("was lost: {cause}")
+}
+
 fn finish(
     device: &wgpu::Device,
     index: wgpu::SubmissionIndex,
@@ -139,16 +145,16 @@ fn finish(
         Err(wgpu::PollError::Timeout) => None,
         polled => Some(polled),
     });
-    polled?.map_err(|cause| format!("cannot be waited for: {cause}"))?;
+    polled?.map_err(lost)?;
     // Another thread's submit may be the one that runs the callback, a moment later.
     let mapped = patience.wait(|| match readback.mapped.recv_timeout(GLANCE) {
         Err(RecvTimeoutError::Timeout) => None,
         mapped => Some(mapped),
     });
-    mapped?.map_err(|_| "was lost")?.map_err(|cause| format!("cannot be read: {cause}"))?;
+    mapped?.map_err(|_| "was lost")?.map_err(lost)?;
 
     let staging = &readback.staging.raw;
-    let view = staging.get_mapped_range(..).map_err(|cause| format!("cannot be read: {cause}"))?;
+    let view = staging.get_mapped_range(..).map_err(lost)?;
     let bytes = Bytes::copy_from_slice(&view[..readback.bytes]);
     let counted: u32 = bytemuck::pod_read_unaligned(&view[readback.bytes..][..4]);
     drop(view);
