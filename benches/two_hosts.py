@@ -4,18 +4,22 @@
     cargo build --release && benches/two_hosts.py FAST_ICD.json [SLOW_ICD.json]
 
 The arguments are manifests of lavapipe drivers. It needs Linux, two cores and nothing else running.
+A shared machine's speed drifts, so the jobs take turns, and each is profiled just before it runs.
 """
 
 import argparse
 import json
 import os
 import re
+import shutil
+import statistics
 import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,12 +34,13 @@ MODEL = {
     "max_position_embeddings": 128,
 }
 BATCH = 32
-WARM_UP_STEPS, TIMED_STEPS = 1, 12
+WARM_UP_STEPS, TIMED_STEPS = 1, 5
 JOB = (
     f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
     f"--seq-len 65 --batch-size {BATCH} --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
 )
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
 @dataclass
@@ -45,44 +50,81 @@ class Timing:
 
     def sizes(self, pattern: str) -> list[float]:
         found = re.findall(r"([\d.]+) (.iB)" + pattern, self.said)
-        return [float(number) * UNITS[unit] / 2**20 for number, unit in found]
+        return [float(number) * UNITS[unit] for number, unit in found]
 
-    def against_prediction(self) -> str:
+    def time_error(self) -> float | None:
         predicted = re.search(r"predicted step: ([\d.]+) s", self.said)
-        if not predicted:
-            return ""
-        memory = zip(self.sizes("  worker"), self.sizes(" of [\\d.]+ .iB"), strict=True)
-        shown = ", ".join(f"{used:.0f} MiB for {planned:.0f}" for used, planned in memory)
-        error = self.step_seconds / float(predicted[1]) - 1
-        return f"{error:+.0%} of the predicted time; {shown}"
+        return self.step_seconds / float(predicted[1]) - 1 if predicted else None
+
+    def memory_errors(self) -> list[float]:
+        pairs = zip(self.sizes("  worker"), self.sizes(" of [\\d.]+ .iB"), strict=True)
+        return [used / planned - 1 for used, planned in pairs]
 
 
-def start(motley: Path, line: str, folder: Path, driver: Path, core: int) -> subprocess.Popen[str]:
-    variables = {**os.environ, "VK_DRIVER_FILES": str(driver), "LP_NUM_THREADS": "1"}
-    command = ["taskset", "-c", str(core), str(motley), *line.split()]
-    return subprocess.Popen(command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True)
+@dataclass
+class Bench:
+    motley: Path
+    cache: Path
+    verbose: bool
+
+    def start(self, line: str, folder: Path, driver: Path, core: int) -> subprocess.Popen[str]:
+        own = {"VK_DRIVER_FILES": driver, "LP_NUM_THREADS": 1, "MOTLEY_CACHE": self.cache}
+        env = {**os.environ, **{name: str(value) for name, value in own.items()}}
+        command = ["taskset", "-c", str(core), str(self.motley), *line.split()]
+        return subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+
+    def measure(self, drivers: list[Path], flags: str = "", core: int = CORES[0]) -> Timing:
+        shutil.rmtree(self.cache / "profiles", ignore_errors=True)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "model").mkdir()
+            (folder / "model/config.json").write_text(json.dumps(MODEL))
+            hosts = f"--hosts {len(drivers)} --listen 127.0.0.1:0" if drivers[1:] else ""
+            first = self.start(f"{JOB} --out run {hosts} {flags}", folder, drivers[0], core)
+            while drivers[1:] and first.poll() is None and not (folder / "run/ticket").exists():
+                time.sleep(0.05)
+            guests = [self.start("join run --devices 0", folder, d, CORES[1]) for d in drivers[1:]]
+            said = first.communicate()[1]
+            for guest in guests:
+                guest.communicate()
+            if first.returncode != 0:
+                raise SystemExit(said)
+            lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
+        if self.verbose:
+            print(said)
+        return Timing(statistics.mean(json.loads(line)["seconds"] for line in lines), said)
 
 
-def measure(motley: Path, drivers: list[Path], flags: str, first_core: int = 0) -> Timing:
-    cores = sorted(os.sched_getaffinity(0))[first_core:]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "model").mkdir()
-        (folder / "model/config.json").write_text(json.dumps(MODEL))
-        hosts = f"--hosts {len(drivers)} --listen 127.0.0.1:0" if drivers[1:] else ""
-        first = start(motley, f"{JOB} --out run {hosts} {flags}", folder, drivers[0], cores[0])
-        while drivers[1:] and first.poll() is None and not (folder / "run/ticket").exists():
-            time.sleep(0.05)
-        guests = [start(motley, "join run --devices 0", folder, d, cores[1]) for d in drivers[1:]]
-        said = first.communicate()[1]
-        for guest in guests:
-            guest.communicate()
-        if first.returncode != 0:
-            raise SystemExit(said)
-        lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
-    seconds = [json.loads(line)["seconds"] for line in lines]
-    # Other work on a machine only adds time. Without a barrier a step can borrow from the next.
-    return Timing(min(a + b for a, b in pairwise(seconds)) / 2, said)
+@contextmanager
+def busy_loops(count: int) -> Iterator[None]:
+    """Leaves the second core's worker one part in `count + 1` of its time."""
+    command = ["taskset", "-c", str(CORES[1]), sys.executable, "-c", "while True: pass"]
+    loops = [subprocess.Popen(command) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+def one_round(bench: Bench, fast: Path, slow: Path | None, loops: int) -> dict[str, Timing]:
+    """The worker alone runs between the two jobs that are held against it most closely."""
+    timings = {
+        f"a pipeline of two, {kind}": bench.measure([fast] * 2, f"--pp 2 --dp 1 --schedule {kind}")
+        for kind in ("1f1b", "zb")
+    }
+    timings["one worker"] = bench.measure([fast])
+    if slow:
+        with busy_loops(loops):
+            timings["the fast and the slow one"] = bench.measure([fast, slow])
+            part = bench.measure([slow], f"--batch-size {BATCH // 8} --steps 3", CORES[1])
+        timings["the slow one alone"] = Timing(8 * part.step_seconds, "")
+    return timings
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def main() -> None:
@@ -90,30 +132,27 @@ def main() -> None:
     parser.add_argument("fast", type=Path)
     parser.add_argument("slow", type=Path, nargs="?")
     parser.add_argument("--motley", type=Path, default=ROOT / "target/release/motley")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--busy-loops", type=int, default=0, help="that slow the slow one further")
     parser.add_argument("--verbose", action="store_true", help="show what each coordinator says")
     arguments = parser.parse_args()
-    motley, fast = arguments.motley.resolve(), arguments.fast.resolve()
-    alone = measure(motley, [fast], "").step_seconds
+    fast, slow = arguments.fast.resolve(), arguments.slow and arguments.slow.resolve()
+    with tempfile.TemporaryDirectory() as cache:
+        bench = Bench(arguments.motley.resolve(), Path(cache), arguments.verbose)
+        # Tuning comes first, on a quiet core.
+        for driver in filter(None, (fast, slow)):
+            bench.measure([driver], "--batch-size 1 --steps 2")
+        loops = arguments.busy_loops
+        rounds = [one_round(bench, fast, slow, loops) for _ in range(arguments.rounds)]
 
-    def show(name: str, timing: Timing) -> None:
-        if arguments.verbose:
-            print(timing.said)
-        speed = f"{timing.step_seconds:6.2f} s a step, {alone / timing.step_seconds:.2f} times"
-        print(f"{name:28} {speed}  {timing.against_prediction()}", flush=True)
-
-    show("one worker", Timing(alone, ""))
-    # Cores that share caches or a chip slow each other down, whatever they run.
-    with ThreadPoolExecutor() as pool:
-        apart = list(pool.map(lambda core: measure(motley, [fast], "", core), [0, 1]))
-    show("two jobs that never talk", Timing(1 / sum(1 / own.step_seconds for own in apart), ""))
-    for schedule in ("1f1b", "zb"):
-        flags = f"--pp 2 --dp 1 --schedule {schedule}"
-        show(f"a pipeline of two, {schedule}", measure(motley, [fast, fast], flags))
-    if arguments.slow:
-        slow, part = arguments.slow.resolve(), 8
-        seconds = measure(motley, [slow], f"--batch-size {BATCH // part} --steps 4").step_seconds
-        show("the slow one alone", Timing(seconds * part, ""))
-        show("the fast and the slow one", measure(motley, [fast, slow], ""))
+    print(f"Medians and ranges of {len(rounds)} rounds")
+    for name in rounds[0]:
+        speeds = [own["one worker"].step_seconds / own[name].step_seconds for own in rounds]
+        line = f"{name:26} {spread(speeds, '.2f')} times one worker"
+        if errors := [error for own in rounds if (error := own[name].time_error()) is not None]:
+            memory = [error for own in rounds for error in own[name].memory_errors()]
+            line += f"; time {spread(errors, '+.0%')}, memory {spread(memory, '+.0%')}"
+        print(line)
 
 
 if __name__ == "__main__":

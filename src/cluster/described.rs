@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Deserializer};
 
 use super::problem::{self, Lengths};
-use super::{Settings, devices};
+use super::Settings;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::{Layer, Model, Role};
@@ -93,7 +93,7 @@ pub fn forecast(
     lengths: Lengths,
 ) -> Result<Forecast> {
     let cluster = read(&text_file::read(file)?).map_err(|error| error.within(file.display()))?;
-    let operands = devices::operands(settings.precision, true);
+    let operands = settings.precision.pinned().unwrap_or(Dtype::F16);
     let estimates: Vec<_> =
         model.layers.iter().map(|layer| estimate(model, layer, operands, lengths.mean)).collect();
     let activations: Vec<_> = estimates.iter().map(|(_, bytes)| *bytes).collect();

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use super::hosts::{self, Peer};
 use crate::gpu::DeviceInfo;
-use crate::kernels::matmul::{Choice, Matmuls};
+use crate::kernels::{Choice, Tuning};
 
 #[derive(Clone)]
 pub enum Device {
-    Here(Arc<Matmuls>),
+    Here(Arc<Tuning>),
     There { peer: Arc<Peer>, info: Arc<DeviceInfo>, choices: Vec<Choice> },
 }
 
 impl Device {
-    pub fn here(&self) -> Option<&Arc<Matmuls>> {
-        if let Self::Here(matmuls) = self { Some(matmuls) } else { None }
+    pub fn here(&self) -> Option<&Arc<Tuning>> {
+        if let Self::Here(tuning) = self { Some(tuning) } else { None }
     }
 
     pub fn peer(&self) -> Option<&Arc<Peer>> {
@@ -33,14 +33,14 @@ impl Device {
 
     pub fn info(&self) -> &DeviceInfo {
         match self {
-            Self::Here(matmuls) => &matmuls.gpu().info,
+            Self::Here(tuning) => &tuning.gpu().info,
             Self::There { info, .. } => info,
         }
     }
 
     pub fn choices(&self) -> &[Choice] {
         match self {
-            Self::Here(matmuls) => matmuls.choices(),
+            Self::Here(tuning) => tuning.choices(),
             Self::There { choices, .. } => choices,
         }
     }
@@ -51,9 +51,9 @@ impl Device {
     }
 }
 
-impl From<Arc<Matmuls>> for Device {
-    fn from(matmuls: Arc<Matmuls>) -> Self {
-        Self::Here(matmuls)
+impl From<Arc<Tuning>> for Device {
+    fn from(tuning: Arc<Tuning>) -> Self {
+        Self::Here(tuning)
     }
 }
 

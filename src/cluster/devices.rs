@@ -2,27 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Precision;
 use crate::error::Result;
 use crate::folders;
 use crate::gpu::{Adapter, Dtype, Gpu};
 use crate::kernels::Kernels;
-use crate::kernels::matmul::Matmuls;
+use crate::kernels::Tuning;
 use crate::report::Task;
 
-/// The type of matrix operands.
-pub fn operands(precision: Precision, has_real_gpu: bool) -> Dtype {
-    match precision {
-        Precision::F16 => Dtype::F16,
-        // A software driver only pays for the conversions.
-        Precision::Auto if has_real_gpu => Dtype::F16,
-        Precision::Auto | Precision::F32 => Dtype::F32,
-    }
-}
-
-pub fn tune(gpu: &Arc<Gpu>, operands: Dtype) -> Result<Arc<Matmuls>> {
+pub fn tune(gpu: &Arc<Gpu>, operands: Dtype) -> Result<Arc<Tuning>> {
     let mut task = None;
-    Matmuls::tuned(gpu, operands, &folders::cache().join("tuning"), &mut |done, total| {
+    Tuning::tuned(gpu, operands, &folders::cache().join("tuning"), &mut |done, total| {
         let title = || format!("Tuning {} kernels for {}, once", operands.name(), gpu.info.name);
         task.get_or_insert_with(|| Task::start(title(), total)).set_done(done);
     })

@@ -12,10 +12,11 @@ use super::problem::{Brief, Lengths};
 use super::run_folder::weights_in;
 use super::saver::Interval;
 use super::settings::{COUNT, require};
-use super::{Number, Settings, described};
+use super::{Number, Settings, described, precision};
 use crate::checkpoint::{Checkpoint, Identity, Store};
 use crate::data::{Dataset, Limits, Tokenizer};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 use crate::model::hf::Family;
 use crate::model::{Lora, Model};
 use crate::report;
@@ -227,8 +228,9 @@ impl Job {
                     training,
                     None,
                 );
-                let (model, operands) = (&self.model, hosts.operands(training.precision));
-                let brief = Brief { model, settings: training, lengths, operands, saves: true };
+                let (model, operands) = (&self.model, Dtype::F32);
+                let mut brief = Brief { model, settings: training, lengths, operands, saves: true };
+                brief.operands = precision::choose(hosts, &brief, None)?;
                 Layout::first(hosts, &brief)?.forecast(&brief)
             }
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::device::Device;
 use super::hosts::{Hosts, Offer, Peer};
 use super::problem::{Brief, Lengths, Seat};
-use super::{Settings, host_memory};
+use super::{Settings, host_memory, precision};
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::matmul::Matmuls;
+use crate::kernels::Tuning;
 use crate::model::Model;
 use crate::optim::{Bucket, make_buckets};
 use crate::schedule::{self, Forecast, Pins, Plan, ReplicaPlan, Schedule, StagePlan};
@@ -30,8 +30,9 @@ impl Layout {
     pub fn choose(model: &Model, settings: &Settings, lengths: Lengths) -> Result<Self> {
         let hosts =
             &mut Hosts::new(Offer::own(&settings.devices, &settings.memory)?, settings, None);
-        let operands = hosts.operands(settings.precision);
-        Self::first(hosts, &Brief { model, settings, lengths, operands, saves: false })
+        let brief = Brief { model, settings, lengths, operands: Dtype::F32, saves: false };
+        let operands = precision::choose(hosts, &brief, None)?;
+        Self::first(hosts, &Brief { operands, ..brief })
     }
 
     /// As the settings pin it.
@@ -61,7 +62,7 @@ impl Layout {
 
     /// Replicas that are alike, with stages of nearly equal length, all on one device.
     pub fn even(
-        device: &Arc<Matmuls>,
+        device: &Arc<Tuning>,
         layers: usize,
         schedule: &Schedule,
         shares: &[usize],
@@ -92,6 +93,11 @@ impl Layout {
             bucket_size: settings.bucket_size,
             forecast: None,
         }
+    }
+
+    /// As the planner predicts it, or 0 for a stored plan.
+    pub(super) fn step_seconds(&self) -> f64 {
+        self.forecast.as_ref().map_or(0.0, |forecast| forecast.step_seconds)
     }
 
     /// The other hosts that it uses.

@@ -23,6 +23,7 @@ mod layout;
 mod muster;
 mod plan_file;
 mod policy;
+mod precision;
 mod problem;
 mod profile;
 mod rack;
@@ -36,6 +37,7 @@ mod signals;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod trial;
 mod workers;
 
 pub use devices::{inference_kernels, open_device};

@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::hosts::{Door, Hosts, Offer, TICKET};
 use super::layout::Layout;
+use super::plan_file::precision_of;
 use super::policy::{Company, Fault, Policy, Roll};
 use super::problem::{Brief, Lengths};
 use super::run_folder::RunFolder;
-use super::{Job, relax, saver, signals};
+use super::{Job, precision, relax, saver, signals};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
@@ -40,6 +41,8 @@ pub struct Muster<'a> {
     hosts: Hosts,
     pub policy: Policy,
     brief: Brief<'a>,
+    /// The precision then stays, because a change of hosts should change only rounding.
+    has_laid_out: bool,
     news_from: Instant,
     is_change_due: bool,
 }
@@ -75,16 +78,15 @@ impl<'a> Muster<'a> {
             None => Policy::new(Company::Alone, 1, None),
         };
         let hosts = Hosts::new(offer, settings, door.clone());
+        let news_from = Instant::now();
         let mut muster =
-            Self { hosts, policy, brief, news_from: Instant::now(), is_change_due: false };
+            Self { hosts, policy, brief, has_laid_out: false, news_from, is_change_due: false };
         muster.wait_for_hosts()?;
         // A job that had grown past --hosts may need the others again.
         let had = resumed.map_or(0, |checkpoint| Hosts::count_in(&checkpoint.run.pins["hosts"]));
         if muster.policy.company == Company::Invited && had > muster.hosts.count() {
             muster.policy.on_change();
         }
-        // It then stays, because a change of hosts should change only rounding.
-        muster.brief.operands = muster.hosts.operands(settings.precision);
         Ok(muster)
     }
 
@@ -132,7 +134,7 @@ impl<'a> Muster<'a> {
             }
             let error = match chosen {
                 Ok(layout) => {
-                    self.brief.operands = layout.operands;
+                    (self.brief.operands, self.has_laid_out) = (layout.operands, true);
                     return Ok(layout);
                 }
                 Err(error) if error.kind() == ErrorKind::Input && self.policy.may_relax_pins() => {
@@ -161,7 +163,9 @@ impl<'a> Muster<'a> {
             self.hosts.admit_newcomers(true);
         }
         if self.policy.company != Company::Alone {
-            self.hosts.survey(&self.brief.survey())?;
+            if self.has_laid_out {
+                self.hosts.survey(&self.brief.survey())?;
+            }
             self.hosts.connect()?;
         }
         Ok(())
@@ -176,6 +180,10 @@ impl<'a> Muster<'a> {
                 return Ok(layout);
             }
             report::note("The devices or the layout have changed, so the job is planned afresh");
+        }
+        if !self.has_laid_out {
+            let stored = resumed.and_then(|checkpoint| precision_of(&checkpoint.run.plan));
+            self.brief.operands = precision::choose(&mut self.hosts, &self.brief, stored)?;
         }
         let (layout, freed) = self.plan()?;
         if !freed.is_empty() {
@@ -256,9 +264,7 @@ impl<'a> Muster<'a> {
         if self.is_change_due || current.peers().iter().any(|peer| peer.is_leaving()) {
             return true;
         }
-        let merit = |(layout, freed): (Layout, Vec<_>)| {
-            (freed.len(), layout.forecast.map_or(0.0, |forecast| forecast.step_seconds))
-        };
+        let merit = |(layout, freed): (Layout, Vec<_>)| (freed.len(), layout.step_seconds());
         let (was_freed, was_seconds) = self.plan().map_or((usize::MAX, f64::INFINITY), merit);
         self.hosts.admit_newcomers(false);
         match self.hosts.connect().and_then(|()| self.plan()).map(merit) {

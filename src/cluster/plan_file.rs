@@ -7,14 +7,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Settings;
 use super::device::Device;
 use super::hosts::{Hosts, Member};
 use super::layout::Layout;
 use super::problem::Brief;
-use super::{Settings, devices};
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, Dtype};
-use crate::kernels::matmul::Choice;
+use crate::kernels::Choice;
 use crate::schedule::{Kind, Plan, ReplicaPlan, ScheduleChoice};
 use crate::text_file;
 
@@ -40,7 +40,12 @@ struct StoredWorker {
     host_name: Option<String>,
     adapter: usize,
     name: String,
-    matmuls: Vec<Choice>,
+    kernels: Vec<Choice>,
+}
+
+/// Of a checkpoint's plan.
+pub fn precision_of(json: &Value) -> Option<Dtype> {
+    Dtype::deserialize(&json["precision"]).ok()
 }
 
 impl Layout {
@@ -57,7 +62,7 @@ impl Layout {
             host_name: device.peer().map(|peer| peer.machine.name.clone()),
             adapter: device.info().index,
             name: device.info().name.clone(),
-            matmuls: device.choices().to_vec(),
+            kernels: device.choices().to_vec(),
         };
         let stored = Stored {
             format: PLAN_FORMAT,
@@ -127,12 +132,12 @@ impl Layout {
             let (stored, given) = (plan.batch_size(), settings.batch_size);
             return Err(Error::input(format!("it is for --batch-size {stored}, not {given}")));
         }
-        if devices::operands(settings.precision, precision == Dtype::F16) != precision {
+        if settings.precision.pinned().is_some_and(|pinned| pinned != precision) {
             return Err(Error::input(format!("it is for --precision {}", precision.name())));
         }
         let members = members_for(&workers, hosts.members())?;
         let device = |worker: &StoredWorker| {
-            hosts.device(members[&worker.host], worker.adapter, precision, &worker.matmuls)
+            hosts.device(members[&worker.host], worker.adapter, precision, &worker.kernels)
         };
         let devices = workers.iter().map(device).collect::<Result<_>>()?;
         Ok(Self { plan, devices, operands: precision, bucket_size, forecast: None })

@@ -40,7 +40,7 @@ pub struct Seat {
     pub shares_host_memory: bool,
 }
 
-/// `activations` holds each layer's bytes as in [`profile::LayerFigures`], if they are known yet.
+/// `activations` holds each layer's bytes as in [`LayerFigures`](super::trial::LayerFigures), if they are known yet.
 pub fn workload(
     model: &Model,
     settings: &Settings,

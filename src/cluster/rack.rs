@@ -9,14 +9,15 @@ use super::problem::check_buffers;
 use super::profile::{Figures, Survey};
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, Dtype, Gpu};
-use crate::kernels::matmul::{Choice, Matmuls};
+use crate::kernels::Kernels;
+use crate::kernels::{Choice, Tuning};
 use crate::threads::lock;
 
 pub struct Rack {
     patience: Duration,
     /// By adapter. However many workers one gets, it is opened once.
     gpus: Mutex<BTreeMap<usize, Arc<Gpu>>>,
-    prepared: Mutex<Vec<Arc<Matmuls>>>,
+    prepared: Mutex<Vec<Arc<Tuning>>>,
 }
 
 impl Rack {
@@ -30,7 +31,9 @@ impl Rack {
         let gpu = self.open(adapter)?;
         check_buffers(&survey.model, survey.operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
         let tuned = devices::tune(&gpu, survey.operands)?;
-        survey.of(&self.prepared(adapter, survey.operands, tuned.choices())?)
+        let device = self.prepared(adapter, survey.operands, tuned.choices())?;
+        Kernels::new(&device).prove_overflow_is_seen()?;
+        survey.of(&device)
     }
 
     /// A device with the kernels of a survey or of a stored plan.
@@ -39,16 +42,16 @@ impl Rack {
         adapter: usize,
         operands: Dtype,
         choices: &[Choice],
-    ) -> Result<Arc<Matmuls>> {
+    ) -> Result<Arc<Tuning>> {
         let (gpu, mut prepared) = (self.open(adapter)?, lock(&self.prepared));
-        let is_it = |known: &&Arc<Matmuls>| {
+        let is_it = |known: &&Arc<Tuning>| {
             Arc::ptr_eq(known.gpu(), &gpu)
                 && (known.operands(), known.choices()) == (operands, choices)
         };
         if let Some(known) = prepared.iter().find(is_it) {
             return Ok(known.clone());
         }
-        Matmuls::pinned(&gpu, operands, choices).inspect(|new| prepared.push(new.clone()))
+        Tuning::pinned(&gpu, operands, choices).inspect(|new| prepared.push(new.clone()))
     }
 
     /// The adapters that have failed, each with why.

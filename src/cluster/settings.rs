@@ -18,7 +18,7 @@ use crate::pipeline::GradSync;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
-    /// f16 on real GPUs, f32 on a software driver
+    /// f16 if it is clearly faster on the devices present, or if only it fits
     Auto,
     /// Single precision throughout
     F32,

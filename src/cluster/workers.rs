@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::kernels::Kernels;
-use crate::kernels::matmul::Matmuls;
+use crate::kernels::Tuning;
 use crate::pipeline::{Address, Command, Mailbox, Pulse, ReplySink, Setup, WeightCache, Worker};
 use crate::threads::runtime;
 
@@ -41,7 +41,7 @@ struct Member {
     /// A worker that fails stays in the mesh, or its peers would report its leaving as the cause.
     mesh: Mesh,
     pulse: Pulse,
-    device: Arc<Matmuls>,
+    device: Arc<Tuning>,
     thread: JoinHandle<()>,
 }
 
@@ -52,7 +52,7 @@ impl Workers {
     /// Starts one for each mesh and device. Each answers `Ready` once it holds its layers.
     pub fn start(
         setup: &Arc<Setup>,
-        seats: impl IntoIterator<Item = (Mesh, Arc<Matmuls>)>,
+        seats: impl IntoIterator<Item = (Mesh, Arc<Tuning>)>,
         replies: &ReplySink,
         cache: Option<&Arc<WeightCache>>,
     ) -> Result<Self> {

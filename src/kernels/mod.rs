@@ -34,9 +34,9 @@ pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
+pub use tuning::{Choice, Tuning};
 
 use crate::gpu::{Dtype, Launch, Stream, Tensor};
-use tuning::Tuning;
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
 const LOOP_ROUNDS: usize = 32_768;

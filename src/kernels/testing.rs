@@ -46,7 +46,7 @@ pub fn emulating_gpu(subgroup: usize) -> Arc<Gpu> {
 }
 
 /// Shared, so that each form of a product is checked once for all tests.
-pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
+pub fn shared_tuning(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
     static ALL: Mutex<Vec<Arc<Tuning>>> = Mutex::new(Vec::new());
     let mut all = ALL.lock().unwrap();
     let known =
@@ -55,7 +55,7 @@ pub fn shared_matmuls(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
 }
 
 pub fn plain_kernels(operands: Dtype) -> Kernels {
-    Kernels::new(&shared_matmuls(gpu(), operands))
+    Kernels::new(&shared_tuning(gpu(), operands))
 }
 
 /// Runs `test` in both precisions, on the device as it is and cramped.
@@ -63,7 +63,7 @@ pub fn each_setup(test: impl Fn(&mut Kernels) -> Result<()>) {
     for gpu in [gpu(), cramped_gpu()] {
         for operands in PRECISIONS {
             println!("{operands:?}, bindings of {} bytes", gpu.limits.binding_bytes);
-            test(&mut Kernels::new(&shared_matmuls(gpu, operands))).unwrap();
+            test(&mut Kernels::new(&shared_tuning(gpu, operands))).unwrap();
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, devices};
 use crate::data::Example;
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::matmul::Matmuls;
+use crate::kernels::Tuning;
 use crate::model::Model;
 use crate::optim::Decay;
 use crate::pipeline::GradSync;
@@ -77,7 +77,7 @@ fn limited(bytes_per_second: Option<f64>) -> impl Fn(Mesh) -> Mesh {
     move |mesh| bytes_per_second.into_iter().fold(mesh, Mesh::throttled)
 }
 
-fn device() -> Result<Arc<Matmuls>> {
+fn device() -> Result<Arc<Tuning>> {
     devices::tune(&devices::open_device(None)?, Dtype::F32)
 }
 

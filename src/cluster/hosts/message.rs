@@ -16,7 +16,7 @@ use crate::cluster::signals;
 use crate::cluster::workers::Vitals;
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::matmul::Choice;
+use crate::kernels::Choice;
 use crate::pipeline::{Command, Reply, Setup};
 use crate::threads::runtime;
 use crate::wire;

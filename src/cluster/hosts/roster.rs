@@ -10,14 +10,14 @@ use super::message::{Lost, Question, Surveyed};
 use super::offer::Slot;
 use super::peer::Pending;
 use super::{Door, Offer, Peer, allotment, paths};
+use crate::cluster::Settings;
 use crate::cluster::device::Device;
 use crate::cluster::problem::{Seat, usable};
 use crate::cluster::profile::{Figures, Survey};
 use crate::cluster::rack::Rack;
-use crate::cluster::{Precision, Settings, devices};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{DeviceKind, Dtype};
-use crate::kernels::matmul::Choice;
+use crate::kernels::Choice;
 use crate::report;
 use crate::threads::lock;
 
@@ -186,38 +186,46 @@ impl Hosts {
         ))
     }
 
-    pub fn operands(&self, precision: Precision) -> Dtype {
-        let slots = self.members.iter().chain(&self.newcomers).flat_map(|own| &own.offer.slots);
-        let mut kinds = slots.map(|slot| slot.device.kind);
-        devices::operands(precision, kinds.any(|kind| kind != DeviceKind::Software))
-    }
-
-    /// Has every member tune and measure its devices, all at once. Those that fail are left out,
-    /// unless that is the user's to mend, or a launcher's.
-    pub fn survey(&mut self, survey: &Survey) -> Result<()> {
+    /// Has every member tune and measure its devices, all at once. Returns those that failed.
+    fn measure(&mut self, survey: &Survey) -> Result<Vec<Lost>> {
         let needed: Vec<_> = self.members.iter_mut().map(|own| own.begin_survey(survey)).collect();
-        let is_launched = self.is_launched();
-        for (member, is_needed) in self.members.iter_mut().zip(needed) {
+        let finish = |(member, is_needed): (&mut Member, bool)| {
             let measure = |adapter| (adapter, self.rack.survey(adapter, survey));
             let surveyed = match &member.surveying {
                 Some(pending) => pending.wait()?,
                 None if is_needed => Ok(member.adapters().into_iter().map(measure).collect()),
-                None => continue,
+                None => Ok(Vec::new()),
             };
-            let failed = member.end_survey(surveyed);
+            Ok(member.end_survey(surveyed))
+        };
+        self.members.iter_mut().zip(needed).map(finish).collect()
+    }
+
+    /// Whether every device passes a survey. None is left out for failing it.
+    pub fn all_pass(&mut self, survey: &Survey) -> Result<bool> {
+        let failed = self.measure(survey)?;
+        let short = self.members.iter_mut().zip(&failed).filter(|(_, lost)| !lost.is_empty());
+        short.for_each(|(member, _)| member.surveyed_in = None);
+        Ok(failed.iter().all(Vec::is_empty))
+    }
+
+    /// Devices that fail are left out, unless that is the user's to mend, or a launcher's.
+    pub fn survey(&mut self, survey: &Survey) -> Result<()> {
+        let (failed, is_launched, mut fatal) = (self.measure(survey)?, self.is_launched(), None);
+        for (member, failed) in self.members.iter_mut().zip(failed) {
             let is_fatal = |(_, why): &&(usize, Error)| {
                 is_launched || (member.peer.is_none() && why.kind() != ErrorKind::Fault)
             };
-            if let Some((_, why)) = failed.iter().find(is_fatal) {
-                member.surveyed_in = None;
-                return Err(member
-                    .peer
-                    .iter()
-                    .fold(why.clone(), |why, peer| why.within(&peer.name)));
+            match failed.iter().find(is_fatal) {
+                Some((_, why)) => {
+                    member.surveyed_in = None;
+                    let peer = member.peer.iter();
+                    fatal.get_or_insert(peer.fold(why.clone(), |why, peer| why.within(&peer.name)));
+                }
+                None => self.losses += member.lose(failed),
             }
-            self.losses += member.lose(failed);
         }
-        self.refresh()
+        fatal.map_or_else(|| self.refresh(), Err)
     }
 
     /// Finds and measures the ways between members that have none yet.

@@ -17,8 +17,8 @@ use super::{Optimizer, Precision, Settings, Trainer};
 use crate::checkpoint::Store;
 use crate::data::{Dataset, Example, Limits, Tokenizer};
 use crate::gpu::{Adapter, Dtype, Gpu};
-use crate::kernels::matmul::Matmuls;
-use crate::kernels::testing::{cramped_gpu, gpu, shared_matmuls};
+use crate::kernels::Tuning;
+use crate::kernels::testing::{cramped_gpu, gpu, shared_tuning};
 use crate::model::Model;
 use crate::optim::Decay;
 use crate::report::StepRecord;
@@ -51,7 +51,7 @@ fn schedule(kind: Kind, pp: usize, microbatches: usize) -> Schedule {
 
 fn layout(model: &Model, settings: &Settings, schedule: &Schedule, shares: &[usize]) -> Layout {
     let operands = if settings.precision == Precision::F16 { Dtype::F16 } else { Dtype::F32 };
-    Layout::even(&shared_matmuls(gpu(), operands), model.layers.len(), schedule, shares, settings)
+    Layout::even(&shared_tuning(gpu(), operands), model.layers.len(), schedule, shares, settings)
 }
 
 fn launch(model: &Model, settings: &Settings, layout: &Layout) -> Trainer {
@@ -78,12 +78,12 @@ fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> 
 
 /// For a test that counts what a device does, which others must not add to.
 fn own_device(operands: Dtype) -> Device {
-    Matmuls::untuned(&Gpu::open(Adapter::numbered(0).unwrap()).unwrap(), operands).into()
+    Tuning::untuned(&Gpu::open(Adapter::numbered(0).unwrap()).unwrap(), operands).into()
 }
 
 /// Moves a rank to a device without f16 shaders and with tiny limits.
 fn cramp(layout: &mut Layout, rank: usize) {
-    layout.devices[rank] = shared_matmuls(cramped_gpu(), layout.operands).into();
+    layout.devices[rank] = shared_tuning(cramped_gpu(), layout.operands).into();
 }
 
 /// Takes a step, and returns the gradients of the tensors that it used.

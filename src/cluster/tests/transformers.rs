@@ -185,7 +185,7 @@ fn greedy_decoding_gives_the_tokens_of_transformers() {
     for Fixture { model, expected, .. } in Fixture::all() {
         let ids = |key: &str| serde_json::from_value::<Vec<u32>>(expected[key].clone()).unwrap();
         let (kernels, greedy) = (
-            Kernels::new(&shared_matmuls(gpu(), Dtype::F32)),
+            Kernels::new(&shared_tuning(gpu(), Dtype::F32)),
             Sampling { temperature: 0.0, top_p: 1.0, seed: 0 },
         );
         let (mut generator, mut context) =

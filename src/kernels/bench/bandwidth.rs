@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Figure, STRETCHES, Speed};
+use super::{Figure, Speed, best_in_turns};
 use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::kernels::head::Logits;
@@ -110,21 +110,13 @@ pub fn measure(
             Tuning::plain(gpu, precision).trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
         let kernels = &mut Kernels::on_trial(tuning);
         let both = [make(kernels, rows), copy(kernels, rows)];
-        let [gb_per_second, copied] = in_turns(kernels, &both)?;
+        let bytes = both.each_ref().map(|workload| workload.work(kernels).bytes as f64);
+        let seconds = best_in_turns(kernels, &both)?;
+        let [gb_per_second, copied] = [0, 1].map(|at| bytes[at] / seconds[at] / 1e9);
         let speed = Speed::Bandwidth { gb_per_second, share_of_copy: gb_per_second / copied };
         report(Figure { label, speed })?;
     }
     Ok(())
-}
-
-/// The best GB/s of each, taken in turns so that a busy moment of the machine meets both.
-fn in_turns(kernels: &mut Kernels, both: &[Workload; 2]) -> Result<[f64; 2]> {
-    let (bytes, mut best) =
-        (both.each_ref().map(|workload| workload.work(kernels).bytes), [0.0_f64; 2]);
-    for turn in (0..2).cycle().take(2 * STRETCHES) {
-        best[turn] = best[turn].max(bytes[turn] as f64 / both[turn].seconds(kernels, 1)? / 1e9);
-    }
-    Ok(best)
 }
 
 fn copy(kernels: &mut Kernels, rows: usize) -> Workload {

@@ -81,12 +81,8 @@ impl BestProduct {
         let mut kernels = Kernels::new(tuning);
         let orders =
             Order::ALL.map(|order| Workload::new(&mut kernels, Job::Product(order), [size; 3]));
-        let mut best = (f64::INFINITY, 0);
-        for order in (0..orders.len()).cycle().take(orders.len() * STRETCHES) {
-            let seconds = orders[order].seconds(&mut kernels, 1)?;
-            best = if seconds < best.0 { (seconds, order) } else { best };
-        }
-        let workload = orders.into_iter().nth(best.1).expect("one of them");
+        let timed = best_in_turns(&mut kernels, &orders)?.into_iter().zip(orders);
+        let (_, workload) = timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("three orders");
         Ok(Self { flops: workload.work(&mut kernels).flops as f64, workload, kernels })
     }
 
@@ -98,6 +94,15 @@ impl BestProduct {
         }
         Ok(self.flops * seconds.len() as f64 / seconds.iter().sum::<f64>() / 1e9)
     }
+}
+
+/// The best seconds of each, taken in turns so that a busy moment of the machine meets all.
+fn best_in_turns<const N: usize>(kernels: &mut Kernels, all: &[Workload; N]) -> Result<[f64; N]> {
+    let mut best = [f64::INFINITY; N];
+    for turn in (0..N).cycle().take(N * STRETCHES) {
+        best[turn] = best[turn].min(all[turn].seconds(kernels, 1)?);
+    }
+    Ok(best)
 }
 
 /// Reports the variants of `job`, and returns the fastest.

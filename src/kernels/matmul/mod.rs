@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 pub(super) use variant::{SHADERS, Variant};
 
 use super::Kernels;
-pub use super::tuning::{Choice, Tuning as Matmuls};
 use crate::gpu::{Dtype, Tensor};
 
 /// The tensors that a product can add on its way out: a bias and a residual.

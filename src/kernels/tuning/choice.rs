@@ -92,14 +92,10 @@ impl Variant {
     pub fn is_a_guess(self, limits: &crate::gpu::Limits) -> bool {
         let Some(sizes) = &limits.subgroup_sizes else { return false };
         match self {
-            Self::Product(matmul::Variant::Cooperative { .. })
-            | Self::Attention(attention::Variant::Cooperative { .. }) => {
-                sizes.start() < sizes.end()
-            }
             Self::Attention(attention::Variant::Register { split, .. }) => {
                 split > *sizes.start() as usize
             }
-            _ => false,
+            _ => self.subgroup().is_some() && sizes.start() < sizes.end(),
         }
     }
 }
