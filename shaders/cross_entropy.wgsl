@@ -46,11 +46,16 @@ fn reduce_row(team: Team, only_part: u32) {
 }
 
 {% else %}
-fn visit(row: u32, quad: u32) {
+// Eight neighbouring places share a run of 64 of the row's `row_quads`.
+fn visit(row: u32, place: u32) {
     let stats = load_stats(row, 0u);
+    let share = 1.0 / stats.y;
     let wanted = load_tokens(row, 0u).y - args.first_id;
-    let chance = exp(min(load_logits(row, quad) - stats.x, vec4(0.0))) * (1.0 / stats.y);
-    let error = chance - vec4<f32>(ids_of(quad) == vec4(wanted));
-    store_d_logits(row, quad, select(vec4(0.0), error * args.seed, ids_of(quad) < vec4(args.ids)));
+    let first = place / 8u * 64u + place % 8u;
+    for (var quad = first; quad < min(first + 64u, args.row_quads); quad += 8u) {
+        let chance = exp(min(load_logits(row, quad) - stats.x, vec4(0.0))) * share;
+        let error = chance - vec4<f32>(ids_of(quad) == vec4(wanted));
+        store_d_logits(row, quad, select(vec4(0.0), error * args.seed, ids_of(quad) < vec4(args.ids)));
+    }
 }
 {% endif %}

@@ -1,6 +1,6 @@
-// A function of each number, which a user of the library defines as `value` and `slope`.
+// A function of each number, or of each pair, which a user of the library defines with its slopes.
 //
-// x, y, dy, dx  [T, C] in any precision. C is runs of `run` numbers, of which `used` are not padding
+// All tensors are [T, C] in any precision. C is runs of `run` numbers, of which `used` are not padding
 
 {{ definition }}
 
@@ -10,10 +10,17 @@ fn visit(row: u32, quad: u32) {
 {% else %}
     let used = true;
 {% endif %}
-    let x = load_x(row, quad);
 {% if pass == "forward" %}
-    store_y(row, quad, select(vec4(0.0), value(x), used));
+    store_y(row, quad, select(vec4(0.0), value(load_x(row, quad)), used));
+{% elif pass == "backward" %}
+    store_dx(row, quad, select(vec4(0.0), slope(load_x(row, quad)) * load_dy(row, quad), used));
+{% elif pass == "zip forward" %}
+    store_y(row, quad, select(vec4(0.0), value(load_a(row, quad), load_b(row, quad)), used));
 {% else %}
-    store_dx(row, quad, select(vec4(0.0), slope(x) * load_dy(row, quad), used));
+    let first = load_a(row, quad);
+    let second = load_b(row, quad);
+    let upstream = load_dy(row, quad);
+    store_da(row, quad, select(vec4(0.0), slope_a(first, second) * upstream, used));
+    store_db(row, quad, select(vec4(0.0), slope_b(first, second) * upstream, used));
 {% endif %}
 }

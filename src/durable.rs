@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+pub use crate::error::STAGING;
 use crate::error::{Error, Result};
 use crate::faults;
-
-/// Starts the name of a folder that is being built, or was when its process died.
-pub const STAGING: &str = ".unfinished-";
 
 /// Lets `fill` build a folder beside `to`, and gives it that name once it is on the disk.
 pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {

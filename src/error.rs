@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+/// Starts the name of a folder that is being built, or was when its process died.
+pub const STAGING: &str = ".unfinished-";
+
 /// A result whose error is Motley's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -59,8 +62,7 @@ impl Error {
     /// A file of ours cannot be written.
     pub(crate) fn writing(path: &Path, cause: impl fmt::Display) -> Self {
         // A folder that is still being built has a name that means nothing to anyone.
-        let is_lasting =
-            |part: &std::ffi::OsStr| !part.to_string_lossy().starts_with(crate::durable::STAGING);
+        let is_lasting = |part: &std::ffi::OsStr| !part.to_string_lossy().starts_with(STAGING);
         let place: PathBuf = path.iter().take_while(|part| is_lasting(part)).collect();
         Self::other(format!("cannot write to {}: {cause}", place.display()))
     }

@@ -2,32 +2,45 @@
 //! Apple, with a graphics driver as the only prerequisite.
 //!
 //! ```no_run
-//! use motley::{Example, Model, Settings, Trainer};
+//! use motley::{Data, Lora, Model, Settings, Trainer};
 //!
 //! let mut settings = Settings::default();
-//! settings.steps = Some(10);
-//! settings.seq_len = Some(16);
-//! let mut trainer = Trainer::new(Model::open("HuggingFaceTB/SmolLM2-135M")?, &settings)?;
-//! for _ in 0..10 {
-//!     let record = trainer.step(&[Example::new(&[504, 2644, 2643, 335, 260, 1171])])?;
-//!     println!("loss {:?}", record.loss);
-//! }
-//! trainer.export("tuned".as_ref(), None)?;
+//! settings.steps = Some(100);
+//! let model = Model::open("HuggingFaceTB/SmolLM2-135M-Instruct")?.with_lora(&Lora::new(16))?;
+//! let data = Data::open(&["chats.jsonl"], &model, &settings)?;
+//! let mut trainer = Trainer::new(model, &settings)?;
+//! trainer.train(data.batches().take(100), |record| {
+//!     println!("step {}: loss {:?}", record.step, record.loss);
+//!     Ok(())
+//! })?;
+//! trainer.export("adapter", None)?;
 //! # Ok::<(), motley::Error>(())
 //! ```
 //!
-//! A [`Model`] of your own is written forward only, on a [`Tape`], and then runs under every layout
-//! and schedule.
+//! | Your own | Start from |
+//! |---|---|
+//! | Model | [`Model::new`]. It is written forward only, on a [`Tape`], and runs under every layout |
+//! | Loss | [`Tape::add_loss`] |
+//! | WGSL operation | [`Function`] |
+//! | Loss scaler | [`LossScaler`] |
+//! | Learning rate | [`Trainer::set_learning_rate`] |
+//! | Pipeline schedule | [`Schedule`] |
+//!
+//! Some types implement traits of clap and serde for Motley's own command line and messages. Those
+//! are not part of the API, except that a [`StepRecord`] is written as a line of `metrics.jsonl`.
+//! Downloads and tuning report their progress on standard error.
 
 mod autograd;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod cluster;
+mod console;
 mod data;
 mod durable;
 mod error;
 mod faults;
+mod file_at;
 mod folders;
 mod gpu;
 mod ids;
@@ -43,13 +56,15 @@ mod wire;
 
 pub use autograd::{Parameter, Place, Tape, Value};
 pub use cluster::{
-    Gradients, LossScale, Number, Optimizer, Precision, Settings, Switch, Trainer, Transport,
+    Data, Float, Gradients, LossScale, Optimizer, Precision, ScheduleSource, Settings, Switch,
+    Trainer, Transport,
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
-pub use ids::{Microbatch, Replica, Step};
+pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Axis, Function, Heads, Rotary};
 pub use model::{Lora, Model};
 pub use optim::{Decay, LossScaler};
 pub use pipeline::GradSync;
 pub use report::StepRecord;
+pub use schedule::{Action, Schedule, Work};

@@ -1,7 +1,5 @@
-//! What threads share: the async runtime, locks, and open files.
+//! What threads share: the async runtime, and locks.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use tokio::runtime::{Builder, Runtime};
@@ -18,6 +16,12 @@ pub fn runtime() -> &'static Runtime {
     &RUNTIME
 }
 
+/// Waits for a task on that runtime. Unlike its own `block_on`, this works inside a caller's.
+pub fn wait_on<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> T {
+    let done = pollster::block_on(runtime().spawn(task));
+    done.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
+}
+
 /// Lets a task wait for slow work, which gets a thread of its own.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -29,21 +33,4 @@ pub async fn blocking<T: Send + 'static>(
 /// For data that every update leaves whole, so that another thread's panic does not matter.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Reads from a position of its own, so that threads can share one open file without a lock.
-pub struct FileAt<'a> {
-    pub file: &'a File,
-    pub offset: u64,
-}
-
-impl Read for FileAt<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        #[cfg(unix)]
-        let read = std::os::unix::fs::FileExt::read_at(self.file, buffer, self.offset)?;
-        #[cfg(windows)]
-        let read = std::os::windows::fs::FileExt::seek_read(self.file, buffer, self.offset)?;
-        self.offset += read as u64;
-        Ok(read)
-    }
 }

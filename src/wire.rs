@@ -22,28 +22,13 @@ pub async fn receive<T: DeserializeOwned>(link: &Link, tag: Tag) -> Result<T> {
     decode(&link.recv(tag).await?)
 }
 
-/// For `#[serde(with)]` on an `Arc<[T]>`.
-pub mod shared {
-    use std::sync::Arc;
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<T: Serialize, S: Serializer>(items: &[T], to: S) -> Result<S::Ok, S::Error> {
-        items.serialize(to)
-    }
-
-    pub fn deserialize<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
-        from: D,
-    ) -> Result<Arc<[T]>, D::Error> {
-        Vec::deserialize(from).map(Arc::from)
-    }
-}
-
 impl From<motley_transport::Error> for Error {
     fn from(error: motley_transport::Error) -> Self {
-        use motley_transport::Error::{Refused, Setup, Ticket};
+        use motley_transport::Error::{InvalidInput, Refused, Setup, Ticket, WrongSum};
         match error {
             Refused { .. } | Setup { .. } | Ticket => Self::input(error.to_string()),
+            // Starting again would not help.
+            InvalidInput(_) | WrongSum { .. } => Self::other(error.to_string()),
             _ => Self::fault(error.to_string()),
         }
     }

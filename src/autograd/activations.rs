@@ -67,6 +67,17 @@ impl Tape<'_> {
         })
     }
 
+    /// `function` of every pair of numbers.
+    pub fn zip(&mut self, a: &Value, b: &Value, function: Function) -> Result<Value> {
+        check_axis("the second input of zip", b, a.axis)?;
+        let (inputs, axis, both) = ([a.id, b.id], a.axis, [a.tensor.clone(), b.tensor.clone()]);
+        let y = self.kernels.zip(function, both.each_ref(), axis);
+        Ok(self.derive(y, axis, move |reverse, dy| {
+            let gradients = reverse.kernels.zip_backward(function, both.each_ref(), axis, &dy);
+            inputs.into_iter().zip(gradients).for_each(|(input, dx)| reverse.give(input, dx));
+        }))
+    }
+
     /// `a + b`.
     pub fn add(&mut self, a: &Value, b: &Value) -> Result<Value> {
         check_axis("the second input of add", b, a.axis)?;

@@ -1,6 +1,7 @@
 //! The record of one layer's forward pass.
 
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 
 use super::backward::{Node, Reverse};
 use super::{Parameter, Recorded, Weight, Weights};
@@ -65,6 +66,8 @@ pub struct Value {
     pub(super) id: usize,
     pub(super) tensor: Tensor,
     pub(super) axis: Axis,
+    /// Keeps a layer from handing it to another through a lock, where its gradient would be lost.
+    not_send: PhantomData<*const ()>,
 }
 
 impl Value {
@@ -121,7 +124,11 @@ impl<'a> Tape<'a> {
             input: input_id.map(|id| (id, stream)),
             output: output.as_ref().map(|value| value.id),
         };
-        let output = output.map(|value| tape.kernels.convert(&value.tensor, Dtype::F32));
+        // It may have to travel, which a repeated row or a slice of columns cannot.
+        let output = output.map(|Value { tensor, .. }| match tensor.is_contiguous() {
+            true => tape.kernels.convert(&tensor, Dtype::F32),
+            false => tape.kernels.copy(&tensor, Dtype::F32),
+        });
         Ok(Traced { output, losses: tape.losses, logits: tape.logits, recorded })
     }
 
@@ -141,7 +148,7 @@ impl<'a> Tape<'a> {
 
     pub(super) fn value(&mut self, tensor: Tensor, axis: Axis) -> Value {
         self.values += 1;
-        Value { id: self.values, tensor, axis }
+        Value { id: self.values, tensor, axis, not_send: PhantomData }
     }
 
     pub(super) fn matrix(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {

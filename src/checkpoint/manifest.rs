@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::durable::write_json;
+use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ids::Step;
 
-const NAME: &str = "manifest.json";
+pub(super) const NAME: &str = "manifest.json";
 const FORMAT: u64 = 1;
+const BLANK: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
 /// Where the coordinator stands.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,7 +29,7 @@ pub struct Counters {
     pub scaler: Vec<f64>,
 }
 
-/// By the name that a user knows, all that must not change while a run goes on.
+/// All that must not change while a run goes on.
 pub type Identity = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,6 +45,8 @@ pub struct Run {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
     format: u64,
+    /// Of the file's own bytes, with [`BLANK`] in this place.
+    sha256: String,
     pub counters: Counters,
     pub run: Run,
     /// Adam's t for each tensor.
@@ -59,10 +62,9 @@ pub(super) fn write(
     updates: BTreeMap<String, u64>,
 ) -> Result<()> {
     let files = hashes(folder).map_err(|cause| Error::writing(folder, cause))?;
-    let manifest = Manifest { format: FORMAT, counters, run, updates, files };
-    let mut json = serde_json::to_value(manifest).expect("a manifest is plain data");
-    json["sha256"] = own_hash(&json).into();
-    write_json(&folder.join(NAME), &json)
+    let manifest = Manifest { format: FORMAT, sha256: BLANK.into(), counters, run, updates, files };
+    let text = serde_json::to_string_pretty(&manifest).expect("a manifest is plain data") + "\n";
+    write_file(&folder.join(NAME), text.replacen(BLANK, &hash_of(&text), 1).as_bytes())
 }
 
 /// Damage is an [`ErrorKind::Other`], after which an older checkpoint may do.
@@ -76,7 +78,7 @@ pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
         _ => Error::reading(folder, cause),
     };
     let text = fs::read(folder.join(NAME)).map_err(unreadable)?;
-    let mut json: Value = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
+    let json: Value = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
     if let Some(format) = json["format"].as_u64().filter(|&format| format > FORMAT) {
         let newer = format!(
             "{} has format {format}, from a newer Motley. Upgrade to open it",
@@ -84,11 +86,11 @@ pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
         );
         return Err(Error::new(ErrorKind::Input, newer));
     }
-    let stated = json.as_object_mut().and_then(|fields| fields.shift_remove("sha256"));
-    if stated != Some(own_hash(&json).into()) {
+    let manifest: Manifest = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+    let blanked = String::from_utf8_lossy(&text).replacen(&manifest.sha256, BLANK, 1);
+    if manifest.sha256 != hash_of(&blanked) {
         return Err(damaged(&format_args!("its {NAME} has changed")));
     }
-    let manifest: Manifest = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
     for (name, stated) in &manifest.files {
         match hash(&folder.join(name)) {
             Ok(found) if found == *stated => {}
@@ -99,17 +101,15 @@ pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
     Ok(manifest)
 }
 
-fn own_hash(json: &Value) -> String {
-    format!("{:x}", Sha256::digest(json.to_string()))
+fn hash_of(text: &str) -> String {
+    format!("{:x}", Sha256::digest(text))
 }
 
 /// Of the files in each of the folder's folders.
 fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
     let mut hashes = BTreeMap::new();
-    for inner in fs::read_dir(folder)? {
-        let inner = inner?;
-        for file in fs::read_dir(inner.path())? {
-            let file = file?;
+    for inner in own_entries(folder)? {
+        for file in own_entries(&inner.path())? {
             hashes.insert(
                 format!("{}/{}", inner.file_name().display(), file.file_name().display()),
                 hash(&file.path())?,
@@ -117,6 +117,13 @@ fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
         }
     }
     Ok(hashes)
+}
+
+/// Without the hidden files that macOS and NFS put beside ours.
+fn own_entries(folder: &Path) -> io::Result<Vec<fs::DirEntry>> {
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
+    Ok(entries)
 }
 
 fn hash(file: &Path) -> io::Result<String> {

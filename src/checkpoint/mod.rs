@@ -25,6 +25,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::{Model, hf};
 
+pub const WEIGHT_FOLDERS: [&str; 2] = ["model", "adapter"];
 const MOMENT_FOLDERS: [&str; 2] = ["first", "second"];
 
 /// One worker's copy of a piece of a parameter: its master values, and then any moments.
@@ -47,6 +48,10 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(manifest::NAME).is_file()
+    }
+
     pub fn open(folder: &Path) -> Result<Self> {
         let manifest = manifest::read_verified(folder)?;
         let mut tensors = Vec::new();
@@ -92,8 +97,9 @@ impl Checkpoint {
     }
 }
 
-fn weights_folder(checkpoint: &Path) -> Option<PathBuf> {
-    ["model", "adapter"].into_iter().map(|name| checkpoint.join(name)).find(|path| path.exists())
+/// The trained weights in a checkpoint, or in a finished run.
+pub fn weights_folder(within: &Path) -> Option<PathBuf> {
+    WEIGHT_FOLDERS.into_iter().map(|name| within.join(name)).find(|path| path.is_dir())
 }
 
 /// Fills `folder`, the manifest last. `pieces` are those of all workers, or none at step 0.
@@ -107,7 +113,12 @@ fn write(
     let tensor = |kind: usize, name: &str| {
         let parameter = model.find(name)?;
         let mut stored = vec![0.0; model.spec(parameter).stored_len()];
-        for piece in pieces.iter().filter(|piece| piece.parameter == parameter) {
+        let own = || pieces.iter().filter(|piece| piece.parameter == parameter);
+        // A gap would be stored as zeros, under a good hash.
+        if own().map(|piece| piece.numbers.len()).sum::<usize>() != stored.len() {
+            return Err(Error::other(format!("the workers sent only a part of {name}")));
+        }
+        for piece in own() {
             stored[piece.numbers.clone()].copy_from_slice(&Dtype::F32.decode(&piece.tensors[kind]));
         }
         Ok(model.spec(parameter).extract(name, &stored))

@@ -48,9 +48,9 @@ fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
     // This one fails halfway through its files.
     let broken = SavedPiece {
         parameter: Parameter(0),
-        numbers: 0..4,
+        numbers: 0..8,
         updates: 1,
-        tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 4]).into()).to_vec(),
+        tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 8]).into()).to_vec(),
     };
     let counters = Counters { step: Step(11), ..Counters::default() };
     store.save(&model(), &[broken], (&counters, &Run::default()), 1).unwrap_err();

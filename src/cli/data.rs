@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::cluster::{default_seq_len, weights_in};
+use crate::cluster::{seq_len_for, weights_in};
 use crate::data::{Dataset, Limits, Preview, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::hf;
-use crate::report;
 
 /// Brackets that no chat template uses, so that they can be told from the text without colour.
 const MARKS: [&str; 2] = ["⟦", "⟧"];
@@ -49,13 +48,8 @@ pub fn run(args: Args) -> Result<()> {
         name = hf::AdapterConfig::read(name.as_ref())?.0.base.unwrap_or(name);
     }
     let folder = hf::locate_without_weights(&name)?;
-    let hf::Config { vocab_size, max_positions, .. } = hf::Config::read(&folder)?;
-    let seq_len = args.seq_len.unwrap_or(default_seq_len(max_positions));
-    if seq_len > max_positions {
-        report::warn(format_args!(
-            "--seq-len {seq_len} is beyond the {max_positions} positions that the model was made for"
-        ));
-    }
+    let config = hf::Config::read(&folder)?;
+    let (seq_len, vocab_size) = (seq_len_for(&config, args.seq_len)?, config.vocab_size);
     let tokenizer = Tokenizer::open(&folder)?;
     let open = if args.skip_bad_rows { Dataset::open_skipping } else { Dataset::open };
     let data = open(&args.files, &tokenizer, Limits { seq_len, vocab_size })?;

@@ -6,10 +6,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{print, print_json};
+use crate::console::Task;
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, DeviceInfo, Gpu, Limits};
 use crate::kernels::doctor::{Check, Finding, Status};
-use crate::report::Task;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

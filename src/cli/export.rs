@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::cluster::{self, Number};
+use crate::cluster::{self, Float};
+use crate::console;
 use crate::error::Result;
-use crate::report;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,12 +21,12 @@ pub struct Args {
     base: Option<String>,
     /// By default that of the run's result, or with --merge that of the base
     #[arg(long)]
-    dtype: Option<Number>,
+    dtype: Option<Float>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let step = cluster::export(&args.run, &args.to, args.base.as_deref(), args.dtype, args.merge)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
-    report::note(format_args!("Saved {what} to {}", args.to.display()));
+    console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())
 }

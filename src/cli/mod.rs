@@ -16,8 +16,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::console;
 use crate::error::{Error, ErrorKind, Result};
-use crate::report;
 
 /// Train transformer language models on whatever GPUs you have
 #[derive(Parser)]
@@ -53,13 +53,18 @@ enum Command {
     /// Measure kernels, links and pipelines
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// As in: source <(motley completions bash)
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     crate::gpu::silence_device_selection();
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    report::note(format_args!("error: {error}"));
+    console::note(format_args!("error: {error}"));
     ExitCode::from(match error.kind() {
         ErrorKind::Input => 2,
         ErrorKind::Fault => 75,
@@ -83,6 +88,11 @@ fn run() -> Result<()> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Schedule(args) => print(schedule::run(args)?),
         Command::Bench(command) => bench::run(command),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "motley", &mut script);
+            print(String::from_utf8_lossy(&script))
+        }
     }
 }
 

@@ -1,11 +1,10 @@
 //! `motley schedule`: print or draw a pipeline schedule.
 
 use std::num::ParseFloatError;
-use std::path::Path;
 
+use crate::cluster::ScheduleSource;
 use crate::error::{Error, Result};
-use crate::schedule::{self, Costs, DeviceCosts, Kind, Schedule, Timeline};
-use crate::text_file;
+use crate::schedule::{self, Costs, DeviceCosts, Kind, Schedule, ScheduleChoice, Timeline};
 
 const DEFAULT_DEVICES: usize = 4;
 
@@ -19,7 +18,7 @@ const COSTS: &str = "Costs (in any unit, for a device's whole share of one micro
 pub struct Args {
     /// auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb, zb-v, or a file in PyTorch's format
     #[arg(long, alias = "schedule", value_name = "KIND|FILE.csv", default_value = "auto")]
-    kind: String,
+    kind: ScheduleSource,
     /// Devices in the pipeline [default: the length of the cost lists, or 4]
     #[arg(long, value_name = "P")]
     pp: Option<usize>,
@@ -77,11 +76,9 @@ fn list(text: &str) -> Result<List, ParseFloatError> {
 
 /// The text for standard output.
 pub fn run(args: Args) -> Result<String> {
-    let path = Path::new(&args.kind);
-    let (name, schedule) = match args.kind.parse() {
-        Ok(kind) => args.generate(kind)?,
-        Err(_) if path.extension().is_some() || path.is_file() => args.load(path)?,
-        Err(unknown) => return Err(unknown),
+    let (name, schedule) = match args.kind.resolve()? {
+        ScheduleChoice::Kind(kind) => args.generate(kind)?,
+        ScheduleChoice::Given(file, schedule) => args.accept(file, schedule)?,
     };
     let timeline = Timeline::new(name, &schedule, &args.costs(schedule.devices())?)?;
     Ok(match args.format {
@@ -102,21 +99,18 @@ impl Args {
         Ok((chosen.to_string(), schedule))
     }
 
-    fn load(&self, path: &Path) -> Result<(String, Schedule)> {
-        let schedule = Schedule::from_csv(&text_file::read(path)?)
-            .map_err(|error| error.within(path.display()))?;
+    fn accept(&self, file: String, schedule: Schedule) -> Result<(String, Schedule)> {
         for (flag, given, found) in [
             ("pp", self.pp, schedule.devices()),
             ("microbatches", self.microbatches, schedule.microbatches()),
         ] {
             if let Some(given) = given.filter(|&given| given != found) {
                 return Err(Error::input(format!(
-                    "--{flag} is {given}, but {} has {found}; leave the flag out",
-                    path.display()
+                    "--{flag} is {given}, but {file} has {found}; leave the flag out"
                 )));
             }
         }
-        Ok((path.display().to_string(), schedule))
+        Ok((file, schedule))
     }
 
     /// The cost flags that were given.

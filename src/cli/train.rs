@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::{print, print_json};
 use crate::cluster::{self, Job, JobSettings, run_of};
+use crate::console;
 use crate::error::Result;
-use crate::report;
 
 #[derive(clap::Args)]
 #[group(id = "train")]
@@ -35,7 +35,7 @@ pub fn train(mut args: Args) -> Result<()> {
         args.settings.out = args.config.as_deref().and_then(run_of);
     }
     if let Some(result) = cluster::train(args.settings)? {
-        report::note(format_args!("Saved the result to {}", result.display()));
+        console::note(format_args!("Saved the result to {}", result.display()));
     }
     Ok(())
 }

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use super::batches::Batches;
 use super::saver::Saver;
-use super::{Number, Trainer, run_folder, signals};
+use super::{Float, Trainer, run_folder, signals};
+use crate::console;
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::ids::Step;
-use crate::report::{self, Outputs};
+use crate::report::Outputs;
 
 pub struct Course<'a> {
     pub trainer: Trainer,
@@ -40,8 +41,10 @@ impl Course<'_> {
             };
             let stretch = (done + 1..=batches.steps()).take_while(|step| !pauses_after(step - 1));
             outputs.resume();
-            trainer
-                .train(stretch.map(|step| batches.of_step(step)), |record| outputs.step(record))?;
+            trainer.train(stretch.map(|step| batches.of_step(step)), |record| {
+                outputs.step(record);
+                Ok(())
+            })?;
         }
     }
 
@@ -69,7 +72,7 @@ impl Course<'_> {
         match self.trainer.evaluate((0..data.len()).map(example)) {
             // The resumed run makes up for it.
             Err(_) if signals::asked() => Ok(()),
-            loss => self.outputs.evaluation(Step(done), loss?),
+            loss => loss.map(|loss| self.outputs.evaluation(Step(done), loss)),
         }
     }
 
@@ -83,7 +86,7 @@ impl Course<'_> {
 
     /// A save that fails costs nothing yet: the older checkpoints stay, and it is tried again.
     pub fn warn_of(&self, failed_save: &Error) {
-        report::warn(format_args!(
+        console::warn(format_args!(
             "{failed_save}. The checkpoint of step {} stays, and training goes on",
             self.saver.saved()
         ));
@@ -112,30 +115,33 @@ impl Course<'_> {
         self.finish_save()
     }
 
-    /// Saves the last step, and writes the result if the run is complete.
-    pub fn conclude(&mut self, result: &Path, dtype: Option<Number>) -> Result<()> {
-        let done = self.done();
+    /// Saves the last step, and if the run is complete writes the result and returns its hash.
+    pub fn conclude(&mut self, run: &Path, dtype: Option<Float>) -> Result<String> {
+        let (done, result) = (self.done(), &run.join(self.trainer.model().result_name()));
         if signals::asked() {
-            report::note(format_args!("Saving step {done}. Another Ctrl-C quits at once"));
+            console::note(format_args!("Saving step {done}. Another Ctrl-C quits at once"));
         }
         let saved = self.save_now()?;
         let is_complete = done == self.batches.steps()
             && (self.held_out.is_none() || self.outputs.has_evaluation(Step(done)));
         if !is_complete {
-            return saved.and(Err(interrupted(done)));
+            return saved.and(Err(interrupted(run, done)));
         }
         // The result is smaller than a checkpoint, and may still fit.
-        saved.unwrap_or_else(report::warn);
+        saved.unwrap_or_else(console::warn);
+        // First, so that no result is published from copies that differ.
+        let hash = self.trainer.weight_hash()?;
         // The same command may be given again after its run has finished.
         if run_folder::step_of(result) == Some(done) && self.batches.first_step() > done {
-            return Ok(());
+            return Ok(hash);
         }
-        run_folder::publish(result, done, |to| self.trainer.export(to, dtype))
+        run_folder::publish(result, done, |to| self.trainer.export(to, dtype)).map(|()| hash)
     }
 }
 
-pub fn interrupted(saved: u64) -> Error {
+pub fn interrupted(run: &Path, saved: u64) -> Error {
     Error::other(format!(
-        "interrupted. Step {saved} is saved: the same command with --resume goes on from there"
+        "interrupted. Step {saved} is saved: the same command with --resume --out {} goes on from there",
+        run.display()
     ))
 }

@@ -17,9 +17,9 @@ use super::layout::Layout;
 use super::workers::{Vitals, Workers};
 use super::{Settings, Transport, signals};
 use crate::checkpoint::SavedPiece;
+use crate::console;
 use crate::error::{Error, Result};
 use crate::pipeline::{Command, Reply, ReplySink, Report, Setup, Stock, Wanted, receive_copy};
-use crate::report;
 use crate::threads::runtime;
 
 /// How often a wait looks for signs of life.
@@ -239,11 +239,11 @@ impl Crew {
         for worker in &all.workers {
             let (device, alarm) = &mut self.devices[worker.rank];
             match alarm.hear(worker.device_quiet) {
-                Some(Change::Raised) => report::warn(format_args!(
+                Some(Change::Raised) => console::warn(format_args!(
                     "{device} has stopped working, with worker {} {}",
                     worker.rank, worker.phase
                 )),
-                Some(Change::Cleared) => report::note(format_args!("{device} works again")),
+                Some(Change::Cleared) => console::note(format_args!("{device} works again")),
                 None => {}
             }
         }

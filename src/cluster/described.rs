@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
-use super::problem::{self, Lengths};
 use super::Settings;
+use super::problem::{self, Lengths};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::{Layer, Model, Role};

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use clap::ValueEnum;
 
-use super::Number;
+use super::Float;
 use super::run_folder::{self, newest_checkpoint};
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Checkpoint, Store, weights_folder};
 use crate::error::{Error, Result};
 use crate::model::{Model, hf};
 
@@ -15,20 +15,20 @@ pub fn export(
     from: &Path,
     to: &Path,
     base: Option<&str>,
-    dtype: Option<Number>,
+    dtype: Option<Float>,
     merge: bool,
 ) -> Result<Option<u64>> {
     let newest = Store::of_run(from).newest_step()?;
     // A checkpoint has the masters in f32, but the last one may not have fitted on the disk.
-    let result = run_folder::result_in(from).filter(|result| run_folder::step_of(result) > newest);
+    let result = weights_folder(from).filter(|result| run_folder::step_of(result) > newest);
     let (folder, step, usual) = match result.or(hf::is_adapter(from).then(|| from.into())) {
         Some(folder) => (folder.clone(), run_folder::step_of(&folder), None),
         None => {
-            let checkpoint = match Store::holds(&from.join("model")) {
+            let checkpoint = match Checkpoint::is_in(from) {
                 true => Checkpoint::open(from).map_err(|error| Error::input(error.to_string()))?,
                 false => newest_checkpoint(from)?,
             };
-            let usual = Number::from_str(&checkpoint.run.dtype, false).ok();
+            let usual = Float::from_str(&checkpoint.run.dtype, false).ok();
             (checkpoint.weights_folder()?, Some(checkpoint.counters.step.0), usual)
         }
     };

@@ -70,7 +70,8 @@ impl Tally {
 
 pub struct Judge {
     pub scaler: Box<dyn LossScaler>,
-    rates: RateSchedule,
+    /// For each update, from 1.
+    pub rates: Box<dyn Fn(u64) -> f64 + Send>,
     clip_norm: f64,
     /// Overflows that the scaler is set to ignore.
     forgiven: u64,
@@ -93,7 +94,7 @@ impl Judge {
         let (graphs, last_unused, as_guessed) = Default::default();
         Self {
             scaler,
-            rates,
+            rates: Box::new(move |update| rates.at(update)),
             clip_norm,
             forgiven,
             updates: 0,
@@ -153,7 +154,7 @@ impl Judge {
     }
 
     fn plain_update(&self, tally: &Tally) -> Update {
-        let rate = self.rates.at(self.updates + 1);
+        let rate = (self.rates)(self.updates + 1);
         Update { rate, gradient_factor: self.unscale(tally), unused: self.last_unused.clone() }
     }
 
@@ -163,7 +164,7 @@ impl Judge {
         StepRecord {
             step,
             loss: (trained_tokens > 0).then(|| tally.loss / trained_tokens as f64),
-            lr: self.rates.at(self.updates + 1),
+            lr: (self.rates)(self.updates + 1),
             loss_scale: self.scaler.scale(),
             skipped: true,
             tokens,
@@ -175,6 +176,10 @@ impl Judge {
     pub fn decide(&mut self, tally: &Tally, model: &Model) -> Result<(Verdict, StepRecord)> {
         tally.check_forward(model)?;
         let (mut record, plain, mut update) = (self.record(tally), self.plain_update(tally), None);
+        if !(0.0..=1e30).contains(&plain.rate) {
+            let (rate, update) = (plain.rate, self.updates + 1);
+            return Err(Error::input(format!("the learning rate of update {update} is {rate}")));
+        }
         if !tally.overflowed() {
             let norm = tally.squared_norm.sqrt();
             let clip =

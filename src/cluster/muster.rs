@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::hosts::{Door, Hosts, Offer, TICKET};
 use super::layout::Layout;
@@ -11,12 +12,13 @@ use super::plan_file::precision_of;
 use super::policy::{Company, Fault, Policy, Roll};
 use super::problem::{Brief, Lengths};
 use super::run_folder::RunFolder;
-use super::{Job, precision, relax, saver, signals};
+use super::{Job, Settings, precision, relax, saver, signals};
 use crate::checkpoint::Checkpoint;
+use crate::console;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
-use crate::report;
-use crate::schedule;
+use crate::schedule::{self, ScheduleChoice};
+use crate::text_file;
 
 const GLANCE: Duration = Duration::from_millis(50);
 /// A newcomer must make steps this much faster to be worth a save and a load.
@@ -101,13 +103,13 @@ impl<'a> Muster<'a> {
             let count = format!("{present} of {expected} hosts are here");
             match self.policy.on_roll(present, waited) {
                 Roll::Start if present < expected => {
-                    report::warn(format_args!("only {count}. The others may join later"));
+                    console::warn(format_args!("only {count}. The others may join later"));
                     return Ok(());
                 }
                 Roll::Start => return self.hosts.share_out(),
                 Roll::GiveUp => return Err(self.hosts.missing_tasks(waited)),
                 Roll::Wait if std::mem::replace(&mut told, present) != present => {
-                    report::note(format_args!("Waiting: {count}"));
+                    console::note(format_args!("Waiting: {count}"));
                 }
                 Roll::Wait => {}
             }
@@ -147,7 +149,7 @@ impl<'a> Muster<'a> {
             }
             takes_newcomers = true;
             if !self.hosts.has_newcomers() {
-                report::warn(format_args!("{error}. Waiting for another host to join"));
+                console::warn(format_args!("{error}. Waiting for another host to join"));
             }
             while !self.hosts.has_newcomers() {
                 signals::check()?;
@@ -179,7 +181,7 @@ impl<'a> Muster<'a> {
             {
                 return Ok(layout);
             }
-            report::note("The devices or the layout have changed, so the job is planned afresh");
+            console::note("The devices or the layout have changed, so the job is planned afresh");
         }
         if !self.has_laid_out {
             let stored = resumed.and_then(|checkpoint| precision_of(&checkpoint.run.plan));
@@ -188,7 +190,7 @@ impl<'a> Muster<'a> {
         let (layout, freed) = self.plan()?;
         if !freed.is_empty() {
             let flags = freed.join(" and ");
-            report::warn(format_args!(
+            console::warn(format_args!(
                 "{flags} cannot be kept on these hosts, so the planner chooses"
             ));
         }
@@ -219,23 +221,31 @@ impl<'a> Muster<'a> {
     pub fn pins(&self) -> Value {
         let settings = json!(self.brief.settings);
         let pinned = PINS.into_iter().map(|key| (key, settings[key].clone()));
-        pinned.chain([("hosts", self.hosts.signature())]).collect()
+        // A file that has been edited keeps its name.
+        let Settings { schedule, plan, .. } = self.brief.settings;
+        let given = match schedule.resolve() {
+            Ok(ScheduleChoice::Given(_, schedule)) => schedule.to_csv(),
+            _ => String::new(),
+        };
+        let plan = plan.as_ref().and_then(|file| text_file::read(file).ok()).unwrap_or_default();
+        let files = format!("{:x}", Sha256::digest(given + &plan));
+        pinned.chain([("hosts", self.hosts.signature()), ("files", files.into())]).collect()
     }
 
     pub fn explain(&self, layout: &Layout) {
         let Brief { model, settings, .. } = self.brief;
         match &layout.forecast {
             Some(forecast) if self.hosts.count() > 1 => {
-                report::note(forecast.to_string().trim_end())
+                console::note(forecast.to_string().trim_end())
             }
-            Some(forecast) => forecast.left_out.iter().for_each(report::note),
+            Some(forecast) => forecast.left_out.iter().for_each(console::note),
             None if self.hosts.count() > 1 => {
-                layout.worker_names(model).iter().for_each(report::note)
+                layout.worker_names(model).iter().for_each(console::note)
             }
             None => {}
         }
         if (layout.operands, settings.wire(layout.operands)) == (Dtype::F32, Dtype::F16) {
-            report::warn(
+            console::warn(
                 "f32 has no loss scale, so --reduce-dtype f16 loses gradients below 1e-7; bf16 does not",
             );
         }
@@ -271,8 +281,8 @@ impl<'a> Muster<'a> {
             Ok((freed, seconds)) if (freed, WORTHWHILE * seconds) < (was_freed, was_seconds) => {
                 return true;
             }
-            Ok(_) => report::note("No layout would be faster with the new host, so it stands by"),
-            Err(error) => report::warn(format_args!("the layout stays: {error}")),
+            Ok(_) => console::note("No layout would be faster with the new host, so it stands by"),
+            Err(error) => console::warn(format_args!("the layout stays: {error}")),
         }
         false
     }
@@ -296,12 +306,12 @@ impl<'a> Muster<'a> {
         }
         if !has_culprit {
             self.hosts.forget_ways();
-            report::warn(format_args!(
+            console::warn(format_args!(
                 "{error}\nNo host or device is to blame, so all start again"
             ));
         }
         if self.policy.is_wary() && self.policy.company == Company::Invited {
-            report::warn(
+            console::warn(
                 "faults keep coming, so the job saves after one step, and new hosts wait a little",
             );
         }

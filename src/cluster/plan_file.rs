@@ -158,6 +158,12 @@ fn members_for<'a>(
                 "it is for {name}, but device {adapter} here is {found}. {afresh}"
             )));
         }
+        if !members[0].offer.slots.iter().any(|slot| slot.device.index == *adapter) {
+            return Err(Error::input(format!(
+                "it needs device {adapter}, which is not among this job's. Name it in --devices, \
+                 or leave out --plan"
+            )));
+        }
     }
     let mut parts: Vec<Vec<&StoredWorker>> = Vec::new();
     for host in

@@ -20,7 +20,7 @@ use crate::kernels::{Choice, Tuning};
 use crate::model::{Layer, Model};
 use crate::optim::{Piece, Rule, Shards, Update};
 use crate::schedule::LinkProfile;
-use crate::threads::runtime;
+use crate::threads::wait_on;
 
 /// Devices of one kind whose speeds are closer than this count as equal.
 const NOISE: f64 = 0.15;
@@ -145,14 +145,16 @@ fn staging_seconds(device: &Arc<Tuning>) -> Result<[f64; 2]> {
 /// The seconds of a small and of a large message between two workers of this process.
 pub fn wire_seconds(transport: Transport) -> Result<[f64; 2]> {
     measured(&format!("wire {transport:?}"), || {
-        let meshes = runtime().block_on(local_meshes(2, transport))?;
+        let meshes = wait_on(local_meshes(2, transport))?;
         let (out, back, tag) =
             (meshes[0].link(1), meshes[1].link(0), Tag { channel: 0, round: 0, index: 0 });
         let [small, large] = PROBE_BYTES.map(|bytes| {
             let payload = Bytes::from(vec![0; bytes]);
-            let transfer =
-                || async { tokio::try_join!(out.send(tag, payload.clone()), back.recv(tag)) };
-            best_of_three(|| Ok(runtime().block_on(transfer()).map(drop)?))
+            best_of_three(|| {
+                let (out, back, payload) = (out.clone(), back.clone(), payload.clone());
+                let both = async move { tokio::try_join!(out.send(tag, payload), back.recv(tag)) };
+                Ok(wait_on(both).map(drop)?)
+            })
         });
         Ok([small?, large?])
     })

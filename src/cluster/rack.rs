@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::devices;
 use super::problem::check_buffers;
 use super::profile::{Figures, Survey};
+use crate::console::Task;
 use crate::error::{Error, Result};
+use crate::folders;
 use crate::gpu::{Adapter, Dtype, Gpu};
 use crate::kernels::Kernels;
 use crate::kernels::{Choice, Tuning};
@@ -30,7 +31,7 @@ impl Rack {
     pub fn survey(&self, adapter: usize, survey: &Survey) -> Result<Figures> {
         let gpu = self.open(adapter)?;
         check_buffers(&survey.model, survey.operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
-        let tuned = devices::tune(&gpu, survey.operands)?;
+        let tuned = tune(&gpu, survey.operands)?;
         let device = self.prepared(adapter, survey.operands, tuned.choices())?;
         Kernels::new(&device).prove_overflow_is_seen()?;
         survey.of(&device)
@@ -86,4 +87,22 @@ impl Rack {
         lock(&self.gpus).insert(adapter, gpu.clone());
         Ok(gpu)
     }
+}
+
+pub fn tune(gpu: &Arc<Gpu>, operands: Dtype) -> Result<Arc<Tuning>> {
+    let mut task = None;
+    Tuning::tuned(gpu, operands, &folders::cache().join("tuning"), &mut |done, total| {
+        let title = || format!("Tuning {} kernels for {}, once", operands.name(), gpu.info.name);
+        task.get_or_insert_with(|| Task::start(title(), total)).set_done(done);
+    })
+}
+
+/// The device with this number, or the first, which is a real GPU if there is one.
+pub fn open_device(index: Option<usize>) -> Result<Arc<Gpu>> {
+    Gpu::open(Adapter::numbered(index.unwrap_or(0))?)
+}
+
+/// In f32, where no model overflows.
+pub fn inference_kernels(index: Option<usize>) -> Result<Kernels> {
+    Ok(Kernels::new(&tune(&open_device(index)?, Dtype::F32)?))
 }

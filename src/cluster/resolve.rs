@@ -1,18 +1,35 @@
 //! What settings mean: their defaults filled in, and the parts that they describe.
 
-use std::path::Path;
 use std::time::Duration;
 
-use super::{LossScale, Number, Optimizer, Settings};
+use super::{Float, LossScale, Optimizer, Settings};
+use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::Model;
+use crate::model::hf::{Config, Family};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
-use crate::schedule::{Pins, Schedule, ScheduleChoice};
-use crate::text_file;
+use crate::schedule::Pins;
 
-pub fn default_seq_len(max_positions: usize) -> usize {
+fn default_seq_len(max_positions: usize) -> usize {
     max_positions.clamp(2, 1024)
+}
+
+/// The longest example. One beyond the model's positions gets a warning, or is refused.
+pub fn seq_len_for(config: &Config, given: Option<usize>) -> Result<usize> {
+    let most = config.max_positions;
+    let seq_len = given.unwrap_or(default_seq_len(most));
+    // An example's last token is only a target.
+    if seq_len.saturating_sub(1) > most {
+        let beyond = format!(
+            "--seq-len {seq_len} is beyond the {most} positions that the model was made for"
+        );
+        match config.family {
+            Family::Gpt2 => return Err(Error::input(format!("{beyond}. Lower it"))),
+            _ => console::warn(beyond),
+        }
+    }
+    Ok(seq_len)
 }
 
 impl Settings {
@@ -48,27 +65,18 @@ impl Settings {
     pub(super) fn wire(&self, operands: Dtype) -> Dtype {
         match self.reduce_dtype {
             None => operands,
-            Some(Number::F32) => Dtype::F32,
-            Some(Number::F16) => Dtype::F16,
-            Some(Number::Bf16) => Dtype::Bf16,
+            Some(Float::F32) => Dtype::F32,
+            Some(Float::F16) => Dtype::F16,
+            Some(Float::Bf16) => Dtype::Bf16,
         }
     }
 
     pub(super) fn pins(&self) -> Result<Pins> {
-        let (name, file) = (&self.schedule, Path::new(&self.schedule));
-        let schedule = match name.parse() {
-            Ok(kind) => ScheduleChoice::Kind(kind),
-            Err(error) if file.extension().is_none() && !file.exists() => return Err(error),
-            Err(_) => {
-                let schedule = Schedule::from_csv(&text_file::read(file)?);
-                ScheduleChoice::Given(name.clone(), schedule.map_err(|error| error.within(name))?)
-            }
-        };
         Ok(Pins {
             pp: self.pp,
             dp: self.dp,
             micro_batch_size: self.micro_batch_size,
-            schedule,
+            schedule: self.schedule.resolve()?,
             barrier: self.optimizer_barrier.pinned(),
             recompute: self.recompute.pinned(),
         })

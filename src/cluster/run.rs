@@ -1,6 +1,6 @@
 //! A whole run, from its settings to its result, under as many layouts as its hosts make it take.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indicatif::HumanCount;
@@ -14,10 +14,11 @@ use super::run_folder::{self, RunFolder};
 use super::saver::Saver;
 use super::{Job, JobSettings, Trainer, signals};
 use crate::checkpoint::{Checkpoint, Counters, Identity, Run, Store};
+use crate::console;
 use crate::data::Dataset;
 use crate::durable;
 use crate::error::{Error, ErrorKind, Result};
-use crate::report::{self, About, Outputs};
+use crate::report::{About, Outputs};
 
 /// Trains, and returns the folder of the result. A launcher's other tasks only lend their devices.
 pub fn train(settings: JobSettings) -> Result<Option<PathBuf>> {
@@ -54,7 +55,7 @@ impl Job {
         loop {
             let saved = resumed.as_ref().map(|checkpoint| checkpoint.counters.step.0);
             let layout = muster.lay_out(resumed.as_ref()).map_err(|error| match saved {
-                Some(step) if signals::asked() => course::interrupted(step),
+                Some(step) if signals::asked() => course::interrupted(&campaign.folder.path, step),
                 _ => error,
             })?;
             match campaign.follow(&self, (&mut muster, &layout), resumed) {
@@ -62,7 +63,8 @@ impl Job {
                 Ok(None) => muster.policy.on_save(),
                 Err(error) => {
                     let saved = campaign.folder.saved_step()?;
-                    muster.recover(error, saved).map_err(|error| with_advice(error, saved))?;
+                    let advise = |error| with_advice(error, &campaign.folder.path, saved);
+                    muster.recover(error, saved).map_err(advise)?;
                 }
             }
             resumed = campaign.newest()?;
@@ -116,17 +118,18 @@ impl Job {
     }
 }
 
-fn with_advice(error: Error, saved: Option<u64>) -> Error {
+fn with_advice(error: Error, run: &Path, saved: Option<u64>) -> Error {
     match saved.filter(|_| error.kind() == ErrorKind::Fault) {
         Some(step) => Error::fault(format!(
-            "{error}\nNothing after step {step} is saved. --resume goes on from there"
+            "{error}\nNothing after step {step} is saved. --resume --out {} goes on from there",
+            run.display()
         )),
         None => error,
     }
 }
 
 fn fact(label: &str, value: impl std::fmt::Display) -> (String, String) {
-    report::note(format_args!("{label}: {value}"));
+    console::note(format_args!("{label}: {value}"));
     (label.into(), value.to_string())
 }
 
@@ -151,8 +154,7 @@ impl Campaign {
         (muster, layout): (&mut Muster, &Layout),
         resumed: Option<Checkpoint>,
     ) -> Result<Option<PathBuf>> {
-        let result = self.folder.path.join(job.model.result_name());
-        let mut course = self.start(job, (muster, layout), resumed)?;
+        let (mut course, run) = self.start(job, (muster, layout), resumed)?;
         let first = course.done();
         if muster.policy.is_wary() {
             course.saver.hurry();
@@ -161,8 +163,7 @@ impl Campaign {
         let mut train = || loop {
             course.train(|| muster.has_news())?;
             if course.is_over() {
-                course.conclude(&result, job.settings.save_dtype)?;
-                return course.trainer.weight_hash().map(Some);
+                return course.conclude(&run, job.settings.save_dtype).map(Some);
             }
             if muster.wants_another_layout(layout) {
                 match course.save_now()? {
@@ -179,8 +180,8 @@ impl Campaign {
         match outcome {
             Ok(Some(hash)) => {
                 course.outputs.finish()?;
-                report::note(format_args!("Weight hash: {hash:.16}"));
-                Ok(Some(result))
+                console::note(format_args!("Weight hash: {hash:.16}"));
+                Ok(Some(run.join(job.model.result_name())))
             }
             Err(error) if error.kind() != ErrorKind::Fault || !muster.may_recover() => {
                 // A run that fails still finishes the checkpoint that it had begun.
@@ -196,12 +197,13 @@ impl Campaign {
         }
     }
 
+    /// With the run's folder, which has its name for good only now.
     fn start(
         &mut self,
         job: &Job,
         (muster, layout): (&Muster, &Layout),
         resumed: Option<Checkpoint>,
-    ) -> Result<Course<'_>> {
+    ) -> Result<(Course<'_>, PathBuf)> {
         let (Job { model, settings }, mut facts) = (job, self.facts.clone());
         facts.push(fact("Plan", layout));
         muster.explain(layout);
@@ -222,22 +224,23 @@ impl Campaign {
         for (name, text) in [(run_folder::CONFIG, &self.config), (run_folder::PLAN, &plan)] {
             let written = durable::replace_file(&folder.join(name), text.as_bytes());
             // A full disk must not keep a run from recovering.
-            written.or_else(|error| done.map(|_| report::warn(&error)).ok_or(error))?;
+            written.or_else(|error| done.map(|_| console::warn(&error)).ok_or(error))?;
         }
-        report::note(format_args!("Run folder: {}", folder.display()));
-        done.iter().for_each(|step| report::note(format_args!("Resuming after step {step}")));
+        console::note(format_args!("Run folder: {}", folder.display()));
+        done.iter().for_each(|step| console::note(format_args!("Resuming after step {step}")));
 
         let (title, workers) = (folder.display().to_string(), layout.worker_names(model));
         let (steps, trace) = (self.batches.steps(), settings.trace);
         let (every, keep) = (settings.checkpoint_every, settings.keep_checkpoints);
         signals::watch()?;
-        Ok(Course {
+        let course = Course {
             outputs: Outputs::open(folder, About { title, facts, workers, steps, done, trace })?,
             saver: Saver::new(store, run, every, keep, done.unwrap_or(0)),
             eval_every: settings.eval_every.unwrap_or((steps / 10).max(50)),
             batches: &self.batches,
             held_out: self.held_out.as_ref(),
             trainer,
-        })
+        };
+        Ok((course, folder.clone()))
     }
 }

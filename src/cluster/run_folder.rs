@@ -3,14 +3,15 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Checkpoint, Store, WEIGHT_FOLDERS, weights_folder};
+use crate::console;
 use crate::durable;
 use crate::error::{Error, Result};
-use crate::report::{self, OUTPUT_NAMES};
+use crate::report::OUTPUT_NAMES;
 
 pub const CONFIG: &str = "config.toml";
 pub const PLAN: &str = "plan.json";
-const RESULTS: [&str; 2] = ["model", "adapter"];
+const RUNS: &str = "runs";
 const LOCK: &str = ".lock";
 /// In a result's folder, the step that it is of.
 const STEP: &str = "step.txt";
@@ -19,6 +20,8 @@ pub struct RunFolder {
     pub path: PathBuf,
     /// The system lets go of it however the process ends.
     lock: Option<File>,
+    /// The `NAME` of `runs/NAME-N`, if any free number will do.
+    stem: Option<String>,
 }
 
 impl RunFolder {
@@ -34,15 +37,8 @@ impl RunFolder {
                 return Err(Error::input("--resume needs the run's folder: name it with --out"));
             }
             let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
-            let mut numbered =
-                (1..).map(|number| Path::new("runs").join(format!("{name}-{number}")));
-            return Ok((
-                Self {
-                    path: numbered.find(|path| !is_taken(path)).expect("a free number"),
-                    lock: None,
-                },
-                None,
-            ));
+            let folder = Self { path: first_free(&name), lock: None, stem: Some(name.into()) };
+            return Ok((folder, None));
         };
         if let Some(file) =
             path.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir())
@@ -58,7 +54,7 @@ impl RunFolder {
                 path.display()
             )));
         }
-        let mut folder = Self { path: path.into(), lock: None };
+        let mut folder = Self { path: path.into(), lock: None, stem: None };
         if resume && path.join(Store::NAME).exists() {
             folder.lock()?;
             if let Some(checkpoint) = folder.newest()? {
@@ -72,7 +68,9 @@ impl RunFolder {
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
         let Some(found) = Store::of_run(&self.path).newest()? else { return Ok(None) };
         for (damaged, error) in found.damaged {
-            report::warn(format_args!("{error}. It is set aside, and an older checkpoint is used"));
+            console::warn(format_args!(
+                "{error}. It is set aside, and an older checkpoint is used"
+            ));
             Store::set_aside(&damaged)?;
         }
         Ok(Some(found.checkpoint))
@@ -85,6 +83,14 @@ impl RunFolder {
     /// Makes the folder of a new run, and keeps others out of it.
     pub fn claim(&mut self) -> Result<()> {
         if self.lock.is_none() {
+            // Runs that start together have all seen the same number free.
+            while let Some(stem) = &self.stem
+                && std::fs::create_dir_all(RUNS)
+                    .and_then(|()| std::fs::create_dir(&self.path))
+                    .is_err_and(|_| is_taken(&self.path))
+            {
+                self.path = first_free(stem);
+            }
             self.lock()?;
             self.require_empty()?;
         }
@@ -94,8 +100,9 @@ impl RunFolder {
 
     fn lock(&mut self) -> Result<()> {
         let path = &self.path;
-        let file = std::fs::create_dir_all(path)
-            .and_then(|()| File::options().create(true).append(true).open(path.join(LOCK)));
+        let file = std::fs::create_dir_all(path).and_then(|()| {
+            File::options().create(true).write(true).truncate(false).open(path.join(LOCK))
+        });
         let file = file.map_err(|cause| {
             Error::input(format!(
                 "cannot write to {}: {cause}. Choose another --out",
@@ -115,7 +122,7 @@ impl RunFolder {
 
     fn require_empty(&self) -> Result<()> {
         let has_checkpoint = Store::of_run(&self.path).newest_step()?.is_some();
-        let mut names = OUTPUT_NAMES.into_iter().chain(RESULTS).chain([CONFIG, PLAN]);
+        let mut names = OUTPUT_NAMES.into_iter().chain(WEIGHT_FOLDERS).chain([CONFIG, PLAN]);
         let (folder, found) =
             (self.path.display(), names.find(|name| is_taken(&self.path.join(name))));
         match found {
@@ -137,17 +144,13 @@ pub fn weights_in(path: &str) -> Result<String> {
     // A finished run may have been extended since.
     let newest = Store::of_run(run).newest_step()?;
     let is_current = |result: &PathBuf| step_of(result).is_none_or(|step| Some(step) >= newest);
-    let folder = match result_in(run).filter(is_current) {
+    let folder = match weights_folder(run).filter(is_current) {
         _ if run.join("config.json").exists() => run.into(),
         Some(result) => result,
         None if newest.is_some() => newest_checkpoint(run)?.weights_folder()?,
         None => run.into(),
     };
     Ok(folder.to_string_lossy().into_owned())
-}
-
-pub fn result_in(run: &Path) -> Option<PathBuf> {
-    RESULTS.into_iter().map(|name| run.join(name)).find(|result| result.is_dir())
 }
 
 /// The run whose stored config this is, if it is one.
@@ -167,7 +170,7 @@ pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()
     export(&new)?;
     durable::write_file(&new.join(STEP), format!("{step}\n").as_bytes())?;
     if is_taken(result) {
-        report::note(format_args!(
+        console::note(format_args!(
             "The earlier result is now {}",
             durable::rename_aside(result, "earlier")?.display()
         ));
@@ -190,8 +193,13 @@ pub fn newest_checkpoint(run: &Path) -> Result<Checkpoint> {
     found
         .damaged
         .iter()
-        .for_each(|(_, error)| report::warn(format_args!("{error}. An older checkpoint is used")));
+        .for_each(|(_, error)| console::warn(format_args!("{error}. An older checkpoint is used")));
     Ok(found.checkpoint)
+}
+
+fn first_free(stem: &str) -> PathBuf {
+    let mut numbered = (1..).map(|number| Path::new(RUNS).join(format!("{stem}-{number}")));
+    numbered.find(|path| !is_taken(path)).expect("a free number")
 }
 
 /// A dangling link counts too.

@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde::{Serialize, Serializer};
 
+use super::ScheduleSource;
 use crate::error::{Error, Result};
 use crate::model::hf;
 use crate::optim::Decay;
@@ -30,7 +31,7 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Number {
+pub enum Float {
     /// 32 bits
     F32,
     /// 16 bits, up to 65504
@@ -39,17 +40,17 @@ pub enum Number {
     Bf16,
 }
 
-impl From<Number> for hf::Dtype {
-    fn from(number: Number) -> Self {
+impl From<Float> for hf::Dtype {
+    fn from(number: Float) -> Self {
         match number {
-            Number::F32 => Self::F32,
-            Number::F16 => Self::F16,
-            Number::Bf16 => Self::Bf16,
+            Float::F32 => Self::F32,
+            Float::F16 => Self::F16,
+            Float::Bf16 => Self::Bf16,
         }
     }
 }
 
-impl From<hf::Dtype> for Number {
+impl From<hf::Dtype> for Float {
     fn from(dtype: hf::Dtype) -> Self {
         *Self::value_variants()
             .iter()
@@ -83,6 +84,7 @@ pub enum Transport {
 /// A choice that the planner makes unless it is pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Switch {
     /// The planner decides
     Auto,
@@ -191,7 +193,7 @@ pub struct Settings {
     pub precision: Precision,
     /// Of gradients between workers. It follows the precision by default
     #[arg(long, help_heading = PRECISION)]
-    pub reduce_dtype: Option<Number>,
+    pub reduce_dtype: Option<Float>,
     /// What gradients are divided by before their sum. About the root of the replicas by default
     #[arg(long, value_name = "X", help_heading = PRECISION)]
     pub predivide_factor: Option<f32>,
@@ -228,7 +230,7 @@ pub struct Settings {
     pub dp: Option<usize>,
     /// auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb, zb-v, or a CSV file in PyTorch's format
     #[arg(long, value_name = "KIND|FILE", default_value = "auto", help_heading = LAYOUT)]
-    pub schedule: String,
+    pub schedule: ScheduleSource,
     /// Whether a step waits for the last one's verdict before it starts; the bits are the same
     #[arg(long, default_value = "auto", help_heading = LAYOUT)]
     pub optimizer_barrier: Switch,

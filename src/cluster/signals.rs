@@ -49,7 +49,7 @@ fn register() -> std::io::Result<()> {
         note(signal)?;
     }
     // Under nohup, which takes the terminal away, a hang-up must stay ignored.
-    if std::io::stderr().is_terminal() {
+    if std::io::stderr().is_terminal() || std::io::stdin().is_terminal() {
         #[cfg(unix)]
         note(signal_hook::consts::SIGHUP)?;
     }

@@ -13,7 +13,7 @@ use super::gradients::fetch;
 use super::judge::{Judge, Tally};
 use super::layout::Layout;
 use super::problem::Lengths;
-use super::{Gradients, Number, Settings};
+use super::{Float, Gradients, Settings};
 use crate::checkpoint::{Checkpoint, Counters};
 use crate::data::Example;
 use crate::error::{Error, Result};
@@ -36,8 +36,8 @@ struct Dealt {
 /// A model on its devices, with its optimizer.
 ///
 /// A step's loss is the mean over all trained tokens of its batch, so the result is that of one
-/// device, up to rounding, whatever the layout. After an error that is not
-/// [`Input`](crate::ErrorKind::Input), every later call returns the same error.
+/// device, up to rounding, whatever the layout. A batch that is refused changes nothing. After an
+/// error within a step, every later call returns the same error.
 pub struct Trainer {
     crew: Crew,
     pub(super) setup: Arc<Setup>,
@@ -117,11 +117,13 @@ impl Trainer {
             ));
         }
         self.judge.scaler = Box::new(scaler);
-        let verdict = Verdict {
-            update: None,
-            next_scale: self.judge.scale().map_err(|error| self.crew.fail(error))?,
-        };
-        self.crew.tell(|_| Command::Conclude(verdict.clone()))
+        self.change_nothing_but_the_scale()
+    }
+
+    /// Replaces the learning rate that the settings chose. `rate` gets the number of an update,
+    /// from 1, in which skipped steps do not count, and may be asked more than once.
+    pub fn set_learning_rate(&mut self, rate: impl Fn(u64) -> f64 + Send + 'static) {
+        self.judge.rates = Box::new(rate);
     }
 
     /// Has `hook` see, and maybe rescale, each step's gradients before they are clipped and applied.
@@ -155,6 +157,7 @@ impl Trainer {
 
     /// Takes a step on each batch. Unlike a loop over [`step`](Self::step), it lets a stage start on
     /// the next batch before the last step's verdict. The result is the same, bit for bit.
+    /// An error from `on_step` ends it after that step, and the trainer can still be used.
     pub fn train(
         &mut self,
         batches: impl IntoIterator<Item = Result<Vec<Example>>>,
@@ -181,8 +184,9 @@ impl Trainer {
                 end(self, open.take())?;
             }
             let next = self.begin(&dealt, true, guess)?;
-            // The next step is under way, and nobody would be left to end it.
-            end(self, open.replace(next)).map_err(|error| self.crew.fail(error))?;
+            if let Err(error) = end(self, open.replace(next)) {
+                return self.discard(open.expect("the next step")).and(Err(error));
+            }
         }
         end(self, open)
     }
@@ -244,8 +248,8 @@ impl Trainer {
 
     /// Writes the weights, or the adapter, to a new folder. A Hugging Face model keeps its config and
     /// tokenizer, and without `dtype` the type of its weights.
-    pub fn export(&mut self, folder: &Path, dtype: Option<Number>) -> Result<()> {
-        let setup = self.setup.clone();
+    pub fn export(&mut self, folder: impl AsRef<Path>, dtype: Option<Float>) -> Result<()> {
+        let (setup, folder) = (self.setup.clone(), folder.as_ref());
         setup
             .model
             .export(folder, dtype.map_or(setup.model.dtype(), Into::into), |name| self.weight(name))
@@ -369,6 +373,18 @@ impl Trainer {
             std::mem::replace(&mut self.last_step_end, Instant::now()).elapsed().as_secs_f64();
         record.tokens_per_second = record.tokens as f64 / record.seconds.max(1e-9);
         Ok(record)
+    }
+
+    /// Ends a step that has begun early as if it never had.
+    fn discard(&mut self, mut tally: Tally) -> Result<()> {
+        self.collect(&mut tally)?;
+        self.steps_begun -= 1;
+        self.change_nothing_but_the_scale()
+    }
+
+    fn change_nothing_but_the_scale(&mut self) -> Result<()> {
+        let next_scale = self.judge.scale().map_err(|error| self.crew.fail(error))?;
+        self.crew.tell(|_| Command::Conclude(Verdict { update: None, next_scale }))
     }
 
     fn decide(&mut self, tally: &mut Tally) -> Result<(Verdict, StepRecord)> {

@@ -11,9 +11,9 @@ use sha2::{Digest, Sha256};
 use super::files::Source;
 use super::ingest::Ingest;
 use super::store::{Medium, Store, sha256};
+use crate::console::Task;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folders;
-use crate::report::Task;
 
 /// Raise this whenever the same files would give another store.
 const FORMAT_VERSION: u32 = 2;

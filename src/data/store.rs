@@ -19,7 +19,7 @@ use sha2::{Digest, Sha256};
 use tempfile::SpooledTempFile;
 
 use crate::error::{Error, Result};
-use crate::threads::FileAt;
+use crate::file_at::FileAt;
 
 const ID_BYTES: u64 = 4;
 const OFFSET_BYTES: u64 = 8;

@@ -1,7 +1,6 @@
 //! Text to ids and back, as the model's folder prescribes.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use tokenizers::{Encoding, Token};
 
 use super::chat::{Chat, Message, Role, Template};
 use crate::error::{Error, Result};
+use crate::text_file;
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
 const OTHER_FORMS: [&str; 8] = [
@@ -231,6 +231,7 @@ pub(super) fn special_token(folder: &Path, name: &str) -> Result<Option<String>>
     Ok(token.as_str().or(token["content"].as_str()).map(String::from))
 }
 
+/// `generation_config.json` lists all that end a sample, and its first need not end a document.
 fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
     let ids = setting(folder, &["config.json", "generation_config.json"], "eos_token_id")?;
     Ok(ids.as_u64().or(ids[0].as_u64()).and_then(|id| id.try_into().ok()))
@@ -238,12 +239,8 @@ fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
 
 /// The value of `key` in the first of the files that sets it, or null.
 pub(super) fn setting(folder: &Path, files: &[&str], key: &str) -> Result<Value> {
-    for path in files.iter().map(|name| folder.join(name)) {
-        let json = match fs::read(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
-            read => read.map_err(|cause| Error::reading(&path, cause))?,
-        };
-        let settings: Value = serde_json::from_slice(without_bom(&json))
+    for path in files.iter().map(|name| folder.join(name)).filter(|path| path.exists()) {
+        let settings: Value = serde_json::from_str(&text_file::read(&path)?)
             .map_err(|cause| Error::reading(&path, cause))?;
         if !settings[key].is_null() {
             return Ok(settings[key].clone());

@@ -10,7 +10,6 @@ use crate::error::{Error, Result};
 /// What sort of hardware a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum DeviceKind {
     /// A card with its own memory.
     Discrete,
@@ -22,7 +21,6 @@ pub enum DeviceKind {
 
 /// A device as `motley devices` lists it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct DeviceInfo {
     /// Its number for the `devices` setting.
     pub index: usize,

@@ -23,6 +23,8 @@ const SUBMISSIONS_AHEAD: usize = 2;
 const DISPATCHES_PER_SUBMISSION: usize = 256;
 const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
 const UPLOAD_BYTES_PER_SUBMISSION: usize = 32 << 20;
+const UPLOAD_ALIGNMENT: wgpu::BufferSize =
+    wgpu::BufferSize::new(wgpu::COPY_BUFFER_ALIGNMENT).unwrap();
 /// A GPU does about this much arithmetic in the time it takes to move a byte.
 const FLOPS_PER_BYTE: usize = 16;
 const MOST_BIND_GROUPS: usize = 1 << 16;
@@ -247,10 +249,18 @@ impl Stream {
             if self.check().is_err() {
                 return;
             }
-            let encoder = self.recording.encoder(&self.gpu);
-            self.uploads
-                .write_buffer(encoder, &tensor.buffer.raw, offset, size)
-                .copy_from_slice(chunk);
+            // The belt's own `write_buffer` panics on a device that is lost or full.
+            let staged = self.uploads.allocate(size, UPLOAD_ALIGNMENT);
+            match staged.get_mapped_range_mut() {
+                Ok(mut view) => view.copy_from_slice(chunk),
+                Err(cause) => {
+                    let failed =
+                        Error::fault(format!("{} takes no upload: {cause}", self.gpu.info));
+                    return self.fail(self.gpu.check().err().unwrap_or(failed));
+                }
+            }
+            let (encoder, to) = (self.recording.encoder(&self.gpu), &tensor.buffer.raw);
+            encoder.copy_buffer_to_buffer(staged.buffer(), staged.offset(), to, offset, size.get());
             offset += size.get();
             self.recording.uploaded_bytes += chunk.len();
             if self.recording.uploaded_bytes >= UPLOAD_BYTES_PER_SUBMISSION {

@@ -7,7 +7,8 @@ const COMBINE: Shader = shader!("combine" after "quads_common");
 const SWIGLU: Shader = shader!("swiglu" after "quads_common");
 const MAP: Shader = shader!("map" after "quads_common");
 
-/// A function of one number, written in WGSL, for [`Tape::map`](crate::Tape::map).
+/// A function written in WGSL with its derivatives, of one number for [`Tape::map`](crate::Tape::map)
+/// or of two for [`Tape::zip`](crate::Tape::zip).
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
     wgsl: &'static str,
@@ -19,8 +20,9 @@ impl Function {
     /// GELU in the form with tanh, as GPT-2 has it.
     pub const GELU: Self = Self { wgsl: include_str!("../../shaders/gelu.wgsl"), built_in: true };
 
-    /// `wgsl` defines `fn value(x: vec4<f32>) -> vec4<f32>` and its derivative, `slope`, with the
-    /// same signature. Both treat the four numbers apart.
+    /// For `map`, `wgsl` defines `value(x)` and its derivative `slope(x)`. For `zip` it defines
+    /// `value(a, b)`, `slope_a(a, b)` and `slope_b(a, b)`. All take and give `vec4<f32>`, and treat
+    /// the four numbers apart. Start any other name at its top level with `my_`: the rest are Motley's.
     pub const fn new(wgsl: &'static str) -> Self {
         Self { wgsl, built_in: false }
     }
@@ -34,6 +36,10 @@ impl Function {
             .uint("used", axis.used());
         if self.built_in { launch } else { launch.checked() }
     }
+}
+
+fn wider(a: &Tensor, b: &Tensor) -> Dtype {
+    if a.dtype() == b.dtype() { a.dtype() } else { Dtype::F32 }
 }
 
 impl Kernels {
@@ -57,9 +63,10 @@ impl Kernels {
 
     /// `x` itself if it has that type already.
     pub fn convert(&mut self, x: &Tensor, dtype: Dtype) -> Tensor {
-        if x.dtype() == dtype {
-            return x.clone();
-        }
+        if x.dtype() == dtype { x.clone() } else { self.copy(x, dtype) }
+    }
+
+    pub fn copy(&mut self, x: &Tensor, dtype: Dtype) -> Tensor {
         let y = self.per_token(dtype, x.rows(), x.cols());
         self.combine(x, None, &y);
         y
@@ -67,8 +74,7 @@ impl Kernels {
 
     /// The sum, in f32 if either is.
     pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
-        let dtype = if a.dtype() == b.dtype() { a.dtype() } else { Dtype::F32 };
-        let sum = self.per_token(dtype, a.rows(), a.cols());
+        let sum = self.per_token(wider(a, b), a.rows(), a.cols());
         self.combine(a, Some(b), &sum);
         sum
     }
@@ -106,6 +112,38 @@ impl Kernels {
     ) -> Tensor {
         assert_eq!(x.shape(), dy.shape());
         self.backward_of(function.launch("backward", axis), x, dy)
+    }
+
+    /// In f32 if either is.
+    pub fn zip(&mut self, function: Function, [a, b]: [&Tensor; 2], axis: Axis) -> Tensor {
+        assert_eq!(a.shape(), b.shape());
+        let y = self.per_token(wider(a, b), a.rows(), a.cols());
+        self.for_each_quad(y.quads(), &[a, b, &y], |rows| {
+            let launch = function.launch("zip forward", axis).write("y", y.slice_rows(rows));
+            launch.read("a", a.slice_rows(rows)).read("b", b.slice_rows(rows))
+        });
+        y
+    }
+
+    pub fn zip_backward(
+        &mut self,
+        function: Function,
+        [a, b]: [&Tensor; 2],
+        axis: Axis,
+        dy: &Tensor,
+    ) -> [Tensor; 2] {
+        assert_eq!([a.shape(), b.shape()], [dy.shape(); 2]);
+        let [da, db] = [a, b].map(|x| self.per_token(x.dtype(), x.rows(), x.cols()));
+        self.for_each_quad(dy.quads(), &[a, b, dy, &da, &db], |rows| {
+            function
+                .launch("zip backward", axis)
+                .read("a", a.slice_rows(rows))
+                .read("b", b.slice_rows(rows))
+                .read("dy", dy.slice_rows(rows))
+                .write("da", da.slice_rows(rows))
+                .write("db", db.slice_rows(rows))
+        });
+        [da, db]
     }
 
     fn backward_of(&mut self, launch: Launch, x: &Tensor, dy: &Tensor) -> Tensor {

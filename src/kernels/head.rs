@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::matmul::{Addend, Order};
-use super::{Axis, Kernels, Tokens, blocks, shader};
+use super::{Axis, Kernels, NEIGHBOURS, Tokens, blocks, shader};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
@@ -17,6 +17,8 @@ const CHUNK_IDS: usize = 8192;
 /// Logits of at most this many widths take less memory than one layer keeps for a token anyway, so
 /// they are kept instead of made twice.
 const KEPT_WIDTHS: usize = 16;
+/// Of the logits' gradient, to share one load of their token's statistics.
+const QUADS_PER_INVOCATION: usize = 8;
 
 /// One use of the output head.
 #[derive(Clone)]
@@ -128,10 +130,12 @@ impl Kernels {
 
     pub(super) fn score_backward(&mut self, logits: &Logits, seed: f32, d_logits: &Tensor) {
         let Logits { values, records, stats, .. } = logits;
-        self.for_each_quad(values.quads(), &[values, records, stats], |rows| {
+        let places = values.quads().div_ceil(NEIGHBOURS * QUADS_PER_INVOCATION) * NEIGHBOURS;
+        self.for_each_quad(places, &[values, records, stats], |rows| {
             logits
                 .launch(CROSS_ENTROPY_BACKWARD, "backward", rows)
                 .float("seed", seed)
+                .uint("row_quads", values.quads())
                 .read("stats", stats.slice_rows(rows))
                 .write("d_logits", d_logits.slice_rows(rows))
         });

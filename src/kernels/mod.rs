@@ -45,6 +45,7 @@ const QUADS_PER_GROUP: usize = 256;
 /// The invocations that share a run of quads: the lanes of a CPU driver, and 128 bytes on a GPU.
 const NEIGHBOURS: usize = 8;
 
+/// Compiled shaders are told apart by name, so two frames of one file must differ in their `pass`.
 macro_rules! shader {
     ($name:literal $(after $common:literal)?) => {
         $crate::gpu::Shader {

@@ -14,6 +14,32 @@ pub fn build(model: &mut Model, config: &Config) {
     }
 }
 
+impl Model {
+    /// A Llama of 4.5 million parameters with random weights, for a benchmark that needs no file.
+    pub(crate) fn small() -> Self {
+        let config = Config {
+            family: Family::Llama,
+            vocab_size: 2048,
+            hidden_size: 256,
+            intermediate_size: 768,
+            layers: 4,
+            heads: 4,
+            kv_heads: 4,
+            head_dim: 64,
+            max_positions: 512,
+            norm_eps: 1e-5,
+            tied: false,
+            biases: Default::default(),
+            init_std: 0.02,
+            pad_token: None,
+            end_tokens: Vec::new(),
+            rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
+            notices: Vec::new(),
+        };
+        Self::without_files(config, None)
+    }
+}
+
 /// Qwen2 is Llama with biases on the queries, keys and values, and Qwen3 with a norm on each head.
 fn llama(model: &mut Model, config: &Config) {
     let Config {

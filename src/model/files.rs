@@ -1,14 +1,10 @@
 //! A model's way in from Hugging Face's files, and out again.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rayon::prelude::*;
-use sha2::{Digest, Sha256};
-
 use super::hf::{self, AdapterConfig, Family};
-use super::{Model, families, linear};
+use super::{Adapter, Model, families};
 use crate::autograd::Parameter;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -23,36 +19,11 @@ pub struct Origin {
     pub weights: Option<Arc<hf::Weights>>,
 }
 
-#[derive(Clone)]
-pub struct Adapter {
-    pub config: AdapterConfig,
-    weights: Option<Arc<hf::Weights>>,
-}
-
-/// A new LoRA adapter.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Lora {
-    /// The inner size of each change.
-    pub rank: usize,
-    /// A change is multiplied by alpha over the rank.
-    pub alpha: f64,
-    /// Linear layers by the end of their names, such as `q_proj`. None means all but the head.
-    pub targets: Vec<String>,
-}
-
-impl Lora {
-    /// On all linear layers, with an alpha of twice the rank.
-    pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 2.0 * rank as f64, targets: Vec::new() }
-    }
-}
-
 impl Model {
     /// A Hugging Face folder or hub id. A folder without weights gives a model with random ones,
     /// and that of a PEFT adapter gives its base model with the adapter.
-    pub fn open(name: &str) -> Result<Self> {
-        Self::open_on(name, None)
+    pub fn open(name: impl AsRef<Path>) -> Result<Self> {
+        Self::open_on(&name.as_ref().to_string_lossy(), None)
     }
 
     /// `base` tells where the base of an adapter is now.
@@ -78,7 +49,7 @@ impl Model {
         if base_hash.is_some() && base_hash != Some(model.weights_hash()?) {
             return Err(refusal(&format!("was trained on other weights than {base} holds now")));
         }
-        model.with_adapter(name.as_ref())
+        model.with_adapter(name)
     }
 
     fn open_base(name: &str) -> Result<Self> {
@@ -93,37 +64,13 @@ impl Model {
         Ok(model)
     }
 
-    /// A Llama of 4.5 million parameters with random weights, for a benchmark that needs no file.
-    pub(crate) fn small() -> Self {
-        let config = hf::Config {
-            family: Family::Llama,
-            vocab_size: 2048,
-            hidden_size: 256,
-            intermediate_size: 768,
-            layers: 4,
-            heads: 4,
-            kv_heads: 4,
-            head_dim: 64,
-            max_positions: 512,
-            norm_eps: 1e-5,
-            tied: false,
-            biases: Default::default(),
-            init_std: 0.02,
-            pad_token: None,
-            end_tokens: Vec::new(),
-            rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
-            notices: Vec::new(),
-        };
-        Self::without_files(config, None)
-    }
-
     pub(super) fn without_files(config: hf::Config, adapter: Option<AdapterConfig>) -> Self {
         let (name, folder, companions) = Default::default();
         let adapter = adapter.map(|config| Adapter { config, weights: None });
         Self::build(Origin { name, folder, config, companions, weights: None }, adapter)
     }
 
-    fn build(origin: Origin, adapter: Option<Adapter>) -> Self {
+    pub(super) fn build(origin: Origin, adapter: Option<Adapter>) -> Self {
         let config = origin.config.clone();
         let mut model = Self {
             origin: Some(origin),
@@ -132,70 +79,6 @@ impl Model {
         };
         families::build(&mut model, &config);
         model
-    }
-
-    /// Freezes an opened model and gives it a new adapter to train.
-    pub fn with_lora(self, lora: &Lora) -> Result<Self> {
-        let Lora { rank, alpha, targets } = lora.clone();
-        if !(1..=1 << 16).contains(&rank) || !(1e-30..=1e30).contains(&alpha) {
-            return Err(Error::input(format!(
-                "--lora-rank must be from 1 to 65536 and --lora-alpha above 0, not {rank} and {alpha}"
-            )));
-        }
-        let targets = if targets.is_empty() || targets == ["all-linear"] {
-            self.module_kinds()
-        } else {
-            targets
-        };
-        let config = AdapterConfig {
-            base: None,
-            base_hash: None,
-            rank,
-            alpha,
-            rank_stabilised: false,
-            targets,
-            notices: Vec::new(),
-        };
-        self.adapted(Adapter { config, weights: None })
-    }
-
-    /// Freezes an opened model and gives it the PEFT adapter in `folder`, to use or train on.
-    pub fn with_adapter(self, folder: &Path) -> Result<Self> {
-        let (config, weights) = AdapterConfig::read(folder)?;
-        let weights = Arc::new(weights);
-        let model = self.adapted(Adapter { config, weights: Some(weights.clone()) });
-        let model = model.map_err(|error| error.within(folder.display()))?;
-        weights.check(&model.tensors()).map(|()| model)
-    }
-
-    fn adapted(self, mut adapter: Adapter) -> Result<Self> {
-        if self.adapter.is_some() {
-            return Err(Error::input(
-                "the model has an adapter already. Merge that first, with `motley export --merge`",
-            ));
-        }
-        let is_unknown =
-            |target: &&String| !self.modules.iter().any(|module| linear::names(target, module));
-        let (unknown, known) =
-            (adapter.config.targets.iter().find(is_unknown), self.module_kinds().join(", "));
-        let origin = self
-            .origin
-            .clone()
-            .ok_or_else(|| Error::input("LoRA needs an opened Hugging Face model"))?;
-        if let Some(target) = unknown {
-            return Err(Error::input(format!(
-                "the model has no linear layer {target} to adapt. It has {known}"
-            )));
-        }
-        (adapter.config.base, adapter.config.base_hash) =
-            (Some(origin.name.clone()), Some(self.weights_hash()?));
-        Ok(Self::build(origin, Some(adapter)))
-    }
-
-    fn module_kinds(&self) -> Vec<String> {
-        let kinds: BTreeSet<_> =
-            self.modules.iter().filter_map(|module| module.rsplit('.').next()).collect();
-        kinds.into_iter().map(str::to_owned).collect()
     }
 
     pub(crate) fn folder(&self) -> Option<&Path> {
@@ -249,48 +132,6 @@ impl Model {
         if self.adapter.is_some() { "adapter" } else { "model" }
     }
 
-    /// Hashes that tell it from another model. Checkpoints hold them, so they must never change.
-    pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
-        let hash = |bytes: &[u8]| format!("{:x}", Sha256::digest(bytes));
-        let tensors: BTreeMap<_, _> =
-            self.parameters.iter().flat_map(|spec| spec.tensors()).collect();
-        let mut constants =
-            vec![self.adapter.as_ref().map_or(0.0, |adapter| adapter.config.scale())];
-        if let Some(Origin { config, .. }) = &self.origin {
-            constants.extend([
-                config.norm_eps,
-                config.heads as f32,
-                config.pad_token.map_or(-1.0, |id| id as f32),
-            ]);
-            constants.extend(&config.rotary_frequencies);
-        }
-        Ok(BTreeMap::from([
-            (
-                "the shape of the model or its adapter".into(),
-                hash(serde_json::json!(tensors).to_string().as_bytes()),
-            ),
-            (
-                "a constant of the model or its adapter".into(),
-                hash(bytemuck::cast_slice(&constants)),
-            ),
-            ("the model that it started from".into(), self.weights_hash()?),
-        ]))
-    }
-
-    /// Of the base's smallest matrix: reading all would take long, and training changes that too.
-    fn weights_hash(&self) -> Result<String> {
-        let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
-        let is_stored = |name: &str| weights.names().any(|own| own == name);
-        let matrices = self
-            .parameters
-            .iter()
-            .flat_map(|spec| spec.tensors())
-            .filter(|(name, shape)| shape.len() == 2 && is_stored(name));
-        let smallest = matrices.map(|(name, shape)| (shape[0] * shape[1], name)).min();
-        let values = smallest.map(|(_, name)| weights.read(&name)).transpose()?.unwrap_or_default();
-        Ok(format!("{:x}", Sha256::digest(bytemuck::cast_slice(&values))))
-    }
-
     /// The type of the weights that training starts from.
     pub(crate) fn dtype(&self) -> hf::Dtype {
         self.source(false).map_or(hf::Dtype::F32, hf::Weights::dtype)
@@ -318,57 +159,4 @@ impl Model {
             }
         }
     }
-
-    /// Writes the base model with its stored adapter added in, by default in the base's type.
-    pub(crate) fn export_merged(&self, to: &Path, dtype: Option<hf::Dtype>) -> Result<()> {
-        let (Some(base), Some(Adapter { config, weights: Some(changes) })) =
-            (self.stored_weights(), &self.adapter)
-        else {
-            return Err(Error::input("there is no adapter to merge. Leave out --merge"));
-        };
-        let tensors: Vec<_> = self
-            .parameters
-            .iter()
-            .filter(|spec| spec.frozen)
-            .flat_map(|spec| spec.tensors())
-            .collect();
-        hf::export(to, self.companions(), dtype.unwrap_or(base.dtype()), &tensors, |name| {
-            let mut values = base.read(name)?;
-            let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));
-            if self.find(&a).is_ok() {
-                let transposed = self.spec(self.find(name)?).transposed;
-                add_product(
-                    &mut values,
-                    [changes.read(&b)?, changes.read(&a)?],
-                    config,
-                    transposed,
-                );
-            }
-            Ok(values)
-        })
-    }
-}
-
-/// Adds `scale B A` to a matrix, or its transpose to one that is stored transposed.
-fn add_product(
-    matrix: &mut [f32],
-    [b, a]: [Vec<f32>; 2],
-    config: &AdapterConfig,
-    transposed: bool,
-) {
-    let (rank, scale) = (config.rank, config.scale());
-    let [left, right] = match transposed {
-        true => {
-            [super::parameter::transpose(&a, rank), super::parameter::transpose(&b, b.len() / rank)]
-        }
-        false => [b, a],
-    };
-    let cols = right.len() / rank;
-    matrix.par_chunks_mut(cols).zip(left.par_chunks(rank)).for_each(|(row, factors)| {
-        let mut change = vec![0.0; cols];
-        for (factor, terms) in factors.iter().zip(right.chunks(cols)) {
-            change.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
-        }
-        row.iter_mut().zip(change).for_each(|(value, change)| *value += scale * change);
-    });
 }

@@ -6,15 +6,18 @@ mod families;
 mod files;
 mod generate;
 pub mod hf;
+mod identity;
 mod linear;
+mod lora;
 mod parameter;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub use files::Lora;
-use files::{Adapter, Origin};
+use files::Origin;
 pub use generate::{Generator, Sampling};
+use lora::Adapter;
+pub use lora::Lora;
 pub use parameter::{ParameterSpec, Role};
 
 use crate::autograd::{Batch, Parameter, Tape, Traced, Value, Weights};

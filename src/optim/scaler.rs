@@ -9,12 +9,14 @@ pub trait LossScaler: Send {
     /// Tells whether a gradient overflowed anywhere, in which case the step was skipped.
     fn update(&mut self, overflow: bool);
 
-    /// What a checkpoint keeps of it.
+    /// What a checkpoint keeps of it. Only `motley train` has those.
+    #[doc(hidden)]
     fn state(&self) -> Vec<f64> {
         Vec::new()
     }
 
     /// Takes up a checkpoint's state, which may be that of another kind of scaler.
+    #[doc(hidden)]
     fn restore(&mut self, _state: &[f64]) {}
 }
 

@@ -48,7 +48,6 @@ pub struct Order {
     pub serial: u64,
     pub step: Step,
     pub task: Task,
-    #[serde(with = "crate::wire::shared")]
     pub microbatches: Arc<[Packed]>,
     /// The update that the step before will most likely get. With one, forward passes start
     /// before that step's verdict, on provisional weights.

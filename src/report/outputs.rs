@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::StepRecord;
 use super::history::History;
 use super::metrics::{Evaluation, Line, Metrics};
 use super::page::{Page, Phase};
@@ -11,7 +12,7 @@ use super::progress::Progress;
 use super::tensorboard::Events;
 use super::trace::{self, Trace};
 use super::usage::Usage;
-use super::{StepRecord, note, warn};
+use crate::console::{note, warn};
 use crate::error::{Error, Result};
 use crate::ids::Step;
 
@@ -125,7 +126,7 @@ impl Outputs {
         self.page.timeline.resume();
     }
 
-    pub fn step(&mut self, record: &StepRecord) -> Result<()> {
+    pub fn step(&mut self, record: &StepRecord) {
         self.progress.step(record);
         self.usage.step(record);
         self.page.timeline.step(record);
@@ -133,13 +134,11 @@ impl Outputs {
             trace.write(|trace| trace.step(record));
         }
         self.append(Line::Step(record));
-        Ok(())
     }
 
-    pub fn evaluation(&mut self, step: Step, loss: f64) -> Result<()> {
+    pub fn evaluation(&mut self, step: Step, loss: f64) {
         note(format_args!("step {step}  validation loss {loss:.4}"));
         self.append(Line::Evaluation(Evaluation { step, loss: Some(loss) }));
-        Ok(())
     }
 
     /// Whether `metrics.jsonl` has a validation loss for `step`, from before a resume or since.

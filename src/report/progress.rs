@@ -1,50 +1,17 @@
 //! Progress: a bar on a terminal, and plain lines anywhere else.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle, WeakProgressBar};
+use indicatif::{HumanDuration, ProgressBar};
 
-use super::{StepRecord, note};
-use crate::threads::lock;
+use super::StepRecord;
+use crate::console::{bar, note};
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
 /// The steps that speed and time left are averaged over.
 const RECENT_STEPS: usize = 20;
-
-/// The newest bar.
-static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
-
-pub fn above_bar(print: impl FnOnce()) {
-    let shown = lock(&SHOWN).as_ref().and_then(WeakProgressBar::upgrade);
-    match shown {
-        Some(bar) => bar.suspend(print),
-        None => print(),
-    }
-}
-
-fn bar(total: u64, template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).expect("a valid template");
-    let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
-    *lock(&SHOWN) = Some(bar.downgrade());
-    bar
-}
-
-/// Some preparation that takes a while. Its bar goes when it is dropped.
-pub struct Task(ProgressBar);
-
-impl Task {
-    pub fn start(title: String, total: usize) -> Self {
-        note(title);
-        Self(bar(total as u64, "[{bar:30}] {pos}/{len}"))
-    }
-
-    pub fn set_done(&self, done: usize) {
-        self.0.set_position(done as u64);
-    }
-}
 
 pub struct Progress {
     bar: ProgressBar,

@@ -6,6 +6,7 @@ use crate::ids::Step;
 use crate::pipeline::Report;
 
 /// What became of a step: a line of `metrics.jsonl`.
+// A new field needs `#[serde(default)]`, or a resumed run would not know its old lines.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepRecord {

@@ -33,9 +33,9 @@ fn report(passes: u64) -> Report {
 /// Evaluates after every second step.
 fn train(outputs: &mut Outputs, steps: RangeInclusive<u64>, loss: f64) {
     for step in steps {
-        outputs.step(&StepRecord { reports: vec![report(2)], ..record(step, Some(loss)) }).unwrap();
+        outputs.step(&StepRecord { reports: vec![report(2)], ..record(step, Some(loss)) });
         if step % 2 == 0 {
-            outputs.evaluation(Step(step), loss).unwrap();
+            outputs.evaluation(Step(step), loss);
         }
     }
 }
@@ -86,7 +86,7 @@ fn a_resumed_run_has_each_step_once_everywhere() {
 fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number() {
     let folder = tempfile::tempdir().unwrap();
     let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
-    outputs.evaluation(Step(0), f64::NAN).unwrap();
+    outputs.evaluation(Step(0), f64::NAN);
     train(&mut outputs, 1..=2, 3.0);
     drop(outputs);
     assert!(Outputs::open(folder.path(), about(Some(0))).unwrap().has_evaluation(Step(0)));
@@ -99,7 +99,7 @@ fn a_run_with_little_or_nothing_to_show_has_a_page() {
         let folder = tempfile::tempdir().unwrap();
         let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
         assert!(read(folder.path(), "report.html").contains(">running<"));
-        losses.iter().for_each(|&loss| outputs.step(&record(1, loss)).unwrap());
+        losses.iter().for_each(|&loss| outputs.step(&record(1, loss)));
         outputs.finish().unwrap();
 
         let page = read(folder.path(), "report.html");
@@ -130,10 +130,10 @@ fn the_page_of_a_long_run_on_many_workers_is_small_and_shows_a_spike() {
     let about = About { workers, steps: 5000, trace: false, ..about(None) };
     let mut outputs = Outputs::open(folder.path(), about).unwrap();
     for step in 1..5000 {
-        outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 }))).unwrap();
+        outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 })));
     }
     let reports = vec![report(1000); 32];
-    outputs.step(&StepRecord { reports, ..record(5000, Some(2.0)) }).unwrap();
+    outputs.step(&StepRecord { reports, ..record(5000, Some(2.0)) });
     outputs.finish().unwrap();
 
     let page = read(folder.path(), "report.html");

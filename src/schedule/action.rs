@@ -10,6 +10,7 @@ use crate::ids::{Microbatch, Stage};
 
 /// Which pass an action runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Work {
     /// F: the forward pass.
     Forward,
@@ -45,14 +46,19 @@ impl Work {
 
 /// One cell of a schedule, written as PyTorch does: `2F0` is stage 2, forward, microbatch 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Action {
+    /// The layers that it runs.
     pub stage: Stage,
+    /// The pass.
     pub work: Work,
+    /// The examples that it runs on.
     pub microbatch: Microbatch,
 }
 
 impl Action {
-    pub(super) fn new(stage: usize, work: Work, microbatch: usize) -> Self {
+    /// In the order of the notation.
+    pub fn new(stage: usize, work: Work, microbatch: usize) -> Self {
         Self { stage: Stage(stage), work, microbatch: Microbatch(microbatch) }
     }
 

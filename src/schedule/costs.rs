@@ -33,8 +33,6 @@ pub struct Costs {
     /// With a barrier between steps, a step takes the makespan. Without one, each device starts
     /// its next step when it is done, and a step takes at most the longest span of any.
     pub barrier: bool,
-    /// `auto` leaves out kinds that need more stages than this.
-    pub max_stages: usize,
 }
 
 impl Costs {
@@ -48,12 +46,7 @@ impl Costs {
             memory_weight: 0.5,
             memory_limit: f64::INFINITY,
         };
-        Self {
-            devices: vec![device; devices],
-            latency: 0.0,
-            barrier: false,
-            max_stages: usize::MAX,
-        }
+        Self { devices: vec![device; devices], latency: 0.0, barrier: false }
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -17,7 +17,7 @@ pub fn generate(kind: Kind, microbatches: usize, costs: &Costs) -> Result<(Kind,
     check_size(costs.devices.len(), microbatches)?;
     costs.check()?;
     let chosen = build(kind, microbatches, costs)?;
-    let schedule = Schedule::from_rows(chosen.rows).expect("generated schedules are valid");
+    let schedule = Schedule::new(chosen.rows).expect("generated schedules are valid");
     Ok((chosen.kind, schedule))
 }
 
@@ -99,22 +99,12 @@ fn v_shapes(pipeline: &Pipeline) -> Vec<Rows> {
 }
 
 fn fastest(microbatches: usize, costs: &Costs) -> Result<Candidate> {
-    let devices = costs.devices.len();
-    let allowed =
-        |kind: &Kind| *kind != Kind::Auto && kind.stages_per_device() * devices <= costs.max_stages;
-    // `zb` fits whenever one microbatch does, so only the number of stages can rule out every kind.
-    let fitting = Kind::ALL
-        .into_iter()
-        .filter(allowed)
-        .filter_map(|kind| build(kind, microbatches, costs).ok());
+    let named = Kind::ALL.into_iter().filter(|&kind| kind != Kind::Auto);
+    let fitting = named.filter_map(|kind| build(kind, microbatches, costs).ok());
     let winner = fitting
         .reduce(|best, next| if faster(next.step_time, best.step_time) { next } else { best });
-    winner.ok_or_else(|| {
-        Error::input(format!(
-            "{devices} devices need {devices} stages, but the model gives at most {}; lower --pp",
-            costs.max_stages
-        ))
-    })
+    // `zb` fits whenever one microbatch does, and otherwise says what is short.
+    winner.map_or_else(|| build(Kind::Zb, microbatches, costs), Ok)
 }
 
 fn check_one_microbatch_fits(pipeline: &Pipeline) -> Result<()> {

@@ -53,6 +53,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// Takes each device's actions in order. A fault is refused with the action that has it.
+    pub fn new(rows: Vec<Vec<Action>>) -> Result<Schedule> {
+        validate::validate(rows, |device, index| format!("device {device}, cell {}", index + 1))
+    }
+
     /// Reads PyTorch's format: a row for each device, with cells such as `2F0`.
     pub fn from_csv(text: &str) -> Result<Schedule> {
         pytorch::read(text)
@@ -63,27 +68,26 @@ impl Schedule {
         pytorch::write(self)
     }
 
-    fn from_rows(rows: Rows) -> Result<Schedule> {
-        validate::validate(rows, |device, index| format!("device {device}, cell {}", index + 1))
-    }
-
+    /// The devices of one pipeline.
     pub fn devices(&self) -> usize {
         self.rows.len()
     }
 
+    /// The runs of layers that a model is cut into.
     pub fn stages(&self) -> usize {
         self.placement.len()
     }
 
+    /// The most that a step may have. Actions on those that it lacks are left out.
     pub fn microbatches(&self) -> usize {
         self.microbatches
     }
 
-    pub fn device_of(&self, stage: Stage) -> usize {
+    pub(crate) fn device_of(&self, stage: Stage) -> usize {
         self.placement[stage.0]
     }
 
-    /// What a device does, in order.
+    /// What a device does, in order. It panics if there is no such device.
     pub fn actions(&self, device: usize) -> &[Action] {
         &self.rows[device]
     }
@@ -97,6 +101,6 @@ impl Serialize for Schedule {
 
 impl<'de> Deserialize<'de> for Schedule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Schedule::from_rows(Rows::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        Schedule::new(Rows::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }

@@ -32,6 +32,6 @@ impl Schedule {
             }
             rows[placement[action.stage.0]].push(action);
         }
-        Schedule::from_rows(rows).expect("every action followed what it needs")
+        Schedule::new(rows).expect("every action followed what it needs")
     }
 }

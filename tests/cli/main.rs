@@ -7,6 +7,7 @@ mod kernels;
 mod resume;
 #[cfg(unix)]
 mod storage;
+mod stored;
 mod train;
 
 use std::fs;
@@ -23,13 +24,27 @@ fn fixture(path: &str) -> String {
     format!("{}/tests/fixtures/{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => _ = fs::copy(entry.path(), to.join(entry.file_name())).unwrap(),
+        }
+    }
+}
+
 impl Desk {
-    /// With the tied fixture as `model` and `data.jsonl`.
     fn new() -> Self {
+        Self::of("tied")
+    }
+
+    /// With a fixture's `model` and `data.jsonl`.
+    fn of(name: &str) -> Self {
         let desk = Self(tempfile::tempdir().unwrap());
         fs::create_dir(desk.path("model")).unwrap();
         for file in ["model/config.json", "model/model.safetensors", "data.jsonl"] {
-            fs::copy(fixture(&format!("tied/{file}")), desk.path(file)).unwrap();
+            fs::copy(fixture(&format!("{name}/{file}")), desk.path(file)).unwrap();
         }
         desk
     }

@@ -1,7 +1,10 @@
 //! Checkpoints: stopping, killing, resuming and exporting.
 
+use std::collections::BTreeMap;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
+
+use safetensors::tensor::TensorView;
 
 use super::*;
 
@@ -36,7 +39,8 @@ impl Desk {
 
     /// Leaves a finished run as if it had died after saving `step`.
     pub fn forget_after(&self, run: &str, step: u64) {
-        fs::remove_dir_all(self.path(run).join("model")).unwrap();
+        let results = ["model", "adapter"].map(|name| self.path(run).join(name));
+        fs::remove_dir_all(results.iter().find(|result| result.exists()).unwrap()).unwrap();
         for entry in fs::read_dir(self.path(run).join("checkpoints")).unwrap().map(Result::unwrap) {
             if entry.file_name().to_str() > Some(&format!("step-{step:08}")) {
                 fs::remove_dir_all(entry.path()).unwrap();
@@ -154,6 +158,9 @@ fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
     );
     assert!(desk.weights("exported") == desk.weights("run/model"));
     assert_refused(&mut desk.command("export run --to exported"), &["already exists"]);
+    copy_folder(&desk.path("run/checkpoints/step-00000002"), &desk.path("kept"));
+    desk.run("export kept --to from-the-copy");
+    assert!(desk.weights("from-the-copy") == desk.weights("run/model"));
     assert_refused(&mut desk.command("export run --to merged --merge"), &["no adapter"]);
 
     desk.write("run/model/README.md", "mine");
@@ -178,6 +185,8 @@ fn a_run_extended_from_its_stored_config_takes_every_example_of_the_new_epoch() 
     assert_eq!((tokens.len(), tokens[..3].iter().sum::<u64>()), (6, tokens[3..].iter().sum()));
 }
 
+// Windows renames no folder with an open file in it.
+#[cfg(unix)]
 #[test]
 fn a_run_outlives_the_folder_of_its_model() {
     let desk = Desk::new();
@@ -216,4 +225,77 @@ fn a_lora_run_resumes_and_exports_its_adapter_or_the_merged_model() {
         desk.weights("merged").len().abs_diff(desk.weights("model").len()) < 100
             && desk.weights("merged") != desk.weights("model")
     );
+}
+
+#[test]
+fn a_model_that_an_adapter_is_merged_into_is_no_base_for_it() {
+    let desk = Desk::new();
+    desk.run(&format!("{TRAIN} --lora-rank 2 --lora-targets v_proj --lr 0.01 --steps 2 --out run"));
+    desk.run("export run --to merged --merge");
+    let twice = "export run --to twice --merge --base merged";
+    assert_refused(&mut desk.command(twice), &["other weights"]);
+}
+
+#[test]
+fn all_features_at_once_and_a_resume_on_another_layout_give_the_adapter_of_one_device() {
+    let desk = Desk::new();
+    let line = "train --model model --data data.jsonl --lora-rank 4 --lr 0.003 --eps 1e-4 --steps 8 \
+        --checkpoint-every 4";
+    desk.run(&format!("{line} --devices 0 --precision f32 --out alone"));
+    let line = format!("{line} --precision f16 --initial-loss-scale 256 --resume --out all");
+    desk.run(&format!("{line} {TWO_BY_TWO} --recompute on --transport quic"));
+    desk.forget_after("all", 4);
+    desk.run(&format!("{line} --devices 0,0,0 --pp 3 --schedule zb-h2 --optimizer-barrier off"));
+
+    let changes = |run: &str| {
+        let bytes = fs::read(desk.path(run).join("adapter/adapter_model.safetensors")).unwrap();
+        let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        // B starts from zero, so it is all change.
+        let of_b = tensors.iter().filter(|(name, _)| name.contains("lora_B"));
+        let values = |view: TensorView| bytemuck::pod_collect_to_vec::<u8, f32>(view.data());
+        BTreeMap::from_iter(of_b.map(|(name, view)| (name.to_owned(), values(view))))
+    };
+    let (found, right) = (changes("all"), changes("alone"));
+    assert!(!right.is_empty());
+    for (name, right) in right {
+        let error: f32 = found[&name].iter().zip(&right).map(|(a, b)| (a - b).powi(2)).sum();
+        let size: f32 = right.iter().map(|value| value.powi(2)).sum();
+        assert!(error.sqrt() < 0.03 * size.sqrt(), "{name}: {}", (error / size).sqrt());
+    }
+}
+
+#[test]
+fn a_schedule_file_that_was_edited_is_followed_on_a_resume() {
+    let desk = Desk::new();
+    let line = format!("{TRAIN} --schedule own.csv --micro-batch-size 8 --resume --out run");
+    for (steps, actions) in [(1, "0F0,0B0"), (2, "0F0,0I0,0W0")] {
+        desk.write("own.csv", actions);
+        desk.run(&format!("{line} --steps {steps}"));
+    }
+    assert!(fs::read_to_string(desk.path("run/plan.json")).unwrap().contains("0W0"));
+}
+
+#[test]
+fn runs_that_start_together_without_a_folder_each_get_their_own() {
+    let (desk, line) = (Desk::new(), format!("{TRAIN} --steps 1"));
+    std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| desk.run(&line))));
+    assert!(desk.weights("runs/model-1/model") == desk.weights("runs/model-2/model"));
+}
+
+#[test]
+fn auto_takes_the_precision_that_fits_and_a_resumed_run_keeps_it() {
+    let desk = Desk::new();
+    // Frozen weights take half the room in f16, and here they are nearly all there is.
+    let wide =
+        serde_json::json!({ "vocab_size": 1 << 16, "hidden_size": 128, "num_hidden_layers": 1 });
+    desk.write_config("wide", wide);
+    desk.run(&format!("{TRAIN} --model wide --optimizer sgd --batch-size 1 --steps 1 --out base"));
+    let line = "train --model base/model --data data.jsonl --devices 0 --lora-rank 1 --batch-size 1 \
+        --memory 28MiB --resume --out run";
+    assert_refused(&mut desk.command(&format!("{line} --precision f32")), &["memory"]);
+    for steps in [1, 2] {
+        desk.run(&format!("{line} --steps {steps}"));
+        let plan = fs::read_to_string(desk.path("run/plan.json")).unwrap();
+        assert!(plan.contains(r#""precision": "f16""#), "{plan}");
+    }
 }

@@ -179,3 +179,10 @@ fn devices_and_plans_are_listed_as_json() {
         "{left_out}"
     );
 }
+
+#[test]
+fn every_shell_gets_completions_for_the_flags() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        assert!(Desk::new().run(&format!("completions {shell}")).contains("lora-rank"), "{shell}");
+    }
+}

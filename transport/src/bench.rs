@@ -1,4 +1,4 @@
-//! Benchmarks of the collectives.
+//! Benchmarks of the collectives. It is public only for `motley bench`.
 
 use std::thread;
 use std::time::{Duration, Instant};

@@ -10,6 +10,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "values travel as little-e
 
 /// The format of the values in a reduction, stored little-endian at any alignment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Dtype {
     /// IEEE single precision.
     F32,

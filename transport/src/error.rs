@@ -11,6 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A rank called [`Mesh::close`](crate::Mesh::close), or one of its collectives failed.
     #[error("rank {rank} closed the mesh: {reason}")]
+    #[non_exhaustive]
     Closed {
         /// The rank that closed the mesh.
         rank: usize,
@@ -19,12 +20,14 @@ pub enum Error {
     },
     /// The peer dropped its mesh, with all its links and rings.
     #[error("rank {peer} has left the job")]
+    #[non_exhaustive]
     Left {
         /// The rank that left.
         peer: usize,
     },
     /// The peer went silent, or the connection to it broke.
     #[error("lost the connection to rank {peer}: {cause}")]
+    #[non_exhaustive]
     Lost {
         /// The rank that was lost.
         peer: usize,
@@ -33,6 +36,7 @@ pub enum Error {
     },
     /// The peer could not be reached, or one side refused the other.
     #[error("cannot connect to rank {peer}: {cause}")]
+    #[non_exhaustive]
     Connect {
         /// The rank that was dialled or waited for.
         peer: usize,
@@ -41,6 +45,7 @@ pub enum Error {
     },
     /// Another node has another secret or release, so trying again will not help.
     #[error("cannot work with {address}: {cause}")]
+    #[non_exhaustive]
     Refused {
         /// Where that node is.
         address: SocketAddr,
@@ -49,6 +54,7 @@ pub enum Error {
     },
     /// A node answered at none of its addresses.
     #[error("no answer from UDP {tried}")]
+    #[non_exhaustive]
     Unreachable {
         /// The addresses, each with what came back from it, if anything did.
         tried: String,
@@ -58,6 +64,7 @@ pub enum Error {
     Ticket,
     /// The peer sent something that the protocol does not allow.
     #[error("rank {peer} broke the protocol: {cause}")]
+    #[non_exhaustive]
     Protocol {
         /// The rank that sent it.
         peer: usize,
@@ -66,6 +73,7 @@ pub enum Error {
     },
     /// Two members of a ring disagree on the collective, its dtype or a length.
     #[error("rank {peer} has {theirs} where this rank has {ours}")]
+    #[non_exhaustive]
     Mismatch {
         /// The member before this one in the ring.
         peer: usize,
@@ -79,6 +87,7 @@ pub enum Error {
     InvalidInput(String),
     /// A socket or a certificate could not be made.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     Setup {
         /// What was being done.
         action: String,
@@ -87,6 +96,7 @@ pub enum Error {
     },
     /// A benchmark's check of its result failed.
     #[error("the all-reduce gave rank {rank} a wrong sum")]
+    #[doc(hidden)]
     WrongSum {
         /// The first rank with a wrong result.
         rank: usize,

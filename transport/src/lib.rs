@@ -5,8 +5,7 @@
 //! a [`Node`], and all share a [`Secret`].
 //!
 //! ```
-//! use bytes::Bytes;
-//! use motley_transport::{Dtype, Mesh, Tag};
+//! use motley_transport::{Bytes, Dtype, Mesh, Tag};
 //!
 //! # #[tokio::main] async fn main() -> motley_transport::Result<()> {
 //! let meshes = Mesh::quic_loopback(2).await?;
@@ -22,6 +21,7 @@
 //! # Ok(()) }
 //! ```
 
+#[doc(hidden)]
 pub mod bench;
 mod buffer;
 mod divisors;
@@ -42,6 +42,7 @@ mod ticket;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use bytes::Bytes;
 pub use divisors::Divisors;
 pub use dtype::Dtype;
 pub use error::{Error, Result};

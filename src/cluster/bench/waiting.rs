@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::cluster::layout::Layout;
 use crate::cluster::problem::{self, Lengths};
-use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, devices};
+use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, rack};
 use crate::data::Example;
 use crate::error::Result;
 use crate::gpu::Dtype;
@@ -78,7 +78,7 @@ fn limited(bytes_per_second: Option<f64>) -> impl Fn(Mesh) -> Mesh {
 }
 
 fn device() -> Result<Arc<Tuning>> {
-    devices::tune(&devices::open_device(None)?, Dtype::F32)
+    rack::tune(&rack::open_device(None)?, Dtype::F32)
 }
 
 #[derive(Serialize)]
@@ -118,7 +118,6 @@ pub fn pipeline() -> Result<PipelineFigures> {
             devices: vec![each; DEVICES],
             latency: DELAY_SECONDS,
             barrier: barrier == Switch::On,
-            ..Costs::uniform(DEVICES)
         };
         let schedule = schedule::generate(kind, MICROBATCHES, &costs)?.1;
         let settings = Settings { optimizer_barrier: barrier, ..settings(MICROBATCHES) };

@@ -75,7 +75,7 @@ pub fn bind_near(address: SocketAddr, secret: &Secret) -> Result<Node> {
     bind(address, secret).or_else(|error| {
         let node = bind(SocketAddr::new(address.ip(), 0), secret)?;
         let port = node.address().port();
-        crate::report::warn(format_args!("{error}. Port {port} is used instead"));
+        crate::console::warn(format_args!("{error}. Port {port} is used instead"));
         Ok(node)
     })
 }

@@ -1,9 +1,9 @@
 //! Which of a machine's GPUs a task may take.
 
 use super::offer::{Offer, Slot};
+use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::DeviceInfo;
-use crate::report;
 
 /// By PCI id, the variables through which schedulers allot a maker's cards. Vulkan ignores them all.
 const VARIABLES: [(u32, &str); 4] = [
@@ -35,7 +35,7 @@ pub fn visible(
                 "cannot tell which GPUs {name}={list} means. Name them with --devices, as `motley devices` numbers them"
             ))
         })?;
-        report::note(format_args!("{name} allots {} of {} GPUs", allotted.len(), cards.len()));
+        console::note(format_args!("{name} allots {} of {} GPUs", allotted.len(), cards.len()));
         devices.retain(|card| card.vendor != vendor || allotted.contains(&card.index));
         if devices.is_empty() {
             return Err(Error::input(format!(

@@ -17,7 +17,7 @@ use crate::cluster::workers::Workers;
 use crate::error::{Error, Result};
 use crate::pipeline::{Pulse, Reply, ReplySink, WeightCache};
 use crate::threads::{lock, runtime};
-use crate::{folders, report, wire};
+use crate::{console, folders, wire};
 
 /// How long another host gets to answer at any of its addresses.
 const REACH: Duration = Duration::from_secs(5);
@@ -166,7 +166,9 @@ impl Clerk {
             if matches!(reply, Reply::Ready { .. }) && unready.fetch_sub(1, Ordering::Relaxed) == 1
             {
                 let cached = ByteSize(counted.found_bytes());
-                report::note(format_args!("Training, with {cached} of the weights from the cache"));
+                console::note(format_args!(
+                    "Training, with {cached} of the weights from the cache"
+                ));
             }
             outbox.send(ToCoordinator::Reply { crew, rank, reply });
         });
@@ -185,7 +187,7 @@ impl Clerk {
         for whereabouts in start.places {
             places.push(match whereabouts {
                 Whereabouts::Here { adapter, choices, description } => {
-                    report::note(description);
+                    console::note(description);
                     devices.push(self.rack.prepared(adapter, start.operands, &choices)?);
                     if start.are_apart { Place::Apart } else { Place::Here }
                 }

@@ -13,8 +13,8 @@ use super::message::{self, HEARTBEAT, Hello};
 use super::peer::{Deadlines, Peer};
 use super::ticket;
 use crate::cluster::{JobSettings, Settings};
+use crate::console;
 use crate::error::{Error, Result};
-use crate::report;
 use crate::threads::{lock, runtime};
 
 /// A caller that says nothing for this long is named and dropped.
@@ -70,7 +70,7 @@ impl Door {
             node.map_err(|error| Error::input(format!("{error}. Choose another --listen")))?;
         let addresses = addresses::advertised(&wanted.advertise, &node)?;
         let shown: Vec<_> = addresses.iter().map(SocketAddr::to_string).collect();
-        report::note(format_args!("Hosts can join at UDP {}", shown.join(", ")));
+        console::note(format_args!("Hosts can join at UDP {}", shown.join(", ")));
 
         let door = Self::open(node, &settings.training, 0);
         ticket::publish(&Ticket::new(secret, addresses), file).map(|()| door)
@@ -90,11 +90,11 @@ impl Door {
         while let Some(call) = calls.next().await {
             match call {
                 Ok(contact) => _ = tokio::spawn(self.clone().admit(contact)),
-                Err(motley_transport::Error::Refused { address, cause })
+                Err(motley_transport::Error::Refused { address, cause, .. })
                     if reported.len() < MOST_REPORTED_REFUSALS
                         && reported.insert((address.ip(), cause.clone())) =>
                 {
-                    report::warn(format_args!("a caller at {address} was refused: {cause}"));
+                    console::warn(format_args!("a caller at {address} was refused: {cause}"));
                 }
                 Err(_) => {}
             }
@@ -110,7 +110,7 @@ impl Door {
                 Err(_) if contact.silence() < HELLO_LIMIT => {}
                 Err(_) => {
                     let address = contact.address();
-                    return report::warn(format_args!(
+                    return console::warn(format_args!(
                         "a host at {address} went silent in the handshake"
                     ));
                 }

@@ -14,7 +14,7 @@ use crate::cluster::alarm::{Alarm, Change};
 use crate::cluster::signals;
 use crate::error::{Error, Result};
 use crate::threads::runtime;
-use crate::{faults, report};
+use crate::{console, faults};
 
 /// How long a guest that was cut off looks for its coordinator again.
 const SECOND_CALL: Duration = Duration::from_secs(3);
@@ -75,7 +75,7 @@ impl Visit {
                 Some(Ok(again)) if again.node() == coordinator => contact = again,
                 _ => return Err(lost),
             }
-            report::warn(format_args!("{lost}. The job is still there, so this host joins again"));
+            console::warn(format_args!("{lost}. The job is still there, so this host joins again"));
         }
     }
 
@@ -91,7 +91,7 @@ impl Visit {
         else {
             return Err(lost("has not said welcome".into()));
         };
-        report::note(format_args!(
+        console::note(format_args!(
             "This is {name} of the job on {coordinator} ({})",
             contact.address()
         ));
@@ -130,8 +130,8 @@ async fn attend(
         let silence = contact.silence();
         message::check_silence(silence, host_timeout, is_launched)?;
         match alarm.hear(silence) {
-            Some(Change::Raised) => report::warn("the coordinator is silent"),
-            Some(Change::Cleared) => report::note("The coordinator is back"),
+            Some(Change::Raised) => console::warn("the coordinator is silent"),
+            Some(Change::Cleared) => console::note("The coordinator is back"),
             None => {}
         }
         // Piled up in an outage, they would fill QUIC's window and put off its recovery.
@@ -139,7 +139,7 @@ async fn attend(
             outbox.send(desk.heartbeat());
         }
         if signals::asked() && !std::mem::replace(&mut is_leaving, true) {
-            report::note("Leaving once the job has saved. Another Ctrl-C quits at once");
+            console::note("Leaving once the job has saved. Another Ctrl-C quits at once");
             outbox.send(ToCoordinator::Signalled);
         }
     }

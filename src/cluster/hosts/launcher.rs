@@ -160,7 +160,7 @@ impl Launch {
                     return Err(Error::fault(error.to_string()));
                 }
                 Err(error) if !std::mem::replace(&mut is_told, true) => {
-                    crate::report::warn(format_args!("{error}. Trying again"));
+                    crate::console::warn(format_args!("{error}. Trying again"));
                 }
                 Err(_) => std::thread::sleep(Duration::from_secs(1)),
                 found => return found,

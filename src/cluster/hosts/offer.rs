@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 
 use super::{addresses, allotment};
+use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, DeviceInfo, DeviceKind, host_memory};
-use crate::report;
 
 /// Hosts on one machine share its memory and its network card.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ impl Offer {
         }
         let unknown = devices.iter().find(|info| info.memory_bytes.is_none() && memory.is_empty());
         if let Some(DeviceInfo { name, .. }) = unknown {
-            report::warn(format_args!(
+            console::warn(format_args!(
                 "the driver of {name} does not tell its memory, so the plan may not fit. Give it with --memory"
             ));
         }
@@ -75,7 +75,7 @@ impl Offer {
 fn usual_devices() -> Result<Vec<DeviceInfo>> {
     let mut all: Vec<_> = Adapter::all()?.iter().map(|adapter| adapter.info.clone()).collect();
     if all[0].kind == DeviceKind::Software {
-        report::warn(format_args!(
+        console::warn(format_args!(
             "no GPU was found, so this runs on the CPU through {}, which is slow. If there is a \
              GPU, install its Vulkan driver",
             all[0].name

@@ -21,7 +21,7 @@ use crate::cluster::workers::Vitals;
 use crate::error::{Error, Result};
 use crate::pipeline::{Command, ReplySink};
 use crate::threads::lock;
-use crate::{report, wire};
+use crate::{console, wire};
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadlines {
@@ -95,7 +95,7 @@ impl Peer {
         let title = rank.map_or(format!("host {id}"), |rank| format!("rank {rank}"));
         let name = format!("{title} ({} at {})", offer.machine.name, contact.address());
         let devices: Vec<_> = offer.slots.iter().map(|slot| slot.device.name.as_str()).collect();
-        report::note(format_args!("{name} has joined, with {}", devices.join(", ")));
+        console::note(format_args!("{name} has joined, with {}", devices.join(", ")));
         addresses.retain(|&address| address != contact.address());
         addresses.insert(0, contact.address());
 
@@ -191,7 +191,7 @@ impl Peer {
         self.send(ToGuest::Dismiss(Err(why.clone())));
         let error = why.within(format_args!("{} is left out", self.name));
         if self.end(error.clone()) {
-            report::warn(error);
+            console::warn(error);
         }
     }
 
@@ -223,7 +223,7 @@ impl Peer {
                 let phase = lock(&self.state).phase();
                 let error = Error::fault(format!("{} {what}, and is given up. {phase}", self.name));
                 if self.end(error.clone()) {
-                    report::warn(error);
+                    console::warn(error);
                 }
             }
         }
@@ -252,7 +252,7 @@ impl Peer {
             ToCoordinator::Signalled if self.rank.is_some() => signals::ask(),
             ToCoordinator::Signalled => {
                 state.is_leaving = true;
-                report::note(format_args!("{} asks to leave", self.name));
+                console::note(format_args!("{} asks to leave", self.name));
             }
         }
     }
@@ -266,12 +266,12 @@ impl Peer {
         let (state, name) = (&mut *lock(&self.state), &self.name);
         message::check_silence(silence, deadlines.host, self.rank.is_some())?;
         match state.alarm.hear(silence) {
-            Some(Change::Raised) => report::warn(format_args!(
+            Some(Change::Raised) => console::warn(format_args!(
                 "{name} is silent, and has {:?} to come back. {}",
                 deadlines.host,
                 state.phase()
             )),
-            Some(Change::Cleared) => report::note(format_args!("{name} is back")),
+            Some(Change::Cleared) => console::note(format_args!("{name} is back")),
             None => {}
         }
         let is_awaited = !state.askers.is_empty() && !state.alarm.is_raised;

@@ -15,10 +15,10 @@ use crate::cluster::device::Device;
 use crate::cluster::problem::{Seat, usable};
 use crate::cluster::profile::{Figures, Survey};
 use crate::cluster::rack::Rack;
+use crate::console;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::Choice;
-use crate::report;
 use crate::threads::lock;
 
 pub struct Member {
@@ -87,8 +87,8 @@ impl Member {
             count += 1;
             match &self.peer {
                 Some(peer) if self.offer.slots.is_empty() => peer.expel(why),
-                Some(peer) => report::warn(format_args!("{}: {why}. It is left out", peer.name)),
-                None => report::warn(format_args!("{why}. It is left out")),
+                Some(peer) => console::warn(format_args!("{}: {why}. It is left out", peer.name)),
+                None => console::warn(format_args!("{why}. It is left out")),
             }
         }
         count

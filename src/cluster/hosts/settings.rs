@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::addresses;
 use crate::cluster::settings::{HOST_TIMEOUT, HOSTS, bytes, require};
 use crate::error::{Error, Result};
-use crate::{report, text_file};
+use crate::{console, text_file};
 
 /// A shorter secret could be found by trying them all.
 const SAFE_SECRET_CHARS: usize = 16;
@@ -91,7 +91,7 @@ impl HostSettings {
         let (phrase, better) = (phrase.trim(), "Make one with `openssl rand -hex 32`");
         match phrase.chars().count() {
             0 => return Err(Error::input(format!("the job's secret is blank. {better}"))),
-            1..SAFE_SECRET_CHARS => report::warn(format_args!(
+            1..SAFE_SECRET_CHARS => console::warn(format_args!(
                 "the job's secret is short enough to be guessed. {better}"
             )),
             _ => {}

@@ -7,7 +7,7 @@ use std::path::Path;
 use motley_transport::Ticket;
 
 use crate::error::{Error, Result};
-use crate::{durable, report, text_file};
+use crate::{console, durable, text_file};
 
 /// Its name in a run folder.
 pub const TICKET: &str = "ticket";
@@ -64,7 +64,7 @@ pub fn publish(ticket: &Ticket, file: &Path) -> Result<()> {
     };
     write().map_err(|cause| Error::writing(file, cause))?;
     let file = file.display();
-    report::note(match std::io::stderr().is_terminal() {
+    console::note(match std::io::stderr().is_terminal() {
         true => format!(
             "On each other host, run this. It is secret, and also in {file}:\n\n  motley join {text}\n"
         ),

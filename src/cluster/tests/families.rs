@@ -73,10 +73,10 @@ fn an_adapter_that_does_not_suit_is_refused_by_name() {
             .contains("no linear layer proj to adapt. It has down_proj")
     );
     assert!(
-        refusal(llama.model.clone().with_adapter(&gpt2.folder.join("adapter"))).contains("c_attn")
+        refusal(llama.model.clone().with_adapter(gpt2.folder.join("adapter"))).contains("c_attn")
     );
     let other_size = gpt2.folder.with_file_name("qwen3-lora").join("adapter");
-    assert!(refusal(llama.model.clone().with_adapter(&other_size)).contains("has the shape"));
+    assert!(refusal(llama.model.clone().with_adapter(other_size)).contains("has the shape"));
     assert!(refusal(gpt2.model.with_lora(&Lora::new(2))).contains("has an adapter already"));
 
     let folder = tempfile::tempdir().unwrap();

@@ -3,7 +3,7 @@
 use super::probe::{batch, probe};
 use super::*;
 use crate::autograd::Place;
-use crate::cluster::{LossScale, Number};
+use crate::cluster::{Float, LossScale};
 use crate::error::ErrorKind;
 use crate::kernels::Function;
 use crate::pipeline::GradSync;
@@ -128,7 +128,7 @@ fn an_f16_ring_holds_a_large_mean_and_reports_its_own_overflow() {
     });
     let settings = Settings {
         loss_scale: LossScale::Fixed(1.0),
-        reduce_dtype: Some(Number::F16),
+        reduce_dtype: Some(Float::F16),
         lr: Some(1e-6),
         ..f16(1.0)
     };
@@ -145,7 +145,7 @@ fn an_f16_ring_holds_a_large_mean_and_reports_its_own_overflow() {
 #[test]
 fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
     let healthy = |layer: usize, place: Place| Some((1 + layer + 2 * place.replica.0) as f32);
-    for wire in [Number::F16, Number::F32] {
+    for wire in [Float::F16, Float::F32] {
         let settings = adamw(Settings { reduce_dtype: Some(wire), ..f16(64.0) });
         let model = probe(&TWO, healthy);
         let unbroken = &mut start(&model, &settings, Kind::ZbH1, 2, &[1, 1]);

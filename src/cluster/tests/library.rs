@@ -4,7 +4,9 @@ use super::probe::{batch, probe};
 use super::*;
 use crate::autograd::Place;
 use crate::cluster::saver::{Interval, Saver};
-use crate::error::ErrorKind;
+use crate::cluster::{Data, Switch};
+use crate::error::{Error, ErrorKind};
+use crate::kernels::Function;
 use crate::optim::LossScaler;
 
 const TWO: [(&str, usize); 2] = [("a", 5), ("b", 5)];
@@ -202,4 +204,64 @@ fn a_model_that_is_put_together_wrongly_is_refused_with_the_cause() {
         let table = model.find("table").unwrap();
         model.output_layer("out", &[], move |tape, x| tape.cross_entropy(&x, table));
     });
+}
+
+#[test]
+fn a_rate_of_ones_own_moves_the_weights_and_a_bad_one_is_refused() {
+    let model = probe(&TWO, |_, _| Some(1.0));
+    let trainer = &mut start(&model, &settings(), Kind::ZbH1, 2, &[1]);
+    trainer.set_learning_rate(|update| [0.5, 0.25, f64::NAN][update as usize - 1]);
+    let before = trainer.weight("a").unwrap()[0];
+    assert_eq!([(); 2].map(|()| trainer.step(&batch(1)).unwrap().lr), [0.5, 0.25]);
+    assert_near(f64::from(before - trainer.weight("a").unwrap()[0]), 0.75, 1e-6);
+    assert!(trainer.step(&batch(1)).unwrap_err().to_string().contains("update 3 is NaN"));
+}
+
+#[test]
+fn stopping_early_leaves_the_same_usable_trainer_with_and_without_a_barrier() {
+    let fixture = Fixture::open("untied");
+    let [on, off] = [Switch::On, Switch::Off].map(|optimizer_barrier| {
+        let settings = Settings { optimizer_barrier, ..adamw() };
+        let trainer = &mut start(&fixture.model, &settings, Kind::ZbH2, 2, &[2, 2]);
+        let (batches, enough) =
+            (fixture.rows.chunks(4).map(|rows| Ok(rows.to_vec())), Error::other("enough"));
+        let stop =
+            |record: &StepRecord| if record.step.0 == 2 { Err(enough.clone()) } else { Ok(()) };
+        assert_eq!(trainer.train(batches, stop), Err(enough.clone()));
+        let stopped = trainer.weight_hash().unwrap();
+        assert_eq!(trainer.step(&fixture.rows[..4]).unwrap().step.0, 3);
+        (stopped, trainer.weight_hash().unwrap())
+    });
+    assert_eq!(on, off);
+}
+
+#[test]
+fn a_repeated_row_crosses_a_cut_and_a_zip_gives_both_inputs_their_gradients() {
+    const PRODUCT: Function = Function::new(
+        "fn value(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return a * b; }
+         fn slope_a(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return b; }
+         fn slope_b(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return a; }",
+    );
+    let mut model = Model::new(1, 4);
+    let (ones, row) = (model.gain("ones", 4), model.matrix("row", 1, 4));
+    model.input_layer("in", &[ones], move |tape| tape.repeat(ones));
+    model.output_layer("out", &[row], move |tape, x| {
+        let row = tape.embed(row, None)?;
+        tape.zip(&x, &row, PRODUCT).map(|product| tape.add_loss(&product, 1.0))
+    });
+    let settings = Settings { micro_batch_size: Some(2), ..settings() };
+    let trainer = &mut start(&model, &settings, Kind::ZbH1, 2, &[2]);
+    let right = [("ones".into(), trainer.weight("row").unwrap()), ("row".into(), vec![1.0; 4])];
+    assert_close(&step_with_gradients(trainer, &model, &batch(2)).1, &right.into(), 1e-6);
+}
+
+#[test]
+fn data_comes_in_shuffled_batches_that_cover_each_epoch() {
+    let fixture = Fixture::open("tied");
+    let settings = Settings { batch_size: fixture.rows.len(), seq_len: Some(24), ..settings() };
+    let data = Data::open(&[fixture.folder.join("data.jsonl")], &fixture.model, &settings).unwrap();
+    assert!(data.examples().map(Result::unwrap).eq(fixture.rows.iter().cloned()));
+    let epochs: Vec<_> = data.batches().take(2).map(Result::unwrap).collect();
+    assert!(epochs[0] != epochs[1] && epochs[0] != fixture.rows);
+    assert!(epochs.iter().all(|epoch| fixture.rows.iter().all(|row| epoch.contains(row))));
 }

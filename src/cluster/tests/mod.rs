@@ -46,7 +46,7 @@ fn f16(scale: f32) -> Settings {
 }
 
 fn schedule(kind: Kind, pp: usize, microbatches: usize) -> Schedule {
-    generate(kind, microbatches, &Costs { max_stages: pp.max(6), ..Costs::uniform(pp) }).unwrap().1
+    generate(kind, microbatches, &Costs::uniform(pp)).unwrap().1
 }
 
 fn layout(model: &Model, settings: &Settings, schedule: &Schedule, shares: &[usize]) -> Layout {
@@ -154,7 +154,7 @@ impl Fixture {
         let base = folder.with_file_name(name.trim_end_matches("-lora")).join("model");
         let mut model = Model::open(base.to_str().unwrap()).unwrap();
         if name.ends_with("-lora") {
-            model = model.with_adapter(&folder.join("adapter")).unwrap();
+            model = model.with_adapter(folder.join("adapter")).unwrap();
         }
         let (tokenizer, limits) = (
             Tokenizer::open(&folder).unwrap(),

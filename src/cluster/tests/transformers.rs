@@ -1,7 +1,7 @@
 //! Every layout against transformers.
 
 use super::*;
-use crate::cluster::{Number, Switch, Transport};
+use crate::cluster::{Float, Switch, Transport};
 use crate::kernels::Kernels;
 use crate::model::{Generator, Sampling};
 use crate::pipeline::GradSync;
@@ -41,10 +41,10 @@ fn two_by_two_over_quic_has_them_in_both_precisions() {
 fn every_wire_type_and_divisor_has_them() {
     let fixture = Fixture::open("tied");
     for (wire, predivide_factor, shares, error) in [
-        (Number::F32, None, &[3, 3, 2][..], F16_ERROR),
-        (Number::F16, None, &[2, 1, 1, 1, 1, 2], F16_ERROR),
-        (Number::F16, Some(3.0), &[0, 5, 3], F16_ERROR),
-        (Number::Bf16, None, &[2, 2, 2, 2], 2.0 * F16_ERROR),
+        (Float::F32, None, &[3, 3, 2][..], F16_ERROR),
+        (Float::F16, None, &[2, 1, 1, 1, 1, 2], F16_ERROR),
+        (Float::F16, Some(3.0), &[0, 5, 3], F16_ERROR),
+        (Float::Bf16, None, &[2, 2, 2, 2], 2.0 * F16_ERROR),
     ] {
         let settings = Settings { reduce_dtype: Some(wire), predivide_factor, ..f16(256.0) };
         fixture
@@ -84,7 +84,7 @@ fn replicas_may_differ_in_length_cuts_shares_and_recomputation() {
 #[test]
 fn every_kind_runs_alone_and_with_fewer_microbatches_than_stages() {
     let fixture = Fixture::open("untied");
-    for kind in Kind::ALL {
+    for kind in Kind::ALL.into_iter().filter(|&kind| kind != Kind::Auto) {
         // The model has six layers to give.
         let pp = if kind.stages_per_device() == 2 { 3 } else { 4 };
         // One, two and three microbatches, and then eight.

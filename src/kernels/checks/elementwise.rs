@@ -116,6 +116,29 @@ mod tests {
     }
 
     #[test]
+    fn a_zipped_function_and_both_its_gradients_match_the_cpu() {
+        const BLEND: Function = Function::new(
+            "fn value(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return exp(a) * (b + 1.0); }
+             fn slope_a(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return value(a, b); }
+             fn slope_b(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return exp(a); }",
+        );
+        let blend = |a: &Matrix, b: &Matrix| {
+            let value = |t, c| if c % 4 < 3 { a[(t, c)].exp() * (b[(t, c)] + 1.0) } else { 0.0 };
+            Matrix::from_fn(a.rows, a.cols, value)
+        };
+        let ([a, b, dy], axis) =
+            ([1, 2, 3].map(|seed| Matrix::random(301, 16, seed)), Axis::heads(2, 6));
+        each_setup(|kernels| {
+            let (both, dy_on_device) = ([a.operand(kernels), b.wide(kernels)], dy.wide(kernels));
+            let y = kernels.zip(BLEND, both.each_ref(), axis);
+            blend(&a, &b).compare(kernels, "the output", &y)?;
+            let [da, db] = kernels.zip_backward(BLEND, both.each_ref(), axis, &dy_on_device);
+            numeric_gradient(&a, &dy, |a| blend(a, &b)).compare(kernels, "a's gradient", &da)?;
+            numeric_gradient(&b, &dy, |b| blend(&a, b)).compare(kernels, "b's gradient", &db)
+        });
+    }
+
+    #[test]
     fn narrowing_rounds_to_nearest_even_down_to_subnormals() {
         each_setup(rounding);
     }

@@ -84,12 +84,13 @@ impl Kernels {
 
     /// A product that fits one launch.
     pub(super) fn multiply(&mut self, variant: Variant, product: &Product) {
-        let Some(Split { terms, most_parts }) = product.split else {
+        let Some(split) = product.split else {
             return self.stream.run(variant.launch(product));
         };
         let [m, n, k] = product.sizes();
-        let (room, parts) =
-            (self.stream.allocate(Dtype::F32, most_parts * m, n), k.div_ceil(terms));
+        let parts = k.div_ceil(split.terms);
+        let room_parts = split.most_parts_within(self.token_capacity).max(parts);
+        let room = self.stream.allocate(Dtype::F32, room_parts * m, n);
         let partials = room.slice_rows(&(0..parts * m));
         self.stream.run(variant.launch_onto(product, partials.clone()));
         self.sum_rows(&partials.reshaped(parts), &product.c.reshaped(1));

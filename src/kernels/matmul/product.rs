@@ -28,13 +28,18 @@ pub struct Product {
 pub struct Split {
     /// Of each part: a multiple of [`Split::ROUND_TERMS`].
     pub terms: usize,
-    /// For any number of tokens, so that one buffer serves every microbatch.
+    /// For any number of tokens.
     pub most_parts: usize,
 }
 
 impl Split {
     /// Whole rounds of every variant.
     pub const ROUND_TERMS: usize = 64;
+
+    /// Room for these serves every microbatch, and grows with the tokens as the planner expects.
+    pub fn most_parts_within(self, tokens: usize) -> usize {
+        self.most_parts.min(tokens / FEWEST_SPLIT_TERMS)
+    }
 }
 
 /// All that makes two products compile to different shaders, besides the variant.

@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 use super::dtype::Dtype;
 use super::files::refuse_lfs_pointer;
 use crate::error::{Error, Result};
-use crate::threads::FileAt;
+use crate::file_at::FileAt;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 /// The format's own limit.

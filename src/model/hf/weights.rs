@@ -127,9 +127,15 @@ impl Weights {
 
     /// One tensor's values in row-major order, all finite.
     pub fn read(&self, name: &str) -> Result<Vec<f32>> {
+        self.read_first(name, usize::MAX)
+    }
+
+    pub fn read_first(&self, name: &str, most: usize) -> Result<Vec<f32>> {
         let Tensor { shard, info } = self.find(name)?;
         let (shard, (start, end)) = (&self.shards[*shard], info.data_offsets);
-        let values = shard.read(start..end, self.dtype_of(name, info)?)?;
+        let dtype = self.dtype_of(name, info)?;
+        let bytes = (end - start).min(most.saturating_mul(dtype.bytes()));
+        let values = shard.read(start..start + bytes, dtype)?;
         match values.iter().position(|value| !value.is_finite()) {
             None => Ok(values),
             Some(index) => Err(Error::input(format!(

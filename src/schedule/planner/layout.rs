@@ -185,7 +185,7 @@ impl Scheduled {
             ranks: ranks.by_ref().take(replica.devices.len()).collect(),
             stages: replica.stages,
             kind: order.name,
-            schedule: Schedule::from_rows(order.rows).expect("generated schedules are valid"),
+            schedule: Schedule::new(order.rows).expect("generated schedules are valid"),
         };
         let replicas = replicas.into_iter().zip(self.orders).map(replica).collect();
         Plan { devices, micro_batch_size, barrier, replicas }

@@ -118,7 +118,7 @@ proptest! {
         let mut rows = Schedule::random(3, 4, 3, seed).rows;
         let index = pick.index(rows[device].len());
         let lost = rows[device].remove(index).to_string();
-        let error = Schedule::from_rows(rows).unwrap_err().to_string();
+        let error = Schedule::new(rows).unwrap_err().to_string();
         prop_assert!(error.contains(&lost), "{lost}: {error}");
     }
 
@@ -127,7 +127,7 @@ proptest! {
         let mut rows = Schedule::random(3, 5, 3, seed).rows;
         let [one, other] = picks.map(|pick| pick.index(rows[0].len()));
         rows[0].swap(one, other);
-        match Schedule::from_rows(rows.clone()) {
+        match Schedule::new(rows.clone()) {
             Ok(schedule) => prop_assert_eq!(schedule.rows, rows),
             Err(error) => prop_assert!(error.to_string().contains("(device 0, cell "), "{error}"),
         }

@@ -84,14 +84,11 @@ fn the_v_has_no_bubble_in_the_memory_of_1f1b() {
 }
 
 #[test]
-fn auto_takes_the_simplest_of_the_fastest_that_the_model_allows() {
+fn auto_takes_the_simplest_of_the_fastest() {
     let choice = |costs: &Costs| generate(Kind::Auto, 8, costs).map(|(kind, _)| kind);
     let tight = equal(4, [1.0; 3], 0.0, 4.0);
     assert_eq!(choice(&Costs::uniform(1)), Ok(Kind::OneFOneB));
     assert_eq!(choice(&tight), Ok(Kind::ZbV));
-    assert_eq!(choice(&Costs { max_stages: 7, ..tight.clone() }), Ok(Kind::ZbH1));
-    let error = choice(&Costs { max_stages: 3, ..tight }).unwrap_err();
-    assert!(error.to_string().ends_with("at most 3; lower --pp"), "{error}");
 }
 
 #[test]

@@ -54,7 +54,6 @@ fn any_costs(devices: impl Strategy<Value = usize>) -> impl Strategy<Value = Cos
         devices,
         latency,
         barrier,
-        max_stages: usize::MAX,
     })
 }
 

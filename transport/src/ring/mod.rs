@@ -13,7 +13,8 @@ use crate::tag::Scope;
 use crate::{Dtype, Error, Link, Mesh, Result, Tag};
 
 /// The result of a reduction.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Reduced {
     /// Finite values, in the dtype of the addends.
     pub sum: Bytes,

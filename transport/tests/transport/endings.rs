@@ -22,10 +22,10 @@ async fn what_was_sent_outlives_its_sender(carrier: Carrier) {
     drop(sender);
 
     let link = meshes[0].link(1);
-    assert_eq!(link.recv(tag(1)).await, Err(Error::Left { peer: 1 }));
+    assert!(matches!(link.recv(tag(1)).await, Err(Error::Left { peer: 1, .. })));
     assert!(link.recv(tag(0)).await.unwrap() == pattern(0, 20 * MIB));
-    assert_eq!(link.recv(tag(0)).await, Err(Error::Left { peer: 1 }));
-    assert_eq!(link.send(tag(0), Bytes::new()).await, Err(Error::Left { peer: 1 }));
+    assert!(matches!(link.recv(tag(0)).await, Err(Error::Left { peer: 1, .. })));
+    assert!(matches!(link.send(tag(0), Bytes::new()).await, Err(Error::Left { peer: 1, .. })));
 }
 
 async fn leaving_fails_a_waiting_send(carrier: Carrier) {
@@ -35,7 +35,7 @@ async fn leaving_fails_a_waiting_send(carrier: Carrier) {
     let mut waiting = Box::pin(link.send(tag(0), Bytes::new()));
     assert_eq!((&mut waiting).now_or_never(), None);
     meshes.pop();
-    assert_eq!(waiting.await, Err(Error::Left { peer: 1 }));
+    assert!(matches!(waiting.await, Err(Error::Left { peer: 1, .. })));
 }
 
 async fn a_link_keeps_its_rank_in_the_job(carrier: Carrier) {
@@ -48,7 +48,7 @@ async fn a_link_keeps_its_rank_in_the_job(carrier: Carrier) {
 
 async fn closing_fails_every_rank_with_the_first_reason(carrier: Carrier) {
     let mut meshes = carrier.meshes(3).await;
-    let closed = Error::Closed { rank: 2, reason: "out of memory".into() };
+    let closed = |error: Error| error.to_string() == "rank 2 closed the mesh: out of memory";
     let links = [meshes[2].link(0), meshes[0].link(2), meshes[0].link(1), meshes[1].link(0)];
     let pending = links.map(|link| tokio::spawn(async move { link.recv(tag(0)).await }));
 
@@ -58,10 +58,10 @@ async fn closing_fails_every_rank_with_the_first_reason(carrier: Carrier) {
     drop(closer);
 
     for receive in pending {
-        assert_eq!(receive.await.unwrap(), Err(closed.clone()));
+        assert!(receive.await.unwrap().is_err_and(closed));
     }
-    assert_eq!(meshes[1].link(2).send(tag(1), Bytes::new()).await, Err(closed.clone()));
-    assert_eq!(meshes[1].ring(&[1]).all_gather(tag(1), Bytes::new()).await, Err(closed));
+    assert!(meshes[1].link(2).send(tag(1), Bytes::new()).await.is_err_and(closed));
+    assert!(meshes[1].ring(&[1]).all_gather(tag(1), Bytes::new()).await.is_err_and(closed));
 }
 
 async fn the_reason_gets_through_a_saturated_link(carrier: Carrier) {
@@ -74,7 +74,8 @@ async fn the_reason_gets_through_a_saturated_link(carrier: Carrier) {
     // Longer than a packet, as the report of a failed shader can be.
     let reason = "the device was lost. ".repeat(400);
     meshes[0].close(&reason);
-    assert_eq!(receiver.recv(tag(2)).await, Err(Error::Closed { rank: 0, reason }));
+    let error = receiver.recv(tag(2)).await.unwrap_err();
+    assert!(matches!(error, Error::Closed { rank: 0, reason: heard, .. } if heard == reason));
 }
 
 async fn a_missing_member_fails_the_whole_ring(carrier: Carrier) {

@@ -52,7 +52,7 @@ async fn addresses_that_do_not_answer_are_named() {
     let dead = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = dead.local_addr().unwrap();
     let error = node(&Secret::generate()).call(&[address], PATIENCE).await.unwrap_err();
-    assert_eq!(error, Error::Unreachable { tried: address.to_string() });
+    assert!(matches!(error, Error::Unreachable { tried, .. } if tried == address.to_string()));
 }
 
 #[tokio::test]

@@ -29,7 +29,7 @@ pub fn encode(dtype: Dtype, values: impl IntoIterator<Item = f32>) -> Bytes {
         match dtype {
             Dtype::F32 => bytes.extend(value.to_le_bytes()),
             Dtype::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-            Dtype::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
+            _ => bytes.extend(bf16::from_f32(value).to_le_bytes()),
         }
     }
     Bytes::from(bytes).slice(1..)
@@ -39,7 +39,7 @@ pub fn decode(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
     let value = |bytes: &[u8]| match dtype {
         Dtype::F32 => bytemuck::pod_read_unaligned(bytes),
         Dtype::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f32(),
-        Dtype::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
+        _ => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
     };
     bytes.chunks(dtype.bytes()).map(value).collect()
 }
@@ -49,13 +49,19 @@ fn addend(dtype: Dtype, rank: usize, shard: usize, count: usize) -> Bytes {
     encode(dtype, (0..count).map(|i| ((i * 31 + shard * 7 + rank * 101) as f32).sin() * 100.0))
 }
 
+fn reduced(sum: Bytes, overflow: bool) -> Reduced {
+    let mut reduced = Reduced::default();
+    (reduced.sum, reduced.overflow) = (sum, overflow);
+    reduced
+}
+
 /// The plain reference: adds the addends in turn, narrowing after each.
 fn sum_in_order(dtype: Dtype, addends: impl Iterator<Item = Bytes>) -> Reduced {
     let add = |sum: Bytes, addend: Bytes| {
         let pairs = decode(dtype, &sum).into_iter().zip(decode(dtype, &addend));
         encode(dtype, pairs.map(|(sum, addend)| sum + addend))
     };
-    Reduced { sum: addends.reduce(add).unwrap_or_default(), overflow: false }
+    reduced(addends.reduce(add).unwrap_or_default(), false)
 }
 
 async fn check_reduce_scatter(carrier: Carrier, owners_add: bool) {
@@ -125,7 +131,7 @@ async fn all_reduce_gives_every_member_the_same_bits(carrier: Carrier) {
                 let sum = sum_in_order(dtype, order).sum;
                 sum.into_iter().skip(owner * shard_bytes).take(shard_bytes)
             };
-            let expected = Reduced { sum: (0..ranks).flat_map(shard).collect(), overflow: false };
+            let expected = reduced((0..ranks).flat_map(shard).collect(), false);
             assert_eq!(results.await, vec![expected; ranks]);
         }
     }
@@ -148,7 +154,7 @@ async fn one_bad_value_raises_every_members_flag(carrier: Carrier) {
 
 async fn a_bad_value_is_flagged_even_where_nothing_is_added(carrier: Carrier) {
     let infinity = || encode(Dtype::F16, [f32::INFINITY]);
-    let clamped = Reduced { sum: encode(Dtype::F16, [65504.0]), overflow: true };
+    let clamped = reduced(encode(Dtype::F16, [65504.0]), true);
     let alone = carrier.on_ring(1, |_, ring| async move {
         ring.reduce_scatter(tag(0), Dtype::F16, vec![infinity()]).await.unwrap()
     });
@@ -157,7 +163,7 @@ async fn a_bad_value_is_flagged_even_where_nothing_is_added(carrier: Carrier) {
         let shards = vec![infinity(), Bytes::new()];
         ring.reduce_scatter_others(tag(0), Dtype::F16, shards).await.unwrap()
     });
-    assert_eq!(pair.await, [clamped, Reduced { sum: Bytes::new(), overflow: false }]);
+    assert_eq!(pair.await, [clamped, reduced(Bytes::new(), false)]);
 }
 
 async fn rings_and_buckets_share_links_and_tags(carrier: Carrier) {

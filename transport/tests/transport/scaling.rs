@@ -6,7 +6,7 @@ use self::predivide::{LARGE, Outcome, REPLICAS, TINY, average};
 use crate::rings::{decode, encode};
 use crate::{Carrier, tag};
 
-#[path = "../../../examples/predivide.rs"]
+#[path = "../../examples/predivide.rs"]
 #[expect(dead_code, reason = "the example's printing is not called from here")]
 mod predivide;
 

@@ -10,7 +10,8 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::cache::{Cache, create_parent, unwritable};
 use super::client::{Checksum, Client, RemoteFile};
-use super::progress::{Progress, say};
+use super::progress::Progress;
+use crate::console;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Failures in a row, with no new bytes between them, that end a download.
@@ -68,7 +69,7 @@ pub fn retry<T>(
             return Err(fault);
         }
         if failures == 1 {
-            say(&format!("warning: trying again, because {fault}"));
+            console::warn(format_args!("trying again, because {fault}"));
         }
         thread::sleep(pause * (1 << (failures - 1)));
     }
@@ -129,7 +130,7 @@ fn lock(cache: &Cache, hash: &str, name: &str, patience: Duration) -> Result<Fil
     // Where the file system has no locks we go on without, and the checksum still guards the blob.
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if seen_bytes.is_none() {
-            say(&format!("waiting for another process that is downloading {name}"));
+            console::note(format_args!("waiting for another process that is downloading {name}"));
         }
         let blobs = fs::read_dir(cache.blobs()).into_iter().flatten().flatten();
         let bytes: u64 = blobs.filter_map(|blob| file_size(&blob.path())).sum();

@@ -82,7 +82,7 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
     };
     client.list().and_then(|listing| fetch(&client, &cache, &listing, settings.weights)).or_else(
         |error| {
-            progress::say(&format!("warning: using the cached copy of {name}, because {error}"));
+            crate::console::warn(format_args!("using the cached copy of {name}, because {error}"));
             Ok(cached)
         },
     )

@@ -1,9 +1,10 @@
 //! A download's progress on standard error: a bar on a terminal, and otherwise plain lines.
 
-use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::console::note;
 
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -20,7 +21,7 @@ impl Progress {
     pub fn start(label: String, done: u64, size: u64) -> Self {
         if size >= SILENT_BELOW_BYTES {
             let resumed = if done > 0 { format!(", from {}", HumanBytes(done)) } else { "".into() };
-            say(&format!("downloading {label} ({}{resumed})", HumanBytes(size)));
+            note(format_args!("downloading {label} ({}{resumed})", HumanBytes(size)));
         }
         let style = ProgressStyle::with_template(BAR).expect("the template is valid");
         let bar = ProgressBar::new(size).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -34,14 +35,7 @@ impl Progress {
         if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
             self.last_line = Instant::now();
             let (done, size) = (HumanBytes(self.bar.position()), HumanBytes(self.size));
-            say(&format!("{}: {done} of {size}", self.bar.message()));
+            note(format_args!("{}: {done} of {size}", self.bar.message()));
         }
-    }
-}
-
-/// Prints a line. Unlike `eprintln!`, it does not panic when the reader has gone.
-pub fn say(line: &str) {
-    if !cfg!(test) {
-        let _ = writeln!(io::stderr(), "{line}");
     }
 }
