@@ -1,0 +1,59 @@
+//! Runs that a release has stored. Their files must never be made again: add a new format beside them.
+
+use super::*;
+
+/// A stored run as `run`, beside the model and the data that it was started on. Its checkpoint is
+/// of step 3, and its metrics go on to step 6 as the unbroken run's did.
+fn desk_with(run: &str) -> Desk {
+    let desk = Desk::of("qwen2");
+    copy_folder(fixture(run).as_ref(), &desk.path("run"));
+    desk
+}
+
+const RESUME: &str = "train run/config.toml --resume";
+
+#[test]
+fn runs_of_format_1_resume_as_they_would_have_gone_on() {
+    let runs = [("format-1/adamw-f32", "", 1e-5), ("format-1/lora-f16", "--base model", 5e-3)];
+    for (run, base, tolerance) in runs {
+        let desk = desk_with(run);
+        let all = |keys: [&str; 4]| keys.map(|key| desk.metrics("run", key));
+        let exact = || all(["step", "loss_scale", "skipped", "trained_tokens"]);
+        let near = || all(["loss", "grad_norm", "lr", "eval_loss"]).concat();
+        let (unbroken, figures, times) = (exact(), near(), desk.metrics("run", "seconds"));
+        desk.run(&format!("export run --to exported {base}"));
+        desk.run(RESUME);
+
+        let now = desk.metrics("run", "seconds");
+        assert!(
+            now[..3] == times[..3] && now[3..] != times[3..],
+            "{run} was not taken up at step 3"
+        );
+        assert_eq!((exact(), near().len()), (unbroken, figures.len()));
+        for (found, right) in near().iter().zip(&figures) {
+            let [found, right] = [found, right].map(|figure| figure.as_f64().unwrap_or(0.0));
+            assert!((found - right).abs() <= tolerance * right, "{run}: {found}, not {right}");
+        }
+    }
+}
+
+#[test]
+fn format_1_still_tells_its_own_model_and_data_from_others() {
+    let desk = desk_with("format-1/adamw-f32");
+    desk.write_config("other", serde_json::json!({ "rms_norm_eps": 0.01, "num_hidden_layers": 1 }));
+    let changed = format!("{RESUME} --model other --eval-fraction 0.5 --seed 9");
+    let causes = ["shape", "started from", "norm-eps", "the data", "--seed"];
+    assert_refused(&mut desk.command(&changed), &causes);
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_as_it_is() {
+    let (desk, manifest) =
+        (desk_with("format-1/adamw-f32"), "run/checkpoints/step-00000003/manifest.json");
+    let text = fs::read_to_string(desk.path(manifest)).unwrap();
+    desk.write(manifest, text.replacen(r#""format": 1"#, r#""format": 2"#, 1));
+    for line in [RESUME, "export run --to exported"] {
+        assert_refused(&mut desk.command(line), &["format 2", "newer Motley"]);
+    }
+    assert!(desk.path(manifest).exists() && desk.metrics("run", "loss").len() == 6);
+}
