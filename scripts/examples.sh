@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs every example. Each checks its own result.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+for source in examples/*.rs transport/examples/*.rs; do
+    printf '\n-- %s\n' "$source"
+    cargo run --locked --quiet --example "$(basename "$source" .rs)"
+done
