@@ -1,7 +1,7 @@
 //! A model of one's own, with a branch that comes and goes and a loss of its own, on two replicas
 //! of two stages. Nothing in it knows about devices.
 
-use motley::{Example, Function, Model, Precision, Result, Settings, Trainer};
+use motley::{Example, Function, Heads, Model, Precision, Result, Settings, Trainer};
 
 const VOCABULARY: usize = 16;
 const WIDTH: usize = 32;
@@ -15,6 +15,16 @@ fn model() -> Model {
     let mut model = Model::new(VOCABULARY, WIDTH);
     let table = model.matrix("table", VOCABULARY, WIDTH);
     model.input_layer("embedding", &[table], move |tape| tape.embed(table, None));
+
+    let heads = Heads::new(4, 2, 12);
+    let (q, k) = (heads.query_axis(), heads.key_axis());
+    let qkv = model.stack(&[("q", q), ("k", k), ("v", k)], WIDTH);
+    let out = model.matrix("out", WIDTH, q);
+    model.layer("attention", &[qkv, out], move |tape, x| {
+        let mixed = tape.linear(&x, qkv)?;
+        let mixed = tape.attention(&mixed, heads, None)?;
+        tape.linear_onto(&mixed, out, &x)
+    });
 
     for name in ["first", "second"] {
         let norm = model.gain(&format!("{name}.norm"), WIDTH);

@@ -15,7 +15,7 @@ fn train(grad_sync: GradSync) -> Result<String> {
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;
     let (mut trainer, mut fastest) = (Trainer::new(model, &settings)?, f64::INFINITY);
-    trainer.train(data.batches().take(10), |record| {
+    trainer.train(data.batches(), |record| {
         fastest = fastest.min(record.seconds);
         Ok(())
     })?;

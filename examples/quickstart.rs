@@ -14,7 +14,7 @@ fn main() -> Result<()> {
 
     let mut trainer = Trainer::new(model, &settings)?;
     let before = trainer.evaluate(held_out.examples())?;
-    trainer.train(data.batches().take(40), |_| Ok(()))?;
+    trainer.train(data.batches(), |_| Ok(()))?;
     let after = trainer.evaluate(held_out.examples())?;
     println!("held-out loss {before:.2} before, {after:.2} after");
     assert!(after < 0.6 * before, "the model did not learn");

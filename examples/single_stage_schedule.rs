@@ -28,7 +28,7 @@ fn train(schedule: Schedule) -> Result<f64> {
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;
     let mut trainer = Trainer::new(model, &settings)?;
-    trainer.train(data.batches().take(5), |_| Ok(()))?;
+    trainer.train(data.batches(), |_| Ok(()))?;
     trainer.evaluate(data.examples().take(16)).inspect(|loss| println!("loss {loss:.6}\n"))
 }
 

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Fault,
     /// The numbers left the range of their type, and going on would train on garbage.
     Diverged,
+    /// A forward pass left the range of f16. The same job may succeed in f32.
+    Overflow,
     /// Anything else, such as a full disk.
     Other,
 }
@@ -85,3 +87,10 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// For `?` in a caller's hooks.
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::other(cause.to_string())
+    }
+}

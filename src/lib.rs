@@ -9,7 +9,7 @@
 //! let model = Model::open("HuggingFaceTB/SmolLM2-135M-Instruct")?.with_lora(&Lora::new(16))?;
 //! let data = Data::open(&["chats.jsonl"], &model, &settings)?;
 //! let mut trainer = Trainer::new(model, &settings)?;
-//! trainer.train(data.batches().take(100), |record| {
+//! trainer.train(data.batches(), |record| {
 //!     println!("step {}: loss {:?}", record.step, record.loss);
 //!     Ok(())
 //! })?;
@@ -20,7 +20,7 @@
 //! | Your own | Start from |
 //! |---|---|
 //! | Model | [`Model::new`]. It is written forward only, on a [`Tape`], and runs under every layout |
-//! | Loss | [`Tape::add_loss`] |
+//! | Loss | [`Tape::add_loss`], [`Tape::targets`] |
 //! | WGSL operation | [`Function`] |
 //! | Loss scaler | [`LossScaler`] |
 //! | Learning rate | [`Trainer::set_learning_rate`] |

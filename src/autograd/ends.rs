@@ -3,7 +3,8 @@
 use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value, Weight};
 use crate::error::{Error, Result};
-use crate::kernels::{Head, Tokens};
+use crate::gpu::Dtype;
+use crate::kernels::{Axis, Head, Tokens};
 
 impl<'a> Tape<'a> {
     /// Each token's row of `table`. The row of `padding_id` is not trained.
@@ -18,6 +19,25 @@ impl<'a> Tape<'a> {
         let positions = self.kernels.upload_tokens(&self.batch.tokens.packed.positions());
         let weight = self.table("the position", table, &positions)?;
         Ok(self.look_up((table, weight), positions, None))
+    }
+
+    /// A row of `width` numbers for each token, from the host. It is not trained. With
+    /// [`targets`](Self::targets) it gives a loss of your own its labels or weights.
+    pub fn constant(&mut self, rows: &[f32], width: usize) -> Result<Value> {
+        let (tokens, axis) = (self.batch.tokens.count(), Axis::from(width));
+        if width == 0 || rows.len() != tokens * width {
+            return Err(Error::input(format!(
+                "a constant has {} numbers, not a row of {width} for each of {tokens} tokens",
+                rows.len()
+            )));
+        }
+        let mut padded = vec![0.0; tokens * axis.stored()];
+        for (to, row) in padded.chunks_mut(axis.stored()).zip(rows.chunks(width)) {
+            to[..width].copy_from_slice(row);
+        }
+        let tensor = self.kernels.per_token(Dtype::F32, tokens, axis.stored());
+        self.kernels.stream.upload(&tensor, &Dtype::F32.encode(&padded));
+        Ok(self.derive(tensor, axis, |_, _| {}))
     }
 
     fn look_up(

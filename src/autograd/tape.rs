@@ -142,6 +142,11 @@ impl<'a> Tape<'a> {
         self.batch.tokens.packed.ids()
     }
 
+    /// For each of those, the id that should follow it, or `None` where nothing is trained.
+    pub fn targets(&self) -> &[Option<u32>] {
+        self.batch.tokens.packed.targets()
+    }
+
     pub(super) fn purpose(&self) -> Purpose {
         self.batch.purpose
     }
@@ -201,7 +206,16 @@ pub(super) fn check_axis(what: &str, value: &Value, expected: Axis) -> Result<()
     match value.axis.fits(expected) {
         true => Ok(()),
         false => {
-            Err(Error::input(format!("{what} is {} wide, where {expected} is needed", value.axis)))
+            let hint = match value.axis.size() == expected.size() {
+                true => {
+                    ". For attention, declare matrices with `query_axis` and `key_axis` of Heads"
+                }
+                false => "",
+            };
+            Err(Error::input(format!(
+                "{what} is {} wide, where {expected} is needed{hint}",
+                value.axis
+            )))
         }
     }
 }

@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Command};
 use toml::{Spanned, Value};
 
+use crate::cluster::CONFIG;
 use crate::error::{Error, Result};
 use crate::text_file;
 
@@ -15,7 +16,7 @@ use crate::text_file;
 pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let matches = cli.clone().get_matches_from(&arguments);
     if let Some((name, given)) = matches.subcommand()
-        && let Ok(Some(file)) = given.try_get_one::<PathBuf>("config")
+        && let Some(file) = &file_of(given)
     {
         let command = cli.find_subcommand(name).expect("the command that was matched");
         let flags = flags(command, given, &text_file::read(file)?);
@@ -23,6 +24,15 @@ pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStrin
         arguments.splice(2..2, flags.map_err(|error| error.within(file.display()))?);
     }
     Ok(arguments)
+}
+
+/// The one that is named, or else the run's own for a `--resume` that names no model.
+fn file_of(given: &ArgMatches) -> Option<PathBuf> {
+    let named = given.try_get_one::<PathBuf>("config").ok()?.cloned();
+    let is_bare =
+        given.get_flag("resume") && !["model", "adapter"].iter().any(|id| given.contains_id(id));
+    let stored = given.get_one::<PathBuf>("out").filter(|_| is_bare).map(|run| run.join(CONFIG));
+    named.or(stored.filter(|file| file.exists()))
 }
 
 fn flags(command: &Command, given: &ArgMatches, text: &str) -> Result<Vec<OsString>> {

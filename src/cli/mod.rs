@@ -68,7 +68,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(match error.kind() {
         ErrorKind::Input => 2,
         ErrorKind::Fault => 75,
-        ErrorKind::Diverged | ErrorKind::Other => 1,
+        ErrorKind::Diverged | ErrorKind::Overflow | ErrorKind::Other => 1,
     })
 }
 

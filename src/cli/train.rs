@@ -41,10 +41,12 @@ pub fn train(mut args: Args) -> Result<()> {
 }
 
 pub fn plan(args: PlanArgs) -> Result<()> {
-    let forecast = Job::new(args.job.settings)?.forecast(args.cluster.as_deref())?;
+    let (forecast, operands) = Job::new(args.job.settings)?.forecast(args.cluster.as_deref())?;
     if args.json {
-        print_json(&forecast)
+        let mut json = serde_json::json!(forecast);
+        json["precision"] = operands.name().into();
+        print_json(&json)
     } else {
-        print(format_args!("{}\n", forecast.to_string().trim_end()))
+        print(format_args!("{}, {}\n", operands.name(), forecast.to_string().trim_end()))
     }
 }

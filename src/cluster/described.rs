@@ -91,7 +91,7 @@ pub fn forecast(
     model: &Model,
     settings: &Settings,
     lengths: Lengths,
-) -> Result<Forecast> {
+) -> Result<(Forecast, Dtype)> {
     let cluster = read(&text_file::read(file)?).map_err(|error| error.within(file.display()))?;
     let operands = settings.precision.pinned().unwrap_or(Dtype::F16);
     let estimates: Vec<_> =
@@ -127,7 +127,7 @@ pub fn forecast(
     };
     let links =
         devices.iter().map(|from| devices.iter().map(|to| link(from, to)).collect()).collect();
-    Ok(schedule::plan(&workload, &Hardware { devices, links }, &settings.pins()?)?.1)
+    Ok((schedule::plan(&workload, &Hardware { devices, links }, &settings.pins()?)?.1, operands))
 }
 
 fn read(text: &str) -> Result<Cluster> {

@@ -64,8 +64,8 @@ impl Job {
         Ok(Self { settings, model })
     }
 
-    /// The plan that `run` would take here, or on the hardware that a file describes.
-    pub fn forecast(&self, cluster: Option<&Path>) -> Result<Forecast> {
+    /// The plan that `run` would take here, or on the hardware that a file describes, and its precision.
+    pub fn forecast(&self, cluster: Option<&Path>) -> Result<(Forecast, Dtype)> {
         let (data, held_out) =
             (!self.settings.data.is_empty()).then(|| self.data()).transpose()?.unzip();
         let (training, lengths) =
@@ -94,8 +94,10 @@ impl Job {
                 );
                 let (model, operands) = (&self.model, Dtype::F32);
                 let mut brief = Brief { model, settings: training, lengths, operands, saves: true };
-                brief.operands = precision::choose(hosts, &brief, None)?;
-                Layout::first(hosts, &brief)?.forecast(&brief)
+                brief.operands = precision::choose(hosts, &brief, None, false)?;
+                let layout = Layout::first(hosts, &brief)?;
+                let operands = layout.operands;
+                Ok((layout.forecast(&brief)?, operands))
             }
         }
     }

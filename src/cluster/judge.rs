@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use crate::autograd::Parameter;
 use crate::checkpoint::Counters;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::ids::Step;
 use crate::model::Model;
 use crate::optim::{LossScaler, RateSchedule, Update};
@@ -45,26 +45,25 @@ impl Tally {
     /// Ends the job if the forward pass went out of range, which no loss scale can cure.
     pub fn check_forward(&self, model: &Model) -> Result<()> {
         let step = self.step;
-        Err(Error::diverged(match self.overflow {
-            Some(Overflow::Weights) => {
+        match self.overflow {
+            Some(Overflow::Weights) => Err(Error::diverged(format!(
+                "training has diverged: by step {step} a weight has outgrown f16. Lower --lr"
+            ))),
+            Some(Overflow::Forward(layer)) => Err(Error::new(
+                ErrorKind::Overflow,
                 format!(
-                    "training has diverged: by step {step} a weight has outgrown f16. Lower --lr"
-                )
-            }
-            Some(Overflow::Forward(layer)) => format!(
-                "at step {step} the forward pass of {} overflowed f16, which no loss scale can cure. \
-                 Use --precision f32{}",
-                model.layers[layer].name,
-                if step.0 > 1 { ", or lower --lr if the loss was rising" } else { "" }
-            ),
-            _ if !self.loss.is_finite() => {
-                format!(
-                    "training has diverged: the loss at step {step} is {}. Lower --lr",
-                    self.loss
-                )
-            }
-            _ => return Ok(()),
-        }))
+                    "at step {step} the forward pass of {} overflowed f16, which no loss scale can cure. \
+                 It needs --precision f32{}",
+                    model.layers[layer].name,
+                    if step.0 > 1 { ", or a lower --lr if the loss was rising" } else { "" }
+                ),
+            )),
+            _ if !self.loss.is_finite() => Err(Error::diverged(format!(
+                "training has diverged: the loss at step {step} is {}. Lower --lr",
+                self.loss
+            ))),
+            _ => Ok(()),
+        }
     }
 }
 

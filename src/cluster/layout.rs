@@ -31,7 +31,7 @@ impl Layout {
         let hosts =
             &mut Hosts::new(Offer::own(&settings.devices, &settings.memory)?, settings, None);
         let brief = Brief { model, settings, lengths, operands: Dtype::F32, saves: false };
-        let operands = precision::choose(hosts, &brief, None)?;
+        let operands = precision::choose(hosts, &brief, None, false)?;
         Self::first(hosts, &Brief { operands, ..brief })
     }
 

@@ -52,7 +52,7 @@ pub use job_settings::JobSettings;
 pub use rack::{inference_kernels, open_device};
 pub use resolve::seq_len_for;
 pub use run::train;
-pub use run_folder::{run_of, weights_in};
+pub use run_folder::{CONFIG, run_of, weights_in};
 pub use schedule_source::ScheduleSource;
 pub use settings::{Float, LossScale, Optimizer, Precision, Settings, Switch, Transport};
 pub use trainer::Trainer;

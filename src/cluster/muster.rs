@@ -12,7 +12,7 @@ use super::plan_file::precision_of;
 use super::policy::{Company, Fault, Policy, Roll};
 use super::problem::{Brief, Lengths};
 use super::run_folder::RunFolder;
-use super::{Job, Settings, precision, relax, saver, signals};
+use super::{Job, Precision, Settings, precision, relax, saver, signals};
 use crate::checkpoint::Checkpoint;
 use crate::console;
 use crate::error::{Error, ErrorKind, Result};
@@ -43,7 +43,7 @@ pub struct Muster<'a> {
     hosts: Hosts,
     pub policy: Policy,
     brief: Brief<'a>,
-    /// The precision then stays, because a change of hosts should change only rounding.
+    /// No change of hosts then changes the precision.
     has_laid_out: bool,
     news_from: Instant,
     is_change_due: bool,
@@ -175,17 +175,22 @@ impl<'a> Muster<'a> {
 
     /// The checkpoint's own plan while it suits, which keeps a resumed run bit-exact.
     fn choose(&mut self, resumed: Option<&Checkpoint>) -> Result<Layout> {
-        if let Some(checkpoint) = resumed {
+        let stored = resumed.and_then(|checkpoint| precision_of(&checkpoint.run.plan));
+        let has_widened = self.has_laid_out && stored != Some(self.brief.operands);
+        if let Some(checkpoint) = resumed.filter(|_| !has_widened) {
             if checkpoint.run.pins == self.pins()
                 && let Ok(layout) = Layout::restore(&checkpoint.run.plan, &self.hosts, &self.brief)
             {
                 return Ok(layout);
             }
-            console::note("The devices or the layout have changed, so the job is planned afresh");
+            console::note(
+                "The devices or the layout flags have changed, so the job is planned afresh",
+            );
         }
         if !self.has_laid_out {
-            let stored = resumed.and_then(|checkpoint| precision_of(&checkpoint.run.plan));
-            self.brief.operands = precision::choose(&mut self.hosts, &self.brief, stored)?;
+            let may_relax = self.policy.may_relax_pins();
+            self.brief.operands =
+                precision::choose(&mut self.hosts, &self.brief, stored, may_relax)?;
         }
         let (layout, freed) = self.plan()?;
         if !freed.is_empty() {
@@ -197,24 +202,8 @@ impl<'a> Muster<'a> {
         Ok(layout)
     }
 
-    /// With the flags that had to give way.
     fn plan(&mut self) -> Result<(Layout, Vec<&'static str>)> {
-        let mut error = match Layout::first(&mut self.hosts, &self.brief) {
-            Err(error) if error.kind() == ErrorKind::Input && self.policy.may_relax_pins() => error,
-            pinned => return pinned.map(|layout| (layout, Vec::new())),
-        };
-        if self.hosts.memory().is_empty() {
-            return Err(Error::input("no device works"));
-        }
-        let stored = self.brief.settings.plan.as_ref().map(|_| "--plan");
-        for (pins, mut freed) in relax::loosenings(&self.brief.settings.pins()?) {
-            freed.extend(stored);
-            match Layout::plan(&mut self.hosts, &self.brief, &pins) {
-                Ok(layout) => return Ok((layout, freed)),
-                Err(refusal) => error = refusal,
-            }
-        }
-        Err(error)
+        relax::plan(&mut self.hosts, &self.brief, self.policy.may_relax_pins())
     }
 
     /// The settings and devices that the plan follows from. While they stay, so does the plan.
@@ -287,6 +276,14 @@ impl<'a> Muster<'a> {
         false
     }
 
+    /// Whether `error` is an overflow in f16 that `--precision auto` chose, and so has to mend.
+    pub fn may_widen(&self, error: &Error) -> bool {
+        let Settings { precision, plan, .. } = self.brief.settings;
+        error.kind() == ErrorKind::Overflow
+            && self.brief.operands == Dtype::F16
+            && (*precision, plan) == (Precision::Auto, &None)
+    }
+
     pub fn may_recover(&self) -> bool {
         match self.policy.company {
             Company::Alone => self.hosts.has_spare_device(),
@@ -297,7 +294,15 @@ impl<'a> Muster<'a> {
 
     /// Finds out what has gone. Returns `error` if the job cannot go on from its checkpoint.
     pub fn recover(&mut self, error: Error, saved: Option<u64>) -> Result<()> {
-        if signals::asked() || !self.may_recover() || error.kind() == ErrorKind::Diverged {
+        if self.may_widen(&error) && !signals::asked() {
+            console::warn(format_args!(
+                "{error}\nThe job goes on in f32, from its newest checkpoint"
+            ));
+            self.brief.operands = Dtype::F32;
+            return self.hosts.roll_call().map(drop);
+        }
+        let is_numeric = matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Overflow);
+        if signals::asked() || !self.may_recover() || is_numeric {
             return Err(error);
         }
         let has_culprit = self.hosts.roll_call()?;

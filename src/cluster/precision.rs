@@ -1,14 +1,14 @@
 //! What `--precision auto` means for a job on its hosts.
 
-use super::Precision;
 use super::hosts::Hosts;
-use super::layout::Layout;
 use super::problem::Brief;
+use super::{Precision, relax, signals};
+use crate::console;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::Dtype;
 use crate::schedule;
 
-/// A change of precision must make steps this much faster, which noise in the timings does not.
+/// f16 must make steps this much faster, which noise in the timings does not.
 const WORTHWHILE: f64 = 1.1;
 
 impl Precision {
@@ -22,9 +22,14 @@ impl Precision {
     }
 }
 
-/// Plans the job in each precision that all devices pass their checks in, and takes the faster.
-/// That is f32 in doubt, or what a `resumed` run had.
-pub fn choose(hosts: &mut Hosts, brief: &Brief, resumed: Option<Dtype>) -> Result<Dtype> {
+/// Plans the job in each precision that all devices pass their checks in, and takes the faster. A
+/// `resumed` run keeps its own for as long as that has a plan.
+pub fn choose(
+    hosts: &mut Hosts,
+    brief: &Brief,
+    resumed: Option<Dtype>,
+    may_relax: bool,
+) -> Result<Dtype> {
     let usual = brief.settings.precision.pinned().or(resumed).unwrap_or(Dtype::F32);
     // A stored plan brings its own.
     if brief.settings.precision != Precision::Auto || brief.settings.plan.is_some() {
@@ -32,19 +37,23 @@ pub fn choose(hosts: &mut Hosts, brief: &Brief, resumed: Option<Dtype>) -> Resul
     }
     loop {
         let losses = hosts.losses();
-        let other = if usual == Dtype::F32 { Dtype::F16 } else { Dtype::F32 };
-        let challenger = try_out(hosts, &Brief { operands: other, ..*brief })?;
-        let holder = try_out(hosts, &Brief { operands: usual, ..*brief })?;
-        if holder == Prospect::Unsafe && challenger == Prospect::Unsafe {
+        let mut prospect = |operands| try_out(hosts, &Brief { operands, ..*brief }, may_relax);
+        if resumed.is_some() && matches!(prospect(usual)?, Prospect::StepSeconds(_)) {
+            return Ok(usual);
+        }
+        let (narrow, wide) = (prospect(Dtype::F16)?, prospect(Dtype::F32)?);
+        if (narrow, wide) == (Prospect::Unsafe, Prospect::Unsafe) {
             // A device that works in neither is left out, and the others get their choice.
-            hosts.survey(&Brief { operands: usual, ..*brief }.survey())?;
+            hosts.survey(&Brief { operands: Dtype::F32, ..*brief }.survey())?;
             if hosts.losses() > losses {
                 continue;
             }
         }
-        // Where nothing fits, the refusal should name the least that the job needs.
-        let is_nearer = resumed.is_none() && other == Dtype::F16;
-        return Ok(if challenger.beats(holder, is_nearer) { other } else { usual });
+        let (operands, why) = decide(narrow, wide);
+        why.filter(|_| brief.saves).into_iter().for_each(|why| {
+            console::note(format_args!("Precision: {}, since {why}", operands.name()));
+        });
+        return Ok(operands);
     }
 }
 
@@ -56,28 +65,35 @@ enum Prospect {
     StepSeconds(f64),
 }
 
-impl Prospect {
-    fn beats(self, holder: Self, wins_if_neither_fits: bool) -> bool {
-        match (self, holder) {
-            (Self::Unsafe, _) | (Self::NoPlan, Self::StepSeconds(_)) => false,
-            (Self::NoPlan, Self::NoPlan) => wins_if_neither_fits,
-            (Self::StepSeconds(own), Self::StepSeconds(theirs)) => WORTHWHILE * own < theirs,
-            (_, Self::Unsafe | Self::NoPlan) => true,
+/// With the reason, unless neither has a plan.
+fn decide(narrow: Prospect, wide: Prospect) -> (Dtype, Option<String>) {
+    use Prospect::{NoPlan, StepSeconds, Unsafe};
+    match (narrow, wide) {
+        (StepSeconds(narrow), StepSeconds(wide)) => {
+            let operands = if WORTHWHILE * narrow < wide { Dtype::F16 } else { Dtype::F32 };
+            (operands, Some(format!("f16 should be {:.2} times as fast as f32", wide / narrow)))
         }
+        (StepSeconds(_), _) => (Dtype::F16, Some("f32 does not fit".into())),
+        (NoPlan, StepSeconds(_)) => (Dtype::F32, Some("f16 does not fit".into())),
+        (Unsafe, StepSeconds(_)) => (Dtype::F32, Some("a device fails its checks in f16".into())),
+        // The refusal should name the least that the job needs.
+        (NoPlan, _) => (Dtype::F16, None),
+        (Unsafe, _) => (Dtype::F32, None),
     }
 }
 
-fn try_out(hosts: &mut Hosts, brief: &Brief) -> Result<Prospect> {
-    let pins = brief.settings.pins()?;
+fn try_out(hosts: &mut Hosts, brief: &Brief, may_relax: bool) -> Result<Prospect> {
+    signals::check()?;
     // What cannot fit is not worth tuning for.
-    if schedule::check_feasible(&brief.workload(&[]), &hosts.memory(), &pins).is_err() {
+    let (workload, pins) = (brief.workload(&[]), brief.settings.pins()?);
+    if !may_relax && schedule::check_feasible(&workload, &hosts.memory(), &pins).is_err() {
         return Ok(Prospect::NoPlan);
     }
     if !hosts.all_pass(&brief.survey())? {
         return Ok(Prospect::Unsafe);
     }
-    match Layout::plan(hosts, brief, &pins) {
-        Ok(layout) => Ok(Prospect::StepSeconds(layout.step_seconds())),
+    match relax::plan(hosts, brief, may_relax) {
+        Ok((layout, _)) => Ok(Prospect::StepSeconds(layout.step_seconds())),
         Err(error) if error.kind() == ErrorKind::Input => Ok(Prospect::NoPlan),
         Err(error) => Err(error),
     }
@@ -86,22 +102,23 @@ fn try_out(hosts: &mut Hosts, brief: &Brief) -> Result<Prospect> {
 #[cfg(test)]
 mod tests {
     use super::Prospect::{NoPlan, StepSeconds, Unsafe};
+    use super::*;
 
     #[test]
-    fn the_other_precision_wins_only_if_it_is_safe_and_clearly_faster_or_alone_fits() {
+    fn f16_wins_only_if_it_is_safe_and_clearly_faster_or_f32_has_no_plan() {
         let cases = [
-            (StepSeconds(1.0), StepSeconds(1.5), true),
-            (StepSeconds(1.0), StepSeconds(1.05), false),
-            (StepSeconds(2.0), StepSeconds(1.0), false),
-            (StepSeconds(9.0), NoPlan, true),
-            (StepSeconds(9.0), Unsafe, true),
-            (NoPlan, StepSeconds(9.0), false),
-            (NoPlan, Unsafe, true),
-            (Unsafe, StepSeconds(9.0), false),
-            (Unsafe, NoPlan, false),
+            (StepSeconds(1.0), StepSeconds(1.5), Dtype::F16),
+            (StepSeconds(1.0), StepSeconds(1.05), Dtype::F32),
+            (StepSeconds(2.0), StepSeconds(1.0), Dtype::F32),
+            (StepSeconds(9.0), NoPlan, Dtype::F16),
+            (StepSeconds(9.0), Unsafe, Dtype::F16),
+            (NoPlan, StepSeconds(9.0), Dtype::F32),
+            (NoPlan, NoPlan, Dtype::F16),
+            (Unsafe, StepSeconds(9.0), Dtype::F32),
+            (Unsafe, NoPlan, Dtype::F32),
         ];
-        for (at, (challenger, holder, wins)) in cases.into_iter().enumerate() {
-            assert_eq!([true, false].map(|own| challenger.beats(holder, own)), [wins; 2], "{at}");
+        for (at, (narrow, wide, operands)) in cases.into_iter().enumerate() {
+            assert_eq!(decide(narrow, wide).0, operands, "case {at}");
         }
     }
 }

@@ -2,8 +2,9 @@
 //! Figures are kept on disk, so the same job gets the same plan again.
 
 use std::collections::hash_map::{Entry, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use motley_transport::Tag;
@@ -80,16 +81,20 @@ fn key_of(device: &Tuning) -> String {
     format!("{} {cores:?}", device.fingerprint())
 }
 
-/// Layers with the same shapes are measured once. Examples have about `length` tokens.
+/// Layers that are alike are measured once. Examples have about `length` tokens.
 fn layers(model: &Model, device: &Arc<Tuning>, length: usize) -> Result<Vec<LayerFigures>> {
-    // Nearly equal jobs share their figures.
-    let positions = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
-    let length = length.next_power_of_two().min(positions);
+    // Nearly equal jobs share their figures, where the positions that a model has are known.
+    let rounded = |positions: usize| length.next_power_of_two().min(positions);
+    let length =
+        model.origin.as_ref().map_or(length, |origin| rounded(origin.config.max_positions));
     let kind = |layer: &Layer| {
         let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
         let shapes: Vec<_> =
             specs.map(|spec| (spec.role, spec.rows(), spec.cols, spec.frozen)).collect();
-        format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes))
+        // What a closure of the user's does is known only by its name and its program.
+        let code =
+            model.origin.is_none().then(|| (layer.name.replace(char::is_numeric, ""), program()));
+        format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, code))
     };
     let (kinds, mut known) = (Vec::from_iter(model.layers.iter().map(kind)), HashMap::new());
     for kind in &kinds {
@@ -102,6 +107,13 @@ fn layers(model: &Model, device: &Arc<Tuning>, length: usize) -> Result<Vec<Laye
         }
     }
     Ok(kinds.iter().map(|kind| known[kind]).collect())
+}
+
+/// Changes whenever this program is built again.
+fn program() -> Option<(PathBuf, SystemTime)> {
+    let path = std::env::current_exe().ok()?;
+    let built = path.metadata().ok()?.modified().ok()?;
+    Some((path, built))
 }
 
 /// The seconds that the norm and the update of one number take.

@@ -1,5 +1,9 @@
 //! Which pins give way when the hosts that they were meant for are gone.
 
+use super::hosts::Hosts;
+use super::layout::Layout;
+use super::problem::Brief;
+use crate::error::{Error, ErrorKind, Result};
 use crate::schedule::{Kind, Pins, ScheduleChoice};
 
 /// Frees a pin, and says whether it had been set.
@@ -17,9 +21,33 @@ const FLAGS: [(&str, Release); 6] = [
     ("--optimizer-barrier", |pins| pins.barrier.take().is_some()),
 ];
 
+/// A layout, with the flags that had to give way if any may.
+pub fn plan(
+    hosts: &mut Hosts,
+    brief: &Brief,
+    may_relax: bool,
+) -> Result<(Layout, Vec<&'static str>)> {
+    let mut error = match Layout::first(hosts, brief) {
+        Err(error) if error.kind() == ErrorKind::Input && may_relax => error,
+        pinned => return pinned.map(|layout| (layout, Vec::new())),
+    };
+    if hosts.memory().is_empty() {
+        return Err(Error::input("no device works"));
+    }
+    let stored = brief.settings.plan.as_ref().map(|_| "--plan");
+    for (pins, mut freed) in loosenings(&brief.settings.pins()?) {
+        freed.extend(stored);
+        match Layout::plan(hosts, brief, &pins) {
+            Ok(layout) => return Ok((layout, freed)),
+            Err(refusal) => error = refusal,
+        }
+    }
+    Err(error)
+}
+
 /// `pins`, and then every way of freeing some of them with their flags, the fewest first. None of
 /// them changes the result by more than rounding.
-pub fn loosenings(pins: &Pins) -> Vec<(Pins, Vec<&'static str>)> {
+fn loosenings(pins: &Pins) -> Vec<(Pins, Vec<&'static str>)> {
     let mut all = vec![(pins.clone(), Vec::new())];
     for (flag, release) in FLAGS {
         for (mut pins, mut freed) in all.clone() {

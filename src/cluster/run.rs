@@ -119,11 +119,14 @@ impl Job {
 }
 
 fn with_advice(error: Error, run: &Path, saved: Option<u64>) -> Error {
-    match saved.filter(|_| error.kind() == ErrorKind::Fault) {
-        Some(step) => Error::fault(format!(
-            "{error}\nNothing after step {step} is saved. --resume --out {} goes on from there",
-            run.display()
-        )),
+    match saved.filter(|_| matches!(error.kind(), ErrorKind::Fault | ErrorKind::Overflow)) {
+        Some(step) => Error::new(
+            error.kind(),
+            format!(
+                "{error}\nNothing after step {step} is saved. --resume --out {} goes on from there",
+                run.display()
+            ),
+        ),
         None => error,
     }
 }
@@ -183,7 +186,10 @@ impl Campaign {
                 console::note(format_args!("Weight hash: {hash:.16}"));
                 Ok(Some(run.join(job.model.result_name())))
             }
-            Err(error) if error.kind() != ErrorKind::Fault || !muster.may_recover() => {
+            Err(error)
+                if !(muster.may_widen(&error)
+                    || (error.kind() == ErrorKind::Fault && muster.may_recover())) =>
+            {
                 // A run that fails still finishes the checkpoint that it had begun.
                 _ = course.finish_save();
                 _ = course.outputs.finish();

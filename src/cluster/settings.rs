@@ -147,7 +147,7 @@ pub struct Settings {
     /// Examples in a step, over all replicas
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = BATCH)]
     pub batch_size: usize,
-    /// Examples in one pass; it never changes the result. The planner chooses by default
+    /// Examples in one pass; it changes only rounding. The planner chooses by default
     #[arg(long, value_name = "N", help_heading = BATCH)]
     pub micro_batch_size: Option<usize>,
     /// Tokens in the longest example. By default 1024, or the model's limit if that is less

@@ -13,10 +13,12 @@ use super::gradients::fetch;
 use super::judge::{Judge, Tally};
 use super::layout::Layout;
 use super::problem::Lengths;
-use super::{Float, Gradients, Settings};
+use super::{Float, Gradients, Precision, Settings};
 use crate::checkpoint::{Checkpoint, Counters};
+use crate::console;
 use crate::data::Example;
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::kernels::Packed;
 use crate::model::Model;
@@ -50,6 +52,10 @@ pub struct Trainer {
     orders: u64,
     last_step_end: Instant,
     state_bytes: Vec<u64>,
+    operands: Dtype,
+    /// The steps that the settings ask for, and the inputs of an example that memory is planned for.
+    most_steps: u64,
+    most_inputs: usize,
 }
 
 impl Trainer {
@@ -57,9 +63,11 @@ impl Trainer {
     pub fn new(model: Model, settings: &Settings) -> Result<Self> {
         settings.check()?;
         model.check()?;
+        model.notices().for_each(console::warn);
         let most = settings.resolved_seq_len(&model);
         let layout = Layout::choose(&model, settings, Lengths { mean: most as f64, most })?;
-        Self::start(model, settings, &layout, None, |mesh| mesh)
+        let trainer = Self::start(model, settings, &layout, None, |mesh| mesh)?;
+        Ok(Self { most_steps: settings.steps.unwrap_or(u64::MAX), most_inputs: most, ..trainer })
     }
 
     /// `adapt` lets a benchmark slow the links down.
@@ -106,6 +114,9 @@ impl Trainer {
             orders: 0,
             last_step_end,
             state_bytes,
+            operands: layout.operands,
+            most_steps: u64::MAX,
+            most_inputs: usize::MAX,
         })
     }
 
@@ -155,9 +166,11 @@ impl Trainer {
         Ok(())
     }
 
-    /// Takes a step on each batch. Unlike a loop over [`step`](Self::step), it lets a stage start on
-    /// the next batch before the last step's verdict. The result is the same, bit for bit.
-    /// An error from `on_step` ends it after that step, and the trainer can still be used.
+    /// Takes a step on each batch, up to the `steps` of the settings.
+    ///
+    /// Unlike a loop over [`step`](Self::step), it lets a stage start on the next batch before the
+    /// last step's verdict. The result is the same, bit for bit. An error from `on_step` ends it
+    /// after that step, and the trainer can still be used.
     pub fn train(
         &mut self,
         batches: impl IntoIterator<Item = Result<Vec<Example>>>,
@@ -169,7 +182,10 @@ impl Trainer {
         };
         let mut open: Option<Tally> = None;
         self.last_step_end = Instant::now();
-        for batch in batches {
+        // A step that is held has been counted, and the first batch ends it.
+        let left =
+            self.most_steps.saturating_sub(self.steps_begun - u64::from(self.held.is_some()));
+        for (_, batch) in (0..left).zip(batches) {
             let dealt = match batch.and_then(|batch| self.deal(&batch)) {
                 Ok(dealt) => dealt,
                 Err(error) => return end(self, open).and(Err(error)),
@@ -241,6 +257,11 @@ impl Trainer {
         Ok(format!("{:x}", agreed.values().fold(Sha256::new(), Sha256::chain_update).finalize()))
     }
 
+    /// The one in use, which is never [`Auto`](Precision::Auto).
+    pub fn precision(&self) -> Precision {
+        if self.operands == Dtype::F16 { Precision::F16 } else { Precision::F32 }
+    }
+
     /// For each worker, the device memory of its master weights and moments.
     pub fn optimizer_bytes(&self) -> &[u64] {
         &self.state_bytes
@@ -285,6 +306,13 @@ impl Trainer {
                 "a batch has {} examples, and the batch size is {}. Raise it, or call `accumulate`",
                 batch.len(),
                 plan.batch_size()
+            )));
+        }
+        let longest = batch.iter().map(|example| example.inputs().len()).max().unwrap_or(0);
+        if longest > self.most_inputs {
+            return Err(Error::input(format!(
+                "an example has {longest} inputs, and memory is planned for {}. Raise `seq_len`",
+                self.most_inputs
             )));
         }
         let batch: Vec<_> = batch.iter().filter(|example| example.trained_tokens() > 0).collect();

@@ -265,7 +265,7 @@ impl Gpu {
         // A driver may refuse a variant that it advertises, which must not end the run.
         let scopes = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal]
             .map(|filter| device.push_error_scope(filter));
-        let checks = match signature.checked {
+        let checks = match signature.is_users || cfg!(debug_assertions) {
             true => wgpu::ShaderRuntimeChecks::checked(),
             false => wgpu::ShaderRuntimeChecks::unchecked(),
         };
@@ -300,13 +300,17 @@ impl Gpu {
         });
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        match errors.first() {
-            None => Ok(Pipeline { id, raw, layout }),
-            Some(cause) => Err(Error::other(format!(
+        let Some(first) = errors.first() else { return Ok(Pipeline { id, raw, layout }) };
+        // Only these say where in the text a fault is.
+        let messages = pollster::block_on(module.get_compilation_info()).messages;
+        let cause = messages.first().map_or(first.to_string(), |first| first.message.clone());
+        Err(match signature.is_users {
+            true => Error::input(format!("the WGSL of a Function does not compile: {cause}")),
+            false => Error::other(format!(
                 "{} cannot compile the shader {}: {cause}",
                 self.info.name, signature.shader.name
-            ))),
-        }
+            )),
+        })
     }
 }
 

@@ -58,7 +58,7 @@ struct Binding {
 pub(super) struct Signature {
     pub shader: Shader,
     pub reports_overflow: bool,
-    pub checked: bool,
+    pub is_users: bool,
     short_words: bool,
     constants: Vec<(&'static str, Constant)>,
     bindings: Vec<Binding>,
@@ -141,7 +141,7 @@ impl Launch {
         let signature = Signature {
             shader,
             reports_overflow: false,
-            checked: cfg!(debug_assertions),
+            is_users: false,
             short_words: false,
             constants: Vec::new(),
             bindings: Vec::new(),
@@ -203,9 +203,9 @@ impl Launch {
         tensor.into_iter().fold(self, |launch, tensor| launch.write(name, tensor))
     }
 
-    /// Keeps naga's bounds and loop checks, for a shader that holds a user's code.
-    pub fn checked(mut self) -> Self {
-        self.signature.checked = true;
+    /// It keeps naga's bounds and loop checks, and a fault in it is the user's to mend.
+    pub fn with_users_code(mut self) -> Self {
+        self.signature.is_users = true;
         self
     }
 

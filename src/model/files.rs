@@ -64,6 +64,19 @@ impl Model {
         Ok(model)
     }
 
+    /// Has a model of your own, once it is complete, start from the safetensors in `folder`, such
+    /// as those of [`Trainer::export`](crate::Trainer::export).
+    pub fn with_weights(self, folder: impl AsRef<Path>) -> Result<Self> {
+        if self.origin.is_some() {
+            return Err(Error::input("an opened model takes the weights of its own folder"));
+        }
+        let folder = folder.as_ref();
+        let missing = || Error::reading(folder, "it has no safetensors");
+        let weights = hf::Weights::open(folder)?.ok_or_else(missing)?;
+        weights.check(&self.tensors())?;
+        Ok(Self { own_weights: Some(Arc::new(weights)), ..self })
+    }
+
     pub(super) fn without_files(config: hf::Config, adapter: Option<AdapterConfig>) -> Self {
         let (name, folder, companions) = Default::default();
         let adapter = adapter.map(|config| Adapter { config, weights: None });
@@ -91,7 +104,7 @@ impl Model {
 
     /// Those of the base, if there is an adapter.
     pub(crate) fn stored_weights(&self) -> Option<&hf::Weights> {
-        self.origin.as_ref()?.weights.as_deref()
+        self.origin.as_ref().map_or(&self.own_weights, |origin| &origin.weights).as_deref()
     }
 
     /// What the user should be told once.

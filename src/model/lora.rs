@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use super::hf::{self, AdapterConfig};
 use super::{Model, linear};
+use crate::console;
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -90,8 +91,15 @@ impl Model {
                 "the model has no linear layer {target} to adapt. It has {known}"
             )));
         }
-        (adapter.config.base, adapter.config.base_hash) =
-            (Some(origin.name.clone()), Some(self.weights_hash()?));
+        let hash = self.weights_hash()?;
+        if adapter.config.base_hash.replace(hash.clone()).is_some_and(|stored| stored != hash) {
+            adapter.config.notices.push(format!(
+                "the adapter was trained on other weights than {}. If it has been merged into these, \
+                 it is now applied twice",
+                origin.name
+            ));
+        }
+        adapter.config.base = Some(origin.name.clone());
         Ok(Self::build(origin, Some(adapter)))
     }
 
@@ -114,6 +122,11 @@ impl Model {
             .filter(|spec| spec.frozen)
             .flat_map(|spec| spec.tensors())
             .collect();
+        if dtype.is_none() && base.dtype() != hf::Dtype::F32 {
+            console::note(
+                "The sums are rounded to the base's 16 bits. --dtype f32 keeps them whole",
+            );
+        }
         hf::export(to, self.companions(), dtype.unwrap_or(base.dtype()), &tensors, |name| {
             let mut values = base.read(name)?;
             let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));

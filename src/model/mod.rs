@@ -53,6 +53,8 @@ pub struct Model {
     pub(crate) adapter: Option<Adapter>,
     /// The linear layers that an adapter could change.
     modules: Vec<String>,
+    /// What a model of the user's own starts from, if not from random numbers.
+    own_weights: Option<Arc<hf::Weights>>,
 }
 
 impl Model {
@@ -64,6 +66,7 @@ impl Model {
             parameters: Vec::new(),
             layers: Vec::new(),
             origin: None,
+            own_weights: None,
             adapter: None,
             modules: Vec::new(),
         }

@@ -176,7 +176,7 @@ fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
 fn a_run_extended_from_its_stored_config_takes_every_example_of_the_new_epoch() {
     let desk = Desk::new();
     desk.run(&format!("{TRAIN} --batch-size 10"));
-    desk.run("train runs/model-1/config.toml --resume --epochs 2");
+    desk.run("train --resume --out runs/model-1 --epochs 2");
     let tokens: Vec<_> = desk
         .metrics("runs/model-1", "trained_tokens")
         .iter()
@@ -298,4 +298,24 @@ fn auto_takes_the_precision_that_fits_and_a_resumed_run_keeps_it() {
         let plan = fs::read_to_string(desk.path("run/plan.json")).unwrap();
         assert!(plan.contains(r#""precision": "f16""#), "{plan}");
     }
+}
+
+#[test]
+fn a_forward_overflow_ends_a_run_pinned_to_f16_and_takes_auto_to_f32() {
+    let desk = Desk::new();
+    let mut weights = desk.weights("model");
+    let header = 8 + u64::from_le_bytes(*weights.first_chunk().unwrap()) as usize;
+    for number in weights[header..].as_chunks_mut().0 {
+        *number = (100.0 * f32::from_le_bytes(*number)).to_le_bytes();
+    }
+    desk.write("model/model.safetensors", weights);
+    let line = "train --model model --data data.jsonl --devices 0 --steps 2 --resume --out run";
+    let pinned = desk.command(&format!("{line} --precision f16")).output().unwrap();
+    assert_eq!(pinned.status.code(), Some(1));
+    // A resumed run starts in the precision that it had.
+    let auto = desk.command(line).output().unwrap();
+    let said = String::from_utf8_lossy(&auto.stderr);
+    assert!(auto.status.success() && said.contains("goes on in f32"), "{said}");
+    desk.run(&format!("{line} --steps 3 --micro-batch-size 2"));
+    assert_eq!(desk.metrics("run", "loss_scale"), [1.0; 3]);
 }

@@ -228,7 +228,7 @@ fn a_forward_overflow_ends_the_run_at_once_and_names_the_layer() {
 
     let trainer = &mut start(&model, &f16(1.0), Kind::ZbH1, 3, &[1, 1]);
     let error = trainer.step(&batch(2)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Diverged);
+    assert_eq!(error.kind(), ErrorKind::Overflow);
     assert!(
         ["step 1", "the.culprit", "--precision f32"]
             .iter()

@@ -265,3 +265,44 @@ fn data_comes_in_shuffled_batches_that_cover_each_epoch() {
     assert!(epochs[0] != epochs[1] && epochs[0] != fixture.rows);
     assert!(epochs.iter().all(|epoch| fixture.rows.iter().all(|row| epoch.contains(row))));
 }
+
+/// Learned positions, and squared error against one-hot targets.
+fn regression(square: Function) -> Model {
+    let mut model = Model::new(3, 3);
+    let positions = model.matrix("positions", 5, 3);
+    model.input_layer("in", &[positions], move |tape| tape.embed_positions(positions));
+    model.output_layer("out", &[], move |tape, x| {
+        let hot = |target: &Option<u32>| [0, 1, 2].map(|id| f32::from(*target == Some(id)));
+        let right: Vec<_> = tape.targets().iter().flat_map(hot).collect();
+        let right = tape.constant(&right, 3)?;
+        tape.zip(&x, &right, square).map(|error| tape.add_loss(&error, 1.0))
+    });
+    model
+}
+
+#[test]
+fn a_model_with_a_loss_of_its_own_trains_to_its_steps_and_loads_again() {
+    const SQUARE: Function = Function::new(
+        "fn value(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return (a - b) * (a - b); }
+         fn slope_a(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return 2.0 * (a - b); }
+         fn slope_b(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return 2.0 * (b - a); }",
+    );
+    let (steps, seq_len, lr) = (Some(2), Some(5), Some(1.25));
+    let settings = Settings { steps, seq_len, lr, devices: vec![0], ..settings() };
+    let mut trainer = Trainer::new(regression(SQUARE), &settings).unwrap();
+    let (example, start) =
+        (Example::new(&[0, 2, 1, 1, 0, 2]), trainer.weight("positions").unwrap());
+    trainer.train(std::iter::repeat(Ok(vec![example.clone()])), |_| Ok(())).unwrap();
+    // At this rate, each step halves the distance to the target.
+    let hot = |at: usize| f32::from(example.targets()[at / 3] == Some(at as u32 % 3));
+    let right = start.iter().enumerate().map(|(at, start)| 0.25 * start + 0.75 * hot(at));
+    let found = weights(&mut trainer, &regression(SQUARE));
+    assert_close(&found, &[("positions".into(), right.collect())].into(), 1e-6);
+    let error = trainer.step(&[Example::new(&[0; 7])]).unwrap_err();
+    assert!(error.to_string().contains("Raise `seq_len`"), "{error}");
+
+    let folder = tempfile::tempdir().unwrap();
+    trainer.export(folder.path().join("own"), None).unwrap();
+    let again = regression(SQUARE).with_weights(folder.path().join("own")).unwrap();
+    assert_eq!(weights(&mut Trainer::new(again.clone(), &settings).unwrap(), &again), found);
+}
