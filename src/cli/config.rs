@@ -16,9 +16,10 @@ use crate::text_file;
 pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let matches = cli.clone().get_matches_from(&arguments);
     if let Some((name, given)) = matches.subcommand()
+        && let Some(command) = cli.find_subcommand(name)
+        && command.get_arguments().any(|argument| argument.get_id() == "config")
         && let Some(file) = &file_of(given)
     {
-        let command = cli.find_subcommand(name).expect("the command that was matched");
         let flags = flags(command, given, &text_file::read(file)?);
         // Straight after the command's name, where no `--` or list of files can swallow them.
         arguments.splice(2..2, flags.map_err(|error| error.within(file.display()))?);
@@ -28,7 +29,7 @@ pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStrin
 
 /// The one that is named, or else the run's own for a `--resume` that names no model.
 fn file_of(given: &ArgMatches) -> Option<PathBuf> {
-    let named = given.try_get_one::<PathBuf>("config").ok()?.cloned();
+    let named = given.get_one::<PathBuf>("config").cloned();
     let is_bare =
         given.get_flag("resume") && !["model", "adapter"].iter().any(|id| given.contains_id(id));
     let stored = given.get_one::<PathBuf>("out").filter(|_| is_bare).map(|run| run.join(CONFIG));
