@@ -14,12 +14,14 @@ def main() -> None:
     parser.add_argument("--motley", default="motley", help="the binary")
     parser.add_argument("--model", default=str(MODEL), help="a hub id or a folder")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 1024, 2048, 3072, 5120])
+    parser.add_argument("--precision", choices=["f32", "f16"], default="f32")
     args = parser.parse_args()
 
     print("tokens  peak MiB  KiB for each added token  tokens/s  made in steady steps")
     before: tuple[int, int] | None = None
     for tokens in sorted(set(args.tokens)):
         flags = ["--model", args.model, "--tokens", str(tokens), "--steps", "2", "--json"]
+        flags += ["--precision", args.precision]
         figures = json.loads(subprocess.check_output([args.motley, "bench", "train", *flags]))
         peak = figures["peak_bytes"]
         slope = f"{(peak - before[1]) / (tokens - before[0]) / 2**10:.1f}" if before else ""

@@ -84,9 +84,12 @@ class Bench:
             while drivers[1:] and first.poll() is None and not (folder / "run/ticket").exists():
                 time.sleep(0.05)
             guests = [self.start("join run --devices 0", folder, d, CORES[1]) for d in drivers[1:]]
-            said = first.communicate()[1]
             for guest in guests:
-                guest.communicate()
+                complaint = guest.communicate()[1]
+                if guest.returncode != 0:
+                    first.kill()
+                    raise SystemExit(first.communicate()[1] + complaint)
+            said = first.communicate()[1]
             if first.returncode != 0:
                 raise SystemExit(said)
             lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]

@@ -52,8 +52,8 @@ impl Tally {
             Some(Overflow::Forward(layer)) => Err(Error::new(
                 ErrorKind::Overflow,
                 format!(
-                    "at step {step} the forward pass of {} overflowed f16, which no loss scale can cure. \
-                 It needs --precision f32{}",
+                    "at step {step} the forward pass of {} overflowed f16, which no loss scale can \
+                     cure. It needs --precision f32{}",
                     model.layers[layer].name,
                     if step.0 > 1 { ", or a lower --lr if the loss was rising" } else { "" }
                 ),
