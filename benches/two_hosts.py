@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,9 +112,16 @@ def busy_loops(count: int) -> Iterator[None]:
             loop.wait()
 
 
+def side_by_side(bench: Bench, driver: Path) -> Timing:
+    """What the machine can give: its two virtual cores may share a real one."""
+    with ThreadPoolExecutor() as pool:
+        jobs = pool.map(lambda core: bench.measure([driver], core=core), CORES)
+        return Timing(1 / sum(1 / job.step_seconds for job in jobs), "")
+
+
 def one_round(bench: Bench, fast: Path, slow: Path | None, loops: int) -> dict[str, Timing]:
     """The worker alone runs between the two jobs that are held against it most closely."""
-    timings = {
+    timings = {"two jobs that never talk": side_by_side(bench, fast)} | {
         f"a pipeline of two, {kind}": bench.measure([fast] * 2, f"--pp 2 --dp 1 --schedule {kind}")
         for kind in ("1f1b", "zb")
     }
