@@ -172,10 +172,7 @@ impl Worker {
             return self.report(outcome, None);
         };
         self.sync.released = true;
-        self.wait_for(
-            |worker| worker.sync.is_reduced(),
-            || "the other replicas' gradients".into(),
-        )?;
+        self.wait_for(|worker| worker.sync.is_reduced(), || "the other workers' gradients".into())?;
         self.report(outcome, Some(factor / self.loss_scale))
     }
 
