@@ -36,8 +36,9 @@ def output(*command: object, env: dict[str, str] | None = None) -> str:
 def build(peer: str) -> Path:
     manifest = BENCHES / "peers" / peer / "Cargo.toml"
     target = BENCHES.parent / "target" / "peers"
-    output("cargo", "build", "--release", "--manifest-path", manifest, "--target-dir", target)
-    return target / "release" / f"{peer}-steps"
+    places = ("--manifest-path", manifest, "--target-dir", target)
+    output("cargo", "build", "--release", "--examples", *places)
+    return target / "release" / "examples" / f"{peer}-steps"
 
 
 def motley_rates(motley: str) -> list[float]:
