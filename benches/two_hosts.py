@@ -4,7 +4,9 @@
     cargo build --release && benches/two_hosts.py FAST_ICD.json [SLOW_ICD.json]
 
 The arguments are manifests of lavapipe drivers. It needs Linux, two cores and nothing else running.
-A shared machine's speed drifts, so the jobs take turns, and each is profiled just before it runs.
+A shared machine's speed drifts from second to second, by more than a slow host adds. So each job
+races a lone worker: the two are stopped and continued in short turns, and each has a clock that runs
+only in its own. A job is profiled afresh before its race, while the lone worker is stopped.
 """
 
 import argparse
@@ -12,15 +14,15 @@ import json
 import os
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,103 +37,201 @@ MODEL = {
     "max_position_embeddings": 128,
 }
 BATCH = 32
-WARM_UP_STEPS, TIMED_STEPS = 1, 5
 JOB = (
     f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
-    f"--seq-len 65 --batch-size {BATCH} --clip-norm 0 --steps {WARM_UP_STEPS + TIMED_STEPS}"
+    "--seq-len 65 --clip-norm 0 --out run"
 )
+TIMED_STEPS = 8
+# Long beside the refilling of a cache, and short beside the drift.
+TURN_SECONDS = 0.25
+GLANCE_SECONDS = 0.01
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
+Process = subprocess.Popen[bytes]
+
 
 @dataclass
-class Timing:
-    step_seconds: float
-    said: str
+class Run:
+    """One `motley train`, with the time on its team's clock at which each step ended."""
 
-    def sizes(self, pattern: str) -> list[float]:
-        found = re.findall(r"([\d.]+) (.iB)" + pattern, self.said)
-        return [float(number) * UNITS[unit] for number, unit in found]
+    folder: Path
+    batch: int
+    coordinator: Process
+    ends: list[float] = field(default_factory=list)
 
-    def time_error(self) -> float | None:
-        predicted = re.search(r"predicted step: ([\d.]+) s", self.said)
-        return self.step_seconds / float(predicted[1]) - 1 if predicted else None
+    def said(self) -> str:
+        return (self.folder / "log").read_text()
+
+    def look(self, clock: float) -> None:
+        if self.coordinator.poll() not in (None, 0):
+            raise SystemExit(self.said())
+        metrics = self.folder / "run/metrics.jsonl"
+        steps = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+        self.ends += [clock] * (steps - len(self.ends))
+
+    def step_seconds(self) -> float:
+        return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
+
+    def time_error(self) -> list[float]:
+        predicted = re.findall(r"predicted step: ([\d.]+) s", self.said())
+        return [self.step_seconds() / float(seconds) - 1 for seconds in predicted]
 
     def memory_errors(self) -> list[float]:
-        pairs = zip(self.sizes("  worker"), self.sizes(" of [\\d.]+ .iB"), strict=True)
+        def sizes(pattern: str) -> list[float]:
+            found = re.findall(r"([\d.]+) (.iB)" + pattern, self.said())
+            return [float(number) * UNITS[unit] for number, unit in found]
+
+        planned = sizes(" of [\\d.]+ .iB")
+        pairs = zip(sizes("  worker"), planned, strict=True) if planned else ()
         return [used / planned - 1 for used, planned in pairs]
+
+
+@dataclass
+class Team:
+    """Processes that are stopped and continued together."""
+
+    motley: Path
+    cache: Path
+    cleanup: ExitStack
+    runs: list[Run] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+    clock: float = 0.0
+
+    def spawn(self, command: list[str], core: int, folder: Path, env: dict[str, str]) -> Process:
+        with (folder / "log").open("a") as log:
+            pinned = ["taskset", "-c", str(core), *command]
+            process = subprocess.Popen(pinned, cwd=folder, env=os.environ | env, stderr=log)
+        self.processes.append(process)
+        self.cleanup.callback(process.wait)
+        self.cleanup.callback(process.kill)
+        return process
+
+    def start(self, line: str, core: int, folder: Path, driver: Path) -> Process:
+        env = {
+            "VK_DRIVER_FILES": str(driver),
+            "LP_NUM_THREADS": "1",
+            "MOTLEY_CACHE": str(self.cache),
+        }
+        return self.spawn([str(self.motley), *line.split()], core, folder, env)
+
+    def train(self, drivers: list[Path], flags: str, batch: int, core: int) -> None:
+        folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "model").mkdir()
+        (folder / "model/config.json").write_text(json.dumps(MODEL))
+        hosts = f"--hosts {len(drivers)} --listen 127.0.0.1:0" if drivers[1:] else ""
+        line = f"{JOB} --batch-size {batch} {hosts} {flags}"
+        run = Run(folder, batch, self.start(line, core, folder, drivers[0]))
+        self.runs.append(run)
+        for driver in drivers[1:]:
+            while not (folder / "run/ticket").exists():
+                self.work(GLANCE_SECONDS)
+            self.start("join run --devices 0", CORES[1], folder, driver)
+
+    def work(self, seconds: float) -> None:
+        end = self.clock + seconds
+        while self.clock < end:
+            start = time.perf_counter()
+            time.sleep(GLANCE_SECONDS)
+            for run in self.runs:
+                run.look(self.clock)
+            self.clock += time.perf_counter() - start
+
+    def signal(self, number: int) -> None:
+        for process in self.processes:
+            process.send_signal(number)
+
+    def steps(self) -> list[int]:
+        return [len(run.ends) for run in self.runs]
+
+    def warm_up(self) -> None:
+        """Leaves it stopped after the first step, which is not timed."""
+        while min(self.steps()) == 0:
+            self.work(GLANCE_SECONDS)
+        self.signal(signal.SIGSTOP)
+
+    def take_turn(self) -> None:
+        self.signal(signal.SIGCONT)
+        self.work(TURN_SECONDS)
+        self.signal(signal.SIGSTOP)
+
+    def finish(self) -> None:
+        self.signal(signal.SIGCONT)
+        while any(run.coordinator.poll() is None for run in self.runs):
+            self.work(GLANCE_SECONDS)
+
+    def examples_per_second(self) -> float:
+        return sum(run.batch / run.step_seconds() for run in self.runs)
+
+
+@dataclass
+class Entrant:
+    """For each of its runs, the coordinator's core and the driver of each host."""
+
+    runs: dict[int, list[Path]]
+    flags: str = ""
+    batch: int = BATCH
+    # They leave the second core's worker one part in `busy_loops + 1` of its time.
+    busy_loops: int = 0
+
+
+@dataclass
+class Result:
+    speeds: list[float] = field(default_factory=list)
+    time_errors: list[float] = field(default_factory=list)
+    memory_errors: list[float] = field(default_factory=list)
 
 
 @dataclass
 class Bench:
     motley: Path
     cache: Path
+    fast: Path
     verbose: bool
 
-    def start(self, line: str, folder: Path, driver: Path, core: int) -> subprocess.Popen[str]:
-        own = {"VK_DRIVER_FILES": driver, "LP_NUM_THREADS": 1, "MOTLEY_CACHE": self.cache}
-        env = {**os.environ, **{name: str(value) for name, value in own.items()}}
-        command = ["taskset", "-c", str(core), str(self.motley), *line.split()]
-        return subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+    @contextmanager
+    def team(self, entrant: Entrant, steps: int) -> Iterator[Team]:
+        with ExitStack() as cleanup:
+            team = Team(self.motley, self.cache, cleanup)
+            for _ in range(entrant.busy_loops):
+                team.spawn([sys.executable, "-c", "while True: pass"], CORES[1], self.cache, {})
+            for core, drivers in entrant.runs.items():
+                team.train(drivers, f"--steps {steps} {entrant.flags}", entrant.batch, core)
+            team.warm_up()
+            yield team
 
-    def measure(self, drivers: list[Path], flags: str = "", core: int = CORES[0]) -> Timing:
-        shutil.rmtree(self.cache / "profiles", ignore_errors=True)
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            (folder / "model").mkdir()
-            (folder / "model/config.json").write_text(json.dumps(MODEL))
-            hosts = f"--hosts {len(drivers)} --listen 127.0.0.1:0" if drivers[1:] else ""
-            first = self.start(f"{JOB} --out run {hosts} {flags}", folder, drivers[0], core)
-            while drivers[1:] and first.poll() is None and not (folder / "run/ticket").exists():
-                time.sleep(0.05)
-            guests = [self.start("join run --devices 0", folder, d, CORES[1]) for d in drivers[1:]]
-            for guest in guests:
-                complaint = guest.communicate()[1]
-                if guest.returncode != 0:
-                    first.kill()
-                    raise SystemExit(first.communicate()[1] + complaint)
-            said = first.communicate()[1]
-            if first.returncode != 0:
-                raise SystemExit(said)
-            lines = (folder / "run/metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
-        if self.verbose:
-            print(said)
-        return Timing(statistics.mean(json.loads(line)["seconds"] for line in lines), said)
+    def race(self, entrant: Entrant, result: Result) -> None:
+        with self.team(Entrant({CORES[0]: [self.fast]}), 100 * TIMED_STEPS) as alone:
+            shutil.rmtree(self.cache / "profiles", ignore_errors=True)
+            with self.team(entrant, 1 + TIMED_STEPS) as team:
+                while max(team.steps()) <= TIMED_STEPS:
+                    alone.take_turn()
+                    team.take_turn()
+                result.speeds.append(team.examples_per_second() / alone.examples_per_second())
+                team.finish()
+                for run in team.runs:
+                    result.time_errors += run.time_error()
+                    result.memory_errors += run.memory_errors()
+                    if self.verbose:
+                        print(f"{run.said()}{result.speeds[-1]:.3f} times one worker\n", flush=True)
 
 
-@contextmanager
-def busy_loops(count: int) -> Iterator[None]:
-    """Leaves the second core's worker one part in `count + 1` of its time."""
-    command = ["taskset", "-c", str(CORES[1]), sys.executable, "-c", "while True: pass"]
-    loops = [subprocess.Popen(command) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()
-
-
-def side_by_side(bench: Bench, driver: Path) -> Timing:
-    """What the machine can give: its two virtual cores may share a real one."""
-    with ThreadPoolExecutor() as pool:
-        jobs = pool.map(lambda core: bench.measure([driver], core=core), CORES)
-        return Timing(1 / sum(1 / job.step_seconds for job in jobs), "")
-
-
-def one_round(bench: Bench, fast: Path, slow: Path | None, loops: int) -> dict[str, Timing]:
-    """The worker alone runs between the two jobs that are held against it most closely."""
-    timings = {"two jobs that never talk": side_by_side(bench, fast)} | {
-        f"a pipeline of two, {kind}": bench.measure([fast] * 2, f"--pp 2 --dp 1 --schedule {kind}")
+def entrants(fast: Path, slow: Path | None, loops: int) -> dict[str, Entrant]:
+    first, second = CORES
+    # What the machine can give: its two virtual cores may share a real one.
+    equal = {"two jobs that never talk": Entrant({first: [fast], second: [fast]})} | {
+        f"a pipeline of two, {kind}": Entrant(
+            {first: [fast] * 2}, f"--pp 2 --dp 1 --schedule {kind}"
+        )
         for kind in ("1f1b", "zb")
     }
-    timings["one worker"] = bench.measure([fast])
-    if slow:
-        with busy_loops(loops):
-            timings["the fast and the slow one"] = bench.measure([fast, slow])
-            part = bench.measure([slow], f"--batch-size {BATCH // 8} --steps 3", CORES[1])
-        timings["the slow one alone"] = Timing(8 * part.step_seconds, "")
-    return timings
+    if slow is None:
+        return equal
+    return equal | {
+        "the fast one beside a busy core": Entrant({first: [fast]}, busy_loops=1),
+        "the slow one alone": Entrant({second: [slow]}, batch=BATCH // 8, busy_loops=loops),
+        "the fast and the slow one": Entrant({first: [fast, slow]}, busy_loops=loops),
+    }
 
 
 def spread(values: list[float], form: str) -> str:
@@ -145,24 +245,28 @@ def main() -> None:
     parser.add_argument("--motley", type=Path, default=ROOT / "target/release/motley")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--busy-loops", type=int, default=0, help="that slow the slow one further")
+    parser.add_argument("--only", default="", help="the rows whose names contain this")
     parser.add_argument("--verbose", action="store_true", help="show what each coordinator says")
     arguments = parser.parse_args()
     fast, slow = arguments.fast.resolve(), arguments.slow and arguments.slow.resolve()
+    rows = entrants(fast, slow, arguments.busy_loops)
+    results = {name: Result() for name in rows if arguments.only in name}
     with tempfile.TemporaryDirectory() as cache:
-        bench = Bench(arguments.motley.resolve(), Path(cache), arguments.verbose)
+        bench = Bench(arguments.motley.resolve(), Path(cache), fast, arguments.verbose)
         # Tuning comes first, on a quiet core.
         for driver in filter(None, (fast, slow)):
-            bench.measure([driver], "--batch-size 1 --steps 2")
-        loops = arguments.busy_loops
-        rounds = [one_round(bench, fast, slow, loops) for _ in range(arguments.rounds)]
+            with bench.team(Entrant({CORES[0]: [driver]}, batch=1), 2) as team:
+                team.finish()
+        for _ in range(arguments.rounds):
+            for name, result in results.items():
+                bench.race(rows[name], result)
 
-    print(f"Medians and ranges of {len(rounds)} rounds")
-    for name in rounds[0]:
-        speeds = [own["one worker"].step_seconds / own[name].step_seconds for own in rounds]
-        line = f"{name:26} {spread(speeds, '.2f')} times one worker"
-        if errors := [error for own in rounds if (error := own[name].time_error()) is not None]:
-            memory = [error for own in rounds for error in own[name].memory_errors()]
-            line += f"; time {spread(errors, '+.0%')}, memory {spread(memory, '+.0%')}"
+    print(f"Medians and ranges of {arguments.rounds} rounds")
+    for name, result in results.items():
+        line = f"{name:31} {spread(result.speeds, '.2f')} times one worker"
+        if result.time_errors:
+            line += f"; time {spread(result.time_errors, '+.0%')}"
+            line += f", memory {spread(result.memory_errors, '+.0%')}"
         print(line)
 
 
