@@ -115,6 +115,7 @@ pub fn forecast(
             memory_bytes: Some(problem::usable(device.memory)),
             layers: estimates.iter().map(|(work, _)| work.map(time)).collect(),
             update_seconds: UPDATE_FLOPS / flops,
+            exchange_seconds: workload.wire_bytes as f64 / LOCAL_LINK.bytes_per_second,
             host: named_host.unwrap_or(index),
         }
     };
@@ -127,7 +128,8 @@ pub fn forecast(
     };
     let links =
         devices.iter().map(|from| devices.iter().map(|to| link(from, to)).collect()).collect();
-    Ok((schedule::plan(&workload, &Hardware { devices, links }, &settings.pins()?)?.1, operands))
+    let hardware = Hardware { devices, links, doubt: problem::DOUBT };
+    Ok((schedule::plan(&workload, &hardware, &settings.pins()?)?.1, operands))
 }
 
 fn read(text: &str) -> Result<Cluster> {

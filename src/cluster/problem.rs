@@ -13,6 +13,8 @@ use crate::schedule::{DeviceProfile, Hardware, LayerSize, ParameterSize, Workloa
 
 /// The rest is for the driver, staging buffers, the desktop and rounding.
 const USABLE_MEMORY: f64 = 0.85;
+/// A few seconds of timing miss a device's speed over a run by about this part.
+pub const DOUBT: f64 = 0.1;
 
 /// The tokens that go into a model for one example.
 #[derive(Clone, Copy, Debug)]
@@ -135,6 +137,7 @@ impl Brief<'_> {
                 memory_bytes: seat.memory,
                 layers: figures.layers.iter().map(|layer| layer.times(sharers)).collect(),
                 update_seconds: figures.update_seconds * sharers,
+                exchange_seconds: figures.exchange_seconds * sharers,
                 host: seats
                     .iter()
                     .take_while(|own| own.device.machine() != device.machine())
@@ -151,8 +154,11 @@ impl Brief<'_> {
             profile::link(twin(from).staging_seconds, wire, twin(to).staging_seconds)
         };
         let links = seats.iter().map(|from| seats.iter().map(|to| link(from, to)).collect());
-        let hardware =
-            Hardware { devices: seats.iter().map(profile).collect(), links: links.collect() };
+        let hardware = Hardware {
+            devices: seats.iter().map(profile).collect(),
+            links: links.collect(),
+            doubt: DOUBT,
+        };
 
         let most = |layer: usize, kind: usize| {
             seats.iter().map(|seat| seat.figures.layers[layer].bytes[kind]).max().unwrap_or(0)

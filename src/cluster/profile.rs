@@ -4,7 +4,7 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use motley_transport::Tag;
@@ -44,6 +44,7 @@ pub struct Figures {
     pub choices: Vec<Choice>,
     pub layers: Vec<LayerFigures>,
     pub update_seconds: f64,
+    pub exchange_seconds: f64,
     pub staging_seconds: [f64; 2],
 }
 
@@ -55,6 +56,7 @@ impl Survey {
             choices: device.choices().to_vec(),
             layers: layers(&self.model, device, self.length)?,
             update_seconds: update_seconds(device, self.rule)?,
+            exchange_seconds: exchange_seconds(device, self.operands)?,
             staging_seconds: staging_seconds(device)?,
         })
     }
@@ -127,12 +129,33 @@ fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
         shards.own(kernels, &piece, (&weight, &[vec![0.0; SIDE * SIDE]], 0), 0.0);
         let gradients: Vec<_> =
             shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
-        let seconds = best_of_three(|| {
+        let seconds = sustained(|| {
             kernels.squared_norm(&gradients, 1.0);
             shards.commit(kernels, &Update { rate: 0.0, gradient_factor: 1.0, unused: Vec::new() });
             kernels.stream.finish()
         })?;
         Ok(seconds / (SIDE * SIDE) as f64)
+    })
+}
+
+/// The seconds that a device spends on one number that it shares with another. Each of the two
+/// owns half, so this is a reduction and a gather of halves.
+fn exchange_seconds(device: &Arc<Tuning>, operands: Dtype) -> Result<f64> {
+    const HALF: usize = 1 << 20;
+    measured(&format!("{} exchange {operands:?}", key_of(device)), || {
+        let kernels = &mut Kernels::new(device);
+        let mut halves = |dtype| [(); 2].map(|()| kernels.stream.zeros(dtype, HALF / QUAD, QUAD));
+        let (gradient, wire, working) = (halves(Dtype::F32), halves(operands), halves(operands));
+        let seconds = sustained(|| {
+            kernels.pre_divide(&gradient[0], 1.0, &wire[0]);
+            for [sent, received] in [&wire, &working] {
+                let bytes = kernels.stream.download(std::slice::from_ref(sent)).wait()?;
+                kernels.stream.upload(received, &bytes);
+            }
+            kernels.post_divide(&gradient[1], 1.0, Some(&wire[1]), 1.0);
+            kernels.stream.finish()
+        })?;
+        Ok(seconds / (2 * HALF) as f64)
     })
 }
 
@@ -176,6 +199,18 @@ pub fn wire_seconds(transport: Transport) -> Result<[f64; 2]> {
 pub fn link(from: [f64; 2], wire: [f64; 2], to: [f64; 2]) -> LinkProfile {
     let [small, large] = [0, 1].map(|size| (from[size] + to[size]) / 2.0 + wire[size]);
     LinkProfile { bytes_per_second: PROBE_BYTES[1] as f64 / large, delay_seconds: small }
+}
+
+/// The mean over a stretch that is longer than the turns of a shared device, after a run that compiles.
+fn sustained(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    const STRETCH: Duration = Duration::from_millis(100);
+    work()?;
+    let (start, mut runs) = (Instant::now(), 0);
+    while runs < 2 || start.elapsed() < STRETCH {
+        work()?;
+        runs += 1;
+    }
+    Ok(start.elapsed().as_secs_f64() / f64::from(runs))
 }
 
 fn best_of_three(mut work: impl FnMut() -> Result<()>) -> Result<f64> {

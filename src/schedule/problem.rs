@@ -62,6 +62,9 @@ pub struct DeviceProfile {
     pub layers: Vec<[PassTime; 3]>,
     /// For the norm and the update of one number.
     pub update_seconds: f64,
+    /// For each trained number that it shares with others: its part in the reduction and the gather.
+    /// A ring of any size takes one division, one download and one upload.
+    pub exchange_seconds: f64,
     /// Devices with the same number are on one host.
     pub host: usize,
 }
@@ -78,6 +81,8 @@ pub struct Hardware {
     pub devices: Vec<DeviceProfile>,
     /// From each device to each device.
     pub links: Vec<Vec<LinkProfile>>,
+    /// The part by which a device's real times may differ from these.
+    pub doubt: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

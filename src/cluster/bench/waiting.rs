@@ -148,12 +148,14 @@ fn predict(model: &Model, settings: &Settings, layout: &Layout, rate: Option<f64
         memory_bytes: None,
         layers: vec![times; DEVICES],
         update_seconds: 0.0,
+        exchange_seconds: 0.0,
         host,
     };
     let link = LinkProfile { bytes_per_second: rate.unwrap_or(1e9), delay_seconds: DELAY_SECONDS };
     let hardware = Hardware {
         devices: (0..DEVICES).map(device).collect(),
         links: vec![vec![link; DEVICES]; DEVICES],
+        doubt: 0.0,
     };
     let workload = problem::workload(
         model,

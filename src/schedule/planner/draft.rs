@@ -275,6 +275,7 @@ impl<'a> Drafter<'a> {
     fn paces(&self, layout: &Layout, rings: &[Vec<usize>], style: Style) -> (Vec<Pace>, f64) {
         let mut hidden = f64::INFINITY;
         let standing_bytes = layout.standing_bytes(self.job, rings);
+        let exchanges = Layout::exchange_seconds(self.job, rings);
         let pace = |replica: &Replica| {
             let pipeline = layout.pipeline(self.job, replica, &standing_bytes);
             let fixed = (!self.is_searched(replica.kind)).then(|| self.holdings(replica, style));
@@ -283,7 +284,7 @@ impl<'a> Drafter<'a> {
             let passes = pipeline
                 .per_device(|stage| stage.duration(Work::Forward) + stage.duration(Work::Weight));
             hidden = hidden.min(passes.into_iter().fold(0.0, f64::max));
-            pace
+            pace.after(replica.devices.iter().map(|&own| exchanges[own]).fold(0.0, f64::max))
         };
         (layout.replicas.iter().map(pace).collect(), hidden)
     }

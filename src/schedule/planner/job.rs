@@ -43,6 +43,7 @@ pub struct Device {
     /// Infinite if unknown.
     pub memory: f64,
     pub update_seconds: f64,
+    pub exchange_seconds: f64,
     pub host: usize,
 }
 
@@ -76,6 +77,7 @@ impl<'a> Job<'a> {
                 speed: typical as f64 / seconds,
                 memory: profile.memory_bytes.map_or(f64::INFINITY, |bytes| bytes as f64),
                 update_seconds: tamed(profile.update_seconds),
+                exchange_seconds: tamed(profile.exchange_seconds),
                 host: profile.host,
             }
         });
@@ -84,6 +86,21 @@ impl<'a> Job<'a> {
         let twins = (0..devices.len()).map(twin).collect();
         let blocks = blocks(workload);
         Self { workload, hardware, devices, blocks, mean_tokens, twins, work: Cell::new(0) }
+    }
+
+    /// With slow devices taken to be slower still. A device that has too much work delays the whole
+    /// step, and one that has too little wastes only its own small part, so the two risks are even
+    /// only where a slow device has time to spare.
+    pub fn hedged(mut self) -> Self {
+        let fastest = self.devices.iter().map(|device| device.speed).fold(0.0, f64::max);
+        for device in &mut self.devices {
+            let margin = (fastest / device.speed).powf(self.hardware.doubt);
+            for pass in device.passes.iter_mut().flatten() {
+                (pass.fixed, pass.per_example) = (pass.fixed * margin, pass.per_example * margin);
+            }
+            device.speed /= margin;
+        }
+        self
     }
 
     pub fn layers(&self) -> usize {
@@ -137,13 +154,14 @@ impl<'a> Job<'a> {
 }
 
 fn alike(hardware: &Hardware, one: usize, other: usize) -> bool {
-    let Hardware { devices, links } = hardware;
+    let Hardware { devices, links, .. } = hardware;
     let (a, b) = (&devices[one], &devices[other]);
     let looks_the_same_from = |third: usize| {
         let host = devices[third].host;
         (links[one][third], links[third][one], a.host == host)
             == (links[other][third], links[third][other], b.host == host)
     };
-    (a.memory_bytes, a.update_seconds, &a.layers) == (b.memory_bytes, b.update_seconds, &b.layers)
+    (a.memory_bytes, a.update_seconds, a.exchange_seconds, &a.layers)
+        == (b.memory_bytes, b.update_seconds, b.exchange_seconds, &b.layers)
         && (0..devices.len()).filter(|third| ![one, other].contains(third)).all(looks_the_same_from)
 }

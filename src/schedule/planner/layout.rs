@@ -92,6 +92,17 @@ impl Layout {
         seconds
     }
 
+    /// For each device, the seconds that it spends on sending and receiving what it shares.
+    pub fn exchange_seconds(job: &Job, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut seconds = vec![0.0; job.devices.len()];
+        for (block, ring) in job.blocks.iter().zip(rings).filter(|(_, ring)| ring.len() > 1) {
+            for &own in ring {
+                seconds[own] += block.trained_numbers * job.devices[own].exchange_seconds;
+            }
+        }
+        seconds
+    }
+
     /// For each device, the memory that no schedule changes: parameters, and room for a pass to run.
     pub fn standing_bytes(&self, job: &Job, rings: &[Vec<usize>]) -> Vec<f64> {
         let mut bytes = vec![0.0_f64; job.devices.len()];

@@ -34,9 +34,8 @@ use crate::error::Result;
 pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Plan, Forecast)> {
     let memory: Vec<_> = hardware.devices.iter().map(|device| device.memory_bytes).collect();
     check_feasible(workload, &memory, pins)?;
-    let job = Job::new(workload, hardware);
-    let chosen = search::search(&job, pins)?;
-    let forecast = Forecast::new(&job, &chosen, Some(pins));
+    let chosen = search::search(&Job::new(workload, hardware).hedged(), pins)?;
+    let forecast = Forecast::new(&Job::new(workload, hardware), &chosen, Some(pins));
     Ok((chosen.into_plan(), forecast))
 }
 

@@ -17,7 +17,7 @@ const OVERLAPPING_STEPS: usize = 3;
 /// A steady step, in which no guess is wrong.
 pub struct Rehearsal {
     pub step_seconds: f64,
-    /// For each device, in passes and updates.
+    /// For each device, in passes, updates and exchanges.
     pub busy_seconds: Vec<f64>,
     pub busiest_port: Option<(Port, f64)>,
 }
@@ -38,6 +38,7 @@ pub fn rehearse(job: &Job, scheduled: &Scheduled) -> Rehearsal {
         job,
         layout,
         updates: Layout::update_seconds(job, &rings),
+        exchanges: Layout::exchange_seconds(job, &rings),
         rings: &rings,
         network: Network::new(job),
         clocks: vec![0.0; job.devices.len()],
@@ -99,6 +100,7 @@ struct Workers<'a> {
     layout: &'a Layout,
     rings: &'a [Vec<usize>],
     updates: Vec<f64>,
+    exchanges: Vec<f64>,
     network: Network<'a>,
     /// When each device is free.
     clocks: Vec<f64>,
@@ -115,6 +117,11 @@ impl Workers<'_> {
             self.update(device, if layout.barrier { self.verdict } else { 0.0 });
         }
         let gathered = self.gather();
+        // These copies are spread over the step, but take their turn on the device like any pass.
+        for device in layout.devices() {
+            self.clocks[device] += self.exchanges[device];
+            self.busy[device] += self.exchanges[device];
+        }
         let mut progress: Vec<_> = runs.iter().map(|run| self.begin(run, &gathered)).collect();
         self.run_passes(runs, &mut progress);
         self.reduce(runs, &progress);

@@ -9,7 +9,7 @@ use crate::schedule::{Kind, Work};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
-    /// Filling and draining the pipeline.
+    /// Filling and draining the pipeline, and other work that does not grow with the share.
     ramp: f64,
     /// What each microbatch adds.
     period: Time,
@@ -94,6 +94,10 @@ impl Pace {
             period: Time { fixed, per_example: (period - fixed) / size as f64 },
             micro_batch_size,
         }
+    }
+
+    pub fn after(self, seconds: f64) -> Self {
+        Self { ramp: self.ramp + seconds, ..self }
     }
 
     pub fn seconds(&self, examples: usize) -> f64 {

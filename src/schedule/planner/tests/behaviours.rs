@@ -75,6 +75,40 @@ fn a_device_five_times_slower_still_helps_in_a_pipeline() {
 }
 
 #[test]
+fn a_slow_device_keeps_time_to_spare_when_timings_are_in_doubt() {
+    let model = model(12, 120);
+    let exact = cluster(&model, &[1.0, 5.0], FAST_LINK);
+    let doubted = Hardware { doubt: 0.1, ..exact.clone() };
+    let [tight, loose] = [&exact, &doubted].map(|own| planned(&model, own, &pinned(1, 2)));
+    assert_eq!([shares(&tight.0), shares(&loose.0)], [[100, 20], [103, 17]]);
+    assert_eq!(loose.1.step_seconds, forecast(&model, &exact, &loose.0).step_seconds);
+
+    // The margin costs 3% if the timings are right, and saves more if they are a tenth off.
+    let really = cluster(&model, &[1.0, 5.5], FAST_LINK);
+    let [tight, loose] = [tight, loose].map(|(plan, _)| forecast(&model, &really, &plan));
+    assert!(tight.step_seconds > 1.06 * loose.step_seconds, "{tight}{loose}");
+}
+
+#[test]
+fn doubt_leaves_equal_devices_their_equal_shares() {
+    let model = model(6, 12);
+    let hardware = Hardware { doubt: 0.1, ..cluster(&model, &[1.0; 3], FAST_LINK) };
+    assert_eq!(shares(&planned(&model, &hardware, &pinned(1, 3)).0), [4; 3]);
+}
+
+#[test]
+fn exchanging_takes_a_device_s_time_even_on_a_free_link() {
+    let model = model(8, 16);
+    let mut hardware = cluster(&model, &[1.0; 2], FAST_LINK);
+    // For the whole model, as long as four examples.
+    hardware.devices[1].exchange_seconds = 12e-9;
+    let (plan, forecast) = planned(&model, &hardware, &pinned(1, 2));
+    assert_eq!((shares(&plan), plan.devices), (vec![10, 6], vec![0, 1]));
+    assert!((forecast.step_seconds - 10.0 * 8.0 * 3e-3).abs() < 1e-4, "{forecast}");
+    assert_eq!(planned(&model, &hardware, &free()).0.replicas.len(), 1);
+}
+
+#[test]
 fn a_slow_link_favours_a_pipeline_over_replicas() {
     let model = model(8, 8);
     let shape = |rate| {

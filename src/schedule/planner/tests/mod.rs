@@ -57,12 +57,14 @@ fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hard
             workload.layers.len()
         ],
         update_seconds: 0.0,
+        exchange_seconds: 0.0,
         host,
     };
     let link = LinkProfile { bytes_per_second, delay_seconds: 0.0 };
     Hardware {
         devices: slowness.iter().enumerate().map(device).collect(),
         links: vec![vec![link; slowness.len()]; slowness.len()],
+        doubt: 0.0,
     }
 }
 
