@@ -5,8 +5,8 @@
 
 The arguments are manifests of lavapipe drivers. It needs Linux, two cores and nothing else running.
 A shared machine's speed drifts from second to second, by more than a slow host adds. So each job
-races a lone worker: the two are stopped and continued in short turns, and each has a clock that runs
-only in its own. A job is profiled afresh before its race, while the lone worker is stopped.
+races a lone worker: the two are stopped and continued in short turns, and each has a clock that
+runs only in its own. A job is profiled afresh before its race, while the lone worker is stopped.
 """
 
 import argparse
@@ -58,13 +58,14 @@ class Run:
     folder: Path
     batch: int
     coordinator: Process
+    guests: list[Process] = field(default_factory=list)
     ends: list[float] = field(default_factory=list)
 
     def said(self) -> str:
         return (self.folder / "log").read_text()
 
     def look(self, clock: float) -> None:
-        if self.coordinator.poll() not in (None, 0):
+        if any(host.poll() not in (None, 0) for host in (self.coordinator, *self.guests)):
             raise SystemExit(self.said())
         metrics = self.folder / "run/metrics.jsonl"
         steps = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
@@ -72,6 +73,9 @@ class Run:
 
     def step_seconds(self) -> float:
         return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
+
+    def leaves_a_host_out(self) -> bool:
+        return " is left out: " in self.said()
 
     def time_error(self) -> list[float]:
         predicted = re.findall(r"predicted step: ([\d.]+) s", self.said())
@@ -126,7 +130,7 @@ class Team:
         for driver in drivers[1:]:
             while not (folder / "run/ticket").exists():
                 self.work(GLANCE_SECONDS)
-            self.start("join run --devices 0", CORES[1], folder, driver)
+            run.guests.append(self.start("join run --devices 0", CORES[1], folder, driver))
 
     def work(self, seconds: float) -> None:
         end = self.clock + seconds
@@ -180,6 +184,7 @@ class Result:
     speeds: list[float] = field(default_factory=list)
     time_errors: list[float] = field(default_factory=list)
     memory_errors: list[float] = field(default_factory=list)
+    hosts_left_out: int = 0
 
 
 @dataclass
@@ -207,9 +212,12 @@ class Bench:
                 while max(team.steps()) <= TIMED_STEPS:
                     alone.take_turn()
                     team.take_turn()
+                while max(alone.steps()) < 2:
+                    alone.take_turn()
                 result.speeds.append(team.examples_per_second() / alone.examples_per_second())
                 team.finish()
                 for run in team.runs:
+                    result.hosts_left_out += run.leaves_a_host_out()
                     result.time_errors += run.time_error()
                     result.memory_errors += run.memory_errors()
                     if self.verbose:
@@ -267,6 +275,8 @@ def main() -> None:
         if result.time_errors:
             line += f"; time {spread(result.time_errors, '+.0%')}"
             line += f", memory {spread(result.memory_errors, '+.0%')}"
+        if result.hosts_left_out:
+            line += f"; a host was left out in {result.hosts_left_out} rounds"
         print(line)
 
 
