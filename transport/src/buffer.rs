@@ -15,6 +15,13 @@ const MOST_SPARE: usize = 32;
 
 static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
+/// Packets are in quinn's own buffers, which glibc gives back to the system after every burst. It
+/// keeps twice the largest block that it has mapped and freed (mallopt(3), `M_MMAP_THRESHOLD`), so
+/// this frees one, untouched, that is as large as the bursts.
+pub(crate) fn keep_freed_packets() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+}
+
 #[derive(Default)]
 pub(crate) struct Buffer(Vec<u8>);
 

@@ -80,6 +80,7 @@ impl Node {
         let mut client = ClientConfig::new(Arc::new(client));
         client.transport_config(transport);
 
+        crate::buffer::keep_freed_packets();
         let failed = |cause| Error::setup(format!("listen on UDP {address}"), cause);
         let socket = tuning::socket(address).map_err(failed)?;
         let address = socket.local_addr().map_err(failed)?;
