@@ -13,7 +13,8 @@ use crate::schedule::{DeviceProfile, Hardware, LayerSize, ParameterSize, Workloa
 
 /// The rest is for the driver, staging buffers, the desktop and rounding.
 const USABLE_MEMORY: f64 = 0.85;
-/// A few seconds of timing miss a device's speed over a run by about this part.
+/// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
+/// 7% to a device of half the speed, and 17% to one of a fifth.
 pub const DOUBT: f64 = 0.1;
 
 /// The tokens that go into a model for one example.

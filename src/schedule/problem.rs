@@ -81,7 +81,8 @@ pub struct Hardware {
     pub devices: Vec<DeviceProfile>,
     /// From each device to each device.
     pub links: Vec<Vec<LinkProfile>>,
-    /// The part by which a device's real times may differ from these.
+    /// A device that is n times slower than the best is planned for as if its passes took n to this
+    /// power as long as these say.
     pub doubt: f64,
 }
 

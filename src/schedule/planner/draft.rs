@@ -271,7 +271,7 @@ impl<'a> Drafter<'a> {
         full.iter().map(|holding| Holding::forwards(holding.window().min(style.window))).collect()
     }
 
-    /// Each replica's pace, and the seconds of an F and a W, behind which syncing can hide.
+    /// Each replica's pace, and the seconds of exchanges, an F and a W, behind which syncing can hide.
     fn paces(&self, layout: &Layout, rings: &[Vec<usize>], style: Style) -> (Vec<Pace>, f64) {
         let mut hidden = f64::INFINITY;
         let standing_bytes = layout.standing_bytes(self.job, rings);
@@ -283,8 +283,9 @@ impl<'a> Drafter<'a> {
                 Pace::of(self.job, replica, &pipeline, fixed.as_deref(), layout.micro_batch_size);
             let passes = pipeline
                 .per_device(|stage| stage.duration(Work::Forward) + stage.duration(Work::Weight));
-            hidden = hidden.min(passes.into_iter().fold(0.0, f64::max));
-            pace.after(replica.devices.iter().map(|&own| exchanges[own]).fold(0.0, f64::max))
+            let exchange = replica.devices.iter().map(|&own| exchanges[own]).fold(0.0, f64::max);
+            hidden = hidden.min(exchange + passes.into_iter().fold(0.0, f64::max));
+            pace.after(exchange)
         };
         (layout.replicas.iter().map(pace).collect(), hidden)
     }

@@ -6,10 +6,10 @@ use super::job::Job;
 use super::layout::{Order, Replica, Scheduled};
 use super::network::Port;
 use super::rehearsal::{Rehearsal, rehearse};
-use super::search::search;
+use super::search::alone;
 use super::text::count;
 use super::weights::Block;
-use crate::schedule::{Kind, Pins, ScheduleChoice, StagePlan};
+use crate::schedule::{Pins, ScheduleChoice, StagePlan};
 
 /// A device that is this many times slower than any in use is left out for that reason.
 const MUCH_SLOWER: f64 = 1.5;
@@ -128,17 +128,9 @@ fn label(job: &Job, device: usize) -> String {
 }
 
 fn single_device(job: &Job) -> Option<SingleDevice> {
-    let pins = Pins {
-        pp: Some(1),
-        dp: Some(1),
-        micro_batch_size: None,
-        schedule: ScheduleChoice::Kind(Kind::Auto),
-        barrier: Some(true),
-        recompute: None,
-    };
-    let alone = search(job, &pins).ok()?;
-    let name = job.name(alone.layout.replicas[0].devices[0]).into();
-    Some(SingleDevice { name, step_seconds: rehearse(job, &alone).step_seconds })
+    let (device, scheduled) = alone(job)?;
+    let step_seconds = rehearse(job, &scheduled).step_seconds;
+    Some(SingleDevice { name: job.name(device).into(), step_seconds })
 }
 
 fn bottleneck(job: &Job, used: &[usize], rehearsal: &Rehearsal) -> String {
@@ -196,13 +188,13 @@ fn why_left_out(job: &Job, pins: &Pins, used: &[usize], device: usize) -> String
         }
         _ if slowest > MUCH_SLOWER * own.speed => {
             format!(
-                "it is {:.1} times slower than any device in use, and would slow the job",
+                "it is {:.1} times slower than any device in use, and would slow the job or add too little",
                 slowest / own.speed
             )
         }
         _ if used.iter().all(|other| sending(other) > saved) => {
             "its link would cost more time than its work saves, and slow the job".into()
         }
-        _ => "no layout that was tried is faster with it".into(),
+        _ => "no layout that was tried is clearly faster with it".into(),
     }
 }

@@ -88,13 +88,12 @@ impl<'a> Job<'a> {
         Self { workload, hardware, devices, blocks, mean_tokens, twins, work: Cell::new(0) }
     }
 
-    /// With slow devices taken to be slower still. A device that has too much work delays the whole
-    /// step, and one that has too little wastes only its own small part, so the two risks are even
-    /// only where a slow device has time to spare.
-    pub fn hedged(mut self) -> Self {
-        let fastest = self.devices.iter().map(|device| device.speed).fold(0.0, f64::max);
+    /// With the devices below a speed taken to be slower still. A device that has too much work
+    /// delays the whole step, and one that has too little wastes only its own small part, so the two
+    /// risks are even only where a slow device has time to spare.
+    pub fn hedged(mut self, speed: f64) -> Self {
         for device in &mut self.devices {
-            let margin = (fastest / device.speed).powf(self.hardware.doubt);
+            let margin = (speed / device.speed).max(1.0).powf(self.hardware.doubt);
             for pass in device.passes.iter_mut().flatten() {
                 (pass.fixed, pass.per_example) = (pass.fixed * margin, pass.per_example * margin);
             }

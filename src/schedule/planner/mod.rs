@@ -30,12 +30,19 @@ pub use self::refusals::check_feasible;
 use super::{Hardware, Pins, Plan, Workload};
 use crate::error::Result;
 
-/// The fastest plan found that keeps the pins and fits every device's memory.
+/// The fastest plan found that keeps the pins, fits every device's memory, and leaves slow devices
+/// the margin of [`Hardware::doubt`]. The forecast has no margin.
 pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Plan, Forecast)> {
     let memory: Vec<_> = hardware.devices.iter().map(|device| device.memory_bytes).collect();
     check_feasible(workload, &memory, pins)?;
-    let chosen = search::search(&Job::new(workload, hardware).hedged(), pins)?;
-    let forecast = Forecast::new(&Job::new(workload, hardware), &chosen, Some(pins));
+    let job = Job::new(workload, hardware);
+    // The best single device gets no margin, or a plan that is slower than it could win.
+    let speed = match search::alone(&job) {
+        Some((device, _)) => job.devices[device].speed,
+        None => job.devices.iter().map(|device| device.speed).fold(0.0, f64::max),
+    };
+    let chosen = search::search(&Job::new(workload, hardware).hedged(speed), pins)?;
+    let forecast = Forecast::new(&job, &chosen, Some(pins));
     Ok((chosen.into_plan(), forecast))
 }
 

@@ -65,6 +65,20 @@ pub fn search(job: &Job, pins: &Pins) -> Result<Scheduled> {
     }
 }
 
+/// The fastest device that can do the whole job, and its plan.
+pub fn alone(job: &Job) -> Option<(usize, Scheduled)> {
+    let pins = Pins {
+        pp: Some(1),
+        dp: Some(1),
+        micro_batch_size: None,
+        schedule: ScheduleChoice::Kind(Kind::Auto),
+        barrier: Some(true),
+        recompute: None,
+    };
+    let alone = search(job, &pins).ok()?;
+    Some((alone.layout.replicas[0].devices[0], alone))
+}
+
 struct Search<'a> {
     job: &'a Job<'a>,
     drafter: Drafter<'a>,

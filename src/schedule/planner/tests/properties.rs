@@ -38,6 +38,7 @@ prop_compose! {
         for (device, (slowness, fixed_seconds, memory, host)) in hardware.devices.iter_mut().zip(devices) {
             let pass = |weight: f64| PassTime { fixed_seconds, token_seconds: 1e-5 * weight * slowness };
             device.layers = layers.iter().map(|&(weight, _)| [pass(weight); 3]).collect();
+            device.exchange_seconds = 1e-9 * slowness;
             (device.memory_bytes, device.host) = (memory.map(|megabytes| megabytes * MB), host);
         }
         (if is_tied { tied(workload) } else { workload }, hardware)
@@ -114,6 +115,7 @@ proptest! {
 
     #[test]
     fn every_plan_keeps_its_pins_and_fits((workload, hardware) in any_job(4, 7), pins in any_pins()) {
+        let hardware = Hardware { doubt: 0.1, ..hardware };
         match plan(&workload, &hardware, &pins) {
             Ok((plan, predicted)) => {
                 check(&workload, &hardware, &pins, &plan, &predicted);
@@ -146,6 +148,14 @@ proptest! {
         let found = found.map(|(_, forecast)| forecast.step_seconds);
         prop_assert_eq!(found.is_some(), best.is_some());
         prop_assert!(found <= best.map(|best| 1.03 * best), "{found:?} against {best:?}");
+    }
+
+    #[test]
+    fn a_margin_never_makes_a_plan_slower_than_one_device((workload, hardware) in any_job(3, 5)) {
+        if let Ok((_, predicted)) = plan(&workload, &Hardware { doubt: 0.5, ..hardware }, &free()) {
+            let alone = predicted.single_device.as_ref().map_or(f64::INFINITY, |own| own.step_seconds);
+            prop_assert!(predicted.step_seconds <= 1.03 * alone, "{predicted}");
+        }
     }
 
     #[test]

@@ -86,7 +86,9 @@ fn absurd_figures_still_give_a_plan() {
     for figure in [0.0, -1.0, 1e300, f64::INFINITY, f64::NAN] {
         for (slowness, rate) in [([figure; 2], 1e9), ([1.0, figure], 1e9), ([1.0; 2], figure)] {
             for pins in [free(), pinned(2, 1), pinned(1, 2)] {
-                let forecast = planned(&model, &cluster(&model, &slowness, rate), &pins).1;
+                let mut hardware = Hardware { doubt: 0.1, ..cluster(&model, &slowness, rate) };
+                hardware.devices[1].exchange_seconds = figure;
+                let forecast = planned(&model, &hardware, &pins).1;
                 assert!(!forecast.to_string().contains("NaN"), "{forecast}");
             }
         }
