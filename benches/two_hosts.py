@@ -65,8 +65,9 @@ class Run:
         return (self.folder / "log").read_text()
 
     def look(self, clock: float) -> None:
-        if any(host.poll() not in (None, 0) for host in (self.coordinator, *self.guests)):
-            raise SystemExit(self.said())
+        for host in (self.coordinator, *self.guests):
+            if status := host.poll():
+                raise SystemExit(f"{self.said()}A host ended with status {status}.")
         metrics = self.folder / "run/metrics.jsonl"
         steps = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
         self.ends += [clock] * (steps - len(self.ends))
