@@ -11,6 +11,7 @@ if (($# < 2)); then
 fi
 mapfile -t drivers < <(realpath -e "$@")
 ((${#drivers[@]} == $#))
+cd "$root"
 
 folder=$(mktemp -d)
 made=()
@@ -40,22 +41,24 @@ done
 
 start() {
     VK_DRIVER_FILES=${drivers[$1]} MOTLEY_CACHE=$folder/cache-$1 \
-        ip netns exec "motley-$$-$1" timeout 900 "$root/target/release/motley" "${@:2}" --devices 0 &
+        ip netns exec "motley-$$-$1" timeout 900 target/release/motley "${@:2}" --devices 0 &
 }
-start 0 train "$root/examples/quickstart/train.toml" --out "$folder/run" --steps 30 \
+start 0 train examples/quickstart/train.toml --out "$folder/run" --steps 30 \
     --precision f16 --hosts $# --dp $# --pp 1 2> >(tee "$folder/log" >&2)
-coordinator=$!
+hosts=($!)
 while [[ ! -e $folder/run/ticket ]]; do
-    kill -0 "$coordinator"
+    kill -0 "${hosts[0]}"
     sleep 0.1
 done
 for ((host = 1; host < $#; host++)); do
     start "$host" join "$folder/run/ticket"
+    hosts+=($!)
 done
-wait "$coordinator"
-wait
+for process in "${hosts[@]}"; do
+    wait "$process"
+done
 
 # The coordinator gives a hash only if all replicas agree, and would go on without a lost one.
 grep -q "Weight hash: " "$folder/log"
-[[ $(grep "devices in" "$folder/log" | tail -n 1) == *"$# devices in $# replicas"* ]]
+[[ $(grep "^Plan: " "$folder/log" | tail -n 1) == *"dp $#,"* ]]
 echo "The weights of all $# replicas hash the same."
