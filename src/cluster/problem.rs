@@ -108,7 +108,8 @@ pub fn check_buffers(model: &Model, operands: Dtype, largest: u64, device: &str)
 impl Brief<'_> {
     pub fn survey(&self) -> Survey {
         let (model, length) = (self.model.clone(), self.lengths.mean.ceil() as usize);
-        Survey { model, operands: self.operands, rule: self.settings.rule(), length }
+        let Self { settings, operands, .. } = *self;
+        Survey { model, operands, wire: settings.wire(operands), rule: settings.rule(), length }
     }
 
     pub fn moment_bytes(&self) -> u64 {

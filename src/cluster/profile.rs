@@ -32,6 +32,8 @@ pub struct Survey {
     #[serde(with = "crate::model::blueprint")]
     pub model: Model,
     pub operands: Dtype,
+    /// The type of gradients between workers.
+    pub wire: Dtype,
     pub rule: Rule,
     /// The tokens of a typical example.
     pub length: usize,
@@ -56,7 +58,7 @@ impl Survey {
             choices: device.choices().to_vec(),
             layers: layers(&self.model, device, self.length)?,
             update_seconds: update_seconds(device, self.rule)?,
-            exchange_seconds: exchange_seconds(device, self.operands)?,
+            exchange_seconds: exchange_seconds(device, self.operands, self.wire)?,
             staging_seconds: staging_seconds(device)?,
         })
     }
@@ -140,12 +142,12 @@ fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
 
 /// The seconds that a device spends on one number that it shares with another. Each of the two
 /// owns half, so this is a reduction and a gather of halves.
-fn exchange_seconds(device: &Arc<Tuning>, operands: Dtype) -> Result<f64> {
+fn exchange_seconds(device: &Arc<Tuning>, operands: Dtype, wire: Dtype) -> Result<f64> {
     const HALF: usize = 1 << 20;
-    measured(&format!("{} exchange {operands:?}", key_of(device)), || {
+    measured(&format!("{} exchange {operands:?} {wire:?}", key_of(device)), || {
         let kernels = &mut Kernels::new(device);
         let mut halves = |dtype| [(); 2].map(|()| kernels.stream.zeros(dtype, HALF / QUAD, QUAD));
-        let (gradient, wire, working) = (halves(Dtype::F32), halves(operands), halves(operands));
+        let (gradient, wire, working) = (halves(Dtype::F32), halves(wire), halves(operands));
         let seconds = sustained(|| {
             kernels.pre_divide(&gradient[0], 1.0, &wire[0]);
             for [sent, received] in [&wire, &working] {
