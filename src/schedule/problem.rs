@@ -81,8 +81,8 @@ pub struct Hardware {
     pub devices: Vec<DeviceProfile>,
     /// From each device to each device.
     pub links: Vec<Vec<LinkProfile>>,
-    /// A device that is n times slower than the best is planned for as if its passes took n to this
-    /// power as long as these say.
+    /// A device that is n times slower than the best one that could do the job alone, or else the
+    /// fastest, is planned for as if its passes took n to this power as long as these say.
     pub doubt: f64,
 }
 

@@ -172,6 +172,8 @@ fn why_left_out(job: &Job, pins: &Pins, used: &[usize], device: usize) -> String
     let sending = |&other: &usize| {
         job.sending_seconds(other, device, least_bytes) + job.delay_seconds(other, device)
     };
+    let is_cut_off = used.iter().all(|other| sending(other) > saved);
+    let link = "its link would cost more time than its work saves";
 
     match (length, pins.dp) {
         (Some(length), Some(dp)) => {
@@ -187,14 +189,11 @@ fn why_left_out(job: &Job, pins: &Pins, used: &[usize], device: usize) -> String
             "it has too little memory for any layer".into()
         }
         _ if slowest > MUCH_SLOWER * own.speed => {
-            format!(
-                "it is {:.1} times slower than any device in use, and would slow the job or add too little",
-                slowest / own.speed
-            )
+            let effect = if is_cut_off { link } else { "would slow the job or add too little" };
+            let times = slowest / own.speed;
+            format!("it is {times:.1} times slower than any device in use, and {effect}")
         }
-        _ if used.iter().all(|other| sending(other) > saved) => {
-            "its link would cost more time than its work saves, and slow the job".into()
-        }
+        _ if is_cut_off => format!("{link}, and slow the job"),
         _ => "no layout that was tried is clearly faster with it".into(),
     }
 }

@@ -64,6 +64,9 @@ fn a_device_that_would_slow_the_job_is_left_out_and_named() {
     let (plan, forecast) = planned(&model, &cluster(&model, &[1.0, 1.0], 1e4), &free());
     assert_eq!(plan.devices, [0]);
     assert!(forecast.left_out[0].starts_with("gpu 1 is left out: its link"));
+
+    let (_, forecast) = planned(&model, &cluster(&model, &[1.0, 2.0], 1e4), &free());
+    assert!(forecast.left_out[0].contains("2.0 times slower than any device in use, and its link"));
 }
 
 #[test]
