@@ -292,6 +292,16 @@ impl<'a> Muster<'a> {
         }
     }
 
+    /// A fault's exit code asks for a restart, which whoever stopped the job does not want. But a
+    /// launcher also signals its tasks because one of them has died.
+    pub fn final_if_interrupted(&self, error: Error) -> Error {
+        let was_stopped = signals::asked() && self.policy.company != Company::Launched;
+        match error.kind() {
+            ErrorKind::Fault if was_stopped => Error::other(format!("interrupted, and {error}")),
+            _ => error,
+        }
+    }
+
     /// Finds out what has gone. Returns `error` if the job cannot go on from its checkpoint.
     pub fn recover(&mut self, error: Error, saved: Option<u64>) -> Result<()> {
         if self.may_widen(&error) && !signals::asked() {

@@ -64,7 +64,8 @@ impl Job {
                 Err(error) => {
                     let saved = campaign.folder.saved_step()?;
                     let advise = |error| with_advice(error, &campaign.folder.path, saved);
-                    muster.recover(error, saved).map_err(advise)?;
+                    let outcome = muster.recover(error, saved).map_err(advise);
+                    outcome.map_err(|error| muster.final_if_interrupted(error))?;
                 }
             }
             resumed = campaign.newest()?;

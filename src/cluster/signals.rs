@@ -9,10 +9,13 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+use crate::console;
 use crate::error::{Error, Result};
 
 /// `timeout` and some launchers signal a process and then its group, which is one request.
 const ECHO: Duration = Duration::from_millis(300);
+/// A long step or a silent host would otherwise look like a signal that was not heard.
+const UNANSWERED: Duration = Duration::from_secs(2);
 
 static ASKED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
@@ -59,6 +62,8 @@ fn register() -> std::io::Result<()> {
         }
         thread::sleep(ECHO);
         armed.store(true, Ordering::Relaxed);
+        thread::sleep(UNANSWERED);
+        console::note("Stopping once the work under way has ended. Another Ctrl-C quits at once");
     });
     Ok(())
 }

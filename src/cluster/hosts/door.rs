@@ -12,7 +12,7 @@ use super::addresses::{self, EVERY_INTERFACE, USUAL_PORT};
 use super::message::{self, HEARTBEAT, Hello};
 use super::peer::{Deadlines, Peer};
 use super::ticket;
-use crate::cluster::{JobSettings, Settings};
+use crate::cluster::{JobSettings, Settings, signals};
 use crate::console;
 use crate::error::{Error, Result};
 use crate::threads::{lock, runtime};
@@ -135,8 +135,12 @@ impl Door {
 
     /// Tells every guest how the job has ended.
     pub fn close(&self, failure: Option<&Error>) {
-        let outcome =
-            failure.map_or(Ok(()), |error| Err(error.clone().within("the job has ended")));
+        let ended = |error: &Error| match self.tasks == 0 && signals::asked() {
+            // The coordinator's advice on resuming is not for `motley join`.
+            true => Error::other("interrupted. If it is resumed, the same ticket joins it again"),
+            false => error.clone(),
+        };
+        let outcome = failure.map_or(Ok(()), |error| Err(ended(error).within("the job has ended")));
         let mut guests = lock(&self.guests);
         guests.present.drain(..).for_each(|peer| peer.dismiss(outcome.clone()));
         guests.outcome = Some(outcome);

@@ -48,6 +48,19 @@ in_each_phase! {
 }
 
 #[test]
+fn a_signal_while_a_guest_is_silent_is_answered_and_asks_for_no_restart() {
+    let desk = Desk::new();
+    let mut coordinator =
+        desk.coordinator(&format!("--hosts 2 --pp 2 --dp 1 --host-timeout 10 {ENDLESS}"));
+    let guest = desk.guest("");
+    desk.wait_for_more_steps(&mut coordinator);
+    guest.signal("KILL");
+    coordinator.signal("TERM");
+    coordinator.wait_for("Stopping once");
+    coordinator.expect_exit(1, "Nothing after step");
+}
+
+#[test]
 fn a_guest_killed_or_stopped_in_the_handshake_is_named_and_not_counted() {
     let desk = Desk::new();
     let mut coordinator = desk.coordinator(&format!("{TWO_STAGES} --steps 2"));

@@ -157,5 +157,5 @@ fn a_host_joins_and_leaves_at_step_boundaries_and_no_step_is_lost() {
     coordinator.wait_for("Plan: pp 2");
     expect_no_loss(&mut coordinator, done);
     desk.stop_and_compare(&mut coordinator);
-    guest.expect_exit(1, "the job has ended: interrupted");
+    guest.expect_exit(1, "interrupted. If it is resumed, the same ticket");
 }
