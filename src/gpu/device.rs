@@ -168,6 +168,11 @@ impl Gpu {
                     "{named} is out of memory. Lower --micro-batch-size or --seq-len, or spread \
                      the model over more devices with --pp"
                 )),
+                // An object is invalid only if making it failed, and a loss is the one failure that
+                // has not come here before. Its own notice may still be on its way.
+                other if other.to_string().contains("label is invalid") => {
+                    Error::fault(format!("{named} was lost"))
+                }
                 other => Error::other(format!("{named} refused a command: {other}")),
             });
         }));
@@ -324,5 +329,35 @@ fn storage_entry((binding, writable): (u32, bool)) -> wgpu::BindGroupLayoutEntry
             min_binding_size: None,
         },
         count: None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    /// What a device says after it is asked to clear a buffer of this usage.
+    fn failure_of(usage: wgpu::BufferUsages, meanwhile: impl Fn(&wgpu::Device)) -> Error {
+        let gpu = Gpu::open(Adapter::numbered(0).unwrap()).unwrap();
+        let mut encoder = gpu.device.create_command_encoder(&Default::default());
+        meanwhile(&gpu.device);
+        let buffer =
+            wgpu::BufferDescriptor { label: None, size: 16, usage, mapped_at_creation: false };
+        encoder.clear_buffer(&gpu.device.create_buffer(&buffer), 0, None);
+        encoder.finish();
+        gpu.check().unwrap_err()
+    }
+
+    #[test]
+    fn a_loss_is_a_fault_even_before_its_notice() {
+        let error = failure_of(wgpu::BufferUsages::COPY_DST, wgpu::Device::destroy);
+        assert!(error.kind() == ErrorKind::Fault && error.to_string().contains("lost"), "{error}");
+    }
+
+    #[test]
+    fn a_refused_buffer_is_no_loss() {
+        let error = failure_of(wgpu::BufferUsages::empty(), |_| {});
+        assert!(error.to_string().contains("refused a command"), "{error}");
     }
 }
