@@ -36,7 +36,6 @@ MODEL = {
     "num_attention_heads": 2,
     "max_position_embeddings": 128,
 }
-BATCH = 32
 JOB = (
     f"train --model model --data {ROOT}/examples/quickstart/train.txt --devices 0 --precision f32 "
     "--seq-len 65 --clip-norm 0 --out run"
@@ -175,7 +174,8 @@ class Entrant:
 
     runs: dict[int, list[Path]]
     flags: str = ""
-    batch: int = BATCH
+    # Takes one part in this many of the batch, so that a slow worker's steps end soon.
+    batch_divisor: int = 1
     # They leave the second core's worker one part in `busy_loops + 1` of its time.
     busy_loops: int = 0
 
@@ -193,6 +193,7 @@ class Bench:
     motley: Path
     cache: Path
     fast: Path
+    batch: int
     verbose: bool
 
     @contextmanager
@@ -201,8 +202,9 @@ class Bench:
             team = Team(self.motley, self.cache, cleanup)
             for _ in range(entrant.busy_loops):
                 team.spawn([sys.executable, "-c", "while True: pass"], CORES[1], self.cache, {})
+            batch = max(self.batch // entrant.batch_divisor, 1)
             for core, drivers in entrant.runs.items():
-                team.train(drivers, f"--steps {steps} {entrant.flags}", entrant.batch, core)
+                team.train(drivers, f"--steps {steps} {entrant.flags}", batch, core)
             team.warm_up()
             yield team
 
@@ -238,7 +240,7 @@ def entrants(fast: Path, slow: Path | None, loops: int) -> dict[str, Entrant]:
         return equal
     return equal | {
         "the fast one beside a busy core": Entrant({first: [fast]}, busy_loops=1),
-        "the slow one alone": Entrant({second: [slow]}, batch=BATCH // 8, busy_loops=loops),
+        "the slow one alone": Entrant({second: [slow]}, batch_divisor=8, busy_loops=loops),
         "the fast and the slow one": Entrant({first: [fast, slow]}, busy_loops=loops),
     }
 
@@ -253,6 +255,7 @@ def main() -> None:
     parser.add_argument("slow", type=Path, nargs="?")
     parser.add_argument("--motley", type=Path, default=ROOT / "target/release/motley")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batch-size", type=int, default=32, help="in examples of 65 tokens")
     parser.add_argument("--busy-loops", type=int, default=0, help="that slow the slow one further")
     parser.add_argument("--only", default="", help="the rows whose names contain this")
     parser.add_argument("--verbose", action="store_true", help="show what each coordinator says")
@@ -261,10 +264,11 @@ def main() -> None:
     rows = entrants(fast, slow, arguments.busy_loops)
     results = {name: Result() for name in rows if arguments.only in name}
     with tempfile.TemporaryDirectory() as cache:
-        bench = Bench(arguments.motley.resolve(), Path(cache), fast, arguments.verbose)
+        motley = arguments.motley.resolve()
+        bench = Bench(motley, Path(cache), fast, arguments.batch_size, arguments.verbose)
         # Tuning comes first, on a quiet core.
         for driver in filter(None, (fast, slow)):
-            with bench.team(Entrant({CORES[0]: [driver]}, batch=1), 2) as team:
+            with bench.team(Entrant({CORES[0]: [driver]}, batch_divisor=bench.batch), 2) as team:
                 team.finish()
         for _ in range(arguments.rounds):
             for name, result in results.items():
