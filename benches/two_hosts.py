@@ -7,6 +7,7 @@ The arguments are manifests of lavapipe drivers. It needs Linux, two cores and n
 A shared machine's speed drifts from second to second, by more than a slow host adds. So each job
 races a lone worker: the two are stopped and continued in short turns, and each has a clock that
 runs only in its own. A job is profiled afresh before its race, while the lone worker is stopped.
+A raced job tends to take longer than it would, so predictions are judged on a run of their own.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -179,6 +180,9 @@ class Entrant:
     # They leave the second core's worker one part in `busy_loops + 1` of its time.
     busy_loops: int = 0
 
+    def prints_a_prediction(self) -> bool:
+        return any(len(drivers) > 1 for drivers in self.runs.values())
+
 
 @dataclass
 class Result:
@@ -208,23 +212,33 @@ class Bench:
             team.warm_up()
             yield team
 
+    def freshly_profiled(self, entrant: Entrant) -> AbstractContextManager[Team]:
+        shutil.rmtree(self.cache / "profiles", ignore_errors=True)
+        return self.team(entrant, 1 + TIMED_STEPS)
+
     def race(self, entrant: Entrant, result: Result) -> None:
-        with self.team(Entrant({CORES[0]: [self.fast]}), 100 * TIMED_STEPS) as alone:
-            shutil.rmtree(self.cache / "profiles", ignore_errors=True)
-            with self.team(entrant, 1 + TIMED_STEPS) as team:
-                while max(team.steps()) <= TIMED_STEPS:
-                    alone.take_turn()
-                    team.take_turn()
-                while max(alone.steps()) < 2:
-                    alone.take_turn()
-                result.speeds.append(team.examples_per_second() / alone.examples_per_second())
-                team.finish()
-                for run in team.runs:
-                    result.hosts_left_out += run.leaves_a_host_out()
-                    result.time_errors += run.time_error()
-                    result.memory_errors += run.memory_errors()
-                    if self.verbose:
-                        print(f"{run.said()}{result.speeds[-1]:.3f} times one worker\n", flush=True)
+        with (
+            self.team(Entrant({CORES[0]: [self.fast]}), 100 * TIMED_STEPS) as alone,
+            self.freshly_profiled(entrant) as team,
+        ):
+            while max(team.steps()) <= TIMED_STEPS:
+                alone.take_turn()
+                team.take_turn()
+            while max(alone.steps()) < 2:
+                alone.take_turn()
+            result.speeds.append(team.examples_per_second() / alone.examples_per_second())
+            team.finish()
+            for run in team.runs:
+                result.hosts_left_out += run.leaves_a_host_out()
+                if self.verbose:
+                    print(f"{run.said()}{result.speeds[-1]:.3f} times one worker\n", flush=True)
+
+    def check_prediction(self, entrant: Entrant, result: Result) -> None:
+        with self.freshly_profiled(entrant) as team:
+            team.finish()
+            for run in team.runs:
+                result.time_errors += run.time_error()
+                result.memory_errors += run.memory_errors()
 
 
 def entrants(fast: Path, slow: Path | None, loops: int) -> dict[str, Entrant]:
@@ -273,6 +287,8 @@ def main() -> None:
         for _ in range(arguments.rounds):
             for name, result in results.items():
                 bench.race(rows[name], result)
+                if rows[name].prints_a_prediction():
+                    bench.check_prediction(rows[name], result)
 
     print(f"Medians and ranges of {arguments.rounds} rounds")
     for name, result in results.items():
