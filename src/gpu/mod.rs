@@ -4,11 +4,13 @@
 //! [`Launch`]es on its own [`Stream`] and never waits for them, but for a [`Download`].
 
 mod adapter;
+mod compile;
 mod completion;
 mod device;
 #[cfg(test)]
 mod emulate;
 mod launch;
+mod limits;
 mod patience;
 mod pool;
 mod profile;
@@ -22,8 +24,9 @@ pub use adapter::{
     Adapter, Cooperative, DeviceInfo, DeviceKind, host_memory, silence_device_selection,
 };
 pub use completion::Download;
-pub use device::{Gpu, Limits};
+pub use device::Gpu;
 pub use launch::{Launch, Shader};
+pub use limits::Limits;
 pub use profile::Profile;
 pub use stream::{FLAGS, Stream, Work};
 pub use tensor::{Dtype, QUAD, Tensor};

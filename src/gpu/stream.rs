@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
+use super::compile::Pipeline;
 use super::completion::Readback;
-use super::device::{Failure, Pipeline};
+use super::device::Failure;
 use super::pool::{Buffer, Pool, size_class};
 use super::profile::Stopwatch;
 use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor, lock};

@@ -1,0 +1,87 @@
+//! What a device offers to shaders, and how much one dispatch may ask of it.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use super::{Adapter, Cooperative, DeviceKind, adapter};
+
+/// What one dispatch may take. Launchers split their work to stay inside.
+#[derive(Clone, Debug, Serialize)]
+pub struct Limits {
+    /// The span of one bound tensor.
+    pub binding_bytes: usize,
+    pub buffer_bytes: u64,
+    /// Workgroups along one axis.
+    pub groups: usize,
+    pub workgroup_memory_bytes: usize,
+    /// About a tenth of a second on a slow device of its kind, far from the 2 s of a watchdog.
+    pub flops: usize,
+    /// Of elementwise work. A GPU wants many invocations; on a CPU, starting one costs as much as
+    /// its loads.
+    pub quads_per_invocation: usize,
+    /// Those that the driver picks from. None without subgroup operations.
+    pub subgroup_sizes: Option<RangeInclusive<u32>>,
+    #[serde(skip)]
+    pub cooperative: Vec<Cooperative>,
+    /// Whether shaders move 64 bits at a time, as `shaders/prelude.wgsl` explains.
+    pub long_words: bool,
+    /// Runs cooperative shaders as plain code, in subgroups of this size.
+    #[cfg(test)]
+    pub emulated_subgroup: Option<u32>,
+}
+
+impl Limits {
+    pub fn of(adapter: &Adapter) -> Self {
+        let (limits, about) = (adapter.raw.limits(), adapter.raw.get_info());
+        let has = |feature| adapter.raw.features().contains(feature);
+        // A binding starts at an aligned offset, up to this far before its tensor.
+        let slack = u64::from(limits.min_storage_buffer_offset_alignment).max(16);
+        Self {
+            binding_bytes: (limits.max_storage_buffer_binding_size.min(1 << 31) - slack) as usize,
+            // Shaders index quads with 32 bits.
+            buffer_bytes: limits.max_buffer_size.min(1 << 34),
+            groups: limits.max_compute_workgroups_per_dimension as usize,
+            workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
+            quads_per_invocation: if adapter.info.kind == DeviceKind::Software { 8 } else { 1 },
+            flops: match adapter.info.kind {
+                DeviceKind::Discrete => 200_000_000_000,
+                DeviceKind::Integrated => 20_000_000_000,
+                DeviceKind::Software => 2_000_000_000,
+            },
+            subgroup_sizes: has(wgpu::Features::SUBGROUP)
+                .then_some(about.subgroup_min_size..=about.subgroup_max_size),
+            cooperative: adapter::cooperative(&adapter.raw),
+            #[cfg(test)]
+            emulated_subgroup: None,
+            long_words: adapter.info.kind == DeviceKind::Software
+                && has(wgpu::Features::SHADER_INT64),
+        }
+    }
+
+    /// The subgroup sizes for which a shader that must know its own is worth compiling, the most
+    /// common first.
+    pub fn likely_subgroups(&self) -> Vec<usize> {
+        let possible =
+            |size: &u32| self.subgroup_sizes.as_ref().is_some_and(|all| all.contains(size));
+        [32, 64, 16, 8].into_iter().filter(possible).map(|size| size as usize).collect()
+    }
+}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [binding, shared] =
+            [self.binding_bytes, self.workgroup_memory_bytes].map(|bytes| ByteSize(bytes as u64));
+        write!(f, "bindings of {binding}, buffers of {}, ", ByteSize(self.buffer_bytes))?;
+        write!(f, "workgroup memory of {shared}, ")?;
+        match &self.subgroup_sizes {
+            Some(sizes) => write!(f, "subgroups of {} to {}", sizes.start(), sizes.end())?,
+            None => write!(f, "no subgroups")?,
+        }
+        self.cooperative.iter().try_for_each(|Cooperative { tile, operands }| {
+            write!(f, ", cooperative {} {tile}×{tile}", operands.name())
+        })
+    }
+}
