@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
-use super::{Dtype, Tensor};
+use super::{Dtype, Flag, Tensor};
 use crate::error::{Error, Result};
 
 const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
@@ -57,7 +57,8 @@ struct Binding {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Signature {
     pub shader: Shader,
-    pub reports_overflow: bool,
+    reports_overflow: bool,
+    checks_subgroup_size: bool,
     pub is_users: bool,
     short_words: bool,
     constants: Vec<(&'static str, Constant)>,
@@ -69,7 +70,12 @@ impl Signature {
     /// For each binding in order, whether the shader may write it.
     pub fn writable(&self) -> impl Iterator<Item = bool> {
         let tensors = self.bindings.iter().map(|binding| binding.writable);
-        tensors.chain(self.reports_overflow.then_some(true))
+        tensors.chain(self.binds_flags().then_some(true))
+    }
+
+    /// Whether a buffer of flags is bound after the tensors.
+    pub fn binds_flags(&self) -> bool {
+        self.reports_overflow || self.checks_subgroup_size
     }
 
     /// The shader and its pass, for people.
@@ -82,8 +88,8 @@ impl Signature {
     }
 
     pub fn argument_bytes(&self) -> u32 {
-        let words = 2 * self.bindings.len() + self.scalars.len();
-        4 * (words as u32 + u32::from(self.reports_overflow))
+        let scales = self.bindings.iter().filter(|binding| binding.dtype == Dtype::F16).count();
+        4 * (2 * self.bindings.len() + scales + self.scalars.len()) as u32
     }
 
     pub fn source(&self, long_words: bool) -> Result<String> {
@@ -104,6 +110,7 @@ impl Signature {
         values.insert("scalars", scalars.collect());
         values.insert("bound", self.bindings.iter().map(|binding| binding.name).collect());
         values.insert("reports_overflow", self.reports_overflow.into());
+        values.insert("checks_subgroup_size", self.checks_subgroup_size.into());
         values.insert("long_words", (long_words && !self.short_words).into());
 
         let mut templates = Environment::new();
@@ -141,6 +148,7 @@ impl Launch {
         let signature = Signature {
             shader,
             reports_overflow: false,
+            checks_subgroup_size: false,
             is_users: false,
             short_words: false,
             constants: Vec::new(),
@@ -221,6 +229,12 @@ impl Launch {
         self
     }
 
+    /// For a shader that calls `report_wrong_subgroup_size()` where it cannot do its work.
+    pub fn checking_subgroup_size(mut self) -> Self {
+        self.signature.checks_subgroup_size = true;
+        self
+    }
+
     pub fn uint(self, name: &'static str, value: usize) -> Self {
         self.scalar(name, Dtype::U32, u32::try_from(value).expect("an extent of a bound tensor"))
     }
@@ -246,6 +260,14 @@ impl Launch {
     #[cfg(test)]
     pub fn source(&self) -> String {
         self.signature.source(false).unwrap()
+    }
+
+    /// Of the flags that it may raise. None if it binds no flags.
+    pub(super) fn highest_flag(&self) -> Option<Flag> {
+        let written =
+            self.signature.writable().zip(&self.tensors).filter(|(writable, _)| *writable);
+        let flags = written.map(|(_, tensor)| tensor.scale().flag);
+        self.signature.binds_flags().then(|| flags.max().unwrap_or(Flag::SHARED))
     }
 
     fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool, in_pairs: bool) -> Self {

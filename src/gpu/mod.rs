@@ -9,6 +9,7 @@ mod completion;
 mod device;
 #[cfg(test)]
 mod emulate;
+mod flags;
 mod launch;
 mod limits;
 mod patience;
@@ -25,11 +26,12 @@ pub use adapter::{
 };
 pub use completion::Download;
 pub use device::Gpu;
+pub use flags::{FLAG_BUFFERS, Flag, Magnitude};
 pub use launch::{Launch, Shader};
 pub use limits::Limits;
 pub use profile::Profile;
-pub use stream::{FLAGS, Stream, Work};
-pub use tensor::{Dtype, QUAD, Tensor};
+pub use stream::{Stream, Work};
+pub use tensor::{Dtype, QUAD, Scale, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
 pub use usage::Usage;

@@ -10,13 +10,11 @@ use bytesize::ByteSize;
 use super::compile::Pipeline;
 use super::completion::Readback;
 use super::device::Failure;
+use super::flags::{Flags, RaisedFlags};
 use super::pool::{Buffer, Pool, size_class};
 use super::profile::Stopwatch;
 use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor, lock};
 use crate::error::{Error, Result};
-
-/// The number of sticky overflow flags on a stream.
-pub const FLAGS: usize = 1024;
 
 /// Enough to keep the device busy while the next one is recorded. More would only make a
 /// transfer wait longer behind compute.
@@ -34,17 +32,6 @@ const COUNT_SUBMISSION: Shader = Shader {
     name: "count_submission",
     template: include_str!("../../shaders/count_submission.wgsl"),
 };
-
-/// Overflow flags on their way to the host.
-pub struct RaisedFlags(Download);
-
-impl RaisedFlags {
-    /// The numbers of the flags that are raised, in order.
-    pub async fn numbers(self) -> Result<Vec<usize>> {
-        let words = self.0.await?;
-        Ok((0..FLAGS).filter(|flag| words[4 * flag] != 0).collect())
-    }
-}
 
 /// A pipeline, and for each binding its buffer and range.
 type BindKey = (usize, Vec<(u64, Range<u64>)>);
@@ -97,8 +84,7 @@ pub struct Stream {
     readbacks: Pool,
     uploads: wgpu::util::StagingBelt,
     bind_groups: HashMap<BindKey, wgpu::BindGroup>,
-    flags: Tensor,
-    flag: usize,
+    flags: Flags,
     counter: Tensor,
     submitted: u32,
     in_flight: usize,
@@ -122,8 +108,7 @@ impl Stream {
             |count: usize| Tensor::new(storage.take(4 * count as u64), Dtype::U32, 1, count);
         Self {
             recording: Recording::default(),
-            flags: words(FLAGS),
-            flag: 0,
+            flags: Flags::new(gpu),
             counter: words(QUAD),
             storage,
             readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST, &gpu.meter),
@@ -211,18 +196,19 @@ impl Stream {
         self.storage.created()
     }
 
-    /// The overflow flags that the work so far raises. Later work starts with none raised.
+    /// The flags that the work so far raises. Later work starts with none raised.
     pub fn take_flags(&mut self) -> RaisedFlags {
-        let flags = self.flags.clone();
-        let download = self.download(std::slice::from_ref(&flags));
-        self.clear(&flags);
-        RaisedFlags(download)
+        let in_use = self.flags.take_rows_in_use();
+        let download = self.download(&in_use);
+        in_use.iter().for_each(|flags| self.clear(flags));
+        let rows = in_use.iter().map(Tensor::rows).collect();
+        RaisedFlags { download, rows, device: self.gpu.info.to_string() }
     }
 
-    /// Chooses the flag that later launches set.
-    pub fn report_overflow_to(&mut self, flag: usize) {
-        assert!(flag < FLAGS);
-        self.flag = flag;
+    /// Starts a new pass. The barriers for each buffer's first use in a pass are made together before
+    /// it, so dispatches that share no written buffer then have none between them.
+    pub fn end_pass(&mut self) {
+        self.recording.pass = None;
     }
 
     /// Stops the device: nothing more runs, and every wait returns its first failure.
@@ -294,8 +280,14 @@ impl Stream {
         self.download(&[]).wait().map(drop)
     }
 
+    /// The true values, with any scale undone.
     pub fn read(&mut self, tensor: &Tensor) -> Result<Vec<f32>> {
-        Ok(tensor.dtype().decode(&self.download(std::slice::from_ref(tensor)).wait()?))
+        let mut values =
+            tensor.dtype().decode(&self.download(std::slice::from_ref(tensor)).wait()?);
+        if tensor.scale().exponent != 0 {
+            values.iter_mut().for_each(|value| *value /= tensor.scale().factor());
+        }
+        Ok(values)
     }
 
     /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
@@ -366,7 +358,7 @@ impl Stream {
             )));
         }
         let pipeline = self.gpu.pipeline(&launch.signature)?;
-        let flags = launch.signature.reports_overflow.then(|| self.flags.clone());
+        let flags = launch.highest_flag().map(|flag| self.flags.buffer_for(flag));
         let bound: Vec<_> = launch
             .tensors
             .iter()
@@ -379,9 +371,9 @@ impl Stream {
             let quad_bytes = (QUAD * tensor.dtype().bytes()) as u64;
             let offset = (tensor.span().start - window.start) / quad_bytes;
             arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
+            arguments.extend((tensor.dtype() == Dtype::F16).then(|| tensor.scale().packed()));
         }
         arguments.extend(&launch.scalars);
-        arguments.extend(flags.as_ref().map(|_| self.flag as u32));
 
         let bind_group = self.bind_group(&pipeline, &bound);
         let pass = self.recording.pass(&self.gpu, launch);

@@ -7,6 +7,7 @@ use half::prelude::{HalfBitsSliceExt, HalfFloatSliceExt, HalfFloatVecExt};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use super::Flag;
 use super::pool::Buffer;
 
 /// Shaders move four numbers at a time, so every width and offset is a multiple of this.
@@ -58,6 +59,34 @@ impl Dtype {
     }
 }
 
+/// What keeps an f16 tensor in range: it stores its true values times a power of two. Shaders apply
+/// and undo that as they store and load, while uploads and downloads move the stored numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scale {
+    pub exponent: i32,
+    /// The flag that an overflow raises.
+    pub flag: Flag,
+    /// Whether the flag hears the tensor's magnitude even if it fits. Every invocation then writes to
+    /// the flag, which is too slow for every step.
+    pub measured: bool,
+}
+
+impl Scale {
+    pub fn power_of_two(exponent: i32) -> Self {
+        Self { exponent, ..Self::default() }
+    }
+
+    /// What turns true values into stored ones.
+    pub fn factor(self) -> f32 {
+        f32::from_bits(((127 + self.exponent) as u32) << 23)
+    }
+
+    /// The argument that `shaders/prelude.wgsl` unpacks.
+    pub(super) fn packed(self) -> u32 {
+        u32::from(self.measured) << 31 | ((127 - self.exponent) as u32) << 23 | self.flag.0
+    }
+}
+
 /// A view of rows and columns in a buffer. The buffer is reused once its last view is dropped.
 #[derive(Clone)]
 pub struct Tensor {
@@ -65,6 +94,7 @@ pub struct Tensor {
     pub(super) offset: usize,
     pub(super) stride: usize,
     dtype: Dtype,
+    scale: Scale,
     rows: usize,
     cols: usize,
 }
@@ -72,7 +102,19 @@ pub struct Tensor {
 impl Tensor {
     pub(super) fn new(buffer: Buffer, dtype: Dtype, rows: usize, cols: usize) -> Self {
         assert!(cols.is_multiple_of(QUAD), "a width of {cols} is not whole quads");
-        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, dtype, rows, cols }
+        let scale = Scale::default();
+        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, dtype, scale, rows, cols }
+    }
+
+    /// The same stored numbers under another scale. Only f16 has scales.
+    pub fn with_scale(self, scale: Scale) -> Self {
+        assert!(self.dtype == Dtype::F16 || scale == Scale::default());
+        assert!(scale.exponent.abs() <= 63, "the product of two scales must fit f32");
+        Self { scale, ..self }
+    }
+
+    pub fn scale(&self) -> Scale {
+        self.scale
     }
 
     pub fn dtype(&self) -> Dtype {

@@ -36,7 +36,7 @@ pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
 pub use tuning::{Choice, Tuning};
 
-use crate::gpu::{Dtype, Launch, Stream, Tensor};
+use crate::gpu::{Dtype, Launch, Scale, Stream, Tensor};
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
 const LOOP_ROUNDS: usize = 32_768;
@@ -64,6 +64,8 @@ pub struct Kernels {
     pub stream: Stream,
     /// The precision of matrix operands and their gradients.
     pub operands: Dtype,
+    /// For the f16 tensors that are allocated from now on.
+    pub scale: Scale,
     tuning: Arc<Tuning>,
     token_capacity: usize,
 }
@@ -79,7 +81,13 @@ impl Kernels {
     }
 
     fn on(stream: Stream, tuning: Arc<Tuning>) -> Self {
-        Self { stream, operands: tuning.operands(), tuning, token_capacity: 0 }
+        Self {
+            stream,
+            operands: tuning.operands(),
+            scale: Scale::default(),
+            tuning,
+            token_capacity: 0,
+        }
     }
 
     /// Makes room for microbatches of `tokens`. Smaller ones then use the same buffers, so a pool
@@ -91,9 +99,17 @@ impl Kernels {
         }
     }
 
-    /// A tensor with a row for each token, holding anything.
+    /// A tensor with a row for each token, holding anything. In f16 it has a scale of its own, so an
+    /// operation must allocate the same f16 tensors in the same order on every device and microbatch.
     pub fn per_token(&mut self, dtype: Dtype, tokens: usize, cols: usize) -> Tensor {
-        self.stream.allocate(dtype, tokens.max(self.token_capacity), cols).slice_rows(&(0..tokens))
+        self.scratch(dtype, tokens.max(self.token_capacity), cols).slice_rows(&(0..tokens))
+    }
+
+    /// A tensor that only some variants need, or that is made for each block, holding anything. In
+    /// f16, all those of one operation share a scale.
+    pub fn scratch(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
+        let tensor = self.stream.allocate(dtype, rows, cols);
+        if dtype == Dtype::F16 { tensor.with_scale(self.scale) } else { tensor }
     }
 
     pub fn zeros_per_token(&mut self, tokens: usize, cols: usize) -> Tensor {

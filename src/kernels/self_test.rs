@@ -3,30 +3,22 @@
 
 use super::Kernels;
 use crate::error::{Error, Result};
-use crate::gpu::{Dtype, QUAD};
+use crate::gpu::{Dtype, Flag, Magnitude, QUAD, Scale};
 
 impl Kernels {
     pub fn prove_overflow_is_seen(&mut self) -> Result<()> {
-        // A planted number, and whether it must be flagged in f16 and in an f32 gradient.
-        let cases = [
-            (65_504.0, [false, false]),
-            (-65_520.0, [true, false]),
-            (f32::INFINITY, [true, true]),
-            (f32::NAN, [true, true]),
-        ];
+        let scale = Scale { flag: Flag::numbered(0), ..Scale::default() };
         let planted = self.stream.allocate(Dtype::F32, 1, QUAD);
-        let narrowed = self.stream.allocate(Dtype::F16, 1, QUAD);
-        for (case, (value, _)) in cases.iter().enumerate() {
-            self.stream.upload(&planted, &Dtype::F32.encode(&[1.0, 0.0, *value, -2.0]));
-            self.stream.report_overflow_to(2 * case);
+        let narrowed = self.stream.allocate(Dtype::F16, 1, QUAD).with_scale(scale);
+        for value in [65_504.0, -65_520.0, 1e8, f32::INFINITY, f32::NAN] {
+            self.stream.upload(&planted, &Dtype::F32.encode(&[1.0, 0.0, value, -2.0]));
             self.combine(&planted, None, &narrowed);
-            self.stream.report_overflow_to(2 * case + 1);
             self.squared_norm(std::slice::from_ref(&planted), 1.0);
-        }
-        self.stream.report_overflow_to(0);
-        let raised = pollster::block_on(self.stream.take_flags().numbers())?;
-        for (case, (value, expected)) in cases.into_iter().enumerate() {
-            if [2 * case, 2 * case + 1].map(|flag| raised.contains(&flag)) != expected {
+            let raised = pollster::block_on(self.stream.take_flags().magnitudes())?;
+            let in_f16 = Some(Magnitude::of(value)).filter(|magnitude| magnitude.overflows());
+            if raised.get(&scale.flag).copied() != in_f16
+                || raised.contains_key(&Flag::SHARED) == value.is_finite()
+            {
                 let info = &self.stream.gpu().info;
                 return Err(Error::other(format!(
                     "device {} ({}, {}) misjudges whether {value} overflows, so it cannot train \

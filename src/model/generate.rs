@@ -94,7 +94,13 @@ impl<'a> Generator<'a> {
         }
         (self.seen, self.past) = (text.to_vec(), batch.present);
         let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;
+        let flags = self.kernels.stream.take_flags();
         let logits = self.kernels.stream.read(&logits)?;
+        if !pollster::block_on(flags.magnitudes())?.is_empty() {
+            return Err(Error::input(
+                "the model's activations overflow f16: sample from it in f32",
+            ));
+        }
         let logits = &logits[..ids.min(self.model.vocabulary)];
         if !logits.iter().all(|logit| logit.is_finite()) {
             return Err(Error::diverged(

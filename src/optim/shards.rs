@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Piece;
 use crate::autograd::{Parameter, Weight};
-use crate::gpu::{Dtype, QUAD};
+use crate::gpu::{Dtype, FLAG_BUFFERS, QUAD, Scale};
 use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
 
 /// As PyTorch defines them.
@@ -31,6 +31,14 @@ struct Owned {
     /// Adam's t. It is kept for each parameter, because one may go unused.
     updates: u64,
     pieces: Vec<(Piece, UpdateTarget)>,
+}
+
+impl Owned {
+    /// That of its working copy, if that is in f16.
+    fn scale(&self) -> Option<Scale> {
+        let working = self.pieces.first()?.1.working.as_ref()?;
+        (working.dtype() == Dtype::F16).then(|| working.scale())
+    }
 }
 
 pub struct Shards {
@@ -111,9 +119,16 @@ impl Shards {
     }
 
     fn run(&self, kernels: &mut Kernels, update: &Update, commit: bool) {
-        for (_, owned) in
-            self.owned.iter().filter(|(parameter, _)| !update.unused.contains(parameter))
-        {
+        let used = self.owned.iter().filter(|(parameter, _)| !update.unused.contains(parameter));
+        let mut flagged = 0;
+        for (_, owned) in used {
+            // Updates are independent, until a pass has used all the buffers of flags.
+            if owned.scale().is_some() {
+                if flagged % FLAG_BUFFERS == 0 {
+                    kernels.stream.end_pass();
+                }
+                flagged += 1;
+            }
             let (beta1, beta2, eps) = match self.rule {
                 Rule::AdamW { beta1, beta2, eps } => (beta1, beta2, eps),
                 Rule::Sgd => (0.0, 0.0, 0.0),

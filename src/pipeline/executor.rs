@@ -152,7 +152,7 @@ impl Worker {
                 Kept::Tape(recorded) => recorded,
                 Kept::Input(input) => self.trace(layer, &mut batch, input)?.recorded,
             };
-            self.kernels.stream.report_overflow_to(Overflow::Gradients.flag());
+            self.kernels.scale = Overflow::Gradients.scale();
             let deferred;
             (gradient, deferred) = recorded.input_gradient(
                 &mut self.kernels,
@@ -192,7 +192,7 @@ impl Worker {
     }
 
     fn trace(&mut self, layer: usize, batch: &mut Batch, input: Option<Tensor>) -> Result<Traced> {
-        self.kernels.stream.report_overflow_to(Overflow::Forward(layer).flag());
+        self.kernels.scale = Overflow::Forward(layer).scale();
         self.setup.model.forward(layer, &mut self.kernels, &self.weights, batch, input)
     }
 

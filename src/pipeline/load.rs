@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::mailbox::Event;
 use super::supply::{self, Request, Supplied};
 use super::worker::Flow;
-use super::{Reply, WeightCache, Worker};
+use super::{Overflow, Reply, WeightCache, Worker};
 use crate::autograd::Parameter;
+use crate::gpu::Dtype;
 use crate::model::Role;
 use crate::optim::Piece;
 
@@ -38,7 +39,10 @@ impl Worker {
             self.wait_for(|worker| worker.supplied.contains_key(&parameter), || spec.name())?;
             self.pulse.beat(format!("loading {}", spec.name()));
             let Supplied { tensors, updates } = self.supplied.remove(&parameter).expect("it came");
-            let weight = spec.upload(&mut self.kernels, &tensors[0], true)?;
+            let mut weight = spec.upload(&mut self.kernels, &tensors[0], true)?;
+            if weight.working.dtype() == Dtype::F16 {
+                weight.working = weight.working.with_scale(Overflow::Weights.scale());
+            }
             let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
             for piece in owned(parameter) {
                 self.shards.own(&mut self.kernels, piece, (&weight, &tensors, updates), decay);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Span;
 use crate::autograd::Parameter;
 use crate::error::Error;
+use crate::gpu::{Flag, Scale};
 use crate::ids::Step;
 use crate::kernels::Packed;
 use crate::optim::Update;
@@ -102,20 +103,21 @@ pub enum Overflow {
 }
 
 impl Overflow {
-    /// The device's flag for it. Layers past the last flag share that.
-    pub(super) fn flag(self) -> usize {
-        match self {
-            Self::Gradients => 0,
-            Self::Weights => 1,
-            Self::Forward(layer) => (2 + layer).min(crate::gpu::FLAGS - 1),
-        }
+    /// A scale of 1 with the device's flag for it.
+    pub(super) fn scale(self) -> Scale {
+        let flag = match self {
+            Self::Gradients => Flag::SHARED,
+            Self::Weights => Flag::numbered(0),
+            Self::Forward(layer) => Flag::numbered(1 + layer),
+        };
+        Scale { flag, ..Scale::default() }
     }
 
-    pub(super) fn of_flag(flag: usize) -> Self {
-        match flag {
-            0 => Self::Gradients,
-            1 => Self::Weights,
-            _ => Self::Forward(flag - 2),
+    pub(super) fn of_flag(flag: Flag) -> Self {
+        match flag.number() {
+            None => Self::Gradients,
+            Some(0) => Self::Weights,
+            Some(number) => Self::Forward(number - 1),
         }
     }
 }

@@ -18,7 +18,6 @@ impl Worker {
             let start = Instant::now();
             let owned: Vec<_> =
                 self.shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
-            self.kernels.stream.report_overflow_to(Overflow::Gradients.flag());
             let squares = self.kernels.squared_norm(&owned, unscale);
             self.timeline.submit(&mut self.kernels.stream, "norm".into(), start);
             self.kernels.stream.download(&[squares])
@@ -44,7 +43,7 @@ impl Worker {
                     Dtype::F32.decode(&squares.await?).into_iter().map(f64::from).sum();
             }
             report.overflow =
-                flags.numbers().await?.into_iter().map(Overflow::of_flag).chain(in_ring).min();
+                flags.magnitudes().await?.into_keys().map(Overflow::of_flag).chain(in_ring).min();
             report.spans = spans.await;
             replies.send(Reply::Report(report));
             Ok(None)

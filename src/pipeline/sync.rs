@@ -9,9 +9,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use motley_transport::{Divisors, Reduced, Tag};
 
+use super::Worker;
 use super::mailbox::{Channel, Event};
 use super::timeline::Activity;
-use super::{Overflow, Worker};
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, QUAD, Tensor};
@@ -137,7 +137,6 @@ impl Worker {
         let shards: Vec<_> = (0..bucket.ring.len()).map(sent).collect();
         let pieces = shards.concat();
         let wire = self.kernels.stream.allocate(dtype, numbers(&pieces) / QUAD, QUAD);
-        self.kernels.stream.report_overflow_to(Overflow::Gradients.flag());
         for (piece, part) in parts_of(&wire, &pieces) {
             let gradient = self.gradient(piece);
             self.kernels.pre_divide(&gradient, before, &part);

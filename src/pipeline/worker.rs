@@ -14,9 +14,7 @@ use super::mailbox::{Attempt, Event, Parcel};
 use super::supply::Supplied;
 use super::sync::Sync;
 use super::timeline::Timeline;
-use super::{
-    Command, GradSync, Mailbox, Order, Overflow, Pulse, Reply, Task, Verdict, WeightCache,
-};
+use super::{Command, GradSync, Mailbox, Order, Pulse, Reply, Task, Verdict, WeightCache};
 use crate::autograd::{Parameter, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -179,7 +177,6 @@ impl Worker {
     /// Puts the guessed update into the working weights, and into nothing that lasts.
     fn start_early(&mut self, guess: &Update) {
         let start = Instant::now();
-        self.kernels.stream.report_overflow_to(Overflow::Weights.flag());
         self.shards.preview(&mut self.kernels, guess);
         self.timeline.submit(&mut self.kernels.stream, "provisional update".into(), start);
         self.gather_weights();
@@ -194,7 +191,6 @@ impl Worker {
             // Whatever overflowed on the wrong weights means nothing.
             drop(self.kernels.stream.take_flags());
         }
-        self.kernels.stream.report_overflow_to(Overflow::Weights.flag());
         if wrong {
             self.shards.restore(&mut self.kernels);
         }

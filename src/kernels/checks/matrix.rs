@@ -14,7 +14,7 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
 }
 
 pub fn take_overflow(kernels: &mut Kernels) -> Result<bool> {
-    Ok(!pollster::block_on(kernels.stream.take_flags().numbers())?.is_empty())
+    Ok(!pollster::block_on(kernels.stream.take_flags().magnitudes())?.is_empty())
 }
 
 /// Examples of random ids, with about a quarter of the targets masked.
