@@ -1,8 +1,8 @@
-// Cross-entropy on one chunk of the vocabulary at a time, so that all logits need not exist at once.
+// Cross-entropy on one block of the vocabulary at a time, so that no buffer holds all logits.
 //
 // logits    [T, ids] f32, for the ids from `first_id`; what lies past `ids` is padding
 // tokens    [T] u32 (anything, target, ...)
-// stats     [T] (largest logit, sum of exp(logit - largest), target's logit, loss), over the chunks
+// stats     [T] (largest logit, sum of exp(logit - largest), target's logit, loss), over the blocks
 //           so far
 // d_logits  as logits, in any precision: `seed` times the gradient of the summed loss
 

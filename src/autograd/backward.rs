@@ -16,11 +16,12 @@ pub struct Recorded {
     pub(super) output: Option<usize>,
 }
 
-/// What W needs of one layer's I, and nothing more.
+/// What one layer's I leaves: the work of W, and the losses of its heads.
 #[derive(Default)]
 pub struct Deferred {
     jobs: Vec<(Parameter, Tensor, WeightJob)>,
     used: Vec<Parameter>,
+    losses: Vec<Tensor>,
 }
 
 /// The state of a walk back.
@@ -63,6 +64,11 @@ impl Deferred {
         &self.used
     }
 
+    /// The losses that only I computes, as statistics that `total_loss` adds up.
+    pub fn take_losses(&mut self) -> Vec<Tensor> {
+        std::mem::take(&mut self.losses)
+    }
+
     /// Whether W will add to this parameter's gradient.
     pub fn owes(&self, parameter: Parameter) -> bool {
         self.jobs.iter().any(|(owed, ..)| *owed == parameter)
@@ -87,6 +93,11 @@ impl Reverse<'_> {
             None => gradient,
         };
         self.gradients.insert(value, sum);
+    }
+
+    /// Hands in the statistics of a loss that F left out.
+    pub fn add_loss(&mut self, stats: Tensor) {
+        self.deferred.losses.push(stats);
     }
 
     /// A parameter's gradient, for an operation that adds to it during I. None if it is frozen.

@@ -4,7 +4,7 @@ use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value, Weight};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
-use crate::kernels::{Axis, Head, Tokens};
+use crate::kernels::{Axis, Head, HeadBlocks, Tokens};
 
 impl<'a> Tape<'a> {
     /// Each token's row of `table`. The row of `padding_id` is not trained.
@@ -55,24 +55,38 @@ impl<'a> Tape<'a> {
     }
 
     /// Adds to each trained token's loss the cross-entropy of the logits `x` times the transpose of
-    /// `matrix`. The matrix gets its gradient during I, from the same logits as `x`.
+    /// `matrix`. In training, the logits are made only once: during I, which then gives the loss and
+    /// the gradients of both `x` and the matrix.
     pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
         let weight = self.table("the token id", matrix, &self.batch.tokens)?;
         check_axis("the input of cross_entropy", x, weight.cols)?;
-        let (input, x) = (x.id, self.kernels.convert(&x.tensor, self.kernels.operands));
-        let head = Head { x, weight: weight.working.clone(), vocabulary: weight.rows.size() };
+        let input = x.id;
+        let x = self.kernels.convert(&x.tensor, self.kernels.operands);
         if self.purpose() == Purpose::Predict {
-            self.logits = Some(self.kernels.last_logits(&head));
+            self.logits = Some(self.kernels.last_logits(&x, &weight.working));
             return Ok(());
         }
-        let scored = self.kernels.cross_entropy(&head, &self.batch.tokens);
-        self.losses.push(scored.stats.clone());
+        let head = Head {
+            x: self.kernels.trained_rows(&x, &self.batch.tokens),
+            weight: weight.working.clone(),
+            vocabulary: weight.rows.size(),
+            blocks: HeadBlocks::new(weight.working.rows(), weight.gradient.is_some()),
+        };
+        if self.purpose() == Purpose::Evaluate {
+            self.losses.push(self.kernels.cross_entropy(&head, &self.batch.tokens));
+            return Ok(());
+        }
+        self.heads.push(head.blocks);
         self.record(move |reverse| {
-            let (d_matrix, tokens, seed) =
-                (reverse.gradient_of(matrix), reverse.tokens, reverse.seed);
-            let dx =
-                reverse.kernels.cross_entropy_backward(&scored, tokens, seed, d_matrix.as_ref());
-            reverse.give(input, dx);
+            let d_matrix = reverse.gradient_of(matrix);
+            let result = reverse.kernels.cross_entropy_with_gradients(
+                &head,
+                reverse.tokens,
+                reverse.seed,
+                d_matrix.as_ref(),
+            );
+            reverse.add_loss(result.stats);
+            reverse.give(input, result.dx);
         });
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::{Parameter, Recorded, Weight, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Tensor};
 use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Axis, Kernels, Packed, Past, Rotary, Tokens};
+use crate::kernels::{Axis, HeadBlocks, Kernels, Packed, Past, Rotary, Tokens};
 
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,8 +81,10 @@ impl Value {
 pub struct Traced {
     /// The residual stream, in f32. None after the last layer.
     pub output: Option<Tensor>,
-    /// For each loss, statistics that `total_loss` adds up.
+    /// For each loss, statistics that `total_loss` adds up. In training, a head's come from I.
     pub losses: Vec<Tensor>,
+    /// The heads that I will run.
+    pub heads: Vec<HeadBlocks>,
     pub logits: Option<Tensor>,
     pub recorded: Recorded,
 }
@@ -93,6 +95,7 @@ pub struct Tape<'a> {
     pub(super) kernels: &'a mut Kernels,
     pub(super) batch: &'a mut Batch,
     pub(super) losses: Vec<Tensor>,
+    pub(super) heads: Vec<HeadBlocks>,
     pub(super) logits: Option<Tensor>,
     weights: &'a Weights,
     declared: &'a [Parameter],
@@ -110,9 +113,17 @@ impl<'a> Tape<'a> {
         (input, stream): (Option<Tensor>, Axis),
         layer: impl FnOnce(&mut Tape, Option<Value>) -> Result<Option<Value>>,
     ) -> Result<Traced> {
-        let (losses, nodes) = (Vec::new(), Vec::new());
-        let mut tape =
-            Self { kernels, batch, losses, logits: None, weights, declared, nodes, values: 0 };
+        let mut tape = Self {
+            kernels,
+            batch,
+            losses: Vec::new(),
+            heads: Vec::new(),
+            logits: None,
+            weights,
+            declared,
+            nodes: Vec::new(),
+            values: 0,
+        };
         let input = input.map(|tensor| tape.value(tensor, stream));
         let input_id = input.as_ref().map(|value| value.id);
         let output = layer(&mut tape, input)?;
@@ -129,7 +140,7 @@ impl<'a> Tape<'a> {
             true => tape.kernels.convert(&tensor, Dtype::F32),
             false => tape.kernels.copy(&tensor, Dtype::F32),
         });
-        Ok(Traced { output, losses: tape.losses, logits: tape.logits, recorded })
+        Ok(Traced { output, losses: tape.losses, heads: tape.heads, logits: tape.logits, recorded })
     }
 
     /// Where in the job this pass is. A layer may branch on it.

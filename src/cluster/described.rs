@@ -10,8 +10,11 @@ use super::Settings;
 use super::problem::{self, Lengths};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::kernels::HeadBlocks;
 use crate::model::{Layer, Model, Role};
-use crate::schedule::{self, DeviceProfile, Forecast, Hardware, LinkProfile, PassTime};
+use crate::schedule::{
+    self, DeviceProfile, Forecast, Hardware, LayerMemory, LinkProfile, PassTime, Workspace,
+};
 use crate::text_file;
 
 /// Between two devices of one host: down one PCIe link and up another.
@@ -63,27 +66,43 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
         .map_err(|hint| serde::de::Error::custom(format!("{hint}, in quotes")))
 }
 
-/// For each token: the arithmetic of F, I and W, and the bytes as a measurement would give them.
-fn estimate(model: &Model, layer: &Layer, operands: Dtype, length: f64) -> ([f64; 3], [u64; 3]) {
+/// The arithmetic of F, I and W for each token, and the memory as a measurement would give it.
+fn estimate(model: &Model, layer: &Layer, operands: Dtype, length: f64) -> ([f64; 3], LayerMemory) {
     let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
     let shapes: Vec<_> =
         specs.filter(|spec| spec.role == Role::Matrix).map(|spec| spec.stored_shape()).collect();
-    let trained = f64::from(model.adapter.is_none());
+    let is_trained = model.adapter.is_none();
     let product: f64 = shapes.iter().map(|[rows, cols]| (2 * rows * cols) as f64).sum();
+    let weight_product = if is_trained { product } else { 0.0 };
     let (width, bytes) = (model.width.stored() as u64, operands.bytes() as u64);
+    if !layer.has_input {
+        let memory =
+            LayerMemory { weight_bytes: 4 * width, scratch_bytes: 4 * width, ..Default::default() };
+        return ([width as f64; 3], memory);
+    }
+    if !layer.has_output {
+        let workspace = |&[ids, _]: &[usize; 2]| {
+            problem::head_workspace(HeadBlocks::new(ids, is_trained), operands)
+        };
+        let memory = LayerMemory {
+            forward_bytes: (4 + bytes) * width,
+            weight_bytes: 0,
+            // The head's input, and three gradients in f32 on the way back.
+            scratch_bytes: (3 * 4 + bytes) * width,
+            workspace: shapes.iter().map(workspace).fold(Workspace::default(), Workspace::covering),
+        };
+        // All of the head's products are part of I.
+        return ([width as f64, 2.0 * product + weight_product, 0.0], memory);
+    }
     let ends = bytes * shapes.iter().map(|[rows, cols]| (rows + cols) as u64).sum::<u64>();
     let attention = 2.0 * length * width as f64;
-    match (layer.has_input, layer.has_output) {
-        (false, _) => ([width as f64; 3], [0, 4 * width, 4 * width]),
-        (_, false) => (
-            [product, (2.0 + trained) * product, 0.0],
-            [(4 + bytes) * width, 0, (4 + bytes) * 8192],
-        ),
-        _ => (
-            [product + attention, product + 3.5 * attention, trained * product],
-            [ends + 2 * (4 - bytes) * width, ends, ends],
-        ),
-    }
+    let memory = LayerMemory {
+        forward_bytes: ends + 2 * (4 - bytes) * width,
+        weight_bytes: ends,
+        scratch_bytes: ends,
+        workspace: Workspace::default(),
+    };
+    ([product + attention, product + 3.5 * attention, weight_product], memory)
 }
 
 pub fn forecast(
@@ -96,7 +115,7 @@ pub fn forecast(
     let operands = settings.precision.pinned().unwrap_or(Dtype::F16);
     let estimates: Vec<_> =
         model.layers.iter().map(|layer| estimate(model, layer, operands, lengths.mean)).collect();
-    let activations: Vec<_> = estimates.iter().map(|(_, bytes)| *bytes).collect();
+    let activations: Vec<_> = estimates.iter().map(|(_, memory)| *memory).collect();
     let workload = problem::workload(model, settings, operands, lengths, &activations);
 
     let all: Vec<_> = cluster

@@ -7,9 +7,12 @@ use super::profile::{self, Figures, Survey};
 use super::{Settings, hosts};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceKind, Dtype};
+use crate::kernels::HeadBlocks;
 use crate::model::{Model, ParameterSpec};
 use crate::optim::Rule;
-use crate::schedule::{DeviceProfile, Hardware, LayerSize, ParameterSize, Workload};
+use crate::schedule::{
+    DeviceProfile, Hardware, LayerMemory, LayerSize, ParameterSize, Workload, Workspace,
+};
 
 /// The rest is for the driver, staging buffers, the desktop and rounding.
 const USABLE_MEMORY: f64 = 0.85;
@@ -43,13 +46,13 @@ pub struct Seat {
     pub shares_host_memory: bool,
 }
 
-/// `activations` holds each layer's bytes as in [`LayerFigures`](super::trial::LayerFigures), if they are known yet.
+/// `activations` holds each layer's memory, if that is known yet.
 pub fn workload(
     model: &Model,
     settings: &Settings,
     operands: Dtype,
     lengths: Lengths,
-    activations: &[[u64; 3]],
+    activations: &[LayerMemory],
 ) -> Workload {
     let moments = moment_bytes(settings);
     let parameters = model.parameters.iter().map(|spec| {
@@ -63,16 +66,9 @@ pub fn workload(
         }
     });
     let layers = model.layers.iter().enumerate().map(|(index, layer)| {
-        let [forward_bytes, weight_bytes, scratch_bytes] =
-            activations.get(index).copied().unwrap_or_default();
+        let memory = activations.get(index).copied().unwrap_or_default();
         let parameters = layer.parameters.iter().map(|parameter| parameter.0).collect();
-        LayerSize {
-            name: layer.name.clone(),
-            parameters,
-            forward_bytes,
-            weight_bytes,
-            scratch_bytes,
-        }
+        LayerSize { name: layer.name.clone(), parameters, memory }
     });
     Workload {
         layers: layers.collect(),
@@ -82,6 +78,14 @@ pub fn workload(
         most_tokens: lengths.most,
         boundary_bytes: 4 * model.width.stored() as u64,
         wire_bytes: settings.wire(operands).bytes() as u64,
+    }
+}
+
+/// The memory for a head's logits.
+pub fn head_workspace(blocks: HeadBlocks, operands: Dtype) -> Workspace {
+    Workspace {
+        token_bytes: blocks.token_bytes(operands) as u64,
+        most_tokens: blocks.tokens as u64,
     }
 }
 
@@ -116,7 +120,7 @@ impl Brief<'_> {
         moment_bytes(self.settings)
     }
 
-    pub fn workload(&self, activations: &[[u64; 3]]) -> Workload {
+    pub fn workload(&self, activations: &[LayerMemory]) -> Workload {
         workload(self.model, self.settings, self.operands, self.lengths, activations)
     }
 
@@ -162,11 +166,11 @@ impl Brief<'_> {
             doubt: DOUBT,
         };
 
-        let most = |layer: usize, kind: usize| {
-            seats.iter().map(|seat| seat.figures.layers[layer].bytes[kind]).max().unwrap_or(0)
+        let most = |layer: usize| {
+            let measured = seats.iter().map(|seat| seat.figures.layers[layer].memory);
+            measured.fold(LayerMemory::default(), LayerMemory::covering)
         };
-        let layers =
-            (0..self.model.layers.len()).map(|layer| [0, 1, 2].map(|kind| most(layer, kind)));
+        let layers = (0..self.model.layers.len()).map(most);
         Ok((self.workload(&layers.collect::<Vec<_>>()), hardware))
     }
 }

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::problem::head_workspace;
 use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::Result;
 use crate::kernels::{Kernels, Packed, Tuning};
 use crate::model::Model;
-use crate::schedule::PassTime;
+use crate::schedule::{LayerMemory, PassTime, Workspace};
 
 /// Small layers are timed in a stack of this many numbers. One alone would stay in the device's
 /// caches, as none does in a step, and would pay for a whole wait on the device.
@@ -24,8 +25,7 @@ const BUDGET: Duration = Duration::from_secs(3);
 pub struct LayerFigures {
     /// For F, I and W: the seconds of any pass, and those that each token adds.
     seconds: [[f64; 2]; 3],
-    /// For each token: held from F to I, from I to W, and only during a pass.
-    pub bytes: [u64; 3],
+    pub memory: LayerMemory,
 }
 
 impl LayerFigures {
@@ -56,8 +56,7 @@ pub struct Trial<'a> {
 struct Passes {
     /// Of F, I and W.
     seconds: [f64; 3],
-    /// As in [`LayerFigures`], but for all tokens.
-    bytes: [u64; 3],
+    memory: LayerMemory,
 }
 
 impl<'a> Trial<'a> {
@@ -94,10 +93,7 @@ impl<'a> Trial<'a> {
             let slope = ((long - short) / (many - few) as f64).clamp(0.0, long / many as f64);
             [long - slope * many as f64, slope]
         };
-        Ok(LayerFigures {
-            seconds: [0, 1, 2].map(line),
-            bytes: rounds[0][1].bytes.map(|bytes| bytes.div_ceil(many as u64)),
-        })
+        Ok(LayerFigures { seconds: [0, 1, 2].map(line), memory: rounds[0][1].memory })
     }
 
     fn time(&self, kernels: &mut Kernels, weights: &Weights, tokens: usize) -> Result<Passes> {
@@ -120,9 +116,13 @@ impl<'a> Trial<'a> {
         end_lap(kernels)?;
 
         let (kind, mut tapes, mut deferred) = (&model.layers[layers[0]], Vec::new(), Vec::new());
+        let mut workspace = Workspace::default();
         for &layer in layers {
             let input = kind.has_input.then(|| rows(kernels));
-            tapes.push(model.forward(layer, kernels, weights, &mut batch, input)?.recorded);
+            let traced = model.forward(layer, kernels, weights, &mut batch, input)?;
+            let heads = traced.heads.iter().map(|&blocks| head_workspace(blocks, kernels.operands));
+            workspace = heads.fold(workspace, Workspace::covering);
+            tapes.push(traced.recorded);
         }
         let forward = end_lap(kernels)?;
         for tape in tapes.into_iter().rev() {
@@ -133,12 +133,46 @@ impl<'a> Trial<'a> {
         deferred.into_iter().for_each(|deferred| deferred.run(kernels));
         let weight = end_lap(kernels)?;
 
-        let scratch =
-            (kernels.stream.allocated_bytes() - before).saturating_sub(forward.1.max(input.1));
-        let stack = layers.len() as u64;
+        let (stack, tokens) = (layers.len() as u64, tokens as u64);
+        let counted = forward.1.max(input.1) + workspace.bytes(tokens);
+        let scratch = (kernels.stream.allocated_bytes() - before).saturating_sub(counted);
         Ok(Passes {
             seconds: [forward.0, input.0, weight.0].map(|seconds| seconds / stack as f64),
-            bytes: [forward.1.div_ceil(stack), input.1.div_ceil(stack), scratch],
+            memory: LayerMemory {
+                forward_bytes: forward.1.div_ceil(stack * tokens),
+                weight_bytes: input.1.div_ceil(stack * tokens),
+                scratch_bytes: scratch.div_ceil(tokens),
+                workspace,
+            },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::Dtype;
+    use crate::kernels::testing::{gpu, shared_tuning};
+
+    #[test]
+    fn the_heads_memory_in_a_short_trial_holds_for_more_tokens_than_a_block() {
+        let mut model = Model::new(1024, 8);
+        let head = model.matrix("head", 1024, 8);
+        model.output_layer("head", &[head], move |tape, x| tape.cross_entropy(&x, head));
+        let device = shared_tuning(gpu(), Dtype::F32);
+        let run = |tokens| {
+            let mut kernels = Kernels::new(&device);
+            let weights = Weights::from([(head, model.spec(head).allocate(&mut kernels, true))]);
+            let before = kernels.stream.allocated_bytes();
+            let trial = Trial { model: &model, layers: &[0], tokens, length: 64 };
+            let memory = trial.time(&mut kernels, &weights, tokens).unwrap().memory;
+            (memory, kernels.stream.allocated_bytes() - before)
+        };
+        let (memory, _) = run(256);
+        let tokens = 3 * memory.workspace.most_tokens;
+        let (_, needed) = run(tokens as usize);
+        let predicted =
+            tokens * (memory.forward_bytes + memory.scratch_bytes) + memory.workspace.bytes(tokens);
+        assert!(predicted.abs_diff(needed) < needed / 20, "{predicted} for {needed}");
     }
 }

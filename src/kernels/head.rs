@@ -1,6 +1,9 @@
 //! Losses: the output head with cross-entropy, and a plain sum for a model's own.
+//!
+//! The head trains in three products. It takes a block of tokens at a time, makes their logits for
+//! the whole vocabulary, and turns those into the loss and both gradients before the next block.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::matmul::{Addend, Order};
 use super::{Axis, Kernels, NEIGHBOURS, Tokens, blocks, shader};
@@ -11,42 +14,77 @@ const CROSS_ENTROPY_BACKWARD: Shader = shader!("cross_entropy" after "quads_comm
 const SUM_LOSS: Shader = shader!("sum_loss");
 const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 
-/// The logits that exist at one time: 64 MiB, large enough for the products to run at full speed.
-pub(super) const CHUNK_TOKENS: usize = 2048;
-const CHUNK_IDS: usize = 8192;
-/// Logits of at most this many widths take less memory than one layer keeps for a token anyway, so
-/// they are kept instead of made twice.
-const KEPT_WIDTHS: usize = 16;
+/// The ids of one product, and of one buffer of logits.
+const BLOCK_IDS: usize = 8192;
+/// Fewer tokens would leave a block's products bound by reading the weight, and more gain nothing.
+const BLOCK_TOKENS: RangeInclusive<usize> = 256..=2048;
+/// Blocks of tokens are whole tiles of the products.
+const TILE_TOKENS: usize = 128;
+/// The memory for a block's logits. Every block reads and writes the whole gradient of a trained
+/// weight, so such a head needs larger blocks than a frozen one to run at full speed.
+const TRAINED_LOGITS_BYTES: usize = 512 << 20;
+const FROZEN_LOGITS_BYTES: usize = 256 << 20;
 /// Of the logits' gradient, to share one load of their token's statistics.
 const QUADS_PER_INVOCATION: usize = 8;
 
+/// How a head cuts its logits into blocks. It follows from the weight's shape alone, so sums have
+/// the same order on every device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeadBlocks {
+    /// The most tokens whose logits exist at one time.
+    pub tokens: usize,
+    pub(super) ids: usize,
+    /// The rows of the weight, with its padding.
+    pub(super) all_ids: usize,
+}
+
+impl HeadBlocks {
+    pub fn new(weight_rows: usize, is_trained: bool) -> Self {
+        let budget = if is_trained { TRAINED_LOGITS_BYTES } else { FROZEN_LOGITS_BYTES };
+        let affordable = budget / (weight_rows * Dtype::F32.bytes());
+        let tokens = affordable.clamp(*BLOCK_TOKENS.start(), *BLOCK_TOKENS.end());
+        Self {
+            tokens: tokens / TILE_TOKENS * TILE_TOKENS,
+            ids: weight_rows.min(BLOCK_IDS),
+            all_ids: weight_rows,
+        }
+    }
+
+    /// The memory for each token of a block: all its logits, and the gradient of some.
+    pub fn token_bytes(self, operands: Dtype) -> usize {
+        self.all_ids * Dtype::F32.bytes() + self.ids * operands.bytes()
+    }
+
+    /// Of nearly equal sizes, because a thin last block would leave most of a GPU idle.
+    pub(super) fn of_tokens(self, count: usize) -> impl Iterator<Item = Range<usize>> {
+        let even = count.div_ceil(count.div_ceil(self.tokens).max(1));
+        blocks(count, even.max(1).next_multiple_of(TILE_TOKENS).min(self.tokens))
+    }
+
+    fn of_ids(self) -> impl Iterator<Item = Range<usize>> {
+        blocks(self.all_ids, self.ids)
+    }
+}
+
 /// One use of the output head.
-#[derive(Clone)]
 pub struct Head {
+    /// A row for each token with a target, from [`Kernels::trained_rows`].
     pub x: Tensor,
     pub weight: Tensor,
     /// The rows of `weight` without its padding.
     pub vocabulary: usize,
+    pub blocks: HeadBlocks,
 }
 
-impl Head {
-    fn chunks(&self) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
-        let ids = blocks(self.weight.rows(), CHUNK_IDS);
-        blocks(self.x.rows(), CHUNK_TOKENS)
-            .flat_map(move |rows| ids.clone().map(move |ids| [rows.clone(), ids]))
-    }
-}
-
-/// What the head leaves for its backward pass. Only tokens with a target have a row in it.
-pub struct Scored {
-    /// A quad for each, for [`total_loss`].
+/// What training gets from the head.
+pub struct HeadResult {
+    /// A quad for each token with a target, for [`total_loss`].
     pub stats: Tensor,
-    head: Head,
-    /// The logits for each chunk of ids, or none.
-    kept: Vec<Tensor>,
+    /// The gradient of the input in f32, with a row for every token.
+    pub dx: Tensor,
 }
 
-/// One chunk of the logits, with the records and the statistics of its tokens.
+/// One block of the logits, with the records and the statistics of its tokens.
 pub(super) struct Logits {
     pub values: Tensor,
     /// Without the padding.
@@ -72,55 +110,90 @@ pub fn total_loss(stats: &[u8]) -> f64 {
 }
 
 impl Kernels {
-    /// Leaves out tokens without a target, which in a chat are often most.
-    pub fn cross_entropy(&mut self, head: &Head, tokens: &Tokens) -> Scored {
-        let trained = tokens.trained.rows();
-        let x = self.per_token(self.operands, trained, head.x.cols());
-        self.pick_rows(&tokens.trained, &head.x, &x);
-        let stats = self.per_token(Dtype::F32, trained, QUAD);
-        let keeps = head.weight.rows() <= KEPT_WIDTHS * x.cols();
-        let room = |ids: Range<usize>| self.per_token(Dtype::F32, trained, ids.len());
-        let kept = blocks(head.weight.rows(), CHUNK_IDS).filter(|_| keeps).map(room).collect();
-        let scored = Scored { stats, kept, head: Head { x, ..head.clone() } };
-        for chunk in scored.head.chunks() {
-            let logits = self.room_for_logits(&scored, tokens, &chunk);
-            self.make_logits(&scored.head, &chunk, &logits);
-            self.score(&logits);
-        }
-        scored
+    /// The rows of `x` whose tokens have a target. In a chat, most often have none.
+    pub fn trained_rows(&mut self, x: &Tensor, tokens: &Tokens) -> Tensor {
+        let picked = self.per_token(self.operands, tokens.trained.rows(), x.cols());
+        self.pick_rows(&tokens.trained, x, &picked);
+        picked
     }
 
-    /// For `seed` times the summed loss: the gradient of `x` in f32, and the weight's added to
-    /// `d_weight`. Unless the logits were kept, one recomputation of them serves both.
-    pub fn cross_entropy_backward(
+    /// The loss alone, as statistics for [`total_loss`].
+    pub fn cross_entropy(&mut self, head: &Head, tokens: &Tokens) -> Tensor {
+        let stats = self.per_token(Dtype::F32, head.x.rows(), QUAD);
+        for rows in head.blocks.of_tokens(head.x.rows()) {
+            for ids in head.blocks.of_ids() {
+                self.scored_logits(head, tokens, &stats, &rows, &ids);
+            }
+        }
+        stats
+    }
+
+    /// The loss, and the gradients of `seed` times its sum. The weight's is added to `d_weight`.
+    pub fn cross_entropy_with_gradients(
         &mut self,
-        scored: &Scored,
+        head: &Head,
         tokens: &Tokens,
         seed: f32,
         d_weight: Option<&Tensor>,
-    ) -> Tensor {
-        let head = &scored.head;
-        let dx = self.per_token(Dtype::F32, head.x.rows(), head.x.cols());
-        for chunk @ [rows, ids] in &head.chunks().collect::<Vec<_>>() {
-            let logits = self.room_for_logits(scored, tokens, chunk);
-            if scored.kept.is_empty() {
-                self.make_logits(head, chunk, &logits);
-            }
-            let d_logits = self.chunk(self.operands, head, chunk);
-            self.score_backward(&logits, seed, &d_logits);
-            let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
-            let earlier = if ids.start == 0 { Addend::Nothing } else { Addend::Output };
-            self.matmul(Order::Nn, &d_logits, &weight, earlier, &dx.slice_rows(rows));
-            if let Some(d_weight) = d_weight {
-                self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight.slice_rows(ids));
+    ) -> HeadResult {
+        let stats = self.per_token(Dtype::F32, head.x.rows(), QUAD);
+        let trained_dx = self.zeros_per_token(head.x.rows(), head.x.cols());
+        let dx = self.zeros_per_token(tokens.count(), head.x.cols());
+        for rows in head.blocks.of_tokens(head.x.rows()) {
+            // A token's gradient needs its statistics over the whole vocabulary.
+            let score = |ids| self.scored_logits(head, tokens, &stats, &rows, &ids);
+            let all_logits: Vec<_> = head.blocks.of_ids().map(score).collect();
+            let x = head.x.slice_rows(&rows);
+            let block_dx = trained_dx.slice_rows(&rows);
+            for (ids, logits) in head.blocks.of_ids().zip(all_logits) {
+                let room = self.room_for_block(self.operands, head, &rows, head.blocks.ids);
+                let d_logits = room.slice_cols(&(0..ids.len()));
+                self.score_backward(&logits, seed, &d_logits);
+                let weight = head.weight.slice_rows(&ids);
+                self.matmul(Order::Nn, &d_logits, &weight, Addend::Output, &block_dx);
+                if let Some(d_weight) = d_weight.map(|whole| whole.slice_rows(&ids)) {
+                    self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight);
+                }
             }
         }
-        let of_all_tokens = self.zeros_per_token(tokens.count(), dx.cols());
-        self.pick_rows(&tokens.ranks, &dx, &of_all_tokens);
-        of_all_tokens
+        self.pick_rows(&tokens.ranks, &trained_dx, &dx);
+        HeadResult { stats, dx }
     }
 
-    /// Adds a chunk to the statistics of those before it.
+    /// Makes one block of the logits, and adds it to `stats`.
+    fn scored_logits(
+        &mut self,
+        head: &Head,
+        tokens: &Tokens,
+        stats: &Tensor,
+        rows: &Range<usize>,
+        ids: &Range<usize>,
+    ) -> Logits {
+        let logits = Logits {
+            values: self.room_for_block(Dtype::F32, head, rows, ids.len()),
+            ids: ids.start..ids.end.min(head.vocabulary),
+            records: tokens.trained.slice_rows(rows),
+            stats: stats.slice_rows(rows),
+        };
+        let x = head.x.slice_rows(rows);
+        self.matmul(Order::Nt, &x, &head.weight.slice_rows(ids), Addend::Nothing, &logits.values);
+        self.score(&logits);
+        logits
+    }
+
+    /// Every block of tokens is cut from a buffer of the same size.
+    fn room_for_block(
+        &mut self,
+        dtype: Dtype,
+        head: &Head,
+        rows: &Range<usize>,
+        cols: usize,
+    ) -> Tensor {
+        let room = self.token_capacity.max(head.x.rows()).min(head.blocks.tokens);
+        self.stream.allocate(dtype, room, cols).slice_rows(&(0..rows.len()))
+    }
+
+    /// Adds a block to the statistics of those before it.
     pub(super) fn score(&mut self, logits: &Logits) {
         let Logits { values, records, stats, .. } = logits;
         self.for_each_row(1, &[values, records, stats], |rows| {
@@ -142,41 +215,11 @@ impl Kernels {
     }
 
     /// All logits of the last token, and their padding.
-    pub fn last_logits(&mut self, head: &Head) -> Tensor {
-        let logits = self.stream.allocate(Dtype::F32, 1, head.weight.rows());
-        let last = head.x.slice_rows(&(head.x.rows() - 1..head.x.rows()));
-        self.matmul(Order::Nt, &last, &head.weight, Addend::Nothing, &logits);
+    pub fn last_logits(&mut self, x: &Tensor, weight: &Tensor) -> Tensor {
+        let logits = self.stream.allocate(Dtype::F32, 1, weight.rows());
+        let last = x.slice_rows(&(x.rows() - 1..x.rows()));
+        self.matmul(Order::Nt, &last, weight, Addend::Nothing, &logits);
         logits
-    }
-
-    fn room_for_logits(
-        &mut self,
-        Scored { head, stats, kept }: &Scored,
-        tokens: &Tokens,
-        chunk @ [rows, ids]: &[Range<usize>; 2],
-    ) -> Logits {
-        let values = match kept.get(ids.start / CHUNK_IDS) {
-            Some(kept) => kept.slice_rows(rows),
-            None => self.chunk(Dtype::F32, head, chunk),
-        };
-        Logits {
-            values,
-            ids: ids.start..ids.end.min(head.vocabulary),
-            records: tokens.trained.slice_rows(rows),
-            stats: stats.slice_rows(rows),
-        }
-    }
-
-    fn make_logits(&mut self, head: &Head, [rows, ids]: &[Range<usize>; 2], logits: &Logits) {
-        let (x, weight) = (head.x.slice_rows(rows), head.weight.slice_rows(ids));
-        self.matmul(Order::Nt, &x, &weight, Addend::Nothing, &logits.values);
-    }
-
-    /// Every chunk is cut from a buffer of the same size.
-    fn chunk(&mut self, dtype: Dtype, head: &Head, [rows, ids]: &[Range<usize>; 2]) -> Tensor {
-        let room = self.token_capacity.max(head.x.rows()).min(CHUNK_TOKENS);
-        let whole = self.stream.allocate(dtype, room, head.weight.rows().min(CHUNK_IDS));
-        whole.slice_rows(&(0..rows.len())).slice_cols(&(0..ids.len()))
     }
 
     /// Statistics in which a trained token's loss is `weight` times the sum of its row of `x`.

@@ -29,7 +29,7 @@ use std::sync::Arc;
 pub use attention::{Heads, Past};
 pub use axis::Axis;
 pub use elementwise::Function;
-pub use head::{Head, total_loss};
+pub use head::{Head, HeadBlocks, total_loss};
 pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;

@@ -114,9 +114,7 @@ impl Worker {
             start.get_or_insert_with(Instant::now);
             self.pulse.beat(format!("running {action} in {}", held.name));
             let traced = self.trace(layer, &mut batch, rows.clone())?;
-            if !traced.losses.is_empty() {
-                run.outcome.losses.push(self.kernels.stream.download(&traced.losses));
-            }
+            self.download_losses(run, &traced.losses);
             kept.push(if recompute { Kept::Input(rows) } else { Kept::Tape(traced.recorded) });
             rows = traced.output;
         }
@@ -153,7 +151,7 @@ impl Worker {
                 Kept::Input(input) => self.trace(layer, &mut batch, input)?.recorded,
             };
             self.kernels.scale = Overflow::Gradients.scale();
-            let deferred;
+            let mut deferred;
             (gradient, deferred) = recorded.input_gradient(
                 &mut self.kernels,
                 &self.weights,
@@ -161,6 +159,7 @@ impl Worker {
                 seed,
                 gradient,
             );
+            self.download_losses(run, &deferred.take_losses());
             run.outcome.used.get_or_insert_default().extend(deferred.used());
             for &parameter in held.parameters.iter().filter(|&&parameter| !deferred.owes(parameter))
             {
@@ -194,6 +193,12 @@ impl Worker {
     fn trace(&mut self, layer: usize, batch: &mut Batch, input: Option<Tensor>) -> Result<Traced> {
         self.kernels.scale = Overflow::Forward(layer).scale();
         self.setup.model.forward(layer, &mut self.kernels, &self.weights, batch, input)
+    }
+
+    fn download_losses(&mut self, run: &mut Run, losses: &[Tensor]) {
+        if !losses.is_empty() {
+            run.outcome.losses.push(self.kernels.stream.download(losses));
+        }
     }
 
     fn run_deferred(&mut self, layer: usize, microbatch: Microbatch, deferred: Deferred) {

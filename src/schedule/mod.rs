@@ -30,8 +30,8 @@ pub use self::kind::Kind;
 pub use self::plan::{Plan, ReplicaPlan, StagePlan};
 pub use self::planner::{Forecast, check_feasible, forecast, plan};
 pub use self::problem::{
-    DeviceProfile, Hardware, LayerSize, LinkProfile, ParameterSize, PassTime, Pins, ScheduleChoice,
-    Workload,
+    DeviceProfile, Hardware, LayerMemory, LayerSize, LinkProfile, ParameterSize, PassTime, Pins,
+    ScheduleChoice, Workload, Workspace,
 };
 pub use self::timeline::Timeline;
 use crate::error::Result;

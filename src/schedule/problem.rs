@@ -1,5 +1,7 @@
 //! What the planner is told: the work, the hardware, and what the user has pinned.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Kind, Schedule};
 
 /// One step of a job.
@@ -25,12 +27,54 @@ pub struct LayerSize {
     pub name: String,
     /// Places in `Workload::parameters`.
     pub parameters: Vec<usize>,
+    pub memory: LayerMemory,
+}
+
+/// What a layer needs besides its parameters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerMemory {
     /// For each token, held from F to I.
     pub forward_bytes: u64,
     /// For each token, held from I to W.
     pub weight_bytes: u64,
     /// For each token, needed only while one of its passes runs.
     pub scratch_bytes: u64,
+    pub workspace: Workspace,
+}
+
+impl LayerMemory {
+    /// Enough for either.
+    pub fn covering(self, other: Self) -> Self {
+        Self {
+            forward_bytes: self.forward_bytes.max(other.forward_bytes),
+            weight_bytes: self.weight_bytes.max(other.weight_bytes),
+            scratch_bytes: self.scratch_bytes.max(other.scratch_bytes),
+            workspace: self.workspace.covering(other.workspace),
+        }
+    }
+}
+
+/// Scratch memory of a pass that takes a block of tokens at a time, as the head does. It stops
+/// growing at a whole block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub token_bytes: u64,
+    pub most_tokens: u64,
+}
+
+impl Workspace {
+    /// For a microbatch of `tokens`.
+    pub fn bytes(self, tokens: u64) -> u64 {
+        self.token_bytes * tokens.min(self.most_tokens)
+    }
+
+    /// Enough for either.
+    pub fn covering(self, other: Self) -> Self {
+        Self {
+            token_bytes: self.token_bytes.max(other.token_bytes),
+            most_tokens: self.most_tokens.max(other.most_tokens),
+        }
+    }
 }
 
 /// Bytes for each of `numbers`. The ranks that hold a parameter reduce its gradient in a ring,

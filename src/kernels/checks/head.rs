@@ -4,7 +4,7 @@ use super::matrix::{Matrix, packed, require};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor};
 use crate::kernels::head::Logits;
-use crate::kernels::{Head, Kernels, Packed, total_loss};
+use crate::kernels::{Head, HeadBlocks, Kernels, Packed, total_loss};
 
 fn compare_loss(kernels: &mut Kernels, stats: &Tensor, right: f64) -> Result<()> {
     let loss = total_loss(&kernels.stream.download(std::slice::from_ref(stats)).wait()?);
@@ -13,7 +13,7 @@ fn compare_loss(kernels: &mut Kernels, stats: &Tensor, right: f64) -> Result<()>
     })
 }
 
-/// The statistics of logits that come in two chunks, which need both of a team's reductions.
+/// The statistics of logits that come in two blocks, which need both of a team's reductions.
 pub fn softmax(kernels: &mut Kernels) -> Result<()> {
     const IDS: usize = 601;
     let batch = packed(&[61], IDS as u32, 1);
@@ -47,7 +47,8 @@ pub fn cross_entropy(
     width: usize,
     vocabulary: usize,
 ) -> Result<()> {
-    cross_entropy_of(kernels, &packed(&[count], vocabulary as u32, 1), width, vocabulary)
+    let blocks = HeadBlocks::new(vocabulary.next_multiple_of(QUAD), true);
+    cross_entropy_of(kernels, &packed(&[count], vocabulary as u32, 1), width, vocabulary, blocks)
 }
 
 fn cross_entropy_of(
@@ -55,6 +56,7 @@ fn cross_entropy_of(
     batch: &Packed,
     width: usize,
     vocabulary: usize,
+    blocks: HeadBlocks,
 ) -> Result<()> {
     const SEED: f64 = 384.0;
     let count = batch.ids().len();
@@ -72,16 +74,23 @@ fn cross_entropy_of(
     }
 
     let tokens = kernels.upload_tokens(batch);
-    let head = Head { x: x.operand(kernels), weight: weight.operand(kernels), vocabulary };
-    let scored = kernels.cross_entropy(&head, &tokens);
-    compare_loss(kernels, &scored.stats, loss)?;
+    let all_rows = x.operand(kernels);
+    let head = Head {
+        x: kernels.trained_rows(&all_rows, &tokens),
+        weight: weight.operand(kernels),
+        vocabulary,
+        blocks,
+    };
+    let evaluated = kernels.cross_entropy(&head, &tokens);
+    compare_loss(kernels, &evaluated, loss)?;
     let earlier = Matrix::random(weight.rows, weight.cols, 3);
     let d_weight = earlier.wide(kernels);
-    let dx = kernels.cross_entropy_backward(&scored, &tokens, SEED as f32, Some(&d_weight));
-    d_logits.product(&weight).compare(kernels, "the input's gradient", &dx)?;
+    let result = kernels.cross_entropy_with_gradients(&head, &tokens, SEED as f32, Some(&d_weight));
+    compare_loss(kernels, &result.stats, loss)?;
+    d_logits.product(&weight).compare(kernels, "the input's gradient", &result.dx)?;
     let sum = d_logits.transposed().product(&x).plus(&earlier);
     sum.compare(kernels, "the weight's gradient", &d_weight)?;
-    let last = kernels.last_logits(&head);
+    let last = kernels.last_logits(&all_rows, &head.weight);
     Matrix::from_fn(1, logits.cols, |_, id| logits[(count - 1, id)]).compare(
         kernels,
         "the last logits",
@@ -108,7 +117,6 @@ pub fn sum_loss(kernels: &mut Kernels) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::head::CHUNK_TOKENS;
     use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, plain_kernels};
     use crate::kernels::tuning::Job;
 
@@ -122,38 +130,49 @@ mod tests {
     fn the_loss_and_both_gradients_match_the_cpu() {
         each_setup(|kernels| {
             cross_entropy(kernels, 37, 22, 211)?;
-            let past_a_chunk =
-                with_targets(CHUNK_TOKENS + 9, |t| (t % 1000 > 0).then_some(t as u32 % 3));
-            // The logits of the first are kept, and those of the second made again.
-            cross_entropy_of(kernels, &past_a_chunk, 5, 3)?;
-            cross_entropy_of(kernels, &past_a_chunk, 3, 67)
+            let batch = with_targets(300, |t| (t % 100 > 0).then_some(t as u32 % 67));
+            let three_by_three = HeadBlocks { tokens: 128, ids: 24, all_ids: 68 };
+            cross_entropy_of(kernels, &batch, 5, 67, three_by_three)
         });
     }
 
     #[test]
-    fn kept_logits_of_several_chunks_of_ids_give_the_same_gradients() {
-        cross_entropy(&mut plain_kernels(Dtype::F32), 3, 516, 8201).unwrap();
-    }
-
-    #[test]
     fn a_microbatch_without_targets_has_no_loss_and_no_gradient() {
-        each_setup(|kernels| cross_entropy_of(kernels, &with_targets(9, |_| None), 22, 211));
+        let blocks = HeadBlocks::new(212, true);
+        each_setup(|kernels| {
+            cross_entropy_of(kernels, &with_targets(9, |_| None), 22, 211, blocks)
+        });
     }
 
     #[test]
-    fn the_head_multiplies_only_trained_tokens_and_remakes_only_large_vocabularies() {
+    fn the_head_trains_in_three_products_of_the_trained_tokens_whatever_its_vocabulary() {
         let kernels = &mut plain_kernels(Dtype::F32);
         let tokens = kernels.upload_tokens(&with_targets(40, |t| (t % 8 == 3).then_some(1)));
-        for (vocabulary, products) in [(192, 2), (196, 3)] {
-            let [x, weight] =
-                [40, vocabulary].map(|rows| Matrix::random(rows, 12, 1).wide(kernels));
-            let scored = kernels.cross_entropy(&Head { x, weight, vocabulary }, &tokens);
-            kernels.cross_entropy_backward(&scored, &tokens, 1.0, None);
-            assert_eq!(
-                kernels.stream.take_work().flops as usize,
-                products * 2 * 5 * vocabulary * 12
-            );
+        for vocabulary in [8, 20_000] {
+            let [x, weight, d_weight] =
+                [5, vocabulary, vocabulary].map(|rows| kernels.stream.zeros(Dtype::F32, rows, 12));
+            let head = Head { x, weight, vocabulary, blocks: HeadBlocks::new(vocabulary, true) };
+            let product = (2 * 5 * vocabulary * 12) as u64;
+            kernels.cross_entropy(&head, &tokens);
+            assert_eq!(kernels.stream.take_work().flops, product);
+            for (d_weight, products) in [(None, 2), (Some(&d_weight), 3)] {
+                kernels.cross_entropy_with_gradients(&head, &tokens, 1.0, d_weight);
+                assert_eq!(kernels.stream.take_work().flops, products * product);
+            }
         }
+    }
+
+    #[test]
+    fn blocks_are_even_and_their_logits_stay_within_half_a_gibibyte() {
+        for vocabulary in [256, 49_152, 128_256, 151_936, 262_144] {
+            let blocks = HeadBlocks::new(vocabulary, true);
+            assert!(blocks.tokens >= 512 && blocks.tokens * vocabulary * 4 <= 512 << 20);
+        }
+        let blocks = HeadBlocks::new(151_936, true);
+        let sizes = |count| blocks.of_tokens(count).map(|rows| rows.len()).collect::<Vec<_>>();
+        assert_eq!(sizes(768), [768]);
+        assert_eq!(sizes(800), [512, 288]);
+        assert_eq!(sizes(2048), [768, 768, 512]);
     }
 
     #[test]

@@ -145,7 +145,8 @@ fn line_up(job: &Job, group: &mut [usize], replicas: usize) {
     let blocks = job.blocks.iter().filter(|block| block.layers.last() == Some(&head));
     let span = Span::of(job.workload, head..head + 1, false);
     let needed = blocks.map(|block| block.bytes(replicas * block.layers.len(), true)).sum::<f64>()
-        + job.most_tokens(1) * (span.forward_bytes + span.reserve_bytes());
+        + job.most_tokens(1) * span.forward_bytes
+        + span.reserve_bytes(job.most_tokens(1));
     if let Some(roomy) = (1..group.len()).rfind(|&place| job.devices[group[place]].memory >= needed)
     {
         group[roomy..].rotate_left(1);

@@ -110,7 +110,7 @@ impl Layout {
             for (index, stage) in replica.stages.iter().enumerate() {
                 let span = Span::of(job.workload, stage.layers.clone(), stage.recompute);
                 let reserve = &mut bytes[replica.device_of(index)];
-                *reserve = reserve.max(span.reserve_bytes() * job.most_tokens(self.size(replica)));
+                *reserve = reserve.max(span.reserve_bytes(job.most_tokens(self.size(replica))));
             }
         }
         for (block, ring) in job.blocks.iter().zip(rings) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::schedule::Workload;
+use crate::schedule::{Workload, Workspace};
 
 /// It grows towards the front, the way that a backward pass goes through it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +16,7 @@ pub struct Span {
     passing_bytes: f64,
     /// The most that I needs beyond what is held before it.
     input_bytes: f64,
+    workspace: Workspace,
 }
 
 impl Span {
@@ -30,7 +31,7 @@ impl Span {
     }
 
     pub fn prepend(&mut self, workload: &Workload, layer: usize) {
-        let size = &workload.layers[layer];
+        let size = &workload.layers[layer].memory;
         let scratch = size.scratch_bytes as f64;
         let running = size.forward_bytes.max(size.weight_bytes) as f64 + scratch;
         let kept = if self.recompute { workload.boundary_bytes } else { size.forward_bytes };
@@ -39,11 +40,14 @@ impl Span {
         self.passing_bytes = self.passing_bytes.max(running - self.forward_bytes).max(scratch);
         self.input_bytes = self.input_bytes.max(running + self.weight_bytes - self.forward_bytes);
         self.weight_bytes += size.weight_bytes as f64;
+        self.workspace = self.workspace.covering(size.workspace);
     }
 
-    /// What must stay free, besides all that is held between passes, for any pass to run.
-    pub fn reserve_bytes(&self) -> f64 {
+    /// What must stay free, besides all that is held between passes, for any pass over a microbatch
+    /// of `tokens` to run.
+    pub fn reserve_bytes(&self, tokens: f64) -> f64 {
         let growth = (self.weight_bytes - self.forward_bytes).max(0.0);
-        self.passing_bytes.max(self.input_bytes - growth)
+        let token_bytes = self.passing_bytes.max(self.input_bytes - growth);
+        tokens * token_bytes + self.workspace.bytes(tokens as u64) as f64
     }
 }

@@ -131,7 +131,7 @@ impl Splitter<'_> {
                     let strain = |recompute: bool| {
                         let span = &spans[usize::from(recompute)];
                         let held =
-                            tokens * (self.holdings[stage].bytes(span) + span.reserve_bytes());
+                            tokens * self.holdings[stage].bytes(span) + span.reserve_bytes(tokens);
                         let seconds = forward * if recompute { 2.0 } else { 1.0 } + backward;
                         Strain::of(
                             parameters + shared + held,
@@ -210,6 +210,7 @@ impl Splitter<'_> {
                 }
             }
         }
+        let tokens = job.most_tokens(self.size);
         let weigh_device = |(place, parameters): (usize, f64)| {
             let own = || (0..self.placement.len()).filter(|&stage| self.placement[stage] == place);
             let strain_of = |stages: &[StagePlan]| {
@@ -219,10 +220,10 @@ impl Splitter<'_> {
                     let span = Span::of(job.workload, layers.clone(), recompute);
                     let [f, i, w] = job.passes(self.devices[place], layers.clone(), recompute);
                     held += self.holdings[stage].bytes(&span);
-                    reserve = reserve.max(span.reserve_bytes());
+                    reserve = reserve.max(span.reserve_bytes(tokens));
                     seconds += (f + i + w).of(self.size);
                 }
-                let bytes = parameters + job.most_tokens(self.size) * (held + reserve);
+                let bytes = parameters + tokens * held + reserve;
                 Strain::of(bytes, job.devices[self.devices[place]].memory, seconds)
             };
             let mut strain = strain_of(&stages);

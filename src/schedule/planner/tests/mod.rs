@@ -7,8 +7,8 @@ mod refusals;
 use std::collections::BTreeSet;
 
 use crate::schedule::{
-    DeviceProfile, Forecast, Hardware, Kind, LayerSize, LinkProfile, ParameterSize, PassTime, Pins,
-    Plan, ScheduleChoice, Work, Workload, plan,
+    DeviceProfile, Forecast, Hardware, Kind, LayerMemory, LayerSize, LinkProfile, ParameterSize,
+    PassTime, Pins, Plan, ScheduleChoice, Work, Workload, Workspace, plan,
 };
 
 const MB: u64 = 1_000_000;
@@ -20,9 +20,12 @@ fn model(layers: usize, batch_size: usize) -> Workload {
     let layer = |index| LayerSize {
         name: format!("layer {index}"),
         parameters: vec![index],
-        forward_bytes: 10_000,
-        weight_bytes: 4_000,
-        scratch_bytes: 2_000,
+        memory: LayerMemory {
+            forward_bytes: 10_000,
+            weight_bytes: 4_000,
+            scratch_bytes: 2_000,
+            workspace: Workspace::default(),
+        },
     };
     let parameter = ParameterSize {
         numbers: 1_000_000,
@@ -160,7 +163,8 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
         let left = replica.examples.saturating_sub(action.microbatch.0 * plan.micro_batch_size);
         let tokens = (left.min(plan.micro_batch_size) * workload.most_tokens) as u64;
         let stage = &replica.stages[action.stage.0];
-        let mut layers: Vec<_> = workload.layers[stage.layers.clone()].iter().collect();
+        let mut layers: Vec<_> =
+            workload.layers[stage.layers.clone()].iter().map(|layer| layer.memory).collect();
         if action.work != Work::Forward {
             layers.reverse();
         }
@@ -174,7 +178,8 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
                 Work::Backward => (kept, both, 0),
             };
             held -= before * tokens;
-            peak = peak.max(held + (during + layer.scratch_bytes).max(after) * tokens);
+            let running = (during + layer.scratch_bytes) * tokens + layer.workspace.bytes(tokens);
+            peak = peak.max(held + running.max(after * tokens));
             held += after * tokens;
         }
     }

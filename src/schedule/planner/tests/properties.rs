@@ -32,7 +32,8 @@ prop_compose! {
     ) -> (Workload, Hardware) {
         let mut workload = model(layers.len(), batch);
         for (layer, &(_, bytes)) in workload.layers.iter_mut().zip(&layers) {
-            [layer.forward_bytes, layer.weight_bytes, layer.scratch_bytes] = bytes;
+            let memory = &mut layer.memory;
+            [memory.forward_bytes, memory.weight_bytes, memory.scratch_bytes] = bytes;
         }
         let mut hardware = cluster(&workload, &vec![1.0; devices.len()], rate);
         for (device, (slowness, fixed_seconds, memory, host)) in hardware.devices.iter_mut().zip(devices) {
@@ -114,7 +115,13 @@ proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn every_plan_keeps_its_pins_and_fits((workload, hardware) in any_job(4, 7), pins in any_pins()) {
+    fn every_plan_keeps_its_pins_and_fits(
+        (mut workload, hardware) in any_job(4, 7),
+        pins in any_pins(),
+        token_bytes in 0..30_000_u64,
+        most_tokens in 50..400_u64,
+    ) {
+        workload.layers.last_mut().unwrap().memory.workspace = Workspace { token_bytes, most_tokens };
         let hardware = Hardware { doubt: 0.1, ..hardware };
         match plan(&workload, &hardware, &pins) {
             Ok((plan, predicted)) => {
