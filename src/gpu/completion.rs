@@ -1,4 +1,5 @@
-//! The thread that waits for a device, so that no worker and no async task has to.
+//! The threads that wait for a device and copy its results, so that no worker and no async task
+//! has to.
 
 use std::fmt::Display;
 use std::future::Future;
@@ -18,6 +19,11 @@ use super::patience::{GLANCE, Patience};
 use super::pool::Buffer;
 use crate::error::{Error, Result};
 use crate::faults::{self, Ailment};
+
+/// A readback up to this size is copied in less time than it takes to wake another thread.
+const SMALL_READBACK_BYTES: usize = 64 << 10;
+/// Bounds the staging buffers that wait for their copy.
+const QUEUED_COPIES: usize = 2;
 
 /// The bytes of some tensors, once the device gets to them. Await it, or [`wait`](Self::wait).
 pub struct Download(oneshot::Receiver<Result<Bytes>>);
@@ -58,9 +64,37 @@ struct Submission {
     done: mpsc::Sender<()>,
 }
 
+/// A readback that the device has filled, and who wants it.
+struct Delivery {
+    readback: Readback,
+    answer: oneshot::Sender<Result<Bytes>>,
+}
+
+/// Turns what goes wrong in a call to a device into its failure.
+#[derive(Clone)]
+struct Guard {
+    name: String,
+    failure: Failure,
+}
+
+impl Guard {
+    fn run<T>(&self, call: impl FnOnce() -> Result<T, String>) -> Result<T> {
+        self.failure.check()?;
+        // wgpu panics when it polls a lost device.
+        let result = catch_unwind(AssertUnwindSafe(call))
+            .unwrap_or_else(|_| Err("was lost".into()))
+            .map_err(|cause| self.failure.set(Error::fault(format!("{} {cause}", self.name))));
+        self.failure.check().and(result)
+    }
+
+    fn deliver(&self, Delivery { readback, answer }: Delivery) {
+        _ = answer.send(self.run(|| copy_out(readback)));
+    }
+}
+
 pub(super) struct Watcher {
     submissions: Option<mpsc::Sender<Submission>>,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
     finished: Arc<AtomicU64>,
     pub patience: Arc<Patience>,
 }
@@ -72,26 +106,37 @@ impl Watcher {
         failure: &Failure,
         is_software: bool,
     ) -> Self {
+        let guard = Guard { name, failure: failure.clone() };
+        let (copies, deliveries) = mpsc::sync_channel(QUEUED_COPIES);
+        let copier = thread::spawn({
+            let guard = guard.clone();
+            move || deliveries.into_iter().for_each(|delivery| guard.deliver(delivery))
+        });
+
         let (sender, submissions) = mpsc::channel::<Submission>();
-        let (device, failure) = (device.clone(), failure.clone());
         let finished = Arc::new(AtomicU64::new(0));
         let patience = Arc::new(Patience::new(is_software));
-        let (count, waiting) = (finished.clone(), patience.clone());
-        let thread = thread::spawn(move || {
-            for Submission { index, readback, answer, done } in submissions {
-                let bytes = failure.check().and_then(|()| {
-                    // wgpu panics when it polls a lost device.
-                    let finish = AssertUnwindSafe(|| finish(&device, index, readback, &waiting));
-                    catch_unwind(finish)
-                        .unwrap_or_else(|_| Err("was lost".into()))
-                        .map_err(|cause| failure.set(Error::fault(format!("{name} {cause}"))))
-                });
-                _ = answer.send(failure.check().and(bytes));
-                _ = done.send(());
-                count.fetch_add(1, Ordering::Relaxed);
+        let waiter = thread::spawn({
+            let device = device.clone();
+            let finished = finished.clone();
+            let patience = patience.clone();
+            move || {
+                for Submission { index, readback, answer, done } in submissions {
+                    let waited = guard.run(|| wait_for(&device, index, &readback, &patience));
+                    // Before any copy, so that the device gets its next submission meanwhile.
+                    _ = done.send(());
+                    finished.fetch_add(1, Ordering::Relaxed);
+                    match waited {
+                        Err(error) => _ = answer.send(Err(error)),
+                        Ok(()) if readback.bytes <= SMALL_READBACK_BYTES => {
+                            guard.deliver(Delivery { readback, answer });
+                        }
+                        Ok(()) => _ = copies.send(Delivery { readback, answer }),
+                    }
+                }
             }
         });
-        Self { submissions: Some(sender), thread: Some(thread), finished, patience }
+        Self { submissions: Some(sender), threads: vec![waiter, copier], finished, patience }
     }
 
     pub fn finished(&self) -> u64 {
@@ -117,7 +162,7 @@ impl Drop for Watcher {
     fn drop(&mut self) {
         // Drivers crash if the process exits while a thread is still inside them.
         self.submissions = None;
-        _ = self.thread.take().map(JoinHandle::join);
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }
 
@@ -126,12 +171,13 @@ fn lost(cause: impl Display) -> String {
     format!("was lost: {cause}")
 }
 
-fn finish(
+/// Returns once the submission is done and its readback is mapped.
+fn wait_for(
     device: &wgpu::Device,
     index: wgpu::SubmissionIndex,
-    readback: Readback,
+    readback: &Readback,
     patience: &Patience,
-) -> Result<Bytes, String> {
+) -> Result<(), String> {
     match faults::take_ailment() {
         Some(Ailment::Lost) => device.destroy(),
         Some(Ailment::Stalled) => patience.wait(|| {
@@ -151,8 +197,10 @@ fn finish(
         Err(RecvTimeoutError::Timeout) => None,
         mapped => Some(mapped),
     });
-    mapped?.map_err(|_| "was lost")?.map_err(lost)?;
+    mapped?.map_err(|_| "was lost")?.map_err(lost)
+}
 
+fn copy_out(readback: Readback) -> Result<Bytes, String> {
     let staging = &readback.staging.raw;
     let view = staging.get_mapped_range(..).map_err(lost)?;
     let bytes = Bytes::copy_from_slice(&view[..readback.bytes]);
