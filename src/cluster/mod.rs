@@ -39,6 +39,7 @@ mod settings;
 mod signals;
 #[cfg(test)]
 mod tests;
+mod throughput;
 mod trainer;
 mod trial;
 mod workers;

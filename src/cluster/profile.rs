@@ -4,22 +4,22 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use motley_transport::Tag;
 use serde::{Deserialize, Serialize};
 
-use super::Transport;
 use super::crew::local_meshes;
 use super::trial::{LayerFigures, Trial};
+use super::{Transport, throughput};
 use crate::error::Result;
 use crate::folders::{self, remembered};
 use crate::gpu::{DeviceKind, Dtype, QUAD};
 use crate::kernels::Kernels;
 use crate::kernels::{Choice, Tuning};
 use crate::model::{Layer, Model};
-use crate::optim::{Piece, Rule, Shards, Update};
+use crate::optim::Rule;
 use crate::schedule::LinkProfile;
 use crate::threads::wait_on;
 
@@ -120,45 +120,14 @@ fn program() -> Option<(PathBuf, SystemTime)> {
     Some((path, built))
 }
 
-/// The seconds that the norm and the update of one number take.
 fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
-    const SIDE: usize = 1024;
-    measured(&format!("{} update {}", key_of(device), rule == Rule::Sgd), || {
-        let (kernels, mut model) = (&mut Kernels::new(device), Model::new(SIDE, SIDE));
-        let piece = Piece { parameter: model.matrix("", SIDE, SIDE), numbers: 0..SIDE * SIDE };
-        let (weight, mut shards) =
-            (model.spec(piece.parameter).allocate(kernels, true), Shards::new(rule, false));
-        shards.own(kernels, &piece, (&weight, &[vec![0.0; SIDE * SIDE]], 0), 0.0);
-        let gradients: Vec<_> =
-            shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
-        let seconds = sustained(|| {
-            kernels.squared_norm(&gradients, 1.0);
-            shards.commit(kernels, &Update { rate: 0.0, gradient_factor: 1.0, unused: Vec::new() });
-            kernels.stream.finish()
-        })?;
-        Ok(seconds / (SIDE * SIDE) as f64)
-    })
+    let key = format!("{} queued updates {}", key_of(device), rule == Rule::Sgd);
+    measured(&key, || throughput::update_seconds(device, rule))
 }
 
-/// The seconds that a device spends on one number that it shares with another. Each of the two
-/// owns half, so this is a reduction and a gather of halves.
 fn exchange_seconds(device: &Arc<Tuning>, operands: Dtype, wire: Dtype) -> Result<f64> {
-    const HALF: usize = 1 << 20;
-    measured(&format!("{} exchange {operands:?} {wire:?}", key_of(device)), || {
-        let kernels = &mut Kernels::new(device);
-        let mut halves = |dtype| [(); 2].map(|()| kernels.stream.zeros(dtype, HALF / QUAD, QUAD));
-        let (gradient, wire, working) = (halves(Dtype::F32), halves(wire), halves(operands));
-        let seconds = sustained(|| {
-            kernels.pre_divide(&gradient[0], 1.0, &wire[0]);
-            for [sent, received] in [&wire, &working] {
-                let bytes = kernels.stream.download(std::slice::from_ref(sent)).wait()?;
-                kernels.stream.upload(received, &bytes);
-            }
-            kernels.post_divide(&gradient[1], 1.0, Some(&wire[1]), 1.0);
-            kernels.stream.finish()
-        })?;
-        Ok(seconds / (2 * HALF) as f64)
-    })
+    let key = format!("{} queued exchanges {operands:?} {wire:?}", key_of(device));
+    measured(&key, || throughput::exchange_seconds(device, operands, wire))
 }
 
 pub const PROBE_BYTES: [usize; 2] = [16, 4 << 20];
@@ -201,18 +170,6 @@ pub fn wire_seconds(transport: Transport) -> Result<[f64; 2]> {
 pub fn link(from: [f64; 2], wire: [f64; 2], to: [f64; 2]) -> LinkProfile {
     let [small, large] = [0, 1].map(|size| (from[size] + to[size]) / 2.0 + wire[size]);
     LinkProfile { bytes_per_second: PROBE_BYTES[1] as f64 / large, delay_seconds: small }
-}
-
-/// The mean over a stretch that is longer than the turns of a shared device, after a run that compiles.
-fn sustained(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    const STRETCH: Duration = Duration::from_millis(100);
-    work()?;
-    let (start, mut runs) = (Instant::now(), 0);
-    while runs < 2 || start.elapsed() < STRETCH {
-        work()?;
-        runs += 1;
-    }
-    Ok(start.elapsed().as_secs_f64() / f64::from(runs))
 }
 
 fn best_of_three(mut work: impl FnMut() -> Result<()>) -> Result<f64> {

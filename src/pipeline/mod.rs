@@ -23,6 +23,7 @@ pub use mailbox::{Address, Mailbox, ReplySink};
 pub use protocol::{Command, GradSync, Order, Overflow, Reply, Report, Task, Verdict, Wanted};
 pub use pulse::Pulse;
 pub use supply::Stock;
+pub use sync::BUCKETS_IN_FLIGHT;
 pub use timeline::{Activity, Span};
 pub use weight_cache::WeightCache;
 pub use worker::{Setup, Worker};

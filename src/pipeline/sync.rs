@@ -17,7 +17,8 @@ use crate::error::{Error, Result};
 use crate::gpu::{Dtype, QUAD, Tensor};
 use crate::optim::{Bucket, Finality, Piece};
 
-const BUCKETS_IN_FLIGHT: usize = 4;
+/// The buckets that a worker reduces, or gathers, at one time.
+pub const BUCKETS_IN_FLIGHT: usize = 4;
 
 /// Buckets that wait their turn, and those under way.
 #[derive(Default)]
