@@ -15,4 +15,5 @@ while [[ -e runs/quickstart-$number ]]; do
 done
 motley train examples/quickstart/train.toml --out "runs/quickstart-$number"
 echo >&2
-motley generate "runs/quickstart-$number" --prompt "The old fox" --max-tokens 240 --temperature 0.5
+motley generate "runs/quickstart-$number" --prompt "The old fox" --max-tokens 240 --temperature 0.5 \
+    --device 0

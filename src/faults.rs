@@ -2,6 +2,7 @@
 //!
 //! `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
 //! are `kill` and `stop` for the process, `full` for a write, and `lose` and `stall` for a device.
+//! `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -46,6 +47,12 @@ pub fn before(what: &str, path: &std::path::Path) -> io::Result<()> {
 /// For the first device that asks after it was planted.
 pub fn take_ailment() -> Option<Ailment> {
     PLANTED.as_ref().and_then(|_| lock(&AILMENT).take())
+}
+
+/// Unit tests see an empty system, so that they pass whatever cards their machine has.
+pub fn system_root() -> Option<std::path::PathBuf> {
+    let planted = std::env::var_os("MOTLEY_SYSTEM_ROOT").filter(|_| cfg!(feature = "faults"));
+    planted.map(Into::into).or_else(|| cfg!(test).then(|| "/nonexistent".into()))
 }
 
 fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::cluster::{Precision, Settings, bench, open_device};
+use crate::cluster::{Precision, Settings, bench, default_device, open_device};
 use crate::error::{Error, Result};
 use crate::kernels::bench::measure;
 use crate::model::Model;
@@ -31,8 +31,8 @@ pub enum Command {
         #[arg(long, value_name = "M")]
         model: Option<String>,
         /// An adapter as `motley devices` numbers them; the first by default
-        #[arg(long, value_name = "N", default_value_t = 0)]
-        device: usize,
+        #[arg(long, value_name = "N")]
+        device: Option<usize>,
         /// The tokens that go in for each example
         #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
         tokens: u32,
@@ -90,7 +90,7 @@ pub fn run(command: Command) -> Result<()> {
             let started = std::time::Instant::now();
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
             let settings = Settings {
-                devices: vec![device],
+                devices: vec![device.map_or_else(default_device, Ok)?],
                 batch_size: batch_size as usize,
                 precision,
                 ..Settings::default()

@@ -50,6 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         [] => Adapter::all()?.iter().collect(),
         chosen => chosen.iter().map(|&index| Adapter::numbered(index)).collect::<Result<_>>()?,
     };
+    super::devices::warn_of_unseen_cards()?;
     // Line by line, so that a driver that crashes the process still leaves a report.
     let say = |line: String| if args.json { Ok(()) } else { print(line + "\n") };
     say(format!("motley {VERSION} on {OS} {ARCH}"))?;

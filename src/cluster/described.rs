@@ -131,7 +131,7 @@ pub fn forecast(
             all.iter().position(|other| other.host.is_some() && other.host == device.host);
         DeviceProfile {
             name: device.name.clone(),
-            memory_bytes: Some(problem::usable(device.memory)),
+            memory_bytes: Some(crate::gpu::usable(device.memory)),
             layers: estimates.iter().map(|(work, _)| work.map(time)).collect(),
             update_seconds: UPDATE_FLOPS / flops,
             exchange_seconds: workload.wire_bytes as f64 / LOCAL_LINK.bytes_per_second,

@@ -5,8 +5,9 @@ use bytesize::ByteSize;
 
 use super::hosts::Machine;
 use super::layout::Layout;
-use super::problem::{Brief, Seat, usable};
+use super::problem::{Brief, Seat};
 use crate::error::{Error, Result};
+use crate::gpu::usable;
 use crate::optim::Piece;
 use crate::schedule::Forecast;
 

@@ -47,7 +47,7 @@ mod workers;
 pub use data::Data;
 pub use export::export;
 pub use gradients::Gradients;
-pub use hosts::{JoinSettings, join, refuse_misplaced as refuse_misplaced_ticket};
+pub use hosts::{JoinSettings, default_device, join, refuse_misplaced as refuse_misplaced_ticket};
 pub use job::Job;
 pub use job_settings::JobSettings;
 pub use rack::{inference_kernels, open_device};

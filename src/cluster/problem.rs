@@ -14,8 +14,6 @@ use crate::schedule::{
     DeviceProfile, Hardware, LayerMemory, LayerSize, ParameterSize, Workload, Workspace,
 };
 
-/// The rest is for the driver, staging buffers, the desktop and rounding.
-const USABLE_MEMORY: f64 = 0.85;
 /// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
 /// 7% to a device of half the speed, and 17% to one of a fifth.
 pub const DOUBT: f64 = 0.1;
@@ -87,10 +85,6 @@ pub fn head_workspace(blocks: HeadBlocks, operands: Dtype) -> Workspace {
         token_bytes: blocks.token_bytes(operands) as u64,
         most_tokens: blocks.tokens as u64,
     }
-}
-
-pub fn usable(memory_bytes: u64) -> u64 {
-    (memory_bytes as f64 * USABLE_MEMORY) as u64
 }
 
 pub fn check_buffers(model: &Model, operands: Dtype, largest: u64, device: &str) -> Result<()> {

@@ -97,9 +97,9 @@ pub fn tune(gpu: &Arc<Gpu>, operands: Dtype) -> Result<Arc<Tuning>> {
     })
 }
 
-/// The device with this number, or the first, which is a real GPU if there is one.
+/// The device with this number, or the first that a job would take.
 pub fn open_device(index: Option<usize>) -> Result<Arc<Gpu>> {
-    Gpu::open(Adapter::numbered(index.unwrap_or(0))?)
+    Gpu::open(Adapter::numbered(index.map_or_else(super::default_device, Ok)?)?)
 }
 
 /// In f32, where no model overflows.

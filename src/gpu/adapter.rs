@@ -4,8 +4,16 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::Dtype;
+use super::memory::{self, Capacity};
+use super::{Dtype, UnseenCard, host_memory, native, selection};
 use crate::error::{Error, Result};
+
+/// The PCI ids of makers.
+pub mod vendor {
+    pub const AMD: u32 = 0x1002;
+    pub const INTEL: u32 = 0x8086;
+    pub const NVIDIA: u32 = 0x10de;
+}
 
 /// What sort of hardware a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,21 +40,52 @@ pub struct DeviceInfo {
     pub vendor: u32,
     /// Its PCI address, where the driver tells.
     pub bus: String,
+    /// Of a real GPU under Vulkan. It is the same in every process, and under RADV and AMDVLK.
+    pub uuid: Option<String>,
     /// Vulkan, Metal or DX12.
     pub backend: String,
     /// The driver's name and version.
     pub driver: String,
     /// Its memory, where the driver tells.
     pub memory_bytes: Option<u64>,
+    /// What other programs had left of it when the driver was asked, if it tells. This changes
+    /// from one start to the next, so it must not go into the key of anything that is stored.
+    pub free_bytes: Option<u64>,
     /// The sizes of the cooperative matrix tiles (tensor cores) that take f16.
     pub cooperative_tiles: Vec<u32>,
 }
 
 impl DeviceInfo {
-    /// For two devices of one machine, which processes may number differently.
+    /// For two devices of one machine, which processes may number differently, and may see through
+    /// different drivers.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        (&self.bus, &self.name) == (&other.bus, &other.name)
-            && (!self.bus.is_empty() || self.index == other.index)
+        let has_buses = !self.bus.is_empty() && !other.bus.is_empty();
+        let is_same_uuid = self.uuid.as_ref().zip(other.uuid.as_ref()).map(|(a, b)| a == b);
+        match is_same_uuid {
+            _ if has_buses && self.bus != other.bus => false,
+            Some(true) => true,
+            // Two drivers may disagree on a UUID, but one driver gives several only to partitions.
+            Some(false) => has_buses && self.driver != other.driver,
+            None => has_buses || (self.index, &self.name) == (other.index, &other.name),
+        }
+    }
+
+    /// A discrete card under Vulkan, of which nothing else is known.
+    #[cfg(test)]
+    pub fn made_up(index: usize, vendor: u32) -> Self {
+        Self {
+            index,
+            name: "made up".into(),
+            kind: DeviceKind::Discrete,
+            vendor,
+            bus: String::new(),
+            uuid: None,
+            backend: wgpu::Backend::Vulkan.to_string(),
+            driver: String::new(),
+            memory_bytes: None,
+            free_bytes: None,
+            cooperative_tiles: Vec::new(),
+        }
     }
 }
 
@@ -79,7 +118,10 @@ impl Adapter {
         // Drivers do not all survive being loaded and unloaded by several threads.
         static ALL: OnceLock<Vec<Adapter>> = OnceLock::new();
         match ALL.get_or_init(enumerate).as_slice() {
-            [] => Err(Error::input(format!("no GPU adapter was found. {HOW_TO_GET_A_DRIVER}"))),
+            [] => Err(Error::input(match UnseenCard::beside(&[]).first() {
+                Some(card) => format!("no GPU adapter was found: {card}"),
+                None => format!("no GPU adapter was found. {HOW_TO_GET_A_DRIVER}"),
+            })),
             all => Ok(all),
         }
     }
@@ -93,6 +135,12 @@ impl Adapter {
                 all.len() - 1
             ))
         })
+    }
+
+    /// Its `info`, with the memory that is free at this moment.
+    pub fn current_info(&self) -> DeviceInfo {
+        let free_bytes = capacity(&self.raw, self.info.kind).free_bytes;
+        DeviceInfo { free_bytes, ..self.info.clone() }
     }
 }
 
@@ -112,46 +160,42 @@ pub fn silence_device_selection() {
 fn enumerate() -> Vec<Adapter> {
     let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
     let flags = wgpu::InstanceFlags::empty();
+    // The memory budget thresholds stay off. With them wgpu refuses a staging buffer once a card's
+    // small host-visible heap is full, where it would otherwise take the host's memory.
     let descriptor = wgpu::InstanceDescriptor { flags, ..defaults }.with_env();
     let instance = wgpu::Instance::new(descriptor);
     let mut found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
     found.retain(|adapter| adapter.features().contains(wgpu::Features::IMMEDIATES));
-
-    // A card appears once for each backend. Keep the backend with the most real GPUs, and on a
-    // tie not DX12, which has no cooperative matrices.
-    let infos: Vec<_> = found.iter().map(wgpu::Adapter::get_info).collect();
-    let backend = infos.iter().map(|info| info.backend).max_by_key(|&backend| {
-        let real = |info: &&wgpu::AdapterInfo| kind(info) != DeviceKind::Software;
-        let count = infos.iter().filter(|info| info.backend == backend).filter(real).count();
-        (count, backend != wgpu::Backend::Dx12)
-    });
-    found.retain(|adapter| Some(adapter.get_info().backend) == backend);
-    found.sort_by_cached_key(|adapter| {
-        let info = adapter.get_info();
-        (kind(&info), info.device_pci_bus_id)
-    });
-    found.into_iter().enumerate().map(describe).collect()
+    let listed = found.into_iter().enumerate().map(|(index, raw)| (describe(index, &raw), raw));
+    selection::select(listed.collect())
+        .into_iter()
+        .map(|(info, raw)| Adapter { raw, info })
+        .collect()
 }
 
-fn describe((index, raw): (usize, wgpu::Adapter)) -> Adapter {
+fn describe(index: usize, raw: &wgpu::Adapter) -> DeviceInfo {
     let about = raw.get_info();
-    let takes_f16 = cooperative(&raw).into_iter().filter(|shape| shape.operands == Dtype::F16);
-    let info = DeviceInfo {
+    let kind = kind(&about);
+    let capacity = capacity(raw, kind);
+    let takes_f16 = cooperative(raw).into_iter().filter(|shape| shape.operands == Dtype::F16);
+    DeviceInfo {
         index,
-        kind: kind(&about),
-        backend: about.backend.to_string(),
-        driver: format!("{} {}", about.driver, about.driver_info).trim().to_owned(),
-        memory_bytes: match kind(&about) {
-            DeviceKind::Discrete => dedicated_memory(&raw),
-            // Their heaps are a small carve-out or a guess, and allocations succeed beyond them.
-            DeviceKind::Integrated | DeviceKind::Software => host_memory(),
-        },
-        cooperative_tiles: takes_f16.map(|shape| shape.tile).collect(),
+        name: about.name,
+        kind,
         vendor: about.vendor,
         bus: about.device_pci_bus_id,
-        name: about.name,
-    };
-    Adapter { raw, info }
+        // That of a software driver names its version, and no piece of hardware.
+        uuid: native::uuid(raw).filter(|_| kind != DeviceKind::Software),
+        backend: about.backend.to_string(),
+        driver: format!("{} {}", about.driver, about.driver_info).trim().to_owned(),
+        memory_bytes: capacity.bytes,
+        free_bytes: capacity.free_bytes,
+        cooperative_tiles: takes_f16.map(|shape| shape.tile).collect(),
+    }
+}
+
+fn capacity(raw: &wgpu::Adapter, kind: DeviceKind) -> Capacity {
+    memory::capacity(kind, &native::heaps(raw), host_memory())
 }
 
 fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
@@ -184,31 +228,4 @@ pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<Cooperative> {
         }
     }
     shapes
-}
-
-/// What this process may have, where a container limits it.
-pub fn host_memory() -> Option<u64> {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let bytes = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
-    (bytes > 0).then_some(bytes)
-}
-
-#[cfg(any(target_os = "linux", windows))]
-#[allow(unsafe_code)]
-fn dedicated_memory(adapter: &wgpu::Adapter) -> Option<u64> {
-    const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: the handles are only read, while `adapter` keeps them alive.
-    let memory = unsafe {
-        let vulkan = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
-        let instance = vulkan.shared_instance().raw_instance();
-        instance.get_physical_device_memory_properties(vulkan.raw_physical_device())
-    };
-    let heaps = memory.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
-}
-
-#[cfg(not(any(target_os = "linux", windows)))]
-fn dedicated_memory(_: &wgpu::Adapter) -> Option<u64> {
-    None
 }

@@ -64,6 +64,8 @@ impl Gpu {
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: adapter.raw.limits(),
+            // The allocator then takes blocks of at most 64 MiB, not 256, whose gaps no plan counts.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
             // SAFETY: only cooperative matrices are used, on whole tiles in workgroup memory.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()

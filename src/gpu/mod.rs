@@ -10,30 +10,38 @@ mod device;
 #[cfg(test)]
 mod emulate;
 mod flags;
+mod host_memory;
 mod launch;
 mod limits;
+mod memory;
+mod native;
 mod patience;
 mod pool;
 mod profile;
+mod selection;
 mod stream;
+mod system;
 mod tensor;
 #[cfg(test)]
 mod translate;
+mod unseen;
 mod usage;
 
-pub use adapter::{
-    Adapter, Cooperative, DeviceInfo, DeviceKind, host_memory, silence_device_selection,
-};
+pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_selection, vendor};
 pub use completion::Download;
 pub use device::Gpu;
 pub use flags::{FLAG_BUFFERS, Flag, Magnitude};
+pub use host_memory::host_memory;
 pub use launch::{Launch, Shader};
 pub use limits::Limits;
+pub use memory::usable;
 pub use profile::Profile;
 pub use stream::{Stream, Work};
+pub use system::SystemFiles;
 pub use tensor::{Dtype, QUAD, Scale, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
+pub use unseen::UnseenCard;
 pub use usage::Usage;
 
 use crate::threads::lock;

@@ -13,7 +13,7 @@ fn the_doctor_names_the_device_and_each_variant_that_it_checked() {
     let (desk, line) = (Desk::new(), "doctor --devices 0 --only f32 softmax");
     let (text, report) = (desk.run(line), json(&desk, line));
     let examined = &report["devices"][0];
-    assert_eq!(examined["device"], json(&desk, "devices")[0]);
+    assert_eq!(examined["device"]["name"], json(&desk, "devices")[0]["name"]);
     assert!(text.contains(examined["device"]["driver"].as_str().unwrap()), "{text}");
     let checks = examined["checks"].as_array().unwrap();
     assert!(checks.iter().any(|check| check["variant"] == "shared"), "{report}");

@@ -1,6 +1,7 @@
 //! The binary, from outside.
 
 mod chat;
+mod devices;
 #[cfg(unix)]
 mod hosts;
 mod kernels;
@@ -70,6 +71,8 @@ impl Desk {
         let mut command = Command::new(env!("CARGO_BIN_EXE_motley"));
         command.current_dir(self.0.path()).args(line.split_whitespace());
         command.env("MOTLEY_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        // Without the cards of this machine, which its Vulkan may not see.
+        command.env("MOTLEY_SYSTEM_ROOT", self.path("system"));
         command.env("HF_HOME", self.path("hub")).env("HF_HUB_OFFLINE", "1");
         command
     }

@@ -1,49 +1,25 @@
-//! Which of a machine's GPUs a task may take.
+//! How the hosts and workers of one machine share its GPUs and their memory.
 
 use super::offer::{Offer, Slot};
-use crate::console;
-use crate::error::{Error, Result};
-use crate::gpu::DeviceInfo;
+use crate::gpu::usable;
 
-/// By PCI id, the variables through which schedulers allot a maker's cards. Vulkan ignores them all.
-const VARIABLES: [(u32, &str); 4] = [
-    (0x10de, "CUDA_VISIBLE_DEVICES"),
-    (0x1002, "ROCR_VISIBLE_DEVICES"),
-    (0x1002, "HIP_VISIBLE_DEVICES"),
-    (0x8086, "ZE_AFFINITY_MASK"),
-];
-
-/// Those of `devices` that no variable hides. Each maker's cards are counted in bus order.
-pub fn visible(
-    mut devices: Vec<DeviceInfo>,
-    variable: impl Fn(&str) -> Option<String>,
-) -> Result<Vec<DeviceInfo>> {
-    for (vendor, name) in VARIABLES {
-        let mut cards: Vec<_> = devices.iter().filter(|card| card.vendor == vendor).collect();
-        let Some(list) = variable(name).filter(|_| !cards.is_empty()) else { continue };
-        cards.sort_by_key(|card| &card.bus);
-        let is_none = |entry: &&str| ["", "-1", "NoDevFiles"].contains(entry);
-        let entries: Vec<_> =
-            list.split(',').map(str::trim).take_while(|own| !is_none(own)).collect();
-        // Where the scheduler hides the other cards too, the list may still have their numbers.
-        if entries.len() >= cards.len() {
-            continue;
-        }
-        let card = |entry: &&str| Some(cards.get(entry.parse::<usize>().ok()?)?.index);
-        let allotted: Vec<_> = entries.iter().map(card).collect::<Option<_>>().ok_or_else(|| {
-            Error::input(format!(
-                "cannot tell which GPUs {name}={list} means. Name them with --devices, as `motley devices` numbers them"
-            ))
-        })?;
-        console::note(format_args!("{name} allots {} of {} GPUs", allotted.len(), cards.len()));
-        devices.retain(|card| card.vendor != vendor || allotted.contains(&card.index));
-        if devices.is_empty() {
-            return Err(Error::input(format!(
-                "{name} allots no GPU to this process. Ask for one, or name one with --devices"
-            )));
-        }
+/// What each slot of `offers` may take, in their order. Workers on one device share it equally.
+pub fn memory_shares(offers: &[&Offer]) -> Vec<Option<u64>> {
+    let slots =
+        offers.iter().flat_map(|offer| offer.slots.iter().map(|slot| (&offer.machine, slot)));
+    let mut shares = Vec::new();
+    for (machine, slot) in slots.clone() {
+        let sharers = slots.clone().filter(|(other_machine, other)| {
+            *other_machine == machine && other.device.is_same_as(&slot.device)
+        });
+        // A host that joins later finds less free, because this job's own workers hold some.
+        let budget = sharers.clone().filter_map(|(_, other)| other.device.budget()).max();
+        let share = budget.map(|bytes| bytes / sharers.count() as u64);
+        // Its own control group may allow less than the others'.
+        let own_limit = slot.device.memory_bytes.map_or(u64::MAX, usable);
+        shares.push(slot.memory_bytes.or(share.map(|bytes| bytes.min(own_limit))));
     }
-    Ok(devices)
+    shares
 }
 
 /// Gives each slot that several tasks of one machine offer to just one of them. A task that gets
@@ -90,50 +66,41 @@ pub fn share_out(offers: &mut [&mut Offer]) {
 mod tests {
     use super::super::Machine;
     use super::*;
-    use crate::gpu::DeviceKind;
+    use crate::gpu::{DeviceInfo, vendor};
 
-    fn card(index: usize, vendor: u32, bus: usize) -> DeviceInfo {
-        let (name, backend, driver, cooperative_tiles) = Default::default();
-        let (kind, bus, memory_bytes) =
-            (DeviceKind::Discrete, format!("0000:{bus:02x}:00.0"), None);
-        DeviceInfo {
-            index,
-            name,
-            kind,
-            vendor,
-            bus,
-            backend,
-            driver,
-            memory_bytes,
-            cooperative_tiles,
-        }
+    const GIB: u64 = 1 << 30;
+
+    /// Of cards of 20 GiB on these buses.
+    fn offer(machine_name: &str, buses: &[usize]) -> Offer {
+        let card = |bus| DeviceInfo {
+            bus: format!("0000:{bus:02x}:00.0"),
+            memory_bytes: Some(20 * GIB),
+            ..DeviceInfo::made_up(bus, vendor::NVIDIA)
+        };
+        let mut machine = Machine::own().clone();
+        machine.name = machine_name.into();
+        let slots = buses.iter().map(|&bus| Slot { device: card(bus), memory_bytes: None });
+        Offer { machine, slots: slots.collect() }
     }
 
     #[test]
-    fn a_variable_hides_only_its_own_makers_cards() {
-        let cards =
-            vec![card(0, 0x10de, 9), card(1, 0x1002, 2), card(2, 0x10de, 3), card(3, 0x10de, 5)];
-        let left = |cards: &[DeviceInfo], list: &str| {
-            let variable = |name: &str| (name == "CUDA_VISIBLE_DEVICES").then(|| list.into());
-            let left = visible(cards.to_vec(), variable).map_err(|error| error.to_string());
-            left.map(|cards| cards.iter().map(|card| card.index).collect::<Vec<_>>())
-        };
-        assert_eq!(left(&cards, "2, 0"), Ok(vec![0, 1, 2]));
-        assert_eq!(left(&cards, ""), Ok(vec![1]));
-        assert_eq!(left(&cards, "4,5,GPU-a1b2"), Ok(vec![0, 1, 2, 3]));
-        assert!(left(&cards, "GPU-a1b2").unwrap_err().contains("--devices"));
-        assert!(left(&cards[..1], "-1").unwrap_err().contains("allots no GPU"));
+    fn workers_on_one_card_share_what_was_free_before_the_job() {
+        let mut first = offer("a", &[1, 1, 2]);
+        for slot in &mut first.slots[..2] {
+            slot.device.free_bytes = Some(10 * GIB);
+        }
+        let mut latecomer = offer("a", &[1]);
+        latecomer.slots[0].device.free_bytes = Some(GIB);
+        latecomer.machine.memory_bytes = Some(8 * GIB);
+        let mut elsewhere = offer("b", &[1, 2]);
+        elsewhere.slots[1].memory_bytes = Some(19 * GIB);
+        let expected = [3, 3, 17, 3, 17, 19].map(|size| Some(size * GIB));
+        assert_eq!(memory_shares(&[&first, &latecomer, &elsewhere]), expected);
     }
 
     /// Each task is a machine's name and the buses of the cards that it sees.
     fn shared(tasks: &[(&str, &[usize])]) -> Vec<Vec<usize>> {
-        let offer = |(name, buses): &(&str, &[usize])| {
-            let slot = |&bus| Slot { device: card(bus, 0x10de, bus), memory_bytes: None };
-            let mut machine = Machine::own().clone();
-            machine.name = name.to_string();
-            Offer { machine, slots: buses.iter().map(slot).collect() }
-        };
-        let mut offers: Vec<_> = tasks.iter().map(offer).collect();
+        let mut offers: Vec<_> = tasks.iter().map(|(name, buses)| offer(name, buses)).collect();
         share_out(&mut offers.iter_mut().collect::<Vec<_>>());
         offers.iter().map(|own| own.slots.iter().map(|slot| slot.device.index).collect()).collect()
     }

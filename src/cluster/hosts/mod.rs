@@ -2,8 +2,9 @@
 //!
 //! On the coordinator, the `door` lets hosts in, each becomes a `peer`, and the `roster` knows what
 //! they offer and the `paths` between them. Every other host is a `guest`, which keeps in touch
-//! while its `desk` does the work. `message` has all that they say. Under a `launcher`, the tasks of
-//! one machine get an `allotment` of its devices.
+//! while its `desk` does the work. `message` has all that they say. A host's `offer` has the GPUs that
+//! a scheduler leaves `visible`, and the hosts of one machine, such as a `launcher`'s tasks, each get
+//! an `allotment` of those and of their memory.
 
 mod addresses;
 mod allotment;
@@ -18,11 +19,12 @@ mod peer;
 mod roster;
 mod settings;
 mod ticket;
+mod visible;
 
 pub use door::Door;
 pub use guest::join;
 pub use launcher::Launch;
-pub use offer::{Machine, Offer};
+pub use offer::{Machine, Offer, default_device};
 pub use paths::{start_workers, wire_seconds};
 pub use peer::Peer;
 pub use roster::{Hosts, Member};

@@ -12,7 +12,7 @@ use super::peer::Pending;
 use super::{Door, Offer, Peer, allotment, paths};
 use crate::cluster::Settings;
 use crate::cluster::device::Device;
-use crate::cluster::problem::{Seat, usable};
+use crate::cluster::problem::Seat;
 use crate::cluster::profile::{Figures, Survey};
 use crate::cluster::rack::Rack;
 use crate::console;
@@ -281,17 +281,9 @@ impl Hosts {
             .flat_map(|member| member.offer.slots.iter().map(move |slot| (member, slot)))
     }
 
-    /// What each worker may take. Workers on one device share its memory equally.
+    /// What each worker may take.
     pub fn memory(&self) -> Vec<Option<u64>> {
-        let share = |(member, slot): (&Member, &Slot)| {
-            let is_same = |(other, theirs): &(&Member, &Slot)| {
-                other.offer.machine == member.offer.machine
-                    && theirs.device.is_same_as(&slot.device)
-            };
-            let sharers = self.slots().filter(is_same).count() as u64;
-            slot.memory_bytes.or(slot.device.memory_bytes.map(|bytes| usable(bytes) / sharers))
-        };
-        self.slots().map(share).collect()
+        allotment::memory_shares(&Vec::from_iter(self.members.iter().map(|member| &member.offer)))
     }
 
     /// All that the planner may use, after a survey.
