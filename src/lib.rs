@@ -62,7 +62,7 @@ pub use cluster::{
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{Microbatch, Replica, Stage, Step};
-pub use kernels::{Axis, Function, Heads, Rotary};
+pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};
 pub use optim::{Decay, LossScaler};
 pub use pipeline::GradSync;

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{print, print_json};
 use crate::cluster::{Precision, Settings, bench, default_device, open_device};
 use crate::error::{Error, Result};
+use crate::kernels::KernelMode;
 use crate::kernels::bench::measure;
 use crate::model::Model;
 
@@ -18,6 +19,14 @@ pub enum Command {
         /// The side of the matrices
         #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(8..=8192))]
         size: u32,
+        /// Only the variants for tensor cores, or only the others
+        #[arg(
+            long,
+            default_value = "auto",
+            hide_possible_values = true,
+            value_name = "auto|cooperative|plain"
+        )]
+        kernels: KernelMode,
         /// Only the kernels whose line holds all of these, as in --only attention f16
         #[arg(long, value_name = "WORD", num_args = 1..)]
         only: Vec<String>,
@@ -45,6 +54,9 @@ pub enum Command {
         /// Of matrix operands
         #[arg(long, default_value = "auto")]
         precision: Precision,
+        /// Whether products and attention run on tensor cores
+        #[arg(long, default_value = "auto")]
+        kernels: KernelMode,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -80,19 +92,20 @@ pub enum Command {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Kernels { device, size, only, json } => {
-            kernels(device, size as usize, &only, json)
+        Command::Kernels { device, size, kernels: mode, only, json } => {
+            kernels(device, size as usize, mode, &only, json)
         }
         Command::AllReduce { ranks, bytes, mtu, json } => {
             all_reduce(ranks as usize, bytes as usize, mtu, json)
         }
-        Command::Train { model, device, tokens, batch_size, steps, precision, json } => {
+        Command::Train { model, device, tokens, batch_size, steps, precision, kernels, json } => {
             let started = std::time::Instant::now();
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
             let settings = Settings {
                 devices: vec![device.map_or_else(default_device, Ok)?],
                 batch_size: batch_size as usize,
                 precision,
+                kernels,
                 ..Settings::default()
             };
             show(&bench::train(model, &settings, tokens as usize, steps as usize, started)?, json)
@@ -106,7 +119,13 @@ fn show(figures: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Re
     if json { print_json(figures) } else { print(figures) }
 }
 
-fn kernels(device: Option<usize>, size: usize, only: &[String], json: bool) -> Result<()> {
+fn kernels(
+    device: Option<usize>,
+    size: usize,
+    mode: KernelMode,
+    only: &[String],
+    json: bool,
+) -> Result<()> {
     if !size.is_multiple_of(8) {
         return Err(Error::input(format!("--size must be a multiple of 8, not {size}")));
     }
@@ -117,7 +136,7 @@ fn kernels(device: Option<usize>, size: usize, only: &[String], json: bool) -> R
             gpu.info.name, gpu.info.driver
         ))?;
     }
-    measure(&gpu, size, only, |figure| {
+    measure(&gpu, size, mode, only, |figure| {
         if !json {
             print(format_args!("{figure}\n"))?;
         }

@@ -4,6 +4,7 @@ use super::print;
 use crate::cluster::{inference_kernels, weights_in};
 use crate::data::Tokenizer;
 use crate::error::{Error, Result};
+use crate::kernels::KernelMode;
 use crate::model::{Generator, Model, Sampling};
 
 #[derive(clap::Args)]
@@ -37,6 +38,9 @@ pub struct Args {
     /// An adapter as `motley devices` numbers them; the first by default
     #[arg(long, value_name = "N")]
     device: Option<usize>,
+    /// Whether products run on tensor cores. Sampling is in f32, which few of them take
+    #[arg(long, default_value = "auto")]
+    kernels: KernelMode,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -76,7 +80,8 @@ pub fn run(args: &Args) -> Result<()> {
         false => ([tokenizer.stop_tokens(), origin.config.end_tokens.clone()].concat(), usize::MAX),
     };
 
-    let mut generator = Generator::new(&model, inference_kernels(args.device)?, sampling)?;
+    let mut generator =
+        Generator::new(&model, inference_kernels(args.device, args.kernels)?, sampling)?;
     let mut shown = tokenizer.decode(&ids)?.len();
     print(if chats { "" } else { &args.prompt })?;
     for _ in 0..args.max_tokens {

@@ -9,7 +9,7 @@ use super::problem::{Brief, Lengths, Seat};
 use super::{Settings, host_memory, precision};
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::Tuning;
+use crate::kernels::{KernelMode, Tuning};
 use crate::model::Model;
 use crate::optim::{Bucket, make_buckets};
 use crate::schedule::{self, Forecast, Pins, Plan, ReplicaPlan, Schedule, StagePlan};
@@ -20,6 +20,8 @@ pub struct Layout {
     /// For each rank.
     pub devices: Vec<Device>,
     pub operands: Dtype,
+    /// What its devices were tuned under.
+    pub kernels: KernelMode,
     pub bucket_size: u64,
     /// None for a stored plan, which is taken as it is.
     pub(super) forecast: Option<Forecast>,
@@ -53,7 +55,8 @@ impl Layout {
             let (plan, mut forecast) = schedule::plan(&workload, &hardware, pins)?;
             let devices = plan.devices.iter().map(|&seat| seats[seat].device.clone()).collect();
             let (operands, bucket_size) = (brief.operands, brief.settings.bucket_size);
-            let layout = Self { plan, devices, operands, bucket_size, forecast: None };
+            let kernels = brief.settings.kernels;
+            let layout = Self { plan, devices, operands, kernels, bucket_size, forecast: None };
             if !brief.saves || host_memory::fits(&layout, brief, &mut forecast, &mut seats)? {
                 return Ok(Self { forecast: Some(forecast), ..layout });
             }
@@ -89,6 +92,7 @@ impl Layout {
         Self {
             devices: vec![device.clone().into(); plan.devices.len()],
             operands: device.operands(),
+            kernels: settings.kernels,
             plan,
             bucket_size: settings.bucket_size,
             forecast: None,

@@ -17,6 +17,7 @@ use crate::checkpoint::Checkpoint;
 use crate::console;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
+use crate::kernels::KernelMode;
 use crate::schedule::{self, ScheduleChoice};
 use crate::text_file;
 
@@ -179,7 +180,8 @@ impl<'a> Muster<'a> {
         let has_widened = self.has_laid_out && stored != Some(self.brief.operands);
         if let Some(checkpoint) = resumed.filter(|_| !has_widened) {
             if checkpoint.run.pins == self.pins()
-                && let Ok(layout) = Layout::restore(&checkpoint.run.plan, &self.hosts, &self.brief)
+                && let Ok(layout) =
+                    Layout::restore(&checkpoint.run.plan, &mut self.hosts, &self.brief)
             {
                 return Ok(layout);
             }
@@ -218,7 +220,13 @@ impl<'a> Muster<'a> {
         };
         let plan = plan.as_ref().and_then(|file| text_file::read(file).ok()).unwrap_or_default();
         let files = format!("{:x}", Sha256::digest(given + &plan));
-        pinned.chain([("hosts", self.hosts.signature()), ("files", files.into())]).collect()
+        // Left out by default, as it is from the checkpoints of before there was such a setting.
+        let kernels = self.brief.settings.kernels;
+        let kernels = (kernels != KernelMode::Auto).then(|| ("kernels", json!(kernels)));
+        pinned
+            .chain(kernels)
+            .chain([("hosts", self.hosts.signature()), ("files", files.into())])
+            .collect()
     }
 
     pub fn explain(&self, layout: &Layout) {

@@ -12,19 +12,22 @@ use super::device::Device;
 use super::hosts::{Hosts, Member};
 use super::layout::Layout;
 use super::problem::Brief;
+use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::{Adapter, Dtype};
-use crate::kernels::Choice;
+use crate::kernels::{Choice, KernelMode};
 use crate::schedule::{Kind, Plan, ReplicaPlan, ScheduleChoice};
 use crate::text_file;
 
-const PLAN_FORMAT: u32 = 1;
+const PLAN_FORMAT: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Stored {
     format: u32,
     precision: Dtype,
+    #[serde(default)]
+    kernels: KernelMode,
     bucket_size: u64,
     plan: Plan,
     workers: Vec<StoredWorker>,
@@ -40,7 +43,16 @@ struct StoredWorker {
     host_name: Option<String>,
     adapter: usize,
     name: String,
-    kernels: Vec<Choice>,
+    /// A list of [`Choice`]s, unless they are of a version with other variants.
+    kernels: Value,
+}
+
+impl StoredWorker {
+    /// None if they name a variant that is no longer offered.
+    fn choices(&self, operands: Dtype) -> Option<Vec<Choice>> {
+        let choices = Vec::<Choice>::deserialize(&self.kernels).ok()?;
+        Choice::are_offered(&choices, operands).then_some(choices)
+    }
 }
 
 /// Of a checkpoint's plan.
@@ -49,7 +61,7 @@ pub fn precision_of(json: &Value) -> Option<Dtype> {
 }
 
 impl Layout {
-    pub(super) fn read(file: &Path, hosts: &Hosts, brief: &Brief) -> Result<Self> {
+    pub(super) fn read(file: &Path, hosts: &mut Hosts, brief: &Brief) -> Result<Self> {
         let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
         json.and_then(|json| Self::restore(&json, hosts, brief)?.keeping_pins(brief.settings))
             .map_err(|error| error.within(file.display()))
@@ -62,11 +74,12 @@ impl Layout {
             host_name: device.peer().map(|peer| peer.machine.name.clone()),
             adapter: device.info().index,
             name: device.info().name.clone(),
-            kernels: device.choices().to_vec(),
+            kernels: serde_json::json!(device.choices()),
         };
         let stored = Stored {
             format: PLAN_FORMAT,
             precision: self.operands,
+            kernels: self.kernels,
             bucket_size: self.bucket_size,
             plan: self.plan.clone(),
             workers: self.devices.iter().map(worker).collect(),
@@ -99,6 +112,7 @@ impl Layout {
                 "devices",
                 settings.devices.is_empty() || devices.iter().zip(&self.devices).all(as_offered),
             ),
+            ("kernels", [KernelMode::Auto, self.kernels].contains(&settings.kernels)),
             ("schedule", replicas.iter().all(as_scheduled)),
             ("optimizer-barrier", pins.barrier.is_none_or(|pinned| pinned == *barrier)),
             (
@@ -114,7 +128,7 @@ impl Layout {
         }
     }
 
-    pub(super) fn restore(json: &Value, hosts: &Hosts, brief: &Brief) -> Result<Self> {
+    pub(super) fn restore(json: &Value, hosts: &mut Hosts, brief: &Brief) -> Result<Self> {
         let Brief { model, settings, .. } = brief;
         if let Some(format) = json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into())
         {
@@ -122,7 +136,7 @@ impl Layout {
                 "it has format {format}, from a newer Motley. Upgrade to use it"
             )));
         }
-        let Stored { precision, bucket_size, plan, workers, .. } =
+        let Stored { precision, mut kernels, bucket_size, plan, workers, .. } =
             Stored::deserialize(json).map_err(unreadable)?;
         plan.check(model.layers.len())?;
         if workers.len() != plan.devices.len() || bucket_size < 1024 {
@@ -135,12 +149,26 @@ impl Layout {
         if settings.precision.pinned().is_some_and(|pinned| pinned != precision) {
             return Err(Error::input(format!("it is for --precision {}", precision.name())));
         }
+        members_for(&workers, hosts.members())?;
+        let is_outdated = workers.iter().any(|worker| worker.choices(precision).is_none());
+        if is_outdated {
+            console::note(
+                "The plan names kernels that are no longer offered, so they are tuned again. Its \
+                 layout stays, and results may differ in their last bits",
+            );
+            hosts.survey(&Brief { operands: precision, ..*brief }.survey())?;
+            kernels = settings.kernels;
+        }
+        // A survey may have cost a device.
         let members = members_for(&workers, hosts.members())?;
         let device = |worker: &StoredWorker| {
-            hosts.device(members[&worker.host], worker.adapter, precision, &worker.kernels)
+            let member = members[&worker.host];
+            let stored = worker.choices(precision).filter(|_| !is_outdated);
+            let choices = stored.as_deref().unwrap_or_else(|| member.tuned_kernels(worker.adapter));
+            hosts.device(member, worker.adapter, precision, choices)
         };
         let devices = workers.iter().map(device).collect::<Result<_>>()?;
-        Ok(Self { plan, devices, operands: precision, bucket_size, forecast: None })
+        Ok(Self { plan, devices, operands: precision, kernels, bucket_size, forecast: None })
     }
 }
 

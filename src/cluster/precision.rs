@@ -6,6 +6,7 @@ use super::{Precision, relax, signals};
 use crate::console;
 use crate::error::{ErrorKind, Result};
 use crate::gpu::Dtype;
+use crate::kernels::KernelMode;
 use crate::schedule;
 
 /// f16 must make steps this much faster, which noise in the timings does not.
@@ -34,6 +35,10 @@ pub fn choose(
     // A stored plan brings its own.
     if brief.settings.precision != Precision::Auto || brief.settings.plan.is_some() {
         return Ok(usual);
+    }
+    // Every device with tensor cores has them for f16, and few for f32.
+    if brief.settings.kernels == KernelMode::Cooperative {
+        return Ok(Dtype::F16);
     }
     loop {
         let losses = hosts.losses();

@@ -17,6 +17,9 @@ use crate::schedule::{
 /// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
 /// 7% to a device of half the speed, and 17% to one of a fifth.
 pub const DOUBT: f64 = 0.1;
+/// A microbatch of this many tokens fills a GPU, so the planner seldom takes a larger one.
+const FILLING_TOKENS: usize = 4096;
+const MOST_TUNED_TOKENS: usize = 16_384;
 
 /// The tokens that go into a model for one example.
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +110,19 @@ impl Brief<'_> {
     pub fn survey(&self) -> Survey {
         let (model, length) = (self.model.clone(), self.lengths.mean.ceil() as usize);
         let Self { settings, operands, .. } = *self;
-        Survey { model, operands, wire: settings.wire(operands), rule: settings.rule(), length }
+        let tokens = match settings.micro_batch_size {
+            Some(examples) => examples.saturating_mul(length),
+            None => settings.batch_size.saturating_mul(length).min(FILLING_TOKENS.max(length)),
+        };
+        Survey {
+            model,
+            operands,
+            wire: settings.wire(operands),
+            rule: settings.rule(),
+            length,
+            tokens: tokens.min(MOST_TUNED_TOKENS),
+            kernels: settings.kernels,
+        }
     }
 
     pub fn moment_bytes(&self) -> u64 {

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::folders::{self, remembered};
 use crate::gpu::{DeviceKind, Dtype, QUAD};
 use crate::kernels::Kernels;
-use crate::kernels::{Choice, Tuning};
+use crate::kernels::{Choice, KernelMode, Tuning};
 use crate::model::{Layer, Model};
 use crate::optim::Rule;
 use crate::schedule::LinkProfile;
@@ -37,6 +37,9 @@ pub struct Survey {
     pub rule: Rule,
     /// The tokens of a typical example.
     pub length: usize,
+    /// The tokens of a likely microbatch, which kernels are tuned for.
+    pub tokens: usize,
+    pub kernels: KernelMode,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

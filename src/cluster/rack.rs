@@ -10,8 +10,7 @@ use crate::console::Task;
 use crate::error::{Error, Result};
 use crate::folders;
 use crate::gpu::{Adapter, Dtype, Gpu};
-use crate::kernels::Kernels;
-use crate::kernels::{Choice, Tuning};
+use crate::kernels::{Choice, KernelMode, Kernels, Tuner, Tuning};
 use crate::threads::lock;
 
 pub struct Rack {
@@ -31,7 +30,11 @@ impl Rack {
     pub fn survey(&self, adapter: usize, survey: &Survey) -> Result<Figures> {
         let gpu = self.open(adapter)?;
         check_buffers(&survey.model, survey.operands, gpu.limits.buffer_bytes, &gpu.info.name)?;
-        let tuned = tune(&gpu, survey.operands)?;
+        // Nearly equal jobs share their tuning.
+        let tokens = survey.tokens.next_power_of_two();
+        let length = survey.length.next_power_of_two().min(survey.model.most_positions());
+        let passes = |kernels: &mut Kernels| survey.model.dry_run(kernels, tokens, length);
+        let tuned = tune(&gpu, survey.operands, survey.kernels, passes)?;
         let device = self.prepared(adapter, survey.operands, tuned.choices())?;
         Kernels::new(&device).prove_overflow_is_seen()?;
         survey.of(&device)
@@ -89,9 +92,15 @@ impl Rack {
     }
 }
 
-pub fn tune(gpu: &Arc<Gpu>, operands: Dtype) -> Result<Arc<Tuning>> {
-    let mut task = None;
-    Tuning::tuned(gpu, operands, &folders::cache().join("tuning"), &mut |done, total| {
+/// For the work that `passes` launch. Where they launch none, for work of usual sizes.
+pub fn tune(
+    gpu: &Arc<Gpu>,
+    operands: Dtype,
+    mode: KernelMode,
+    passes: impl FnOnce(&mut Kernels) -> Result<()>,
+) -> Result<Arc<Tuning>> {
+    let (cache, mut task) = (folders::cache().join("tuning"), None);
+    Tuner::new(gpu, operands, mode, &cache).tune(passes, &mut |done, total| {
         let title = || format!("Tuning {} kernels for {}, once", operands.name(), gpu.info.name);
         task.get_or_insert_with(|| Task::start(title(), total)).set_done(done);
     })
@@ -103,6 +112,6 @@ pub fn open_device(index: Option<usize>) -> Result<Arc<Gpu>> {
 }
 
 /// In f32, where no model overflows.
-pub fn inference_kernels(index: Option<usize>) -> Result<Kernels> {
-    Ok(Kernels::new(&tune(&open_device(index)?, Dtype::F32)?))
+pub fn inference_kernels(index: Option<usize>, mode: KernelMode) -> Result<Kernels> {
+    Ok(Kernels::new(&tune(&open_device(index)?, Dtype::F32, mode, |_| Ok(()))?))
 }

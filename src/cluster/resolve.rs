@@ -34,8 +34,7 @@ pub fn seq_len_for(config: &Config, given: Option<usize>) -> Result<usize> {
 
 impl Settings {
     pub(super) fn resolved_seq_len(&self, model: &Model) -> usize {
-        let limit = model.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions);
-        self.seq_len.unwrap_or(default_seq_len(limit))
+        self.seq_len.unwrap_or(default_seq_len(model.most_positions()))
     }
 
     pub(super) fn resolved_lr(&self, model: &Model) -> f64 {

@@ -10,6 +10,7 @@ use serde::{Serialize, Serializer};
 
 use super::ScheduleSource;
 use crate::error::{Error, Result};
+use crate::kernels::KernelMode;
 use crate::model::hf;
 use crate::optim::Decay;
 use crate::pipeline::GradSync;
@@ -191,6 +192,9 @@ pub struct Settings {
     /// Of matrix operands and their gradients
     #[arg(long, default_value = "auto", help_heading = PRECISION)]
     pub precision: Precision,
+    /// Whether products and attention run on tensor cores
+    #[arg(long, default_value = "auto", help_heading = PRECISION)]
+    pub kernels: KernelMode,
     /// Of gradients between workers. It follows the precision by default
     #[arg(long, help_heading = PRECISION)]
     pub reduce_dtype: Option<Float>,

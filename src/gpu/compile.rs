@@ -1,7 +1,7 @@
 //! From the signature of a launch to a pipeline.
 
-use super::Gpu;
 use super::launch::Signature;
+use super::{Gpu, Launch};
 use crate::error::{Error, Result};
 
 pub(super) struct Pipeline {
@@ -10,7 +10,20 @@ pub(super) struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
+/// A shader as it leaves Motley.
+pub enum ShaderCode {
+    /// For a Vulkan driver, which gets exactly these words.
+    #[expect(dead_code, reason = "wgpu still translates every shader")]
+    SpirV(Vec<u32>),
+    /// For Metal and DX12, to which wgpu translates it.
+    Wgsl(String),
+}
+
 impl Gpu {
+    pub fn shader_code(&self, launch: &Launch) -> Result<ShaderCode> {
+        launch.signature.source(self.limits.long_words).map(ShaderCode::Wgsl)
+    }
+
     #[allow(unsafe_code)]
     pub(super) fn compile(&self, signature: &Signature, id: usize) -> Result<Pipeline> {
         let (device, label) = (&self.device, Some(signature.shader.name));

@@ -78,6 +78,10 @@ impl Signature {
         self.reports_overflow || self.checks_subgroup_size
     }
 
+    pub fn has_constant(&self, name: &str) -> bool {
+        self.constants.iter().any(|(own, _)| *own == name)
+    }
+
     /// The shader and its pass, for people.
     pub fn label(&self) -> String {
         let words = self.constants.iter().filter_map(|&(name, constant)| match constant {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use super::{Adapter, Cooperative, DeviceKind, adapter};
+use super::{Adapter, Cooperative, DeviceKind, Dtype, adapter};
 
 /// What one dispatch may take. Launchers split their work to stay inside.
 #[derive(Clone, Debug, Serialize)]
@@ -58,6 +58,24 @@ impl Limits {
             emulated_subgroup: None,
             long_words: adapter.info.kind == DeviceKind::Software
                 && has(wgpu::Features::SHADER_INT64),
+        }
+    }
+
+    /// Those under which every variant is offered, also for hardware that is not at hand.
+    pub fn of_any_gpu() -> Self {
+        let tiles = |operands| [8, 16].map(|tile| Cooperative { tile, operands });
+        Self {
+            binding_bytes: 1 << 30,
+            buffer_bytes: 1 << 34,
+            groups: 65_535,
+            workgroup_memory_bytes: usize::MAX,
+            flops: 200_000_000_000,
+            quads_per_invocation: 1,
+            subgroup_sizes: Some(8..=64),
+            cooperative: [Dtype::F16, Dtype::F32].map(tiles).concat(),
+            long_words: false,
+            #[cfg(test)]
+            emulated_subgroup: None,
         }
     }
 

@@ -7,6 +7,7 @@ mod adapter;
 mod compile;
 mod completion;
 mod device;
+mod dry;
 #[cfg(test)]
 mod emulate;
 mod flags;
@@ -28,8 +29,10 @@ mod unseen;
 mod usage;
 
 pub use adapter::{Adapter, Cooperative, DeviceInfo, DeviceKind, silence_device_selection, vendor};
+pub use compile::ShaderCode;
 pub use completion::Download;
 pub use device::Gpu;
+pub use dry::ShaderKey;
 pub use flags::{FLAG_BUFFERS, Flag, Magnitude};
 pub use host_memory::host_memory;
 pub use launch::{Launch, Shader};

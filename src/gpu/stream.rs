@@ -92,6 +92,8 @@ pub struct Stream {
     /// The device's, unless the stream is on trial.
     failure: Failure,
     work: Work,
+    /// Some for a [dry](Self::dry) stream.
+    pub(super) dry_launches: Option<Vec<Launch>>,
     gpu: Arc<Gpu>,
 }
 
@@ -119,6 +121,7 @@ impl Stream {
             done: mpsc::channel(),
             failure: gpu.failure.clone(),
             work: Work::default(),
+            dry_launches: None,
             gpu: gpu.clone(),
         }
     }
@@ -160,6 +163,9 @@ impl Stream {
     }
 
     fn buffer(&mut self, bytes: u64) -> Buffer {
+        if self.dry_launches.is_some() {
+            return self.storage.take(16);
+        }
         let largest = self.gpu.limits.buffer_bytes;
         if bytes <= largest {
             return self.storage.take(bytes);
@@ -257,6 +263,9 @@ impl Stream {
     }
 
     pub fn run(&mut self, launch: Launch) {
+        if let Some(launches) = &mut self.dry_launches {
+            return launches.push(launch);
+        }
         if let Err(error) = self.record(&launch) {
             return self.fail(error);
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::label::Label;
 use super::matmul::{self, Order};
 use super::tuning::{Case, Job, Tuning, Variant};
-use super::{Heads, Kernels, checks};
+use super::{Heads, KernelMode, Kernels, checks};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu};
 
@@ -80,16 +80,19 @@ pub struct Finding {
 
 impl Check {
     /// All that apply to this device, and whose label holds all of `words`.
-    pub fn all(gpu: &Gpu, words: &[String]) -> Vec<Self> {
+    pub fn all(gpu: &Gpu, mode: KernelMode, words: &[String]) -> Vec<Self> {
         let mut all = Vec::new();
         for operands in [Dtype::F32, Dtype::F16] {
-            all.extend(PLAIN_CHECKS.map(|(kernel, procedure)| Self {
+            let plain_checks = PLAIN_CHECKS.into_iter().filter(|_| mode != KernelMode::Cooperative);
+            all.extend(plain_checks.map(|(kernel, procedure)| Self {
                 label: Label::new(kernel, operands, ""),
                 subject: Subject::Procedure(procedure, None),
                 alternatives: Vec::new(),
             }));
             for job in Job::all() {
-                for variant in job.candidates(gpu, operands) {
+                for variant in
+                    job.candidates(gpu, operands).into_iter().filter(|&own| mode.lists(own))
+                {
                     let check = |(kernel, subject)| Self {
                         label: Label::new(kernel, operands, variant),
                         subject,
@@ -158,7 +161,7 @@ mod tests {
     use crate::kernels::testing::gpu;
 
     fn assert_sound(is_chosen: impl Fn(&Label) -> bool) {
-        let mut checks = Check::all(gpu(), &[]);
+        let mut checks = Check::all(gpu(), KernelMode::Auto, &[]);
         checks.retain(|check| is_chosen(&check.label));
         assert!(!checks.is_empty());
         let findings = checks.iter().map(|check| check.run(gpu()));

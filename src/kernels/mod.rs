@@ -11,6 +11,7 @@ pub mod doctor;
 mod elementwise;
 mod embedding;
 mod head;
+pub mod inventory;
 mod label;
 pub mod matmul;
 mod norm;
@@ -30,11 +31,12 @@ pub use attention::{Heads, Past};
 pub use axis::Axis;
 pub use elementwise::Function;
 pub use head::{Head, HeadBlocks, total_loss};
+pub use label::Label;
 pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;
 pub use tokens::{Packed, Tokens};
-pub use tuning::{Choice, Tuning};
+pub use tuning::{Choice, KernelMode, Tuner, Tuning};
 
 use crate::gpu::{Dtype, Launch, Scale, Stream, Tensor};
 
@@ -78,6 +80,11 @@ impl Kernels {
     /// For variants that are not trusted yet: they can spoil no tensor, flag or device of a worker.
     fn on_trial(tuning: Tuning) -> Self {
         Self::on(Stream::on_trial(tuning.gpu()), Arc::new(tuning))
+    }
+
+    /// For finding out what some work would launch.
+    fn dry(tuning: Tuning) -> Self {
+        Self::on(Stream::dry(tuning.gpu()), Arc::new(tuning))
     }
 
     fn on(stream: Stream, tuning: Arc<Tuning>) -> Self {

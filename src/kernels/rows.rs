@@ -74,7 +74,7 @@ impl Kernels {
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
         let quads = tensors[0].quads() / parts;
-        let team = match self.tuning.team(quads) {
+        let team = match self.tuning.team(tensors[0].rows() * parts, quads) {
             Ok(team) => team,
             Err(error) => return self.stream.fail(error),
         };

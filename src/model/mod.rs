@@ -2,6 +2,7 @@
 //! stages or replicas.
 
 pub mod blueprint;
+mod dry_run;
 mod families;
 mod files;
 mod generate;

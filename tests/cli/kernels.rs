@@ -58,3 +58,53 @@ fn memory_grows_in_a_line_with_the_tokens_and_a_steady_step_makes_nothing() {
     let growth = ((long - middle) / 768.0) / ((middle - short) / 192.0);
     assert!((0.875..=1.125).contains(&growth), "{short}, {middle}, {long}");
 }
+
+/// The index of a dump, whose files must all be there.
+fn dumped(desk: &Desk, folder: &str) -> Vec<Value> {
+    let index = desk.read_json(&format!("{folder}/shaders.json")).as_array().unwrap().clone();
+    for shader in &index {
+        let file = shader["file"].as_str().unwrap();
+        let code = std::fs::read(desk.path(folder).join(file)).unwrap();
+        let spirv_magic = 0x0723_0203_u32.to_ne_bytes();
+        assert!(if file.ends_with(".spv") {
+            code.starts_with(&spirv_magic)
+        } else {
+            code.len() > 100
+        });
+    }
+    index
+}
+
+#[test]
+fn the_shaders_of_a_model_too_large_for_any_device_compile_from_its_config_alone() {
+    let desk = Desk::new();
+    let config = serde_json::json!({
+        "model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "vocab_size": 1000,
+        "num_hidden_layers": 4000, "num_attention_heads": 2, "num_key_value_heads": 1,
+    });
+    desk.write("deep/config.json", config.to_string());
+    let report =
+        json(&desk, "doctor --devices 0,0 --compile-only --model deep --dump dump --only f16 8x4");
+    let (checks, index) =
+        (report["devices"][0]["checks"].as_array().unwrap(), dumped(&desk, "dump"));
+    assert!(checks.len() == index.len() && checks.iter().all(|check| check["status"] == "ok"));
+    for kernel in ["matmul nt", "matmul nn", "matmul tn"] {
+        let forms = index.iter().filter(|shader| shader["kernel"] == kernel);
+        assert!(forms.count() > 1, "{index:?}");
+    }
+    assert_refused(&mut desk.command("doctor --dump dump"), &["--compile-only"]);
+    assert_refused(&mut desk.command("doctor --compile-only --dump data.jsonl"), &["--dump"]);
+}
+
+#[test]
+fn the_variants_of_other_gpus_are_dumped_on_any_device() {
+    let desk = Desk::new();
+    desk.run("doctor --any-gpu --dump dump --model model --kernels cooperative --only f16 forward");
+    let index = dumped(&desk, "dump");
+    let has = |kernel: &str, variant: &str| {
+        let is_it = |shader: &Value| shader["variant"].as_str().unwrap().starts_with(variant);
+        index.iter().any(|shader| shader["kernel"] == kernel && is_it(shader))
+    };
+    assert!(has("attention forward", "cooperative 16"), "{index:?}");
+    assert!(!has("attention forward", "register"), "{index:?}");
+}

@@ -10,6 +10,7 @@ mod resume;
 mod storage;
 mod stored;
 mod train;
+mod tuning;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -14,7 +14,7 @@ use crate::cluster::{Optimizer, Settings, Switch, Trainer, Transport, rack};
 use crate::data::Example;
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::Tuning;
+use crate::kernels::{KernelMode, Tuning};
 use crate::model::Model;
 use crate::optim::Decay;
 use crate::pipeline::GradSync;
@@ -78,7 +78,7 @@ fn limited(bytes_per_second: Option<f64>) -> impl Fn(Mesh) -> Mesh {
 }
 
 fn device() -> Result<Arc<Tuning>> {
-    rack::tune(&rack::open_device(None)?, Dtype::F32)
+    rack::tune(&rack::open_device(None)?, Dtype::F32, KernelMode::Auto, |_| Ok(()))
 }
 
 #[derive(Serialize)]

@@ -45,6 +45,11 @@ impl Member {
         Self { peer, offer, figures: BTreeMap::new(), surveyed_in: None, surveying: None }
     }
 
+    /// The kernels that the last survey chose for an adapter on offer.
+    pub fn tuned_kernels(&self, adapter: usize) -> &[Choice] {
+        &self.figures[&adapter].choices
+    }
+
     fn adapters(&self) -> Vec<usize> {
         let mut adapters: Vec<_> = self.offer.slots.iter().map(|slot| slot.device.index).collect();
         adapters.sort_unstable();

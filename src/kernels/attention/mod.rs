@@ -207,6 +207,7 @@ impl Attended {
 impl Kernels {
     /// `qkv` is `[T, queries | keys | values]`. A token sees its own example, up to itself.
     pub fn attend(&mut self, qkv: &Tensor, tokens: &Tokens, heads: Heads) -> Attended {
+        self.tuning.note_attention(tokens, heads);
         let attended = self.lay_out_attention(qkv, tokens, heads, usize::MAX);
         self.attend_forward(attended)
     }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::kernels::head::Logits;
 use crate::kernels::label::Label;
-use crate::kernels::tuning::{Job, Tuning, Workload};
+use crate::kernels::tuning::{Job, Shape, Tuning, Workload};
 use crate::kernels::{
     Function, Heads, Kernels, Moments, Norm, Packed, UpdateFactors, UpdateTarget, shader,
 };
@@ -77,7 +77,9 @@ const REDUCTIONS: [Entry; 4] = [
         let gradients = [flat(kernels, Dtype::F32, rows)];
         Workload::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
     }),
-    ("rms norm forward", |kernels, rows| Workload::new(kernels, Job::Rows, [rows, 1, WIDTH])),
+    ("rms norm forward", |kernels, rows| {
+        Workload::new(kernels, Job::Rows, Shape::Rows { rows, width: WIDTH })
+    }),
     ("rms norm backward", |kernels, rows| {
         let (norm, [dy]) = (norm(kernels, rows), operands(kernels, rows, [WIDTH]));
         let [addend, dx] = [(); 2].map(|()| kernels.noise(Dtype::F32, rows, WIDTH));
@@ -117,6 +119,19 @@ pub fn measure(
         report(Figure { label, speed })?;
     }
     Ok(())
+}
+
+/// Each of these kernels once, for a dry run.
+pub fn launch_memory_bound(kernels: &mut Kernels) {
+    for (_, make) in ELEMENTWISE.into_iter().chain(REDUCTIONS) {
+        make(kernels, 1).launch(kernels);
+    }
+    let gradient = flat(kernels, Dtype::F32, 1);
+    for dtype in [kernels.operands, Dtype::Bf16] {
+        let wire = flat(kernels, dtype, 1);
+        kernels.pre_divide(&gradient, 0.5, &wire);
+        kernels.post_divide(&gradient, 0.5, Some(&wire), 0.5);
+    }
 }
 
 fn copy(kernels: &mut Kernels, rows: usize) -> Workload {

@@ -6,12 +6,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(super) use bandwidth::launch_memory_bound;
 use serde::Serialize;
 
-use super::Kernels;
 use super::label::Label;
 use super::matmul::{self, Order};
-use super::tuning::{Case, Job, Tuning, Variant, Workload};
+use super::tuning::{Case, Job, Shape, Tuning, Variant, Workload};
+use super::{KernelMode, Kernels};
 use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype, Gpu};
 
@@ -52,18 +53,22 @@ pub enum Speed {
 pub fn measure(
     gpu: &Arc<Gpu>,
     size: usize,
+    mode: KernelMode,
     words: &[String],
     mut report: impl FnMut(Figure) -> Result<()>,
 ) -> Result<()> {
+    mode.check(gpu, Dtype::F16)?;
     for operands in [Dtype::F32, Dtype::F16] {
         // Thin gradients are split with the best variant for whole ones.
         let mut best = Tuning::plain(gpu, operands);
         for job in Job::all().filter(|&job| job != Job::Rows) {
-            if let Some(variant) = arithmetic(&best, job, size, words, &mut report)? {
+            if let Some(variant) = arithmetic(&best, job, size, mode, words, &mut report)? {
                 best = best.trying(job, variant);
             }
         }
-        bandwidth::measure(gpu, operands, words, &mut report)?;
+        if mode != KernelMode::Cooperative {
+            bandwidth::measure(gpu, operands, words, &mut report)?;
+        }
     }
     Ok(())
 }
@@ -79,8 +84,9 @@ impl BestProduct {
     pub fn find(tuning: &Arc<Tuning>) -> Result<Self> {
         let size = if tuning.gpu().info.kind == DeviceKind::Software { 512 } else { 2048 };
         let mut kernels = Kernels::new(tuning);
-        let orders =
-            Order::ALL.map(|order| Workload::new(&mut kernels, Job::Product(order), [size; 3]));
+        let orders = Order::ALL.map(|order| {
+            Workload::new(&mut kernels, Job::Product(order), Shape::Product([size; 3]))
+        });
         let timed = best_in_turns(&mut kernels, &orders)?.into_iter().zip(orders);
         let (_, workload) = timed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("three orders");
         Ok(Self { flops: workload.work(&mut kernels).flops as f64, workload, kernels })
@@ -110,25 +116,28 @@ fn arithmetic(
     others: &Tuning,
     job: Job,
     size: usize,
+    mode: KernelMode,
     words: &[String],
     report: &mut dyn FnMut(Figure) -> Result<()>,
 ) -> Result<Option<Variant>> {
     let (gpu, operands) = (others.gpu(), others.operands());
-    let sizes = match job {
-        Job::Split => [size.div_ceil(32) * 8, size.div_ceil(32) * 8, 8 * size],
-        Job::Attention(_) if gpu.info.kind == DeviceKind::Software => [512, 4, HEAD_COLS],
-        Job::Attention(_) => [2048, 16, HEAD_COLS],
-        _ => [size; 3],
+    let shape = |variant| match job {
+        Job::Split => Shape::Product([size.div_ceil(32) * 8, size.div_ceil(32) * 8, 8 * size]),
+        Job::Attention(_) if gpu.info.kind == DeviceKind::Software => {
+            Shape::attention(512, 4, HEAD_COLS)
+        }
+        Job::Attention(_) => Shape::attention(2048, 16, HEAD_COLS),
+        _ if variant == NAIVE => Shape::Product([size.min(LARGEST_NAIVE); 3]),
+        _ => Shape::Product([size; 3]),
     };
-    let timed = |variant| {
-        let most = if variant == NAIVE { LARGEST_NAIVE } else { usize::MAX };
-        let kernels = &mut Kernels::on_trial(others.trying(job, variant));
-        gflops(kernels, job, sizes.map(|size| size.min(most)))
-    };
+    let timed =
+        |variant| gflops(&mut Kernels::on_trial(others.trying(job, variant)), job, shape(variant));
     let is_product = matches!(job, Job::Product(_));
     let mut variants =
         [Vec::from_iter(is_product.then_some(NAIVE)), job.candidates(gpu, operands)].concat();
-    variants.retain(|variant| Label::new(job, operands, variant).holds_all(words));
+    variants.retain(|&variant| {
+        mode.lists(variant) && Label::new(job, operands, variant).holds_all(words)
+    });
     let naive = (is_product && !variants.is_empty()).then(|| timed(NAIVE)).transpose()?;
 
     let mut fastest = None;
@@ -152,8 +161,8 @@ fn arithmetic(
     Ok(fastest.map(|(_, variant)| variant))
 }
 
-fn gflops(kernels: &mut Kernels, job: Job, sizes: [usize; 3]) -> Result<f64> {
-    let workload = Workload::new(kernels, job, sizes);
+fn gflops(kernels: &mut Kernels, job: Job, shape: Shape) -> Result<f64> {
+    let workload = Workload::new(kernels, job, shape);
     Ok(workload.work(kernels).flops as f64 / workload.seconds(kernels, STRETCHES)? / 1e9)
 }
 

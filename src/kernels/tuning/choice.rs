@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::{Dtype, Gpu};
+use super::Shape;
+use crate::gpu::{DeviceKind, Dtype, Gpu, Limits};
 use crate::kernels::attention::{self, Pass};
 use crate::kernels::matmul::{self, Order};
 use crate::kernels::rows::Team;
@@ -13,11 +14,9 @@ use crate::kernels::rows::Team;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Job {
-    /// Its size is the numbers of its output.
     Product(Order),
     /// Splitting the sums of a thin weight gradient.
     Split,
-    /// Its size is that of a head.
     Attention(Pass),
     Rows,
 }
@@ -37,9 +36,36 @@ pub enum Variant {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
     pub(super) job: Job,
-    /// It serves work of at least this size, unless a later choice does.
-    pub(super) from_size: usize,
+    /// What they were timed on. Work takes the choice with the nearest shape, or the last of equals.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) shape: Option<Shape>,
     pub(super) ranking: Vec<Variant>,
+}
+
+impl Choice {
+    /// For work of every shape.
+    pub(super) fn always(job: Job, ranking: Vec<Variant>) -> Self {
+        Self { job, shape: None, ranking }
+    }
+
+    /// Whether stored choices are whole, and this version offers their variants on some device.
+    pub fn are_offered(choices: &[Self], operands: Dtype) -> bool {
+        let limits = Limits::of_any_gpu();
+        let kinds = [DeviceKind::Discrete, DeviceKind::Integrated, DeviceKind::Software];
+        Self::are_among(choices, |job| {
+            kinds.map(|kind| job.candidates_within(kind, &limits, operands)).concat()
+        })
+    }
+
+    /// Whether they serve every job, and only with its `candidates`.
+    pub(super) fn are_among(choices: &[Self], candidates: impl Fn(Job) -> Vec<Variant>) -> bool {
+        let is_offered = |Self { job, ranking, .. }: &Self| {
+            let candidates = candidates(*job);
+            !ranking.is_empty() && ranking.iter().all(|variant| candidates.contains(variant))
+        };
+        let is_served = |job| choices.iter().any(|choice| choice.job == job);
+        choices.iter().all(is_offered) && Job::all().all(is_served)
+    }
 }
 
 impl Job {
@@ -50,7 +76,16 @@ impl Job {
 
     /// The likeliest winners first.
     pub fn candidates(self, gpu: &Gpu, operands: Dtype) -> Vec<Variant> {
-        let (kind, limits) = (gpu.info.kind, &gpu.limits);
+        self.candidates_within(gpu.info.kind, &gpu.limits, operands)
+    }
+
+    /// The same for a device that need not be at hand.
+    pub fn candidates_within(
+        self,
+        kind: DeviceKind,
+        limits: &Limits,
+        operands: Dtype,
+    ) -> Vec<Variant> {
         match self {
             Self::Product(_) => {
                 let all = matmul::Variant::candidates(kind, limits, operands);
@@ -77,6 +112,15 @@ impl Job {
 }
 
 impl Variant {
+    /// Whether it runs on tensor cores.
+    pub fn is_cooperative(self) -> bool {
+        matches!(
+            self,
+            Self::Product(matmul::Variant::Cooperative { .. })
+                | Self::Attention(attention::Variant::Cooperative { .. })
+        )
+    }
+
     /// The subgroup size that a cooperative shader is written for.
     pub fn subgroup(self) -> Option<usize> {
         match self {
@@ -89,7 +133,7 @@ impl Variant {
     /// Whether it needs one of several subgroup sizes that the driver picks from. It may then fail
     /// its check on a sound device.
     #[cfg(test)]
-    pub fn is_a_guess(self, limits: &crate::gpu::Limits) -> bool {
+    pub fn is_a_guess(self, limits: &Limits) -> bool {
         let Some(sizes) = &limits.subgroup_sizes else { return false };
         match self {
             Self::Attention(attention::Variant::Register { split, .. }) => {

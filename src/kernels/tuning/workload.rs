@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Job;
+use super::{Job, Shape};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor, Work};
 use crate::kernels::attention::{Gradients, Pass};
 use crate::kernels::matmul::{Addend, Order};
-use crate::kernels::{Heads, Kernels, Norm, Packed};
+use crate::kernels::{Heads, Kernels, Norm, Packed, blocks};
 
 /// The shortest stretch worth timing: the wait for a submission must not count for much.
 const STRETCH: Duration = Duration::from_millis(20);
@@ -18,26 +18,32 @@ const THIN: usize = 16;
 pub struct Workload(Box<dyn Fn(&mut Kernels)>);
 
 impl Workload {
-    /// `sizes` are m, n and k for a product, and else the tokens, and the number and the size of
-    /// the heads or the parts of a row.
-    pub fn new(kernels: &mut Kernels, job: Job, sizes: [usize; 3]) -> Self {
-        match job {
-            Job::Product(order) => Self::product(kernels, order, sizes),
-            Job::Split => {
-                let [_, n, k] = sizes;
+    pub fn new(kernels: &mut Kernels, job: Job, shape: Shape) -> Self {
+        match (job, shape) {
+            (Job::Product(order), Shape::Product(sizes)) => Self::product(kernels, order, sizes),
+            (Job::Split, Shape::Product(sizes @ [_, n, k])) => {
                 let both =
                     [sizes, [THIN, n, k]].map(|sizes| Self::product(kernels, Order::Tn, sizes));
                 Self::of(move |kernels| both.iter().for_each(|product| product.0(kernels)))
             }
-            Job::Attention(pass) => Self::attention(kernels, pass, sizes),
-            Job::Rows => {
-                let [tokens, parts, width] = sizes;
-                let [x, y] = [Dtype::F32, kernels.operands]
-                    .map(|dtype| kernels.noise(dtype, tokens, parts * width));
+            (
+                Job::Attention(pass),
+                Shape::Attention { tokens, length, heads, key_heads, head_size },
+            ) => {
+                let mut packed = Packed::default();
+                for example in blocks(tokens, length) {
+                    packed.push(&vec![0; example.len()], &vec![None; example.len()]);
+                }
+                Self::attention(kernels, pass, &packed, Heads::new(heads, key_heads, head_size))
+            }
+            (Job::Rows, Shape::Rows { rows, width }) => {
+                let [x, y] =
+                    [Dtype::F32, kernels.operands].map(|dtype| kernels.noise(dtype, rows, width));
                 let gain = kernels.noise(Dtype::F32, 1, width);
                 let norm = Norm { x, gain, bias: None, width, eps: 1e-5 };
                 Self::of(move |kernels| kernels.norm(&norm, &y))
             }
+            _ => unreachable!("{shape:?} is no shape of {job}"),
         }
     }
 
@@ -56,11 +62,9 @@ impl Workload {
         Self::of(move |kernels| kernels.matmul(order, &a, &b, addend, &c))
     }
 
-    fn attention(kernels: &mut Kernels, pass: Pass, [count, heads, dim]: [usize; 3]) -> Self {
-        let (heads, operands, mut packed) =
-            (Heads::new(heads, heads, dim), kernels.operands, Packed::default());
-        packed.push(&vec![0; count], &vec![None; count]);
-        let tokens = kernels.upload_tokens(&packed);
+    fn attention(kernels: &mut Kernels, pass: Pass, packed: &Packed, heads: Heads) -> Self {
+        let (tokens, operands) = (kernels.upload_tokens(packed), kernels.operands);
+        let count = tokens.count();
         let qkv = kernels.noise(operands, count, heads.qkv_cols());
         let mut attended = kernels.lay_out_attention(&qkv, &tokens, heads, usize::MAX);
         let width = attended.out.cols();
@@ -73,6 +77,10 @@ impl Workload {
             d_qkv: kernels.stream.zeros(Dtype::F32, count, heads.qkv_cols()),
         };
         Self::of(move |kernels| kernels.attention_pass(&attended, pass, Some(&gradients)))
+    }
+
+    pub fn launch(&self, kernels: &mut Kernels) {
+        self.0(kernels);
     }
 
     /// What one run has to do.

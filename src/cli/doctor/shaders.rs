@@ -1,0 +1,88 @@
+//! `motley doctor --compile-only`: the shaders of a job, compiled and written out but never run.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::gpu::{Gpu, Limits, ShaderCode};
+use crate::kernels::inventory::{Entry, Inventory};
+use crate::kernels::{KernelMode, Kernels, Label};
+use crate::model::{Lora, Model};
+
+/// The tokens of a microbatch and of its examples. Attention takes long ones in several launches,
+/// which have shaders of their own.
+const MICROBATCHES: [[usize; 2]; 2] = [[1024, 128], [8192, 8192]];
+const USUAL_RANK: usize = 16;
+
+/// The model as it is, and with a new adapter if it has none.
+pub fn jobs_on(name: Option<&str>) -> Result<Vec<Model>> {
+    let model = match name {
+        Some(name) => Model::open(crate::cluster::weights_in(name)?)?,
+        None => Model::small(),
+    };
+    let adapted = model.adapter.is_none().then(|| model.clone().with_lora(&Lora::new(USUAL_RANK)));
+    [Ok(model)].into_iter().chain(adapted).collect()
+}
+
+/// The shaders of these jobs, in every variant that is offered within `limits`.
+pub fn entries(
+    gpu: &Arc<Gpu>,
+    limits: &Limits,
+    mode: KernelMode,
+    jobs: &[Model],
+) -> Result<Vec<Entry>> {
+    let passes = |kernels: &mut Kernels| {
+        for model in jobs {
+            for [tokens, length] in MICROBATCHES {
+                model.dry_run(kernels, tokens, length.min(model.most_positions()))?;
+            }
+        }
+        Ok(())
+    };
+    Inventory { gpu, limits, mode, passes: &passes }.entries()
+}
+
+/// A folder of shaders, with `shaders.json` as their index.
+pub struct Dump {
+    folder: PathBuf,
+    index: Vec<Dumped>,
+}
+
+#[derive(Serialize)]
+struct Dumped {
+    file: String,
+    #[serde(flatten)]
+    label: Label,
+    device: usize,
+}
+
+impl Dump {
+    pub fn create(folder: &Path) -> Result<Self> {
+        std::fs::create_dir_all(folder)
+            .map_err(|cause| Error::input(format!("--dump {}: {cause}", folder.display())))?;
+        Ok(Self { folder: folder.into(), index: Vec::new() })
+    }
+
+    pub fn add(&mut self, device: usize, label: &Label, code: &ShaderCode) -> Result<()> {
+        let (extension, bytes) = match code {
+            ShaderCode::SpirV(words) => ("spv", bytemuck::cast_slice(words)),
+            ShaderCode::Wgsl(text) => ("wgsl", text.as_bytes()),
+        };
+        let text = label.to_string();
+        let words =
+            text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let file =
+            format!("{:03}-{}.{extension}", self.index.len(), Vec::from_iter(words).join("-"));
+        self.write(&file, bytes)?;
+        self.index.push(Dumped { file, label: label.clone(), device });
+        // Each time, so that it is whole however the command ends.
+        self.write("shaders.json", &serde_json::to_vec_pretty(&self.index).expect("plain data"))
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let file = self.folder.join(name);
+        std::fs::write(&file, bytes).map_err(|cause| Error::writing(&file, cause))
+    }
+}

@@ -1,0 +1,68 @@
+//! The setting `--kernels`.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::{Job, Variant};
+use crate::error::{Error, Result};
+use crate::gpu::{Dtype, Gpu};
+use crate::kernels::matmul::Order;
+
+/// Whether matrix products and attention run on tensor cores (cooperative matrices).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KernelMode {
+    /// The fastest on each device
+    #[default]
+    Auto,
+    /// Tensor cores, however slow. A device without them is refused
+    Cooperative,
+    /// Never tensor cores
+    Plain,
+}
+
+impl KernelMode {
+    /// The variants that may be used for `job`, the likeliest winners first. Under `Cooperative`
+    /// the others follow, for work that no tensor-core variant can do.
+    pub(crate) fn candidates(self, job: Job, gpu: &Gpu, operands: Dtype) -> Vec<Variant> {
+        let mut all = job.candidates(gpu, operands);
+        all.retain(|variant| self != Self::Plain || !variant.is_cooperative());
+        self.put_in_order(&mut all);
+        all
+    }
+
+    /// Moves those that must be used first to the front, and otherwise keeps the order.
+    pub(super) fn put_in_order(self, variants: &mut [Variant]) {
+        variants.sort_by_key(|variant| self == Self::Cooperative && !variant.is_cooperative());
+    }
+
+    /// Whether a report on variants lists this one.
+    pub(crate) fn lists(self, variant: Variant) -> bool {
+        self == Self::Auto || variant.is_cooperative() == (self == Self::Cooperative)
+    }
+
+    /// Refuses a device that cannot do as asked.
+    pub(crate) fn check(self, gpu: &Gpu, operands: Dtype) -> Result<()> {
+        let has_tensor_cores = |operands| {
+            let products = Job::Product(Order::Nt).candidates(gpu, operands);
+            products.into_iter().any(Variant::is_cooperative)
+        };
+        if self != Self::Cooperative || has_tensor_cores(operands) {
+            return Ok(());
+        }
+        let info = &gpu.info;
+        Err(Error::input(match has_tensor_cores(Dtype::F16) {
+            true => format!(
+                "--kernels cooperative needs tensor cores, and those of {info} take f16 but not {}. \
+                 Leave out --kernels, or train with --precision f16",
+                operands.name()
+            ),
+            false => format!(
+                "--kernels cooperative needs tensor cores, and {info} has none that Motley can use \
+                 with its driver, {}. Leave out --kernels, or choose another device",
+                info.driver
+            ),
+        }))
+    }
+}
