@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import runpy
 import statistics
 import subprocess
 import sys
@@ -61,8 +62,11 @@ def portable_rates(program: Path, device_kind: str) -> list[float]:
 
 
 def pytorch_rates() -> list[float]:
-    script = BENCHES / "peers" / "pytorch.py"
-    return rates(output(sys.executable, script, MODEL, "--tokens", TOKENS, "--steps", STEPS))
+    """As the report on a GPU times it."""
+    report = runpy.run_path(str(BENCHES.parent / "scripts" / "gpu_report.py"))
+    device = report["pytorch_device"]()
+    sizes = {"batch_size": 1, "micro_batch_size": 1, "tokens": TOKENS, "steps": STEPS}
+    return [TOKENS / each for each in report["pytorch_step_seconds"](str(MODEL), device, **sizes)]
 
 
 def rates(seconds_on_lines: str) -> list[float]:
@@ -77,7 +81,7 @@ def main() -> None:
         nargs="*",
         choices=[*PORTABLE_PEERS, "pytorch"],
         default=PORTABLE_PEERS,
-        help="pytorch needs torch and transformers, and uses CUDA in fp16 or else the bare CPU",
+        help="pytorch needs torch and transformers, and uses a GPU in fp16 or else the bare CPU",
     )
     args = parser.parse_args()
 
