@@ -10,11 +10,13 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::device::Failure;
+use super::pace::Pace;
 use super::patience::{GLANCE, Patience};
 use super::pool::Buffer;
 use crate::error::{Error, Result};
@@ -57,17 +59,23 @@ pub(super) struct Readback {
     pub mapped: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
 }
 
-struct Submission {
-    index: wgpu::SubmissionIndex,
-    readback: Readback,
-    answer: oneshot::Sender<Result<Bytes>>,
-    done: mpsc::Sender<()>,
+pub(super) struct Submission {
+    pub index: wgpu::SubmissionIndex,
+    /// Just before the device got it.
+    pub submitted: Instant,
+    /// As [`Pace`] counts it.
+    pub work: usize,
+    pub readback: Readback,
+    /// Hears when it has finished or failed.
+    pub done: mpsc::Sender<()>,
 }
+
+type Answer = oneshot::Sender<Result<Bytes>>;
 
 /// A readback that the device has filled, and who wants it.
 struct Delivery {
     readback: Readback,
-    answer: oneshot::Sender<Result<Bytes>>,
+    answer: Answer,
 }
 
 /// Turns what goes wrong in a call to a device into its failure.
@@ -93,10 +101,11 @@ impl Guard {
 }
 
 pub(super) struct Watcher {
-    submissions: Option<mpsc::Sender<Submission>>,
+    submissions: Option<mpsc::Sender<(Submission, Answer)>>,
     threads: Vec<JoinHandle<()>>,
     finished: Arc<AtomicU64>,
     pub patience: Arc<Patience>,
+    pub pace: Arc<Pace>,
 }
 
 impl Watcher {
@@ -105,6 +114,7 @@ impl Watcher {
         name: String,
         failure: &Failure,
         is_software: bool,
+        dispatch_flops: usize,
     ) -> Self {
         let guard = Guard { name, failure: failure.clone() };
         let (copies, deliveries) = mpsc::sync_channel(QUEUED_COPIES);
@@ -113,16 +123,22 @@ impl Watcher {
             move || deliveries.into_iter().for_each(|delivery| guard.deliver(delivery))
         });
 
-        let (sender, submissions) = mpsc::channel::<Submission>();
+        let (sender, submissions) = mpsc::channel::<(Submission, Answer)>();
         let finished = Arc::new(AtomicU64::new(0));
         let patience = Arc::new(Patience::new(is_software));
+        let pace = Arc::new(Pace::new(dispatch_flops));
         let waiter = thread::spawn({
             let device = device.clone();
             let finished = finished.clone();
             let patience = patience.clone();
+            let pace = pace.clone();
             move || {
-                for Submission { index, readback, answer, done } in submissions {
+                let mut free_since = Instant::now();
+                for (Submission { index, submitted, work, readback, done }, answer) in submissions {
                     let waited = guard.run(|| wait_for(&device, index, &readback, &patience));
+                    let started = submitted.max(free_since);
+                    free_since = Instant::now();
+                    pace.observe(work, free_since - started);
                     // Before any copy, so that the device gets its next submission meanwhile.
                     _ = done.send(());
                     finished.fetch_add(1, Ordering::Relaxed);
@@ -136,23 +152,17 @@ impl Watcher {
                 }
             }
         });
-        Self { submissions: Some(sender), threads: vec![waiter, copier], finished, patience }
+        Self { submissions: Some(sender), threads: vec![waiter, copier], finished, patience, pace }
     }
 
     pub fn finished(&self) -> u64 {
         self.finished.load(Ordering::Relaxed)
     }
 
-    /// `done` hears when the submission has finished or failed.
-    pub fn watch(
-        &self,
-        index: wgpu::SubmissionIndex,
-        readback: Readback,
-        done: mpsc::Sender<()>,
-    ) -> Download {
+    pub fn watch(&self, submission: Submission) -> Download {
         let (answer, download) = oneshot::channel();
         if let Some(submissions) = &self.submissions {
-            _ = submissions.send(Submission { index, readback, answer, done });
+            _ = submissions.send((submission, answer));
         }
         Download(download)
     }

@@ -95,7 +95,7 @@ impl Gpu {
             on_loss.set(Error::fault(format!("{named} was lost: {cause}")));
         });
         let is_software = adapter.info.kind == DeviceKind::Software;
-        let watcher = Watcher::start(&device, name, &failure, is_software);
+        let watcher = Watcher::start(&device, name, &failure, is_software, limits.flops);
         let (info, (meter, pipelines, profile)) = (adapter.info.clone(), Default::default());
         Ok(Arc::new(Self {
             info,

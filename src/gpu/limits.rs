@@ -17,8 +17,11 @@ pub struct Limits {
     /// Workgroups along one axis.
     pub groups: usize,
     pub workgroup_memory_bytes: usize,
-    /// About a tenth of a second on a slow device of its kind, far from the 2 s of a watchdog.
+    /// Well under a second on the slowest device of its class, where a watchdog allows two. It
+    /// decides the order of sums, so it never follows a measurement.
     pub flops: usize,
+    /// The terms that one dispatch of a product may sum.
+    pub longest_sum: usize,
     /// Of elementwise work. A GPU wants many invocations; on a CPU, starting one costs as much as
     /// its loads.
     pub quads_per_invocation: usize,
@@ -46,11 +49,15 @@ impl Limits {
             groups: limits.max_compute_workgroups_per_dimension as usize,
             workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
             quads_per_invocation: if adapter.info.kind == DeviceKind::Software { 8 } else { 1 },
-            flops: match adapter.info.kind {
-                DeviceKind::Discrete => 200_000_000_000,
-                DeviceKind::Integrated => 20_000_000_000,
-                DeviceKind::Software => 2_000_000_000,
+            flops: match (adapter.info.kind, !adapter.info.cooperative_tiles.is_empty()) {
+                // With tensor cores a card makes several TFLOP/s, and without as few as 0.1.
+                (DeviceKind::Discrete, true) => 200_000_000_000,
+                (DeviceKind::Discrete, false) | (DeviceKind::Integrated, true) => 50_000_000_000,
+                (DeviceKind::Integrated, false) => 10_000_000_000,
+                (DeviceKind::Software, _) => 2_000_000_000,
             },
+            // Mesa 22's CPU driver silently ends an invocation's loops after 65,535 rounds in all.
+            longest_sum: if adapter.info.kind == DeviceKind::Software { 8192 } else { 65_536 },
             subgroup_sizes: has(wgpu::Features::SUBGROUP)
                 .then_some(about.subgroup_min_size..=about.subgroup_max_size),
             cooperative: adapter::cooperative(&adapter.raw),

@@ -16,6 +16,7 @@ mod launch;
 mod limits;
 mod memory;
 mod native;
+mod pace;
 mod patience;
 mod pool;
 mod profile;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use bytesize::ByteSize;
 
 use super::compile::Pipeline;
-use super::completion::Readback;
+use super::completion::{Readback, Submission};
 use super::device::Failure;
 use super::flags::{Flags, RaisedFlags};
 use super::pool::{Buffer, Pool, size_class};
@@ -45,7 +45,8 @@ struct Recording {
     stopwatch: Option<Stopwatch>,
     started: Option<Instant>,
     dispatches: usize,
-    flops: usize,
+    /// Its arithmetic, or the equal of that in memory traffic.
+    work: usize,
     uploaded_bytes: usize,
 }
 
@@ -266,13 +267,18 @@ impl Stream {
         if let Some(launches) = &mut self.dry_launches {
             return launches.push(launch);
         }
+        let work = launch.flops.max(launch.bytes * FLOPS_PER_BYTE);
+        let budget = self.gpu.watcher.pace.budget();
+        if self.recording.work > 0 && self.recording.work + work > budget {
+            self.flush();
+        }
         if let Err(error) = self.record(&launch) {
             return self.fail(error);
         }
+        self.recording.work += work;
         self.work.flops += launch.flops as u64;
         self.work.bytes += launch.bytes as u64;
-        let Recording { dispatches, flops, .. } = self.recording;
-        if dispatches >= DISPATCHES_PER_SUBMISSION || flops >= self.gpu.limits.flops {
+        if self.recording.dispatches >= DISPATCHES_PER_SUBMISSION || self.recording.work >= budget {
             self.flush();
         }
     }
@@ -330,7 +336,8 @@ impl Stream {
             _ = on_mapped.send(result);
         });
         self.uploads.finish_and_recall_on_submit(encoder);
-        let Recording { encoder, started, dispatches, .. } = std::mem::take(&mut self.recording);
+        let Recording { encoder, started, dispatches, work, .. } =
+            std::mem::take(&mut self.recording);
         let commands = encoder.map(|encoder| encoder.finish());
         self.gpu
             .meter
@@ -342,6 +349,7 @@ impl Stream {
             _ = self.done.1.recv();
             self.in_flight -= 1;
         }
+        let submitted = Instant::now();
         let Some(index) = self.gpu.queue.submit(commands) else {
             let refused = Error::fault(format!("{} was lost: it takes no work", self.gpu.info));
             return Download::failed(self.gpu.failure.set(refused));
@@ -349,7 +357,8 @@ impl Stream {
         self.in_flight += 1;
         self.submitted = self.submitted.wrapping_add(1);
         let readback = Readback { staging, bytes, submissions: self.submitted, mapped };
-        self.gpu.watcher.watch(index, readback, self.done.0.clone())
+        let done = self.done.0.clone();
+        self.gpu.watcher.watch(Submission { index, submitted, work, readback, done })
     }
 
     fn record(&mut self, launch: &Launch) -> Result<()> {
@@ -393,7 +402,6 @@ impl Stream {
         pass.dispatch_workgroups(x, y, z);
 
         self.recording.dispatches += 1;
-        self.recording.flops += launch.flops.max(launch.bytes * FLOPS_PER_BYTE);
         Ok(())
     }
 
