@@ -150,7 +150,8 @@ impl Kernels {
                 let d_logits = room.slice_cols(&(0..ids.len()));
                 self.score_backward(&logits, seed, &d_logits);
                 let weight = head.weight.slice_rows(&ids);
-                self.matmul(Order::Nn, &d_logits, &weight, Addend::Output, &block_dx);
+                let spent_logits = Addend::OutputUsing(&logits.values);
+                self.matmul(Order::Nn, &d_logits, &weight, spent_logits, &block_dx);
                 if let Some(d_weight) = d_weight.map(|whole| whole.slice_rows(&ids)) {
                     self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight);
                 }

@@ -176,6 +176,11 @@ mod tests {
     }
 
     #[test]
+    fn the_inputs_gradient_is_right_however_its_sums_are_split() {
+        each_variant(&[Job::Split], |kernels, _| cross_entropy(kernels, 9, 22, 8192 + 601));
+    }
+
+    #[test]
     fn every_team_is_right_at_a_vocabulary_of_151_936() {
         each_variant(&[Job::Rows], |kernels, _| cross_entropy(kernels, 7, 6, 151_936));
     }

@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn only_thin_gradients_of_many_tokens_are_split() {
+    fn only_thin_gradients_of_long_sums_are_split() {
         let kernels = &mut plain_kernels(Dtype::F32);
         let mut split = |order: Order, sizes @ [m, n, _]: [usize; 3]| {
             let [a, b] = order.operands(sizes);
@@ -188,6 +188,28 @@ mod tests {
         assert_eq!(split(Order::Tn, [16, 512, 500]), None);
         assert_eq!(split(Order::Tn, [512, 512, 1000]), None);
         assert_eq!(split(Order::Nn, [16, 512, 1000]), None);
+        assert_eq!(split(Order::Nn, [16, 512, 2048]), Some(Split { terms: 512, most_parts: 4 }));
+    }
+
+    #[test]
+    fn a_device_without_a_loop_limit_makes_long_sums_in_one_launch() {
+        let kernels = &mut plain_kernels(Dtype::F16);
+        let [a, b, c] = [[8, 14_336], [8, 14_336], [8, 8]]
+            .map(|[rows, cols]| kernels.stream.allocate(Dtype::F16, rows, cols));
+        let product = Product {
+            order: Order::Nt,
+            a,
+            b,
+            c,
+            accumulate: false,
+            addends: Vec::new(),
+            split: None,
+        };
+        for (longest_sum, launches) in [(8192, 2), (65_536, 1)] {
+            let limits = crate::gpu::Limits { longest_sum, ..gpu().limits.clone() };
+            assert_eq!(product.blocks(Variant::PLAIN, &limits, 0).len(), launches);
+            assert_eq!(product.is_summed_in_turns(&limits), launches > 1);
+        }
     }
 
     #[test]

@@ -52,6 +52,9 @@ pub enum Addend<'a> {
     Nothing,
     /// What `c` holds already.
     Output,
+    /// The same, for an [`Order::Nn`] with few outputs and long sums. It may overwrite this
+    /// contiguous f32 tensor, of the shape of `a`, with partial sums.
+    OutputUsing(&'a Tensor),
     /// At most [`MOST_ADDENDS`].
     Tensors(&'a [Tensor]),
 }
@@ -60,7 +63,7 @@ impl Kernels {
     pub fn matmul(&mut self, order: Order, a: &Tensor, b: &Tensor, addend: Addend, c: &Tensor) {
         let (accumulate, addends) = match addend {
             Addend::Nothing => (false, Vec::new()),
-            Addend::Output => (true, Vec::new()),
+            Addend::Output | Addend::OutputUsing(_) => (true, Vec::new()),
             Addend::Tensors(tensors) => (false, tensors.to_vec()),
         };
         assert!(addends.len() <= MOST_ADDENDS && addends.iter().all(|x| x.shape() == c.shape()));
@@ -76,9 +79,17 @@ impl Kernels {
             self.matmul(order, a, b, addend, &sum);
             return self.combine(&sum, None, c);
         }
-        match self.tuning.product(&product) {
-            Ok((variant, blocks)) => blocks.iter().for_each(|block| self.multiply(variant, block)),
-            Err(error) => self.stream.fail(error),
+        let (variant, blocks) = match self.tuning.product(&product) {
+            Ok(chosen) => chosen,
+            Err(error) => return self.stream.fail(error),
+        };
+        for block in &blocks {
+            match (addend, block.split) {
+                (Addend::OutputUsing(room), Some(split)) => {
+                    self.multiply_in_parts(variant, block, split, room)
+                }
+                _ => self.multiply(variant, block),
+            }
         }
     }
 
@@ -88,10 +99,21 @@ impl Kernels {
             return self.stream.run(variant.launch(product));
         };
         let [m, n, k] = product.sizes();
+        let parts = split.most_parts_within(self.token_capacity).max(k.div_ceil(split.terms));
+        let room = self.stream.allocate(Dtype::F32, parts * m, n);
+        self.multiply_in_parts(variant, product, split, &room);
+    }
+
+    fn multiply_in_parts(
+        &mut self,
+        variant: Variant,
+        product: &Product,
+        split: Split,
+        room: &Tensor,
+    ) {
+        let [m, n, k] = product.sizes();
         let parts = k.div_ceil(split.terms);
-        let room_parts = split.most_parts_within(self.token_capacity).max(parts);
-        let room = self.stream.allocate(Dtype::F32, room_parts * m, n);
-        let partials = room.slice_rows(&(0..parts * m));
+        let partials = room.flat(&(0..parts * m * n)).reshaped(parts * m);
         self.stream.run(variant.launch_onto(product, partials.clone()));
         self.sum_rows(&partials.reshaped(parts), &product.c.reshaped(1));
     }

@@ -7,8 +7,7 @@ use crate::gpu::{Dtype, Limits, QUAD, Tensor};
 use crate::kernels::blocks;
 use crate::kernels::norm::QUADS_PER_SUM_GROUP;
 
-/// Keeps every variant under the loop limit of Mesa 22, and long sums accurate.
-const LONGEST_K: usize = 8192;
+const MOST_PARTS: usize = 32;
 /// A shorter part of a sum would cost more to store than to make.
 const FEWEST_SPLIT_TERMS: usize = 256;
 
@@ -95,7 +94,9 @@ impl Product {
             for n in all_n.clone() {
                 for k in all_k.clone() {
                     let block = self.block([&m, &n, &k]);
-                    all.push(Self { split: block.split(variant, limits, wanted_groups), ..block });
+                    let split =
+                        block.split(variant, limits, wanted_groups).filter(|_| self.accumulate);
+                    all.push(Self { split, ..block });
                 }
             }
         }
@@ -105,7 +106,7 @@ impl Product {
     /// The largest m, n and k of one launch.
     fn block_sizes(&self, variant: Variant, limits: &Limits) -> [usize; 3] {
         let [rows, cols] = variant.group_tile();
-        let mut most = [limits.groups * rows, limits.groups * cols, LONGEST_K];
+        let mut most = [limits.groups * rows, limits.groups * cols, limits.longest_sum];
         let [[a_rows, _], [b_rows, _]] = self.order.operands([0, 1, 2]);
         let along_m = self.addends.iter().chain([&self.c]).map(|tensor| (0, tensor));
         for (dimension, tensor) in along_m.chain([(a_rows, &self.a), (b_rows, &self.b)]) {
@@ -138,15 +139,21 @@ impl Product {
         }
     }
 
-    /// Only a weight's gradient is split, for only there do many tokens make a small output.
+    /// Long sums make a small output in two places: a weight's gradient sums over the tokens, and
+    /// that of the head's input over the vocabulary.
     fn split(&self, variant: Variant, limits: &Limits, wanted_groups: usize) -> Option<Split> {
         let ([m, n, k], [rows, cols]) = (self.sizes(), variant.group_tile());
-        let is_gradient =
-            self.order == Order::Tn && self.accumulate && self.c.dtype() == Dtype::F32;
+        let room_parts = match self.order {
+            Order::Nt => 1,
+            // Their partial sums then fit where the head's logits were.
+            Order::Nn => k / n,
+            Order::Tn => MOST_PARTS,
+        };
+        let is_gradient = self.accumulate && self.c.dtype() == Dtype::F32;
         let can_be_summed =
             self.c.is_contiguous() && m * n <= limits.groups * QUADS_PER_SUM_GROUP * QUAD;
         let most_parts = (wanted_groups / (m.div_ceil(rows) * n.div_ceil(cols)))
-            .min(LONGEST_K / FEWEST_SPLIT_TERMS)
+            .min(room_parts.min(MOST_PARTS))
             .min(limits.binding_bytes / self.c.bytes())
             .min(limits.groups);
         let parts = most_parts.min(k / FEWEST_SPLIT_TERMS);
