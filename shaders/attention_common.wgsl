@@ -1,19 +1,27 @@
-// What all variants of attention share: causal, grouped-query, over packed examples. No score is
-// ever stored. A workgroup owns some tokens of one head, and walks those of the other side.
+// What all variants of attention share: causal, grouped-query, over packed examples. A workgroup
+// owns some tokens of one query head, and walks those of the other side.
 //
-// pass       owns     walks    makes
-// "forward"  queries  keys     out, stats
-// "queries"  queries  keys     dq, and the second number of stats
-// "keys"     keys     queries  dk, dv
+// pass       owns     walks    products                        makes
+// "forward"  queries  keys     scores, out                     out, stats
+// "keys"     keys     queries  scores, their gradient, dk, dv  dkv, d_scores
+// "queries"  queries  keys     dq                              dq
+//
+// Float atomics would not repeat their bits, so dq cannot be summed where dk and dv are. The keys'
+// pass leaves the gradient of a block's scores in memory instead, which spares two products.
 //
 // A launch covers a block of `queries` from `first_query` and one of `keys` from `first_key`. With
 // `resume` it goes on from what other blocks left; without, every query must see a key.
 //
 // q, out, d_out  [queries, heads D]; a head is `head_quads` quads
-// k, v           [keys, kv_heads D]; `sharing` query heads use each
-// dq             as q, f32            dkv  [keys, 2 kv_heads D] f32: dk, then dv
+// k, v           [keys, D heads / sharing]; `sharing` query heads use each
+// dq             as q, f32
+// dkv            [keys, 2 heads D] f32: what each query head adds to dk, then to dv
+// d_scores       [keys, heads 4 score_quads]: a column for each query. Only the aligned runs of
+//                eight in which a query sees the key are sure to be written
 // spans          u32, for the owned side: (first, past the last) place of each token's example
 // stats          [queries, heads] (log2 of the softmax's sum, out . d_out, 0, 0)
+//
+// Operands are multiplied as they are stored, and their scales are undone on the sums.
 {% set owned = "args.keys" if pass == "keys" else "args.queries" %}
 {% set walked = "args.queries" if pass == "keys" else "args.keys" %}
 
@@ -23,10 +31,9 @@ enable f16;
 {% endif %}
 
 const HEAD = {{ head_quads }}u;
-const LOG2_E = 1.4426950408889634;
 
 // The walked tokens that an owned one meets, as (first, past the last). Neither end ever falls
-// from one owned token to the next.
+// from one owned token to the next. All masking and skipping follows from this.
 fn window_of(token: u32) -> vec2<u32> {
     let example = load_spans(token, 0u);
 {% if pass == "keys" %}
@@ -39,19 +46,32 @@ fn window_of(token: u32) -> vec2<u32> {
     return min(max(places, first) - first, vec2({{ walked }}));
 }
 
-// All that `count` owned tokens meet. The rest is masked for each of them, and is skipped.
+// All that `count` owned tokens meet.
 fn window_of_all(first: u32, count: u32) -> vec2<u32> {
-    return vec2(window_of(first).x, window_of(min(first + count, {{ owned }}) - 1u).y);
+    let last = {{ owned }} - 1u;
+    return vec2(window_of(min(first, last)).x, window_of(min(first + count - 1u, last)).y);
+}
+
+// What a workgroup walks. The rest is masked for each of its tokens, and is skipped.
+fn walk_of(first: u32, count: u32) -> vec2<u32> {
+    let window = window_of_all(first, count);
+{% if pass == "keys" %}
+    return (window + vec2(0u, 7u)) / 8u * 8u;
+{% else %}
+    return window;
+{% endif %}
 }
 
 fn is_within(window: vec2<u32>, token: u32) -> bool {
     return token - window.x < window.y - window.x;
 }
 
-// The softmax's weight for the product of a query and a key.
-fn weight_of(product: f32, log_sum: f32, seen: bool) -> f32 {
-    return select(0.0, exp2(min(product * (args.scale * LOG2_E) - log_sum, 0.0)), seen);
+{% if pass != "queries" %}
+// What turns the product of a stored query and key into a score, as a power of two.
+fn to_score() -> f32 {
+    return args.scale * 1.4426950408889634 * (unscale_q() * unscale_k());
 }
+{% endif %}
 
 {% if pass != "forward" %}
 {% set gradient = "dkv" if pass == "keys" else "dq" %}

@@ -3,7 +3,8 @@
 // An invocation keeps `each` owned tokens, and all of a workgroup walks together, so that one load
 // serves every lane. `split` neighbours in a subgroup share a head, each with every split-th quad
 // of it, because a GPU has too few registers for a whole one.
-// sharing * queries <= 60000, for Mesa 22 ends loops early
+// In the queries' pass, which is a plain product, an invocation keeps four tokens instead.
+// queries, keys <= 60000, for Mesa 22 ends loops early
 {% set quads = range(0, head_quads, split) %}
 {% set mine = range(each) %}
 
@@ -29,30 +30,29 @@ fn whole_head(part: vec4<f32>) -> f32 {
 
 {% macro load_head(name, tensor, token, head) %}
   {% for d in quads %}
-    let {{ name }}_{{ d }} = load_{{ tensor }}({{ token }}, {{ head }} + {{ d }}u);
+    let {{ name }}_{{ d }} = load_stored_{{ tensor }}({{ token }}, {{ head }} + {{ d }}u);
   {% endfor %}
 {% endmacro %}
 
-@compute @workgroup_size({{ 32 * split }})
+@compute @workgroup_size({{ (8 * each if pass == "queries" else 32) * split }})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) index: u32) {
     let part = {{ "index % " ~ split ~ "u" if split > 1 else "0u" }};
-    let walk = window_of_all(group.x * OWNED, OWNED);
-    let to_log2 = args.scale * LOG2_E;
-{% for e in mine %}
+    let walk = walk_of(group.x * OWNED, OWNED);
+    let head = group.y * HEAD + part;
+    let kv_head = group.y / args.sharing * HEAD + part;
+{% for e in mine if pass != "queries" %}
     let place{{ e }} = group.x * OWNED + index / {{ split }}u + {{ 32 * e }}u;
     let token{{ e }} = min(place{{ e }}, {{ owned }} - 1u);
     let window{{ e }} = window_of(token{{ e }});
 {% endfor %}
 
 {% if pass == "forward" %}
-    let head = group.y * HEAD + part;
-    let kv_head = group.y / args.sharing * HEAD + part;
   {% for e in mine %}
     {{ load_head("q" ~ e, "q", "token" ~ e, "head") }}
     var ceiling{{ e }} = {% if resume %}load_stats(token{{ e }}, group.y).x{% else %}LOWEST{% endif %};
     var sum{{ e }} = {{ "1.0" if resume else "0.0" }};
     {% for d in quads %}
-    var out{{ e }}_{{ d }} = {% if resume %}load_out(token{{ e }}, head + {{ d }}u){% else %}vec4(0.0){% endif %};
+    var out{{ e }}_{{ d }} = {% if resume %}load_out(token{{ e }}, head + {{ d }}u) / unscale_v(){% else %}vec4(0.0){% endif %};
     {% endfor %}
   {% endfor %}
   {% if resume and split > 1 %}
@@ -64,7 +64,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         {{ load_head("k", "k", "key", "kv_head") }}
   {% for e in mine %}
         {{ inner("product" ~ e, "q" ~ e, "k") }}
-        let score{{ e }} = select(LOWEST, product{{ e }} * to_log2, is_within(window{{ e }}, key));
+        let score{{ e }} = select(LOWEST, product{{ e }} * to_score(), is_within(window{{ e }}, key));
         if score{{ e }} > ceiling{{ e }} {
             let kept = exp2(ceiling{{ e }} - (score{{ e }} + HEADROOM));
             ceiling{{ e }} = score{{ e }} + HEADROOM;
@@ -77,7 +77,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         sum{{ e }} += weight{{ e }};
   {% endfor %}
   {% for d in quads %}
-        let v_{{ d }} = load_v(key, kv_head + {{ d }}u);
+        let v_{{ d }} = load_stored_v(key, kv_head + {{ d }}u);
     {% for e in mine %}
         out{{ e }}_{{ d }} = fma(vec4(weight{{ e }}), v_{{ d }}, out{{ e }}_{{ d }});
     {% endfor %}
@@ -89,87 +89,85 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         if part == 0u {
             store_stats(token{{ e }}, group.y, vec4(ceiling{{ e }} + log2(sum{{ e }}), 0.0, 0.0, 0.0));
         }
-        let share = 1.0 / sum{{ e }};
+        let share = unscale_v() / sum{{ e }};
     {% for d in quads %}
         store_out(token{{ e }}, head + {{ d }}u, out{{ e }}_{{ d }} * share);
     {% endfor %}
     }
   {% endfor %}
-    report_overflow();
 
-{% elif pass == "queries" %}
-    let head = group.y * HEAD + part;
-    let kv_head = group.y / args.sharing * HEAD + part;
-  {% for e in mine %}
-    let log_sum{{ e }} = load_stats(token{{ e }}, group.y).x;
-    {% for tensor in ["q", "out", "d_out"] %}{{ load_head(tensor ~ e, tensor, "token" ~ e, "head") }}{% endfor %}
-    {{ inner("along_out" ~ e, "out" ~ e, "d_out" ~ e) }}
-    {% for d in quads %}
-    var dq{{ e }}_{{ d }} = vec4(0.0);
-    {% endfor %}
-  {% endfor %}
-
-    for (var key = walk.x; key < walk.y; key++) {
-        {{ load_head("v", "v", "key", "kv_head") }}
-  {% for e in mine %}{{ inner("d_weight" ~ e, "d_out" ~ e, "v") }}{% endfor %}
-        {{ load_head("k", "k", "key", "kv_head") }}
-  {% for e in mine %}
-        {{ inner("product" ~ e, "q" ~ e, "k") }}
-        let weight{{ e }} = weight_of(product{{ e }}, log_sum{{ e }}, is_within(window{{ e }}, key));
-        let d_score{{ e }} = weight{{ e }} * (d_weight{{ e }} - along_out{{ e }});
-  {% endfor %}
-  {% for d in quads %}{% for e in mine %}
-        dq{{ e }}_{{ d }} = fma(vec4(d_score{{ e }}), k_{{ d }}, dq{{ e }}_{{ d }});
-  {% endfor %}{% endfor %}
-    }
-
-  {% for e in mine %}
-    if place{{ e }} < args.queries {
-        if part == 0u {
-            store_stats(token{{ e }}, group.y, vec4(log_sum{{ e }}, along_out{{ e }}, 0.0, 0.0));
-        }
-    {% for d in quads %}
-        finish(token{{ e }}, head + {{ d }}u, dq{{ e }}_{{ d }} * args.scale);
-    {% endfor %}
-    }
-  {% endfor %}
-
-{% else %}
-    let kv_head = group.y * HEAD + part;
+{% elif pass == "keys" %}
+    let to_d_weight = unscale_d_out() * unscale_v();
   {% for e in mine %}
     {% for tensor in ["k", "v"] %}{{ load_head(tensor ~ e, tensor, "token" ~ e, "kv_head") }}{% endfor %}
+    // Of the last four queries.
+    var d_scores{{ e }} = vec4(0.0);
     {% for d in quads %}
     var dk{{ e }}_{{ d }} = vec4(0.0);
     var dv{{ e }}_{{ d }} = vec4(0.0);
     {% endfor %}
   {% endfor %}
 
-    for (var sharer = group.y * args.sharing; sharer < (group.y + 1u) * args.sharing; sharer++) {
-        let head = sharer * HEAD + part;
-        for (var query = walk.x; query < walk.y; query++) {
-            let stats = load_stats(query, sharer);
-            {{ load_head("q", "q", "query", "head") }}
+    for (var query = walk.x; query < walk.y; query++) {
+        let row = min(query, args.queries - 1u);
+        let stats = load_stats(row, group.y);
+        {{ load_head("q", "q", "row", "head") }}
   {% for e in mine %}{{ inner("product" ~ e, "k" ~ e, "q") }}{% endfor %}
-            {{ load_head("d_out", "d_out", "query", "head") }}
+        {{ load_head("d_out", "d_out", "row", "head") }}
   {% for e in mine %}
-            {{ inner("d_weight" ~ e, "v" ~ e, "d_out") }}
-            let weight{{ e }} = weight_of(product{{ e }}, stats.x, is_within(window{{ e }}, query));
-            let d_score{{ e }} = weight{{ e }} * (d_weight{{ e }} - stats.y);
+        {{ inner("d_weight" ~ e, "v" ~ e, "d_out") }}
+        let weight{{ e }} = select(0.0, exp2(min(product{{ e }} * to_score() - stats.x, 0.0)), is_within(window{{ e }}, query));
+        let d_score{{ e }} = weight{{ e }} * (d_weight{{ e }} * to_d_weight - stats.y);
+        d_scores{{ e }} = vec4(d_scores{{ e }}.yzw, d_score{{ e }});
   {% endfor %}
   {% for d in quads %}{% for e in mine %}
-            dk{{ e }}_{{ d }} = fma(vec4(d_score{{ e }}), q_{{ d }}, dk{{ e }}_{{ d }});
-            dv{{ e }}_{{ d }} = fma(vec4(weight{{ e }}), d_out_{{ d }}, dv{{ e }}_{{ d }});
+        dk{{ e }}_{{ d }} = fma(vec4(d_score{{ e }}), q_{{ d }}, dk{{ e }}_{{ d }});
+        dv{{ e }}_{{ d }} = fma(vec4(weight{{ e }}), d_out_{{ d }}, dv{{ e }}_{{ d }});
   {% endfor %}{% endfor %}
+        if query % 4u == 3u {
+  {% for e in mine %}
+            if part == 0u && place{{ e }} < args.keys {
+                store_d_scores(token{{ e }}, group.y * args.score_quads + query / 4u, d_scores{{ e }});
+            }
+  {% endfor %}
         }
     }
 
   {% for e in mine %}
     if place{{ e }} < args.keys {
     {% for d in quads %}
-        finish(token{{ e }}, kv_head + {{ d }}u, dk{{ e }}_{{ d }} * args.scale);
-        finish(token{{ e }}, args.kv_heads * HEAD + kv_head + {{ d }}u, dv{{ e }}_{{ d }});
+        finish(token{{ e }}, head + {{ d }}u, dk{{ e }}_{{ d }} * (args.scale * unscale_q()));
+        finish(token{{ e }}, args.heads * HEAD + head + {{ d }}u, dv{{ e }}_{{ d }} * unscale_d_out());
+    {% endfor %}
+    }
+  {% endfor %}
+
+{% else %}
+    let first_token = group.x * OWNED + index / {{ split }}u * 4u;
+    let window = window_of_all(first_token, 4u);
+    let column = group.y * args.score_quads + min(first_token, args.queries - 1u) / 4u;
+  {% for t in range(4) %}{% for d in quads %}
+    var dq{{ t }}_{{ d }} = vec4(0.0);
+  {% endfor %}{% endfor %}
+
+    for (var key = walk.x; key < walk.y; key++) {
+        let d_scores = select(vec4(0.0), load_stored_d_scores(key, column), is_within(window, key));
+  {% for d in quads %}
+        let k_{{ d }} = load_stored_k(key, kv_head + {{ d }}u);
+    {% for t in range(4) %}
+        dq{{ t }}_{{ d }} = fma(vec4(d_scores[{{ t }}]), k_{{ d }}, dq{{ t }}_{{ d }});
+    {% endfor %}
+  {% endfor %}
+    }
+
+    let factor = args.scale * (unscale_d_scores() * unscale_k());
+  {% for t in range(4) %}
+    if first_token + {{ t }}u < args.queries {
+    {% for d in quads %}
+        finish(first_token + {{ t }}u, head + {{ d }}u, dq{{ t }}_{{ d }} * factor);
     {% endfor %}
     }
   {% endfor %}
 {% endif %}
+    report_overflow();
 }

@@ -29,22 +29,17 @@ fn terms_of(part: u32) -> vec2<u32> {
 {% endif %}
 }
 
+// Operands are multiplied as they are stored, and their scales are undone on the sum.
+fn unscale_product() -> f32 {
+    return unscale_a() * unscale_b();
+}
+
 fn finish(part: u32, row: u32, quad: u32, product: vec4<f32>) {
     if row < args.m && quad < args.n / 4u {
-        var sum = product;
+        var sum = product * unscale_product();
 {% for name in (["c"] if accumulate else ["addend0", "addend1"]) if name in bound %}
         sum += load_{{ name }}(row, quad);
 {% endfor %}
         store_c({{ "part * args.m + row" if split else "row" }}, quad, sum);
     }
 }
-
-// The operands as if they went on with zeros in every direction: by quads, or if `paired` by pairs.
-{% for name, along_k, extent in [("a", a_along_k, "args.m"), ("b", b_along_k, "args.n")] %}
-fn padded_{{ name }}(row: u32, run: u32) -> vec4<{{ "u32" if paired else "f32" }}> {
-    let rows = {{ extent if along_k else "args.k" }};
-    let runs = {{ "args.k" if along_k else extent }} / {{ 8 if paired else 4 }}u;
-    let value = load_{{ "pair_" if paired else "" }}{{ name }}(min(row, rows - 1u), min(run, runs - 1u));
-    return select(vec4(0), value, row < rows && run < runs);
-}
-{% endfor %}

@@ -1,132 +1,196 @@
-// The product on cooperative matrices (tensor cores). Shapes are in matmul_common.wgsl.
+// The product on cooperative matrices. Shapes are in matmul_common.wgsl, and the way through
+// workgroup memory is in cooperative_common.wgsl.
 //
-// Four subgroups of `subgroup` invocations, two by two, each sum `each` by `each` tiles of `tile`
-// by `tile` numbers. The subgroup size cannot be pinned, so the tuner tries every size that the
-// device may use, and a wrong one writes nothing. Only a tile's first address is bounds-checked,
-// so operands are staged with zeros past the edges. Tiles have no element access, so results leave
-// through workgroup memory too.
+// A workgroup makes `rows` by `cols` numbers of c. Its `subgroups` stand in two rows, and each sums
+// a block of tiles. A round stages a slice of `depth` terms of each operand, and fetches the next
+// while it multiplies. With two `buffers`, it needs one barrier instead of two. With `transposes`,
+// an operand whose rows do not run along k is transposed while it is staged.
 //
-// The next slice is fetched while this one is multiplied, 16 bytes at a time where operands are f32
-// or `paired`. With two `buffers`, a round needs one barrier instead of two.
-{% set side = 2 * each * tile %}
+// k is walked from its end, so that the one slice that may be short comes first, and the loop
+// fetches without a test. Past the edges of m and n, fetches repeat the last row or run, and those
+// sums are dropped.
 {% set depth = 2 * tile %}
-{% set invocations = 4 * subgroup %}
-{% set matrix = "coop_mat" ~ tile ~ "x" ~ tile %}
-// The numbers of one load, and the loads of one slice.
-{% set run = 8 if paired else 4 %}
-{% set loads = side * depth // run %}
-{% set turns = range(0, loads, invocations) %}
+{% set tiles_down = rows // 2 // tile %}
+{% set tiles_across = cols // (subgroups // 2) // tile %}
 
-// Slices keep their operand's orientation. Rows are padded by 8 against bank conflicts.
-{% set a_stride = (depth if a_along_k else side) + 8 %}
-{% set b_stride = (depth if b_along_k else side) + 8 %}
-{% set a_size = (side if a_along_k else depth) * a_stride %}
-{% set b_size = (side if b_along_k else depth) * b_stride %}
-var<workgroup> a_slices: array<{{ operands }}, {{ buffers * a_size }}>;
-var<workgroup> b_slices: array<{{ operands }}, {{ buffers * b_size }}>;
-var<workgroup> results: array<f32, {{ 4 * tile * tile }}>;
+{% set a_turned = transposes and paired and not a_along_k %}
+{% set b_turned = transposes and paired and not b_along_k %}
+// For each operand: its shape in a slice as it lies in the tensor, and then as it is staged.
+{% set a = {
+    "name": "a", "role": "A", "extent": "args.m", "origin": "origin.y", "corner": "corner.y", "tiles": tiles_down,
+    "along_k": a_along_k, "rows": rows if a_along_k else depth, "cols": depth if a_along_k else rows,
+    "transposed": a_turned, "staged_along_k": a_along_k or a_turned,
+    "pitch": ((depth if a_along_k or a_turned else rows) + padding) // run, "first_slot": 0,
+} %}
+{% set a_slots = (rows if a.staged_along_k else depth) * a.pitch %}
+{% set b = {
+    "name": "b", "role": "B", "extent": "args.n", "origin": "origin.x", "corner": "corner.x", "tiles": tiles_across,
+    "along_k": b_along_k, "rows": cols if b_along_k else depth, "cols": depth if b_along_k else cols,
+    "transposed": b_turned, "staged_along_k": b_along_k or b_turned,
+    "pitch": ((depth if b_along_k or b_turned else cols) + padding) // run, "first_slot": a_slots,
+} %}
+{% set buffer_slots = a_slots + (cols if b.staged_along_k else depth) * b.pitch %}
+{{ operand_array("slices", buffers * buffer_slots, run) }}
 
-alias Fetched = {{ "vec4<u32>" if paired else "vec4<f32>" }};
+// A tile for each subgroup, for sums that cannot go straight to c.
+{% set tile_quads = tile * tile // 4 %}
+{{ sum_array("results", subgroups * tile_quads) }}
 
-{% for name, along_k, stride, size in [("a", a_along_k, a_stride, a_size), ("b", b_along_k, b_stride, b_size)] %}
-{% set runs = (depth if along_k else side) // run %}
-fn fetch_{{ name }}(load: u32, outer: u32, first_k: u32) -> Fetched {
-    let origin = {{ "vec2(outer, first_k)" if along_k else "vec2(first_k, outer)" }};
-    return padded_{{ name }}(origin.x + load / {{ runs }}u, origin.y / {{ run }}u + load % {{ runs }}u);
+// Where a piece lies in its operand for the slice that starts at k = 0, and its first term in a slice.
+struct Cursor {
+    element: u32,
+    term: u32,
 }
 
-fn stage_{{ name }}(load: u32, buffer: u32, fetched: Fetched) {
-  {% if loads % invocations != 0 %}
-    if load >= {{ loads }}u {
-        return;
-    }
+fn has_whole_slice() -> bool {
+    return args.k >= {{ depth }}u;
+}
+
+{% for x in [a, b] %}
+  {% set name = x.name %}
+  {% set in_pairs = paired and not x.transposed %}
+  {% set element_quads = 2 if in_pairs else 1 %}
+{{ slice(name, "slices", x.rows, x.cols, x.transposed) }}
+
+fn cursor_in_{{ name }}(piece: u32, outer: u32) -> Cursor {
+    let place = place_in_{{ name }}(piece);
+  {% if x.along_k %}
+    let row = min(outer + place.x, {{ x.extent }} - 1u);
+    let quad = place.y;
+  {% else %}
+    let row = place.x;
+    let quad = min(outer / 4u + place.y, {{ x.extent }} / 4u - {{ element_quads }}u);
   {% endif %}
-    let at = buffer * {{ size }}u + load / {{ runs }}u * {{ stride }}u + load % {{ runs }}u * {{ run }}u;
-  {% for i in range(run) %}
-    {{ name }}_slices[at + {{ i }}u] = {{ operands }}({% if paired %}unpack2x16float(fetched[{{ i // 2 }}])[{{ i % 2 }}]{% else %}fetched[{{ i }}]{% endif %});
+    let element = (args.{{ name }}_offset + row * args.{{ name }}_stride + quad) / {{ element_quads }}u;
+    return Cursor(element, {{ "4u * quad" if x.along_k else "row" }});
+}
+
+// In a `short` slice, the terms past k are zeros.
+fn fetch_{{ name }}(cursor: Cursor, first_k: u32, short: bool) -> Piece_{{ name }} {
+    let pitch = select(0u, args.{{ name }}_stride / {{ element_quads }}u, short || has_whole_slice());
+    let first = cursor.element + first_k {{ "/ " ~ run ~ "u" if x.along_k else "* pitch" }};
+  {% set height = piece_rows(x.rows, x.cols, x.transposed) | int %}
+  {% for i in range(height) %}
+    let exists{{ i }} = !short || first_k + cursor.term + {{ i }}u < args.k;
+    let stored{{ i }} = {{ name }}_{{ "pairs" if in_pairs else "quads" }}[select(0u, first + {{ i }}u * pitch, exists{{ i }})];
+    let bits{{ i }} = {{ "bitcast<vec4<u32>>" if operands == "f32" else "" }}(stored{{ i }}) * u32(exists{{ i }});
   {% endfor %}
+    return {% if x.transposed %}Piece_{{ name }}({% for i in range(height) %}bits{{ i }}, {% endfor %}){% else %}bits0{% endif %};
 }
 {% endfor %}
 
-// Writes out the tile that this subgroup has put into `results`.
-fn finish_tile(part: u32, quarter: u32, lane: u32, corner: vec2<u32>) {
-    workgroupBarrier();
-    for (var quad = lane; quad < {{ tile * tile // 4 }}u; quad += {{ subgroup }}u) {
-        let at = quarter * {{ tile * tile }}u + quad * 4u;
-        let product = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-        finish(part, corner.y + quad / {{ tile // 4 }}u, corner.x / 4u + quad % {{ tile // 4 }}u, product);
-    }
-    workgroupBarrier();
+// The first column and row of a workgroup's block. Workgroups that run together go down a band of
+// eight blocks before they go across, so that they share both operands in the cache.
+fn origin_of(group: vec2<u32>) -> vec2<u32> {
+    let blocks = vec2(args.n + {{ cols - 1 }}u, args.m + {{ rows - 1 }}u) / vec2({{ cols }}u, {{ rows }}u);
+    let band = group.y / 8u * 8u;
+    let height = min(8u, blocks.y - band);
+    let place = (group.y - band) * blocks.x + group.x;
+    return vec2(place / height, band + place % height) * vec2({{ cols }}u, {{ rows }}u);
 }
 
-// Control flow depends on no invocation, but naga takes the subgroup's id for non-uniform.
-@diagnostic(off, derivative_uniformity)
-@compute @workgroup_size({{ invocations }})
-fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
-    @builtin(local_invocation_index) index: u32,
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(subgroup_size) subgroup_size: u32,
-) {
-    // With another size, subgroups would race for a tile, and might pass the check by luck.
-    if subgroup_size != {{ subgroup }}u {
-        return;
-    }
-    let quarter = subgroup % 4u;
-    let origin = group.xy * {{ side }}u;
-    let corner = vec2(quarter % 2u, quarter / 2u) * {{ side // 2 }}u;
+// The same for a subgroup, within that block.
+fn corner_of(subgroup: u32) -> vec2<u32> {
+    return vec2(subgroup / 2u * {{ tiles_across * tile }}u, subgroup % 2u * {{ tiles_down * tile }}u);
+}
+
+{% macro fetch_slices(short) %}
+  {% for x in [a, b] %}{% call(turn) each_piece(x.rows, x.cols, x.transposed) %}
+        next_{{ x.name }}[{{ turn }}] = fetch_{{ x.name }}(cursors_{{ x.name }}[{{ turn }}], first_k, {{ short | lower }});
+  {% endcall %}{% endfor %}
+{% endmacro %}
+
+{% macro stage_slices() %}
+  {% for x in [a, b] %}{% call(turn) each_piece(x.rows, x.cols, x.transposed, true) %}
+        stage_{{ x.name }}(buffer + {{ x.first_slot }}u, piece, next_{{ x.name }}[{{ turn }}]);
+  {% endcall %}{% endfor %}
+{% endmacro %}
+
+{% call entry() %}
+    let origin = origin_of(group.xy);
+    let corner = corner_of(subgroup);
     let terms = terms_of(group.z);
-{% for r in range(each) %}{% for c in range(each) %}
+    var first_k = (terms.y - 1u) / {{ depth }}u * {{ depth }}u;
+{% for r in range(tiles_down) %}{% for c in range(tiles_across) %}
     var sum{{ r }}_{{ c }} = {{ matrix }}<f32, C>();
 {% endfor %}{% endfor %}
-{% for turn in turns %}
-    var next_a{{ turn }} = fetch_a(index + {{ turn }}u, origin.y, terms.x);
-    var next_b{{ turn }} = fetch_b(index + {{ turn }}u, origin.x, terms.x);
+{% for x in [a, b] %}
+    var cursors_{{ x.name }}: array<Cursor, {{ turns(x.rows, x.cols, x.transposed) }}>;
+    var next_{{ x.name }}: array<Piece_{{ x.name }}, {{ turns(x.rows, x.cols, x.transposed) }}>;
+  {% call(turn) each_piece(x.rows, x.cols, x.transposed) %}
+        cursors_{{ x.name }}[{{ turn }}] = cursor_in_{{ x.name }}(piece, {{ x.origin }});
+  {% endcall %}
+    let own_{{ x.name }} = {{ x.first_slot }}u + {{ x.corner }} {{ "* " ~ x.pitch if x.staged_along_k else "/ " ~ run }}u;
 {% endfor %}
-    for (var first_k = terms.x; first_k < terms.y; first_k += {{ depth }}u) {
-        let buffer = first_k / {{ depth }}u % {{ buffers }}u;
-{% for turn in turns %}
-        stage_a(index + {{ turn }}u, buffer, next_a{{ turn }});
-        stage_b(index + {{ turn }}u, buffer, next_b{{ turn }});
-{% endfor %}
+    var buffer = 0u;
+    {{ fetch_slices(true) }}
+    {{ stage_slices() }}
+
+    // The last round fetches the slice at k = 0 in vain: with a branch, compilers would wait for
+    // every fetch at once. Where that slice is not whole, it fetches the tensor's first element.
+{% for x in [a, b] %}{% call(turn) each_piece(x.rows, x.cols, x.transposed) %}
+        cursors_{{ x.name }}[{{ turn }}].element *= u32(has_whole_slice());
+{% endcall %}{% endfor %}
+    loop {
         workgroupBarrier();
-{% for turn in turns %}
-        next_a{{ turn }} = fetch_a(index + {{ turn }}u, origin.y, first_k + {{ depth }}u);
-        next_b{{ turn }} = fetch_b(index + {{ turn }}u, origin.x, first_k + {{ depth }}u);
-{% endfor %}
-        let a_first = buffer * {{ a_size }}u + corner.y * {{ a_stride if a_along_k else 1 }}u;
-        let b_first = buffer * {{ b_size }}u + corner.x * {{ b_stride if b_along_k else 1 }}u;
-        for (var k = 0u; k < {{ depth }}u; k += {{ tile }}u) {
-  {% for e in range(each) %}
-    {% if a_along_k %}
-            let a{{ e }} = coopLoadT<{{ matrix }}<{{ operands }}, A>>(&a_slices[a_first + {{ e * tile * a_stride }}u + k], {{ a_stride }}u);
-    {% else %}
-            let a{{ e }} = coopLoad<{{ matrix }}<{{ operands }}, A>>(&a_slices[a_first + k * {{ a_stride }}u + {{ e * tile }}u], {{ a_stride }}u);
-    {% endif %}
-    {% if b_along_k %}
-            let b{{ e }} = coopLoad<{{ matrix }}<{{ operands }}, B>>(&b_slices[b_first + {{ e * tile * b_stride }}u + k], {{ b_stride }}u);
-    {% else %}
-            let b{{ e }} = coopLoadT<{{ matrix }}<{{ operands }}, B>>(&b_slices[b_first + k * {{ b_stride }}u + {{ e * tile }}u], {{ b_stride }}u);
-    {% endif %}
-  {% endfor %}
-  {% for r in range(each) %}{% for c in range(each) %}
+        let is_last = first_k == terms.x;
+        first_k = select(first_k - {{ depth }}u, 0u, is_last);
+        {{ fetch_slices(false) }}
+{% for k in range(0, depth, tile) %}
+        {
+  {% for x in [a, b] %}{% for t in range(x.tiles) %}
+    {% set offset = t * tile * x.pitch + k // run if x.staged_along_k else k * x.pitch + t * tile // run %}
+            let {{ x.name }}{{ t }} = {{ load_tile(x.role, x.staged_along_k, tile_at("slices", run, "buffer + own_" ~ x.name ~ " + " ~ offset ~ "u", x.pitch)) }};
+  {% endfor %}{% endfor %}
+  {% for r in range(tiles_down) %}{% for c in range(tiles_across) %}
             sum{{ r }}_{{ c }} = coopMultiplyAdd(a{{ r }}, b{{ c }}, sum{{ r }}_{{ c }});
   {% endfor %}{% endfor %}
         }
+{% endfor %}
 {% if buffers == 1 %}
         workgroupBarrier();
+{% else %}
+        buffer = {{ buffer_slots }}u - buffer;
 {% endif %}
+        {{ stage_slices() }}
+        if is_last {
+            break;
+        }
     }
-    // A loop, so that the code that writes a tile exists once.
-    for (var done = 0u; done < {{ each * each }}u; done++) {
+
+{% if direct and on_vulkan %}
+    // Whole tiles of f32 go straight to c.
+    if origin.y + {{ rows }}u <= args.m && origin.x + {{ cols }}u <= args.n {
+        let row = {{ "group.z * args.m + " if split else "" }}origin.y + corner.y;
+        let pitch = args.c_stride;
+        let first = args.c_offset + row * pitch + (origin.x + corner.x) / 4u;
+  {% for r in range(tiles_down) %}{% for c in range(tiles_across) %}
+        {
+            let at = first + {{ r * tile }}u * pitch + {{ c * tile // 4 }}u;
+            let product = sum{{ r }}_{{ c }}{% if operands == "f16" %} * unscale_product(){% endif %};
+            let result = product{% if accumulate %} + coopLoadT<{{ matrix }}<f32, C>>(&c_quads[at], pitch){% endif %};
+            coopStoreT(result, &c_quads[at], pitch);
+        }
+  {% endfor %}{% endfor %}
+        return;
+    }
+{% endif %}
+
+    // Each subgroup finishes by itself. A loop, so that the code for a tile exists once.
+    let own_results = subgroup * {{ tile_quads }}u;
+    for (var done = 0u; done < {{ tiles_down * tiles_across }}u; done++) {
         switch done {
-{% for r in range(each) %}{% for c in range(each) %}
-            case {{ r * each + c }}u { coopStoreT(sum{{ r }}_{{ c }}, &results[quarter * {{ tile * tile }}u], {{ tile }}u); }
+{% for r in range(tiles_down) %}{% for c in range(tiles_across) %}
+            case {{ r * tiles_across + c }}u { coopStoreT(sum{{ r }}_{{ c }}, {{ tile_at("results", 4, "own_results", tile // 4) }}); }
 {% endfor %}{% endfor %}
             default {}
         }
-        finish_tile(group.z, quarter, lane, origin + corner + vec2(done % {{ each }}u, done / {{ each }}u) * {{ tile }}u);
+        subgroupBarrier();
+        let start = origin + corner + vec2(done % {{ tiles_across }}u, done / {{ tiles_across }}u) * {{ tile }}u;
+        for (var quad = lane; quad < {{ tile_quads }}u; quad += {{ subgroup }}u) {
+            let product = {{ sums_at("results", "own_results + quad") }};
+            finish(group.z, start.y + quad / {{ tile // 4 }}u, start.x / 4u + quad % {{ tile // 4 }}u, product);
+        }
+        subgroupBarrier();
     }
-    report_overflow();
-}
+{% endcall %}

@@ -22,12 +22,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) 
         // Column i of a `b` is the operand's term k + i.
 {% for q in range(quads) %}
   {% if b_along_k %}
-        let b{{ q }} = transpose(mat4x4({% for i in range(4) %}load_b(quad{{ q }} * 4u + {{ i }}u, k / 4u), {% endfor %}));
+        let b{{ q }} = transpose(mat4x4({% for i in range(4) %}load_stored_b(quad{{ q }} * 4u + {{ i }}u, k / 4u), {% endfor %}));
   {% elif a_along_k %}
-        let b{{ q }} = mat4x4({% for i in range(4) %}load_b(k + {{ i }}u, quad{{ q }}), {% endfor %});
+        let b{{ q }} = mat4x4({% for i in range(4) %}load_stored_b(k + {{ i }}u, quad{{ q }}), {% endfor %});
   {% else %}
         // Only here can k end inside a round.
-        let b{{ q }} = mat4x4(load_b(k, quad{{ q }}){% for i in range(1, 4) %}, select(vec4(0.0), load_b(min(k + {{ i }}u, args.k - 1u), quad{{ q }}), k + {{ i }}u < args.k){% endfor %});
+        let b{{ q }} = mat4x4(load_stored_b(k, quad{{ q }}){% for i in range(1, 4) %}, select(vec4(0.0), load_stored_b(min(k + {{ i }}u, args.k - 1u), quad{{ q }}), k + {{ i }}u < args.k){% endfor %});
   {% endif %}
 {% endfor %}
 
@@ -36,9 +36,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) 
         if first_row + {{ first }}u < args.m {
   {% for i in range(4) %}
     {% if a_along_k %}
-            let a{{ i }} = load_a(min(first_row + {{ first + i }}u, args.m - 1u), k / 4u);
+            let a{{ i }} = load_stored_a(min(first_row + {{ first + i }}u, args.m - 1u), k / 4u);
     {% else %}
-            let a{{ i }} = load_a(min(k + {{ i }}u, args.k - 1u), min(first_row + {{ first }}u, args.m - 1u) / 4u);
+            let a{{ i }} = load_stored_a(min(k + {{ i }}u, args.k - 1u), min(first_row + {{ first }}u, args.m - 1u) / 4u);
     {% endif %}
   {% endfor %}
   {% for q in range(quads) %}{% for r in range(4) %}{% for i in range(4) %}

@@ -21,8 +21,16 @@ fn block_of(index: u32) -> vec2<u32> {
     return vec2(block % {{ quads }}u, block / {{ quads }}u);
 }
 
+{% for name, along_k, extent in [("a", a_along_k, "args.m"), ("b", b_along_k, "args.n")] %}
+// The operand as if it went on with zeros in every direction.
+fn padded_{{ name }}(row: u32, quad: u32) -> vec4<f32> {
+    let rows = {{ extent if along_k else "args.k" }};
+    let quads = {{ "args.k" if along_k else extent }} / 4u;
+    let value = load_stored_{{ name }}(min(row, rows - 1u), min(quad, quads - 1u));
+    return select(vec4(0.0), value, row < rows && quad < quads);
+}
+
 // Column i of a block runs along m or n, at the block's i-th k.
-{% for name, along_k in [("a", a_along_k), ("b", b_along_k)] %}
 fn block_{{ name }}(outer: u32, k: u32) -> mat4x4<f32> {
   {% if along_k %}
     return transpose(mat4x4({% for i in range(4) %}padded_{{ name }}(outer * 4u + {{ i }}u, k), {% endfor %}));

@@ -211,7 +211,8 @@ pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<Cooperative> {
     use wgpu::{CooperativeScalarType as Scalar, Features};
     let features = adapter.features();
     let mut shapes = Vec::new();
-    if !features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP) {
+    let subgroups = Features::SUBGROUP | Features::SUBGROUP_BARRIER;
+    if !features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | subgroups) {
         return shapes;
     }
     for offer in adapter.cooperative_matrix_properties() {

@@ -49,24 +49,14 @@ impl Gpu {
     #[allow(unsafe_code)]
     pub fn open_within(adapter: &Adapter, limits: Limits) -> Result<Arc<Self>> {
         use wgpu::Features;
-        let mut features =
-            Features::IMMEDIATES | (adapter.raw.features() & Features::TIMESTAMP_QUERY);
-        features.set(Features::SUBGROUP, limits.subgroup_sizes.is_some());
-        features.set(Features::SHADER_INT64, limits.long_words);
-        if !limits.cooperative.is_empty() {
-            features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
-            features |= adapter.raw.features() & Features::SHADER_F16;
-        }
-        #[cfg(test)]
-        if limits.emulated_subgroup.is_some() {
-            features |= Features::SHADER_F16;
-        }
+        let optional = Features::TIMESTAMP_QUERY | Features::COMPUTE_PIPELINE_SUBGROUP_SIZE;
+        let features = limits.features() | (adapter.raw.features() & optional);
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: adapter.raw.limits(),
             // The allocator then takes blocks of at most 64 MiB, not 256, whose gaps no plan counts.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
-            // SAFETY: only cooperative matrices are used, on whole tiles in workgroup memory.
+            // SAFETY: only cooperative matrices are used, on tiles that lie wholly in their array.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };

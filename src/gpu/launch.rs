@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
-use super::{Dtype, Flag, Tensor};
+use super::{Dtype, Flag, Limits, Tensor};
 use crate::error::{Error, Result};
 
 const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
@@ -96,7 +96,15 @@ impl Signature {
         4 * (2 * self.bindings.len() + scales + self.scalars.len()) as u32
     }
 
-    pub fn source(&self, long_words: bool) -> Result<String> {
+    /// The subgroup size that a cooperative shader is written for.
+    pub fn subgroup_size(&self) -> Option<usize> {
+        self.constants.iter().find_map(|constant| match *constant {
+            ("subgroup", Constant::Number(size)) => Some(size),
+            _ => None,
+        })
+    }
+
+    pub fn source(&self, limits: &Limits) -> Result<String> {
         let mut values = BTreeMap::new();
         for &(name, constant) in &self.constants {
             let value = match constant {
@@ -115,7 +123,9 @@ impl Signature {
         values.insert("bound", self.bindings.iter().map(|binding| binding.name).collect());
         values.insert("reports_overflow", self.reports_overflow.into());
         values.insert("checks_subgroup_size", self.checks_subgroup_size.into());
-        values.insert("long_words", (long_words && !self.short_words).into());
+        values.insert("long_words", (limits.long_words && !self.short_words).into());
+        values.insert("on_vulkan", limits.spirv.is_some().into());
+        values.insert("one_subgroup_size", limits.has_one_subgroup_size().into());
 
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -262,8 +272,8 @@ impl Launch {
     }
 
     #[cfg(test)]
-    pub fn source(&self) -> String {
-        self.signature.source(false).unwrap()
+    pub fn source(&self, limits: &Limits) -> String {
+        self.signature.source(limits).unwrap()
     }
 
     /// Of the flags that it may raise. None if it binds no flags.

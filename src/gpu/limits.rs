@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use super::{Adapter, Cooperative, DeviceKind, Dtype, adapter};
+use super::{Adapter, Cooperative, DeviceKind, Dtype, SpirvTarget, adapter};
 
 /// What one dispatch may take. Launchers split their work to stay inside.
 #[derive(Clone, Debug, Serialize)]
@@ -29,6 +29,9 @@ pub struct Limits {
     pub subgroup_sizes: Option<RangeInclusive<u32>>,
     #[serde(skip)]
     pub cooperative: Vec<Cooperative>,
+    /// On Vulkan, what its driver takes.
+    #[serde(skip)]
+    pub spirv: Option<SpirvTarget>,
     /// Whether shaders move 64 bits at a time, as `shaders/prelude.wgsl` explains.
     pub long_words: bool,
     /// Runs cooperative shaders as plain code, in subgroups of this size.
@@ -61,6 +64,7 @@ impl Limits {
             subgroup_sizes: has(wgpu::Features::SUBGROUP)
                 .then_some(about.subgroup_min_size..=about.subgroup_max_size),
             cooperative: adapter::cooperative(&adapter.raw),
+            spirv: SpirvTarget::of(adapter),
             #[cfg(test)]
             emulated_subgroup: None,
             long_words: adapter.info.kind == DeviceKind::Software
@@ -77,13 +81,57 @@ impl Limits {
             groups: 65_535,
             workgroup_memory_bytes: usize::MAX,
             flops: 200_000_000_000,
+            longest_sum: 65_536,
             quads_per_invocation: 1,
             subgroup_sizes: Some(8..=64),
             cooperative: [Dtype::F16, Dtype::F32].map(tiles).concat(),
+            spirv: Some(SpirvTarget::NEWEST),
             long_words: false,
             #[cfg(test)]
             emulated_subgroup: None,
         }
+    }
+
+    /// What a device must be opened with for its shaders to use all this.
+    pub(super) fn features(&self) -> wgpu::Features {
+        use wgpu::Features;
+        let mut features = Features::IMMEDIATES;
+        features.set(Features::PASSTHROUGH_SHADERS, self.spirv.is_some());
+        features.set(Features::SUBGROUP, self.subgroup_sizes.is_some());
+        features.set(Features::SHADER_INT64, self.long_words);
+        for shape in &self.cooperative {
+            features |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+            features |= Features::SUBGROUP | Features::SUBGROUP_BARRIER;
+            if shape.operands == Dtype::F16 {
+                features |= Features::SHADER_F16;
+            }
+        }
+        #[cfg(test)]
+        if self.emulated_subgroup.is_some() {
+            features |= Features::SHADER_F16;
+        }
+        features
+    }
+
+    /// Whether the driver has only one subgroup size, so that no shader needs to ask for it.
+    pub fn has_one_subgroup_size(&self) -> bool {
+        self.subgroup_sizes.as_ref().is_some_and(|sizes| sizes.start() == sizes.end())
+    }
+
+    /// Each size of a cooperative tile of `operands`, with each subgroup size that it may get.
+    pub fn tiles_and_subgroups(&self, operands: Dtype) -> Vec<(usize, usize)> {
+        let mut all = Vec::new();
+        for subgroup in self.likely_subgroups() {
+            let shapes = self.cooperative.iter().filter(|shape| shape.operands == operands);
+            let tiles = shapes.map(|shape| shape.tile as usize).filter(|&tile| tile <= subgroup);
+            all.extend(tiles.map(|tile| (tile, subgroup)));
+        }
+        all
+    }
+
+    /// Whether cooperative shaders can transpose `operands` on their way into workgroup memory.
+    pub fn can_transpose_tiles(&self, operands: Dtype) -> bool {
+        self.spirv.is_some() && operands == Dtype::F16
     }
 
     /// The subgroup sizes for which a shader that must know its own is worth compiling, the most

@@ -17,8 +17,9 @@ const HEAD_COLS: usize = 64;
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
 /// Those of kernels with one variant, and of whole operations.
-const PLAIN_CHECKS: [(&str, Procedure); 13] = [
+const PLAIN_CHECKS: [(&str, Procedure); 14] = [
     ("rounding", checks::elementwise::rounding),
+    ("widening", checks::elementwise::widening),
     ("sum", checks::elementwise::combine),
     ("swiglu", checks::elementwise::swiglu),
     ("gelu", checks::elementwise::gelu),

@@ -28,6 +28,6 @@ impl Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}  {:24}{:38}", self.precision.name(), self.kernel, self.variant)
+        write!(f, "{}  {:25} {:47} ", self.precision.name(), self.kernel, self.variant)
     }
 }

@@ -49,11 +49,11 @@ const NEIGHBOURS: usize = 8;
 
 /// Compiled shaders are told apart by name, so two frames of one file must differ in their `pass`.
 macro_rules! shader {
-    ($name:literal $(after $common:literal)?) => {
+    ($name:literal $(after $($common:literal),+)?) => {
         $crate::gpu::Shader {
             name: $name,
             template: concat!(
-                $(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $common, ".wgsl")),)?
+                $($(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $common, ".wgsl")),)+)?
                 include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $name, ".wgsl")),
             ),
         }

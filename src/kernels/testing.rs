@@ -34,17 +34,6 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
-/// The same adapter, standing in for a card with cooperative matrices in subgroups of `subgroup`.
-pub fn emulating_gpu(subgroup: usize) -> Arc<Gpu> {
-    let adapter = Adapter::numbered(0).unwrap();
-    let limits = Limits {
-        emulated_subgroup: Some(subgroup as u32),
-        long_words: false,
-        ..Limits::of(adapter)
-    };
-    Gpu::open_within(adapter, limits).unwrap()
-}
-
 /// Shared, so that each form of a product is checked once for all tests.
 pub fn shared_tuning(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
     static ALL: Mutex<Vec<Arc<Tuning>>> = Mutex::new(Vec::new());
@@ -81,15 +70,5 @@ pub fn each_variant(jobs: &[Job], test: impl Fn(&mut Kernels, Variant) -> Result
                 result.unwrap();
             }
         }
-    }
-}
-
-/// Limits under which every variant is offered, also those for hardware that is not at hand.
-pub fn boundless_limits(operands: Dtype) -> Limits {
-    Limits {
-        cooperative: [8, 16].map(|tile| Cooperative { tile, operands }).to_vec(),
-        subgroup_sizes: Some(8..=64),
-        workgroup_memory_bytes: usize::MAX,
-        ..gpu().limits.clone()
     }
 }

@@ -13,7 +13,7 @@ use shaders::Dump;
 use super::{print, print_json};
 use crate::console::Task;
 use crate::error::{Error, Result};
-use crate::gpu::{Adapter, DeviceInfo, Gpu, Limits};
+use crate::gpu::{Adapter, DeviceInfo, Gpu, Limits, ShaderCode};
 use crate::kernels::KernelMode;
 use crate::kernels::doctor::{Check, Finding, Status};
 use crate::kernels::inventory::Entry;
@@ -149,8 +149,12 @@ impl Doctor<'_> {
             return Gpu::open(adapter);
         }
         // Launchers work within a GPU's limits, and the device is asked for nothing that it may lack.
-        let limits =
-            Limits { cooperative: Vec::new(), subgroup_sizes: None, ..Limits::of_any_gpu() };
+        let limits = Limits {
+            cooperative: Vec::new(),
+            subgroup_sizes: None,
+            spirv: None,
+            ..Limits::of_any_gpu()
+        };
         Gpu::open_within(adapter, limits)
     }
 
@@ -188,7 +192,8 @@ impl Doctor<'_> {
         entries.retain(|entry| entry.label.holds_all(only));
         let task = self.start_task(gpu, entries.len());
         for Entry { label, launch } in entries {
-            let code = gpu.shader_code(&launch);
+            let code =
+                if *any_gpu { ShaderCode::for_any_gpu(&launch) } else { gpu.shader_code(&launch) };
             if let (Some(dump), Ok(code)) = (&mut self.dump, &code) {
                 dump.add(gpu.info.index, &label, code)?;
             }

@@ -1,9 +1,10 @@
 //! Attention against the CPU.
 
 use super::matrix::{Matrix, packed};
+use super::stress;
 use crate::error::Result;
-use crate::gpu::{Dtype, QUAD};
-use crate::kernels::attention::{Form, Gradients, Pass};
+use crate::gpu::QUAD;
+use crate::kernels::attention::{Attended, Block, Form, Pass, SCORE_RUN};
 use crate::kernels::{Heads, Kernels, Packed};
 
 struct Answer {
@@ -12,8 +13,21 @@ struct Answer {
     d_qkv: Matrix,
 }
 
+/// Hears a query, a key, a head and the gradient of their score.
+type OnScore<'a> = &'a mut dyn FnMut(usize, usize, usize, f64);
+
 /// With every row of scores written out. Without `d_out`, gradients stay zero.
 fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads) -> Answer {
+    attention_with_scores(qkv, d_out, batch, heads, &mut |_, _, _, _| {})
+}
+
+fn attention_with_scores(
+    qkv: &Matrix,
+    d_out: Option<&Matrix>,
+    batch: &Packed,
+    heads: Heads,
+    on_score: OnScore,
+) -> Answer {
     let (width, scale) = (heads.head_cols(), (heads.dim as f64).sqrt().recip());
     let [mut out, mut stats, mut d_qkv] = [heads.queries * width, heads.queries * QUAD, qkv.cols]
         .map(|cols| Matrix::zeros(qkv.rows, cols));
@@ -24,7 +38,7 @@ fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads)
     for (t, span) in batch.spans().enumerate() {
         for head in 0..heads.queries {
             let q = head * width;
-            let k = (heads.queries + head / (heads.queries / heads.keys)) * width;
+            let k = (heads.queries + head / heads.sharing()) * width;
             let v = k + heads.keys * width;
             let score = |s| (dot(&qkv.row(t)[q..], &qkv.row(s)[k..]) * scale).exp();
             let scores: Vec<_> = (span.start..=t).map(score).collect();
@@ -39,9 +53,10 @@ fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads)
                 weights().map(|(s, weight)| weight * dot(d_out, &qkv.row(s)[v..])).sum();
             stats[(t, head * QUAD + 1)] = mean;
             for (s, weight) in weights() {
-                let d_score = weight * (dot(d_out, &qkv.row(s)[v..]) - mean) * scale;
-                add(&mut d_qkv.row_mut(t)[q..], d_score, &qkv.row(s)[k..]);
-                add(&mut d_qkv.row_mut(s)[k..], d_score, &qkv.row(t)[q..]);
+                let d_score = weight * (dot(d_out, &qkv.row(s)[v..]) - mean);
+                on_score(t, s, head, d_score);
+                add(&mut d_qkv.row_mut(t)[q..], d_score * scale, &qkv.row(s)[k..]);
+                add(&mut d_qkv.row_mut(s)[k..], d_score * scale, &qkv.row(t)[q..]);
                 add(&mut d_qkv.row_mut(s)[v..], weight, d_out);
             }
         }
@@ -67,36 +82,153 @@ pub fn whole(kernels: &mut Kernels, lengths: &[usize], heads: Heads) -> Result<(
     answer.d_qkv.compare(kernels, "the gradient", &gradient)
 }
 
-/// One pass alone, from what the CPU says that the passes before it leave.
-pub fn one_pass(kernels: &mut Kernels, Form { pass, head_cols, in_blocks }: Form) -> Result<()> {
-    // Past one workgroup of every variant, with examples that end inside tiles.
-    let (batch, heads) = (packed(&[21, 1, 53, 6], 9, 1), Heads::new(4, 2, head_cols));
-    let (tokens, [qkv, d_out]) = (kernels.upload_tokens(&batch), inputs(batch.ids().len(), heads));
-    let answer = attention(&qkv, (pass != Pass::Forward).then_some(&d_out), &batch, heads);
-    let qkv = qkv.operand(kernels);
-    let mut attended =
-        kernels.lay_out_attention(&qkv, &tokens, heads, if in_blocks { 40 } else { usize::MAX });
-    if pass == Pass::Forward {
-        kernels.attention_pass(&attended, pass, None);
-        answer.out.compare(kernels, "the output", &attended.out)?;
-        return answer.stats.compare(kernels, "the statistics", &attended.stats);
+/// One pass alone, from what the CPU says that the passes before it leave, on a full device.
+pub fn one_pass(kernels: &mut Kernels, form: Form) -> Result<()> {
+    let copies = stress::copies(kernels, 64);
+    PassTrial::new(form, copies).run(kernels)
+}
+
+/// Four query heads on two key heads, with the CPU's answer, and then `copies` of all that.
+struct PassTrial {
+    form: Form,
+    copies: usize,
+    batch: Packed,
+    qkv: Matrix,
+    d_out: Matrix,
+    answer: Answer,
+    /// A row for each key, and in it for each head a column for each query.
+    d_scores: Matrix,
+}
+
+impl PassTrial {
+    const QUERY_HEADS: usize = 4;
+    const KEY_HEADS: usize = 2;
+
+    fn new(form: Form, copies: usize) -> Self {
+        // Past one workgroup of every variant, with examples that end inside tiles.
+        let batch = packed(&[21, 1, 53, 6], 9, 1);
+        let tokens = batch.ids().len();
+        let heads = Heads::new(Self::QUERY_HEADS, Self::KEY_HEADS, form.head_cols);
+        let [qkv, d_out] = inputs(tokens, heads);
+        let mut d_scores = Matrix::zeros(tokens, heads.queries * tokens);
+        let answer = attention_with_scores(
+            &qkv,
+            (form.pass != Pass::Forward).then_some(&d_out),
+            &batch,
+            heads,
+            &mut |query, key, head, d_score| d_scores[(key, head * tokens + query)] = d_score,
+        );
+        Self { form, copies, batch, qkv, d_out, answer, d_scores }
     }
 
-    // The pass over queries must make the second statistic itself.
-    let is_given = |col| col % QUAD == 0 || pass == Pass::Keys;
-    let stats = &answer.stats;
-    let given =
-        Matrix::from_fn(stats.rows, stats.cols, |t, c| stats[(t, c)] * f64::from(is_given(c)));
-    (attended.out, attended.stats) = (answer.out.operand(kernels), given.wide(kernels));
-    let gradients = Gradients {
-        d_out: d_out.operand(kernels),
-        d_qkv: kernels.noise(Dtype::F32, qkv.rows(), qkv.cols()),
-    };
-    kernels.attention_pass(&attended, pass, Some(&gradients));
-    let own = if pass == Pass::Keys { heads.kv_columns() } else { 0..d_out.cols };
-    let found = Matrix::read(kernels, &gradients.d_qkv)?.columns(&own);
-    answer.d_qkv.columns(&own).compare_with(kernels, "the gradient", &found)?;
-    stats.compare(kernels, "the statistics", &attended.stats)
+    fn heads(&self) -> Heads {
+        Heads::new(
+            Self::QUERY_HEADS * self.copies,
+            Self::KEY_HEADS * self.copies,
+            self.form.head_cols,
+        )
+    }
+
+    fn most_tokens(&self) -> usize {
+        if self.form.in_blocks { 40 } else { usize::MAX }
+    }
+
+    /// For a matrix of the query heads alone.
+    fn copied(&self, matrix: &Matrix) -> Matrix {
+        Matrix::from_fn(matrix.rows, self.copies * matrix.cols, |t, c| matrix[(t, c % matrix.cols)])
+    }
+
+    /// For a matrix of queries, keys and values.
+    fn copied_qkv(&self, matrix: &Matrix) -> Matrix {
+        let queries = Self::QUERY_HEADS * self.form.head_cols;
+        let keys = Self::KEY_HEADS * self.form.head_cols;
+        Matrix::from_fn(matrix.rows, self.copies * matrix.cols, |t, c| {
+            match c.checked_sub(self.copies * queries) {
+                None => matrix[(t, c % queries)],
+                Some(c) => matrix[(t, queries + c / (self.copies * keys) * keys + c % keys)],
+            }
+        })
+    }
+
+    fn run(&self, kernels: &mut Kernels) -> Result<()> {
+        let tokens = kernels.upload_tokens(&self.batch);
+        let qkv = stress::scaled_operand(kernels, &self.copied_qkv(&self.qkv), 3);
+        let mut attended =
+            kernels.lay_out_attention(&qkv, &tokens, self.heads(), self.most_tokens());
+        attended.out = stress::with_exponent(attended.out, 5);
+        stress::twice(kernels, |kernels| match self.form.pass {
+            Pass::Forward => self.forward(kernels, &attended),
+            Pass::Keys | Pass::Queries => self.backward(kernels, &mut attended),
+        })
+    }
+
+    fn forward(&self, kernels: &mut Kernels, attended: &Attended) -> Result<Matrix> {
+        kernels.forward_pass(attended);
+        let out = Matrix::read(kernels, &attended.out)?;
+        self.copied(&self.answer.out).compare_with(kernels, "the output", &out)?;
+        self.copied(&self.answer.stats).compare(kernels, "the statistics", &attended.stats)?;
+        Ok(out)
+    }
+
+    fn backward(&self, kernels: &mut Kernels, attended: &mut Attended) -> Result<Matrix> {
+        let pass = self.form.pass;
+        attended.stats = self.copied(&self.answer.stats).wide(kernels);
+        let d_out = stress::scaled_operand(kernels, &self.copied(&self.d_out), -2);
+        let mut backward = kernels.lay_out_backward(attended, &d_out, self.most_tokens());
+        backward.score_room = stress::with_exponent(backward.score_room, 7);
+        for block in &backward.blocks {
+            let d_scores = backward.d_scores(attended, block);
+            if pass == Pass::Queries {
+                // What may be left from other work must not count.
+                let given = self.with_gaps(block, &self.cpu_d_scores(block), f64::NAN);
+                let stored = given.times(d_scores.scale().factor().into());
+                kernels.stream.upload(&d_scores, &d_scores.dtype().encode(&stored.to_f32()));
+            }
+            kernels.backward_pass(attended, &backward, pass, block);
+            if pass == Pass::Keys {
+                let found = self.with_gaps(block, &Matrix::read(kernels, &d_scores)?, 0.0);
+                self.cpu_d_scores(block).compare_with(kernels, "the scores' gradient", &found)?;
+            }
+        }
+        let own = match pass {
+            Pass::Keys => {
+                kernels.sum_shared_heads(attended, &backward);
+                self.heads().kv_columns()
+            }
+            _ => 0..d_out.cols(),
+        };
+        let found = Matrix::read(kernels, &backward.d_qkv)?.columns(&own);
+        let right = self.copied_qkv(&self.answer.d_qkv).columns(&own);
+        right.compare_with(kernels, "the gradient", &found)?;
+        Ok(found)
+    }
+
+    /// The CPU's `d_scores` for a block.
+    fn cpu_d_scores(&self, block: &Block) -> Matrix {
+        let tokens = self.d_scores.rows;
+        let width = block.queries.len().next_multiple_of(SCORE_RUN);
+        Matrix::from_fn(block.keys.len(), self.heads().queries * width, |key, col| {
+            let head = col / width % Self::QUERY_HEADS;
+            let query = block.queries.start + col % width;
+            match block.queries.contains(&query) {
+                true => self.d_scores[(block.keys.start + key, head * tokens + query)],
+                false => 0.0,
+            }
+        })
+    }
+
+    /// A block's `d_scores` with `filler` wherever the keys' pass need not write.
+    fn with_gaps(&self, block: &Block, d_scores: &Matrix, filler: f64) -> Matrix {
+        let spans: Vec<_> = self.batch.spans().collect();
+        let width = block.queries.len().next_multiple_of(SCORE_RUN);
+        Matrix::from_fn(d_scores.rows, d_scores.cols, |row, col| {
+            let key = block.keys.start + row;
+            let run = block.queries.start + col % width / SCORE_RUN * SCORE_RUN;
+            let is_seen =
+                run.max(key) < (run + SCORE_RUN).min(block.queries.end).min(spans[key].end);
+            if is_seen { d_scores[(row, col)] } else { filler }
+        })
+    }
 }
 
 /// A text that comes in pieces, as in generation, must attend as if it were whole.
@@ -117,13 +249,12 @@ pub fn in_pieces(kernels: &mut Kernels, heads: Heads) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::matrix::require;
     use super::super::take_overflow;
     use super::*;
-    use crate::gpu::{DeviceKind, translate_for_all_backends};
+    use crate::gpu::{DeviceKind, Dtype, Limits, translate_for_all_backends};
     use crate::kernels::attention::Variant;
-    use crate::kernels::testing::{
-        PRECISIONS, boundless_limits, each_setup, each_variant, plain_kernels,
-    };
+    use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, plain_kernels};
     use crate::kernels::tuning::Job;
 
     /// Stored as 32 numbers, which every variant suits.
@@ -175,24 +306,30 @@ mod tests {
     }
 
     #[test]
-    fn a_variant_that_narrows_the_gradient_of_a_score_reports_its_overflow() {
+    fn every_variant_reports_a_score_s_gradient_that_overflows_f16() {
         let (heads, batch) = (Heads::new(1, 1, 32), packed(&[40], 9, 1));
         let [qkv, d_out] = inputs(40, heads);
         let qkv = Matrix::from_fn(40, 96, |t, c| qkv[(t, c)] * if c < 64 { 1.0 } else { 512.0 });
         let d_out = d_out.times(1024.0);
         let answer = attention(&qkv, Some(&d_out), &batch, heads);
-        each_variant(&Pass::ALL.map(Job::Attention), |kernels, variant| {
+        each_variant(&Pass::ALL.map(Job::Attention), |kernels, _| {
             let (tokens, qkv, d_out) =
                 (kernels.upload_tokens(&batch), qkv.operand(kernels), d_out.operand(kernels));
             let attended = kernels.attend(&qkv, &tokens, heads);
             let gradient = kernels.attend_backward(&attended, &d_out);
-            match variant {
-                crate::kernels::tuning::Variant::Attention(Variant::Cooperative { .. }) => {
-                    super::super::matrix::require(take_overflow(kernels)?, || "no overflow".into())
-                }
+            match kernels.operands {
+                Dtype::F16 => require(take_overflow(kernels)?, || "no overflow".into()),
                 _ => answer.d_qkv.compare(kernels, "the gradient", &gradient),
             }
         });
+    }
+
+    #[test]
+    fn the_check_that_fills_a_gpu_accepts_a_right_pass() {
+        for pass in Pass::ALL {
+            let trial = PassTrial::new(Form { pass, head_cols: 8, in_blocks: true }, 3);
+            trial.run(&mut plain_kernels(Dtype::F16)).unwrap();
+        }
     }
 
     #[test]
@@ -209,22 +346,42 @@ mod tests {
 
     #[test]
     fn every_variant_for_any_device_is_valid_and_knows_its_workgroup_memory() {
-        let (kernels, limits) = (&mut plain_kernels(Dtype::F16), boundless_limits(Dtype::F16));
-        let variants = Variant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
-        assert!(variants.contains(&Variant::Cooperative { tile: 16, stride: 32, subgroup: 32 }));
+        let kernels = &mut plain_kernels(Dtype::F16);
+        let on_vulkan = Limits::of_any_gpu();
+        let on_metal = Limits { spirv: None, ..on_vulkan.clone() };
         let tokens = kernels.upload_tokens(&packed(&[8], 9, 1));
-        // A head of 40 is not whole tiles of 16.
-        for (variant, dim) in variants.into_iter().zip([64, 40, 32].into_iter().cycle()) {
-            let heads =
-                Heads::new(1, 1, if variant.suits(Pass::Keys, dim, &limits) { dim } else { 64 });
-            let [qkv, d_out] = inputs(8, heads);
-            let gradients = Gradients { d_out: d_out.operand(kernels), d_qkv: qkv.wide(kernels) };
-            let qkv = qkv.operand(kernels);
-            let attended = kernels.lay_out_attention(&qkv, &tokens, heads, 4);
-            for pass in Pass::ALL {
-                let resuming = attended.launches(variant, pass, Some(&gradients)).last().unwrap();
-                let bytes = translate_for_all_backends(&resuming.source());
+        // A head of 40 is not whole tiles of 16, and two subgroups share one of 136.
+        let mut dims = [32, 40, 136].into_iter().cycle();
+        for limits in [on_vulkan, on_metal] {
+            let variants = Variant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
+            for (variant, pass) in variants.into_iter().zip(Pass::ALL.into_iter().cycle()) {
+                let dim = dims.nth(pass as usize).filter(|&dim| variant.suits(pass, dim, &limits));
+                let heads = Heads::new(1, 1, dim.unwrap_or(32));
+                let [qkv, d_out] = inputs(8, heads).map(|input| input.operand(kernels));
+                let attended = kernels.lay_out_attention(&qkv, &tokens, heads, 4);
+                let backward = kernels.lay_out_backward(&attended, &d_out, 4);
+                let resuming = backward.blocks.last().unwrap();
+                let launch = match pass {
+                    Pass::Forward => attended.forward_launch(variant, resuming),
+                    _ => backward.launch(&attended, variant, pass, resuming),
+                };
+                let bytes = translate_for_all_backends(&launch.source(&limits));
                 assert_eq!(bytes, variant.workgroup_bytes(pass, heads.dim), "{variant}, {pass:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn tensor_cores_take_heads_of_128_within_32_kib_and_of_256_on_nvidia_and_amd() {
+        for (head_cols, size, kib) in [(128, 32, 32), (128, 64, 32), (256, 32, 48), (256, 64, 64)] {
+            let limits = Limits { workgroup_memory_bytes: kib << 10, ..Limits::of_any_gpu() };
+            let variants = Variant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
+            for pass in Pass::ALL {
+                let serves = |variant: &Variant| {
+                    matches!(*variant, Variant::Cooperative { tile: 16, subgroup, .. } if subgroup == size)
+                        && variant.suits(pass, head_cols, &limits)
+                };
+                assert!(variants.iter().any(serves), "{pass:?}, {head_cols}, subgroups of {size}");
             }
         }
     }
@@ -235,7 +392,7 @@ mod tests {
     }
 
     #[test]
-    fn many_heads_on_one_key_stay_under_the_loop_limit_of_mesa_22() {
+    fn many_heads_share_one_key() {
         whole(&mut plain_kernels(Dtype::F32), &[270], Heads::new(256, 1, 2)).unwrap();
     }
 }

@@ -83,6 +83,17 @@ pub fn rounding(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
+/// Widening must keep every finite f16, also the subnormals that some drivers flush to zero.
+pub fn widening(kernels: &mut Kernels) -> Result<()> {
+    let with_both_signs = |bits| [1.0, -1.0].map(|sign| sign * f16::from_bits(bits).to_f32());
+    let values: Vec<f32> = (0..=0x7bff_u16).flat_map(with_both_signs).collect();
+    let x = kernels.stream.tensor_from(Dtype::F16, QUAD, &values);
+    let y = kernels.convert(&x, Dtype::F32);
+    kernels.stream.read(&y)?.into_iter().zip(values).try_for_each(|(found, right)| {
+        require(found == right, || format!("the f16 {right:e} is read as {found:e}"))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,83 +4,113 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::matrix::{Matrix, require};
+use super::stress;
 use crate::error::Result;
+use crate::gpu::Dtype;
 use crate::kernels::Kernels;
 use crate::kernels::matmul::{Addend, Form, Order, Product, Split, Variant};
 
-/// Past one tile of every variant in each direction, and a multiple of none.
+/// Past 128 in each direction, and a multiple of no variant's tile.
 const AWKWARD: [usize; 3] = [132, 140, 76];
 const AWKWARD_IN_PAIRS: [usize; 3] = [136, 152, 88];
 
-/// A product of small whole numbers, whose sums are exact in any order.
+/// The stored numbers of `a` and `b` take turns along k to be this much smaller, and larger, than the
+/// whole numbers that are drawn. The small ones are subnormal in f16, and a driver may not flush them.
+const SMALL: f32 = 1.0 / (1 << 24) as f32;
+const LARGE: f32 = (1 << 10) as f32;
+/// Of the scales of `a` and `b` in f16. They undo the two factors, so sums are whole numbers again.
+const EXPONENTS: [i32; 2] = [-9, -5];
+
+/// A product of small whole numbers, whose sums are exact in any order. Its operands repeat one small
+/// case `copies` times along m and n, so that the answer stays quick to find.
 struct Trial {
     product: Product,
-    /// Of `a`, of `b`, and of `c` and each addend.
-    values: [Vec<f32>; 3],
+    /// Of the small case: its m, n and k, and its `a`, its `b`, and its `c` and each addend.
+    sizes: [usize; 3],
+    values: [Matrix; 3],
 }
 
 impl Trial {
-    fn new(kernels: &mut Kernels, form: Form) -> Self {
+    fn new(kernels: &mut Kernels, form: Form, copies: usize) -> Self {
         // The tokens of a microbatch can be any number; widths are whole quads.
         let mut sizes = if form.paired { AWKWARD_IN_PAIRS } else { AWKWARD };
         sizes[if form.order == Order::Tn { 2 } else { 0 }] -= 1;
-        let ([m, n, k], [a, b]) = (sizes, form.order.operands(sizes));
+        let [m, n, k] = sizes;
         let mut random = ChaCha8Rng::seed_from_u64(0);
         // Sums pass 2048, where one kept in f16 would lose its last bit.
-        let values = [a, b, [m, n]].map(|[rows, cols]| {
-            (0..rows * cols).map(|_| random.random_range(-8..=24) as f32).collect::<Vec<_>>()
+        let values = [[m, k], [k, n], [m, n]].map(|[rows, cols]| {
+            Matrix::from_fn(rows, cols, |_, _| random.random_range(-8..=24).into())
         });
-        let (stream, operands, terms) = (&mut kernels.stream, kernels.operands, Split::ROUND_TERMS);
+        let [a, b, c] = &values;
+
+        let factors = if kernels.operands == Dtype::F16 { [SMALL, LARGE] } else { [1.0; 2] };
+        let factor = |turn: usize| f64::from(factors[turn % 2]);
+        let a = Matrix::from_fn(copies * m, k, |row, term| a[(row % m, term)] * factor(term));
+        let b = Matrix::from_fn(k, copies * n, |term, col| b[(term, col % n)] * factor(term + 1));
+        let a = if form.order == Order::Tn { a.transposed() } else { a }.operand(kernels);
+        let b = if form.order == Order::Nt { b.transposed() } else { b }.operand(kernels);
+        let c = Matrix::from_fn(copies * m, copies * n, |row, col| c[(row % m, col % n)]).to_f32();
+        let mut like_c = |dtype| kernels.stream.tensor_from(dtype, copies * n, &c);
+        let terms = Split::ROUND_TERMS;
         let product = Product {
             order: form.order,
-            a: stream.tensor_from(operands, a[1], &values[0]),
-            b: stream.tensor_from(operands, b[1], &values[1]),
-            c: stream.tensor_from(form.output, n, &values[2]),
+            a: stress::with_exponent(a, EXPONENTS[0]),
+            b: stress::with_exponent(b, EXPONENTS[1]),
+            c: like_c(form.output),
             accumulate: form.accumulate,
-            addends: form
-                .addends
-                .into_iter()
-                .flatten()
-                .map(|of| stream.tensor_from(of, n, &values[2]))
-                .collect(),
+            addends: form.addends.into_iter().flatten().map(like_c).collect(),
             split: form.split.then(|| Split { terms, most_parts: k.div_ceil(terms) }),
         };
-        Self { product, values }
+        Self { product, sizes, values }
     }
 
-    /// What `c` must hold after one run.
+    /// What each copy in `c` must hold after one run.
     fn answer(&self) -> Vec<f32> {
-        let ([a, b, addend], Product { order, c, accumulate, addends, .. }) =
-            (&self.values, &self.product);
-        let [m, n, k] = self.product.sizes();
-        let a_steps = if *order == Order::Tn { [1, m] } else { [k, 1] };
-        let b_steps = if *order == Order::Nt { [k, 1] } else { [1, n] };
-        let added = (addends.len() + usize::from(*accumulate)) as f32;
-        let sum = |index: usize| {
-            let row = a[index / n * a_steps[0]..].iter().step_by(a_steps[1]);
-            let col = b[index % n * b_steps[0]..].iter().step_by(b_steps[1]);
-            row.zip(col).take(k).fold(added * addend[index], |sum, (a, b)| sum + a * b)
-        };
-        c.dtype().decode(&c.dtype().encode(&(0..m * n).map(sum).collect::<Vec<_>>()))
+        let [a, b, addend] = &self.values;
+        let Product { c, accumulate, addends, .. } = &self.product;
+        let added = (addends.len() + usize::from(*accumulate)) as f64;
+        let sums = a.product(b).plus(&addend.times(added));
+        c.dtype().decode(&c.dtype().encode(&sums.to_f32()))
+    }
+
+    fn run(&self, kernels: &mut Kernels, variant: Variant) -> Result<Vec<f32>> {
+        let product = &self.product;
+        // A device with very low limits needs several launches even for the small case.
+        for block in product.blocks(variant, &kernels.stream.gpu().limits.clone(), 0) {
+            kernels.multiply(variant, &Product { split: product.split, ..block });
+        }
+        kernels.stream.read(&product.c)
     }
 }
 
-/// One compiled form of a variant must give the exact answer.
+/// One compiled form of a variant must give the exact answer on a full device, twice.
 pub fn exact(kernels: &mut Kernels, variant: Variant, form: Form) -> Result<()> {
-    let trial @ Trial { product, .. } = &Trial::new(kernels, form);
-    assert_eq!(product.form(variant), form);
-    // A device with very low limits needs several launches even for this.
-    for block in product.blocks(variant, &kernels.stream.gpu().limits.clone(), 0) {
-        kernels.multiply(variant, &Product { split: product.split, ..block });
+    exact_in_copies(kernels, variant, form, stress::copies(kernels, 16))
+}
+
+fn exact_in_copies(
+    kernels: &mut Kernels,
+    variant: Variant,
+    form: Form,
+    copies: usize,
+) -> Result<()> {
+    let trial = Trial::new(kernels, form, copies);
+    assert_eq!(trial.product.form(variant), form);
+    let c = &trial.product.c;
+    let before = kernels.stream.download(std::slice::from_ref(c)).wait()?;
+    let answer = trial.answer();
+    let [m, n, _] = trial.sizes;
+    for _ in 0..2 {
+        kernels.stream.upload(c, &before);
+        for (at, found) in trial.run(kernels, variant)?.into_iter().enumerate() {
+            let place @ [row, col] = [at / c.cols(), at % c.cols()];
+            let right = answer[row % m * n + col % n];
+            require(found == right, || {
+                format!("the product {:?} holds {found} at {place:?}, not {right}", c.shape())
+            })?;
+        }
     }
-    let (found, right, [_, n, _]) =
-        (kernels.stream.read(&product.c)?, trial.answer(), product.sizes());
-    (0..right.len()).try_for_each(|at| {
-        require(found[at] == right[at], || {
-            let (shape, place) = (product.c.shape(), [at / n, at % n]);
-            format!("the product {shape:?} holds {} at {place:?}, not {}", found[at], right[at])
-        })
-    })
+    Ok(())
 }
 
 /// A product of these sizes, alone and with every kind of addend.
@@ -105,39 +135,52 @@ pub fn with_addends(kernels: &mut Kernels, order: Order, [m, n, k]: [usize; 3]) 
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use super::super::take_overflow;
     use super::*;
-    use crate::gpu::{DeviceKind, Dtype, translate_for_all_backends};
-    use crate::kernels::testing::{
-        PRECISIONS, boundless_limits, each_setup, each_variant, gpu, plain_kernels,
-    };
+    use crate::gpu::{DeviceKind, Limits, translate_for_all_backends};
+    use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, gpu, plain_kernels};
     use crate::kernels::tuning::Job;
 
     #[test]
     fn every_variant_for_any_device_is_valid_and_knows_its_workgroup_memory() {
-        for operands in PRECISIONS {
+        for (operands, order) in
+            PRECISIONS.into_iter().flat_map(|of| Order::ALL.map(|order| (of, order)))
+        {
             let kernels = &mut plain_kernels(operands);
-            let variants =
-                Variant::candidates(DeviceKind::Discrete, &boundless_limits(operands), operands);
-            assert!(variants.contains(&Variant::Cooperative {
-                tile: 16,
-                each: 4,
-                buffers: 2,
-                subgroup: 32
-            }));
-            for (variant, order) in variants.into_iter().zip(Order::ALL.into_iter().cycle()) {
-                let usual = Form::usual(order, variant, operands);
-                let unusual = match order {
-                    Order::Tn => Form { split: true, ..usual },
-                    _ => Form { paired: false, addends: [Some(Dtype::F32); 2], ..usual },
-                };
-                for form in [usual, unusual] {
-                    let source = variant.launch(&Trial::new(kernels, form).product).source();
-                    assert!(
-                        translate_for_all_backends(&source) <= variant.workgroup_bytes(operands)
-                    );
+            let on_vulkan = Limits::of_any_gpu();
+            let on_metal = Limits { spirv: None, ..on_vulkan.clone() };
+            let mut products = HashMap::new();
+            for limits in [on_vulkan, on_metal] {
+                let variants = Variant::candidates(DeviceKind::Discrete, &limits, operands, order);
+                assert!(variants.iter().any(|variant| variant.group_tile() == [128, 256]));
+                // Each comes round in one order or another, and in both forms.
+                for (turn, variant) in
+                    variants.into_iter().enumerate().skip(order as usize).step_by(3)
+                {
+                    let usual = Form::usual(order, variant, operands);
+                    let form = match order {
+                        _ if turn % 2 == 0 => usual,
+                        Order::Tn => Form { split: true, ..usual },
+                        _ => Form { paired: false, addends: [Some(Dtype::F32); 2], ..usual },
+                    };
+                    let product = products
+                        .entry(form)
+                        .or_insert_with(|| Trial::new(kernels, form, 1).product);
+                    let bytes =
+                        translate_for_all_backends(&variant.launch(product).source(&limits));
+                    assert!(bytes <= variant.workgroup_bytes(operands), "{variant}, {form:?}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn the_check_that_fills_a_gpu_accepts_a_right_product() {
+        for order in Order::ALL {
+            let form = Form::usual(order, Variant::PLAIN, Dtype::F16);
+            exact_in_copies(&mut plain_kernels(Dtype::F16), Variant::PLAIN, form, 2).unwrap();
         }
     }
 

@@ -4,12 +4,15 @@
 pub mod attention;
 pub mod elementwise;
 pub mod embedding;
+#[cfg(test)]
+mod emulated;
 pub mod head;
 pub mod matmul;
 mod matrix;
 pub mod norm;
 pub mod optimizer;
 pub mod rotary;
+mod stress;
 
 #[cfg(test)]
 pub use matrix::take_overflow;

@@ -5,6 +5,8 @@ mod variant;
 
 pub(super) use product::{Form, Product, Split};
 use serde::{Deserialize, Serialize};
+#[cfg(test)]
+pub(super) use variant::Block;
 pub(super) use variant::{SHADERS, Variant};
 
 use super::Kernels;

@@ -4,14 +4,15 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MOST_ADDENDS, Product};
+use super::{MOST_ADDENDS, Order, Product};
 use crate::gpu::{DeviceKind, Dtype, Launch, Limits, QUAD, Shader, Tensor};
 use crate::kernels::shader;
 
 const NAIVE: Shader = shader!("matmul_naive" after "matmul_common");
 const REGISTER: Shader = shader!("matmul_register" after "matmul_common");
 const STAGED: Shader = shader!("matmul_staged" after "matmul_common");
-const COOPERATIVE: Shader = shader!("matmul_cooperative" after "matmul_common");
+const COOPERATIVE: Shader =
+    shader!("matmul_cooperative" after "matmul_common", "cooperative_common");
 pub const SHADERS: [Shader; 3] = [REGISTER, STAGED, COOPERATIVE];
 
 const ADDEND_NAMES: [&str; MOST_ADDENDS] = ["addend0", "addend1"];
@@ -23,7 +24,41 @@ pub enum Variant {
     Naive,
     Register { rows: usize, quads: usize, width: usize, height: usize },
     Staged { side: usize, buffers: usize },
-    Cooperative { tile: usize, each: usize, buffers: usize, subgroup: usize },
+    Cooperative { tile: usize, subgroup: usize, block: Block, transposes: bool },
+}
+
+/// What a workgroup of the cooperative shader makes, and with how much.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Block {
+    pub rows: usize,
+    pub cols: usize,
+    pub subgroups: usize,
+    pub buffers: usize,
+}
+
+impl Block {
+    /// For tiles of `tile`, the likeliest winners first.
+    fn candidates(kind: DeviceKind, tile: usize) -> Vec<Self> {
+        let block = |[down, across]: [usize; 2], subgroups, buffers| Self {
+            rows: down * tile,
+            cols: across * tile,
+            subgroups,
+            buffers,
+        };
+        match kind {
+            // A CPU never gains by them, and takes seconds to compile each tile.
+            DeviceKind::Software => vec![block([4, 4], 4, 2), block([4, 8], 8, 1)],
+            _ => vec![
+                block([8, 8], 4, 2),
+                // Half the sums in a subgroup, so that twice as many subgroups fit a core.
+                block([8, 8], 8, 1),
+                block([8, 16], 8, 1),
+                block([8, 8], 4, 1),
+                // For outputs that larger blocks would leave most cores without a share of.
+                block([4, 4], 4, 2),
+            ],
+        }
+    }
 }
 
 impl Variant {
@@ -31,15 +66,22 @@ impl Variant {
     pub const PLAIN: Self = Self::Register { rows: 8, quads: 1, width: 8, height: 8 };
 
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
-    pub fn candidates(kind: DeviceKind, limits: &Limits, operands: Dtype) -> Vec<Self> {
+    pub fn candidates(
+        kind: DeviceKind,
+        limits: &Limits,
+        operands: Dtype,
+        order: Order,
+    ) -> Vec<Self> {
         let for_cpus = [(32, 2, 8), (16, 4, 8), (32, 1, 16), (16, 1, 16)]
             .map(|(rows, quads, width)| Self::Register { rows, quads, width, height: 1 });
         let mut for_gpus = Vec::new();
-        for (each, buffers) in [(4, 2), (4, 1), (2, 2)] {
-            for shape in limits.cooperative.iter().filter(|shape| shape.operands == operands) {
-                let tile = shape.tile as usize;
-                let variant = |subgroup| Self::Cooperative { tile, each, buffers, subgroup };
-                for_gpus.extend(limits.likely_subgroups().into_iter().map(variant));
+        for (tile, subgroup) in limits.tiles_and_subgroups(operands) {
+            for block in Block::candidates(kind, tile) {
+                let variant = |transposes| Self::Cooperative { tile, subgroup, block, transposes };
+                if order != Order::Nt && limits.can_transpose_tiles(operands) {
+                    for_gpus.push(variant(true));
+                }
+                for_gpus.push(variant(false));
             }
         }
         let staged = [(128, 2), (128, 1), (64, 1)];
@@ -58,7 +100,7 @@ impl Variant {
             Self::Naive => [16, 16 * QUAD],
             Self::Register { rows, quads, width, height } => [rows * height, QUAD * quads * width],
             Self::Staged { side, .. } => [side; 2],
-            Self::Cooperative { tile, each, .. } => [2 * each * tile; 2],
+            Self::Cooperative { block, .. } => [block.rows, block.cols],
         }
     }
 
@@ -67,13 +109,14 @@ impl Variant {
         matches!(self, Self::Cooperative { .. })
     }
 
+    /// In the form that takes most.
     pub fn workgroup_bytes(self, operands: Dtype) -> usize {
         match self {
             Self::Naive | Self::Register { .. } => 0,
             Self::Staged { buffers, .. } => buffers * 2 * 2048 * 4,
-            Self::Cooperative { tile, each, buffers, .. } => {
-                let slice = (2 * each * tile) * (2 * tile + 8) * operands.bytes();
-                buffers * 2 * slice + 4 * tile * tile * 4
+            Self::Cooperative { tile, block, .. } => {
+                let slices = (block.rows + block.cols) * (2 * tile + 8) * operands.bytes();
+                block.buffers * slices + block.subgroups * tile * tile * 4
             }
         }
     }
@@ -87,10 +130,18 @@ impl Variant {
         let (form, [m, n, k], [rows, cols]) =
             (product.form(self), product.sizes(), self.group_tile());
         let terms = product.split.map_or(k, |split| split.terms);
-        let read = if form.paired { Launch::read_pairs } else { Launch::read };
         let mut launch = self.shader(product.a.dtype());
-        for (name, operand) in [("a", &product.a), ("b", &product.b)] {
-            launch = read(launch, name, operand.clone());
+        let operands = [
+            ("a", &product.a, form.order != Order::Tn),
+            ("b", &product.b, form.order == Order::Nt),
+        ];
+        for (name, operand, along_k) in operands {
+            let is_transposed =
+                !along_k && matches!(self, Self::Cooperative { transposes: true, .. });
+            launch = match form.paired && !is_transposed {
+                true => launch.read_pairs(name, operand.clone()),
+                false => launch.read(name, operand.clone()),
+            };
         }
         for (name, addend) in ADDEND_NAMES.into_iter().zip(&product.addends) {
             launch = launch.read(name, addend.clone());
@@ -100,6 +151,7 @@ impl Variant {
             .constant("accumulate", usize::from(form.accumulate && !form.split))
             .constant("split", usize::from(form.split))
             .constant("paired", usize::from(form.paired))
+            .constant("direct", usize::from(c.dtype() == Dtype::F32 && product.addends.is_empty()))
             .write("c", c)
             .uint("m", m)
             .uint("n", n)
@@ -121,13 +173,19 @@ impl Variant {
             Self::Staged { side, buffers } => {
                 family(STAGED, "staged").constant("side", side).constant("buffers", buffers)
             }
-            Self::Cooperative { tile, each, buffers, subgroup } => {
+            Self::Cooperative { tile, subgroup, block, transposes } => {
                 family(COOPERATIVE, "cooperative")
+                    .in_short_words()
+                    .checking_subgroup_size()
                     .choice("operands", operands.name())
                     .constant("tile", tile)
-                    .constant("each", each)
-                    .constant("buffers", buffers)
                     .constant("subgroup", subgroup)
+                    .constant("rows", block.rows)
+                    .constant("cols", block.cols)
+                    .constant("subgroups", block.subgroups)
+                    .constant("invocations", block.subgroups * subgroup)
+                    .constant("buffers", block.buffers)
+                    .constant("transposes", usize::from(transposes))
             }
         }
     }
@@ -142,8 +200,10 @@ impl fmt::Display for Variant {
                 write!(f, "register {rows}x{} in {width}x{height}", quads * QUAD)
             }
             Self::Staged { side, buffers } => write!(f, "staged {side}x{side}{}", doubled(buffers)),
-            Self::Cooperative { tile, each, buffers, subgroup } => {
-                write!(f, "cooperative {tile}, {each}x{each} in {subgroup}{}", doubled(buffers))
+            Self::Cooperative { tile, subgroup, block, transposes } => {
+                let Block { rows, cols, subgroups, buffers } = block;
+                write!(f, "cooperative {tile}, {rows}x{cols} in {subgroups}x{subgroup}")?;
+                write!(f, "{}{}", doubled(buffers), if transposes { ", transposing" } else { "" })
             }
         }
     }

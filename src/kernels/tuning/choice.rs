@@ -87,8 +87,8 @@ impl Job {
         operands: Dtype,
     ) -> Vec<Variant> {
         match self {
-            Self::Product(_) => {
-                let all = matmul::Variant::candidates(kind, limits, operands);
+            Self::Product(order) => {
+                let all = matmul::Variant::candidates(kind, limits, operands, order);
                 all.into_iter().map(Variant::Product).collect()
             }
             Self::Split => [0, 128, 512, 2048].map(Variant::Split).to_vec(),

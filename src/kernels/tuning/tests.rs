@@ -4,7 +4,7 @@ use super::*;
 use crate::gpu::{Adapter, Cooperative, DeviceKind};
 use crate::kernels::checks;
 use crate::kernels::matmul::Order;
-use crate::kernels::testing::{cramped_gpu, emulating_gpu, gpu};
+use crate::kernels::testing::{cramped_gpu, gpu};
 use crate::model::{Lora, Model};
 
 /// Checked before use, as in training.
@@ -213,43 +213,5 @@ fn a_stored_plan_must_name_an_offered_variant_for_every_job() {
     mixed_up[0].ranking = vec![Job::Rows.plain()];
     for choices in [&whole[1..], &mixed_up] {
         assert!(Tuning::pinned(gpu(), Dtype::F32, choices).is_err());
-    }
-}
-
-#[test]
-fn the_cooperative_products_of_real_cards_are_exact_in_emulation() {
-    // NVIDIA's tiles and subgroups, AMD's and Apple's.
-    for (tile, each, buffers, subgroup, operands, order) in [
-        (16, 4, 1, 32, Dtype::F16, Order::Nt),
-        (16, 2, 2, 32, Dtype::F16, Order::Tn),
-        (16, 2, 2, 64, Dtype::F16, Order::Nn),
-        (8, 2, 2, 32, Dtype::F16, Order::Nt),
-        (8, 2, 2, 32, Dtype::F32, Order::Tn),
-    ] {
-        let variant = matmul::Variant::Cooperative { tile, each, buffers, subgroup };
-        let form = matmul::Form {
-            split: order == Order::Tn,
-            ..matmul::Form::usual(order, variant, operands)
-        };
-        assert_eq!(
-            Case::Product(variant, form).fault(&emulating_gpu(subgroup), operands),
-            Ok(None),
-            "{variant}"
-        );
-    }
-}
-
-#[test]
-fn the_cooperative_attention_of_real_cards_is_right_in_emulation() {
-    // Several invocations share a token there, and heads of 24 and 40 are not whole tiles of 16.
-    for (tile, stride, subgroup, head_cols) in [(16, 16, 32, 40), (16, 16, 64, 24), (8, 32, 32, 16)]
-    {
-        let (variant, gpu) =
-            (attention::Variant::Cooperative { tile, stride, subgroup }, emulating_gpu(subgroup));
-        for pass in Pass::ALL {
-            let case =
-                Case::Attention(variant, attention::Form { pass, head_cols, in_blocks: false });
-            assert_eq!(case.fault(&gpu, Dtype::F16), Ok(None), "{case:?}");
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Job, Shape};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor, Work};
-use crate::kernels::attention::{Gradients, Pass};
+use crate::kernels::attention::Pass;
 use crate::kernels::matmul::{Addend, Order};
 use crate::kernels::{Heads, Kernels, Norm, Packed, blocks};
 
@@ -67,16 +67,18 @@ impl Workload {
         let count = tokens.count();
         let qkv = kernels.noise(operands, count, heads.qkv_cols());
         let mut attended = kernels.lay_out_attention(&qkv, &tokens, heads, usize::MAX);
-        let width = attended.out.cols();
-        if pass != Pass::Forward {
-            attended.out = kernels.noise(operands, count, width);
-            attended.stats = kernels.noise(Dtype::F32, count, heads.queries * QUAD);
+        if pass == Pass::Forward {
+            return Self::of(move |kernels| kernels.forward_pass(&attended));
         }
-        let gradients = Gradients {
-            d_out: kernels.noise(operands, count, width),
-            d_qkv: kernels.stream.zeros(Dtype::F32, count, heads.qkv_cols()),
-        };
-        Self::of(move |kernels| kernels.attention_pass(&attended, pass, Some(&gradients)))
+        attended.stats = kernels.noise(Dtype::F32, count, heads.queries * QUAD);
+        let d_out = kernels.noise(operands, count, attended.out.cols());
+        let mut backward = kernels.lay_out_backward(&attended, &d_out, usize::MAX);
+        backward.score_room = kernels.noise(operands, count, backward.score_room.cols());
+        Self::of(move |kernels| {
+            for block in &backward.blocks {
+                kernels.backward_pass(&attended, &backward, pass, block);
+            }
+        })
     }
 
     pub fn launch(&self, kernels: &mut Kernels) {
