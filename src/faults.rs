@@ -2,6 +2,7 @@
 //!
 //! `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
 //! are `kill` and `stop` for the process, `full` for a write, and `lose` and `stall` for a device.
+//! `crash` and `hang` are for a driver, as it compiles a shader whose name and constants hold TEXT.
 //! `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
 
 use std::io;
@@ -44,6 +45,16 @@ pub fn before(what: &str, path: &std::path::Path) -> io::Result<()> {
     pass(|| format!("{what} {}", path.display()), Duration::ZERO)
 }
 
+pub fn in_compiler(shader: &str) {
+    if is_in_compiler() {
+        _ = pass(|| shader.into(), Duration::ZERO);
+    }
+}
+
+pub fn is_in_compiler() -> bool {
+    PLANTED.as_ref().is_some_and(|fault| ["crash", "hang"].contains(&fault.action.as_str()))
+}
+
 /// For the first device that asks after it was planted.
 pub fn take_ailment() -> Option<Ailment> {
     PLANTED.as_ref().and_then(|_| lock(&AILMENT).take())
@@ -63,6 +74,9 @@ fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
     std::thread::sleep(delay);
     match fault.action.as_str() {
         "full" => return Err(io::ErrorKind::StorageFull.into()),
+        "hang" => loop {
+            std::thread::park();
+        },
         "lose" => *lock(&AILMENT) = Some(Ailment::Lost),
         "stall" => *lock(&AILMENT) = Some(Ailment::Stalled),
         #[cfg(unix)]

@@ -4,6 +4,7 @@
 //! ```no_run
 //! use motley::{Data, Lora, Model, Settings, Trainer};
 //!
+//! motley::isolate_shader_compiler();
 //! let mut settings = Settings::default();
 //! settings.steps = Some(100);
 //! let model = Model::open("HuggingFaceTB/SmolLM2-135M-Instruct")?.with_lora(&Lora::new(16))?;
@@ -61,6 +62,7 @@ pub use cluster::{
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
+pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};

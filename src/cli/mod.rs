@@ -63,6 +63,7 @@ enum Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     crate::gpu::silence_device_selection();
+    crate::gpu::isolate_shader_compiler();
     let Err(error) = run() else { return ExitCode::SUCCESS };
     console::note(format_args!("error: {error}"));
     ExitCode::from(match error.kind() {

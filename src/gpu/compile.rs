@@ -2,10 +2,14 @@
 
 use std::borrow::Cow;
 
+use serde::{Deserialize, Serialize};
+
 use super::launch::Signature;
+use super::program::Program;
 use super::spirv::{self, Module};
 use super::{Gpu, Launch, Limits, SpirvTarget};
 use crate::error::{Error, Result};
+use crate::faults;
 
 const ENTRY_POINT: &str = "main";
 
@@ -16,6 +20,7 @@ pub(super) struct Pipeline {
 }
 
 /// A shader as it leaves Motley.
+#[derive(Serialize, Deserialize)]
 pub enum ShaderCode {
     /// For a Vulkan driver, which gets exactly these words.
     SpirV(Vec<u32>),
@@ -73,14 +78,40 @@ impl Gpu {
     }
 
     pub(super) fn compile(&self, signature: &Signature, id: usize) -> Result<Pipeline> {
-        let (device, label) = (&self.device, Some(signature.shader.name));
-        let code = self.translate(signature)?;
+        let program = Program {
+            name: signature.full_name(),
+            code: self.translate(signature)?,
+            writable: signature.writable().collect(),
+            argument_bytes: signature.argument_bytes(),
+            is_checked: is_checked(signature),
+        };
+        let (raw, layout) = self
+            .guard
+            .compile(&program, self.guard.risk(signature), || self.build(&program))
+            .map_err(|cause| self.refusal(signature, &cause))?;
+        // Only Metal tells. Elsewhere the shader finds out when it runs.
+        match raw.get_subgroup_size().zip(signature.subgroup_size()) {
+            Some((given, needed)) if given as usize != needed => Err(self.refusal(
+                signature,
+                &format!("it is written for subgroups of {needed}, and would get {given}"),
+            )),
+            _ => Ok(Pipeline { id, raw, layout }),
+        }
+    }
 
+    /// Hands `program` to the driver's compiler, in this process.
+    pub(super) fn build(
+        &self,
+        program: &Program,
+    ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroupLayout), String> {
+        faults::in_compiler(&program.name);
+        let (device, label) = (&self.device, Some(program.name.as_str()));
         // A driver may refuse a variant that it advertises, which must not end the run.
         let scopes = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal]
             .map(|filter| device.push_error_scope(filter));
-        let module = self.load(signature, code);
-        let entries: Vec<_> = (0..).zip(signature.writable()).map(storage_entry).collect();
+        let module = self.load(program);
+        let entries: Vec<_> =
+            (0..).zip(program.writable.iter().copied()).map(storage_entry).collect();
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label,
             entries: &entries,
@@ -90,7 +121,7 @@ impl Gpu {
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
                 label,
                 bind_group_layouts: &[Some(&layout)],
-                immediate_size: signature.argument_bytes(),
+                immediate_size: program.argument_bytes,
             })),
             module: &module,
             entry_point: Some(ENTRY_POINT),
@@ -102,26 +133,16 @@ impl Gpu {
         });
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        if let Some(first) = errors.first() {
-            // Only these say where in the text a fault is.
-            let messages = pollster::block_on(module.get_compilation_info()).messages;
-            let cause = messages.first().map_or(first.to_string(), |first| first.message.clone());
-            return Err(self.refusal(signature, &cause));
-        }
-        // Only Metal tells. Elsewhere the shader finds out when it runs.
-        match raw.get_subgroup_size().zip(signature.subgroup_size()) {
-            Some((given, needed)) if given as usize != needed => Err(self.refusal(
-                signature,
-                &format!("it is written for subgroups of {needed}, and would get {given}"),
-            )),
-            _ => Ok(Pipeline { id, raw, layout }),
-        }
+        let Some(first) = errors.first() else { return Ok((raw, layout)) };
+        // Only these say where in the text a fault is.
+        let messages = pollster::block_on(module.get_compilation_info()).messages;
+        Err(messages.first().map_or(first.to_string(), |first| first.message.clone()))
     }
 
     #[allow(unsafe_code)]
-    fn load(&self, signature: &Signature, code: ShaderCode) -> wgpu::ShaderModule {
-        let label = Some(signature.shader.name);
-        match code {
+    fn load(&self, program: &Program) -> wgpu::ShaderModule {
+        let label = Some(program.name.as_str());
+        match &program.code {
             ShaderCode::SpirV(words) => {
                 let entry_point = wgpu::PassthroughShaderEntryPoint {
                     name: ENTRY_POINT.into(),
@@ -141,7 +162,7 @@ impl Gpu {
             ShaderCode::Wgsl(text) => {
                 let source = wgpu::ShaderSource::Wgsl(text.into());
                 let descriptor = wgpu::ShaderModuleDescriptor { label, source };
-                let checks = match is_checked(signature) {
+                let checks = match program.is_checked {
                     true => wgpu::ShaderRuntimeChecks::checked(),
                     false => wgpu::ShaderRuntimeChecks::unchecked(),
                 };

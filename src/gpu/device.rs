@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::compile::Pipeline;
 use super::completion::Watcher;
+use super::guard::Guard;
 use super::launch::Signature;
 use super::usage::Meter;
 use super::{Adapter, DeviceInfo, DeviceKind, Limits, Profile, Usage, lock};
@@ -37,6 +38,7 @@ pub struct Gpu {
     pub(super) meter: Meter,
     /// Some while launches are timed.
     pub(super) profile: Mutex<Option<Profile>>,
+    pub(super) guard: Guard,
     pipelines: Mutex<HashMap<Signature, Result<Arc<Pipeline>>>>,
 }
 
@@ -96,6 +98,7 @@ impl Gpu {
             watcher,
             meter,
             profile,
+            guard: Guard::new(&adapter.info),
             pipelines,
         }))
     }
@@ -130,9 +133,14 @@ impl Gpu {
         lock(&self.profile).take().unwrap_or_default()
     }
 
-    /// How many submissions it has finished: a sign of life.
+    /// How many submissions and trials of shaders it has finished: a sign of life.
     pub fn finished(&self) -> u64 {
-        self.watcher.finished()
+        self.watcher.finished() + self.guard.trials()
+    }
+
+    /// Whether this process does without tensor-core shaders that are not known to be safe.
+    pub fn is_wary_of_shaders(&self) -> bool {
+        self.guard.is_wary()
     }
 
     pub fn usage(&self) -> Usage {

@@ -91,6 +91,15 @@ impl Signature {
         [self.shader.name].into_iter().chain(words).collect::<Vec<_>>().join(" ")
     }
 
+    /// The shader with all its constants.
+    pub fn full_name(&self) -> String {
+        let settings = self.constants.iter().map(|(name, constant)| match constant {
+            Constant::Number(number) => format!(" {name}={number}"),
+            Constant::Word(word) => format!(" {name}={word}"),
+        });
+        self.shader.name.to_owned() + &settings.collect::<String>()
+    }
+
     pub fn argument_bytes(&self) -> u32 {
         let scales = self.bindings.iter().filter(|binding| binding.dtype == Dtype::F16).count();
         4 * (2 * self.bindings.len() + scales + self.scalars.len()) as u32

@@ -9,7 +9,7 @@ use super::matmul::{self, Order};
 use super::tuning::{Case, Job, Tuning, Variant};
 use super::{Heads, KernelMode, Kernels, checks};
 use crate::error::{Error, Result};
-use crate::gpu::{Dtype, Gpu};
+use crate::gpu::{Dtype, Gpu, is_compiler_crash};
 
 /// The size of most models' heads.
 const HEAD_COLS: usize = 64;
@@ -119,8 +119,9 @@ impl Check {
             }
         };
         let works = |case: &Case| matches!(case.fault(gpu, operands), Ok(None));
-        let status = match fault {
+        let status = match &fault {
             None => Status::Ok,
+            Some(fault) if is_compiler_crash(fault) => Status::Failed,
             Some(_) if self.alternatives.iter().any(works) => Status::Unusable,
             Some(_) => Status::Failed,
         };

@@ -78,16 +78,25 @@ impl Kernels {
             Ok(team) => team,
             Err(error) => return self.stream.fail(error),
         };
-        let [lanes, group_rows] = team.shape(quads, &self.stream.gpu().limits);
-        let step = self.rows_per_launch(group_rows, tensors.iter().copied());
-        for rows in blocks(tensors[0].rows(), step) {
-            let block = launch(&rows)
-                .choice("team", team.name())
-                .constant("lanes", lanes)
-                .constant("group_rows", group_rows)
-                .uint("rows", rows.len())
-                .uint("quads", quads);
-            self.stream.run(block.groups([rows.len().div_ceil(group_rows), 1, parts]));
+        for team in [team, Team::Shared] {
+            let [lanes, group_rows] = team.shape(quads, &self.stream.gpu().limits);
+            let step = self.rows_per_launch(group_rows, tensors.iter().copied());
+            let block = |rows: Range<usize>| {
+                launch(&rows)
+                    .choice("team", team.name())
+                    .constant("lanes", lanes)
+                    .constant("group_rows", group_rows)
+                    .uint("rows", rows.len())
+                    .uint("quads", quads)
+                    .groups([rows.len().div_ceil(group_rows), 1, parts])
+            };
+            let mut launches = blocks(tensors[0].rows(), step).map(block).peekable();
+            // A team is checked on one shader, and a driver may fail to compile it in another.
+            let is_refused = team == Team::Subgroup
+                && launches.peek().is_some_and(|first| self.tuning.must_avoid(first));
+            if !is_refused {
+                return launches.for_each(|launch| self.stream.run(launch));
+            }
         }
     }
 }

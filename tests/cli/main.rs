@@ -1,6 +1,7 @@
 //! The binary, from outside.
 
 mod chat;
+mod compiler;
 mod devices;
 #[cfg(unix)]
 mod hosts;

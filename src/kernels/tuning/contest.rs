@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Case, Job, KernelMode, Shape, Size, Tuning, Variant, Workload};
 use crate::error::{Error, Result};
-use crate::gpu::QUAD;
+use crate::gpu::{QUAD, is_compiler_crash};
 use crate::kernels::Kernels;
 use crate::kernels::matmul::Order;
 
@@ -96,7 +96,9 @@ impl Contest<'_> {
     pub fn cache_key(&self) -> String {
         let Self { job, shape, mode, .. } = self;
         let split_product = (*job == Job::Split).then(|| self.case(job.plain()));
-        format!("{} {:?}", self.judge.fingerprint(), (job, shape, mode, split_product))
+        // What a wary start does without must not be missing from a later one's ranking.
+        let is_wary = self.judge.gpu().is_wary_of_shaders();
+        format!("{} {:?}", self.judge.fingerprint(), (job, shape, mode, split_product, is_wary))
     }
 
     /// Under `--kernels cooperative`: the tensor-core variants that have lost by failing. One for
@@ -106,10 +108,9 @@ impl Contest<'_> {
         let was_meant = |variant: Variant| {
             variant.subgroup().zip(winner.subgroup()).is_none_or(|(own, winners)| own == winners)
         };
-        let mut lost = outcome
-            .failures
-            .iter()
-            .filter(|&&(variant, _)| variant.is_cooperative() && was_meant(variant));
+        let mut lost = outcome.failures.iter().filter(|(variant, why)| {
+            variant.is_cooperative() && (was_meant(*variant) || is_compiler_crash(why))
+        });
         let (first, why) = lost.next().filter(|_| self.mode == KernelMode::Cooperative)?;
         let more = match lost.count() {
             0 => String::new(),

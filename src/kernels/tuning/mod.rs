@@ -27,7 +27,7 @@ use super::rows::Team;
 use super::{Heads, Kernels, Tokens, attention, head, norm};
 use crate::console;
 use crate::error::{Error, Result};
-use crate::gpu::{Dtype, Gpu, QUAD};
+use crate::gpu::{Dtype, Gpu, Launch, QUAD};
 use crate::threads::lock;
 
 /// A device with its choices for one precision. Workers on the same adapter share it.
@@ -140,6 +140,12 @@ impl Tuning {
             let Variant::Rows(team) = variant else { return None };
             team.suits(quads).then(|| (vec![Case::Rows(team)], team))
         })
+    }
+
+    /// Whether the driver refuses this shader, so that a job should take another. On trial, that
+    /// is for the launch to show.
+    pub(super) fn must_avoid(&self, launch: &Launch) -> bool {
+        self.verdicts.is_some() && self.gpu.compile_only(launch).is_err()
     }
 
     /// Tells a dry run of attention's whole shape, which no single pass asks by.
