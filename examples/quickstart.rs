@@ -5,6 +5,8 @@ use motley::{Data, Model, Result, Settings, Trainer};
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/quickstart");
 
 fn main() -> Result<()> {
+    // A driver that crashes while it compiles a shader then costs only that shader.
+    motley::isolate_shader_compiler();
     let mut settings = Settings::default();
     (settings.steps, settings.lr) = (Some(40), Some(6e-3));
     // A hub id works too. This folder has no weights, so they start random.

@@ -21,7 +21,7 @@ pub enum ErrorKind {
     Fault,
     /// The numbers left the range of their type, and going on would train on garbage.
     Diverged,
-    /// A forward pass left the range of f16. The same job may succeed in f32.
+    /// A forward pass left the range that scales can give f16. The same job may succeed in f32.
     Overflow,
     /// Anything else, such as a full disk.
     Other,

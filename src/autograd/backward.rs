@@ -49,7 +49,10 @@ impl Recorded {
         let mut reverse =
             Reverse { kernels, tokens, seed, weights, gradients, deferred: Deferred::default() };
         // Each node is dropped once it has run, which frees its tensors for the next.
-        self.nodes.into_iter().rev().for_each(|node| node(&mut reverse));
+        for node in self.nodes.into_iter().rev() {
+            node(&mut reverse);
+            reverse.kernels.sites.next_operation();
+        }
         let gradient = self.input.map(|(id, axis)| match reverse.take(id) {
             Some(gradient) => reverse.kernels.convert(&gradient, Dtype::F32),
             None => reverse.kernels.zeros_per_token(tokens.count(), axis.stored()),

@@ -164,6 +164,7 @@ impl<'a> Tape<'a> {
 
     pub(super) fn value(&mut self, tensor: Tensor, axis: Axis) -> Value {
         self.values += 1;
+        self.kernels.sites.next_operation();
         Value { id: self.values, tensor, axis, not_send: PhantomData }
     }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::scales::StoredScales;
 use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ids::Step;
@@ -27,6 +28,9 @@ pub struct Counters {
     pub updates: u64,
     pub futile_skips: u64,
     pub scaler: Vec<f64>,
+    /// The exponents of the scales of f16 tensors. Those that are missing are 0.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scales: StoredScales,
 }
 
 /// All that must not change while a run goes on.

@@ -8,6 +8,7 @@
 //! ```
 
 mod manifest;
+mod scales;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 pub use manifest::{Counters, Identity, Run};
+pub use scales::{load_scales, store_scales};
 pub use store::Store;
 
 use crate::autograd::Parameter;

@@ -25,13 +25,13 @@ impl Gradients<'_> {
 
     /// The norm of all of them together.
     pub fn norm(&self) -> f64 {
-        self.tally.squared_norm.sqrt()
+        self.tally.found.squared_norm.sqrt()
     }
 
     /// Fetches the gradient of one tensor, row by row. None if no replica used it.
     pub fn read(&mut self, name: &str) -> Result<Option<Vec<f32>>> {
         let parameter = self.model.find(name)?;
-        if !self.tally.used.contains(&parameter) {
+        if !self.tally.found.used.contains(&parameter) {
             return Ok(None);
         }
         let spec = self.model.spec(parameter);
@@ -60,9 +60,8 @@ impl Gradients<'_> {
             self.crew.tell(|_| command.clone())?;
         }
         let reports = self.crew.reports()?;
-        self.tally.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
-        self.tally.overflow =
-            reports.iter().filter_map(|report| report.overflow).chain(self.tally.overflow).min();
+        self.tally.found.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
+        self.tally.found.overflowed |= reports.iter().any(|report| report.overflowed);
         Ok(())
     }
 }

@@ -1,15 +1,19 @@
-//! The decision that ends a step: apply it everywhere, skip it everywhere, or end the job. There is
+//! The decision that ends a step: apply, skip or redo it everywhere, or end the job. There is
 //! one judge, so workers cannot disagree. It does no I/O.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
+use super::deal::Dealt;
 use crate::autograd::Parameter;
-use crate::checkpoint::Counters;
+use crate::checkpoint::{Counters, load_scales, store_scales};
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Magnitude;
 use crate::ids::Step;
+use crate::kernels::{Magnitudes, Site, note_magnitude};
 use crate::model::Model;
-use crate::optim::{LossScaler, RateSchedule, Update};
-use crate::pipeline::{Overflow, Report, Verdict};
+use crate::optim::{LossScaler, RateSchedule, Review, TensorScaler, Update};
+use crate::pipeline::{Report, Task, Verdict};
 use crate::report::StepRecord;
 
 /// Skips in a row that do not lower the scale, after which more would only waste time.
@@ -26,9 +30,20 @@ pub struct Tally {
     /// The count that its losses are divided by. That is all its trained tokens, unless more
     /// batches were added after the first.
     pub divisor: u64,
+    /// All that the workers were told to do, in case they must do it again.
+    pub orders: Vec<(Dealt, Task)>,
+    pub redone: u32,
+    pub found: Findings,
+}
+
+/// What the workers have reported of one attempt at a step.
+#[derive(Default)]
+pub struct Findings {
     pub loss: f64,
     pub squared_norm: f64,
-    pub overflow: Option<Overflow>,
+    /// Whether a gradient left a range that only the loss scale can bring it back into.
+    pub overflowed: bool,
+    pub magnitudes: Magnitudes,
     pub used: BTreeSet<Parameter>,
 }
 
@@ -39,36 +54,13 @@ impl Tally {
     }
 
     pub fn overflowed(&self) -> bool {
-        self.overflow.is_some() || !self.squared_norm.is_finite()
-    }
-
-    /// Ends the job if the forward pass went out of range, which no loss scale can cure.
-    pub fn check_forward(&self, model: &Model) -> Result<()> {
-        let step = self.step;
-        match self.overflow {
-            Some(Overflow::Weights) => Err(Error::diverged(format!(
-                "training has diverged: by step {step} a weight has outgrown f16. Lower --lr"
-            ))),
-            Some(Overflow::Forward(layer)) => Err(Error::new(
-                ErrorKind::Overflow,
-                format!(
-                    "at step {step} the forward pass of {} overflowed f16, which no loss scale can \
-                     cure. It needs --precision f32{}",
-                    model.layers[layer].name,
-                    if step.0 > 1 { ", or a lower --lr if the loss was rising" } else { "" }
-                ),
-            )),
-            _ if !self.loss.is_finite() => Err(Error::diverged(format!(
-                "training has diverged: the loss at step {step} is {}. Lower --lr",
-                self.loss
-            ))),
-            _ => Ok(()),
-        }
+        self.found.overflowed || !self.found.squared_norm.is_finite()
     }
 }
 
 pub struct Judge {
     pub scaler: Box<dyn LossScaler>,
+    pub tensor_scaler: TensorScaler,
     /// For each update, from 1.
     pub rates: Box<dyn Fn(u64) -> f64 + Send>,
     clip_norm: f64,
@@ -93,6 +85,7 @@ impl Judge {
         let (graphs, last_unused, as_guessed) = Default::default();
         Self {
             scaler,
+            tensor_scaler: TensorScaler::default(),
             rates: Box::new(move |update| rates.at(update)),
             clip_norm,
             forgiven,
@@ -104,31 +97,36 @@ impl Judge {
         }
     }
 
-    pub fn counters(&self, step: Step) -> Counters {
+    pub fn counters(&self, step: Step, model: &Model) -> Counters {
         Counters {
             step,
             updates: self.updates,
             futile_skips: self.futile_skips,
             scaler: self.scaler.state(),
+            scales: store_scales(self.tensor_scaler.settled(), model),
             ..Counters::default()
         }
     }
 
-    pub fn restore(&mut self, counters: &Counters) {
+    pub fn restore(&mut self, counters: &Counters, model: &Model) {
         (self.updates, self.futile_skips) = (counters.updates, counters.futile_skips);
         self.scaler.restore(&counters.scaler);
+        self.tensor_scaler = TensorScaler::new(Arc::new(load_scales(&counters.scales, model)));
     }
 
-    pub fn count(&mut self, tally: &mut Tally, reports: &[Report]) {
+    pub fn count(&mut self, found: &mut Findings, reports: &[Report]) {
         self.graphs.resize(reports.len(), Vec::new());
-        tally.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
+        found.squared_norm = reports.iter().map(|report| report.squared_norm).sum();
         for (report, graph) in reports.iter().zip(&mut self.graphs) {
-            tally.loss += report.loss;
-            tally.overflow = tally.overflow.into_iter().chain(report.overflow).min();
+            found.loss += report.loss;
+            found.overflowed |= report.overflowed;
+            for (&site, &magnitude) in &report.magnitudes {
+                note_magnitude(&mut found.magnitudes, site, magnitude);
+            }
             if let Some(used) = &report.used {
                 graph.clone_from(used);
             }
-            tally.used.extend(graph.iter().filter(|_| report.worked));
+            found.used.extend(graph.iter().filter(|_| report.worked));
         }
     }
 
@@ -162,31 +160,58 @@ impl Judge {
         let Tally { step, tokens, trained_tokens, .. } = *tally;
         StepRecord {
             step,
-            loss: (trained_tokens > 0).then(|| tally.loss / trained_tokens as f64),
+            loss: (trained_tokens > 0).then(|| tally.found.loss / trained_tokens as f64),
             lr: (self.rates)(self.updates + 1),
             loss_scale: self.scaler.scale(),
             skipped: true,
+            redone: tally.redone,
             tokens,
             trained_tokens,
             ..StepRecord::default()
         }
     }
 
+    /// Whether the attempt that `tally` holds must be made again, under new scales for its f16 tensors.
+    /// It ends the job if the forward pass cannot be brought into range.
+    pub fn must_redo(&mut self, tally: &mut Tally, model: &Model) -> Result<bool> {
+        match self.tensor_scaler.review(&tally.found.magnitudes, tally.overflowed()) {
+            Review::Accept => {}
+            Review::Skip => tally.found.overflowed = true,
+            Review::Redo => return Ok(true),
+            Review::OutOfRange(site, magnitude) => {
+                return Err(out_of_range(site, magnitude, tally.step, model));
+            }
+        }
+        match tally.found.loss.is_finite() {
+            true => Ok(false),
+            false => Err(Error::diverged(format!(
+                "training has diverged: the loss at step {} is {}. Lower --lr",
+                tally.step, tally.found.loss
+            ))),
+        }
+    }
+
+    /// The verdict that drops the gradients, and changes nothing but scales.
+    pub fn dismissal(&mut self) -> Result<Verdict> {
+        let scales = self.tensor_scaler.take_news();
+        Ok(Verdict { update: None, next_scale: self.scale()?, scales })
+    }
+
+    /// Ends a step that need not be redone.
     pub fn decide(&mut self, tally: &Tally, model: &Model) -> Result<(Verdict, StepRecord)> {
-        tally.check_forward(model)?;
         let (mut record, plain, mut update) = (self.record(tally), self.plain_update(tally), None);
         if !(0.0..=1e30).contains(&plain.rate) {
             let (rate, update) = (plain.rate, self.updates + 1);
             return Err(Error::input(format!("the learning rate of update {update} is {rate}")));
         }
         if !tally.overflowed() {
-            let norm = tally.squared_norm.sqrt();
+            let norm = tally.found.squared_norm.sqrt();
             let clip =
                 if self.clip_norm > 0.0 { (self.clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
             self.last_unused = model
                 .trained(model.all_parameters())
                 .into_iter()
-                .filter(|parameter| !tally.used.contains(parameter))
+                .filter(|parameter| !tally.found.used.contains(parameter))
                 .collect();
             let gradient_factor = (f64::from(plain.gradient_factor) * clip) as f32;
             update = Some(Update { gradient_factor, ..self.plain_update(tally) });
@@ -213,6 +238,29 @@ impl Judge {
                 ),
             }));
         }
-        Ok((Verdict { update, next_scale }, record))
+        self.tensor_scaler.settle(&tally.found.magnitudes, record.skipped);
+        Ok((Verdict { update, next_scale, scales: self.tensor_scaler.take_news() }, record))
+    }
+}
+
+fn out_of_range(site: Site, magnitude: Magnitude, step: Step, model: &Model) -> Error {
+    let what = match site {
+        Site::Weight(number) | Site::Wire(number) => model.spec(Parameter(number)).name(),
+        Site::Forward(at) | Site::Backward(at) => {
+            format!("the forward pass of {}", model.layers[at.layer].name)
+        }
+    };
+    if magnitude == Magnitude::NOT_FINITE {
+        return Error::diverged(format!(
+            "training has diverged: at step {step}, {what} holds numbers that are not finite. Lower --lr"
+        ));
+    }
+    let cause =
+        format!("at step {step}, {what} has outgrown every scale of f16, which reach 10^12");
+    match site {
+        Site::Forward(_) if step.0 <= 1 => {
+            Error::new(ErrorKind::Overflow, format!("{cause}. It needs --precision f32"))
+        }
+        _ => Error::diverged(format!("training has diverged: {cause}. Lower --lr")),
     }
 }

@@ -11,6 +11,7 @@ pub mod bench;
 mod course;
 mod crew;
 mod data;
+mod deal;
 mod described;
 mod device;
 mod export;

@@ -12,7 +12,7 @@ use super::plan_file::precision_of;
 use super::policy::{Company, Fault, Policy, Roll};
 use super::problem::{Brief, Lengths};
 use super::run_folder::RunFolder;
-use super::{Job, Precision, Settings, precision, relax, saver, signals};
+use super::{Job, Settings, precision, relax, saver, signals};
 use crate::checkpoint::Checkpoint;
 use crate::console;
 use crate::error::{Error, ErrorKind, Result};
@@ -177,8 +177,8 @@ impl<'a> Muster<'a> {
     /// The checkpoint's own plan while it suits, which keeps a resumed run bit-exact.
     fn choose(&mut self, resumed: Option<&Checkpoint>) -> Result<Layout> {
         let stored = resumed.and_then(|checkpoint| precision_of(&checkpoint.run.plan));
-        let has_widened = self.has_laid_out && stored != Some(self.brief.operands);
-        if let Some(checkpoint) = resumed.filter(|_| !has_widened) {
+        let has_other_precision = self.has_laid_out && stored != Some(self.brief.operands);
+        if let Some(checkpoint) = resumed.filter(|_| !has_other_precision) {
             if checkpoint.run.pins == self.pins()
                 && let Ok(layout) =
                     Layout::restore(&checkpoint.run.plan, &mut self.hosts, &self.brief)
@@ -230,7 +230,7 @@ impl<'a> Muster<'a> {
     }
 
     pub fn explain(&self, layout: &Layout) {
-        let Brief { model, settings, .. } = self.brief;
+        let model = self.brief.model;
         match &layout.forecast {
             Some(forecast) if self.hosts.count() > 1 => {
                 console::note(forecast.to_string().trim_end())
@@ -240,11 +240,6 @@ impl<'a> Muster<'a> {
                 layout.worker_names(model).iter().for_each(console::note)
             }
             None => {}
-        }
-        if (layout.operands, settings.wire(layout.operands)) == (Dtype::F32, Dtype::F16) {
-            console::warn(
-                "f32 has no loss scale, so --reduce-dtype f16 loses gradients below 1e-7; bf16 does not",
-            );
         }
     }
 
@@ -284,14 +279,6 @@ impl<'a> Muster<'a> {
         false
     }
 
-    /// Whether `error` is an overflow in f16 that `--precision auto` chose, and so has to mend.
-    pub fn may_widen(&self, error: &Error) -> bool {
-        let Settings { precision, plan, .. } = self.brief.settings;
-        error.kind() == ErrorKind::Overflow
-            && self.brief.operands == Dtype::F16
-            && (*precision, plan) == (Precision::Auto, &None)
-    }
-
     pub fn may_recover(&self) -> bool {
         match self.policy.company {
             Company::Alone => self.hosts.has_spare_device(),
@@ -312,13 +299,6 @@ impl<'a> Muster<'a> {
 
     /// Finds out what has gone. Returns `error` if the job cannot go on from its checkpoint.
     pub fn recover(&mut self, error: Error, saved: Option<u64>) -> Result<()> {
-        if self.may_widen(&error) && !signals::asked() {
-            console::warn(format_args!(
-                "{error}\nThe job goes on in f32, from its newest checkpoint"
-            ));
-            self.brief.operands = Dtype::F32;
-            return self.hosts.roll_call().map(drop);
-        }
         let is_numeric = matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Overflow);
         if signals::asked() || !self.may_recover() || is_numeric {
             return Err(error);

@@ -1,4 +1,10 @@
-//! What `--precision auto` means for a job on its hosts.
+//! What `--precision auto` means for a job on its hosts, and why there is no `bf16`.
+
+use std::ffi::OsStr;
+
+use clap::builder::{
+    EnumValueParser, PossibleValue, TypedValueParser, ValueParser, ValueParserFactory,
+};
 
 use super::hosts::Hosts;
 use super::problem::Brief;
@@ -20,6 +26,43 @@ impl Precision {
             Self::F32 => Some(Dtype::F32),
             Self::F16 => Some(Dtype::F16),
         }
+    }
+}
+
+/// Takes the names of [`Precision`], and explains the one that users miss.
+#[derive(Clone)]
+struct PrecisionParser(EnumValueParser<Precision>);
+
+impl TypedValueParser for PrecisionParser {
+    type Value = Precision;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        flag: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<Precision, clap::Error> {
+        if !["bf16", "bfloat16"].iter().any(|name| value.eq_ignore_ascii_case(name)) {
+            return self.0.parse_ref(command, flag, value);
+        }
+        let why = "--precision bf16 is not needed: use f16. Each f16 tensor has a scale of its own, so \
+                   models that were trained in bf16 do not overflow. It keeps three more bits than \
+                   bf16, and runs on every vendor's tensor cores. --save-dtype bf16 writes the result \
+                   in bf16\n";
+        Err(clap::Error::raw(clap::error::ErrorKind::InvalidValue, why).with_cmd(command))
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        self.0.possible_values()
+    }
+}
+
+#[doc(hidden)]
+impl ValueParserFactory for Precision {
+    type Parser = ValueParser;
+
+    fn value_parser() -> ValueParser {
+        PrecisionParser(EnumValueParser::new()).into()
     }
 }
 

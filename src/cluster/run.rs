@@ -187,10 +187,7 @@ impl Campaign {
                 console::note(format_args!("Weight hash: {hash:.16}"));
                 Ok(Some(run.join(job.model.result_name())))
             }
-            Err(error)
-                if !(muster.may_widen(&error)
-                    || (error.kind() == ErrorKind::Fault && muster.may_recover())) =>
-            {
+            Err(error) if !(error.kind() == ErrorKind::Fault && muster.may_recover()) => {
                 // A run that fails still finishes the checkpoint that it had begun.
                 _ = course.finish_save();
                 _ = course.outputs.finish();

@@ -9,8 +9,9 @@ use motley_transport::{Divisors, Mesh};
 use sha2::{Digest, Sha256};
 
 use super::crew::{self, Crew};
+use super::deal::{Dealt, deal};
 use super::gradients::fetch;
-use super::judge::{Judge, Tally};
+use super::judge::{Findings, Judge, Tally};
 use super::layout::Layout;
 use super::problem::Lengths;
 use super::{Float, Gradients, Precision, Settings};
@@ -20,20 +21,12 @@ use crate::data::Example;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::Step;
-use crate::kernels::Packed;
 use crate::model::Model;
-use crate::optim::{LossScaler, Update};
+use crate::optim::{LossScaler, TensorScaler, Update};
 use crate::pipeline::{Command, Order, Reply, Report, Setup, Stock, Task, Verdict, Wanted};
 use crate::report::StepRecord;
 
 type Hook = Box<dyn FnMut(&mut Gradients) -> Result<()> + Send>;
-
-/// A batch, cut into each replica's microbatches.
-struct Dealt {
-    microbatches: Vec<Arc<[Packed]>>,
-    tokens: u64,
-    trained_tokens: u64,
-}
 
 /// A model on its devices, with its optimizer.
 ///
@@ -84,13 +77,14 @@ impl Trainer {
         let mut judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
         let counters =
             resumed.as_ref().map(|checkpoint| checkpoint.counters.clone()).unwrap_or_default();
-        judge.restore(&counters);
+        judge.restore(&counters, &model);
         let stock = Stock { model: model.clone(), seed: settings.seed.into(), resumed };
         let setup = Arc::new(Setup {
             buckets: layout.buckets(&model),
             rule: settings.rule(),
             weight_decay: settings.weight_decay,
             first_scale: judge.scale()?,
+            first_scales: Arc::new(judge.tensor_scaler.settled().clone()),
             wire: settings.wire(layout.operands),
             divisors: match settings.predivide_factor {
                 Some(pre) => Divisors::with_pre(replicas, pre),
@@ -128,7 +122,7 @@ impl Trainer {
             ));
         }
         self.judge.scaler = Box::new(scaler);
-        self.change_nothing_but_the_scale()
+        self.dismiss()
     }
 
     /// Replaces the learning rate that the settings chose. `rate` gets the number of an update,
@@ -138,7 +132,8 @@ impl Trainer {
     }
 
     /// Has `hook` see, and maybe rescale, each step's gradients before they are clipped and applied.
-    /// It is not called for a step that overflowed. With a hook every step takes a barrier.
+    /// It is called once for a step, or never if that is skipped.
+    /// With a hook every step takes a barrier.
     pub fn set_gradient_hook(
         &mut self,
         hook: impl FnMut(&mut Gradients) -> Result<()> + Send + 'static,
@@ -149,8 +144,8 @@ impl Trainer {
     /// Takes one step on a batch of at most `batch_size` examples, and on all that is held.
     pub fn step(&mut self, batch: &[Example]) -> Result<StepRecord> {
         let dealt = self.deal(batch)?;
-        let tally = self.begin(&dealt, true, None)?;
-        self.conclude(tally)
+        let tally = self.begin(dealt, true, None)?;
+        self.conclude(tally, None)
     }
 
     /// Adds a batch to the next step, and holds back all traffic between replicas until
@@ -158,7 +153,7 @@ impl Trainer {
     /// alike, however the batches differ in size.
     pub fn accumulate(&mut self, batch: &[Example]) -> Result<()> {
         let dealt = self.deal(batch)?;
-        let mut tally = self.begin(&dealt, false, None)?;
+        let mut tally = self.begin(dealt, false, None)?;
         if tally.trained_tokens > 0 {
             self.collect(&mut tally)?;
         }
@@ -176,8 +171,8 @@ impl Trainer {
         batches: impl IntoIterator<Item = Result<Vec<Example>>>,
         mut on_step: impl FnMut(&StepRecord) -> Result<()>,
     ) -> Result<()> {
-        let mut end = |trainer: &mut Self, tally: Option<Tally>| match tally {
-            Some(tally) => on_step(&trainer.conclude(tally)?),
+        let mut end = |trainer: &mut Self, tally, early: Option<&Tally>| match tally {
+            Some(tally) => on_step(&trainer.conclude(tally, early)?),
             None => Ok(()),
         };
         let mut open: Option<Tally> = None;
@@ -188,7 +183,7 @@ impl Trainer {
         for (_, batch) in (0..left).zip(batches) {
             let dealt = match batch.and_then(|batch| self.deal(&batch)) {
                 Ok(dealt) => dealt,
-                Err(error) => return end(self, open).and(Err(error)),
+                Err(error) => return end(self, open, None).and(Err(error)),
             };
             let may_guess =
                 !self.setup.plan.barrier && self.hook.is_none() && dealt.trained_tokens > 0;
@@ -197,35 +192,25 @@ impl Trainer {
                 .filter(|open| may_guess && open.trained_tokens > 0)
                 .and_then(|open| self.judge.guess(open));
             if guess.is_none() {
-                end(self, open.take())?;
+                end(self, open.take(), None)?;
             }
-            let next = self.begin(&dealt, true, guess)?;
-            if let Err(error) = end(self, open.replace(next)) {
-                return self.discard(open.expect("the next step")).and(Err(error));
+            let next = self.begin(dealt, true, guess)?;
+            if let Err(error) = end(self, open, Some(&next)) {
+                self.steps_begun -= 1;
+                return self.discard().and(Err(error));
             }
+            open = Some(next);
         }
-        end(self, open)
+        end(self, open, None)
     }
 
     /// The mean loss over all trained tokens of `examples`.
     pub fn evaluate(&mut self, examples: impl IntoIterator<Item = Result<Example>>) -> Result<f64> {
-        let mut tally = Tally { step: Step(self.steps_begun), ..Tally::default() };
-        let mut examples = examples.into_iter().peekable();
-        while examples.peek().is_some() {
-            let batch =
-                examples.by_ref().take(self.setup.plan.batch_size()).collect::<Result<Vec<_>>>()?;
-            let dealt = self.deal(&batch)?;
-            self.order(tally.step, &dealt, Task::Evaluate, None)?;
-            tally.trained_tokens += dealt.trained_tokens;
-            self.collect(&mut tally)?;
-        }
-        tally
-            .check_forward(&self.setup.model)
-            .map_err(|error| self.crew.fail(error.within("evaluation")))?;
-        match tally.trained_tokens {
-            0 => Err(Error::input("the examples to evaluate have no trained token")),
-            tokens => Ok(tally.loss / tokens as f64),
-        }
+        let loss = self.mean_loss(examples.into_iter());
+        // Scales that only these examples need must not change the bits of training.
+        self.judge.tensor_scaler.end_trial();
+        let restored = self.send_scales();
+        loss.and_then(|loss| restored.map(|()| loss))
     }
 
     /// Fetches the master values of one tensor, row by row.
@@ -282,7 +267,7 @@ impl Trainer {
 
     /// Between steps, where the job stands.
     pub(super) fn counters(&self) -> Counters {
-        self.judge.counters(Step(self.steps_begun))
+        self.judge.counters(Step(self.steps_begun), &self.setup.model)
     }
 
     /// Between steps, starts a copy of all master weights and moments. Steps may go on meanwhile.
@@ -299,50 +284,50 @@ impl Trainer {
         self.crew.stop(patience);
     }
 
-    fn deal(&self, batch: &[Example]) -> Result<Dealt> {
-        let (plan, vocabulary) = (&self.setup.plan, self.setup.model.vocabulary);
-        if batch.len() > plan.batch_size() {
-            return Err(Error::input(format!(
-                "a batch has {} examples, and the batch size is {}. Raise it, or call `accumulate`",
-                batch.len(),
-                plan.batch_size()
-            )));
+    fn mean_loss(&mut self, examples: impl Iterator<Item = Result<Example>>) -> Result<f64> {
+        let mut examples = examples.peekable();
+        let (mut loss, mut trained_tokens) = (0.0, 0);
+        while examples.peek().is_some() {
+            let batch =
+                examples.by_ref().take(self.setup.plan.batch_size()).collect::<Result<Vec<_>>>()?;
+            let dealt = self.deal(&batch)?;
+            loss += self.summed_loss(&dealt, trained_tokens == 0)?;
+            trained_tokens += dealt.trained_tokens;
         }
-        let longest = batch.iter().map(|example| example.inputs().len()).max().unwrap_or(0);
-        if longest > self.most_inputs {
-            return Err(Error::input(format!(
-                "an example has {longest} inputs, and memory is planned for {}. Raise `seq_len`",
-                self.most_inputs
-            )));
+        match trained_tokens {
+            0 => Err(Error::input("the examples to evaluate have no trained token")),
+            tokens => Ok(loss / tokens as f64),
         }
-        let batch: Vec<_> = batch.iter().filter(|example| example.trained_tokens() > 0).collect();
-        let pack = |examples: &[&Example]| {
-            let mut packed = Packed::default();
-            examples.iter().for_each(|example| packed.push(example.inputs(), example.targets()));
-            match packed.largest_id() {
-                id if (id as usize) < vocabulary => Ok(packed),
-                id => Err(Error::input(format!(
-                    "the token id {id} is outside the vocabulary of {vocabulary}"
-                ))),
+    }
+
+    /// Evaluates one batch, as often as it takes to find its scales.
+    fn summed_loss(&mut self, dealt: &Dealt, mut measures: bool) -> Result<f64> {
+        loop {
+            let mut tally = Tally { step: Step(self.steps_begun), ..Tally::default() };
+            self.order(tally.step, dealt, Task::Evaluate, measures, None)?;
+            self.collect(&mut tally)?;
+            let must_redo = self.judge.must_redo(&mut tally, &self.setup.model);
+            if !must_redo.map_err(|error| self.crew.fail(error.within("evaluation")))? {
+                return Ok(tally.found.loss);
             }
-        };
-        let mut rest = &batch[..];
-        let share = |count| {
-            rest.split_off(..count)
-                .expect("shares add up")
-                .chunks(plan.micro_batch_size)
-                .map(pack)
-                .collect()
-        };
-        Ok(Dealt {
-            microbatches: plan.shares(batch.len()).into_iter().map(share).collect::<Result<_>>()?,
-            tokens: batch.iter().map(|example| example.inputs().len() as u64).sum(),
-            trained_tokens: batch.iter().map(|example| example.trained_tokens() as u64).sum(),
-        })
+            self.send_scales()?;
+            measures = true;
+        }
+    }
+
+    fn send_scales(&mut self) -> Result<()> {
+        match self.judge.tensor_scaler.take_news() {
+            Some(scales) => self.crew.tell(|_| Command::SetScales(scales.clone())),
+            None => Ok(()),
+        }
+    }
+
+    fn deal(&self, batch: &[Example]) -> Result<Dealt> {
+        deal(batch, &self.setup, self.most_inputs)
     }
 
     /// Starts a step on a batch, or adds the batch to the step that is held.
-    fn begin(&mut self, dealt: &Dealt, reduce: bool, guess: Option<Update>) -> Result<Tally> {
+    fn begin(&mut self, dealt: Dealt, reduce: bool, guess: Option<Update>) -> Result<Tally> {
         let mut tally = self.held.take().unwrap_or_else(|| {
             self.steps_begun += 1;
             Tally { step: Step(self.steps_begun), ..Tally::default() }
@@ -355,7 +340,8 @@ impl Trainer {
         if tally.trained_tokens > 0 {
             let task =
                 Task::Train { tokens: tally.divisor, reduce: reduce.then(|| tally.correction()) };
-            self.order(tally.step, dealt, task, guess)?;
+            self.order(tally.step, &dealt, task, TensorScaler::measures(tally.step), guess)?;
+            tally.orders.push((dealt, task));
         }
         Ok(tally)
     }
@@ -365,6 +351,7 @@ impl Trainer {
         step: Step,
         dealt: &Dealt,
         task: Task,
+        measures: bool,
         guess: Option<Update>,
     ) -> Result<()> {
         self.orders += 1;
@@ -375,6 +362,7 @@ impl Trainer {
                 step,
                 task,
                 microbatches,
+                measures,
                 guess: guess.clone(),
             })
         })
@@ -383,19 +371,32 @@ impl Trainer {
     /// Waits for the reports on the oldest order.
     fn collect(&mut self, tally: &mut Tally) -> Result<Vec<Report>> {
         let reports = self.crew.reports()?;
-        self.judge.count(tally, &reports);
+        self.judge.count(&mut tally.found, &reports);
         Ok(reports)
     }
 
-    fn conclude(&mut self, mut tally: Tally) -> Result<StepRecord> {
+    /// Ends a step. `early` is the next one, if that has begun on a guess.
+    fn conclude(&mut self, mut tally: Tally, early: Option<&Tally>) -> Result<StepRecord> {
         // With nothing to train on, nothing changes: not a weight, the rate or the scale.
         let mut record = self.judge.record(&tally);
         if tally.trained_tokens > 0 {
-            let reports = self.collect(&mut tally)?;
+            let mut reports = self.collect(&mut tally)?;
+            while self.must_redo(&mut tally)? {
+                self.dismiss()?;
+                if early.is_some() && tally.redone == 0 {
+                    self.discard()?;
+                }
+                reports = self.redo(&mut tally)?;
+            }
             let verdict;
             (verdict, record) = self.decide(&mut tally).map_err(|error| self.crew.fail(error))?;
             self.crew.tell(|_| Command::Conclude(verdict.clone()))?;
             record.reports = reports;
+            if let Some(early) = early.filter(|_| tally.redone > 0) {
+                for (dealt, task) in &early.orders {
+                    self.order(early.step, dealt, *task, TensorScaler::measures(early.step), None)?;
+                }
+            }
         }
         record.seconds =
             std::mem::replace(&mut self.last_step_end, Instant::now()).elapsed().as_secs_f64();
@@ -403,16 +404,32 @@ impl Trainer {
         Ok(record)
     }
 
-    /// Ends a step that has begun early as if it never had.
-    fn discard(&mut self, mut tally: Tally) -> Result<()> {
-        self.collect(&mut tally)?;
-        self.steps_begun -= 1;
-        self.change_nothing_but_the_scale()
+    fn must_redo(&mut self, tally: &mut Tally) -> Result<bool> {
+        self.judge.must_redo(tally, &self.setup.model).map_err(|error| self.crew.fail(error))
     }
 
-    fn change_nothing_but_the_scale(&mut self) -> Result<()> {
-        let next_scale = self.judge.scale().map_err(|error| self.crew.fail(error))?;
-        self.crew.tell(|_| Command::Conclude(Verdict { update: None, next_scale }))
+    /// Has the workers do all of a step again, and returns their last reports.
+    fn redo(&mut self, tally: &mut Tally) -> Result<Vec<Report>> {
+        tally.redone += 1;
+        tally.found = Findings::default();
+        let mut reports = Vec::new();
+        for (dealt, task) in tally.orders.clone() {
+            self.order(tally.step, &dealt, task, true, None)?;
+            reports = self.collect(tally)?;
+        }
+        Ok(reports)
+    }
+
+    /// Lets a step that has begun early run out, and drops all that it made.
+    fn discard(&mut self) -> Result<()> {
+        self.collect(&mut Tally::default())?;
+        self.dismiss()
+    }
+
+    /// Has the workers drop their gradients, and take up the current scales.
+    fn dismiss(&mut self) -> Result<()> {
+        let verdict = self.judge.dismissal().map_err(|error| self.crew.fail(error))?;
+        self.crew.tell(|_| Command::Conclude(verdict.clone()))
     }
 
     fn decide(&mut self, tally: &mut Tally) -> Result<(Verdict, StepRecord)> {

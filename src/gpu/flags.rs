@@ -52,7 +52,7 @@ impl Magnitude {
     /// Infinity or NaN.
     pub const NOT_FINITE: Self = Self(15);
 
-    /// What a shader would report for `value`, which is not zero.
+    /// What a shader would report for `value`, though it reports nothing for zero.
     pub fn of(value: f32) -> Self {
         if !value.is_finite() {
             return Self::NOT_FINITE;

@@ -81,6 +81,17 @@ impl Scale {
         f32::from_bits(((127 + self.exponent) as u32) << 23)
     }
 
+    /// The stored form of true `values`, rounded and clamped as the shaders do it.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        let (factor, limit) = (self.factor(), f16::MAX.to_f32());
+        let mut bytes = Vec::with_capacity(values.len() * Dtype::F16.bytes());
+        for part in values.chunks(1 << 14) {
+            let scaled: Vec<_> = part.iter().map(|x| (x * factor).clamp(-limit, limit)).collect();
+            bytes.extend(Dtype::F16.encode(&scaled));
+        }
+        bytes
+    }
+
     /// The argument that `shaders/prelude.wgsl` unpacks.
     pub(super) fn packed(self) -> u32 {
         u32::from(self.measured) << 31 | ((127 - self.exponent) as u32) << 23 | self.flag.0

@@ -18,6 +18,7 @@ mod norm;
 mod optimizer;
 mod rotary;
 mod rows;
+mod scales;
 mod self_test;
 #[cfg(test)]
 pub mod testing;
@@ -35,10 +36,11 @@ pub use label::Label;
 pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use rotary::Rotary;
+pub use scales::{Magnitudes, Position, Scales, Site, Sites, note_magnitude, suitable_exponent};
 pub use tokens::{Packed, Tokens};
 pub use tuning::{Choice, KernelMode, Tuner, Tuning};
 
-use crate::gpu::{Dtype, Launch, Scale, Stream, Tensor};
+use crate::gpu::{Dtype, Launch, Stream, Tensor};
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
 const LOOP_ROUNDS: usize = 32_768;
@@ -66,8 +68,7 @@ pub struct Kernels {
     pub stream: Stream,
     /// The precision of matrix operands and their gradients.
     pub operands: Dtype,
-    /// For the f16 tensors that are allocated from now on.
-    pub scale: Scale,
+    pub sites: Sites,
     tuning: Arc<Tuning>,
     token_capacity: usize,
 }
@@ -91,7 +92,7 @@ impl Kernels {
         Self {
             stream,
             operands: tuning.operands(),
-            scale: Scale::default(),
+            sites: Sites::default(),
             tuning,
             token_capacity: 0,
         }
@@ -109,14 +110,9 @@ impl Kernels {
     /// A tensor with a row for each token, holding anything. In f16 it has a scale of its own, so an
     /// operation must allocate the same f16 tensors in the same order on every device and microbatch.
     pub fn per_token(&mut self, dtype: Dtype, tokens: usize, cols: usize) -> Tensor {
-        self.scratch(dtype, tokens.max(self.token_capacity), cols).slice_rows(&(0..tokens))
-    }
-
-    /// A tensor that only some variants need, or that is made for each block, holding anything. In
-    /// f16, all those of one operation share a scale.
-    pub fn scratch(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
-        let tensor = self.stream.allocate(dtype, rows, cols);
-        if dtype == Dtype::F16 { tensor.with_scale(self.scale) } else { tensor }
+        let room = self.stream.allocate(dtype, tokens.max(self.token_capacity), cols);
+        let tensor = room.slice_rows(&(0..tokens));
+        if dtype == Dtype::F16 { tensor.with_scale(self.sites.next_tensor()) } else { tensor }
     }
 
     pub fn zeros_per_token(&mut self, tokens: usize, cols: usize) -> Tensor {

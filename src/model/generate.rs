@@ -52,7 +52,10 @@ impl<'a> Generator<'a> {
         let mut weights = Weights::new();
         for parameter in model.all_parameters() {
             let values = model.initial_values(parameter, sampling.seed)?;
-            weights.insert(parameter, model.spec(parameter).upload(&mut kernels, &values, false)?);
+            weights.insert(
+                parameter,
+                model.spec(parameter).upload(&mut kernels, parameter, &values, false)?,
+            );
         }
         Ok(Self {
             model,

@@ -6,10 +6,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use sha2::{Digest, Sha256};
 
-use crate::autograd::Weight;
+use crate::autograd::{Parameter, Weight};
 use crate::error::{Error, Result};
-use crate::gpu::Dtype;
-use crate::kernels::{Axis, Kernels};
+use crate::gpu::{Dtype, Magnitude, Scale};
+use crate::kernels::{Axis, Kernels, Site, suitable_exponent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -178,19 +178,42 @@ impl ParameterSpec {
         Weight { rows, cols, working, gradient }
     }
 
-    /// The same, holding the stored form.
-    pub fn upload(&self, kernels: &mut Kernels, stored: &[f32], trains: bool) -> Result<Weight> {
-        let dtype = self.working_dtype(kernels.operands);
-        let too_large = |value: &&f32| dtype == Dtype::F16 && value.abs() > half::f16::MAX.to_f32();
-        if let Some(value) = stored.iter().find(too_large) {
-            let name = self.name();
-            return Err(Error::input(format!(
-                "{name} holds {value}, too large for f16. Use --precision f32"
-            )));
+    /// The same, holding the stored form. In f16, a weight that is trained takes the job's scale for
+    /// `parameter`, which follows it as it changes, and any other the scale that suits its values.
+    pub fn upload(
+        &self,
+        kernels: &mut Kernels,
+        parameter: Parameter,
+        stored: &[f32],
+        trains: bool,
+    ) -> Result<Weight> {
+        let mut weight = self.allocate(kernels, trains);
+        if weight.working.dtype() != Dtype::F16 {
+            kernels.stream.upload(&weight.working, bytemuck::cast_slice(stored));
+            return Ok(weight);
         }
-        let weight = self.allocate(kernels, trains);
-        kernels.stream.upload(&weight.working, &dtype.encode(stored));
+        let site = Site::Weight(parameter.0);
+        let fitting = self.fitting_scale(site, stored)?;
+        let scale = if weight.gradient.is_some() { kernels.sites.scale_of(site) } else { fitting };
+        weight.working = weight.working.with_scale(scale);
+        kernels.stream.upload(&weight.working, &scale.encode(stored));
         Ok(weight)
+    }
+
+    fn fitting_scale(&self, site: Site, values: &[f32]) -> Result<Scale> {
+        // Bits are ordered as the numbers are, and unlike `max` they do not pass over a NaN.
+        let bits = values.iter().map(|value| value.abs().to_bits());
+        let largest = f32::from_bits(bits.max().unwrap_or(0));
+        let exponent = site.bounded(suitable_exponent(0, Magnitude::of(largest).exponent()));
+        let scale = Scale::power_of_two(exponent);
+        match Magnitude::of(largest * scale.factor()).overflows() {
+            false => Ok(scale),
+            true => Err(Error::input(format!(
+                "{} holds {largest:e}, too large for f16 under any scale. The model has diverged, or \
+                 needs --precision f32",
+                self.name()
+            ))),
+        }
     }
 }
 

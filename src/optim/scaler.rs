@@ -6,7 +6,8 @@ pub trait LossScaler: Send {
     /// The scale of the next step: finite and above 0. Powers of two add no rounding.
     fn scale(&self) -> f32;
 
-    /// Tells whether a gradient overflowed anywhere, in which case the step was skipped.
+    /// Tells whether the step was skipped, because a gradient overflowed that no scale of its own could
+    /// hold. The logits' gradient has none, and infinity fits none.
     fn update(&mut self, overflow: bool);
 
     /// What a checkpoint keeps of it. Only `motley train` has those.

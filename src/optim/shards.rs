@@ -101,13 +101,34 @@ impl Shards {
         self.run(kernels, update, false);
     }
 
-    /// Makes the working weights those of the masters again, after a preview that was wrong.
+    /// Makes the working weights those of the masters again, after a preview that was wrong or under
+    /// a new scale. Any that overflows raises its flag.
     pub fn restore(&self, kernels: &mut Kernels) {
         for (_, target) in self.pieces() {
-            target
-                .working
-                .iter()
-                .for_each(|working| kernels.pre_divide(&target.master, 1.0, working));
+            if let Some(working) = &target.working {
+                kernels.pre_divide(&target.master, 1.0, working);
+            }
+        }
+    }
+
+    /// Has every working weight in f16 report its magnitude. It must not be ahead of its master.
+    pub fn measure(&self, kernels: &mut Kernels) {
+        for owned in self.owned.values() {
+            let Some(scale) = owned.scale() else { continue };
+            for (_, target) in &owned.pieces {
+                let working = target.working.clone().expect("masters are not in f16");
+                let measured = working.with_scale(Scale { measured: true, ..scale });
+                kernels.pre_divide(&target.master, 1.0, &measured);
+            }
+        }
+    }
+
+    /// For later writes to the working copy of `parameter`, if this worker owns any of it.
+    pub fn set_scale(&mut self, parameter: Parameter, scale: Scale) {
+        for (_, target) in
+            self.owned.get_mut(&parameter).into_iter().flat_map(|own| &mut own.pieces)
+        {
+            target.working = target.working.take().map(|working| working.with_scale(scale));
         }
     }
 

@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use super::mailbox::{Attempt, Channel, Parcel};
 use super::worker::{Flow, Halt};
-use super::{GradSync, Order, Overflow, Task, Worker};
+use super::{GradSync, Order, Task, Worker};
 use crate::autograd::{Batch, Deferred, Parameter, Place, Purpose, Recorded, Traced};
 use crate::error::Result;
 use crate::gpu::{Download, Dtype, Tensor};
 use crate::ids::{Microbatch, Stage};
+use crate::kernels::Site;
 use crate::schedule::{Action, Work};
 
 /// What running an order leaves for its report.
@@ -150,7 +151,7 @@ impl Worker {
                 Kept::Tape(recorded) => recorded,
                 Kept::Input(input) => self.trace(layer, &mut batch, input)?.recorded,
             };
-            self.kernels.scale = Overflow::Gradients.scale();
+            self.kernels.sites.begin_pass(Site::Backward, layer);
             let mut deferred;
             (gradient, deferred) = recorded.input_gradient(
                 &mut self.kernels,
@@ -159,6 +160,7 @@ impl Worker {
                 seed,
                 gradient,
             );
+            self.kernels.sites.end_pass();
             self.download_losses(run, &deferred.take_losses());
             run.outcome.used.get_or_insert_default().extend(deferred.used());
             for &parameter in held.parameters.iter().filter(|&&parameter| !deferred.owes(parameter))
@@ -191,8 +193,11 @@ impl Worker {
     }
 
     fn trace(&mut self, layer: usize, batch: &mut Batch, input: Option<Tensor>) -> Result<Traced> {
-        self.kernels.scale = Overflow::Forward(layer).scale();
-        self.setup.model.forward(layer, &mut self.kernels, &self.weights, batch, input)
+        self.kernels.sites.begin_pass(Site::Forward, layer);
+        let traced =
+            self.setup.model.forward(layer, &mut self.kernels, &self.weights, batch, input);
+        self.kernels.sites.end_pass();
+        traced
     }
 
     fn download_losses(&mut self, run: &mut Run, losses: &[Tensor]) {

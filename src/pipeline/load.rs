@@ -6,9 +6,8 @@ use std::sync::Arc;
 use super::mailbox::Event;
 use super::supply::{self, Request, Supplied};
 use super::worker::Flow;
-use super::{Overflow, Reply, WeightCache, Worker};
+use super::{Reply, WeightCache, Worker};
 use crate::autograd::Parameter;
-use crate::gpu::Dtype;
 use crate::model::Role;
 use crate::optim::Piece;
 
@@ -19,6 +18,7 @@ impl Worker {
     pub(super) fn load(&mut self, cache: Option<Arc<WeightCache>>) -> Flow {
         let (setup, rank) = (self.setup.clone(), self.rank);
         self.kernels.prove_overflow_is_seen()?;
+        self.kernels.sites.scales = setup.first_scales.clone();
         let layers = self.pipeline().layers_of(rank).map(|layer| &setup.model.layers[layer]);
         let held: BTreeSet<_> = layers.flat_map(|layer| layer.parameters.clone()).collect();
         let owned = |parameter: Parameter| -> Vec<&Piece> {
@@ -39,16 +39,15 @@ impl Worker {
             self.wait_for(|worker| worker.supplied.contains_key(&parameter), || spec.name())?;
             self.pulse.beat(format!("loading {}", spec.name()));
             let Supplied { tensors, updates } = self.supplied.remove(&parameter).expect("it came");
-            let mut weight = spec.upload(&mut self.kernels, &tensors[0], true)?;
-            if weight.working.dtype() == Dtype::F16 {
-                weight.working = weight.working.with_scale(Overflow::Weights.scale());
-            }
+            let weight = spec.upload(&mut self.kernels, parameter, &tensors[0], true)?;
             let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
             for piece in owned(parameter) {
                 self.shards.own(&mut self.kernels, piece, (&weight, &tensors, updates), decay);
             }
             self.weights.insert(parameter, weight);
         }
+        // A weight that does not fit its scale raises its flag, as after the update that made it.
+        self.shards.restore(&mut self.kernels);
         self.kernels.stream.finish()?;
         self.mailbox.replies.send(Reply::Ready { state_bytes: self.shards.state_bytes() });
         Ok(())

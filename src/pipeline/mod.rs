@@ -12,6 +12,7 @@ mod mailbox;
 mod protocol;
 mod pulse;
 mod report;
+mod scales;
 mod supply;
 mod sync;
 mod timeline;
@@ -20,7 +21,7 @@ mod worker;
 
 pub use copy::receive_copy;
 pub use mailbox::{Address, Mailbox, ReplySink};
-pub use protocol::{Command, GradSync, Order, Overflow, Reply, Report, Task, Verdict, Wanted};
+pub use protocol::{Command, GradSync, Order, Reply, Report, Task, Verdict, Wanted};
 pub use pulse::Pulse;
 pub use supply::Stock;
 pub use sync::BUCKETS_IN_FLIGHT;

@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Span;
 use crate::autograd::Parameter;
 use crate::error::Error;
-use crate::gpu::{Flag, Scale};
 use crate::ids::Step;
-use crate::kernels::Packed;
+use crate::kernels::{Magnitudes, Packed, Scales};
 use crate::optim::Update;
 
 /// When a gradient's reduction starts. All give the same bits.
@@ -32,6 +31,8 @@ pub enum Command {
     Run(Order),
     /// Ends the step of the last report. Not answered.
     Conclude(Verdict),
+    /// Changes the scales of f16 tensors, and nothing else. Not answered.
+    SetScales(Arc<Scales>),
     /// Multiplies some reduced gradients. Not answered.
     Rescale(Parameter, Range<usize>, f32),
     /// Answered with a report that holds the norm of the reduced gradients times this.
@@ -50,6 +51,8 @@ pub struct Order {
     pub step: Step,
     pub task: Task,
     pub microbatches: Arc<[Packed]>,
+    /// Whether all f16 tensors report their magnitude, and not only those that overflow.
+    pub measures: bool,
     /// The update that the step before will most likely get. With one, forward passes start
     /// before that step's verdict, on provisional weights.
     pub guess: Option<Update>,
@@ -69,9 +72,11 @@ pub enum Task {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// None skips the step.
+    /// None drops the gradients: the step is skipped, or will be ordered again.
     pub update: Option<Update>,
     pub next_scale: f32,
+    /// Those of f16 tensors, if they change.
+    pub scales: Option<Arc<Scales>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,35 +98,6 @@ pub enum Reply {
     Failed(Error),
 }
 
-/// Where a number did not fit its type. The order is that of cause and effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Overflow {
-    Weights,
-    /// In this layer's forward pass, which no loss scale can cure.
-    Forward(usize),
-    Gradients,
-}
-
-impl Overflow {
-    /// A scale of 1 with the device's flag for it.
-    pub(super) fn scale(self) -> Scale {
-        let flag = match self {
-            Self::Gradients => Flag::SHARED,
-            Self::Weights => Flag::numbered(0),
-            Self::Forward(layer) => Flag::numbered(1 + layer),
-        };
-        Scale { flag, ..Scale::default() }
-    }
-
-    pub(super) fn of_flag(flag: Flag) -> Self {
-        match flag.number() {
-            None => Self::Gradients,
-            Some(0) => Self::Weights,
-            Some(number) => Self::Forward(number - 1),
-        }
-    }
-}
-
 /// All that a step needs from a worker, in one message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -129,8 +105,10 @@ pub struct Report {
     pub loss: f64,
     /// Of the unscaled gradients that it owns.
     pub squared_norm: f64,
-    /// The earliest.
-    pub overflow: Option<Overflow>,
+    /// Whether a gradient without a scale of its own overflowed.
+    pub overflowed: bool,
+    /// Of the f16 tensors that overflowed or were measured.
+    pub magnitudes: Magnitudes,
     /// The parameters that got a gradient here. None in a static graph once they have been told.
     pub used: Option<Vec<Parameter>>,
     /// Whether it ran any action.

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use super::executor::Outcome;
 use super::worker::Flow;
-use super::{Overflow, Reply, Report, Worker};
+use super::{Reply, Report, Worker};
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};
-use crate::gpu::Dtype;
-use crate::kernels::total_loss;
+use crate::gpu::{Dtype, Magnitude};
+use crate::kernels::{Site, note_magnitude, total_loss};
 
 impl Worker {
     /// With `unscale`, the report holds the norm of the gradients that this worker owns.
@@ -31,7 +31,15 @@ impl Worker {
             used: outcome.used.map(|used| self.news_of(used)).transpose()?.flatten(),
             ..Report::default()
         };
-        let in_ring = std::mem::take(&mut self.sync.overflow).then_some(Overflow::Gradients);
+        for parameter in std::mem::take(&mut self.sync.overflowed) {
+            match self.setup.wire {
+                Dtype::F16 => {
+                    _ = report.magnitudes.insert(Site::Wire(parameter.0), Magnitude::OVERFLOW)
+                }
+                _ => report.overflowed = true,
+            }
+        }
+        let sites = self.kernels.sites.by_flag();
         let (flags, spans) = (self.kernels.stream.take_flags(), self.timeline.take());
         let (losses, replies) = (outcome.losses, self.mailbox.replies.clone());
         self.mailbox.spawn(async move {
@@ -42,8 +50,14 @@ impl Worker {
                 report.squared_norm =
                     Dtype::F32.decode(&squares.await?).into_iter().map(f64::from).sum();
             }
-            report.overflow =
-                flags.magnitudes().await?.into_keys().map(Overflow::of_flag).chain(in_ring).min();
+            for (flag, magnitude) in flags.magnitudes().await? {
+                match flag.number() {
+                    Some(number) => {
+                        note_magnitude(&mut report.magnitudes, sites[number], magnitude)
+                    }
+                    None => report.overflowed = true,
+                }
+            }
             report.spans = spans.await;
             replies.send(Reply::Report(report));
             Ok(None)

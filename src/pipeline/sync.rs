@@ -3,7 +3,7 @@
 //! Every worker starts its buckets in the same order, used or not, and only a few at a time. So
 //! the earliest unfinished bucket is always under way on all of its ring, and memory is bounded.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -15,6 +15,7 @@ use super::timeline::Activity;
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, QUAD, Tensor};
+use crate::kernels::Site;
 use crate::optim::{Bucket, Finality, Piece};
 
 /// The buckets that a worker reduces, or gathers, at one time.
@@ -45,8 +46,8 @@ pub(super) struct Sync {
     pub finality: Finality,
     /// Whether final gradients may start now.
     pub released: bool,
-    /// Whether a sum overflowed on its way through this host.
-    pub overflow: bool,
+    /// The parameters of the buckets in which a sum overflowed on its way through this host.
+    pub overflowed: BTreeSet<Parameter>,
     reducing: Queue,
     reduce_round: u64,
     gathering: Queue,
@@ -140,6 +141,7 @@ impl Worker {
         let wire = self.kernels.stream.allocate(dtype, numbers(&pieces) / QUAD, QUAD);
         for (piece, part) in parts_of(&wire, &pieces) {
             let gradient = self.gradient(piece);
+            let part = self.on_wire(piece, part);
             self.kernels.pre_divide(&gradient, before, &part);
         }
 
@@ -168,11 +170,24 @@ impl Worker {
         self.receive(std::slice::from_ref(&wire), &others.sum)?;
         for (piece, part) in parts_of(&wire, owned) {
             let gradient = self.gradient(piece);
+            let part = self.on_wire(piece, part);
             self.kernels.post_divide(&gradient, before, Some(&part), after);
         }
-        self.sync.overflow |= others.overflow;
+        if others.overflow {
+            self.sync.overflowed.extend(setup.buckets[index].pieces().map(|piece| piece.parameter));
+        }
         self.sync.reducing.running.retain(|&running| running != index);
         Ok(())
+    }
+
+    /// A ring adds the stored numbers, so all its members give a parameter the same scale.
+    fn on_wire(&mut self, piece: &Piece, part: Tensor) -> Tensor {
+        match part.dtype() {
+            Dtype::F16 => {
+                part.with_scale(self.kernels.sites.scale_of(Site::Wire(piece.parameter.0)))
+            }
+            _ => part,
+        }
     }
 
     fn start_gather(&mut self, index: usize, owned: &[Tensor]) {

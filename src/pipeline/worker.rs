@@ -19,7 +19,7 @@ use crate::autograd::{Parameter, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::{Replica, Stage};
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, Scales};
 use crate::model::Model;
 use crate::optim::{Bucket, Rule, Shards, Update};
 use crate::schedule::{Plan, ReplicaPlan};
@@ -34,6 +34,8 @@ pub struct Setup {
     pub rule: Rule,
     pub weight_decay: f64,
     pub first_scale: f32,
+    /// Those of f16 tensors.
+    pub first_scales: Arc<Scales>,
     pub wire: Dtype,
     #[serde(with = "DivisorsOnWire")]
     pub divisors: Divisors,
@@ -147,6 +149,7 @@ impl Worker {
             match self.commands.pop_front().expect("a command") {
                 Command::Run(order) => self.step(&order)?,
                 Command::Conclude(verdict) => _ = self.conclude(&verdict),
+                Command::SetScales(scales) => self.set_scales(scales),
                 Command::Rescale(parameter, numbers, factor) => {
                     self.rescale(parameter, &numbers, factor)
                 }
@@ -162,9 +165,13 @@ impl Worker {
         if let Some(guess) = &order.guess {
             self.start_early(guess);
         }
+        self.kernels.sites.measures = order.measures;
         let outcome = self.execute(order)?;
         self.wait_for_verdict()
             .or_else(|halt| if matches!(halt, Halt::Redo) { Ok(()) } else { Err(halt) })?;
+        if order.measures {
+            self.shards.measure(&mut self.kernels);
+        }
 
         let Task::Train { reduce: Some(factor), .. } = order.task else {
             return self.report(outcome, None);
@@ -186,12 +193,14 @@ impl Worker {
     /// Applies a verdict. Returns whether it undid a guess.
     fn conclude(&mut self, verdict: &Verdict) -> bool {
         let (start, guess) = (Instant::now(), self.guess.take());
-        let wrong = guess.is_some() && guess != verdict.update;
+        let wrong = guess.is_some() && (guess != verdict.update || verdict.scales.is_some());
         if wrong {
             // Whatever overflowed on the wrong weights means nothing.
             drop(self.kernels.stream.take_flags());
         }
-        if wrong {
+        let rescaled = verdict.scales.clone().is_some_and(|scales| self.adopt_scales(scales));
+        // Without an update, this keeps up the flag of a weight that has overflowed.
+        if wrong || rescaled || verdict.update.is_none() {
             self.shards.restore(&mut self.kernels);
         }
         if let Some(update) = &verdict.update {
@@ -201,7 +210,7 @@ impl Worker {
             self.kernels.stream.clear(gradient);
         }
         self.timeline.submit(&mut self.kernels.stream, "update".into(), start);
-        if wrong || (guess.is_none() && verdict.update.is_some()) {
+        if wrong || rescaled || (guess.is_none() && verdict.update.is_some()) {
             self.gather_weights();
         }
         self.loss_scale = verdict.next_scale;

@@ -20,8 +20,12 @@ pub struct StepRecord {
     pub lr: f64,
     /// The loss scale that it used.
     pub loss_scale: f32,
-    /// Whether it changed nothing, because a gradient overflowed or no token was trained.
+    /// Whether it changed nothing, because the loss scale was too high, a gradient was not finite, or no
+    /// token was trained.
     pub skipped: bool,
+    /// How often it ran again, because an f16 tensor needed another scale.
+    #[serde(default)]
+    pub redone: u32,
     /// The tokens that went through the model.
     pub tokens: u64,
     /// Those of them that had a target.

@@ -301,7 +301,7 @@ fn auto_takes_the_precision_that_fits_and_a_resumed_run_keeps_it() {
 }
 
 #[test]
-fn a_forward_overflow_ends_a_run_pinned_to_f16_and_takes_auto_to_f32() {
+fn a_model_that_overflows_f16_trains_in_it_and_resumes_with_its_scales() {
     let desk = Desk::new();
     let mut weights = desk.weights("model");
     let header = 8 + u64::from_le_bytes(*weights.first_chunk().unwrap()) as usize;
@@ -309,13 +309,29 @@ fn a_forward_overflow_ends_a_run_pinned_to_f16_and_takes_auto_to_f32() {
         *number = (100.0 * f32::from_le_bytes(*number)).to_le_bytes();
     }
     desk.write("model/model.safetensors", weights);
-    let line = "train --model model --data data.jsonl --devices 0 --steps 2 --resume --out run";
-    let pinned = desk.command(&format!("{line} --precision f16")).output().unwrap();
-    assert_eq!(pinned.status.code(), Some(1));
-    // A resumed run starts in the precision that it had.
-    let auto = desk.command(line).output().unwrap();
-    let said = String::from_utf8_lossy(&auto.stderr);
-    assert!(auto.status.success() && said.contains("goes on in f32"), "{said}");
-    desk.run(&format!("{line} --steps 3 --micro-batch-size 2"));
-    assert_eq!(desk.metrics("run", "loss_scale"), [1.0; 3]);
+    let line = "train --model model --data data.jsonl --steps 7 --checkpoint-every 5 --precision f16 \
+        --loss-scale 256 --resume --out run";
+    desk.run(&format!("{line} {TWO_BY_TWO}"));
+    let outcome =
+        || (desk.history("run"), desk.metrics("run", "redone"), desk.weights("run/model"));
+    let unbroken = outcome();
+    assert_eq!(desk.metrics("run", "skipped"), [false; 7]);
+    assert_ne!(unbroken.1[0], 0);
+
+    desk.forget_after("run", 5);
+    desk.run(&format!("{line} {TWO_BY_TWO}"));
+    assert!(outcome() == unbroken);
+    // Another layout finds the same tensors under the same names.
+    desk.forget_after("run", 5);
+    desk.run(&format!("{line} --devices 0 --micro-batch-size 3"));
+    assert_eq!(desk.metrics("run", "redone")[5], 0);
+}
+
+#[test]
+fn bf16_is_refused_with_the_reason_why_it_is_not_needed() {
+    let desk = Desk::new();
+    desk.write("job.toml", "precision = \"bf16\"");
+    for line in [&format!("{TRAIN} --precision bf16"), "plan job.toml"] {
+        assert_refused(&mut desk.command(line), &["bf16 is not needed", "use f16", "scale"]);
+    }
 }

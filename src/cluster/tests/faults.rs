@@ -122,9 +122,9 @@ fn tensors_smaller_than_the_ring_step_save_and_load_as_on_one_device() {
 }
 
 #[test]
-fn an_f16_ring_holds_a_large_mean_and_reports_its_own_overflow() {
+fn an_f16_ring_holds_a_large_mean_and_has_the_step_redone_after_its_own_overflow() {
     let model = probe(&[("a", 16), ("b", 1)], |layer, place| {
-        (layer == 0).then_some([30_000.0, 50_000.0][place.step.0 as usize - 1])
+        (layer == 0).then_some([100.0, 100.0, 30_000.0, 100.0, 50_000.0][place.step.0 as usize - 1])
     });
     let settings = Settings {
         loss_scale: LossScale::Fixed(1.0),
@@ -133,13 +133,14 @@ fn an_f16_ring_holds_a_large_mean_and_reports_its_own_overflow() {
         ..f16(1.0)
     };
     let trainer = &mut start(&model, &settings, Kind::OneFOneB, 1, &[1; 4]);
-    // Three halves of 30000 are 45000, which f16 rounds to 44992.
-    step_with_gradients(trainer, &model, &batch(4)).1["a"]
-        .iter()
-        .for_each(|&mean| assert_near(f64::from(mean), 30_000.0, 2e-4));
-    let before = weights(trainer, &model);
-    assert!(trainer.step(&batch(4)).unwrap().skipped);
-    assert_eq!(weights(trainer, &model), before);
+    // Three halves of 30000 are 45000, which f16 rounds to 44992. Those of 50000 do not fit.
+    for (mean, is_redone) in
+        [(100.0, false), (100.0, false), (30_000.0, false), (100.0, false), (50_000.0, true)]
+    {
+        let (record, gradients) = step_with_gradients(trainer, &model, &batch(4));
+        gradients["a"].iter().for_each(|&found| assert_near(f64::from(found), mean, 5e-4));
+        assert_eq!(record.redone > 0, is_redone, "{record:?}");
+    }
 }
 
 #[test]
@@ -212,9 +213,9 @@ fn skipped_steps_advance_neither_the_rate_nor_adam() {
 }
 
 #[test]
-fn a_forward_overflow_ends_the_run_at_once_and_names_the_layer() {
+fn an_activation_beyond_every_scale_ends_the_run_at_once_and_names_the_layer() {
     const HUGE: Function = Function::new(
-        "fn value(x: vec4<f32>) -> vec4<f32> { return x + 1e6; }
+        "fn value(x: vec4<f32>) -> vec4<f32> { return x + 1e15; }
          fn slope(x: vec4<f32>) -> vec4<f32> { return vec4(1.0); }",
     );
     let mut model = Model::new(4, 4);

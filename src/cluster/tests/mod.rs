@@ -5,6 +5,7 @@ mod families;
 mod faults;
 mod library;
 mod probe;
+mod scales;
 mod transformers;
 
 use std::collections::BTreeMap;

@@ -1,0 +1,238 @@
+//! Chooses the scale of every f16 tensor, from the magnitudes that the workers report. No I/O.
+//!
+//! An attempt at a step in which a tensor left its range is thrown away, and the next runs under
+//! trial scales. Those are generous, because a clamped tensor hides the size of all that follow it.
+//! The first clean attempt then shows the true sizes, and only the tensors that could not have kept
+//! their old scale get a new one.
+
+use std::sync::Arc;
+
+use crate::gpu::Magnitude;
+use crate::ids::Step;
+use crate::kernels::{Magnitudes, Scales, Site, suitable_exponent};
+
+/// Tensors are measured in the steps 1, 2, 4 and so on, and then this often.
+const MEASURE_EVERY: u64 = 128;
+/// A tensor whose largest stored number is below 2 to this power has lost too much to be used.
+const UNDERFLOW: i32 = -8;
+/// The magnitudes that a tensor is likely to have if it was computed from clamped numbers.
+const ECHOES: std::ops::RangeInclusive<i32> = 12..=16;
+/// No such tensor underflows if it is lowered by this much without need.
+const MOST_ECHO_LOWERING: i32 = 16;
+/// Of one step. Each cures at least the first overflow, and a few are enough for all.
+const MOST_REDOS: u32 = 24;
+
+/// What becomes of an attempt at a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Review {
+    Accept,
+    /// Its forward passes are right, but its gradients left a range that their scales cannot extend.
+    Skip,
+    /// It must run again, under the scales that are now current.
+    Redo,
+    /// No scale can hold this weight or activation.
+    OutOfRange(Site, Magnitude),
+}
+
+#[derive(Default)]
+pub struct TensorScaler {
+    /// As they were when the step began.
+    settled: Arc<Scales>,
+    current: Arc<Scales>,
+    /// What the workers have.
+    told: Arc<Scales>,
+    redos: u32,
+}
+
+impl TensorScaler {
+    /// The workers start with `scales`.
+    pub fn new(scales: Arc<Scales>) -> Self {
+        Self { settled: scales.clone(), current: scales.clone(), told: scales, redos: 0 }
+    }
+
+    /// Whether the first attempt at `step` measures all tensors. Later attempts always do.
+    pub fn measures(step: Step) -> bool {
+        step.0.is_power_of_two() || step.0.is_multiple_of(MEASURE_EVERY)
+    }
+
+    /// Those that the next step starts with.
+    pub fn settled(&self) -> &Scales {
+        &self.settled
+    }
+
+    /// The current scales, unless the workers have them already.
+    pub fn take_news(&mut self) -> Option<Arc<Scales>> {
+        let known = std::mem::replace(&mut self.told, self.current.clone());
+        (known != self.current).then(|| self.current.clone())
+    }
+
+    /// `overflowed` says whether a gradient without a scale of its own did. Only a lower loss scale
+    /// cures that.
+    pub fn review(&mut self, seen: &Magnitudes, overflowed: bool) -> Review {
+        let is_incurable = |&(&site, &magnitude): &(&Site, &Magnitude)| {
+            let is_lowest = self.current.exponent(site) <= *site.exponents().start();
+            magnitude == Magnitude::NOT_FINITE
+                || (magnitude.overflows() && (is_lowest || self.redos >= MOST_REDOS))
+        };
+        let (incurable, mut others): (Magnitudes, Magnitudes) = seen.iter().partition(is_incurable);
+        let skips = overflowed || incurable.keys().any(|site| site.is_gradient());
+        others.retain(|site, _| !(skips && site.is_gradient()));
+
+        if others.values().any(|magnitude| magnitude.overflows()) {
+            self.lower(&others);
+        } else if let Some((&site, &magnitude)) =
+            incurable.first_key_value().filter(|(site, _)| !site.is_gradient())
+        {
+            return Review::OutOfRange(site, magnitude);
+        } else if self.redos < MOST_REDOS / 2 && self.has_curable_underflow(&others) {
+            self.raise(&others);
+        } else {
+            self.redos = 0;
+            return if skips { Review::Skip } else { Review::Accept };
+        }
+        self.redos += 1;
+        Review::Redo
+    }
+
+    /// Ends a step, given what its last attempt saw. The gradients of a `skipped` one say nothing.
+    pub fn settle(&mut self, seen: &Magnitudes, skipped: bool) {
+        for (&site, magnitude) in seen.iter().filter(|(site, _)| !(skipped && site.is_gradient())) {
+            let used = self.current.exponent(site);
+            // The sums in a ring are larger than any share that was measured, so what worked stays.
+            let kept =
+                if matches!(site, Site::Wire(_)) { used } else { self.settled.exponent(site) };
+            let exponent = suitable_exponent(kept, magnitude.exponent() - used);
+            Arc::make_mut(&mut self.settled).set(site, exponent);
+        }
+        self.end_trial();
+    }
+
+    /// Goes back to the settled scales. An evaluation ends so, and leaves no trace in training.
+    pub fn end_trial(&mut self) {
+        self.current = self.settled.clone();
+        self.redos = 0;
+    }
+
+    fn lower(&mut self, seen: &Magnitudes) {
+        let needed = |magnitude: &Magnitude| -suitable_exponent(0, magnitude.exponent());
+        let for_echoes = seen.values().map(needed).max().unwrap_or(0).min(MOST_ECHO_LOWERING);
+        let current = Arc::make_mut(&mut self.current);
+        for (&site, magnitude) in seen {
+            let is_computed = !matches!(site, Site::Weight(_));
+            let lowering = match is_computed && ECHOES.contains(&magnitude.exponent()) {
+                true => for_echoes,
+                false => needed(magnitude).max(0),
+            };
+            current.set(site, current.exponent(site) - lowering);
+        }
+    }
+
+    fn has_curable_underflow(&self, seen: &Magnitudes) -> bool {
+        seen.iter().any(|(&site, magnitude)| {
+            magnitude.exponent() < UNDERFLOW
+                && self.current.exponent(site) < *site.exponents().end()
+        })
+    }
+
+    fn raise(&mut self, seen: &Magnitudes) {
+        let current = Arc::make_mut(&mut self.current);
+        for (&site, magnitude) in seen {
+            let raising = suitable_exponent(0, magnitude.exponent()).max(0);
+            current.set(site, current.exponent(site) + raising);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::Position;
+
+    fn at(layer: usize) -> Position {
+        Position { layer, operation: 0, tensor: 1 }
+    }
+
+    /// Runs a step on a chain of tensors, each of which `next` computes from the stored one before
+    /// it. Returns the last review, the number of redos, and the exponents that are settled.
+    fn step(
+        scaler: &mut TensorScaler,
+        sites: &[Site],
+        measures: bool,
+        next: impl Fn(usize, f32) -> f32,
+    ) -> (Review, u32, Vec<i32>) {
+        for redos in 0.. {
+            let mut seen = Magnitudes::new();
+            let mut value = 1.0;
+            for (index, &site) in sites.iter().enumerate() {
+                let scale = 2f32.powi(scaler.current.exponent(site));
+                let stored = next(index, value) * scale;
+                if stored != 0.0 && (measures || redos > 0 || Magnitude::of(stored).overflows()) {
+                    seen.insert(site, Magnitude::of(stored));
+                }
+                value = half::f16::from_f32(stored.min(65_504.0)).to_f32() / scale;
+            }
+            let review = scaler.review(&seen, false);
+            if matches!(review, Review::Accept | Review::Skip) {
+                scaler.settle(&seen, review == Review::Skip);
+            }
+            if review != Review::Redo {
+                let exponents = sites.iter().map(|&site| scaler.settled().exponent(site));
+                return (review, redos, exponents.collect());
+            }
+        }
+        unreachable!()
+    }
+
+    fn forward(count: usize) -> Vec<Site> {
+        (0..count).map(|layer| Site::Forward(at(layer))).collect()
+    }
+
+    #[test]
+    fn a_tensor_that_overflows_only_because_another_was_clamped_keeps_its_scale() {
+        // The third is the second less its true value, which cancels unless that was clamped.
+        let next = |index, before: f32| [2.0, 2f32.powi(22), 2f32.powi(22) - before + 3.0][index];
+        let scaler = &mut TensorScaler::default();
+        assert_eq!(step(scaler, &forward(3), false, next), (Review::Accept, 1, vec![0, -12, 0]));
+        assert_eq!(step(scaler, &forward(3), true, next), (Review::Accept, 0, vec![0, -12, 0]));
+    }
+
+    #[test]
+    fn a_long_chain_behind_one_overflow_takes_two_redos() {
+        let next = |index, before| if index == 0 { 1e7 } else { before };
+        let outcome = step(&mut TensorScaler::default(), &forward(100), false, next);
+        assert_eq!(outcome, (Review::Accept, 2, vec![-12; 100]));
+    }
+
+    #[test]
+    fn a_measured_step_raises_small_tensors_and_is_redone_only_if_they_lost_bits() {
+        let sites = [Site::Backward(at(1)), Site::Backward(at(0))];
+        let scaler = &mut TensorScaler::default();
+        assert_eq!(step(scaler, &sites, true, |_, _| 0.1), (Review::Accept, 0, vec![8, 8]));
+        let next = |index, _| [0.1, 1e-12][index];
+        assert_eq!(step(scaler, &sites, true, next), (Review::Accept, 1, vec![8, 44]));
+    }
+
+    #[test]
+    fn beyond_every_scale_an_activation_ends_the_run_and_a_gradient_skips_the_step() {
+        for value in [1e30, f32::INFINITY] {
+            let (review, redos, _) =
+                step(&mut TensorScaler::default(), &forward(2), false, |_, _| value);
+            assert!(matches!(review, Review::OutOfRange(site, _) if site == forward(1)[0]));
+            assert!(redos <= 1);
+
+            let sites = [Site::Forward(at(0)), Site::Backward(at(0))];
+            let next = |index, _| [1e5, value][index];
+            let (review, _, exponents) = step(&mut TensorScaler::default(), &sites, false, next);
+            assert_eq!((review, exponents), (Review::Skip, vec![-8, 0]));
+        }
+    }
+
+    #[test]
+    fn a_loss_scale_that_is_too_high_changes_no_gradients_own_scale() {
+        let scaler = &mut TensorScaler::default();
+        let seen = Magnitudes::from([(Site::Backward(at(0)), Magnitude::OVERFLOW)]);
+        assert_eq!(scaler.review(&seen, true), Review::Skip);
+        scaler.settle(&seen, true);
+        assert_eq!(scaler.take_news(), None);
+    }
+}
