@@ -30,7 +30,12 @@ jobs:
       # Pinned, so that new lints cannot fail a change that did not cause them.
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - uses: Swatinem/rust-cache@v2
+      # For a lavapipe with cooperative matrices, spirv-val and the validation layer.
       - if: runner.os == 'Linux'
-        run: .ci/run
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - if: runner.os == 'Linux'
+        run: micromamba --version && .ci/run
       - if: runner.os != 'Linux'
         run: scripts/test.sh && scripts/examples.sh
