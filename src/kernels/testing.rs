@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use super::Kernels;
 use super::tuning::{Job, Tuning, Variant};
 use crate::error::Result;
-use crate::gpu::{Adapter, Cooperative, Dtype, Gpu, Limits};
+use crate::gpu::{Adapter, Dtype, Gpu, Limits};
 
 pub const PRECISIONS: [Dtype; 2] = [Dtype::F32, Dtype::F16];
 

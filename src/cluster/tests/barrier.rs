@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::autograd::{Place, Tape, Value};
-use crate::cluster::Switch;
+use crate::cluster::{Precision, Switch};
 use crate::pipeline::Activity;
 
 const STEPS: u64 = 12;
@@ -46,6 +46,7 @@ struct Run {
     hash: String,
     /// For each step, how many forward passes its workers ran, and whether they guessed.
     work: Vec<(usize, bool)>,
+    redone_steps: Vec<usize>,
 }
 
 fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> Run {
@@ -53,6 +54,7 @@ fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> 
     let layout = layout(&model, settings, &schedule(kind, 2, shares[0]), shares);
     let mut trainer = launch(&model, settings, &layout);
     let (mut figures, mut work) = (Vec::new(), Vec::new());
+    let mut redone_steps = Vec::new();
     for steps in [1..=7, 8..=STEPS] {
         // The batch of step 2 is short, and leaves a second replica idle.
         let batch =
@@ -68,6 +70,7 @@ fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> 
                 "{:?}",
                 (record.loss, record.grad_norm, record.lr, record.loss_scale)
             ));
+            redone_steps.extend((record.redone > 0).then_some(record.step.0 as usize));
             let spans = || {
                 record
                     .reports
@@ -90,6 +93,7 @@ fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> 
         weights: weights(&mut trainer, &model),
         hash: trainer.weight_hash().unwrap(),
         work,
+        redone_steps,
     }
 }
 
@@ -132,15 +136,26 @@ fn the_bits_are_the_same_through_overflows_clips_delays_evaluations_and_checkpoi
                         .collect::<Vec<_>>()
                 };
                 assert_eq!(guessed(&on), [0; 0]);
-                // Those in steps 2, 3, 5 and 9 are right; the others follow an overflow or a clip.
+                // The gradients that are clipped also outgrow their scales in f16. A step that is
+                // redone starts again without a guess, and so does the next.
+                let is_redone = off.redone_steps.contains(&5);
                 assert!(
-                    [2, 3, 4, 5, 6, 7, 9, 10].iter().all(|step| guessed(&off).contains(step)),
-                    "{:?}",
-                    guessed(&off)
+                    on.redone_steps == off.redone_steps
+                        && (!is_redone || base.precision == Precision::F16)
                 );
-                [2, 3, 5, 9]
-                    .into_iter()
-                    .for_each(|step| assert_eq!(on.work[step - 1].0, off.work[step - 1].0));
+                // Those in steps 2, 3, 5 and 9 are right; the others follow an overflow or a clip.
+                let expected: &[usize] =
+                    if is_redone { &[2, 3, 4, 7, 9, 10] } else { &[2, 3, 4, 5, 6, 7, 9, 10] };
+                assert!(
+                    expected.iter().all(|step| guessed(&off).contains(step)),
+                    "{:?}, with {:?} redone",
+                    guessed(&off),
+                    off.redone_steps
+                );
+                // In f16 they follow measured steps, whose new scales may undo a forward pass too.
+                for step in [2, 3, 5, 9].into_iter().filter(|_| base.precision != Precision::F16) {
+                    assert_eq!(on.work[step - 1].0, off.work[step - 1].0);
+                }
                 redone_passes +=
                     on.work.iter().zip(&off.work).map(|(on, off)| off.0 - on.0).sum::<usize>();
             }

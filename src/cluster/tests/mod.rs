@@ -123,16 +123,24 @@ fn difference(a: &Tensors, b: &Tensors) -> Tensors {
     a.iter().map(each).collect()
 }
 
+/// The tensor that is furthest off, and its error as a share of its norm.
+#[track_caller]
+fn largest_error(found: &Tensors, right: &Tensors) -> (String, f64) {
+    assert_eq!(found.keys().collect::<Vec<_>>(), right.keys().collect::<Vec<_>>());
+    let norm = |values: &[f32]| values.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+    let errors = difference(found, right).into_iter().map(|(name, error)| {
+        assert_eq!(found[&name].len(), right[&name].len(), "{name}");
+        let share = norm(&error) / norm(&right[&name]).max(f64::MIN_POSITIVE);
+        (name, share.abs())
+    });
+    errors.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
+}
+
 /// Each tensor must be within `tolerance` of its own norm.
 #[track_caller]
 fn assert_close(found: &Tensors, right: &Tensors, tolerance: f64) {
-    assert_eq!(found.keys().collect::<Vec<_>>(), right.keys().collect::<Vec<_>>());
-    let norm = |values: &[f32]| values.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
-    for (name, error) in difference(found, right) {
-        assert_eq!(found[&name].len(), right[&name].len(), "{name}");
-        let (error, size) = (norm(&error), norm(&right[&name]));
-        assert!(error <= tolerance * size, "{name} is off by {:.2e}", error / size);
-    }
+    let (name, error) = largest_error(found, right);
+    assert!(error <= tolerance, "{name} is off by {error:.2e}");
 }
 
 #[track_caller]

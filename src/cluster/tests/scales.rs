@@ -10,26 +10,25 @@ use crate::cluster::{Float, Switch};
 use crate::error::ErrorKind;
 use crate::kernels::Function;
 
-/// The first MLP has weights far above and below the range of f16, with activations and gradients to
-/// match. The second fills the residual stream with large numbers, which makes earlier gradients tiny.
+/// The first MLP has weights above and below the range of f16, with activations and gradients to
+/// match. Its gate and up share a scale, and lie as far apart as that allows. The second fills the
+/// residual stream with large numbers, which makes earlier gradients tiny.
 const HEAT: [(&str, f32); 4] = [
-    ("layers.0.mlp.up_proj.weight", 4_194_304.0),
-    ("layers.0.mlp.down_proj.weight", 1.0 / 4_194_304.0),
+    ("layers.0.mlp.up_proj.weight", 262_144.0),
+    ("layers.0.mlp.down_proj.weight", 1.0 / 262_144.0),
     ("layers.1.mlp.gate_proj.weight", 8.0),
     ("layers.1.mlp.up_proj.weight", 1_048_576.0),
 ];
 
-/// A fixture with [`HEAT`] applied, and the folder that must outlive it.
-fn hot(name: &str) -> (Fixture, TempDir) {
-    let mut fixture = Fixture::open(name);
-    let base = fixture.folder.with_file_name(name.trim_end_matches("-lora")).join("model");
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::copy(base.join("config.json"), folder.path().join("config.json")).unwrap();
+/// Nearly the same function, within the range of f16.
+const WARMTH: [(&str, f32); 2] =
+    [("layers.1.mlp.gate_proj.weight", 8.0), ("layers.1.mlp.up_proj.weight", 256.0)];
 
-    let bytes = std::fs::read(base.join("model.safetensors")).unwrap();
-    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+/// A safetensors file whose tensors are multiplied by `factors`.
+fn heated(file: &[u8], factors: &[(&str, f32)]) -> Vec<u8> {
+    let tensors = safetensors::SafeTensors::deserialize(file).unwrap().tensors();
     let heat = |(name, view): &(String, TensorView)| {
-        let factor = HEAT.iter().find(|(end, _)| name.ends_with(end)).map_or(1.0, |heat| heat.1);
+        let factor = factors.iter().find(|(end, _)| name.ends_with(end)).map_or(1.0, |heat| heat.1);
         let values: Vec<_> = Dtype::F32.decode(view.data()).iter().map(|x| x * factor).collect();
         Dtype::F32.encode(&values)
     };
@@ -37,7 +36,21 @@ fn hot(name: &str) -> (Fixture, TempDir) {
     let views = tensors.iter().zip(&heated).map(|((name, view), data)| {
         (name, TensorView::new(view.dtype(), view.shape().to_vec(), data).unwrap())
     });
-    safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
+    safetensors::serialize(views, None).unwrap()
+}
+
+/// A fixture with [`heated`] weights, and the folder that must outlive it.
+fn hot(name: &str, factors: &[(&str, f32)]) -> (Fixture, TempDir) {
+    let mut fixture = Fixture::open(name);
+    let base = fixture.folder.with_file_name(name.trim_end_matches("-lora")).join("model");
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(base).unwrap() {
+        let path = entry.unwrap().path();
+        let bytes = std::fs::read(&path).unwrap();
+        let holds_weights = path.extension().is_some_and(|extension| extension == "safetensors");
+        let bytes = if holds_weights { heated(&bytes, factors) } else { bytes };
+        std::fs::write(folder.path().join(path.file_name().unwrap()), bytes).unwrap();
+    }
 
     fixture.model = Model::open(folder.path().to_str().unwrap()).unwrap();
     if name.ends_with("-lora") {
@@ -84,7 +97,16 @@ fn examples(fixture: &Fixture) -> impl Iterator<Item = crate::Result<Example>> {
 #[test]
 fn a_hot_model_gets_the_gradients_of_f32_and_the_same_scales_under_every_layout() {
     for name in ["untied", "qwen3-lora"] {
-        let (fixture, _folder) = hot(name);
+        // One MLP drowns the residual stream, which magnifies rounding. The range must add little.
+        let (warm, _warm_folder) = hot(name, &WARMTH);
+        let [exact, rounded] = [settings(), f16(1024.0)].map(|settings| {
+            let trainer = &mut start(&warm.model, &settings, Kind::ZbH1, 1, &[8]);
+            step_with_gradients(trainer, &warm.model, &warm.rows[..8]).1
+        });
+        let rounding = largest_error(&rounded, &exact).1;
+        assert!(rounding < 3e-2, "{rounding}");
+
+        let (fixture, _folder) = hot(name, &HEAT);
         let (model, rows) = (&fixture.model, &fixture.rows[..8]);
         let frozen = |settings| Settings { lr: Some(0.0), ..settings };
         let wide = &mut start(model, &frozen(settings()), Kind::ZbH1, 1, &[8]);
@@ -110,7 +132,7 @@ fn a_hot_model_gets_the_gradients_of_f32_and_the_same_scales_under_every_layout(
                     "{record:?}"
                 );
                 assert_near(record.loss, expected.loss.unwrap(), 1e-3);
-                assert_close(&gradients, &right, 1e-2);
+                assert_close(&gradients, &right, f64::max(1e-2, 1.5 * rounding));
             }
             trainer.weight_hash().unwrap();
             let mut scales = trainer.counters().scales;

@@ -177,7 +177,8 @@ mod tests {
             tile[index] = numbers[index];
             half = f16(numbers[0]);
             workgroupBarrier();
-            coopStoreT(coopLoadT<coop_mat8x8<f32, C>>(&tile[0], 8u), &tile[0], 8u);
+            var matrix = coopLoadT<coop_mat8x8<f32, C>>(&tile[0], 8u);
+            coopStoreT(matrix, &tile[0], 8u);
             subgroupBarrier();
             numbers[index] = tile[63u - index];
             atomicStore(&flag, 264u);
