@@ -1,6 +1,6 @@
 //! Walking a tape back, and the weight gradients that it sets aside.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::{Parameter, Weights};
 use crate::gpu::{Dtype, Tensor};
@@ -31,7 +31,7 @@ pub(super) struct Reverse<'a> {
     /// The gradient of each trained token's loss.
     pub seed: f32,
     weights: &'a Weights,
-    gradients: HashMap<usize, Tensor>,
+    gradients: FxHashMap<usize, Tensor>,
     deferred: Deferred,
 }
 

@@ -1,8 +1,10 @@
 //! An open device: its limits, its compiled shaders and its first failure.
 
-use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 use super::compile::Pipeline;
 use super::completion::Watcher;
@@ -39,7 +41,9 @@ pub struct Gpu {
     /// Some while launches are timed.
     pub(super) profile: Mutex<Option<Profile>>,
     pub(super) guard: Guard,
-    pipelines: Mutex<HashMap<Signature, Result<Arc<Pipeline>>>>,
+    /// Of all its streams.
+    pub(super) cached_bind_groups: AtomicUsize,
+    pipelines: Mutex<FxHashMap<Signature, Result<Arc<Pipeline>>>>,
 }
 
 impl Gpu {
@@ -99,6 +103,7 @@ impl Gpu {
             meter,
             profile,
             guard: Guard::new(&adapter.info),
+            cached_bind_groups: AtomicUsize::new(0),
             pipelines,
         }))
     }

@@ -10,6 +10,8 @@ use super::{Dtype, Flag, Limits, Tensor};
 use crate::error::{Error, Result};
 
 const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
+/// Room for the constants, tensors or scalars of nearly any launch, so that no list has to grow.
+const USUAL_ITEMS: usize = 12;
 
 /// A WGSL file. It is a template only to unroll loops, which naga does not, and to pick a pass.
 #[derive(Clone, Copy, Debug)]
@@ -174,14 +176,14 @@ impl Launch {
             checks_subgroup_size: false,
             is_users: false,
             short_words: false,
-            constants: Vec::new(),
-            bindings: Vec::new(),
-            scalars: Vec::new(),
+            constants: Vec::with_capacity(USUAL_ITEMS),
+            bindings: Vec::with_capacity(USUAL_ITEMS),
+            scalars: Vec::with_capacity(USUAL_ITEMS),
         };
         Self {
             signature,
-            tensors: Vec::new(),
-            scalars: Vec::new(),
+            tensors: Vec::with_capacity(USUAL_ITEMS),
+            scalars: Vec::with_capacity(USUAL_ITEMS),
             groups: [1; 3],
             flops: 0,
             bytes: 0,

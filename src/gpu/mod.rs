@@ -4,6 +4,7 @@
 //! [`Launch`]es on its own [`Stream`] and never waits for them, but for a [`Download`].
 
 mod adapter;
+mod bind_groups;
 mod compile;
 mod completion;
 mod device;

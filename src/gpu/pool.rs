@@ -1,7 +1,8 @@
 //! Reuse of whole buffers. wgpu tracks use by buffer, so one carved arena would serialise all work.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 
 use super::lock;
 use super::usage::Meter;
@@ -10,22 +11,32 @@ use super::usage::Meter;
 pub(super) struct Buffer {
     pub raw: wgpu::Buffer,
     pub id: u64,
+    pub size: u64,
     shelf: Arc<Mutex<Shelf>>,
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.shelf).free.insert((self.raw.size(), self.id), self.raw.clone());
+        let free = &mut lock(&self.shelf).free;
+        let of_size = free.entry(self.size).or_default();
+        let place = of_size.partition_point(|(id, _)| *id > self.id);
+        of_size.insert(place, (self.id, self.raw.clone()));
     }
 }
 
 struct Shelf {
-    /// By size and id. Taking the lowest id makes every step use the same buffers in the same
-    /// places, which is what lets bind groups be cached.
-    free: BTreeMap<(u64, u64), wgpu::Buffer>,
+    /// By size, in falling order of their ids. Taking the lowest id makes every step use the same
+    /// buffers in the same places, which is what lets bind groups be cached.
+    free: FxHashMap<u64, Vec<(u64, wgpu::Buffer)>>,
     created: u64,
     bytes: u64,
     meter: Meter,
+}
+
+impl Shelf {
+    fn free_bytes(&self) -> u64 {
+        self.free.iter().map(|(size, buffers)| size * buffers.len() as u64).sum()
+    }
 }
 
 impl Drop for Shelf {
@@ -42,34 +53,34 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new(device: &wgpu::Device, usage: wgpu::BufferUsages, meter: &Meter) -> Self {
-        let shelf = Shelf { free: BTreeMap::new(), created: 0, bytes: 0, meter: meter.clone() };
+        let shelf =
+            Shelf { free: FxHashMap::default(), created: 0, bytes: 0, meter: meter.clone() };
         Self { device: device.clone(), usage, shelf: Arc::new(Mutex::new(shelf)) }
     }
 
     /// A buffer of exactly this size, holding anything.
     pub fn take(&self, size: u64) -> Buffer {
         let mut shelf = lock(&self.shelf);
-        let lowest = shelf.free.range((size, 0)..=(size, u64::MAX)).next().map(|(key, _)| *key);
-        let ((_, id), raw) =
-            lowest.and_then(|key| shelf.free.remove_entry(&key)).unwrap_or_else(|| {
-                shelf.created += 1;
-                shelf.bytes += size;
-                shelf.meter.buffer_made(size);
-                let descriptor = wgpu::BufferDescriptor {
-                    label: None,
-                    size,
-                    usage: self.usage,
-                    mapped_at_creation: false,
-                };
-                ((size, shelf.created), self.device.create_buffer(&descriptor))
-            });
-        Buffer { raw, id, shelf: self.shelf.clone() }
+        let (id, raw) = shelf.free.get_mut(&size).and_then(Vec::pop).unwrap_or_else(|| {
+            shelf.created += 1;
+            shelf.bytes += size;
+            shelf.meter.buffer_made(size);
+            let descriptor = wgpu::BufferDescriptor {
+                label: None,
+                size,
+                usage: self.usage,
+                mapped_at_creation: false,
+            };
+            (shelf.created, self.device.create_buffer(&descriptor))
+        });
+        Buffer { raw, id, size, shelf: self.shelf.clone() }
     }
 
     /// Gives the buffers that are not on loan back to the driver.
     pub fn trim(&self) {
         let mut shelf = lock(&self.shelf);
-        let freed: u64 = std::mem::take(&mut shelf.free).keys().map(|(size, _)| size).sum();
+        let freed = shelf.free_bytes();
+        shelf.free.clear();
         shelf.bytes -= freed;
         shelf.meter.freed(freed);
     }
@@ -82,7 +93,7 @@ impl Pool {
     /// The size of the buffers on loan.
     pub fn lent_bytes(&self) -> u64 {
         let shelf = lock(&self.shelf);
-        shelf.bytes - shelf.free.keys().map(|(size, _)| size).sum::<u64>()
+        shelf.bytes - shelf.free_bytes()
     }
 
     /// How many buffers have ever been made.

@@ -1,13 +1,11 @@
 //! One worker's commands for a device, in order.
 
-use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::compile::Pipeline;
+use super::bind_groups::{BindGroups, window};
 use super::completion::{Readback, Submission};
 use super::device::Failure;
 use super::flags::{Flags, RaisedFlags};
@@ -26,15 +24,11 @@ const UPLOAD_ALIGNMENT: wgpu::BufferSize =
     wgpu::BufferSize::new(wgpu::COPY_BUFFER_ALIGNMENT).unwrap();
 /// A GPU does about this much arithmetic in the time it takes to move a byte.
 const FLOPS_PER_BYTE: usize = 16;
-const MOST_BIND_GROUPS: usize = 1 << 16;
 
 const COUNT_SUBMISSION: Shader = Shader {
     name: "count_submission",
     template: include_str!("../../shaders/count_submission.wgsl"),
 };
-
-/// A pipeline, and for each binding its buffer and range.
-type BindKey = (usize, Vec<(u64, Range<u64>)>);
 
 /// What has been recorded since the last submission.
 #[derive(Default)]
@@ -64,10 +58,11 @@ impl Recording {
             self.pass = Some(stopwatch.pass(self.encoder(gpu), launch));
             self.stopwatch = Some(stopwatch);
         }
-        let pass = self.pass.take().unwrap_or_else(|| {
-            self.encoder(gpu).begin_compute_pass(&Default::default()).forget_lifetime()
-        });
-        self.pass.insert(pass)
+        if self.pass.is_none() {
+            let pass = self.encoder(gpu).begin_compute_pass(&Default::default());
+            self.pass = Some(pass.forget_lifetime());
+        }
+        self.pass.as_mut().expect("begun above")
     }
 }
 
@@ -84,7 +79,9 @@ pub struct Stream {
     storage: Pool,
     readbacks: Pool,
     uploads: wgpu::util::StagingBelt,
-    bind_groups: HashMap<BindKey, wgpu::BindGroup>,
+    bind_groups: BindGroups,
+    /// Those of the last launch, kept for their memory.
+    arguments: Vec<u32>,
     flags: Flags,
     counter: Tensor,
     submitted: u32,
@@ -116,7 +113,8 @@ impl Stream {
             storage,
             readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST, &gpu.meter),
             uploads: wgpu::util::StagingBelt::new(gpu.device.clone(), UPLOAD_CHUNK_BYTES as u64),
-            bind_groups: HashMap::new(),
+            bind_groups: BindGroups::new(gpu),
+            arguments: Vec::new(),
             submitted: 0,
             in_flight: 0,
             done: mpsc::channel(),
@@ -377,71 +375,24 @@ impl Stream {
         }
         let pipeline = self.gpu.pipeline(&launch.signature)?;
         let flags = launch.highest_flag().map(|flag| self.flags.buffer_for(flag));
-        let bound: Vec<_> = launch
-            .tensors
-            .iter()
-            .chain(&flags)
-            .map(|tensor| (tensor, self.window(tensor)))
-            .collect();
 
-        let mut arguments = Vec::with_capacity(32);
-        for (tensor, window) in &bound[..launch.tensors.len()] {
+        self.arguments.clear();
+        for tensor in &launch.tensors {
             let quad_bytes = (QUAD * tensor.dtype().bytes()) as u64;
-            let offset = (tensor.span().start - window.start) / quad_bytes;
-            arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
-            arguments.extend((tensor.dtype() == Dtype::F16).then(|| tensor.scale().packed()));
+            let offset = (tensor.span().start - window(&self.gpu, tensor).start) / quad_bytes;
+            self.arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
+            self.arguments.extend((tensor.dtype() == Dtype::F16).then(|| tensor.scale().packed()));
         }
-        arguments.extend(&launch.scalars);
+        self.arguments.extend(&launch.scalars);
 
-        let bind_group = self.bind_group(&pipeline, &bound);
         let pass = self.recording.pass(&self.gpu, launch);
         pass.set_pipeline(&pipeline.raw);
-        pass.set_bind_group(0, &bind_group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(&arguments));
+        self.bind_groups.bind(pass, &pipeline, launch.tensors.iter().chain(&flags));
+        pass.set_immediates(0, bytemuck::cast_slice(&self.arguments));
         let [x, y, z] = launch.groups.map(|count| count as u32);
         pass.dispatch_workgroups(x, y, z);
 
         self.recording.dispatches += 1;
         Ok(())
-    }
-
-    /// The bytes to bind: the whole buffer where that is allowed, as one bind group then serves
-    /// all its views.
-    fn window(&self, tensor: &Tensor) -> Range<u64> {
-        let size = tensor.buffer.raw.size();
-        if size <= self.gpu.limits.binding_bytes as u64 {
-            return 0..size;
-        }
-        let alignment = u64::from(self.gpu.device.limits().min_storage_buffer_offset_alignment);
-        let span = tensor.span();
-        span.start - span.start % alignment.max(16)..span.end
-    }
-
-    fn bind_group(
-        &mut self,
-        pipeline: &Pipeline,
-        bound: &[(&Tensor, Range<u64>)],
-    ) -> wgpu::BindGroup {
-        if self.bind_groups.len() >= MOST_BIND_GROUPS {
-            self.bind_groups.clear();
-        }
-        let windows = bound.iter().map(|(tensor, window)| (tensor.buffer.id, window.clone()));
-        let group = self.bind_groups.entry((pipeline.id, windows.collect())).or_insert_with(|| {
-            let entries: Vec<_> = (0..)
-                .zip(bound)
-                .map(|(binding, (tensor, window))| wgpu::BindGroupEntry {
-                    binding,
-                    resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                        buffer: &tensor.buffer.raw,
-                        offset: window.start,
-                        size: wgpu::BufferSize::new(window.end - window.start),
-                    }),
-                })
-                .collect();
-            let layout = &pipeline.layout;
-            let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
-            self.gpu.device.create_bind_group(&descriptor)
-        });
-        group.clone()
     }
 }

@@ -155,7 +155,7 @@ impl Tensor {
 
     /// The size of the buffer behind it.
     pub fn buffer_bytes(&self) -> u64 {
-        self.buffer.raw.size()
+        self.buffer.size
     }
 
     /// How many of its rows span at most `bytes`.

@@ -3,10 +3,11 @@
 //! A scale belongs to a [`Site`], which names a tensor by its place in the model. No layout, device
 //! or microbatch changes that, so all workers share one table, and a checkpoint can store it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Flag, Magnitude, Scale};
@@ -102,7 +103,7 @@ pub struct Sites {
     pub measures: bool,
     /// By the number of their flag.
     known: Arc<Vec<Site>>,
-    flags: HashMap<Site, Flag>,
+    flags: FxHashMap<Site, Flag>,
     cursor: Option<Cursor>,
 }
 

@@ -10,8 +10,9 @@ mod tests;
 mod tuner;
 mod workload;
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 
 pub use case::Case;
 pub use choice::{Choice, Job, Variant};
@@ -37,7 +38,7 @@ pub struct Tuning {
     choices: Vec<Choice>,
     /// What is wrong with each case that has been used, if anything. None where the variants are
     /// what is on trial.
-    verdicts: Option<Mutex<HashMap<Case, Option<Error>>>>,
+    verdicts: Option<Mutex<FxHashMap<Case, Option<Error>>>>,
     /// What has been said of tensor cores that go unused: once for each job.
     warnings: Mutex<Vec<(Job, String)>>,
     /// In a dry run, the work that has been asked for.

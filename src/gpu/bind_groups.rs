@@ -1,0 +1,98 @@
+//! The bind groups of a stream. A steady step uses the same buffers in the same places, so it finds
+//! them all here.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rustc_hash::FxHashMap;
+
+use super::compile::Pipeline;
+use super::{DeviceKind, Gpu, Tensor};
+
+/// For all streams of a device together.
+const MOST_ON_A_GPU: usize = 1 << 17;
+/// Lavapipe maps memory for each one, and Linux allows a process 65,530 mappings.
+const MOST_ON_A_CPU: usize = 1 << 14;
+
+pub(super) struct BindGroups {
+    /// By the pipeline's id, and then each binding's buffer and range.
+    known: FxHashMap<Box<[u64]>, wgpu::BindGroup>,
+    /// Kept, so that a look-up allocates nothing.
+    key: Vec<u64>,
+    gpu: Arc<Gpu>,
+}
+
+impl BindGroups {
+    pub fn new(gpu: &Arc<Gpu>) -> Self {
+        Self { known: FxHashMap::default(), key: Vec::new(), gpu: gpu.clone() }
+    }
+
+    pub fn bind<'a>(
+        &mut self,
+        pass: &mut wgpu::ComputePass,
+        pipeline: &Pipeline,
+        tensors: impl Iterator<Item = &'a Tensor> + Clone,
+    ) {
+        self.key.clear();
+        self.key.push(pipeline.id as u64);
+        for tensor in tensors.clone() {
+            let window = window(&self.gpu, tensor);
+            self.key.extend([tensor.buffer.id, window.start, window.end]);
+        }
+        if let Some(group) = self.known.get(self.key.as_slice()) {
+            return pass.set_bind_group(0, group, &[]);
+        }
+        let is_cpu = self.gpu.info.kind == DeviceKind::Software;
+        let most = if is_cpu { MOST_ON_A_CPU } else { MOST_ON_A_GPU };
+        if self.gpu.cached_bind_groups.fetch_add(1, Ordering::Relaxed) >= most {
+            self.clear();
+        }
+        let group = self.create(pipeline, tensors);
+        pass.set_bind_group(0, &group, &[]);
+        self.known.insert(self.key.as_slice().into(), group);
+    }
+
+    pub fn clear(&mut self) {
+        self.gpu.cached_bind_groups.fetch_sub(self.known.len(), Ordering::Relaxed);
+        self.known.clear();
+    }
+
+    fn create<'a>(
+        &self,
+        pipeline: &Pipeline,
+        tensors: impl Iterator<Item = &'a Tensor>,
+    ) -> wgpu::BindGroup {
+        let entry = |(binding, tensor): (u32, &'a Tensor)| {
+            let window = window(&self.gpu, tensor);
+            let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer: &tensor.buffer.raw,
+                offset: window.start,
+                size: wgpu::BufferSize::new(window.end - window.start),
+            });
+            wgpu::BindGroupEntry { binding, resource }
+        };
+        let entries: Vec<_> = (0..).zip(tensors).map(entry).collect();
+        let layout = &pipeline.layout;
+        let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
+        self.gpu.device.create_bind_group(&descriptor)
+    }
+}
+
+impl Drop for BindGroups {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+/// The bytes to bind: the whole buffer where that is allowed, as one bind group then serves all its
+/// views.
+pub(super) fn window(gpu: &Gpu, tensor: &Tensor) -> Range<u64> {
+    let size = tensor.buffer.size;
+    if size <= gpu.limits.binding_bytes as u64 {
+        return 0..size;
+    }
+    let alignment = u64::from(gpu.device.limits().min_storage_buffer_offset_alignment);
+    let span = tensor.span();
+    span.start - span.start % alignment.max(16)..span.end
+}
