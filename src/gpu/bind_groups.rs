@@ -96,3 +96,27 @@ pub(super) fn window(gpu: &Gpu, tensor: &Tensor) -> Range<u64> {
     let span = tensor.span();
     span.start - span.start % alignment.max(16)..span.end
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::{Adapter, Dtype, QUAD};
+    use crate::kernels::{Kernels, Tuning};
+
+    #[test]
+    fn a_cpu_driver_never_keeps_enough_to_run_out_of_mappings() {
+        let mut gpu = Gpu::open(Adapter::numbered(0).unwrap()).unwrap();
+        Arc::get_mut(&mut gpu).unwrap().info.kind = DeviceKind::Software;
+        let mut kernels = Kernels::new(&Tuning::untuned(&gpu, Dtype::F32));
+        let tensors: Vec<_> = (0..260).map(|_| kernels.stream.zeros(Dtype::F32, 1, QUAD)).collect();
+        let (sources, targets) = tensors.split_at(130);
+        assert!(sources.len() * targets.len() > MOST_ON_A_CPU);
+        for source in sources {
+            targets.iter().for_each(|target| kernels.combine(source, None, target));
+        }
+        kernels.stream.finish().unwrap();
+        assert!((1..=MOST_ON_A_CPU).contains(&gpu.cached_bind_groups.load(Ordering::Relaxed)));
+        drop(kernels);
+        assert_eq!(gpu.cached_bind_groups.load(Ordering::Relaxed), 0);
+    }
+}

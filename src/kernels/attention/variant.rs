@@ -55,7 +55,7 @@ impl Variant {
         }
         // A driver that may pick subgroups too small for a split is caught by the check.
         let largest = limits.subgroup_sizes.as_ref().map_or(0, |sizes| *sizes.end() as usize);
-        let splits = [(2, 8), (1, 4)].into_iter().filter(|&(_, split)| split <= largest);
+        let splits = [(2, 8), (1, 4), (1, 8)].into_iter().filter(|&(_, split)| split <= largest);
         for_gpus.extend(splits.map(|(each, split)| Self::Register { each, split }));
         match kind {
             DeviceKind::Software => {
