@@ -32,12 +32,13 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_disk_full: bool,
 }
 
 impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_disk_full: false }
     }
 
     pub(crate) fn input(message: impl Into<String>) -> Self {
@@ -69,9 +70,20 @@ impl Error {
         Self::other(format!("cannot write to {}: {cause}", place.display()))
     }
 
+    /// The same, remembering whether more room would have helped.
+    pub(crate) fn storing(path: &Path, cause: std::io::Error) -> Self {
+        use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+        let is_disk_full = matches!(cause.kind(), StorageFull | QuotaExceeded);
+        Self { is_disk_full, ..Self::writing(path, cause) }
+    }
+
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.is_disk_full
+    }
+
     /// Says where the failure happened, in front of the message.
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     /// What kind of failure this is.

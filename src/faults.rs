@@ -1,8 +1,11 @@
 //! Faults that tests plant in a process. Only they turn the feature on.
 //!
 //! `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
-//! are `kill` and `stop` for the process, `full` for a write, and `lose` and `stall` for a device.
+//! are `kill` and `stop` for the process, `full`, `busy` and `unsupported` for a file, and `lose`
+//! and `stall` for a device.
 //! `crash` and `hang` are for a driver, as it compiles a shader whose name and constants hold TEXT.
+//! `MOTLEY_DISK=BYTES:FOLDER` makes that folder a disk of that size, on which no file can be begun
+//! once it is full.
 //! `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
 
 use std::io;
@@ -42,7 +45,23 @@ pub fn in_phase(phase: &str) {
 }
 
 pub fn before(what: &str, path: &std::path::Path) -> io::Result<()> {
+    if what == "disk: writing" && free_bytes() == Some(0) {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
     pass(|| format!("{what} {}", path.display()), Duration::ZERO)
+}
+
+/// Of the planted disk.
+pub fn free_bytes() -> Option<u64> {
+    fn taken(path: &std::path::Path) -> u64 {
+        match std::fs::read_dir(path) {
+            Ok(entries) => entries.flatten().map(|entry| taken(&entry.path())).sum(),
+            Err(_) => path.metadata().map_or(0, |file| file.len()),
+        }
+    }
+    let disk = cfg!(feature = "faults").then(|| std::env::var("MOTLEY_DISK").ok())??;
+    let (bytes, folder) = disk.split_once(':')?;
+    Some(bytes.parse::<u64>().ok()?.saturating_sub(taken(folder.as_ref())))
 }
 
 pub fn in_compiler(shader: &str) {
@@ -74,6 +93,8 @@ fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
     std::thread::sleep(delay);
     match fault.action.as_str() {
         "full" => return Err(io::ErrorKind::StorageFull.into()),
+        "busy" => return Err(io::ErrorKind::ResourceBusy.into()),
+        "unsupported" => return Err(io::ErrorKind::Unsupported.into()),
         "hang" => loop {
             std::thread::park();
         },

@@ -44,6 +44,7 @@ mod faults;
 mod file_at;
 mod folders;
 mod gpu;
+mod held_folder;
 mod ids;
 mod kernels;
 mod model;

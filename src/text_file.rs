@@ -6,6 +6,8 @@ use std::path::Path;
 use crate::error::{Error, Result};
 
 const MOST_BYTES: u64 = 64 << 20;
+/// What is quoted on each side of a fault.
+const EXCERPT: usize = 40;
 
 /// UTF-8 or UTF-16, with or without a byte-order mark. Every kind of line end becomes a line feed.
 pub fn read(path: &Path) -> Result<String> {
@@ -35,10 +37,16 @@ pub fn read(path: &Path) -> Result<String> {
 
 pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     toml::from_str(text).map_err(|cause| {
-        let start = cause.span().map_or(0, |span| span.start.min(text.len()));
-        let line =
-            text.as_bytes()[..start].rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-        let hint = if line.contains(&b'\\') { "\nPut a Windows path in single quotes" } else { "" };
-        Error::input(format!("{}{hint}", cause.to_string().trim_end()))
+        let at = text.floor_char_boundary(cause.span().map_or(0, |span| span.start));
+        let (before, after) = text.split_at(at);
+        let before = before.rsplit('\n').next().unwrap_or_default();
+        let after = after.split('\n').next().unwrap_or_default();
+        let hint = if before.contains('\\') { "\nPut a Windows path in single quotes" } else { "" };
+        let line = 1 + text[..at].matches('\n').count();
+        let lead = &before[before.ceil_char_boundary(before.len().saturating_sub(EXCERPT))..];
+        Error::input(format!(
+            "line {line}: {:.300}, in `{lead}{after:.EXCERPT$}`{hint}",
+            cause.message()
+        ))
     })
 }

@@ -1,7 +1,7 @@
 //! The ends of a model, from tokens to rows and from rows to a loss, each with its backward pass.
 
 use super::tape::check_axis;
-use super::{Parameter, Purpose, Tape, Value, Weight};
+use super::{Parameter, Purpose, Tape, TokenRows, Value, Weight};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::kernels::{Axis, Head, HeadBlocks, Tokens};
@@ -58,12 +58,25 @@ impl<'a> Tape<'a> {
     /// `matrix`. In training, the logits are made only once: during I, which then gives the loss and
     /// the gradients of both `x` and the matrix.
     pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
+        self.cross_entropy_replacing(x, matrix, None)
+    }
+
+    /// The same, with `replaced` in their places in a frozen `matrix`.
+    pub(crate) fn cross_entropy_replacing(
+        &mut self,
+        x: &Value,
+        matrix: Parameter,
+        replaced: Option<&TokenRows>,
+    ) -> Result<()> {
         let weight = self.table("the token id", matrix, &self.batch.tokens)?;
         check_axis("the input of cross_entropy", x, weight.cols)?;
         let input = x.id;
         let x = self.kernels.convert(&x.tensor, self.kernels.operands);
+        let replacement =
+            replaced.map(|rows| self.replace_rows(&weight.working, rows)).transpose()?;
+        let replaced = replacement.as_ref().map_or(Vec::new(), |it| it.runs.clone());
         if self.purpose() == Purpose::Predict {
-            self.logits = Some(self.kernels.last_logits(&x, &weight.working));
+            self.logits = Some(self.kernels.last_logits(&x, &weight.working, &replaced));
             return Ok(());
         }
         let head = Head {
@@ -71,6 +84,7 @@ impl<'a> Tape<'a> {
             weight: weight.working.clone(),
             vocabulary: weight.rows.size(),
             blocks: HeadBlocks::new(weight.working.rows(), weight.gradient.is_some()),
+            replaced,
         };
         if self.purpose() == Purpose::Evaluate {
             self.losses.push(self.kernels.cross_entropy(&head, &self.batch.tokens));
@@ -85,6 +99,9 @@ impl<'a> Tape<'a> {
                 reverse.seed,
                 d_matrix.as_ref(),
             );
+            if let Some(replacement) = replacement {
+                replacement.pass_gradients_on(reverse);
+            }
             reverse.add_loss(result.stats);
             reverse.give(input, result.dx);
         });

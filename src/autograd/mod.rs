@@ -7,6 +7,7 @@ mod ends;
 mod linear;
 mod norms;
 mod tape;
+mod token_rows;
 
 use std::collections::BTreeMap;
 
@@ -14,6 +15,7 @@ pub use backward::{Deferred, Recorded};
 pub use linear::LowRank;
 use serde::{Deserialize, Serialize};
 pub use tape::{Batch, Place, Purpose, Tape, Traced, Value};
+pub use token_rows::TokenRows;
 
 use crate::gpu::Tensor;
 use crate::kernels::Axis;

@@ -1,6 +1,6 @@
 //! `manifest.json`: all of a checkpoint but its tensors, and the proof that those are whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
@@ -13,9 +13,10 @@ use super::scales::StoredScales;
 use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ids::Step;
+use crate::model::hf;
 
 pub(super) const NAME: &str = "manifest.json";
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 const BLANK: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
 /// Where the coordinator stands.
@@ -42,8 +43,18 @@ pub struct Run {
     /// The settings that the plan came from. While they stay, so does the plan.
     pub pins: Value,
     pub plan: Value,
-    /// The type in which the result is written unless a flag says otherwise.
-    pub dtype: String,
+    /// The type that the user chose for the result, or else one that keeps what has been learnt.
+    /// Format 1 has neither this nor the fields below.
+    #[serde(default)]
+    pub result_dtype: Option<hf::Dtype>,
+    /// The data in words, to explain a change of its fingerprint.
+    #[serde(default)]
+    pub data_summary: Option<String>,
+    #[serde(default)]
+    pub held_out_fingerprint: Option<String>,
+    /// Those whose rows an adapter trains.
+    #[serde(default)]
+    pub trained_tokens: BTreeSet<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -109,15 +120,16 @@ fn hash_of(text: &str) -> String {
     format!("{:x}", Sha256::digest(text))
 }
 
-/// Of the files in each of the folder's folders.
+/// Of all files below the folder.
 fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
     let mut hashes = BTreeMap::new();
-    for inner in own_entries(folder)? {
-        for file in own_entries(&inner.path())? {
-            hashes.insert(
-                format!("{}/{}", inner.file_name().display(), file.file_name().display()),
-                hash(&file.path())?,
-            );
+    for entry in own_entries(folder)? {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.path().is_dir() {
+            let within = self::hashes(&entry.path())?.into_iter();
+            hashes.extend(within.map(|(file, hash)| (format!("{name}/{file}"), hash)));
+        } else {
+            hashes.insert(name, hash(&entry.path())?);
         }
     }
     Ok(hashes)

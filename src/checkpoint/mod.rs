@@ -12,6 +12,7 @@ mod scales;
 mod store;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,6 +22,7 @@ use bytes::Bytes;
 pub use manifest::{Counters, Identity, Run};
 pub use scales::{load_scales, store_scales};
 pub use store::Store;
+pub use writer::Writer;
 
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};
@@ -138,8 +140,12 @@ fn write(
             )?,
         }
     }
+    let mut run = run.clone();
+    if run.result_dtype.is_none() && !pieces.is_empty() {
+        run.result_dtype = Some(model.result_dtype(|name| tensor(0, name))?);
+    }
     let updates = pieces.iter().flat_map(|piece| {
         model.spec(piece.parameter).names().map(|name| (name.to_owned(), piece.updates))
     });
-    manifest::write(folder, counters.clone(), run.clone(), updates.collect())
+    manifest::write(folder, counters.clone(), run, updates.collect())
 }

@@ -4,10 +4,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Checkpoint, Counters, Run, SavedPiece};
-use crate::durable::{self, create_folder};
+use super::Checkpoint;
+use crate::durable;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::Model;
 
 #[derive(Clone)]
 pub struct Store {
@@ -36,7 +35,7 @@ impl Store {
     }
 
     /// With their steps, newest first.
-    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
+    pub fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
         let entries = match fs::read_dir(&self.folder) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
@@ -81,23 +80,7 @@ impl Store {
         durable::rename_aside(damaged, "damaged").map(drop)
     }
 
-    /// Writes a checkpoint, and then removes all but the newest `keep`.
-    pub fn save(
-        &self,
-        model: &Model,
-        pieces: &[SavedPiece],
-        (counters, run): (&Counters, &Run),
-        keep: usize,
-    ) -> Result<()> {
-        durable::remove_leftovers(&self.folder);
-        let folder = self.folder.join(format!("step-{:08}", counters.step));
-        create_folder(&folder, |folder| super::write(folder, model, pieces, counters, run))?;
-        // One that cannot be removed now is tried again after the next.
-        self.list()
-            .unwrap_or_default()
-            .iter()
-            .skip(keep)
-            .for_each(|(_, old)| _ = durable::remove_folder(old));
-        Ok(())
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
     }
 }

@@ -2,12 +2,17 @@ use std::fs;
 
 use super::*;
 use crate::error::ErrorKind;
+use crate::held_folder::HeldFolder;
 use crate::ids::Step;
 
 fn model() -> Model {
     let mut model = Model::new(4, 6);
     model.gain("gain", 6);
     model
+}
+
+fn writer(store: &Store, keep: usize) -> Writer {
+    Writer { folder: HeldFolder::take(store.folder().parent().unwrap()).unwrap().into(), keep }
 }
 
 /// Two owners' pieces, in which every number tells its step and kind.
@@ -26,7 +31,7 @@ fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
         scaler: vec![0.1 + 0.2, 2f64.powi(64)],
         ..Counters::default()
     };
-    store.save(&model(), &[piece(4..8), piece(0..4)], (&counters, &Run::default()), keep)
+    writer(store, keep).save(&model(), &[piece(4..8), piece(0..4)], &counters, &Run::default())
 }
 
 fn names(run: &Path) -> Vec<String> {
@@ -53,7 +58,7 @@ fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
         tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 8]).into()).to_vec(),
     };
     let counters = Counters { step: Step(11), ..Counters::default() };
-    store.save(&model(), &[broken], (&counters, &Run::default()), 1).unwrap_err();
+    writer(&store, 1).save(&model(), &[broken], &counters, &Run::default()).unwrap_err();
     assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
 
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;
@@ -114,7 +119,7 @@ fn a_newer_format_is_refused_rather_than_passed_over() {
     let run = tempfile::tempdir().unwrap();
     let store = Store::of_run(run.path());
     [1, 2].into_iter().for_each(|step| save(&store, step, 2).unwrap());
-    fs::write(run.path().join("checkpoints/step-00000002/manifest.json"), r#"{"format": 2}"#)
+    fs::write(run.path().join("checkpoints/step-00000002/manifest.json"), r#"{"format": 3}"#)
         .unwrap();
     assert!(store.newest().err().unwrap().to_string().contains("newer Motley"));
 }

@@ -52,7 +52,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u32).range(2..=10_000))]
         steps: u32,
         /// Of matrix operands
-        #[arg(long, default_value = "auto")]
+        #[arg(long, default_value = "auto", value_parser = Precision::parser())]
         precision: Precision,
         /// Whether products and attention run on tensor cores
         #[arg(long, default_value = "auto")]

@@ -2,50 +2,108 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
-use clap::{ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use toml::{Spanned, Value};
 
-use crate::cluster::CONFIG;
+use crate::cluster::stored_settings::{RELATIVE_TO, items_of, resolve, spelled, superseded_by};
+use crate::cluster::{CONFIG, run_of};
 use crate::error::{Error, Result};
 use crate::text_file;
 
-/// The command line, with a flag added for each key of its config file that no flag overrides.
+/// One key of a config file.
+struct Entry<'a> {
+    flag: &'a Arg,
+    name: String,
+    values: Vec<String>,
+}
+
+/// The command line, with a flag for each setting that only a config file gives. A flag wins over the
+/// named config, and that over the stored settings of a run that is resumed.
 pub fn expand(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     let matches = cli.clone().get_matches_from(&arguments);
-    if let Some((name, given)) = matches.subcommand()
-        && let Some(command) = cli.find_subcommand(name)
-        && command.get_arguments().any(|argument| argument.get_id() == "config")
-        && let Some(file) = &file_of(given)
-    {
-        let flags = flags(command, given, &text_file::read(file)?);
-        // Straight after the command's name, where no `--` or list of files can swallow them.
-        arguments.splice(2..2, flags.map_err(|error| error.within(file.display()))?);
+    let Some((name, given)) = matches.subcommand() else { return Ok(arguments) };
+    let takes_config =
+        |command: &&Command| command.get_arguments().any(|it| it.get_id() == "config");
+    let Some(command) = cli.find_subcommand(name).filter(takes_config) else {
+        return Ok(arguments);
+    };
+
+    let is_stored = |named: &&PathBuf| {
+        stored_config(given)
+            .is_some_and(|stored| same_file::is_same_file(stored, named).unwrap_or(false))
+    };
+    if let Some(named) = given.get_one::<PathBuf>("config").filter(|named| !is_stored(named)) {
+        add_flags(&mut arguments, read(command, named)?, given);
+    }
+    let matches = cli.clone().get_matches_from(&arguments);
+    let given = matches.subcommand_matches(name).expect("the same command");
+    if let Some(stored) = stored_config(given) {
+        add_flags(&mut arguments, still_holding(read(command, &stored)?, command, given), given);
     }
     Ok(arguments)
 }
 
-/// The one that is named, or else the run's own for a `--resume` that names no model.
-fn file_of(given: &ArgMatches) -> Option<PathBuf> {
-    let named = given.get_one::<PathBuf>("config").cloned();
-    let is_bare =
-        given.get_flag("resume") && !["model", "adapter"].iter().any(|id| given.contains_id(id));
-    let stored = given.get_one::<PathBuf>("out").filter(|_| is_bare).map(|run| run.join(CONFIG));
-    named.or(stored.filter(|file| file.exists()))
+/// That of the run that is resumed, if there is one.
+fn stored_config(given: &ArgMatches) -> Option<PathBuf> {
+    let in_out = given.get_one::<PathBuf>("out").map(|run| run.join(CONFIG));
+    let file = in_out.or_else(|| given.get_one::<PathBuf>("config").cloned())?;
+    (given.get_flag("resume") && file.exists() && run_of(&file).is_some()).then_some(file)
 }
 
-fn flags(command: &Command, given: &ArgMatches, text: &str) -> Result<Vec<OsString>> {
-    let table: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)?;
-    let mut entries: Vec<_> = table.into_iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
+/// The stored entries but those that went with a value which has been changed.
+fn still_holding<'a>(
+    mut stored: Vec<Entry<'a>>,
+    command: &Command,
+    given: &ArgMatches,
+) -> Vec<Entry<'a>> {
+    let is_changed = |flag: &&Arg| {
+        let was =
+            stored.iter().find(|entry| entry.flag == *flag).map(|entry| entry.values.join(","));
+        let now = given.get_raw(flag.get_id().as_str()).into_iter().flatten();
+        let now: Vec<_> = now.map(|value| value.to_string_lossy()).collect();
+        is_given(flag, given) && was != Some(now.join(","))
+    };
+    let changed = command.get_arguments().filter(is_changed).filter_map(Arg::get_long);
+    let superseded: Vec<_> = changed.flat_map(superseded_by).copied().collect();
+    // A checkpoint holds the plan itself.
+    let is_lost_plan =
+        |entry: &Entry| entry.name == "plan" && !Path::new(&entry.values.concat()).exists();
+    stored.retain(|entry| !superseded.contains(&entry.name.as_str()) && !is_lost_plan(entry));
+    stored
+}
 
-    let (mut flags, mut seen) = (Vec::new(), Vec::new());
-    for (key, value) in entries {
+fn is_given(flag: &Arg, given: &ArgMatches) -> bool {
+    given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+}
+
+fn add_flags(arguments: &mut Vec<OsString>, entries: Vec<Entry>, given: &ArgMatches) {
+    let missing = entries.iter().filter(|entry| !is_given(entry.flag, given));
+    let flags = missing.flat_map(|Entry { name, values, .. }| {
+        values.iter().map(move |value| format!("--{name}={value}").into())
+    });
+    // Straight after the command's name, where no `--` or list of files can swallow them.
+    arguments.splice(2..2, flags);
+}
+
+fn read<'a>(command: &'a Command, file: &Path) -> Result<Vec<Entry<'a>>> {
+    parse(command, &text_file::read(file)?).map_err(|error| error.within(file.display()))
+}
+
+fn parse<'a>(command: &'a Command, text: &str) -> Result<Vec<Entry<'a>>> {
+    let table: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)?;
+    let start = table.get(RELATIVE_TO).and_then(Value::as_str);
+    let mut keys: Vec<_> = table.iter().filter(|(key, _)| key.get_ref() != RELATIVE_TO).collect();
+    keys.sort_by_key(|(key, _)| key.span().start);
+
+    let mut entries: Vec<Entry> = Vec::new();
+    for (key, value) in keys {
         let line = 1 + text[..key.span().start].matches('\n').count();
         let refuse = |fault: String| Error::input(format!("line {line}: {fault}"));
-        let (key, name) = (key.get_ref(), key.get_ref().to_lowercase().replace('_', "-"));
+        let key = format!("{:.60}", key.get_ref());
+        let name = key.to_lowercase().replace('_', "-");
         if value.is_table() {
             return Err(refuse(format!(
                 "there are no sections such as [{key}]: put every key at the top"
@@ -54,31 +112,24 @@ fn flags(command: &Command, given: &ArgMatches, text: &str) -> Result<Vec<OsStri
         let Some(flag) = command.get_arguments().find(|flag| flag.get_long() == Some(&name)) else {
             return Err(refuse(format!("unknown key `{key}`. {}", suggestion(command, &name))));
         };
-        if seen.contains(&name) {
+        if entries.iter().any(|entry| entry.name == name) {
             return Err(refuse(format!("`{key}` is given twice")));
         }
-        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
         if value.is_array() && !matches!(flag.get_action(), ArgAction::Append) {
             return Err(refuse(format!("`{key}` takes one value, not a list")));
         }
-        for item in items {
-            let argument =
-                format!("--{name}={}", item.as_str().map_or_else(|| plain(item), str::to_owned));
-            if let Err(error) = command.clone().try_get_matches_from(["", &argument]) {
+        let values = items_of(value).iter().map(|item| resolve(&name, &spelled(item), start));
+        let values: Vec<_> = values.collect();
+        for value in &values {
+            if let Err(error) =
+                command.clone().try_get_matches_from(["", &format!("--{name}={value}")])
+            {
                 return Err(refuse(summary(&error)));
             }
-            if given.value_source(flag.get_id().as_str()) != Some(ValueSource::CommandLine) {
-                flags.push(argument.into());
-            }
         }
-        seen.push(name);
+        entries.push(Entry { flag, name, values });
     }
-    Ok(flags)
-}
-
-/// As one would type it. A count written as `1e3` is a float to TOML.
-fn plain(value: &Value) -> String {
-    value.as_float().map_or_else(|| value.to_string(), |number| number.to_string())
+    Ok(entries)
 }
 
 /// Clap's message without its advice on usage.

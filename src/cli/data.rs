@@ -1,13 +1,13 @@
 //! `motley data`.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::cluster::{seq_len_for, weights_in};
-use crate::data::{Dataset, Limits, Preview, Tokenizer};
+use crate::cluster::{RowSettings, read_options, weights_in};
+use crate::data::{Dataset, Preview, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::hf;
 
@@ -26,12 +26,11 @@ pub struct Args {
     /// Print the first N examples, with the trained tokens marked
     #[arg(long, value_name = "N", default_value_t = 0)]
     show: usize,
-    /// The longest example. By default 1024, or the model's limit if that is lower
+    /// The longest example. By default it follows the data, up to the model's limit
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
-    /// Leave broken rows out and count them, instead of stopping at the first
-    #[arg(long)]
-    skip_bad_rows: bool,
+    #[command(flatten)]
+    rows: RowSettings,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -43,16 +42,15 @@ pub fn run(args: Args) -> Result<()> {
         file.metadata()
             .map_err(|cause| Error::reading(file, format!("{cause}; check the path")))?;
     }
-    let mut name = weights_in(&args.model)?;
-    if hf::is_adapter(name.as_ref()) {
-        name = hf::AdapterConfig::read(name.as_ref())?.0.base.unwrap_or(name);
-    }
-    let folder = hf::locate_without_weights(&name)?;
-    let config = hf::Config::read(&folder)?;
-    let (seq_len, vocab_size) = (seq_len_for(&config, args.seq_len)?, config.vocab_size);
-    let tokenizer = Tokenizer::open(&folder)?;
-    let open = if args.skip_bad_rows { Dataset::open_skipping } else { Dataset::open };
-    let data = open(&args.files, &tokenizer, Limits { seq_len, vocab_size })?;
+    let name = weights_in(&args.model)?;
+    let adapter = Some(Path::new(&name)).filter(|folder| hf::is_adapter(folder));
+    let base =
+        adapter.map(hf::AdapterConfig::read).transpose()?.and_then(|(config, _)| config.base);
+    let folder = hf::locate_without_weights(base.as_ref().unwrap_or(&name))?;
+    let options = read_options(&hf::Config::read(&folder)?, args.seq_len, adapter.is_some())?;
+    let tokenizer =
+        Tokenizer::open(adapter.filter(|own| hf::holds_tokenizer(own)).unwrap_or(&folder))?;
+    let data = Dataset::open(&args.files, &tokenizer, &args.rows.apply_to(options)?)?;
 
     let previews = (0..args.show.min(data.len())).map(|index| data.preview(index, &tokenizer));
     if args.json {
@@ -100,6 +98,7 @@ fn printable(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::ReadOptions;
 
     #[test]
     fn trained_text_is_bracketed_and_control_characters_are_spelled_out() {
@@ -107,7 +106,7 @@ mod tests {
         let file = folder.path().join("rows.jsonl");
         std::fs::write(&file, r#"{"prompt": "\u001b[2J?\n", "completion": "é!?"}"#).unwrap();
         let tokenizer = Tokenizer::open(folder.path()).unwrap();
-        let data = Dataset::open(&[file], &tokenizer, Limits { seq_len: 9, vocab_size: 256 });
+        let data = Dataset::open(&[file], &tokenizer, &ReadOptions::new(9, 256));
         assert_eq!(
             marked(1, &data.unwrap().preview(0, &tokenizer).unwrap(), MARKS),
             "Example 1: 9 tokens, 3 ⟦trained⟧, truncated\n\\u{1b}[2J?\n⟦é!⟧\n\n"

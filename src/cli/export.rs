@@ -19,7 +19,7 @@ pub struct Args {
     /// Where an adapter's base model is now, if it has moved
     #[arg(long, value_name = "M")]
     base: Option<String>,
-    /// By default that of the run's result, or with --merge that of the base
+    /// By default the source's type if that keeps what was learnt, or else f32
     #[arg(long)]
     dtype: Option<Float>,
 }

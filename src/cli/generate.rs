@@ -5,7 +5,7 @@ use crate::cluster::{inference_kernels, weights_in};
 use crate::data::Tokenizer;
 use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
-use crate::model::{Generator, Model, Sampling};
+use crate::model::{Generator, Model, Sampling, hf};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,7 +46,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let sampling = Sampling { temperature: args.temperature, top_p: args.top_p, seed: args.seed };
     sampling.check()?;
-    let model = Model::open_on(&weights_in(&args.model)?, args.base.as_deref())?;
+    let name = weights_in(&args.model)?;
+    let model = Model::open_on(&name, args.base.as_deref())?;
     let origin = model.origin.as_ref().expect("an opened model");
     if origin.weights.is_none() {
         return Err(Error::input(format!(
@@ -77,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
     // Bytes have no special tokens, whatever the config's default says.
     let (stops, readable) = match tokenizer.is_bytes() {
         true => (Vec::new(), 256),
-        false => ([tokenizer.stop_tokens(), origin.config.end_tokens.clone()].concat(), usize::MAX),
+        false => ([model.stops(), &hf::stops_in(name.as_ref())?].concat(), usize::MAX),
     };
 
     let mut generator =

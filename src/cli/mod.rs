@@ -65,12 +65,21 @@ pub fn main() -> ExitCode {
     crate::gpu::silence_device_selection();
     crate::gpu::isolate_shader_compiler();
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    console::note(format_args!("error: {error}"));
+    let lines: Vec<_> = error.to_string().lines().map(shortened).collect();
+    console::note(format_args!("error: {}", lines.join("\n")));
     ExitCode::from(match error.kind() {
         ErrorKind::Input => 2,
         ErrorKind::Fault => 75,
         ErrorKind::Diverged | ErrorKind::Overflow | ErrorKind::Other => 1,
     })
+}
+
+/// A message may quote what it refuses, which may be a whole file on one line.
+fn shortened(line: &str) -> String {
+    const KEPT_AT_EACH_END: usize = 700;
+    let head = line.floor_char_boundary(KEPT_AT_EACH_END);
+    let tail = line.ceil_char_boundary(line.len().saturating_sub(KEPT_AT_EACH_END));
+    if head < tail { format!("{} [...] {}", &line[..head], &line[tail..]) } else { line.into() }
 }
 
 fn run() -> Result<()> {

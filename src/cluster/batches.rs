@@ -1,5 +1,7 @@
 //! The examples of a run, as a pure function of where it stands.
 
+use std::ops::Range;
+
 use super::JobSettings;
 use crate::checkpoint::Counters;
 use crate::data::{Dataset, Example, Order};
@@ -52,7 +54,15 @@ impl Batches {
     }
 
     pub fn of_step(&self, step: u64) -> Result<Vec<Example>> {
-        let positions = self.position_after(step - 1)..self.position_after(step);
+        self.at(self.position_after(step - 1)..self.position_after(step))
+    }
+
+    /// That of step 1, wherever the run stands.
+    pub fn first(&self) -> Result<Vec<Example>> {
+        self.at(0..self.size.min(self.end))
+    }
+
+    fn at(&self, positions: Range<u64>) -> Result<Vec<Example>> {
         positions.map(|position| self.data.example(self.order.index(position))).collect()
     }
 }

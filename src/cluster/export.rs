@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
-use clap::ValueEnum;
-
 use super::Float;
+use super::data::list_stops;
 use super::run_folder::{self, newest_checkpoint};
 use crate::checkpoint::{Checkpoint, Store, weights_folder};
 use crate::error::{Error, Result};
@@ -18,6 +17,7 @@ pub fn export(
     dtype: Option<Float>,
     merge: bool,
 ) -> Result<Option<u64>> {
+    run_folder::refuse_file_name("--to", to)?;
     let newest = Store::of_run(from).newest_step()?;
     // A checkpoint has the masters in f32, but the last one may not have fitted on the disk.
     let result = weights_folder(from).filter(|result| run_folder::step_of(result) > newest);
@@ -28,14 +28,15 @@ pub fn export(
                 true => Checkpoint::open(from).map_err(|error| Error::input(error.to_string()))?,
                 false => newest_checkpoint(from)?,
             };
-            let usual = Float::from_str(&checkpoint.run.dtype, false).ok();
+            let usual = checkpoint.run.result_dtype;
             (checkpoint.weights_folder()?, Some(checkpoint.counters.step.0), usual)
         }
     };
-    let model = Model::open_on(&folder.to_string_lossy(), base)?;
-    match dtype.or(usual).map_or(model.dtype(), Into::into) {
+    let mut model = Model::open_on(&folder.to_string_lossy(), base)?;
+    list_stops(&mut model);
+    match dtype.map(Into::into).or(usual).unwrap_or(model.dtype()) {
         _ if merge => model.export_merged(to, dtype.map(Into::into))?,
-        dtype => model.export(to, dtype, |name| model.initial_tensor(name, 0))?,
+        dtype => model.deliver(to, dtype, |name| model.initial_tensor(name, 0))?,
     }
     Ok(step)
 }

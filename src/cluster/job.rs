@@ -2,25 +2,34 @@
 
 use std::path::Path;
 
-use clap::ValueEnum;
-
+use super::data::{list_stops, note_needs, read_options, with_needed_rows};
 use super::hosts::{Hosts, Offer};
 use super::layout::Layout;
 use super::problem::{Brief, Lengths};
 use super::run_folder::weights_in;
-use super::{JobSettings, described, precision, seq_len_for};
-use crate::checkpoint::Store;
+use super::stored_settings::Change;
+use super::{JobSettings, described, precision};
+use crate::checkpoint::{Checkpoint, Store};
 use crate::console;
-use crate::data::{Dataset, Limits, Tokenizer};
+use crate::data::{Dataset, ReadOptions, Tokenizer};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
-use crate::model::{Lora, Model};
+use crate::model::{Lora, Model, hf};
 use crate::schedule::Forecast;
 
 /// A run whose model and settings have been checked.
 pub struct Job {
     pub(super) settings: JobSettings,
     pub(super) model: Model,
+    /// Whether the model comes from the run's own checkpoint, because its base has gone or changed.
+    pub(super) has_lost_its_base: bool,
+    read_options: ReadOptions,
+}
+
+/// What to train on, and what is held out.
+pub(super) struct JobData {
+    pub training: Dataset,
+    pub held_out: Option<Dataset>,
 }
 
 impl JobSettings {
@@ -52,24 +61,59 @@ impl JobSettings {
 }
 
 impl Job {
-    pub fn new(mut settings: JobSettings) -> Result<Self> {
+    pub fn new(settings: JobSettings) -> Result<Self> {
         settings.check()?;
         let model = settings.open_model()?;
-        model.notices().for_each(console::warn);
+        Self::with_model(settings, model)
+    }
 
-        let (training, config) =
-            (&mut settings.training, &model.origin.as_ref().expect("an opened model").config);
-        training.lr = Some(training.resolved_lr(&model));
-        training.seq_len = Some(seq_len_for(config, training.seq_len)?);
-        Ok(Self { settings, model })
+    /// `changes` are those to the stored settings, if these are known.
+    pub(super) fn resuming(
+        settings: JobSettings,
+        checkpoint: &Checkpoint,
+        changes: Option<&[Change]>,
+    ) -> Result<Self> {
+        let names_model =
+            |change: &Change| ["model", "adapter", "lora-rank"].contains(&&*change.key);
+        let is_same_model = changes.is_some_and(|changes| !changes.iter().any(names_model));
+        let Some(own) = checkpoint.weights_folder().ok().filter(|_| is_same_model) else {
+            return Self::new(settings);
+        };
+        if hf::is_adapter(&own) {
+            // The adapter that the run started from may have gone.
+            let adapter = settings.adapter.as_ref().map(|_| own);
+            let model = JobSettings { adapter, ..settings.clone() }.open_model()?;
+            return Self::with_model(settings, model);
+        }
+        let is_its_base = |model: &Model| {
+            let agrees =
+                |(key, now): (&String, &String)| checkpoint.run.identity.get(key) == Some(now);
+            model.identity().is_ok_and(|identity| identity.iter().all(agrees))
+        };
+        if let Some(base) = settings.open_model().ok().filter(is_its_base) {
+            return Self::with_model(settings, base);
+        }
+        console::note(
+            "The model that the run started from has gone or changed, so its checkpoint stands in",
+        );
+        Ok(Self { has_lost_its_base: true, ..Self::with_model(settings, Model::open(own)?)? })
+    }
+
+    fn with_model(mut settings: JobSettings, model: Model) -> Result<Self> {
+        model.notices().for_each(console::warn);
+        settings.training.lr = Some(settings.training.resolved_lr(&model));
+        let config = &model.origin.as_ref().expect("an opened model").config;
+        let options = read_options(config, settings.training.seq_len, model.adapter.is_some())?;
+        let read_options = settings.rows.apply_to(options)?;
+        Ok(Self { settings, model, has_lost_its_base: false, read_options })
     }
 
     /// The plan that `run` would take here, or on the hardware that a file describes, and its precision.
-    pub fn forecast(&self, cluster: Option<&Path>) -> Result<(Forecast, Dtype)> {
-        let (data, held_out) =
-            (!self.settings.data.is_empty()).then(|| self.data()).transpose()?.unzip();
-        let (training, lengths) =
-            (&self.settings.training, self.lengths(data.iter().chain(held_out.iter().flatten())));
+    pub fn forecast(mut self, cluster: Option<&Path>) -> Result<(Forecast, Dtype)> {
+        let data = (!self.settings.data.is_empty()).then(|| self.open_data(None)).transpose()?;
+        let sets = data.iter().flat_map(|data| [&data.training].into_iter().chain(&data.held_out));
+        let lengths = self.lengths(sets);
+        let training = &self.settings.training;
         match cluster {
             Some(_)
                 if !(training.devices.is_empty()
@@ -102,26 +146,28 @@ impl Job {
         }
     }
 
-    /// What to train on, and what is held out.
-    pub(super) fn data(&self) -> Result<(Dataset, Option<Dataset>)> {
-        let JobSettings { data, eval_data, eval_fraction, skip_bad_rows, training, .. } =
-            &self.settings;
+    /// Reads the data, and fits the model to it. A `resumed` run's model keeps its shape.
+    pub(super) fn open_data(&mut self, resumed: Option<&Checkpoint>) -> Result<JobData> {
+        let JobSettings { data, eval_data, eval_fraction, training, .. } = &self.settings;
         let tokenizer = Tokenizer::open(self.model.folder().expect("an opened model"))?;
-        let limits = Limits {
-            seq_len: training.resolved_seq_len(&self.model),
-            vocab_size: self.model.vocabulary,
+        let open = |files| Dataset::open(files, &tokenizer, &self.read_options);
+        let all = open(data)?;
+        note_needs(&self.model, &all, &tokenizer)?;
+        let (training, held_out) = match eval_fraction {
+            Some(fraction) => {
+                let (rest, held_out) = all.split(*fraction, training.seed.into())?;
+                (rest, Some(held_out))
+            }
+            None => (all, (!eval_data.is_empty()).then(|| open(eval_data)).transpose()?),
         };
-        let open = if *skip_bad_rows { Dataset::open_skipping } else { Dataset::open };
-        let data = open(data, &tokenizer, limits)?;
-        match eval_fraction {
-            Some(fraction) => data
-                .split(*fraction, training.seed.into())
-                .map(|(rest, held_out)| (rest, Some(held_out))),
-            None => Ok((
-                data,
-                (!eval_data.is_empty()).then(|| open(eval_data, &tokenizer, limits)).transpose()?,
-            )),
-        }
+        self.model = match resumed {
+            Some(checkpoint) => {
+                self.model.clone().with_trained_tokens(&checkpoint.run.trained_tokens)
+            }
+            None => with_needed_rows(self.model.clone()),
+        };
+        list_stops(&mut self.model);
+        Ok(JobData { training, held_out })
     }
 
     /// The first set decides the time of a step, and all of them its memory.
@@ -134,10 +180,5 @@ impl Job {
             mean: sets.first().map_or(seq_len as f64, |summary| summary.mean_tokens()),
             most: sets.iter().map(|summary| summary.most_tokens()).max().unwrap_or(seq_len),
         }
-    }
-
-    pub(super) fn result_dtype(&self) -> String {
-        let dtype = self.settings.save_dtype.unwrap_or(self.model.dtype().into());
-        dtype.to_possible_value().expect("every type has a name").get_name().into()
     }
 }

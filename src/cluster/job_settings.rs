@@ -9,6 +9,7 @@ use super::hosts::HostSettings;
 use super::saver::Interval;
 use super::settings::{COUNT, require};
 use super::{Float, Settings};
+use crate::data::{Columns, ReadOptions};
 use crate::error::{Error, Result};
 
 /// What to train, on what, and where to.
@@ -27,19 +28,23 @@ pub struct JobSettings {
     /// Hold out this share of the examples instead
     #[arg(long, value_name = "X")]
     pub eval_fraction: Option<f64>,
-    /// Leave out rows that cannot be read, and count them, instead of stopping
-    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
-    pub skip_bad_rows: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub rows: RowSettings,
     /// Steps between evaluations. By default a tenth of the steps, and at least 50
     #[arg(long, value_name = "N")]
     pub eval_every: Option<u64>,
     /// The run folder, which must not hold a run. By default a new one under runs/
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Go on with the run in --out, or start it if there is none
+    /// Go on with the run in --out under its stored settings, or start it if there is none
     #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     #[serde(skip)]
     pub resume: bool,
+    /// Let --resume go on from its step though the data reads differently now
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[serde(skip)]
+    pub accept_changed_data: bool,
     /// In steps, or as a time. The last step is always saved
     #[arg(long, value_name = "N|10m", default_value = "10m")]
     pub checkpoint_every: Interval,
@@ -52,7 +57,7 @@ pub struct JobSettings {
     /// Take the examples in file order
     #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     pub no_shuffle: bool,
-    /// Of the result. By default that of the source's weights, or f32
+    /// Of the result. By default the source's type if that keeps what was learnt, or else f32
     #[arg(long)]
     pub save_dtype: Option<Float>,
     /// Write every action and transfer to trace.json in the run folder, for Perfetto
@@ -78,6 +83,28 @@ pub struct JobSettings {
     pub hosts: HostSettings,
 }
 
+/// How rows are read.
+#[derive(Clone, Debug, Serialize, Args)]
+#[serde(rename_all = "kebab-case")]
+pub struct RowSettings {
+    /// Read fields under other names: Motley's first, then the file's
+    #[arg(long, value_name = "prompt=question,..", value_delimiter = ',')]
+    pub columns: Vec<String>,
+    /// Leave these fields out, though they could change what is trained
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
+    pub ignore_columns: Vec<String>,
+    /// Leave out rows that cannot be read, and count them, instead of stopping
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
+    pub skip_bad_rows: bool,
+}
+
+impl RowSettings {
+    pub fn apply_to(&self, options: ReadOptions) -> Result<ReadOptions> {
+        let columns = Columns::new(&self.columns, &self.ignore_columns)?;
+        Ok(ReadOptions { columns, skips_bad_rows: self.skip_bad_rows, ..options })
+    }
+}
+
 impl JobSettings {
     /// What can be checked without any file, which a launcher's other tasks may lack.
     pub(super) fn check_flags(&self) -> Result<()> {
@@ -88,6 +115,7 @@ impl JobSettings {
     pub(super) fn check(&self) -> Result<()> {
         self.check_flags()?;
         self.training.pins()?;
+        Columns::new(&self.rows.columns, &self.rows.ignore_columns)?;
         require("epochs", self.epochs, COUNT)?;
         require("eval-every", self.eval_every, COUNT)?;
         require("keep-checkpoints", self.keep_checkpoints as u64, COUNT)?;
@@ -123,7 +151,12 @@ impl JobSettings {
             return Err(Error::input("--lora-alpha and --lora-targets need a --lora-rank"));
         }
         // A mistyped name should not cost a download.
-        for file in self.data.iter().chain(&self.eval_data).chain(&self.adapter) {
+        for file in self
+            .data
+            .iter()
+            .chain(&self.eval_data)
+            .chain(self.adapter.iter().filter(|_| !self.resume))
+        {
             file.metadata()
                 .map_err(|cause| Error::reading(file, format_args!("{cause}. Check its path")))?;
         }

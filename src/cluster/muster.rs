@@ -73,8 +73,8 @@ impl<'a> Muster<'a> {
                 Policy::new(Company::Launched, door.tasks, Some(patience))
             }
             None if wanted.invites() => {
-                folder.claim()?;
-                *door = Some(Door::invite(&job.settings, &folder.path.join(TICKET))?);
+                let ticket = folder.claim()?.path()?.join(TICKET);
+                *door = Some(Door::invite(&job.settings, &ticket)?);
                 let patience = resumed.map(|_| settings.host_patience());
                 Policy::new(Company::Invited, wanted.hosts.unwrap_or(1), patience)
             }

@@ -2,9 +2,7 @@
 
 use std::ffi::OsStr;
 
-use clap::builder::{
-    EnumValueParser, PossibleValue, TypedValueParser, ValueParser, ValueParserFactory,
-};
+use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser, ValueParser};
 
 use super::hosts::Hosts;
 use super::problem::Brief;
@@ -19,6 +17,10 @@ use crate::schedule;
 const WORTHWHILE: f64 = 1.1;
 
 impl Precision {
+    pub(crate) fn parser() -> ValueParser {
+        PrecisionParser(EnumValueParser::new()).into()
+    }
+
     /// The type of matrix operands, unless that is left to [`choose`].
     pub(super) fn pinned(self) -> Option<Dtype> {
         match self {
@@ -54,15 +56,6 @@ impl TypedValueParser for PrecisionParser {
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
         self.0.possible_values()
-    }
-}
-
-#[doc(hidden)]
-impl ValueParserFactory for Precision {
-    type Parser = ValueParser;
-
-    fn value_parser() -> ValueParser {
-        PrecisionParser(EnumValueParser::new()).into()
     }
 }
 

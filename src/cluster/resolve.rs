@@ -10,15 +10,15 @@ use crate::model::Model;
 use crate::model::hf::{Config, Family};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
 use crate::schedule::Pins;
+use crate::threads::lock;
 
-fn default_seq_len(max_positions: usize) -> usize {
+pub(super) fn default_seq_len(max_positions: usize) -> usize {
     max_positions.clamp(2, 1024)
 }
 
-/// The longest example. One beyond the model's positions gets a warning, or is refused.
-pub fn seq_len_for(config: &Config, given: Option<usize>) -> Result<usize> {
+/// A length beyond the model's positions gets a warning, or is refused.
+pub(super) fn check_seq_len(config: &Config, seq_len: usize) -> Result<()> {
     let most = config.max_positions;
-    let seq_len = given.unwrap_or(default_seq_len(most));
     // An example's last token is only a target.
     if seq_len.saturating_sub(1) > most {
         let beyond = format!(
@@ -29,12 +29,13 @@ pub fn seq_len_for(config: &Config, given: Option<usize>) -> Result<usize> {
             _ => console::warn(beyond),
         }
     }
-    Ok(seq_len)
+    Ok(())
 }
 
 impl Settings {
     pub(super) fn resolved_seq_len(&self, model: &Model) -> usize {
-        self.seq_len.unwrap_or(default_seq_len(model.most_positions()))
+        let of_data = lock(&model.data_needs).longest_example;
+        self.seq_len.unwrap_or(default_seq_len(model.most_positions()).max(of_data))
     }
 
     pub(super) fn resolved_lr(&self, model: &Model) -> f64 {

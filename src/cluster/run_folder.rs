@@ -1,45 +1,45 @@
 //! The folder that a run writes to. Only that run itself, resumed, ever replaces anything in it.
 
-use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::checkpoint::{Checkpoint, Store, WEIGHT_FOLDERS, weights_folder};
 use crate::console;
 use crate::durable;
 use crate::error::{Error, Result};
+use crate::held_folder::HeldFolder;
 use crate::report::OUTPUT_NAMES;
 
 pub const CONFIG: &str = "config.toml";
 pub const PLAN: &str = "plan.json";
 const RUNS: &str = "runs";
-const LOCK: &str = ".lock";
 /// In a result's folder, the step that it is of.
 const STEP: &str = "step.txt";
 
 pub struct RunFolder {
-    pub path: PathBuf,
-    /// The system lets go of it however the process ends.
-    lock: Option<File>,
-    /// The `NAME` of `runs/NAME-N`, if any free number will do.
-    stem: Option<String>,
+    place: Place,
+}
+
+enum Place {
+    /// Nothing is made yet, so that bad input leaves nothing behind.
+    Chosen {
+        path: PathBuf,
+        /// The `NAME` of `runs/NAME-N`, if any free number will do.
+        stem: Option<String>,
+    },
+    Held(Arc<HeldFolder>),
 }
 
 impl RunFolder {
-    /// `wanted`, or else the first free `runs/NAME-N`, and with `resume` the checkpoint to go on
-    /// from. A new folder is not made yet, so bad input leaves nothing behind.
-    pub fn choose(
-        wanted: Option<&Path>,
-        model: &str,
-        resume: bool,
-    ) -> Result<(Self, Option<Checkpoint>)> {
-        let Some(path) = wanted else {
-            if resume {
-                return Err(Error::input("--resume needs the run's folder: name it with --out"));
-            }
-            let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
-            let folder = Self { path: first_free(&name), lock: None, stem: Some(name.into()) };
-            return Ok((folder, None));
-        };
+    /// The first free `runs/NAME-N`.
+    pub fn numbered(model: &str) -> Self {
+        let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
+        Self { place: Place::Chosen { path: first_free(&name), stem: Some(name.into()) } }
+    }
+
+    /// With `resume`, also the checkpoint to go on from.
+    pub fn named(path: &Path, resume: bool) -> Result<(Self, Option<Checkpoint>)> {
+        refuse_file_name("--out", path)?;
         if let Some(file) =
             path.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir())
         {
@@ -54,19 +54,25 @@ impl RunFolder {
                 path.display()
             )));
         }
-        let mut folder = Self { path: path.into(), lock: None, stem: None };
-        if resume && path.join(Store::NAME).exists() {
-            folder.lock()?;
-            if let Some(checkpoint) = folder.newest()? {
-                return Ok((folder, Some(checkpoint)));
-            }
+        if resume && Store::of_run(path).newest_step()?.is_some() {
+            let folder = Self { place: Place::Held(HeldFolder::take(path)?.into()) };
+            return folder.newest().map(|checkpoint| (folder, checkpoint));
         }
-        folder.require_empty().map(|()| (folder, None))
+        require_empty(path)?;
+        Ok((Self { place: Place::Chosen { path: path.into(), stem: None } }, None))
+    }
+
+    /// Where it is now.
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.place {
+            Place::Chosen { path, .. } => Ok(path.clone()),
+            Place::Held(held) => held.path(),
+        }
     }
 
     /// The newest checkpoint that verifies.
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
-        let Some(found) = Store::of_run(&self.path).newest()? else { return Ok(None) };
+        let Some(found) = Store::of_run(&self.path()?).newest()? else { return Ok(None) };
         for (damaged, error) in found.damaged {
             console::warn(format_args!(
                 "{error}. It is set aside, and an older checkpoint is used"
@@ -77,64 +83,63 @@ impl RunFolder {
     }
 
     pub fn saved_step(&self) -> Result<Option<u64>> {
-        Store::of_run(&self.path).newest_step()
+        Store::of_run(&self.path()?).newest_step()
     }
 
     /// Makes the folder of a new run, and keeps others out of it.
-    pub fn claim(&mut self) -> Result<()> {
-        if self.lock.is_none() {
-            // Runs that start together have all seen the same number free.
-            while let Some(stem) = &self.stem
-                && std::fs::create_dir_all(RUNS)
-                    .and_then(|()| std::fs::create_dir(&self.path))
-                    .is_err_and(|_| is_taken(&self.path))
-            {
-                self.path = first_free(stem);
+    pub fn claim(&mut self) -> Result<Arc<HeldFolder>> {
+        let held = match &mut self.place {
+            Place::Held(held) => held.clone(),
+            Place::Chosen { path, stem } => {
+                // Runs that start together have all seen the same number free.
+                while let Some(stem) = stem
+                    && std::fs::create_dir_all(RUNS)
+                        .and_then(|()| std::fs::create_dir(&path))
+                        .is_err_and(|_| is_taken(path))
+                {
+                    *path = first_free(stem);
+                }
+                let held = HeldFolder::take(path)?;
+                require_empty(path)?;
+                held.into()
             }
-            self.lock()?;
-            self.require_empty()?;
-        }
-        durable::remove_leftovers(&self.path);
-        Ok(())
+        };
+        self.place = Place::Held(held.clone());
+        durable::remove_leftovers(&held.path()?);
+        Ok(held)
     }
+}
 
-    fn lock(&mut self) -> Result<()> {
-        let path = &self.path;
-        let file = std::fs::create_dir_all(path).and_then(|()| {
-            File::options().create(true).write(true).truncate(false).open(path.join(LOCK))
-        });
-        let file = file.map_err(|cause| {
-            Error::input(format!(
-                "cannot write to {}: {cause}. Choose another --out",
-                path.display()
-            ))
-        })?;
-        // Some network file systems have no locks, which is no reason not to train there.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            return Err(Error::input(format!(
-                "a run is going on in {}. Stop it, or choose another --out",
-                path.display()
-            )));
-        }
-        self.lock = Some(file);
-        Ok(())
+fn require_empty(path: &Path) -> Result<()> {
+    let has_checkpoint = Store::of_run(path).newest_step()?.is_some();
+    let mut names = OUTPUT_NAMES.into_iter().chain(WEIGHT_FOLDERS).chain([CONFIG, PLAN]);
+    let folder = path.display();
+    match names.find(|name| is_taken(&path.join(name))) {
+        _ if has_checkpoint => Err(Error::input(format!(
+            "{folder} already holds a run. Go on with --resume, or choose another --out"
+        ))),
+        Some(name) => Err(Error::input(format!(
+            "{folder} already holds {name}, which a run would overwrite, and no checkpoint to resume from. Choose another --out"
+        ))),
+        None => Ok(()),
     }
+}
 
-    fn require_empty(&self) -> Result<()> {
-        let has_checkpoint = Store::of_run(&self.path).newest_step()?.is_some();
-        let mut names = OUTPUT_NAMES.into_iter().chain(WEIGHT_FOLDERS).chain([CONFIG, PLAN]);
-        let (folder, found) =
-            (self.path.display(), names.find(|name| is_taken(&self.path.join(name))));
-        match found {
-            _ if has_checkpoint => Err(Error::input(format!(
-                "{folder} already holds a run. Go on with --resume, or choose another --out"
-            ))),
-            Some(name) => Err(Error::input(format!(
-                "{folder} already holds {name}, which a run would overwrite, and no checkpoint to resume from. Choose another --out"
-            ))),
-            None => Ok(()),
+/// A folder named like a file of weights would only be found out by the tool that it is given to.
+pub fn refuse_file_name(flag: &str, folder: &Path) -> Result<()> {
+    let extension = folder.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let advice = match extension.as_str() {
+        "gguf" => {
+            "For GGUF, use `motley export RUN --to DIR`, with --merge for an adapter, and then \
+             llama.cpp's `convert_hf_to_gguf.py DIR --outfile FILE.gguf`"
         }
-    }
+        "safetensors" | "bin" | "pt" | "pth" | "onnx" | "zip" => "Leave the extension out",
+        _ => return Ok(()),
+    };
+    Err(Error::input(format!(
+        "{flag} {} is named like a file, but Motley writes a folder with safetensors. {advice}",
+        folder.display()
+    )))
 }
 
 /// The folder of weights that `path` stands for: a finished run's result, a stopped run's newest
@@ -167,6 +172,8 @@ pub fn step_of(result: &Path) -> Option<u64> {
 /// put their own files there.
 pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let new = result.with_file_name(format!("{}result", durable::STAGING));
+    // An earlier attempt may have got this far.
+    _ = std::fs::remove_dir_all(&new);
     export(&new)?;
     durable::write_file(&new.join(STEP), format!("{step}\n").as_bytes())?;
     if is_taken(result) {
@@ -178,7 +185,7 @@ pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()
     let folder = result.with_file_name(".");
     durable::rename(&new, result)
         .and_then(|()| durable::sync_folder(&folder))
-        .map_err(|cause| Error::writing(result, cause))
+        .map_err(|cause| Error::storing(result, cause))
 }
 
 /// For reading only: nothing is locked or set aside.

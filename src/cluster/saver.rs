@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Serialize, Serializer};
 
 use super::Trainer;
-use crate::checkpoint::{Counters, Run, Store};
+use crate::checkpoint::{Counters, Run, Writer};
 use crate::error::{Error, Result};
 
 /// After a failed save, such as on a full disk.
@@ -48,10 +48,9 @@ impl Serialize for Interval {
 }
 
 pub struct Saver {
-    store: Store,
+    pub writer: Writer,
     run: Run,
     interval: Interval,
-    keep: usize,
     /// The newest step that is on the disk, and the one that is on its way there.
     saved: u64,
     writing: Option<(u64, JoinHandle<Result<()>>)>,
@@ -61,12 +60,11 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn new(store: Store, run: Run, interval: Interval, keep: usize, saved: u64) -> Self {
+    pub fn new(writer: Writer, run: Run, interval: Interval, saved: u64) -> Self {
         Self {
-            store,
+            writer,
             run,
             interval,
-            keep,
             saved,
             writing: None,
             last_start: Instant::now(),
@@ -109,9 +107,8 @@ impl Saver {
             return Ok(());
         }
         let (step, snapshot) = (counters.step.0, trainer.snapshot()?);
-        let (store, run, keep) = (self.store.clone(), self.run.clone(), self.keep);
-        let thread =
-            thread::spawn(move || store.save(&model, &snapshot.wait()?, (&counters, &run), keep));
+        let (writer, run) = (self.writer.clone(), self.run.clone());
+        let thread = thread::spawn(move || writer.save(&model, &snapshot.wait()?, &counters, &run));
         self.is_hurried = false;
         (self.writing, self.last_start) = (Some((step, thread)), Instant::now());
         Ok(())

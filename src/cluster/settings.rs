@@ -151,7 +151,7 @@ pub struct Settings {
     /// Examples in one pass; it changes only rounding. The planner chooses by default
     #[arg(long, value_name = "N", help_heading = BATCH)]
     pub micro_batch_size: Option<usize>,
-    /// Tokens in the longest example. By default 1024, or the model's limit if that is less
+    /// Tokens in the longest example. By default it follows the data, up to the model's limit
     #[arg(long, value_name = "N", help_heading = BATCH)]
     pub seq_len: Option<usize>,
     /// Decides random weights and the order of examples
@@ -190,7 +190,7 @@ pub struct Settings {
     pub clip_norm: f64,
 
     /// Of matrix operands and their gradients
-    #[arg(long, default_value = "auto", help_heading = PRECISION)]
+    #[arg(long, default_value = "auto", value_parser = Precision::parser(), help_heading = PRECISION)]
     pub precision: Precision,
     /// Whether products and attention run on tensor cores
     #[arg(long, default_value = "auto", help_heading = PRECISION)]

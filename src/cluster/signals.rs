@@ -1,6 +1,5 @@
 //! Ctrl-C, and the other ways of asking a run to stop.
 
-use std::io::IsTerminal;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread;
@@ -51,10 +50,17 @@ fn register() -> std::io::Result<()> {
         flag::register_conditional_shutdown(signal, 1, armed.clone())?;
         note(signal)?;
     }
-    // Under nohup, which takes the terminal away, a hang-up must stay ignored.
-    if std::io::stderr().is_terminal() || std::io::stdin().is_terminal() {
-        #[cfg(unix)]
-        note(signal_hook::consts::SIGHUP)?;
+    #[cfg(unix)]
+    {
+        use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
+        // Schedulers warn with these of a time limit, and each would end the process unsaved.
+        for signal in
+            [SIGUSR1, SIGUSR2, SIGXCPU].into_iter().chain((!ignores_hang_ups()).then_some(SIGHUP))
+        {
+            note(signal)?;
+        }
+        // A file that passes its size limit then fails to be written, as on a full disk.
+        flag::register(SIGXFSZ, Arc::default())?;
     }
     thread::spawn(move || {
         while !signalled.load(Ordering::Relaxed) {
@@ -66,4 +72,11 @@ fn register() -> std::io::Result<()> {
         console::note("Stopping once the work under way has ended. Another Ctrl-C quits at once");
     });
     Ok(())
+}
+
+/// Whether the process was started under nohup. A child inherits that, and so survives a hang-up.
+#[cfg(unix)]
+fn ignores_hang_ups() -> bool {
+    let child = std::process::Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).output();
+    child.is_ok_and(|child| child.status.success())
 }

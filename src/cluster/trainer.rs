@@ -14,7 +14,7 @@ use super::gradients::fetch;
 use super::judge::{Findings, Judge, Tally};
 use super::layout::Layout;
 use super::problem::Lengths;
-use super::{Float, Gradients, Precision, Settings};
+use super::{Float, Gradients, Precision, Settings, data};
 use crate::checkpoint::{Checkpoint, Counters};
 use crate::console;
 use crate::data::Example;
@@ -57,6 +57,8 @@ impl Trainer {
         settings.check()?;
         model.check()?;
         model.notices().for_each(console::warn);
+        let mut model = data::with_needed_rows(model);
+        data::list_stops(&mut model);
         let most = settings.resolved_seq_len(&model);
         let layout = Layout::choose(&model, settings, Lengths { mean: most as f64, most })?;
         let trainer = Self::start(model, settings, &layout, None, |mesh| mesh)?;
@@ -253,12 +255,19 @@ impl Trainer {
     }
 
     /// Writes the weights, or the adapter, to a new folder. A Hugging Face model keeps its config and
-    /// tokenizer, and without `dtype` the type of its weights.
+    /// tokenizer, and without `dtype` the type of its weights, unless only f32 keeps what it has learnt.
     pub fn export(&mut self, folder: impl AsRef<Path>, dtype: Option<Float>) -> Result<()> {
-        let (setup, folder) = (self.setup.clone(), folder.as_ref());
-        setup
-            .model
-            .export(folder, dtype.map_or(setup.model.dtype(), Into::into), |name| self.weight(name))
+        let setup = self.setup.clone();
+        let dtype = match dtype {
+            Some(dtype) => dtype.into(),
+            None => setup.model.result_dtype(|name| self.weight(name))?,
+        };
+        setup.model.deliver(folder.as_ref(), dtype, |name| self.weight(name))
+    }
+
+    /// Whether its workers still hold the weights of the last step, and answer.
+    pub(super) fn is_usable(&self) -> bool {
+        self.crew.check().is_ok()
     }
 
     pub(super) fn model(&self) -> &Model {

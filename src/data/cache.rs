@@ -10,13 +10,14 @@ use sha2::{Digest, Sha256};
 
 use super::files::Source;
 use super::ingest::Ingest;
+use super::options::ReadOptions;
 use super::store::{Medium, Store, sha256};
 use crate::console::Task;
 use crate::error::{Error, ErrorKind, Result};
 use crate::folders;
 
 /// Raise this whenever the same files would give another store.
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
 const PARTIAL_SUFFIX: &str = ".partial";
 /// A partial store that has not grown for this long was left by a process that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
@@ -117,10 +118,10 @@ fn key(sources: &[Source], ingest: &Ingest) -> Result<String> {
         File::open(source.path).and_then(sha256).map_err(|cause| Error::reading(source.path, cause))
     };
     let digests: Vec<_> = sources.par_iter().map(digest).collect();
-    let (tokenizer, vocab_size) = (ingest.tokenizer.fingerprint(), ingest.vocab_size);
-    // Ids are checked against the vocabulary only while a store is written.
-    let mut key = Sha256::new_with_prefix(format!("{FORMAT_VERSION} {tokenizer} {vocab_size}"));
-    key.update([b' ', ingest.skips_bad_rows.into()]);
+    let tokenizer = ingest.tokenizer.fingerprint();
+    // The length plays no part, and ids are checked against the vocabulary only while writing.
+    let options = ReadOptions { seq_len: 0, grows_to: None, ..ingest.options.clone() };
+    let mut key = Sha256::new_with_prefix(format!("{FORMAT_VERSION} {tokenizer} {options:?}"));
     for (source, digest) in sources.iter().zip(digests) {
         key.update(format!(" {:?} ", source.form));
         key.update(digest?);

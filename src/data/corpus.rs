@@ -13,24 +13,59 @@ pub struct Corpus {
     store: Store,
     /// For each file, the examples in it and in those before it.
     ends: Vec<u64>,
-    /// Opens every window of running text, as it opens every prompt that the model will see.
+    /// For each file, its documents that take several windows, in order.
+    long_documents: Vec<Vec<LongDocument>>,
+    /// Opens every window of text, as it opens every prompt that the model will see.
     start: Vec<u32>,
     seq_len: usize,
+}
+
+struct LongDocument {
+    row: u64,
+    ids: usize,
+    /// Its windows, as indices among the file's examples.
+    examples: Range<u64>,
 }
 
 /// An example before it is shifted.
 pub struct Cut {
     pub sequence: Sequence,
     is_truncated: bool,
+    /// The trained tokens that truncation took.
+    lost_tokens: u64,
 }
 
 impl Corpus {
-    pub fn new(store: Store, start: Vec<u32>, seq_len: usize) -> Self {
-        let mut corpus = Self { store, ends: Vec::new(), start, seq_len };
+    pub fn new(store: Store, start: Vec<u32>, seq_len: usize) -> Result<Self> {
+        let mut corpus =
+            Self { store, ends: Vec::new(), long_documents: Vec::new(), start, seq_len };
         for part in corpus.store.parts() {
-            corpus.ends.push(corpus.len() + corpus.examples_in(part));
+            let long = corpus.find_long_documents(part)?;
+            let examples = match (part.kind.is_stream(), long.last()) {
+                (true, _) => corpus.windows_in_stream(part),
+                (false, Some(last)) => last.examples.end + (part.length - last.row - 1),
+                (false, None) => part.length,
+            };
+            corpus.ends.push(corpus.len() + examples);
+            corpus.long_documents.push(long);
         }
-        corpus
+        Ok(corpus)
+    }
+
+    fn find_long_documents(&self, part: &Part) -> Result<Vec<LongDocument>> {
+        let (mut long, mut examples) = (Vec::new(), 0);
+        if part.found.longest_row <= self.seq_len {
+            return Ok(long);
+        }
+        for (row, sequence) in (0..).zip(self.store.rows(part)) {
+            let sequence = sequence.map_err(read_failed)?;
+            let first = examples;
+            examples += self.windows_in_row(part, &sequence) as u64;
+            if examples > first + 1 {
+                long.push(LongDocument { row, ids: sequence.ids.len(), examples: first..examples });
+            }
+        }
+        Ok(long)
     }
 
     pub fn len(&self) -> u64 {
@@ -50,9 +85,22 @@ impl Corpus {
     pub fn get(&self, number: u64) -> Result<(Kind, Cut)> {
         let file = self.ends.partition_point(|&end| end <= number);
         let (part, index) = (&self.parts()[file], number - self.numbers(file).start);
-        let cut = match part.kind.is_stream() {
-            true => self.window(part, index)?,
-            false => self.truncated(self.store.row(part, index).map_err(read_failed)?),
+        if part.kind.is_stream() {
+            return Ok((part.kind, self.window(part, index)?));
+        }
+        let long = &self.long_documents[file];
+        let begun = long.partition_point(|document| document.examples.start <= index);
+        let cut = match long[..begun].last() {
+            Some(document) if document.examples.contains(&index) => {
+                let window = (index - document.examples.start) as usize;
+                let (opening, ids) = self.document_window(part, document.ids, window);
+                let ids = self.store.row_ids(part, document.row, ids).map_err(read_failed)?;
+                Cut::whole([opening, &ids].concat())
+            }
+            before => {
+                let row = before.map_or(index, |long| long.row + 1 + (index - long.examples.end));
+                self.truncated(self.store.row(part, row).map_err(read_failed)?)
+            }
         };
         Ok((part.kind, cut))
     }
@@ -69,10 +117,19 @@ impl Corpus {
             let mut wanted = (0..).zip(numbers).filter(|&(_, number)| is_wanted(number));
             return wanted.try_for_each(|(index, _)| visit(self.window(part, index)?));
         }
-        for (row, number) in self.store.rows(part).zip(numbers) {
+        let mut numbers = numbers;
+        for row in self.store.rows(part) {
             let row = row.map_err(read_failed)?;
-            if is_wanted(number) {
-                visit(self.truncated(row))?;
+            let windows = self.windows_in_row(part, &row);
+            if windows == 1 {
+                if numbers.next().is_some_and(&is_wanted) {
+                    visit(self.truncated(row))?;
+                }
+                continue;
+            }
+            for window in (0..windows).filter(|_| numbers.next().is_some_and(&is_wanted)) {
+                let (opening, ids) = self.document_window(part, row.ids.len(), window);
+                visit(Cut::whole([opening, &row.ids[ids]].concat()))?;
             }
         }
         Ok(())
@@ -87,10 +144,7 @@ impl Corpus {
         if part.kind.is_ids() { &[] } else { &self.start }
     }
 
-    fn examples_in(&self, part: &Part) -> u64 {
-        if !part.kind.is_stream() {
-            return part.length;
-        }
+    fn windows_in_stream(&self, part: &Part) -> u64 {
         let start = self.start_of(part).len() as u64;
         let stride = self.seq_len as u64 - start;
         let rest = part.length % stride;
@@ -101,19 +155,43 @@ impl Corpus {
         let start = self.start_of(part);
         let stride = self.seq_len - start.len();
         let ids = self.store.ids(part, index * stride as u64, stride).map_err(read_failed)?;
-        let sequence = Sequence { ids: [start, &ids].concat(), labels: None };
-        Ok(Cut { sequence, is_truncated: false })
+        Ok(Cut::whole([start, &ids].concat()))
+    }
+
+    /// The new ids in each window of a document after its first. The others are the start token,
+    /// or else the last id of the window before, so that every id is predicted once.
+    fn document_stride(&self, part: &Part) -> usize {
+        self.seq_len - self.start_of(part).len().max(1)
+    }
+
+    fn windows_in_row(&self, part: &Part, row: &Sequence) -> usize {
+        let beyond =
+            if row.labels.is_none() { row.ids.len().saturating_sub(self.seq_len) } else { 0 };
+        1 + beyond.div_ceil(self.document_stride(part))
+    }
+
+    /// What opens a window of a document, and which of the document's `ids` follow that.
+    fn document_window(&self, part: &Part, ids: usize, window: usize) -> (&[u32], Range<usize>) {
+        let opening = if window == 0 { &[] } else { self.start_of(part) };
+        let end = self.seq_len + window * self.document_stride(part);
+        (opening, end - (self.seq_len - opening.len())..end.min(ids))
     }
 
     fn truncated(&self, mut sequence: Sequence) -> Cut {
         let is_truncated = sequence.ids.len() > self.seq_len;
+        let lost = sequence.labels.iter().flatten().skip(self.seq_len).flatten();
+        let lost_tokens = lost.count() as u64;
         sequence.ids.truncate(self.seq_len);
         sequence.labels.iter_mut().for_each(|labels| labels.truncate(self.seq_len));
-        Cut { sequence, is_truncated }
+        Cut { sequence, is_truncated, lost_tokens }
     }
 }
 
 impl Cut {
+    fn whole(ids: Vec<u32>) -> Self {
+        Self { sequence: Sequence { ids, labels: None }, is_truncated: false, lost_tokens: 0 }
+    }
+
     pub fn example(&self) -> Result<Example> {
         match &self.sequence.labels {
             Some(labels) => Example::with_labels(&self.sequence.ids, labels),
@@ -134,6 +212,7 @@ impl Cut {
             tokens: tokens as u64,
             trained_tokens,
             truncated_rows: self.is_truncated.into(),
+            lost_tokens: self.lost_tokens,
             untrained_rows: (trained_tokens == 0).into(),
             longest: tokens as u64,
         }

@@ -1,5 +1,6 @@
 //! Examples by number, from any number of files.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use super::corpus::{Corpus, Cut};
 use super::example::Example;
 use super::files::Source;
 use super::ingest::Ingest;
+use super::options::ReadOptions;
 use super::order::Order;
 use super::preview::Preview;
 use super::selection::Selection;
@@ -20,14 +22,6 @@ use crate::error::{Error, Result};
 
 /// Keeps the draw of held-out examples apart from the shuffle with the same seed.
 const SPLIT_SALT: u64 = u64::from_be_bytes(*b"held out");
-
-/// What the run and its model can take.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// The most ids in an example, which then has one input fewer.
-    pub seq_len: usize,
-    pub vocab_size: usize,
-}
 
 /// The examples of some files, in file order. Every one has been checked.
 pub struct Dataset {
@@ -41,23 +35,12 @@ pub struct Dataset {
 
 impl Dataset {
     /// Reads and checks all of the files, so that no fault in them can end a run halfway.
-    pub fn open(files: &[PathBuf], tokenizer: &Tokenizer, limits: Limits) -> Result<Self> {
-        let ingest = Ingest::new(tokenizer, limits.vocab_size);
-        Self::open_with(files, &ingest, limits.seq_len, &Cache::of_user())
+    pub fn open(files: &[PathBuf], tokenizer: &Tokenizer, options: &ReadOptions) -> Result<Self> {
+        Self::open_with(files, &Ingest::new(tokenizer, options), &Cache::of_user())
     }
 
-    /// As [`open`](Self::open), but leaves bad rows out. The summary counts them and names the first.
-    pub fn open_skipping(files: &[PathBuf], tokenizer: &Tokenizer, limits: Limits) -> Result<Self> {
-        let ingest = Ingest { skips_bad_rows: true, ..Ingest::new(tokenizer, limits.vocab_size) };
-        Self::open_with(files, &ingest, limits.seq_len, &Cache::of_user())
-    }
-
-    pub(super) fn open_with(
-        files: &[PathBuf],
-        ingest: &Ingest,
-        seq_len: usize,
-        cache: &Cache,
-    ) -> Result<Self> {
+    pub(super) fn open_with(files: &[PathBuf], ingest: &Ingest, cache: &Cache) -> Result<Self> {
+        let ReadOptions { seq_len, grows_to, ref columns, .. } = *ingest.options;
         let start = ingest.tokenizer.start().to_vec();
         let shortest = start.len().max(1) + 1;
         if seq_len < shortest {
@@ -68,8 +51,14 @@ impl Dataset {
         if files.is_empty() {
             return Err(Error::input("there is no data; name a text or JSONL file with --data"));
         }
-        let sources = files.iter().map(|path| Source::detect(path)).collect::<Result<Vec<_>>>()?;
-        let corpus = Arc::new(Corpus::new(cache.store(&sources, ingest)?, start, seq_len));
+        let sources = files.iter().map(|path| Source::detect(path, columns));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let store = cache.store(&sources, ingest)?;
+        // Documents in words go on in further windows, and need no more room.
+        let whole_rows = store.parts().iter().filter(|part| part.kind != Kind::TextRows);
+        let longest = whole_rows.map(|part| part.found.longest_row).max().unwrap_or(0);
+        let seq_len = grows_to.map_or(seq_len, |limit| seq_len.max(longest.min(limit)));
+        let corpus = Arc::new(Corpus::new(store, start, seq_len)?);
         let parts = || sources.iter().zip(corpus.parts());
         let forms =
             parts().map(|(source, part)| form(source, part.kind, ingest.tokenizer)).collect();
@@ -77,10 +66,14 @@ impl Dataset {
 
         let summary = &mut dataset.summary;
         for ((source, part), counts) in parts().zip(counts) {
+            if counts.lost_tokens > 0 && grows_to.is_some() {
+                return Err(beyond_the_model(source, part, counts, seq_len));
+            }
             if counts.trained_tokens == 0 {
                 return Err(nothing_to_train(source.path, part, counts, seq_len));
             }
-            if let Some(skipped) = &part.skipped {
+            summary.notes.add(&part.found.notes);
+            if let Some(skipped) = &part.found.skipped {
                 let first =
                     || format!("{}: {}", source.place(skipped.first_line), skipped.first_fault);
                 summary.first_skipped.get_or_insert_with(first);
@@ -117,7 +110,7 @@ impl Dataset {
     }
 
     /// The rest and a held-out `fraction`, drawn by the seed alone. Both keep file order and have
-    /// something to train. Skipped rows stay in the summary of the rest.
+    /// something to train. Skipped rows and notes stay in the summary of the rest.
     pub fn split(self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
         if !(fraction > 0.0 && fraction < 1.0) {
             return Err(Error::input(format!(
@@ -143,6 +136,7 @@ impl Dataset {
         let (rest, held_out) = self.selection.partition(&indices);
         let (mut rest, _) = Self::of(&self.corpus, &self.forms, rest)?;
         let (held_out, _) = Self::of(&self.corpus, &self.forms, held_out)?;
+        rest.summary.notes = self.summary.notes;
         rest.summary.skipped_rows = self.summary.skipped_rows;
         rest.summary.first_skipped = self.summary.first_skipped;
         Ok((rest, held_out))
@@ -182,6 +176,11 @@ impl Dataset {
         &self.summary
     }
 
+    /// The tokenizer's added tokens that its files hold.
+    pub fn added_tokens(&self) -> BTreeSet<u32> {
+        self.corpus.parts().iter().flat_map(|part| &part.found.added_tokens).copied().collect()
+    }
+
     /// A hash of the examples in order, and of nothing else: not of the files' names or formats.
     pub fn fingerprint(&self) -> String {
         self.fingerprint.clone()
@@ -208,6 +207,16 @@ fn form(source: &Source, kind: Kind, tokenizer: &Tokenizer) -> String {
     format!("{kind}{format}{bytes}{framing}")
 }
 
+fn beyond_the_model(source: &Source, part: &Part, counts: Counts, limit: usize) -> Error {
+    Error::input(format!(
+        "{}: this row has {} tokens, and the model was made for {limit}. Such rows would lose {} \
+         trained tokens. Shorten them, or cut them knowingly with --seq-len {limit}",
+        source.place(part.found.longest_line),
+        part.found.longest_row,
+        counts.lost_tokens
+    ))
+}
+
 fn nothing_to_train(path: &Path, part: &Part, counts: Counts, seq_len: usize) -> Error {
     let cause = match part.kind {
         _ if part.length == 0 => "it is empty; check the path, or leave the file out",
@@ -222,7 +231,8 @@ fn nothing_to_train(path: &Path, part: &Part, counts: Counts, seq_len: usize) ->
             "it holds no text of two tokens or more; add text, or leave the file out"
         }
         Kind::Messages | Kind::ShareGpt | Kind::Alpaca | Kind::Completions => {
-            "no row has an answer to learn; check that answers have the role `assistant`"
+            "no row has an answer to learn; check that answers have the role `assistant`, and are \
+             not empty"
         }
     };
     Error::input(format!("{} has nothing to train on: {cause}", path.display()))

@@ -1,55 +1,55 @@
 //! The fields of one row, by the names that data sets use.
 
+use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::columns::{Columns, is_named};
 use super::files::reason;
 use crate::error::{Error, Result};
 
-/// For messages.
-pub const FORMS: &str = "`text`, `messages`, `conversations`, `instruction` and `output`, `prompt` \
-                         and `completion`, or `input_ids`";
-pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
-/// Other trainers' ways to choose the trained tokens. Ignoring one would train on everything.
-pub const OTHER_MASKS: [&str; 4] = ["label", "loss_mask", "completion_mask", "assistant_masks"];
-pub const ALPACA: [&str; 2] = ["instruction", "output"];
-pub const COMPLETION: [&str; 2] = ["prompt", "completion"];
-const OTHERS: [&str; 8] =
-    ["text", "input_ids", "labels", "attention_mask", "input", "history", "system", "tools"];
-
-/// `Input IDs` and `inputIds` are both `input_ids`.
-fn is_named(key: &str, name: &str) -> bool {
-    let is_letter = |c: &char| !c.is_whitespace() && !"_-".contains(*c);
-    let letters = key.chars().filter(is_letter).map(|c| c.to_ascii_lowercase());
-    letters.eq(name.chars().filter(is_letter))
+/// An object's fields in order, repeats included. Values stay unparsed until they are needed, and
+/// it remembers which were.
+pub struct Fields<'a> {
+    fields: Vec<Field<'a>>,
+    /// The names of those that the user left out.
+    pub ignored: Vec<String>,
 }
 
-/// Whether a column of this name can bear on what is trained.
-pub fn is_known(column: &str) -> bool {
-    let known = [&CHAT_FIELDS[..], &OTHER_MASKS, &ALPACA, &COMPLETION, &OTHERS];
-    known.into_iter().flatten().any(|name| is_named(column, name))
+struct Field<'a> {
+    name: String,
+    json: &'a str,
+    was_read: Cell<bool>,
 }
-
-/// Whether these columns are enough for one of the forms.
-pub fn names_a_form(columns: &[&str]) -> bool {
-    let has = |name: &&str| columns.iter().any(|column| is_named(column, name));
-    ["text", "input_ids"].iter().chain(&CHAT_FIELDS).any(has)
-        || [ALPACA, COMPLETION].iter().any(|pair| pair.iter().all(has))
-}
-
-/// An object's fields in order, repeats included. Values stay unparsed until they are needed.
-pub struct Fields<'a>(Vec<(String, &'a str)>);
 
 impl<'a> Fields<'a> {
-    pub fn parse(json: &'a str) -> Result<Self> {
-        serde_json::from_str(json)
-            .map_err(|cause| Error::input(format!("{}; mend or remove this row", reason(&cause))))
+    pub fn parse(json: &'a str, columns: &Columns) -> Result<Self> {
+        let Entries(entries) = serde_json::from_str(json).map_err(|cause| {
+            Error::input(format!("{}; mend or remove this row", reason(&cause)))
+        })?;
+        let keys: Vec<_> = entries.iter().map(|(key, _)| key.as_str()).collect();
+        let mut all = Self { fields: Vec::new(), ignored: Vec::new() };
+        for (key, json) in &entries {
+            match columns.in_row(key, &keys) {
+                Some(name) => {
+                    all.fields.push(Field { name: name.into(), json, was_read: false.into() });
+                }
+                None => all.ignored.push(key.clone()),
+            }
+        }
+        Ok(all)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| name.as_str())
+        self.fields.iter().map(|field| field.name.as_str())
+    }
+
+    /// The name and the JSON of each field that has a value which nobody has asked for.
+    pub fn unread(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        let unread = self.fields.iter().filter(|field| !field.was_read.get());
+        unread.filter(|field| field.json != "null").map(|field| (field.name.as_str(), field.json))
     }
 
     /// Whether the field is there, even as null.
@@ -57,19 +57,26 @@ impl<'a> Fields<'a> {
         self.names().any(|key| is_named(key, name))
     }
 
+    fn named(&self, name: &str) -> impl Iterator<Item = &Field<'a>> {
+        self.fields.iter().filter(move |field| is_named(&field.name, name))
+    }
+
     /// Null is the same as absent.
     fn matching(&self, name: &str) -> impl Iterator<Item = &'a str> {
-        let named = self.0.iter().filter(move |(key, _)| is_named(key, name));
-        named.map(|&(_, json)| json).filter(|&json| json != "null")
+        self.named(name).map(|field| field.json).filter(|&json| json != "null")
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.matching(name).next().is_some()
     }
 
-    /// Whether the field holds a list, rather than text.
+    pub fn has_text(&self, name: &str) -> bool {
+        self.matching(name).any(|json| json.starts_with('"'))
+    }
+
+    /// Whether the field holds a list or an object, rather than text.
     pub fn has_list(&self, name: &str) -> bool {
-        self.matching(name).any(|json| json.starts_with('['))
+        self.matching(name).any(|json| json.starts_with(['[', '{']))
     }
 
     /// Whether the field holds a list, or text that spells messages in JSON or in Python.
@@ -83,6 +90,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get(&self, name: &str) -> Result<Option<&'a str>> {
+        self.named(name).for_each(|field| field.was_read.set(true));
         let mut values = self.matching(name);
         let first = values.next();
         if values.any(|other| Some(other) != first) {
@@ -102,7 +110,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A list, or a string that spells one in JSON, which is all that a table's cell can hold.
+    /// A list or an object, or a string that spells one in JSON, which is all that a table's cell can hold.
     pub fn list<T: DeserializeOwned>(&self, name: &str, of: &str) -> Result<Option<T>> {
         let Some(json) = self.get(name)? else { return Ok(None) };
         let (list, advice) = match serde_json::from_str::<String>(json) {
@@ -117,13 +125,16 @@ impl<'a> Fields<'a> {
     }
 }
 
-impl<'de> Deserialize<'de> for Fields<'de> {
+/// Keys with their JSON.
+struct Entries<'a>(Vec<(String, &'a str)>);
+
+impl<'de> Deserialize<'de> for Entries<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::new()))
+        deserializer.deserialize_map(Entries(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Fields<'de> {
+impl<'de> Visitor<'de> for Entries<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,13 +1,38 @@
 //! A row that is already tokenized.
 
-use super::fields::{Fields, OTHER_MASKS};
+use std::ops::Range;
+
+use super::fields::Fields;
 use super::store::Sequence;
 use crate::error::{Error, Result};
 
 /// The label that masks a token, as in PyTorch.
 const MASK: f64 = -100.0;
 
-pub fn read(fields: &Fields, vocab_size: usize) -> Result<Sequence> {
+pub struct IdRow {
+    /// As long as the row's other lists. Its padding is masked.
+    pub padded: Sequence,
+    /// Where each sequence lies that is packed into it.
+    documents: Vec<Range<usize>>,
+}
+
+impl IdRow {
+    /// Each document alone, so that none attends to another.
+    pub fn unpack(&self) -> Vec<Sequence> {
+        let document = |range: &Range<usize>| {
+            let ids = self.padded.ids[range.clone()].to_vec();
+            let labels = self.padded.labels.as_ref().map(|labels| &labels[range.clone()]);
+            // Labels that only repeat the ids make a document like any other.
+            let says_more = |labels: &&[Option<u32>]| {
+                labels.iter().zip(&ids).skip(1).any(|(&label, &id)| label != Some(id))
+            };
+            Sequence { labels: labels.filter(says_more).map(<[_]>::to_vec), ids }
+        };
+        self.documents.iter().map(document).collect()
+    }
+}
+
+pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
     // As floats, which hold every id exactly, because pandas writes 7 as 7.0.
     let list = |name: &str| fields.list::<Vec<f64>>(name, "flat list of numbers");
     let numbers = list("input_ids")?.unwrap_or_default();
@@ -19,16 +44,7 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<Sequence> {
         ))),
         values => Ok(values),
     };
-    let labels = beside_ids("labels")?;
-    let is_list = |json: &str| json.trim_start_matches('"').starts_with('[');
-    for name in OTHER_MASKS {
-        if labels.is_none() && fields.get(name)?.is_some_and(is_list) {
-            return Err(Error::input(format!(
-                "Motley does not read `{name}`; give `labels`: the ids, with -100 for each token \
-                 that should not be trained"
-            )));
-        }
-    }
+    let given_labels = beside_ids("labels")?;
     let kept = match beside_ids("attention_mask")? {
         Some(mask) => unpadded(&mask)?,
         None => 0..numbers.len(),
@@ -38,12 +54,66 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<Sequence> {
         token_id(number, vocab_size)
             .map_err(|fault| Error::input(format!("`{name}[{at}]` is {number}, {fault}")))
     };
-    let ids = kept.clone().map(|at| id("input_ids", at, numbers[at])).collect::<Result<_>>()?;
-    let labels = labels.map(|labels| {
-        let label = |at| (labels[at] != MASK).then(|| id("labels", at, labels[at])).transpose();
-        kept.map(label).collect::<Result<_>>()
-    });
-    Ok(Sequence { ids, labels: labels.transpose()? })
+    let mut ids = vec![0; numbers.len()];
+    let mut labels = vec![None; numbers.len()];
+    for at in kept.clone() {
+        ids[at] = id("input_ids", at, numbers[at])?;
+        labels[at] = match given_labels.as_ref().map(|labels| labels[at]) {
+            None => Some(ids[at]),
+            Some(MASK) => None,
+            Some(label) => Some(id("labels", at, label)?),
+        };
+    }
+
+    let by_positions = beside_ids("position_ids")?.map(|all| runs_of_positions(&all, &kept));
+    let by_lengths = list("seq_lengths")?.map(|lengths| runs_of_lengths(&lengths, &kept));
+    let documents = match (by_positions.transpose()?, by_lengths.transpose()?) {
+        (Some(by_positions), Some(by_lengths)) if by_positions != by_lengths => {
+            return Err(Error::input(
+                "`position_ids` and `seq_lengths` divide this row differently; remove the wrong one",
+            ));
+        }
+        (by_positions, by_lengths) => by_positions.or(by_lengths).unwrap_or(vec![kept]),
+    };
+    Ok(IdRow { padded: Sequence { ids, labels: Some(labels) }, documents })
+}
+
+/// A document starts wherever the position is 0.
+fn runs_of_positions(positions: &[f64], kept: &Range<usize>) -> Result<Vec<Range<usize>>> {
+    let (mut runs, mut start) = (Vec::new(), kept.start);
+    for at in kept.clone() {
+        if positions[at] == 0.0 && at > start {
+            runs.push(start..at);
+            start = at;
+        }
+        if positions[at] != (at - start) as f64 {
+            return Err(Error::input(format!(
+                "`position_ids[{at}]` is {}, but positions must count from 0 in each document; \
+                 mend them, or use --ignore-columns position_ids",
+                positions[at]
+            )));
+        }
+    }
+    runs.push(start..kept.end);
+    Ok(runs)
+}
+
+fn runs_of_lengths(lengths: &[f64], kept: &Range<usize>) -> Result<Vec<Range<usize>>> {
+    let are_counts = lengths.iter().all(|&length| length >= 0.0 && length.fract() == 0.0);
+    if !are_counts || lengths.iter().sum::<f64>() != kept.len() as f64 {
+        return Err(Error::input(format!(
+            "`seq_lengths` must add up to the row's {} ids; mend it, or use --ignore-columns \
+             seq_lengths",
+            kept.len()
+        )));
+    }
+    let mut end = kept.start;
+    let run = |&length: &f64| {
+        let start = end;
+        end += length as usize;
+        start..end
+    };
+    Ok(lengths.iter().filter(|&&length| length > 0.0).map(run).collect())
 }
 
 fn token_id(number: f64, vocab_size: usize) -> Result<u32, String> {
@@ -62,7 +132,7 @@ fn token_id(number: f64, vocab_size: usize) -> Result<u32, String> {
 }
 
 /// The positions that are left without the padding on either side.
-fn unpadded(attention_mask: &[f64]) -> Result<std::ops::Range<usize>> {
+fn unpadded(attention_mask: &[f64]) -> Result<Range<usize>> {
     let end = attention_mask.iter().rposition(|&flag| flag != 0.0).map_or(0, |last| last + 1);
     let start = attention_mask[..end].iter().take_while(|&&flag| flag == 0.0).count();
     if attention_mask[start..end].iter().any(|&flag| flag != 1.0) {

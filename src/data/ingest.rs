@@ -6,7 +6,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::files::{self, Form, Place, Reader, Record, Rows, Source, count_lines};
-use super::store::{Kind, Skipped, Writer};
+use super::options::ReadOptions;
+use super::row::Row;
+use super::store::{Findings, Kind, Skipped, Writer};
 use super::tokenizer::Tokenizer;
 use super::{MAX_ROW_BYTES, pieces, row};
 use crate::error::{Error, Result};
@@ -17,17 +19,16 @@ pub type Progress<'a> = &'a dyn Fn(u64);
 /// What every file of a data set is tokenized with.
 pub struct Ingest<'a> {
     pub tokenizer: &'a Tokenizer,
-    pub vocab_size: usize,
-    pub skips_bad_rows: bool,
+    pub options: &'a ReadOptions,
     /// The text in memory at once. It never changes the result.
     pub batch_bytes: usize,
 }
 
 impl<'a> Ingest<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, vocab_size: usize) -> Self {
+    pub fn new(tokenizer: &'a Tokenizer, options: &'a ReadOptions) -> Self {
         // Several pieces for each core, so that few stand idle at the end of a batch.
         let batch_bytes = rayon::current_num_threads() * (512 << 10);
-        Self { tokenizer, vocab_size, skips_bad_rows: false, batch_bytes }
+        Self { tokenizer, options, batch_bytes }
     }
 
     /// Writes a whole store, with one part for each source.
@@ -35,33 +36,42 @@ impl<'a> Ingest<'a> {
         let (mut store, mut bytes_before) = (Writer::new(out), 0);
         for source in sources {
             let progress = &|bytes| progress(bytes_before + bytes);
-            let (kind, skipped) = match source.form {
+            let mut found = Findings::default();
+            let mut push_ids = |ids: &[u32]| {
+                found.added_tokens.extend(self.tokenizer.added_among(ids));
+                store.push_ids(ids)
+            };
+            let kind = match source.form {
                 Form::Text => {
-                    self.text(Reader::open(source.path, source.encoding)?, &mut store, progress)?;
-                    (Kind::Text, None)
+                    self.text(Reader::open(source.path, source.encoding)?, push_ids, progress)?;
+                    Kind::Text
                 }
                 Form::Tokens(file) => {
-                    file.read(source.path, self.vocab_size, |ids, bytes_read| {
+                    file.read(source.path, self.options.vocab_size, |ids, bytes_read| {
                         progress(bytes_read);
-                        store.push_ids(ids)
+                        push_ids(ids)
                     })?;
-                    (Kind::Tokens, None)
+                    Kind::Tokens
                 }
-                Form::Rows(container) => self.rows(
-                    source,
-                    &mut *files::open_rows(source, container)?,
-                    &mut store,
-                    progress,
-                )?,
+                Form::Rows(container) => {
+                    let mut rows = files::open_rows(source, container, &self.options.columns)?;
+                    self.rows(source, &mut *rows, &mut store, &mut found, progress)?
+                }
             };
-            store.end_part(kind, skipped);
+            store.end_part(kind, found);
             bytes_before += source.bytes;
         }
         store.finish()
     }
 
-    fn text(&self, mut reader: Reader, store: &mut Writer, progress: Progress) -> Result<()> {
-        let checked = self.tokenizer.check_vocabulary(self.tokenizer.start(), self.vocab_size);
+    fn text(
+        &self,
+        mut reader: Reader,
+        mut push_ids: impl FnMut(&[u32]) -> Result<()>,
+        progress: Progress,
+    ) -> Result<()> {
+        let checked =
+            self.tokenizer.check_vocabulary(self.tokenizer.start(), self.options.vocab_size);
         checked.map_err(|error| error.within(reader.path().display()))?;
         // `text` begins on `first_line`, and `text[..done]` is only there as context.
         let (mut text, mut done, mut first_line) = (String::new(), 0, 1);
@@ -77,7 +87,7 @@ impl<'a> Ingest<'a> {
             }
             let encoded: Vec<_> = pieces.into_par_iter().map(|at| self.piece(&text, at)).collect();
             for ids in encoded {
-                store.push_ids(&ids.map_err(|(at, error)| error.within(place(at)))?)?;
+                push_ids(&ids.map_err(|(at, error)| error.within(place(at)))?)?;
             }
             let used_up = pieces::context_start(&text, done);
             first_line += count_lines(text.drain(..used_up).as_str());
@@ -90,7 +100,9 @@ impl<'a> Ingest<'a> {
     /// An error comes with a position in the line that causes it.
     fn piece(&self, text: &str, piece: Range<usize>) -> Result<Vec<u32>, (usize, Error)> {
         let checked = |ids: Result<Vec<u32>>| {
-            ids.and_then(|ids| self.tokenizer.check_vocabulary(&ids, self.vocab_size).map(|()| ids))
+            ids.and_then(|ids| {
+                self.tokenizer.check_vocabulary(&ids, self.options.vocab_size).map(|()| ids)
+            })
         };
         checked(pieces::encode(text, piece.clone(), self.tokenizer)).map_err(|error| {
             let mut at = piece.start;
@@ -109,19 +121,24 @@ impl<'a> Ingest<'a> {
         source: &Source,
         rows: &mut dyn Rows,
         store: &mut Writer,
+        found: &mut Findings,
         progress: Progress,
-    ) -> Result<(Kind, Option<Skipped>)> {
+    ) -> Result<Kind> {
         let tokenize = |Record { line, json }| {
-            (line, json.and_then(|json| row::tokenize(&json, self.tokenizer, self.vocab_size)))
+            (line, json.and_then(|json| row::tokenize(&json, self.tokenizer, self.options)))
         };
-        let (mut first_kind, mut skipped, mut has_more) = (None, None::<Skipped>, true);
+        let mut first_kind = None;
+        let mut has_more = true;
         while has_more {
             let mut batch = Vec::new();
             let filled = self.fill(&mut batch, rows);
             // Errors are looked at in file order, so that the one reported is always the first.
             for (line, row) in batch.into_par_iter().map(tokenize).collect::<Vec<_>>() {
                 match row {
-                    Ok((kind, sequence)) => {
+                    Ok(Row { unsettled: Some(error), .. }) => {
+                        return Err(error.within(source.place(line)));
+                    }
+                    Ok(Row { kind, sequences, notes, unsettled: None }) => {
                         // Never skipped: the stray row may well be the first.
                         let first = *first_kind.get_or_insert(kind);
                         if kind != first {
@@ -129,15 +146,23 @@ impl<'a> Ingest<'a> {
                                 format!("{kind} follow {first}; give each form its own file");
                             return Err(Error::input(fault).within(source.place(line)));
                         }
-                        store.push_row(&sequence)?;
+                        found.notes.add(&notes);
+                        for sequence in &sequences {
+                            if sequence.ids.len() > found.longest_row {
+                                found.longest_row = sequence.ids.len();
+                                found.longest_line = line;
+                            }
+                            found.added_tokens.extend(self.tokenizer.added_among(&sequence.ids));
+                            store.push_row(sequence)?;
+                        }
                     }
-                    Err(fault) if self.skips_bad_rows => {
+                    Err(fault) if self.options.skips_bad_rows => {
                         let first = || Skipped {
                             rows: 0,
                             first_line: line,
                             first_fault: fault.to_string(),
                         };
-                        skipped.get_or_insert_with(first).rows += 1;
+                        found.skipped.get_or_insert_with(first).rows += 1;
                     }
                     // Until a row has been good, the fault may be the model's or the whole file's.
                     Err(fault) if first_kind.is_some() => {
@@ -150,12 +175,12 @@ impl<'a> Ingest<'a> {
             has_more = filled?;
             progress(rows.bytes_read());
         }
-        match (first_kind, skipped) {
+        match (first_kind, &found.skipped) {
             (None, Some(Skipped { first_line, first_fault, .. })) => Err(Error::input(format!(
                 "every row is bad, and the first is {}: {first_fault}",
-                source.place(first_line)
+                source.place(*first_line)
             ))),
-            (kind, skipped) => Ok((kind.unwrap_or(Kind::IdRows), skipped)),
+            (kind, _) => Ok(kind.unwrap_or(Kind::IdRows)),
         }
     }
 

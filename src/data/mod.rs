@@ -4,7 +4,8 @@
 //!
 //! 1. `files` decides what it holds, or refuses it by name, and reads it as text, ids or rows.
 //! 2. Running text is cut into `pieces`. Each `row` is read by its `fields`, and a `chat` goes
-//!    through the model's template.
+//!    through the model's template. What does not reach the text is refused, unless
+//!    `unused_fields` finds it harmless.
 //! 3. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
 //!
 //! The `corpus` cuts the store into examples. A [`Dataset`] is a `selection` of those, from which
@@ -12,6 +13,7 @@
 
 mod cache;
 mod chat;
+mod columns;
 mod corpus;
 mod dataset;
 mod example;
@@ -19,6 +21,8 @@ mod fields;
 mod files;
 mod id_row;
 mod ingest;
+mod notes;
+mod options;
 mod order;
 mod pieces;
 mod preview;
@@ -31,9 +35,14 @@ mod testing;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tokenizer_settings;
+mod unused_fields;
+mod words;
 
-pub use dataset::{Dataset, Limits};
+pub use columns::Columns;
+pub use dataset::Dataset;
 pub use example::Example;
+pub use options::ReadOptions;
 pub use order::Order;
 pub use preview::Preview;
 pub use tokenizer::Tokenizer;

@@ -2,49 +2,266 @@
 
 use std::ops::Range;
 
+use serde_json::{Map, Value};
+
 use super::chat::{Chat, Message, Role};
-use super::fields::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, Fields};
+use super::columns::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, REASONING, is_named};
+use super::fields::Fields;
+use super::notes::Notes;
+use super::options::ReadOptions;
 use super::store::{Kind, Sequence};
 use super::tokenizer::Tokenizer;
+use super::unused_fields::{self, Trained};
 use super::{id_row, pieces};
 use crate::error::{Error, Result};
 
 /// About two million tokens. A chat is tokenized whole, in a hundred times its size of memory.
 const MAX_CHAT_BYTES: usize = 8 << 20;
 
-/// The kind of a row and all its tokens, not yet cut to a length.
-pub fn tokenize(json: &str, tokenizer: &Tokenizer, vocab_size: usize) -> Result<(Kind, Sequence)> {
-    let fields = Fields::parse(json)?;
-    if fields.has("input_ids") {
-        return Ok((Kind::IdRows, id_row::read(&fields, vocab_size)?));
-    }
-    // A `text` beside another form is as a rule its rendering for some other model.
-    let has_pair = |pair: [&str; 2]| {
-        pair.iter().all(|name| fields.mentions(name)) && pair.iter().any(|name| fields.has(name))
-    };
-    let (kind, sequence) = if let Some(name) = chat_field(&fields)? {
-        let kind = if name == "messages" { Kind::Messages } else { Kind::ShareGpt };
-        (kind, from_chat(messages(&fields, name)?, &fields, tokenizer)?)
-    } else if has_pair(ALPACA) {
-        (Kind::Alpaca, from_alpaca(&fields, tokenizer)?)
-    } else if has_pair(COMPLETION) {
-        (Kind::Completions, from_completion(&fields, tokenizer)?)
-    } else if let Some(text) = fields.text("text")?.filter(|_| !fields.has("role")) {
-        (Kind::TextRows, Sequence { ids: from_text(&text, tokenizer)?, labels: None })
-    } else {
-        return Err(no_form(&fields));
-    };
-    tokenizer.check_vocabulary(&sequence.ids, vocab_size)?;
-    Ok((kind, sequence))
+/// A row's tokens, not yet cut to a length.
+pub struct Row {
+    pub kind: Kind,
+    /// One, unless the row is packed from several.
+    pub sequences: Vec<Sequence>,
+    pub notes: Notes,
+    /// Why one of its fields cannot be passed over. Leaving the row out does not settle that.
+    pub unsettled: Option<Error>,
 }
 
-fn chat_field(fields: &Fields) -> Result<Option<&'static str>> {
-    let mut names = CHAT_FIELDS.into_iter().filter(|name| fields.has(name));
-    match (names.next(), names.next()) {
-        (Some(a), Some(b)) if fields.get(a)? != fields.get(b)? => {
-            Err(Error::input(format!("this row has both `{a}` and `{b}`; remove one of them")))
+pub fn tokenize(json: &str, tokenizer: &Tokenizer, options: &ReadOptions) -> Result<Row> {
+    let fields = Fields::parse(json, &options.columns)?;
+    let mut reader =
+        RowReader { fields: &fields, tokenizer, options, notes: Notes::default(), unsettled: None };
+    fields.ignored.iter().for_each(|name| reader.notes.note_unused(name));
+    let (kind, sequences) = match fields.has("input_ids") {
+        true => (Kind::IdRows, reader.read_ids()?),
+        false => reader.read_text().map(|(kind, sequence)| (kind, vec![sequence]))?,
+    };
+    Ok(Row { kind, sequences, notes: reader.notes, unsettled: reader.unsettled })
+}
+
+struct RowReader<'a> {
+    fields: &'a Fields<'a>,
+    tokenizer: &'a Tokenizer,
+    options: &'a ReadOptions,
+    notes: Notes,
+    unsettled: Option<Error>,
+}
+
+/// A sequence, and the text that it was made from.
+struct Tokenized {
+    sequence: Sequence,
+    text: String,
+}
+
+impl RowReader<'_> {
+    fn read_ids(&mut self) -> Result<Vec<Sequence>> {
+        let row = id_row::read(self.fields, self.options.vocab_size)?;
+        self.check_unread(Trained::Ids(&row.padded));
+        Ok(row.unpack())
+    }
+
+    fn read_text(&mut self) -> Result<(Kind, Sequence)> {
+        let fields = self.fields;
+        let has_pair = |pair: [&str; 2]| {
+            pair.iter().all(|name| fields.mentions(name))
+                && pair.iter().any(|name| fields.has(name))
+        };
+        let (kind, mut sequence) = if let Some(name) = self.chat_field()? {
+            let messages = self.messages(name)?;
+            let ends_with_answer = messages.last().is_some_and(|last| last.role == Role::Assistant);
+            let Tokenized { sequence, text } = self.chat(messages)?;
+            self.check_unread(Trained::Chat { text: &text, ends_with_answer });
+            (if name == "messages" { Kind::Messages } else { Kind::ShareGpt }, sequence)
+        } else if has_pair(ALPACA) {
+            (Kind::Alpaca, self.alpaca()?)
+        } else if has_pair(COMPLETION) {
+            (Kind::Completions, self.completion()?)
+        } else if let Some(text) = fields.text("text")?.filter(|_| !fields.has("role")) {
+            self.check_unread(Trained::Document(&text));
+            (Kind::TextRows, Sequence { ids: self.document(&text)?, labels: None })
+        } else {
+            return Err(no_form(fields));
+        };
+        self.end_with_fixed_stop(&mut sequence);
+        self.tokenizer.check_vocabulary(&sequence.ids, self.options.vocab_size)?;
+        Ok((kind, sequence))
+    }
+
+    fn chat_field(&self) -> Result<Option<&'static str>> {
+        let mut names = CHAT_FIELDS.into_iter().filter(|name| self.fields.has(name));
+        match (names.next(), names.next()) {
+            (Some(a), Some(b)) if self.fields.get(a)? != self.fields.get(b)? => Err(Error::input(
+                format!("this row has both `{a}` and `{b}`; name one with --ignore-columns"),
+            )),
+            (name, _) => Ok(name),
         }
-        (name, _) => Ok(name),
+    }
+
+    fn required(&self, name: &str) -> Result<String> {
+        self.fields.text(name)?.ok_or_else(|| {
+            Error::input(format!("`{name}` has no value; fill it in, or remove the row"))
+        })
+    }
+
+    fn optional(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.fields.text(name)?.filter(|text| !text.trim().is_empty()))
+    }
+
+    fn messages(&self, name: &str) -> Result<Vec<Message>> {
+        let list = self.fields.list(name, "list of messages")?.unwrap_or_default();
+        Message::list(name, list, &self.options.columns)
+    }
+
+    /// A whole document: between the start and end tokens, unless it spells them out itself.
+    fn document(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = pieces::encode_whole(text, self.tokenizer)?;
+        // Framing an empty row would teach the model to stop before it has said anything.
+        if ids.is_empty() {
+            return Ok(ids);
+        }
+        if !ids.starts_with(self.tokenizer.start()) {
+            ids.splice(..0, self.tokenizer.start().iter().copied());
+        }
+        let last = ids.last().copied();
+        ids.extend(self.tokenizer.end().filter(|&end| Some(end) != last));
+        Ok(ids)
+    }
+
+    fn chat(&mut self, messages: Vec<Message>) -> Result<Tokenized> {
+        let template = self.tokenizer.template()?;
+        if messages.is_empty() {
+            return Ok(Tokenized { sequence: Sequence::default(), text: String::new() });
+        }
+        let mut chat = self.complete(messages)?;
+        for message in chat.messages.iter_mut().filter(|message| message.is_empty_answer()) {
+            message.is_trained = false;
+            self.notes.empty_answers += 1;
+        }
+        let rendered = template.render(&chat, &self.options.columns)?;
+        self.notes.dropped_reasoning += rendered.dropped_reasoning;
+        for message in &chat.messages {
+            message.ignored_fields.iter().for_each(|name| self.notes.note_unused(name));
+            for (name, value) in message.extra_fields() {
+                self.check_field(name, value, None, Trained::Message { text: &rendered.text });
+            }
+        }
+        let mut sequence = labelled(&rendered.text, &rendered.answers, self.tokenizer)?;
+        // Some templates end a turn only by starting the next, or with plain text.
+        let closings = rendered.closings.iter().filter_map(|text| self.tokenizer.added_id(text));
+        sequence.end_with_one_of(&closings.chain(self.tokenizer.end()).collect::<Vec<_>>());
+        Ok(Tokenized { sequence, text: rendered.text })
+    }
+
+    /// Adds what the row gives beside its messages.
+    fn complete(&self, mut messages: Vec<Message>) -> Result<Chat> {
+        if messages[0].role != Role::System {
+            let system = self.optional("system")?;
+            messages.splice(..0, system.map(|text| Message::new(Role::System, text)));
+        }
+        let last = messages.last_mut().filter(|last| last.role == Role::Assistant);
+        if let Some(last) = last.filter(|last| last.reasoning_text().is_none())
+            && let Some(name) = REASONING.into_iter().find(|name| self.fields.has_text(name))
+        {
+            last.reasoning = self.optional(name)?;
+        }
+        let tools = self.fields.list("tools", "list of functions")?.unwrap_or_default();
+        let variables: Option<Map<_, _>> =
+            self.fields.list("chat_template_kwargs", "JSON object")?;
+        Chat::new(messages, tools, variables.unwrap_or_default())
+    }
+
+    fn alpaca(&mut self) -> Result<Sequence> {
+        let instruction = self.required("instruction")?;
+        let output = self.required("output")?;
+        let input = self.optional("input")?;
+        let history = self.fields.list("history", "list of pairs of strings")?;
+        let mut turns: Vec<(String, String)> = history.unwrap_or_default();
+        let tokenized = if !self.tokenizer.has_chat_template() && turns.is_empty() {
+            self.plain(&alpaca_prompt(&instruction, input.as_deref()), &output)?
+        } else {
+            let question: Vec<_> = [instruction.clone()].into_iter().chain(input).collect();
+            turns.push((question.join("\n\n"), output));
+            let messages = turns.into_iter().flat_map(|(question, answer)| {
+                [Message::new(Role::User, question), Message::new(Role::Assistant, answer)]
+            });
+            self.chat(messages.collect())?
+        };
+        self.check_unread(Trained::Pair { question: &instruction, text: &tokenized.text });
+        Ok(tokenized.sequence)
+    }
+
+    fn completion(&mut self) -> Result<Sequence> {
+        let fields = self.fields;
+        // After a prompt in words, text that looks like messages is what the model should write.
+        let is_list = |name| {
+            fields.has_list(name) || fields.has_messages("prompt") && fields.has_messages(name)
+        };
+        let turns = |name, role| match is_list(name) {
+            true => self.messages(name),
+            false => Ok(vec![Message::new(role, self.required(name)?)]),
+        };
+        let mut messages = turns("prompt", Role::User)?;
+        let question = messages.last().map(|last| last.content.clone()).unwrap_or_default();
+        let tokenized = if self.tokenizer.has_chat_template() || COMPLETION.into_iter().any(is_list)
+        {
+            messages.iter_mut().for_each(|message| message.is_trained = false);
+            messages.extend(turns("completion", Role::Assistant)?);
+            self.chat(messages)?
+        } else {
+            self.plain(&question, &self.required("completion")?)?
+        };
+        self.check_unread(Trained::Pair { question: &question, text: &tokenized.text });
+        Ok(tokenized.sequence)
+    }
+
+    /// For a model without a template: the two texts joined, between the start and end tokens.
+    fn plain(&mut self, prompt: &str, answer: &str) -> Result<Tokenized> {
+        let system = self.optional("system")?.map_or(String::new(), |system| system + "\n\n");
+        let text = [&system, prompt, answer].concat();
+        let answer_bytes = text.len() - answer.len()..text.len();
+        let is_empty = answer.trim().is_empty();
+        self.notes.empty_answers += u64::from(is_empty);
+        let answers = (!is_empty).then_some(answer_bytes);
+        let mut sequence = labelled(&text, answers.as_slice(), self.tokenizer)?;
+        let start = self.tokenizer.start();
+        if !sequence.ids.starts_with(start) {
+            sequence.ids.splice(..0, start.iter().copied());
+            if let Some(labels) = &mut sequence.labels {
+                labels.splice(..0, start.iter().map(|_| None));
+            }
+        }
+        sequence.end_with_one_of(self.tokenizer.end().as_slice());
+        Ok(Tokenized { sequence, text })
+    }
+
+    /// Where the token that ends the row will not stop the model, one that will must follow it.
+    fn end_with_fixed_stop(&self, sequence: &mut Sequence) {
+        let is_stop = |at: usize| self.tokenizer.is_added_or_end(sequence.ids[at]);
+        if sequence.last_trained().is_some_and(is_stop) {
+            sequence.end_with_one_of(&self.options.fixed_stops);
+        }
+    }
+
+    /// Accounts for the row's fields that its form has not read.
+    fn check_unread(&mut self, trained: Trained) {
+        // A number beyond f64 is the only JSON that gets this far and does not parse.
+        let parse = |json| serde_json::from_str(json).unwrap_or(Value::Null);
+        let chosen = self.fields.unread().find(|(name, _)| is_named(name, "chosen"));
+        let chosen = chosen.map(|(_, json)| parse(json));
+        for (name, json) in self.fields.unread() {
+            match unused_fields::is_descriptive(name) {
+                true => self.notes.note_unused(name),
+                false => self.check_field(name, &parse(json), chosen.as_ref(), trained),
+            }
+        }
+    }
+
+    fn check_field(&mut self, name: &str, value: &Value, chosen: Option<&Value>, trained: Trained) {
+        self.notes.note_unused(name);
+        if self.unsettled.is_none() {
+            self.unsettled = unused_fields::check(name, value, chosen, trained).err();
+        }
     }
 }
 
@@ -53,85 +270,17 @@ fn no_form(fields: &Fields) -> Error {
     let mut pairs = [ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
     Error::input(if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
         format!(
-            "this row has `{given}` but no `{missing}` (its fields are {names:?}); add or rename \
-             that field, or remove the row"
+            "this row has `{given}` but no `{missing}` (its fields are {names:?}); name that field \
+             with --columns {missing}=NAME, or remove the row"
         )
     } else if fields.has("role") || fields.has("from") {
         "this row is one message of a chat; give each whole chat as {\"messages\": [...]}".into()
     } else {
         format!(
-            "this row has no value for {FORMS} (its fields are {names:?}); put what should be \
-             trained under those names, or remove the row"
+            "this row has no value for {FORMS} (its fields are {names:?}); say which to read, as \
+             in --columns prompt=question,completion=answer, or remove the row"
         )
     })
-}
-
-fn required(fields: &Fields, name: &str) -> Result<String> {
-    let missing = || Error::input(format!("`{name}` has no value; fill it in, or remove the row"));
-    fields.text(name)?.ok_or_else(missing)
-}
-
-fn optional(fields: &Fields, name: &str) -> Result<Option<String>> {
-    Ok(fields.text(name)?.filter(|text| !text.trim().is_empty()))
-}
-
-fn messages(fields: &Fields, name: &str) -> Result<Vec<Message>> {
-    Message::list(name, fields.list(name, "list of messages")?.unwrap_or_default())
-}
-
-/// A whole document: between the start and end tokens, unless it spells them out itself.
-fn from_text(text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    let mut ids = pieces::encode_whole(text, tokenizer)?;
-    // Framing an empty row would teach the model to stop before it has said anything.
-    if ids.is_empty() {
-        return Ok(ids);
-    }
-    if !ids.starts_with(tokenizer.start()) {
-        ids.splice(..0, tokenizer.start().iter().copied());
-    }
-    let last = ids.last().copied();
-    ids.extend(tokenizer.end().filter(|&end| Some(end) != last));
-    Ok(ids)
-}
-
-fn from_chat(
-    mut messages: Vec<Message>,
-    fields: &Fields,
-    tokenizer: &Tokenizer,
-) -> Result<Sequence> {
-    let template = tokenizer.template()?;
-    let Some(first) = messages.first() else {
-        return Ok(Sequence { ids: Vec::new(), labels: None });
-    };
-    if first.role != Role::System {
-        messages
-            .splice(..0, optional(fields, "system")?.map(|text| Message::new(Role::System, text)));
-    }
-    let tools = fields.list::<Vec<serde_json::Value>>("tools", "list of functions")?;
-    let tools = tools.filter(|tools| !tools.is_empty()).map(Into::into);
-    let (text, answers) = template.render(&Chat { messages, tools })?;
-    labelled(&text, &answers, tokenizer)
-}
-
-fn from_alpaca(fields: &Fields, tokenizer: &Tokenizer) -> Result<Sequence> {
-    let (instruction, output) = (required(fields, "instruction")?, required(fields, "output")?);
-    let input = optional(fields, "input")?;
-    let history = fields.list::<Vec<(String, String)>>("history", "list of pairs of strings")?;
-    let mut turns = history.unwrap_or_default();
-    if !tokenizer.has_chat_template() && turns.is_empty() {
-        return from_plain(
-            &alpaca_prompt(&instruction, input.as_deref()),
-            &output,
-            fields,
-            tokenizer,
-        );
-    }
-    let question = [instruction].into_iter().chain(input).collect::<Vec<_>>().join("\n\n");
-    turns.push((question, output));
-    let messages = turns.into_iter().flat_map(|(question, answer)| {
-        [Message::new(Role::User, question), Message::new(Role::Assistant, answer)]
-    });
-    from_chat(messages.collect(), fields, tokenizer)
 }
 
 /// The wording of Stanford Alpaca, which other tools use to prompt such a model.
@@ -148,47 +297,6 @@ fn alpaca_prompt(instruction: &str, input: Option<&str>) -> String {
          appropriately completes the request.\n\n### Instruction:\n{instruction}\n\n{input}\
          ### Response:\n"
     )
-}
-
-fn from_completion(fields: &Fields, tokenizer: &Tokenizer) -> Result<Sequence> {
-    // After a prompt in words, text that looks like messages is what the model should write.
-    let is_list =
-        |name| fields.has_list(name) || fields.has_messages("prompt") && fields.has_messages(name);
-    if !tokenizer.has_chat_template() && !COMPLETION.into_iter().any(is_list) {
-        let (prompt, completion) = (required(fields, "prompt")?, required(fields, "completion")?);
-        return from_plain(&prompt, &completion, fields, tokenizer);
-    }
-    let turns = |name, role| match is_list(name) {
-        true => messages(fields, name),
-        false => Ok(vec![Message::new(role, required(fields, name)?)]),
-    };
-    let mut messages = turns("prompt", Role::User)?;
-    messages.iter_mut().for_each(|message| message.is_trained = false);
-    messages.extend(turns("completion", Role::Assistant)?);
-    from_chat(messages, fields, tokenizer)
-}
-
-/// For a model without a template: the two texts joined, between the start and end tokens.
-fn from_plain(
-    prompt: &str,
-    answer: &str,
-    fields: &Fields,
-    tokenizer: &Tokenizer,
-) -> Result<Sequence> {
-    let system = optional(fields, "system")?.map_or(String::new(), |system| system + "\n\n");
-    let text = [&system, prompt, answer].concat();
-    let answer = text.len() - answer.len()..text.len();
-    let Sequence { mut ids, labels } = labelled(&text, &[answer], tokenizer)?;
-    let mut labels = labels.unwrap_or_default();
-    if !ids.starts_with(tokenizer.start()) {
-        ids.splice(..0, tokenizer.start().iter().copied());
-        labels.splice(..0, tokenizer.start().iter().map(|_| None));
-    }
-    if let Some(end) = tokenizer.end().filter(|&end| labels.last() != Some(&Some(end))) {
-        ids.push(end);
-        labels.push(Some(end));
-    }
-    Ok(Sequence { ids, labels: Some(labels) })
 }
 
 /// Tokenizes the text whole, as a prompt will be, and trains each token that reaches into an answer.

@@ -10,20 +10,25 @@
 //!
 //! Numbers are little-endian. Nothing depends on the sequence length, so one store serves any.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::SpooledTempFile;
 
+use super::notes::Notes;
 use crate::error::{Error, Result};
 use crate::file_at::FileAt;
 
 const ID_BYTES: u64 = 4;
 const OFFSET_BYTES: u64 = 8;
 const DIGEST_BYTES: u64 = 32;
+/// A row's length, and whether it has labels.
+const HEADER_WORDS: usize = 2;
 const MASKED: u32 = u32::MAX;
 /// Two million rows' worth; the index of more waits on disk until the tokens are written.
 const INDEX_BYTES_IN_MEMORY: usize = 16 << 20;
@@ -77,10 +82,45 @@ pub struct Skipped {
     pub first_fault: String,
 }
 
-/// A row's tokens, unshifted. Without labels, all are trained.
+/// A row's tokens, unshifted. Without labels, all are trained, and the row is a document that may
+/// be cut into windows.
+#[derive(Default)]
 pub struct Sequence {
     pub ids: Vec<u32>,
     pub labels: Option<Vec<Option<u32>>>,
+}
+
+impl Sequence {
+    /// The position of the last token that has a label.
+    pub fn last_trained(&self) -> Option<usize> {
+        match &self.labels {
+            Some(labels) => labels.iter().rposition(Option::is_some),
+            None => self.ids.len().checked_sub(1),
+        }
+    }
+
+    /// Unless the last trained token is one of `stops`, trains the first of them after it.
+    pub fn end_with_one_of(&mut self, stops: &[u32]) {
+        let Some((last, &stop)) = self.last_trained().zip(stops.first()) else { return };
+        if !stops.contains(&self.ids[last]) {
+            self.ids.splice(last + 1.., [stop]);
+            if let Some(labels) = &mut self.labels {
+                labels.splice(last + 1.., [Some(stop)]);
+            }
+        }
+    }
+}
+
+/// What reading a file has found out, besides its tokens.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    pub skipped: Option<Skipped>,
+    pub notes: Notes,
+    /// The ids in its longest row, and that row's line.
+    pub longest_row: usize,
+    pub longest_line: u64,
+    /// The tokenizer's added tokens that it holds.
+    pub added_tokens: BTreeSet<u32>,
 }
 
 /// One file's share of a store.
@@ -89,7 +129,7 @@ pub struct Part {
     pub kind: Kind,
     /// Ids of a stream, or else rows.
     pub length: u64,
-    pub skipped: Option<Skipped>,
+    pub found: Findings,
     offset: u64,
     first_row: u64,
 }
@@ -143,14 +183,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Makes a part of all that was pushed since the last one.
-    pub fn end_part(&mut self, kind: Kind, skipped: Option<Skipped>) {
+    pub fn end_part(&mut self, kind: Kind, found: Findings) {
         let Extent { bytes: offset, rows: first_row } =
             std::mem::replace(&mut self.before_part, self.written);
         let length = match kind.is_stream() {
             true => (self.written.bytes - offset) / ID_BYTES,
             false => self.written.rows - first_row,
         };
-        self.parts.push(Part { kind, length, skipped, offset, first_row });
+        self.parts.push(Part { kind, length, found, offset, first_row });
     }
 
     pub fn finish(self) -> Result<()> {
@@ -258,8 +298,19 @@ impl Store {
     }
 
     pub fn row(&self, part: &Part, row: u64) -> io::Result<Sequence> {
+        read_row(self.medium.at(self.offset_of(part, row)?))
+    }
+
+    /// Some ids of a row, which may be a whole book.
+    pub fn row_ids(&self, part: &Part, row: u64, ids: Range<usize>) -> io::Result<Vec<u32>> {
+        let first = self.offset_of(part, row)? + (HEADER_WORDS + ids.start) as u64 * ID_BYTES;
+        read_ids(self.medium.at(first), ids.len())
+    }
+
+    fn offset_of(&self, part: &Part, row: u64) -> io::Result<u64> {
+        crate::faults::before("data: reading", "a row".as_ref())?;
         let entry = self.contents.index_offset + (part.first_row + row) * OFFSET_BYTES;
-        read_row(self.medium.at(u64::from_le_bytes(read_array(self.medium.at(entry))?)))
+        read_array(self.medium.at(entry)).map(u64::from_le_bytes)
     }
 
     /// All rows in order, in far fewer reads than asking for each.
@@ -276,7 +327,7 @@ pub fn sha256(bytes: impl Read) -> io::Result<[u8; 32]> {
 }
 
 fn read_row(mut from: impl Read) -> io::Result<Sequence> {
-    let header = read_ids(&mut from, 2)?;
+    let header = read_ids(&mut from, HEADER_WORDS)?;
     let (length, has_labels) = (header[0] as usize, header[1] != 0);
     let ids = read_ids(&mut from, length)?;
     let labels = has_labels.then(|| read_ids(&mut from, length)).transpose()?;

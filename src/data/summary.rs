@@ -5,6 +5,8 @@ use std::fmt;
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use super::notes::Notes;
+
 /// The counts of a data set as it will be trained, shown as one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Summary {
@@ -13,6 +15,8 @@ pub struct Summary {
     pub(super) seq_len: usize,
     #[serde(flatten)]
     pub(super) counts: Counts,
+    #[serde(flatten)]
+    pub(super) notes: Notes,
     pub(super) skipped_rows: u64,
     /// Its place, and what is wrong with it.
     pub(super) first_skipped: Option<String>,
@@ -25,6 +29,8 @@ pub struct Counts {
     pub tokens: u64,
     pub trained_tokens: u64,
     pub truncated_rows: u64,
+    /// The trained tokens that truncation took.
+    pub lost_tokens: u64,
     pub untrained_rows: u64,
     /// The tokens of the longest example.
     pub longest: u64,
@@ -36,6 +42,7 @@ impl std::ops::AddAssign for Counts {
         self.tokens += other.tokens;
         self.trained_tokens += other.trained_tokens;
         self.truncated_rows += other.truncated_rows;
+        self.lost_tokens += other.lost_tokens;
         self.untrained_rows += other.untrained_rows;
         self.longest = self.longest.max(other.longest);
     }
@@ -44,6 +51,11 @@ impl std::ops::AddAssign for Counts {
 impl Summary {
     pub fn mean_tokens(&self) -> f64 {
         self.counts.tokens as f64 / self.counts.examples as f64
+    }
+
+    /// The length that examples were cut to.
+    pub fn seq_len(&self) -> usize {
+        self.seq_len
     }
 
     pub fn most_tokens(&self) -> usize {
@@ -65,9 +77,22 @@ impl fmt::Display for Summary {
         )?;
         if truncated_rows > 0 {
             write!(f, "; {} truncated to {} tokens", counted(truncated_rows, "row"), self.seq_len)?;
+            write!(f, ", which loses {}", counted(self.counts.lost_tokens, "trained token"))?;
         }
         if untrained_rows > 0 {
             write!(f, "; {} with nothing to train", counted(untrained_rows, "row"))?;
+        }
+        let Notes { unused_fields, dropped_reasoning, empty_answers } = &self.notes;
+        if *empty_answers > 0 {
+            write!(f, "; {} not trained", counted(*empty_answers, "empty answer"))?;
+        }
+        if *dropped_reasoning > 0 {
+            let answers = counted(*dropped_reasoning, "answer");
+            write!(f, "; the template drops the reasoning of {answers}")?;
+        }
+        if !unused_fields.is_empty() {
+            let names: Vec<_> = unused_fields.iter().map(|name| format!("{name:?}")).collect();
+            write!(f, "; fields not used: {}", names.join(", "))?;
         }
         if let Some(first) = &self.first_skipped {
             write!(

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::{Dataset, Example, Limits, Tokenizer};
+use super::{Dataset, Example, ReadOptions, Tokenizer};
 use crate::error::{ErrorKind, Result};
 
 pub const START: u32 = 0;
@@ -162,15 +162,23 @@ pub fn open(
     tokenizer: &Tokenizer,
     seq_len: usize,
 ) -> Result<Dataset> {
+    open_as(name, content, tokenizer, &ReadOptions::new(seq_len, VOCAB_SIZE))
+}
+
+pub fn open_as(
+    name: &str,
+    content: impl AsRef<[u8]>,
+    tokenizer: &Tokenizer,
+    options: &ReadOptions,
+) -> Result<Dataset> {
     let folder = Folder::new();
-    let limits = Limits { seq_len, vocab_size: VOCAB_SIZE };
-    Dataset::open(&[folder.write(name, content)], tokenizer, limits)
+    Dataset::open(&[folder.write(name, content)], tokenizer, options)
 }
 
 /// As [`open`], as bytes, and with bad rows skipped.
 pub fn open_skipping(name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {
-    let (folder, limits) = (Folder::new(), Limits { seq_len: 8, vocab_size: VOCAB_SIZE });
-    Dataset::open_skipping(&[folder.write(name, content)], &bytes(), limits)
+    let options = ReadOptions { skips_bad_rows: true, ..ReadOptions::new(8, VOCAB_SIZE) };
+    open_as(name, content, &bytes(), &options)
 }
 
 pub fn examples(dataset: &Dataset) -> Vec<Example> {

@@ -4,13 +4,12 @@ use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Token};
 
 use super::chat::{Chat, Message, Role, Template};
+use super::tokenizer_settings::{TokenizerSettings, read_object};
 use crate::error::{Error, Result};
-use crate::text_file;
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
 const OTHER_FORMS: [&str; 8] = [
@@ -29,6 +28,8 @@ pub struct Tokenizer {
     backend: Backend,
     start: Vec<u32>,
     end: Option<u32>,
+    /// The ids of the tokens that were added to the vocabulary, such as a template's markers, sorted.
+    added: Vec<u32>,
     /// The error waits until a chat turns up, because other data needs no template.
     template: Result<Option<Template>>,
 }
@@ -61,8 +62,14 @@ impl Tokenizer {
                 model_folder.display()
             ))),
         };
-        let (end, template) = (end_token_by_id(model_folder)?, Template::open(model_folder, &[]));
-        Ok(Self { backend, start: Vec::new(), end, template })
+        let settings = TokenizerSettings::read(model_folder)?;
+        Ok(Self {
+            backend,
+            start: Vec::new(),
+            end: end_token_by_id(model_folder)?,
+            added: Vec::new(),
+            template: Template::open(model_folder, &settings, Vec::new()),
+        })
     }
 
     fn from_json(folder: &Path) -> Result<Self> {
@@ -73,14 +80,19 @@ impl Tokenizer {
             tokenizers::Tokenizer::from_bytes(without_bom(&json)).map_err(broken)?;
         // These are left over from whatever call came before saving; transformers ignores them too.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+        let settings = TokenizerSettings::read(folder)?;
+        let further_tokens = settings.add_tokens(&mut tokenizer).map_err(broken)?;
         let start = start_tokens(&tokenizer).map_err(broken)?;
-        let end = special_token(folder, "eos_token")?.and_then(|name| tokenizer.token_to_id(&name));
+        let end = settings.token("eos_token").and_then(|name| tokenizer.token_to_id(name));
         let end = if end.is_some() { end } else { end_token_by_id(folder)? };
-        let digest = Sha256::digest(&json).into();
-        let added_tokens = tokenizer.get_added_vocabulary().get_vocab().keys().cloned();
-        let template = Template::open(folder, &added_tokens.collect::<Vec<_>>());
-        let backend = Backend::Json { tokenizer: Box::new(tokenizer), digest };
-        Ok(Self { backend, start, end, template })
+        let digest = Sha256::new_with_prefix(&json).chain_update(format!("{further_tokens:?}"));
+        let added_tokens = tokenizer.get_added_vocabulary().get_vocab();
+        let template = Template::open(folder, &settings, added_tokens.keys().cloned().collect());
+        let mut added: Vec<_> = added_tokens.values().copied().collect();
+        added.sort_unstable();
+        let backend =
+            Backend::Json { tokenizer: Box::new(tokenizer), digest: digest.finalize().into() };
+        Ok(Self { backend, start, end, added, template })
     }
 
     /// Whether ids are the bytes of UTF-8 text.
@@ -102,19 +114,32 @@ impl Tokenizer {
     pub fn encode_chat_prompt(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
         let system = system.map(|text| Message::new(Role::System, text));
         let messages = system.into_iter().chain([Message::new(Role::User, user)]).collect();
-        self.encode(&self.template()?.render_prompt(&Chat { messages, tools: None })?)
+        self.encode(&self.template()?.render_prompt(&Chat::of(messages))?)
     }
 
-    /// The model's end token, and the token that ends an answer in its chat template.
+    /// The tokens that end what is trained: a document, or an answer in the chat template.
     pub fn stop_tokens(&self) -> Vec<u32> {
-        let end_of_turn = match (&self.backend, &self.template) {
-            (Backend::Json { tokenizer, .. }, Ok(Some(template))) => {
-                let added_tokens = tokenizer.get_added_vocabulary().get_vocab();
-                template.end_of_turn().and_then(|token| added_tokens.get(token).copied())
+        let closings = self.template().map_or(Vec::new(), Template::stops);
+        let mut stops = Vec::from_iter(self.end);
+        for id in closings.iter().filter_map(|closing| self.added_id(closing)) {
+            if !stops.contains(&id) {
+                stops.push(id);
             }
-            _ => None,
-        };
-        self.end.into_iter().chain(end_of_turn.filter(|&id| Some(id) != self.end)).collect()
+        }
+        stops
+    }
+
+    pub(super) fn added_among(&self, ids: &[u32]) -> impl Iterator<Item = u32> {
+        ids.iter().copied().filter(|id| self.added.binary_search(id).is_ok())
+    }
+
+    pub(super) fn is_added_or_end(&self, id: u32) -> bool {
+        self.end == Some(id) || self.added.binary_search(&id).is_ok()
+    }
+
+    pub(super) fn added_id(&self, token: &str) -> Option<u32> {
+        let Backend::Json { tokenizer, .. } = &self.backend else { return None };
+        tokenizer.get_added_vocabulary().get_vocab().get(token).copied()
     }
 
     /// The text of `ids`, special tokens included. Broken UTF-8 becomes U+FFFD.
@@ -225,28 +250,16 @@ fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32
     Ok(framed.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
 }
 
-/// The text of a token such as `eos_token`.
-pub(super) fn special_token(folder: &Path, name: &str) -> Result<Option<String>> {
-    let token = setting(folder, &["tokenizer_config.json", "special_tokens_map.json"], name)?;
-    Ok(token.as_str().or(token["content"].as_str()).map(String::from))
-}
-
 /// `generation_config.json` lists all that end a sample, and its first need not end a document.
 fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
-    let ids = setting(folder, &["config.json", "generation_config.json"], "eos_token_id")?;
-    Ok(ids.as_u64().or(ids[0].as_u64()).and_then(|id| id.try_into().ok()))
-}
-
-/// The value of `key` in the first of the files that sets it, or null.
-pub(super) fn setting(folder: &Path, files: &[&str], key: &str) -> Result<Value> {
-    for path in files.iter().map(|name| folder.join(name)).filter(|path| path.exists()) {
-        let settings: Value = serde_json::from_str(&text_file::read(&path)?)
-            .map_err(|cause| Error::reading(&path, cause))?;
-        if !settings[key].is_null() {
-            return Ok(settings[key].clone());
+    for file in ["config.json", "generation_config.json"] {
+        if let Some(ids) = read_object(folder, file)?.get("eos_token_id")
+            && let Some(id) = ids.as_u64().or(ids[0].as_u64())
+        {
+            return Ok(id.try_into().ok());
         }
     }
-    Ok(Value::Null)
+    Ok(None)
 }
 
 fn without_bom(json: &[u8]) -> &[u8] {

@@ -21,6 +21,11 @@ impl Kernels {
         y
     }
 
+    /// Overwrites the rows of `y` whose tokens have an id within `table`.
+    pub fn embed_onto(&mut self, tokens: &Tokens, table: &Tensor, y: &Tensor) {
+        self.pick_rows(&tokens.records, table, y);
+    }
+
     /// Copies to each row of `y` the row of `table` that its record names first, unless that is
     /// `NONE`.
     pub(super) fn pick_rows(&mut self, records: &Tensor, table: &Tensor, y: &Tensor) {

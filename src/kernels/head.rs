@@ -60,10 +60,6 @@ impl HeadBlocks {
         let even = count.div_ceil(count.div_ceil(self.tokens).max(1));
         blocks(count, even.max(1).next_multiple_of(TILE_TOKENS).min(self.tokens))
     }
-
-    fn of_ids(self) -> impl Iterator<Item = Range<usize>> {
-        blocks(self.all_ids, self.ids)
-    }
 }
 
 /// One use of the output head.
@@ -74,6 +70,51 @@ pub struct Head {
     /// The rows of `weight` without its padding.
     pub vocabulary: usize,
     pub blocks: HeadBlocks,
+    /// In the order of their ids.
+    pub replaced: Vec<WeightRows>,
+}
+
+/// Some rows of a head's weight, in whole quads.
+#[derive(Clone)]
+pub struct WeightRows {
+    pub ids: Range<usize>,
+    pub weight: Tensor,
+    /// What their gradient is added to, if they are trained.
+    pub gradient: Option<Tensor>,
+}
+
+impl Head {
+    /// All of the weight, with its replaced rows in their places, in the blocks of one product each.
+    fn blocks_of_ids(&self, d_weight: Option<&Tensor>) -> Vec<WeightRows> {
+        let all_ids = self.blocks.all_ids;
+        let whole = WeightRows {
+            ids: 0..all_ids,
+            weight: self.weight.clone(),
+            gradient: d_weight.cloned(),
+        };
+        let mut runs = Vec::new();
+        let mut done = 0;
+        for replaced in &self.replaced {
+            runs.extend([whole.part(done..replaced.ids.start), replaced.clone()]);
+            done = replaced.ids.end;
+        }
+        runs.push(whole.part(done..all_ids));
+        let cut = |run: WeightRows| {
+            blocks(run.ids.len(), self.blocks.ids).map(move |rows| run.part(rows))
+        };
+        runs.into_iter().flat_map(cut).collect()
+    }
+}
+
+impl WeightRows {
+    /// `rows` are counted from its own first.
+    fn part(&self, rows: Range<usize>) -> Self {
+        Self {
+            ids: self.ids.start + rows.start..self.ids.start + rows.end,
+            weight: self.weight.slice_rows(&rows),
+            gradient: self.gradient.as_ref().map(|gradient| gradient.slice_rows(&rows)),
+        }
+    }
 }
 
 /// What training gets from the head.
@@ -121,8 +162,8 @@ impl Kernels {
     pub fn cross_entropy(&mut self, head: &Head, tokens: &Tokens) -> Tensor {
         let stats = self.per_token(Dtype::F32, head.x.rows(), QUAD);
         for rows in head.blocks.of_tokens(head.x.rows()) {
-            for ids in head.blocks.of_ids() {
-                self.scored_logits(head, tokens, &stats, &rows, &ids);
+            for block in head.blocks_of_ids(None) {
+                self.scored_logits(head, tokens, &stats, &rows, &block);
             }
         }
         stats
@@ -139,21 +180,23 @@ impl Kernels {
         let stats = self.per_token(Dtype::F32, head.x.rows(), QUAD);
         let trained_dx = self.zeros_per_token(head.x.rows(), head.x.cols());
         let dx = self.zeros_per_token(tokens.count(), head.x.cols());
+        let blocks_of_ids = head.blocks_of_ids(d_weight);
         for rows in head.blocks.of_tokens(head.x.rows()) {
             // A token's gradient needs its statistics over the whole vocabulary.
-            let score = |ids| self.scored_logits(head, tokens, &stats, &rows, &ids);
-            let all_logits: Vec<_> = head.blocks.of_ids().map(score).collect();
+            let score = |block| self.scored_logits(head, tokens, &stats, &rows, block);
+            let all_logits: Vec<_> = blocks_of_ids.iter().map(score).collect();
             let x = head.x.slice_rows(&rows);
             let block_dx = trained_dx.slice_rows(&rows);
-            for (ids, logits) in head.blocks.of_ids().zip(all_logits) {
+            for (WeightRows { ids, weight, gradient }, logits) in
+                blocks_of_ids.iter().zip(all_logits)
+            {
                 let room = self.room_for_block(self.operands, head, &rows, head.blocks.ids);
                 let d_logits = room.slice_cols(&(0..ids.len()));
                 self.score_backward(&logits, seed, &d_logits);
-                let weight = head.weight.slice_rows(&ids);
                 let spent_logits = Addend::OutputUsing(&logits.values);
-                self.matmul(Order::Nn, &d_logits, &weight, spent_logits, &block_dx);
-                if let Some(d_weight) = d_weight.map(|whole| whole.slice_rows(&ids)) {
-                    self.matmul(Order::Tn, &d_logits, &x, Addend::Output, &d_weight);
+                self.matmul(Order::Nn, &d_logits, weight, spent_logits, &block_dx);
+                if let Some(gradient) = gradient {
+                    self.matmul(Order::Tn, &d_logits, &x, Addend::Output, gradient);
                 }
             }
         }
@@ -168,8 +211,9 @@ impl Kernels {
         tokens: &Tokens,
         stats: &Tensor,
         rows: &Range<usize>,
-        ids: &Range<usize>,
+        block: &WeightRows,
     ) -> Logits {
+        let ids = &block.ids;
         let logits = Logits {
             values: self.room_for_block(Dtype::F32, head, rows, ids.len()),
             ids: ids.start..ids.end.min(head.vocabulary),
@@ -177,7 +221,7 @@ impl Kernels {
             stats: stats.slice_rows(rows),
         };
         let x = head.x.slice_rows(rows);
-        self.matmul(Order::Nt, &x, &head.weight.slice_rows(ids), Addend::Nothing, &logits.values);
+        self.matmul(Order::Nt, &x, &block.weight, Addend::Nothing, &logits.values);
         self.score(&logits);
         logits
     }
@@ -216,10 +260,19 @@ impl Kernels {
     }
 
     /// All logits of the last token, and their padding.
-    pub fn last_logits(&mut self, x: &Tensor, weight: &Tensor) -> Tensor {
+    pub fn last_logits(&mut self, x: &Tensor, weight: &Tensor, replaced: &[WeightRows]) -> Tensor {
         let logits = self.stream.allocate(Dtype::F32, 1, weight.rows());
         let last = x.slice_rows(&(x.rows() - 1..x.rows()));
         self.matmul(Order::Nt, &last, weight, Addend::Nothing, &logits);
+        for rows in replaced {
+            self.matmul(
+                Order::Nt,
+                &last,
+                &rows.weight,
+                Addend::Nothing,
+                &logits.slice_cols(&rows.ids),
+            );
+        }
         logits
     }
 

@@ -31,7 +31,7 @@ use std::sync::Arc;
 pub use attention::{Heads, Past};
 pub use axis::Axis;
 pub use elementwise::Function;
-pub use head::{Head, HeadBlocks, total_loss};
+pub use head::{Head, HeadBlocks, WeightRows, total_loss};
 pub use label::Label;
 pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};

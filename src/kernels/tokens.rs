@@ -51,6 +51,13 @@ impl Packed {
         Self { ids, targets, ..self.clone() }
     }
 
+    /// One example that trains nothing, with each id's place in `list` as its id. Ids that are not
+    /// listed get one beyond every table.
+    pub fn places_in(list: &[u32], ids: impl Iterator<Item = u32>) -> Self {
+        let places: HashMap<_, _> = list.iter().copied().zip(0..).collect();
+        Self::continuing(0, &ids.map(|id| *places.get(&id).unwrap_or(&NONE)).collect::<Vec<_>>())
+    }
+
     pub fn ids(&self) -> &[u32] {
         &self.ids
     }

@@ -3,6 +3,7 @@
 use super::Model;
 use super::hf::{Config, Family};
 use super::linear::Linear;
+use super::table::Table;
 use crate::autograd::Parameter;
 use crate::kernels::{Axis, Function, Heads, Rotary};
 
@@ -58,7 +59,11 @@ fn llama(model: &mut Model, config: &Config) {
 
     let table = model.matrix("model.embed_tokens.weight", vocab_size, width);
     model.parameters[table.0].zero_row = pad_token.map(|id| id as usize);
-    model.input_layer("model.embed_tokens", &[table], move |tape| tape.embed(table, pad_token));
+    let table = Table::new(model, table);
+    let embedding = table.clone();
+    model.input_layer("model.embed_tokens", &table.parameters(), move |tape| {
+        embedding.embed(tape, pad_token)
+    });
 
     for layer in (0..config.layers).map(|layer| format!("model.layers.{layer}")) {
         let (first, rotary) = (model.parameters.len(), rotary.clone());
@@ -105,9 +110,9 @@ fn llama(model: &mut Model, config: &Config) {
     }
 
     let (norm, head) = (model.gain("model.norm.weight", width), head(model, config, table));
-    model.output_layer("lm_head", &[norm, head], move |tape, x| {
+    model.output_layer("lm_head", &[vec![norm], head.parameters()].concat(), move |tape, x| {
         let x = tape.rms_norm(&x, norm, eps)?;
-        tape.cross_entropy(&x, head)
+        head.cross_entropy(tape, &x)
     });
 }
 
@@ -121,8 +126,11 @@ fn gpt2(model: &mut Model, config: &Config) {
 
     let table = model.matrix("transformer.wte.weight", vocab_size, width);
     let positions = model.matrix("transformer.wpe.weight", config.max_positions, width);
-    model.input_layer("transformer.wte", &[table, positions], move |tape| {
-        let (tokens, places) = (tape.embed(table, None)?, tape.embed_positions(positions)?);
+    let table = Table::new(model, table);
+    let embedding = table.clone();
+    let parameters = [table.parameters(), vec![positions]].concat();
+    model.input_layer("transformer.wte", &parameters, move |tape| {
+        let (tokens, places) = (embedding.embed(tape, None)?, tape.embed_positions(positions)?);
         tape.add(&tokens, &places)
     });
 
@@ -157,17 +165,22 @@ fn gpt2(model: &mut Model, config: &Config) {
     }
 
     let ((gain, bias), head) = (norm(model, "transformer.ln_f"), head(model, config, table));
-    model.output_layer("lm_head", &[gain, bias, head], move |tape, x| {
-        let x = tape.layer_norm(&x, gain, bias, eps)?;
-        tape.cross_entropy(&x, head)
-    });
+    model.output_layer(
+        "lm_head",
+        &[vec![gain, bias], head.parameters()].concat(),
+        move |tape, x| {
+            let x = tape.layer_norm(&x, gain, bias, eps)?;
+            head.cross_entropy(tape, &x)
+        },
+    );
 }
 
-fn head(model: &mut Model, config: &Config, table: Parameter) -> Parameter {
+fn head(model: &mut Model, config: &Config, table: Table) -> Table {
     if config.tied {
         table
     } else {
-        model.matrix("lm_head.weight", config.vocab_size, config.hidden_size)
+        let matrix = model.matrix("lm_head.weight", config.vocab_size, config.hidden_size);
+        Table::new(model, matrix)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub struct Origin {
     /// As it is opened again from any folder: a hub id, or an absolute path.
     pub name: String,
+    /// That of its tokenizer: its own, or its adapter's.
     pub folder: PathBuf,
     pub config: hf::Config,
     pub companions: Arc<hf::Companions>,
@@ -34,7 +35,7 @@ impl Model {
                 |_| Err(Error::input(format!("--base is for an adapter, and {name} is none"))),
             );
         }
-        let AdapterConfig { base: named, base_hash, .. } = AdapterConfig::read(name.as_ref())?.0;
+        let named = AdapterConfig::read(name.as_ref())?.0.base;
         let refusal = |fault: &str| {
             Error::input(format!(
                 "the adapter in {name} {fault}. Name its base with --base, or to train with --model and --adapter"
@@ -46,9 +47,6 @@ impl Model {
             ErrorKind::Input => refusal(&format!("cannot have its base: {error}")),
             _ => error,
         })?;
-        if base_hash.is_some() && base_hash != Some(model.weights_hash()?) {
-            return Err(refusal(&format!("was trained on other weights than {base} holds now")));
-        }
         model.with_adapter(name)
     }
 
@@ -58,7 +56,9 @@ impl Model {
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
         let (config, weights) =
             (hf::Config::read(&folder)?, hf::Weights::open(&folder)?.map(Arc::new));
-        let companions = Arc::new(hf::Companions::read(&folder)?);
+        let mut companions = hf::Companions::read(&folder)?;
+        companions.complete(&config);
+        let companions = Arc::new(companions);
         let model = Self::build(Origin { name, folder, config, companions, weights }, None);
         model.stored_weights().map_or(Ok(()), |weights| weights.check(&model.tensors()))?;
         Ok(model)
@@ -128,9 +128,10 @@ impl Model {
     /// A parameter's starting values, laid out as a device stores them.
     pub(crate) fn initial_values(&self, parameter: Parameter, seed: u64) -> Result<Vec<f32>> {
         let spec = self.spec(parameter);
-        spec.assemble(|name, count| match self.source(spec.frozen) {
-            Some(weights) => weights.read(name),
-            None => Ok(spec.random_values(name, count, seed)),
+        spec.assemble(|name, count| match (self.rows_of_base(name), self.source(spec.frozen)) {
+            (Some(rows), _) => rows,
+            (None, Some(weights)) => weights.read(name),
+            (None, None) => Ok(spec.random_values(name, count, seed)),
         })
     }
 
@@ -145,9 +146,36 @@ impl Model {
         if self.adapter.is_some() { "adapter" } else { "model" }
     }
 
-    /// The type of the weights that training starts from.
+    /// The type of the stored weights of what is trained.
     pub(crate) fn dtype(&self) -> hf::Dtype {
         self.source(false).map_or(hf::Dtype::F32, hf::Weights::dtype)
+    }
+
+    /// The tokens at which transformers stops generating. For an adapter, they are its base's.
+    pub(crate) fn stops(&self) -> &[u32] {
+        self.origin.as_ref().map_or(&[], |origin| &origin.config.end_tokens)
+    }
+
+    /// Has its exported files list `more` stops too.
+    pub(crate) fn add_stops(&mut self, more: &[u32]) {
+        let mut stops = self.stops().to_vec();
+        let is_new = |id: &&u32| (**id as usize) < self.vocabulary && !self.stops().contains(id);
+        stops.extend(more.iter().filter(is_new));
+        if let Some(origin) = self.origin.as_mut().filter(|_| !more.is_empty() && !stops.is_empty())
+        {
+            Arc::make_mut(&mut origin.companions).set_stops(&stops);
+        }
+    }
+
+    /// Writes a result that is to be used: like [`export`](Self::export), but never one that has
+    /// diverged.
+    pub(crate) fn deliver(
+        &self,
+        to: &Path,
+        dtype: hf::Dtype,
+        mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+    ) -> Result<()> {
+        self.export(to, dtype, |name| super::result::sane(name, fetch(name)?))
     }
 
     /// Writes what is trained to a new folder: the model, or its adapter.

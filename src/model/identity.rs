@@ -3,13 +3,17 @@
 
 use std::collections::BTreeMap;
 
+use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use super::Model;
+use super::hf::BaseIdentity;
 use crate::error::Result;
 
-/// Of each matrix. Reading all would take long, and any training changes these too.
-const HASHED_NUMBERS: usize = 1024;
+/// Of each matrix, for the hash that is quick.
+const FIRST_NUMBERS: usize = 1024;
+/// The whole hash is made of those of pieces, which bounds its memory.
+const PIECE_NUMBERS: usize = 1 << 20;
 
 impl Model {
     pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
@@ -17,11 +21,29 @@ impl Model {
             self.parameters.iter().flat_map(|spec| spec.tensors()).collect();
         let shapes = Sha256::digest(serde_json::json!(tensors).to_string());
         let scale = self.adapter.as_ref().map_or(0.0, |adapter| adapter.config.scale());
-        let mut identity = vec![
-            ("shapes", format!("{shapes:x}")),
-            ("base", self.weights_hash()?),
-            ("adapter-scale", scale.to_string()),
-        ];
+        // Checkpoints hold all weights of a full tune, so the rest of its base does not matter.
+        let mut identity = match &self.adapter {
+            Some(adapter) => adapter.config.base_identity.clone(),
+            None => self.quick_identity()?,
+        };
+        identity.insert("shapes".into(), format!("{shapes:x}"));
+        identity.insert("adapter-scale".into(), scale.to_string());
+        if let Some(config) = self.origin.as_ref().map(|origin| &origin.config) {
+            let pad_token = config.pad_token.map_or("none".into(), |id| id.to_string());
+            identity.insert("pad-token".into(), pad_token);
+        }
+        Ok(identity)
+    }
+
+    /// All that an adapter on this model depends on. It reads every weight.
+    pub(super) fn base_identity(&self) -> Result<BaseIdentity> {
+        let mut identity = self.quick_identity()?;
+        identity.insert("base-weights".into(), self.hash_of_all_weights()?);
+        Ok(identity)
+    }
+
+    fn quick_identity(&self) -> Result<BaseIdentity> {
+        let mut identity = vec![("base", self.hash_of_first_numbers()?)];
         if let Some(config) = self.origin.as_ref().map(|origin| &origin.config) {
             // Rounded, because platforms differ in the last bit of a power.
             let turning = config.rotary_frequencies.iter().filter(|&&frequency| frequency > 0.0);
@@ -29,22 +51,38 @@ impl Model {
             identity.extend([
                 ("norm-eps", config.norm_eps.to_string()),
                 ("heads", config.heads.to_string()),
-                ("pad-token", config.pad_token.map_or("none".into(), |id| id.to_string())),
                 ("rotary", format!("{rotary:.2}")),
             ]);
         }
         Ok(identity.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
 
-    /// Of the start of every matrix of the base, whichever of them a merged adapter has changed.
-    pub(super) fn weights_hash(&self) -> Result<String> {
-        let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
+    fn base_tensors(&self) -> BTreeMap<String, Vec<usize>> {
         let base = self.parameters.iter().filter(|spec| spec.frozen || self.adapter.is_none());
-        let tensors: BTreeMap<_, _> = base.flat_map(|spec| spec.tensors()).collect();
+        base.flat_map(|spec| spec.tensors()).collect()
+    }
+
+    fn hash_of_first_numbers(&self) -> Result<String> {
+        let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
         let mut hash = Sha256::new();
-        for (name, _) in tensors.iter().filter(|(_, shape)| shape.len() == 2) {
-            hash.update(bytemuck::cast_slice(&weights.read_first(name, HASHED_NUMBERS)?));
+        for (name, _) in self.base_tensors().iter().filter(|(_, shape)| shape.len() == 2) {
+            hash.update(bytemuck::cast_slice(&weights.read_part(name, 0..FIRST_NUMBERS)?));
         }
         Ok(format!("{:x}", hash.finalize()))
+    }
+
+    /// Of their values, so that another type or other shards with the same ones change nothing.
+    fn hash_of_all_weights(&self) -> Result<String> {
+        let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
+        let tensors = self.base_tensors();
+        let pieces = tensors.iter().flat_map(|(name, shape)| {
+            (0..shape.iter().product()).step_by(PIECE_NUMBERS).map(move |start| (name, start))
+        });
+        let hash = |(name, start): (&String, usize)| {
+            let values = weights.read_part(name, start..start + PIECE_NUMBERS)?;
+            Ok(Sha256::digest(bytemuck::cast_slice(&values)))
+        };
+        let hashes: Result<Vec<_>> = pieces.collect::<Vec<_>>().into_par_iter().map(hash).collect();
+        Ok(format!("{:x}", hashes?.iter().fold(Sha256::new(), Sha256::chain_update).finalize()))
     }
 }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::hf::{self, AdapterConfig};
+use super::result::{dtype_that_keeps_changes, sane};
+use super::table::TableNames;
+use super::untrained_tokens::read_rows;
 use super::{Model, linear};
-use crate::console;
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -52,7 +54,8 @@ impl Model {
         };
         let config = AdapterConfig {
             base: None,
-            base_hash: None,
+            base_identity: Default::default(),
+            tokens: Default::default(),
             rank,
             alpha,
             rank_stabilised: false,
@@ -68,8 +71,51 @@ impl Model {
         let (config, weights) = AdapterConfig::read(folder)?;
         let weights = Arc::new(weights);
         let model = self.adapted(Adapter { config, weights: Some(weights.clone()) });
-        let model = model.map_err(|error| error.within(folder.display()))?;
-        weights.check(&model.tensors()).map(|()| model)
+        let mut model = model.map_err(|error| error.within(folder.display()))?;
+        weights.check(&model.tensors())?;
+        if let Some(origin) = model.origin.as_mut().filter(|_| hf::holds_tokenizer(folder)) {
+            Arc::make_mut(&mut origin.companions).take_tokenizer_from(folder)?;
+            origin.folder = folder.into();
+        }
+        Ok(model)
+    }
+
+    /// Has its adapter train the rows of `tokens` too, in the embedding and the head. One that trains
+    /// some rows already stays as it is.
+    pub(crate) fn with_trained_tokens(self, tokens: &BTreeSet<u32>) -> Self {
+        match (self.origin.clone(), self.adapter.clone()) {
+            (Some(origin), Some(mut adapter))
+                if adapter.config.tokens.is_empty() && !tokens.is_empty() =>
+            {
+                let of_table =
+                    |table: &TableNames| (table.kind.clone(), Vec::from_iter(tokens.clone()));
+                adapter.config.tokens = self.tables.iter().map(of_table).collect();
+                Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) }
+            }
+            _ => self,
+        }
+    }
+
+    /// The tokens whose rows its adapter trains.
+    pub(crate) fn trained_tokens(&self) -> BTreeSet<u32> {
+        self.adapter
+            .iter()
+            .flat_map(|adapter| adapter.config.tokens.values())
+            .flatten()
+            .copied()
+            .collect()
+    }
+
+    /// Where the tensor `name` starts from, if it holds rows of tokens that no stored adapter has.
+    pub(super) fn rows_of_base(&self, name: &str) -> Option<Result<Vec<f32>>> {
+        let table = self.tables.iter().find(|table| table.rows == name)?;
+        let adapter = self.adapter.as_ref()?;
+        if adapter.weights.iter().any(|stored| stored.names().any(|own| own == name)) {
+            return None;
+        }
+        let ids = &adapter.config.tokens[&table.kind];
+        let rows = read_rows(self.stored_weights()?, &table.tensor, ids, self.width.size());
+        Some(rows.map(|rows| rows.concat()))
     }
 
     fn adapted(self, mut adapter: Adapter) -> Result<Self> {
@@ -91,16 +137,31 @@ impl Model {
                 "the model has no linear layer {target} to adapt. It has {known}"
             )));
         }
-        let hash = self.weights_hash()?;
-        if adapter.config.base_hash.replace(hash.clone()).is_some_and(|stored| stored != hash) {
-            adapter.config.notices.push(format!(
-                "the adapter was trained on other weights than {}. If it has been merged into these, \
-                 it is now applied twice",
-                origin.name
+        let mut tokens = adapter.config.tokens.values().flatten();
+        if let Some(id) = tokens.find(|&&id| id as usize >= self.vocabulary) {
+            return Err(Error::input(format!(
+                "it trains the token {id}, which the model does not have"
+            )));
+        }
+        if origin.config.tied && adapter.config.tokens.contains_key(hf::HEAD) {
+            return Err(Error::input(
+                "its trainable_token_indices untie the head from the embedding, which Motley does not follow",
             ));
         }
+        let identity = self.base_identity()?;
+        let mut stored = adapter.config.base_identity.iter();
+        if let Some((key, _)) = stored.find(|&(key, was)| identity.get(key) != Some(was)) {
+            let what = if key.starts_with("base") { "weights" } else { &format!("{key} settings") };
+            return Err(Error::input(format!(
+                "the adapter was trained on other {what} than {} holds now. Name its own base with \
+                 --base, or to train with --model. To use it on this one knowingly, delete base.json \
+                 or base.sha256 from its folder",
+                origin.name
+            )));
+        }
+        adapter.config.base_identity = identity;
         adapter.config.base = Some(origin.name.clone());
-        Ok(Self::build(origin, Some(adapter)))
+        Ok(Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) })
     }
 
     fn module_kinds(&self) -> Vec<String> {
@@ -109,7 +170,7 @@ impl Model {
         kinds.into_iter().map(str::to_owned).collect()
     }
 
-    /// Writes the base model with its stored adapter added in, by default in the base's type.
+    /// Writes the base model with its stored adapter added in, by default in a type that keeps it.
     pub(crate) fn export_merged(&self, to: &Path, dtype: Option<hf::Dtype>) -> Result<()> {
         let (Some(base), Some(Adapter { config, weights: Some(changes) })) =
             (self.stored_weights(), &self.adapter)
@@ -122,12 +183,7 @@ impl Model {
             .filter(|spec| spec.frozen)
             .flat_map(|spec| spec.tensors())
             .collect();
-        if dtype.is_none() && base.dtype() != hf::Dtype::F32 {
-            console::note(
-                "The sums are rounded to the base's 16 bits. --dtype f32 keeps them whole",
-            );
-        }
-        hf::export(to, self.companions(), dtype.unwrap_or(base.dtype()), &tensors, |name| {
+        let merged = |name: &str| {
             let mut values = base.read(name)?;
             let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));
             if self.find(&a).is_ok() {
@@ -139,8 +195,21 @@ impl Model {
                     transposed,
                 );
             }
-            Ok(values)
-        })
+            if let Some(table) = self.tables.iter().find(|table| table.tensor == name)
+                && let Some(ids) = config.tokens.get(&table.kind)
+            {
+                let width = self.width.size();
+                for (&id, row) in ids.iter().zip(changes.read(&table.rows)?.chunks(width)) {
+                    values[id as usize * width..][..width].copy_from_slice(row);
+                }
+            }
+            sane(name, values)
+        };
+        let dtype = match dtype {
+            Some(dtype) => dtype,
+            None => dtype_that_keeps_changes(base, tensors.clone(), merged)?,
+        };
+        hf::export(to, self.companions(), dtype, &tensors, merged)
     }
 }
 

@@ -11,15 +11,19 @@ mod identity;
 mod linear;
 mod lora;
 mod parameter;
+mod result;
+mod table;
+mod untrained_tokens;
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Arc, Mutex};
 
 use files::Origin;
 pub use generate::{Generator, Sampling};
 use lora::Adapter;
 pub use lora::Lora;
 pub use parameter::{ParameterSpec, Role};
+use table::TableNames;
 
 use crate::autograd::{Batch, Parameter, Tape, Traced, Value, Weights};
 use crate::error::{Error, Result};
@@ -38,6 +42,15 @@ pub(crate) struct Layer {
     forward: Arc<Forward>,
 }
 
+/// What the data that has been opened for a model asks of whatever trains it.
+#[derive(Clone, Default)]
+pub(crate) struct DataNeeds {
+    /// The ids in its longest example.
+    pub longest_example: usize,
+    /// Those of its tokens that an adapter must train the rows of.
+    pub untrained_tokens: BTreeSet<u32>,
+}
+
 /// A chain of layers that pass on one row of numbers for each token.
 ///
 /// [Open](Self::open) a Hugging Face model, or build one: declare its parameters, then add an
@@ -54,6 +67,10 @@ pub struct Model {
     pub(crate) adapter: Option<Adapter>,
     /// The linear layers that an adapter could change.
     modules: Vec<String>,
+    /// The embedding, and the head unless it is tied.
+    tables: Vec<TableNames>,
+    /// Shared with its clones, because data is opened with a reference to the model.
+    pub(crate) data_needs: Arc<Mutex<DataNeeds>>,
     /// What a model of the user's own starts from, if not from random numbers.
     own_weights: Option<Arc<hf::Weights>>,
 }
@@ -70,6 +87,8 @@ impl Model {
             own_weights: None,
             adapter: None,
             modules: Vec::new(),
+            tables: Vec::new(),
+            data_needs: Arc::default(),
         }
     }
 

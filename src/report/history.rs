@@ -16,6 +16,10 @@ pub struct History {
     /// The loss scale of the skipped steps alone.
     pub skips: Series,
     pub tokens_per_second: Series,
+    /// Of step 1.
+    pub first_loss: Option<f64>,
+    /// Before step 1.
+    pub first_validation_loss: Option<f64>,
     pub evaluated: BTreeSet<Step>,
     pub last_step: u64,
     pub tokens: u64,
@@ -30,6 +34,9 @@ impl History {
         match line {
             Line::Step(record) => {
                 let scale = f64::from(record.loss_scale);
+                if step == 1 {
+                    self.first_loss = record.loss;
+                }
                 self.loss.push(step, record.loss);
                 self.grad_norm.push(step, record.grad_norm);
                 self.lr.push(step, record.lr);
@@ -40,6 +47,9 @@ impl History {
                 self.seconds += record.seconds;
             }
             Line::Evaluation(evaluation) => {
+                if step == 0 {
+                    self.first_validation_loss = evaluation.loss;
+                }
                 self.validation_loss.push(step, evaluation.loss);
                 self.evaluated.insert(evaluation.step);
             }

@@ -83,7 +83,7 @@ impl Metrics {
     /// Succeeds only if every line so far would outlive a power cut.
     pub fn sync(&mut self) -> io::Result<()> {
         self.flush()?;
-        self.file.sync_data()
+        crate::durable::sync(&self.file)
     }
 
     /// In one write, so that a reader does not see half a line.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::StepRecord;
@@ -14,6 +15,7 @@ use super::trace::{self, Trace};
 use super::usage::Usage;
 use crate::console::{note, warn};
 use crate::error::{Error, Result};
+use crate::held_folder::HeldFolder;
 use crate::ids::Step;
 
 const METRICS: &str = "metrics.jsonl";
@@ -67,7 +69,9 @@ impl<T> Expendable<T> {
 }
 
 pub struct Outputs {
-    folder: PathBuf,
+    folder: Arc<HeldFolder>,
+    /// For messages. The file stays open wherever its folder goes.
+    metrics_path: PathBuf,
     metrics: Metrics,
     events: Expendable<Events>,
     trace: Option<Expendable<Trace>>,
@@ -81,8 +85,9 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// The caller has the folder to itself. What it holds of steps after `about.done` is dropped.
-    pub fn open(folder: &Path, about: About) -> Result<Self> {
+    /// What the folder holds of steps after `about.done` is dropped.
+    pub fn open(held: &Arc<HeldFolder>, about: About) -> Result<Self> {
+        let folder = held.path()?;
         let progress = Progress::new(about.done.unwrap_or(0), about.steps);
         let mut events = Expendable::create(folder.join(EVENTS), Events::create);
         let mut history = History::default();
@@ -104,7 +109,8 @@ impl Outputs {
             Expendable::create(path, |path| Trace::create(path, &about.workers))
         });
         let mut outputs = Self {
-            folder: folder.into(),
+            folder: held.clone(),
+            metrics_path: path,
             metrics,
             events,
             trace,
@@ -146,9 +152,19 @@ impl Outputs {
         self.history.evaluated.contains(&step)
     }
 
+    /// Of the first batch, before any update.
+    pub fn first_loss(&self) -> Option<f64> {
+        self.history.first_loss
+    }
+
+    /// Before the first step, and at the latest evaluation.
+    pub fn validation_losses(&self) -> Option<(f64, f64)> {
+        self.history.first_validation_loss.zip(self.history.validation_loss.latest())
+    }
+
     /// Makes `metrics.jsonl` durable. A checkpoint taken after this failed may leave a gap in it.
     pub fn sync(&mut self) -> Result<()> {
-        self.metrics.sync().map_err(|cause| Error::writing(&self.folder.join(METRICS), cause))
+        self.metrics.sync().map_err(|cause| Error::writing(&self.metrics_path, cause))
     }
 
     /// For a run that goes on under another layout, and opens its outputs again.
@@ -168,7 +184,7 @@ impl Outputs {
             note(&self.usage);
         }
         let (steps, skipped) = (self.history.last_step, self.history.skipped_steps());
-        if 2 * skipped > steps {
+        if 2 * skipped > steps && skipped < steps {
             warn(format_args!(
                 "only {} of {steps} steps were applied. If the others overflowed, lower --lr, \
                  or in f16 --initial-loss-scale or --loss-scale",
@@ -181,7 +197,7 @@ impl Outputs {
     fn append(&mut self, line: Line<'_>) {
         let written = self.metrics.append(line);
         if let Some(cause) = new_failure(written, &mut self.are_metrics_failing) {
-            let error = Error::writing(&self.folder.join(METRICS), cause);
+            let error = Error::writing(&self.metrics_path, cause);
             warn(format_args!("{error}. Its lines are kept until there is room"));
         }
         self.events.write(|events| {
@@ -195,7 +211,7 @@ impl Outputs {
     }
 
     fn write_page(&mut self, phase: Phase) {
-        let path = self.folder.join(PAGE);
+        let Ok(path) = self.folder.path().map(|folder| folder.join(PAGE)) else { return };
         let written = self.page.write(&path, &self.history, &self.usage, phase);
         if let Some(cause) = new_failure(written, &mut self.is_page_failing) {
             let error = Error::writing(&path, cause);

@@ -14,6 +14,10 @@ fn about(done: Option<u64>) -> About {
     About { title, facts: Vec::new(), workers, steps: 6, done, trace: true }
 }
 
+fn open(folder: &Path, about: About) -> crate::Result<Outputs> {
+    Outputs::open(&crate::held_folder::HeldFolder::take(folder)?.into(), about)
+}
+
 fn record(step: u64, loss: Option<f64>) -> StepRecord {
     let (step, skipped) = (Step(step), loss.is_none());
     let plain = StepRecord { loss_scale: 1.0, tokens: 100, seconds: 0.5, ..StepRecord::default() };
@@ -57,10 +61,10 @@ fn metrics(folder: &Path, key: &str) -> Vec<(u64, f32)> {
 fn a_resumed_run_has_each_step_once_everywhere() {
     let folder = tempfile::tempdir().unwrap();
     let (folder, events) = (folder.path(), folder.path().join("tensorboard"));
-    train(&mut Outputs::open(folder, about(None)).unwrap(), 1..=5, 3.0);
+    train(&mut open(folder, about(None)).unwrap(), 1..=5, 3.0);
     let first_trace = read(folder, "trace.json");
 
-    let mut outputs = Outputs::open(folder, about(Some(2))).unwrap();
+    let mut outputs = open(folder, about(Some(2))).unwrap();
     assert_eq!([1, 2, 4].map(|step| outputs.has_evaluation(Step(step))), [false, true, false]);
     train(&mut outputs, 3..=6, 1.0);
     let losses = [(1, 3.0), (2, 3.0), (3, 1.0), (4, 1.0), (5, 1.0), (6, 1.0)];
@@ -85,11 +89,11 @@ fn a_resumed_run_has_each_step_once_everywhere() {
 #[test]
 fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number() {
     let folder = tempfile::tempdir().unwrap();
-    let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
+    let mut outputs = open(folder.path(), about(None)).unwrap();
     outputs.evaluation(Step(0), f64::NAN);
     train(&mut outputs, 1..=2, 3.0);
     drop(outputs);
-    assert!(Outputs::open(folder.path(), about(Some(0))).unwrap().has_evaluation(Step(0)));
+    assert!(open(folder.path(), about(Some(0))).unwrap().has_evaluation(Step(0)));
     assert_eq!(read(folder.path(), "metrics.jsonl"), "{\"step\":0,\"eval_loss\":null}\n");
 }
 
@@ -97,7 +101,7 @@ fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number()
 fn a_run_with_little_or_nothing_to_show_has_a_page() {
     for (losses, empty_charts) in [(&[][..], 5), (&[None], 2), (&[Some(0.0)], 0)] {
         let folder = tempfile::tempdir().unwrap();
-        let mut outputs = Outputs::open(folder.path(), about(None)).unwrap();
+        let mut outputs = open(folder.path(), about(None)).unwrap();
         assert!(read(folder.path(), "report.html").contains(">running<"));
         losses.iter().for_each(|&loss| outputs.step(&record(1, loss)));
         outputs.finish().unwrap();
@@ -105,7 +109,8 @@ fn a_run_with_little_or_nothing_to_show_has_a_page() {
         let page = read(folder.path(), "report.html");
         assert!(page.contains(">stopped<") && !page.contains("NaN"));
         assert_eq!(page.matches("No values").count(), empty_charts);
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), OUTPUT_NAMES.len());
+        // With the folder's lock.
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), OUTPUT_NAMES.len() + 1);
     }
 }
 
@@ -114,7 +119,7 @@ fn users_text_stays_text() {
     let (folder, text) = (tempfile::tempdir().unwrap(), || String::from("\"><img>{{ 6 * 7 }}"));
     let (facts, workers) = (vec![(text(), text())], vec![text()]);
     let about = About { title: text(), facts, workers, ..about(None) };
-    let mut outputs = Outputs::open(folder.path(), about).unwrap();
+    let mut outputs = open(folder.path(), about).unwrap();
     train(&mut outputs, 1..=1, 3.0);
     outputs.finish().unwrap();
 
@@ -128,7 +133,7 @@ fn the_page_of_a_long_run_on_many_workers_is_small_and_shows_a_spike() {
     let folder = tempfile::tempdir().unwrap();
     let workers = (0..32).map(|rank| format!("worker {rank}")).collect();
     let about = About { workers, steps: 5000, trace: false, ..about(None) };
-    let mut outputs = Outputs::open(folder.path(), about).unwrap();
+    let mut outputs = open(folder.path(), about).unwrap();
     for step in 1..5000 {
         outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 })));
     }
@@ -147,7 +152,7 @@ fn a_run_outlives_outputs_that_cannot_be_written_and_the_page_comes_back() {
     let folder = folder.path();
     fs::write(folder.join("tensorboard"), "in the way").unwrap();
     fs::create_dir(folder.join("report.html")).unwrap();
-    let mut outputs = Outputs::open(folder, about(None)).unwrap();
+    let mut outputs = open(folder, about(None)).unwrap();
     train(&mut outputs, 1..=6, 3.0);
     assert!(!folder.join("report.html.partial").exists());
 

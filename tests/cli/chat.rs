@@ -57,6 +57,10 @@ fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
          --devices 0,0 --pp 2 --precision f16 --initial-loss-scale 256 --out run",
     );
     desk.run("export run --merge --to tuned");
+    // The base stops only at <end>, so it has never learnt <over>.
+    let rows = &desk.json("run/adapter/adapter_config.json")["trainable_token_indices"];
+    assert_eq!(rows, &json!({"embed_tokens": [3]}));
+    assert_eq!(desk.json("tuned/generation_config.json")["eos_token_id"], json!([2, 3]));
     for model in ["run", "tuned"] {
         for (question, answer) in CHATS {
             let mut command =
@@ -70,4 +74,10 @@ fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
             );
         }
     }
+
+    // As in transformers, only the files say where to stop.
+    desk.write("tuned/generation_config.json", r#"{"eos_token_id": 2}"#);
+    let mut command = desk.command("generate tuned --temperature 0 --prompt");
+    let said = command.arg("who digs").output().unwrap().stdout;
+    assert_eq!(String::from_utf8_lossy(&said).trim(), "moles <over>");
 }

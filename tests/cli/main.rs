@@ -6,7 +6,11 @@ mod devices;
 #[cfg(unix)]
 mod hosts;
 mod kernels;
+#[cfg(unix)]
+mod process;
+mod results;
 mod resume;
+mod resumed_settings;
 #[cfg(unix)]
 mod storage;
 mod stored;
@@ -92,6 +96,24 @@ impl Desk {
         text.lines()
             .filter_map(|line| serde_json::from_str::<Value>(line).unwrap().get(key).cloned())
             .collect()
+    }
+
+    /// The exit code and standard error.
+    fn outcome(&self, line: &str) -> (Option<i32>, String) {
+        let output = self.command(line).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    }
+
+    fn json(&self, file: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(file)).unwrap()).unwrap()
+    }
+
+    fn checkpoints(&self, run: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(run).join("checkpoints")).unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
     }
 
     fn weights(&self, folder: &str) -> Vec<u8> {

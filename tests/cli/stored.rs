@@ -51,9 +51,9 @@ fn a_newer_format_is_refused_and_left_as_it_is() {
     let (desk, manifest) =
         (desk_with("format-1/adamw-f32"), "run/checkpoints/step-00000003/manifest.json");
     let text = fs::read_to_string(desk.path(manifest)).unwrap();
-    desk.write(manifest, text.replacen(r#""format": 1"#, r#""format": 2"#, 1));
+    desk.write(manifest, text.replacen(r#""format": 1"#, r#""format": 3"#, 1));
     for line in [RESUME, "export run --to exported"] {
-        assert_refused(&mut desk.command(line), &["format 2", "newer Motley"]);
+        assert_refused(&mut desk.command(line), &["format 3", "newer Motley"]);
     }
     assert!(desk.path(manifest).exists() && desk.metrics("run", "loss").len() == 6);
 }

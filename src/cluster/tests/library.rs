@@ -153,7 +153,8 @@ fn a_failed_save_leaves_the_older_checkpoint_and_the_next_one_works() {
         &mut start(&probe(&TWO, |_, _| Some(1.0)), &adamw(), Kind::ZbH1, 1, &[1]),
     );
     let store = Store::of_run(run.path());
-    let mut saver = Saver::new(store.clone(), Default::default(), Interval::Steps(1), 1, 0);
+    let writer = Writer { folder: HeldFolder::take(run.path()).unwrap().into(), keep: 1 };
+    let mut saver = Saver::new(writer, Default::default(), Interval::Steps(1), 0);
     let mut step_and_save = || {
         trainer.step(&batch(1)).unwrap();
         saver.start(trainer, 0).unwrap();

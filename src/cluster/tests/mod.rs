@@ -1,5 +1,6 @@
 //! Whole jobs on real workers. Every replica gets different data, and raw gradients are compared.
 
+mod adapters;
 mod barrier;
 mod families;
 mod faults;
@@ -15,9 +16,10 @@ use std::sync::{Arc, Mutex};
 use super::device::Device;
 use super::layout::Layout;
 use super::{Optimizer, Precision, Settings, Trainer};
-use crate::checkpoint::Store;
-use crate::data::{Dataset, Example, Limits, Tokenizer};
+use crate::checkpoint::{Store, Writer};
+use crate::data::{Dataset, Example, ReadOptions, Tokenizer};
 use crate::gpu::{Adapter, Dtype, Gpu};
+use crate::held_folder::HeldFolder;
 use crate::kernels::Tuning;
 use crate::kernels::testing::{cramped_gpu, gpu, shared_tuning};
 use crate::model::Model;
@@ -72,7 +74,8 @@ fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> 
     let (folder, model) = (tempfile::tempdir().unwrap(), trainer.model().clone());
     let (store, pieces) =
         (Store::of_run(folder.path()), trainer.snapshot().unwrap().wait().unwrap());
-    store.save(&model, &pieces, (&trainer.counters(), &Default::default()), 1).unwrap();
+    let writer = Writer { folder: HeldFolder::take(folder.path()).unwrap().into(), keep: 1 };
+    writer.save(&model, &pieces, &trainer.counters(), &Default::default()).unwrap();
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;
     Trainer::start(model, settings, layout, Some(checkpoint), |mesh| mesh).unwrap()
 }
@@ -165,11 +168,9 @@ impl Fixture {
         if name.ends_with("-lora") {
             model = model.with_adapter(folder.join("adapter")).unwrap();
         }
-        let (tokenizer, limits) = (
-            Tokenizer::open(&folder).unwrap(),
-            Limits { seq_len: 24, vocab_size: model.vocabulary },
-        );
-        let data = Dataset::open(&[folder.join("data.jsonl")], &tokenizer, limits).unwrap();
+        let (tokenizer, options) =
+            (Tokenizer::open(&folder).unwrap(), &ReadOptions::new(24, model.vocabulary));
+        let data = Dataset::open(&[folder.join("data.jsonl")], &tokenizer, options).unwrap();
         let rows = (0..data.len()).map(|index| data.example(index).unwrap()).collect();
         let expected =
             serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();

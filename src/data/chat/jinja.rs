@@ -1,59 +1,63 @@
 //! Jinja as transformers sets it up for chat templates.
 
-use std::io;
+use std::fmt::Write;
 
+use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::Value as Json;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
+use serde_json::{Map, Value as Json};
 
-use super::message::{Chat, Message};
+use super::python::{self, JsonLayout};
 use crate::error::{Error, Result};
 
 const NAME: &str = "template";
 
-/// What `strftime_now` answers: Llama 3's own default, 26 July 2024. With the real date, the same
-/// files would be other data tomorrow, and a run could be neither repeated nor resumed.
-const TODAY: [(&str, &str); 13] = [
-    ("%Y", "2024"),
-    ("%y", "24"),
-    ("%m", "07"),
-    ("%-m", "7"),
-    ("%B", "July"),
-    ("%b", "Jul"),
-    ("%d", "26"),
-    ("%-d", "26"),
-    ("%A", "Friday"),
-    ("%a", "Fri"),
-    ("%H", "00"),
-    ("%M", "00"),
-    ("%S", "00"),
-];
+/// What `strftime_now` answers: Llama 3's own default. With the real date, the same files would be
+/// other data tomorrow, and a run could be neither repeated nor resumed.
+const NOW: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).unwrap().and_time(NaiveTime::MIN);
+
+/// The steps of one rendering, each of which may also make 64 bytes. A template comes with a model,
+/// and so from a stranger. Real ones take some thousands for a usual chat.
+const FUEL: u64 = 8_000_000;
+/// Enough for macros that walk a tool's parameters, and safe on a thread's small stack.
+const RECURSION_LIMIT: usize = 200;
+/// Of the lists and objects that a template prints.
+const DEEPEST_VALUE: usize = 64;
+const WIDEST_INDENT: usize = 64;
 
 /// A compiled chat template.
 pub struct Jinja(Environment<'static>);
 
 impl Jinja {
-    /// `special_tokens` are variables such as `bos_token`.
-    pub fn compile(source: &str, special_tokens: &[(&'static str, String)]) -> Result<Self> {
+    /// `named_tokens` are variables such as `bos_token`.
+    pub fn compile(source: &str, named_tokens: &[(String, String)]) -> Result<Self> {
         let mut jinja = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         jinja.set_syntax(syntax.expect("the usual delimiters"));
+        jinja.set_fuel(Some(FUEL));
+        jinja.set_recursion_limit(RECURSION_LIMIT);
         jinja.set_auto_escape_callback(|_| AutoEscape::None);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.set_formatter(|out, state, value| {
+            minijinja::escape_formatter(out, state, &to_string(state, value)?)
+        });
+        jinja.add_filter("string", to_string);
         jinja.add_filter("tojson", to_json);
         // The built-in test accepts none, which is what `tools` is in most chats.
         jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-        jinja.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        jinja.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
+        jinja.add_function("strftime_now", |format: &str| {
+            // A time without a zone prints nothing for one.
+            let format = format.replace("%z", "").replace("%Z", "");
+            let mut text = String::new();
+            let written = write!(text, "{}", NOW.format(&format));
+            written
+                .map(|()| text)
+                .map_err(|_| failure(format!("{format:?} is no format of a date")))
         });
-        jinja.add_function("strftime_now", |format: String| {
-            TODAY.iter().fold(format, |text, (code, value)| text.replace(code, value))
-        });
-        for (name, token) in special_tokens {
-            jinja.add_global(*name, token.clone());
+        for (name, token) in named_tokens {
+            jinja.add_global(name.clone(), token.clone());
         }
         jinja
             .add_template_owned(NAME, without_generation_tags(source))
@@ -61,23 +65,24 @@ impl Jinja {
         Ok(Self(jinja))
     }
 
-    pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
-        let messages: Vec<_> = chat.messages.iter().map(Message::to_json).collect();
-        let variables = minijinja::context! {
-            messages => Serde(&messages),
-            tools => Serde(&chat.tools),
-            documents => (),
-            add_generation_prompt,
-        };
+    pub fn render(&self, variables: &Map<String, Json>) -> Result<String> {
         let template = self.0.get_template(NAME).expect("added when compiled");
-        template.render(variables).map_err(|cause| {
-            Error::input(format!("the chat template refuses these messages ({})", reason(&cause)))
+        template.render(Serde(variables)).map_err(|cause| {
+            Error::input(match cause.kind() {
+                ErrorKind::OutOfFuel => "the chat template runs on or grows without end".into(),
+                _ => format!("the chat template refuses these messages ({})", reason(&cause)),
+            })
         })
     }
 }
 
+fn failure(message: impl Into<String>) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
 fn reason(cause: &minijinja::Error) -> String {
-    let what = cause.detail().map_or_else(|| cause.kind().to_string(), String::from);
+    let what =
+        cause.detail().map_or_else(|| cause.kind().to_string(), |text| format!("{text:.400}"));
     cause.line().map_or(what.clone(), |line| format!("its line {line}: {what}"))
 }
 
@@ -94,58 +99,56 @@ fn without_generation_tags(source: &str) -> String {
     source.split_inclusive("{%").map(neutral).collect()
 }
 
+/// Python's `str`.
+fn to_string(state: &State, value: &Value) -> Result<Value, minijinja::Error> {
+    Ok(match value.kind() {
+        ValueKind::String => value.clone(),
+        ValueKind::Seq | ValueKind::Map => python::repr(&as_json(state, value, 0)?).into(),
+        ValueKind::Number if !value.is_integer() => python::float(value.clone().try_into()?).into(),
+        _ => value.to_string().into(),
+    })
+}
+
 /// Python's `json.dumps`. The built-in filter escapes for HTML, which would change the ids.
-fn to_json(value: Serde<Json>, options: Kwargs) -> Result<String, minijinja::Error> {
-    let mut value = value.0;
+fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    let mut value = as_json(state, value, 0)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
-    let separators = match options.get::<Option<Serde<(String, String)>>>("separators")? {
-        Some(Serde((item, key))) => Separators { item, key },
-        None => Separators { item: ", ".into(), key: ": ".into() },
-    };
-    let json = match options.get::<Option<usize>>("indent")? {
-        Some(indent) => dump(&value, PrettyFormatter::with_indent(&b" ".repeat(indent))),
-        None => dump(&value, separators),
-    };
+    let indent = options.get::<Option<usize>>("indent")?;
+    let mut layout = JsonLayout::new(indent.map(|indent| indent.min(WIDEST_INDENT)));
+    if let Some(Serde((item, key))) =
+        options.get::<Option<Serde<(String, String)>>>("separators")?
+    {
+        if item.len() + key.len() > WIDEST_INDENT {
+            return Err(failure("the separators are too long"));
+        }
+        (layout.item_separator, layout.key_separator) = (item, key);
+    }
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    let escaped = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    Ok(if is_ascii { json.encode_utf16().map(escaped).collect() } else { json })
+    let json = layout.dumps(&value);
+    Ok(if is_ascii { python::ascii_escaped(&json) } else { json })
 }
 
-fn dump(value: &Json, formatter: impl Formatter) -> String {
-    let mut serializer = Serializer::with_formatter(Vec::new(), formatter);
-    value.serialize(&mut serializer).expect("JSON can be written to memory");
-    String::from_utf8(serializer.into_inner()).expect("JSON is UTF-8")
-}
-
-struct Separators {
-    item: String,
-    key: String,
-}
-
-impl Formatter for Separators {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        out: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        if first { Ok(()) } else { out.write_all(self.item.as_bytes()) }
+/// It pays fuel as it goes, because a list that holds another twice, and so on, is small to make
+/// and endless to walk.
+fn as_json(state: &State, value: &Value, depth: usize) -> Result<Json, minijinja::Error> {
+    state.consume_fuel(8 + value.as_str().map_or(0, str::len) as u64 / 64)?;
+    if depth > DEEPEST_VALUE {
+        return Err(failure("a value is nested too deeply"));
     }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        out: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(out, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(self.key.as_bytes())
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable => {
+            value.try_iter()?.map(|item| as_json(state, &item, depth + 1)).collect()
+        }
+        ValueKind::Map => {
+            let entry = |key: Value| {
+                Ok((key.to_string(), as_json(state, &value.get_item(&key)?, depth + 1)?))
+            };
+            value.try_iter()?.map(entry).collect()
+        }
+        ValueKind::Undefined => Err(failure("an undefined value is not JSON")),
+        _ => serde_json::to_value(value).map_err(|cause| failure(cause.to_string())),
     }
 }

@@ -2,13 +2,48 @@
 
 use serde_json::{Map, Value};
 
+use super::tools::{Call, Tool, unquoted};
+use crate::data::columns::{Columns, REASONING};
+use crate::data::unused_fields::truth;
 use crate::error::{Error, Result};
 
-/// Messages in order, and the functions that the assistant may call.
+/// What ends the reasoning that a message's content starts with.
+const REASONING_ENDS: [&str; 4] = ["</think>", "[/THINK]", "<channel|>", "</seed:think>"];
+/// Each keeps an answer as context only: OpenAI's, axolotl's and others'.
+const SWITCHES: [&str; 5] = ["weight", "train", "training", "trainable", "loss"];
+/// What the template gets from Motley, and no row may replace.
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
 #[derive(Clone)]
 pub struct Chat {
     pub messages: Vec<Message>,
-    pub tools: Option<Value>,
+    /// The functions that the assistant may call.
+    pub tools: Vec<Tool>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    pub fn of(messages: Vec<Message>) -> Self {
+        Self { messages, tools: Vec::new(), variables: Map::new() }
+    }
+
+    pub fn new(
+        mut messages: Vec<Message>,
+        tools: Vec<Value>,
+        mut variables: Map<String, Value>,
+    ) -> Result<Self> {
+        variables.retain(|_, value| !value.is_null());
+        if let Some(name) = RESERVED_VARIABLES.iter().find(|&&name| variables.contains_key(name)) {
+            return Err(Error::input(format!(
+                "`chat_template_kwargs` sets `{name}`; remove it there"
+            )));
+        }
+        let tools: Vec<_> = tools.into_iter().map(Tool::parse).collect();
+        let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
+        calls.for_each(|call| call.remove_padding(&tools));
+        Ok(Self { messages, tools, variables })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +72,7 @@ impl Role {
         })
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::System => "system",
             Self::Developer => "developer",
@@ -52,107 +87,176 @@ impl Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// Given in a field of its own. The content may start with reasoning too.
+    pub reasoning: Option<String>,
+    pub calls: Vec<Call>,
     /// Only ever true of the assistant's.
     pub is_trained: bool,
-    /// Such as `tool_calls` and `reasoning_content`, which are the template's business.
-    other_fields: Map<String, Value>,
+    /// Such as `tool_call_id`, which are the template's business.
+    pub other_fields: Map<String, Value>,
+    /// The names of those that the user left out.
+    pub ignored_fields: Vec<String>,
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let is_trained = role == Role::Assistant;
-        Self { role, content: content.into(), is_trained, other_fields: Map::new() }
+        Self {
+            role,
+            content: content.into(),
+            reasoning: None,
+            calls: Vec::new(),
+            is_trained: role == Role::Assistant,
+            other_fields: Map::new(),
+            ignored_fields: Vec::new(),
+        }
     }
 
     /// The messages of the field `name`.
-    pub fn list(name: &str, list: Value) -> Result<Vec<Self>> {
-        let Value::Array(messages) = list else {
-            return Err(Error::input(format!(
-                "`{name}` must be a list such as [{{\"role\": \"user\", \"content\": \"...\"}}]"
-            )));
+    pub fn list(name: &str, list: Value, columns: &Columns) -> Result<Vec<Self>> {
+        let messages = match list {
+            Value::Array(messages) => messages,
+            Value::Object(_) => vec![list],
+            _ => {
+                return Err(Error::input(format!(
+                    "`{name}` must be a list such as [{{\"role\": \"user\", \"content\": \"...\"}}]"
+                )));
+            }
         };
         let parse = |(at, message)| {
-            Self::parse(message).map_err(|error| error.within(format_args!("`{name}[{at}]`")))
+            let parsed = Self::parse(unquoted(message), columns);
+            parsed.map_err(|error| error.within(format_args!("`{name}[{at}]`")))
         };
         messages.into_iter().enumerate().map(parse).collect()
     }
 
-    fn parse(message: Value) -> Result<Self> {
+    fn parse(message: Value, columns: &Columns) -> Result<Self> {
         let Value::Object(given) = message else {
             return Err(Error::input("a message must be an object with `role` and `content`"));
         };
+        let keys: Vec<_> = given.keys().map(String::as_str).collect();
         let mut fields = Map::new();
-        // Parquet gives every message the fields of all, as nulls.
-        for (name, value) in given.into_iter().filter(|(_, value)| !value.is_null()) {
-            let name = match name.trim().to_lowercase().as_str() {
-                "from" => "role".into(),
-                "value" => "content".into(),
-                name => name.to_owned(),
+        let mut ignored_fields = Vec::new();
+        for (key, value) in &given {
+            let Some(name) = columns.in_message(key, &keys) else {
+                ignored_fields.push(key.clone());
+                continue;
             };
-            if fields.insert(name.clone(), value.clone()).is_some_and(|other| other != value) {
+            let name = usual_name(name);
+            // A file that was once a table gives every message the fields of all.
+            if value.is_null() || (name == REASONING[0] && value == "") {
+                continue;
+            }
+            if fields.insert(name.clone(), value.clone()).is_some_and(|other| other != *value) {
                 return Err(Error::input(format!("`{name}` is given twice; remove one of them")));
             }
-        }
-        if fields.get("tool_calls").and_then(Value::as_array).is_some_and(Vec::is_empty) {
-            fields.shift_remove("tool_calls");
         }
         if fields.contains_key("function_call") {
             return Err(Error::input("templates ignore `function_call`; give it in `tool_calls`"));
         }
 
         let Some(Value::String(role)) = fields.shift_remove("role") else {
-            return Err(Error::input("this message has no `role`; say who speaks, by name"));
+            return Err(Error::input(
+                "this message has no `role`; say who speaks, or name that field with --columns role=NAME",
+            ));
         };
-        let role = Role::parse(&role)?;
-        let content = match fields.shift_remove("content") {
-            Some(content) => text_of(content)?,
-            None if fields.contains_key("tool_calls") => String::new(),
-            None => return Err(Error::input("this message has no `content`; add its text")),
-        };
-        let is_trained = role == Role::Assistant && is_switched_on(&fields)?;
-        Ok(Self { role, content, is_trained, other_fields: fields })
-    }
-
-    /// The names of the functions that this message calls.
-    pub fn called_functions(&self) -> impl Iterator<Item = &str> {
-        let calls = self.other_fields.get("tool_calls").and_then(Value::as_array);
-        calls
-            .into_iter()
-            .flatten()
-            .filter_map(|call| call["function"]["name"].as_str().or_else(|| call["name"].as_str()))
-    }
-
-    pub fn to_json(&self) -> Value {
-        let mut fields = Map::new();
-        fields.insert("role".into(), self.role.name().into());
-        fields.insert("content".into(), self.content.as_str().into());
-        fields.extend(self.other_fields.clone());
-        fields.into()
-    }
-}
-
-fn text_of(content: Value) -> Result<String> {
-    let not_text = || Error::input("`content` must be text; images and other parts are not read");
-    match content {
-        Value::String(text) => Ok(text),
-        Value::Number(number) => Ok(number.to_string()),
-        Value::Array(parts) => {
-            parts.iter().map(|part| part["text"].as_str().ok_or_else(not_text)).collect()
+        let mut message = Self { ignored_fields, ..Self::new(Role::parse(&role)?, "") };
+        if let Some(calls) = fields.shift_remove("tool_calls") {
+            message.calls = Call::list(calls)?;
         }
-        _ => Err(not_text()),
+        if let Some(reasoning) = fields.shift_remove(REASONING[0]) {
+            message.reasoning = Some(text_of(&reasoning)?);
+        }
+        match fields.shift_remove("content") {
+            Some(content) => message.read_content(&content, columns)?,
+            None if !message.calls.is_empty() => {}
+            None => {
+                return Err(Error::input(
+                    "this message has no `content`; add its text, or name that field with --columns \
+                     content=NAME",
+                ));
+            }
+        }
+        message.reasoning.take_if(|reasoning| reasoning.trim().is_empty());
+        message.is_trained &= take_switches(&mut fields)?;
+        Ok(Self { other_fields: fields, ..message })
+    }
+
+    fn read_content(&mut self, content: &Value, columns: &Columns) -> Result<()> {
+        let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
+        for part in parts {
+            let Some(kind) = REASONING.into_iter().find(|&kind| part["type"] == kind) else {
+                self.content += &text_of(part)?;
+                continue;
+            };
+            if !columns.ignores(kind) {
+                let reasoning = text_of(part.get(kind).unwrap_or(part))?;
+                self.reasoning.get_or_insert_default().push_str(&reasoning);
+            }
+        }
+        Ok(())
+    }
+
+    /// The content before and after the tag that ends its reasoning. The first is empty without one.
+    pub fn split_content(&self) -> (&str, &str) {
+        let split = REASONING_ENDS.iter().find_map(|end| self.content.rsplit_once(end));
+        split.filter(|_| self.role == Role::Assistant).unwrap_or(("", &self.content))
+    }
+
+    /// The reasoning that the content starts with, unless that is only its opening tag.
+    pub fn inline_reasoning(&self) -> Option<&str> {
+        let thought = self.split_content().0.trim();
+        let is_tag = !thought.contains(char::is_whitespace) && thought.ends_with(['>', ']']);
+        Some(thought).filter(|thought| !thought.is_empty() && !is_tag)
+    }
+
+    pub fn reasoning_text(&self) -> Option<&str> {
+        self.reasoning.as_deref().or(self.inline_reasoning())
+    }
+
+    /// Whether it would teach the model to say nothing.
+    pub fn is_empty_answer(&self) -> bool {
+        self.is_trained && self.calls.is_empty() && self.split_content().1.trim().is_empty()
+    }
+
+    /// Its other fields, but for those that tie a tool's result to its call.
+    pub fn extra_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
+        let is_link =
+            |name: &str| self.role == Role::Tool && ["tool_call_id", "name"].contains(&name);
+        self.other_fields.iter().filter(move |(name, _)| !is_link(name))
     }
 }
 
-/// OpenAI's `weight` and axolotl's `train` keep an answer as context only.
-fn is_switched_on(fields: &Map<String, Value>) -> Result<bool> {
-    let Some(name) = ["weight", "train"].into_iter().find(|&name| fields.contains_key(name)) else {
-        return Ok(true);
-    };
-    match (&fields[name], fields[name].as_f64()) {
-        (Value::Bool(true), _) | (_, Some(1.0)) => Ok(true),
-        (Value::Bool(false), _) | (_, Some(0.0)) => Ok(false),
-        (other, _) => Err(Error::input(format!(
-            "`{name}` is {other}, but an answer is either trained or not; write 1 or 0"
-        ))),
+fn usual_name(name: &str) -> String {
+    match name.trim().to_lowercase().as_str() {
+        "from" => "role".into(),
+        "value" => "content".into(),
+        name if REASONING.contains(&name) => REASONING[0].into(),
+        name => name.into(),
     }
+}
+
+fn text_of(part: &Value) -> Result<String> {
+    match part {
+        Value::String(text) => Ok(text.clone()),
+        Value::Number(number) => Ok(number.to_string()),
+        Value::Array(parts) => parts.iter().map(text_of).collect(),
+        _ => part["text"].as_str().map(String::from).ok_or_else(|| {
+            Error::input("`content` must be text; images and other parts are not read")
+        }),
+    }
+}
+
+/// Removes the fields that say whether the message is trained, and returns what they say.
+fn take_switches(fields: &mut Map<String, Value>) -> Result<bool> {
+    let mut is_on = true;
+    for name in SWITCHES {
+        let Some(value) = fields.shift_remove(name) else { continue };
+        is_on &= truth(&value).ok_or_else(|| {
+            Error::input(format!(
+                "`{name}` is {:.40}, but an answer is either trained or not; write 1 or 0",
+                value.to_string()
+            ))
+        })?;
+    }
+    Ok(is_on)
 }

@@ -12,7 +12,7 @@ use super::Place;
 use super::bin::TokenFile;
 use super::reader::{detect_encoding, read_up_to};
 use super::table::Header;
-use crate::data::fields::FORMS;
+use crate::data::columns::{Columns, FORMS};
 use crate::error::{Error, Result};
 
 const HEAD_BYTES: usize = 16 << 10;
@@ -98,7 +98,7 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn detect(path: &'a Path) -> Result<Self> {
+    pub fn detect(path: &'a Path, columns: &Columns) -> Result<Self> {
         let refuse = |what: &str, fix: &str| {
             Error::input(format!("{} is {what}, which Motley does not read; {fix}", path.display()))
         };
@@ -147,7 +147,9 @@ impl<'a> Source<'a> {
         } else if text.trim().is_empty() {
             Form::Text
         } else if is_named(&["csv", "tsv"]) || is_table(&text, head.len() < HEAD_BYTES) {
-            Form::Rows(Container::Table(Header::find(&text).ok_or_else(|| no_header(path, &text))?))
+            Form::Rows(Container::Table(
+                Header::find(&text, columns).ok_or_else(|| no_header(path, &text))?,
+            ))
         } else {
             Form::Text
         };
@@ -176,7 +178,8 @@ impl<'a> Source<'a> {
 fn no_header(path: &Path, head: &str) -> Error {
     let first = head.trim_start().lines().next().unwrap_or_default();
     Error::input(format!(
-        "{} is a table that starts with `{first:.60}`; give it a header that names {FORMS}",
+        "{} is a table that starts with `{first:.60}`; give it a header that names {FORMS}, or say \
+         which columns to read, as in --columns prompt=question,completion=answer",
         path.display()
     ))
 }

@@ -16,6 +16,7 @@ use self::parquet::ParquetRows;
 pub use self::reader::{Reader, count_lines};
 pub use self::table::TableRows;
 use super::MAX_ROW_BYTES;
+use super::columns::Columns;
 use crate::error::Result;
 
 /// One row, not yet interpreted.
@@ -35,12 +36,16 @@ pub trait Rows {
     fn bytes_read(&self) -> u64;
 }
 
-pub fn open_rows(source: &Source, container: Container) -> Result<Box<dyn Rows>> {
+pub fn open_rows(
+    source: &Source,
+    container: Container,
+    columns: &Columns,
+) -> Result<Box<dyn Rows>> {
     let text = || Reader::open(source.path, source.encoding);
     Ok(match container {
         Container::Json => Box::new(JsonRows::new(text()?, MAX_ROW_BYTES)),
         Container::Table(header) => Box::new(TableRows::new(text()?, header, MAX_ROW_BYTES)?),
-        Container::Parquet => Box::new(ParquetRows::open(source)?),
+        Container::Parquet => Box::new(ParquetRows::open(source, columns)?),
     })
 }
 

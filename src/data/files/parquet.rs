@@ -1,11 +1,12 @@
-//! The rows of a Parquet file, of which only the columns that mean something are read.
+//! The rows of a Parquet file, as the JSON that they were made from.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use parquet::basic::Compression;
+use parquet::basic::{Compression, ConvertedType};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
@@ -14,7 +15,8 @@ use serde_json::{Map, Value};
 
 use super::{Record, Rows, Source, too_large};
 use crate::data::MAX_ROW_BYTES;
-use crate::data::fields::{FORMS, is_known, names_a_form};
+use crate::data::columns::{Columns, FORMS};
+use crate::data::unused_fields::is_descriptive;
 use crate::error::{Error, Result};
 
 /// Values that are decoded at once. Each may be a whole book.
@@ -23,26 +25,35 @@ const BATCH_SIZE: usize = 64;
 pub struct ParquetRows {
     path: PathBuf,
     rows: RowIter<'static>,
+    /// Columns that are not decoded, because their names tell enough.
+    unread: Vec<String>,
+    /// The fields that hold JSON as text, each as the names that lead to it.
+    json_fields: HashSet<Vec<String>>,
+    columns: Columns,
     rows_read: u64,
     bytes_per_row: f64,
 }
 
 impl ParquetRows {
-    pub fn open(source: &Source) -> Result<Self> {
+    pub fn open(source: &Source, columns: &Columns) -> Result<Self> {
         let path = source.path;
         let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
         let reader = guarded(path, || SerializedFileReader::new(file))?;
         let metadata = reader.metadata();
         let schema = metadata.file_metadata().schema();
         let names: Vec<_> = schema.get_fields().iter().map(|column| column.name()).collect();
-        if !names_a_form(&names) {
+        if !columns.name_a_form(&names) {
             return Err(Error::input(format!(
-                "{} has the columns {names:?}; rename those to train on to {FORMS}",
+                "{} has the columns {names:?}; Motley reads {FORMS}, so say which is which, as in \
+                 --columns prompt=question,completion=answer",
                 path.display()
             )));
         }
+        let is_decoded = |name: &str| {
+            columns.in_row(name, &names).is_some_and(|read_as| !is_descriptive(read_as))
+        };
         let chunks = metadata.row_groups().iter().flat_map(|group| group.columns());
-        let mut used = chunks.filter(|chunk| is_known(&chunk.column_path().parts()[0]));
+        let mut used = chunks.filter(|chunk| is_decoded(&chunk.column_path().parts()[0]));
         if let Some(codec) = used.find_map(|chunk| unread_codec(chunk.compression())) {
             let fault =
                 format!("it is compressed with {codec}; write it with snappy, gzip or zstd");
@@ -50,13 +61,89 @@ impl ParquetRows {
         }
 
         let bytes_per_row = source.bytes as f64 / metadata.file_metadata().num_rows().max(1) as f64;
-        let columns = schema.get_fields().iter().filter(|column| is_known(column.name()));
-        let columns =
-            Type::group_type_builder(schema.name()).with_fields(columns.cloned().collect());
-        let columns = guarded(path, || columns.build())?;
+        let unread = names.iter().filter(|name| !is_decoded(name)).map(|&name| name.into());
+        let unread = unread.collect();
+        let decoded = schema.get_fields().iter().filter(|column| is_decoded(column.name()));
+        let decoded =
+            Type::group_type_builder(schema.name()).with_fields(decoded.cloned().collect());
+        let decoded = guarded(path, || decoded.build())?;
+        let mut json_fields = HashSet::new();
+        find_json_fields(&decoded, &mut Vec::new(), &mut json_fields);
         let rows = RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_SIZE);
-        let rows = guarded(path, || rows.project(Some(columns)))?;
-        Ok(Self { path: path.into(), rows, rows_read: 0, bytes_per_row })
+        Ok(Self {
+            path: path.into(),
+            rows: guarded(path, || rows.project(Some(decoded)))?,
+            unread,
+            json_fields,
+            columns: columns.clone(),
+            rows_read: 0,
+            bytes_per_row,
+        })
+    }
+
+    fn to_json(&self, row: &Row) -> Result<String> {
+        // They are only named in the report, for which any value does.
+        let mut fields: Map<_, _> =
+            self.unread.iter().map(|name| (name.clone(), 0.into())).collect();
+        for (name, field) in row.get_column_iter() {
+            let value = match self.value(field, &mut vec![name.clone()]) {
+                Err(_) if !self.columns.reads(name) => "binary".into(),
+                value => value?,
+            };
+            fields.insert(name.clone(), value);
+        }
+        let json = Value::Object(fields).to_string();
+        match json.len() {
+            ..=MAX_ROW_BYTES => Ok(json),
+            _ => Err(Error::input(too_large(MAX_ROW_BYTES))),
+        }
+    }
+
+    /// `names` lead to the field. The crate's own conversion would give Base64 for text that lacks a
+    /// string annotation.
+    fn value(&self, field: &Field, names: &mut Vec<String>) -> Result<Value> {
+        let text = match field {
+            Field::Group(group) => {
+                let mut fields = Map::new();
+                // Every object in a column has the keys of all, and null for those that it lacked.
+                for (name, field) in group.get_column_iter().filter(|(_, it)| **it != Field::Null) {
+                    names.push(name.clone());
+                    fields.insert(name.clone(), self.value(field, names)?);
+                    names.pop();
+                }
+                return Ok(fields.into());
+            }
+            Field::ListInternal(list) => {
+                return list.elements().iter().map(|item| self.value(item, names)).collect();
+            }
+            Field::Str(text) => text,
+            Field::Bytes(bytes) => str::from_utf8(bytes.data())
+                .map_err(|_| Error::input("a value is not valid UTF-8; store text as strings"))?,
+            other => return Ok(other.to_json_value()),
+        };
+        let parsed = self.json_fields.contains(names).then(|| serde_json::from_str(text).ok());
+        Ok(parsed.flatten().unwrap_or_else(|| text.into()))
+    }
+}
+
+/// `names` lead to `of`. The two levels that Parquet wraps a list's items in have no names there.
+fn find_json_fields(of: &Type, names: &mut Vec<String>, found: &mut HashSet<Vec<String>>) {
+    let is_wrapper = |level: &Type| level.is_group() && level.get_fields().len() == 1;
+    match of.get_basic_info().converted_type() {
+        ConvertedType::JSON => _ = found.insert(names.clone()),
+        _ if of.is_primitive() => {}
+        ConvertedType::LIST if is_wrapper(of) => {
+            let repeated = &of.get_fields()[0];
+            let item = if is_wrapper(repeated) { &repeated.get_fields()[0] } else { repeated };
+            find_json_fields(item, names, found);
+        }
+        _ => {
+            for field in of.get_fields() {
+                names.push(field.name().into());
+                find_json_fields(field, names, found);
+                names.pop();
+            }
+        }
     }
 }
 
@@ -66,11 +153,7 @@ impl Rows for ParquetRows {
             return Ok(None);
         };
         self.rows_read += 1;
-        let json = object(&row).map(|row| row.to_string()).and_then(|json| match json.len() {
-            ..=MAX_ROW_BYTES => Ok(json),
-            _ => Err(Error::input(too_large(MAX_ROW_BYTES))),
-        });
-        Ok(Some(Record { line: self.rows_read, json }))
+        Ok(Some(Record { line: self.rows_read, json: self.to_json(&row) }))
     }
 
     fn bytes_read(&self) -> u64 {
@@ -96,21 +179,4 @@ fn guarded<T, E: Display>(path: &Path, decode: impl FnOnce() -> Result<T, E>) ->
     };
     let fault = format!("it is cut off or damaged ({cause:.200}); download or write it again");
     Err(Error::reading(path, fault))
-}
-
-fn object(row: &Row) -> Result<Value> {
-    let fields = row.get_column_iter().map(|(name, field)| Ok((name.clone(), value(field)?)));
-    fields.collect::<Result<Map<_, _>>>().map(Value::Object)
-}
-
-/// As the crate's own conversion, but that turns text without a string annotation into Base64.
-fn value(field: &Field) -> Result<Value> {
-    match field {
-        Field::Group(row) => object(row),
-        Field::ListInternal(list) => list.elements().iter().map(value).collect(),
-        Field::Bytes(bytes) => str::from_utf8(bytes.data())
-            .map(Value::from)
-            .map_err(|_| Error::input("a value is not valid UTF-8; store text as strings")),
-        other => Ok(other.to_json_value()),
-    }
 }

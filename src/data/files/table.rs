@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 
 use super::reader::{Reader, count_lines};
 use super::{Place, Record, Rows, is_fence, too_large};
-use crate::data::fields::{is_known, names_a_form};
+use crate::data::columns::Columns;
+use crate::data::unused_fields::is_descriptive;
 use crate::error::{Error, Result};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -25,13 +26,13 @@ pub struct Header {
 
 impl Header {
     /// The first line of `head` whose cells name a form of row.
-    pub fn find(head: &str) -> Option<Self> {
+    pub fn find(head: &str, columns: &Columns) -> Option<Self> {
         let lines = head.lines().take(MOST_LINES_ABOVE).enumerate();
         let mut headers = lines.filter_map(|(lines_above, line)| {
             let names_a_form = |&delimiter: &u8| {
                 let cells = parser(delimiter).from_reader(line.as_bytes()).into_records().next();
                 let cells = cells.and_then(Result::ok).unwrap_or_default();
-                names_a_form(&cells.iter().map(unpadded).collect::<Vec<_>>())
+                columns.name_a_form(&cells.iter().map(unpadded).collect::<Vec<_>>())
             };
             let delimiter = [NO_DELIMITER].into_iter().chain(DELIMITERS).find(names_a_form)?;
             Some(Self { lines_above, delimiter })
@@ -128,10 +129,12 @@ impl TableRows {
             )));
         }
         let mut row = Map::new();
-        for (name, cell) in self.names.iter().zip(cells).filter(|(name, _)| is_known(name)) {
+        for (number, (name, cell)) in (1..).zip(self.names.iter().zip(cells)) {
+            let name = if name.is_empty() { format!("column {number}") } else { name.clone() };
             let cell = if self.is_padded { unpadded(cell) } else { cell };
             let value = if cell.is_empty() { Value::Null } else { cell.into() };
-            if row.insert(name.clone(), value.clone()).is_some_and(|other| other != value) {
+            let earlier = row.insert(name.clone(), value.clone());
+            if earlier.is_some_and(|earlier| earlier != value) && !is_descriptive(&name) {
                 return Err(Error::input(format!("two columns are named `{name}`; remove one")));
             }
         }

@@ -2,6 +2,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use crate::data::ReadOptions;
 use crate::data::cache::Cache;
 use crate::data::ingest::Ingest;
 use crate::data::testing::*;
@@ -26,7 +27,8 @@ impl Cached {
     }
 
     fn open(&self, tokenizer: &Tokenizer, vocab_size: usize, seq_len: usize) -> Result<Dataset> {
-        Dataset::open_with(&self.files, &Ingest::new(tokenizer, vocab_size), seq_len, &self.cache)
+        let options = ReadOptions::new(seq_len, vocab_size);
+        Dataset::open_with(&self.files, &Ingest::new(tokenizer, &options), &self.cache)
     }
 
     fn examples(&self) -> Vec<Example> {
@@ -96,9 +98,10 @@ fn a_store_remembers_skipped_rows_and_never_hides_them_from_a_strict_run() {
     let cached = Cached::new();
     cached.folder.write("b.jsonl", format!("{ROWS}\n{{"));
     let tokenizer = bytes();
-    let ingest = Ingest { skips_bad_rows: true, ..Ingest::new(&tokenizer, VOCAB_SIZE) };
+    let options = ReadOptions { skips_bad_rows: true, ..ReadOptions::new(5, VOCAB_SIZE) };
+    let ingest = Ingest::new(&tokenizer, &options);
     for _ in 0..2 {
-        let dataset = Dataset::open_with(&cached.files, &ingest, 5, &cached.cache).unwrap();
+        let dataset = Dataset::open_with(&cached.files, &ingest, &cached.cache).unwrap();
         assert!(dataset.summary().to_string().contains("1 bad row skipped"));
     }
     assert_refused(cached.open(&tokenizer, VOCAB_SIZE, 5), &["b.jsonl, line 2:"]);

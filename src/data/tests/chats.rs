@@ -103,12 +103,12 @@ fn answers_are_found_in_every_style_of_template() {
             each("<s>[I] {{ text }} [/I]", " {{ text }} </s>", ""),
             "<s>[I] a [/I]« b </s>»<s>[I] c [/I]« d </s>»",
         ),
-        // No end token at all.
-        (each("Q: {{ text }}\n", "A: {{ text }}\n", "A:"), "Q: a\nA:« b»\nQ: c\nA:« d»\n"),
+        // No end token at all, so the model's own is added.
+        (each("Q: {{ text }}\n", "A: {{ text }}\n", "A:"), "Q: a\nA:« b»\nQ: c\nA:« d</s>»"),
         // An end of turn that is several tokens.
         (
             each("Q:{{ text }}[end]", "A:{{ text }}[end]", "A:"),
-            "Q:a[end]A:«b[end]»Q:c[end]A:«d[end]»",
+            "Q:a[end]A:«b[end]»Q:c[end]A:«d[end]</s>»",
         ),
         // The last turn ends with another token.
         (
@@ -156,7 +156,7 @@ fn tool_calls_are_trained_and_their_results_are_not() {
 }
 
 #[test]
-fn an_answer_may_be_empty_follow_another_or_be_only_context() {
+fn an_answer_may_follow_another_or_be_only_context_as_an_empty_one_is() {
     let row = json!({"messages": [
         {"role": "assistant", "content": "a", "weight": 0},
         {"role": "assistant", "content": ""},
@@ -165,7 +165,7 @@ fn an_answer_may_be_empty_follow_another_or_be_only_context() {
     ]});
     assert_eq!(
         trained(TEMPLATE, row),
-        "<|open|>assistant\na<|close|>\n<|open|>assistant\n«<|close|>»\n\
+        "<|open|>assistant\na<|close|>\n<|open|>assistant\n<|close|>\n\
          <|open|>assistant\n«c<|close|>»\n<|open|>user\nd<|close|>\n"
     );
 }

@@ -1,5 +1,5 @@
 use crate::data::testing::*;
-use crate::data::{Dataset, Limits};
+use crate::data::{Dataset, ReadOptions};
 
 fn summary(name: &str, content: &str) -> String {
     open(name, content, &bytes(), 8).unwrap().summary().to_string()
@@ -44,7 +44,7 @@ fn what_only_resembles_rows_is_never_read_as_text() {
 
 #[test]
 fn tables_are_recognised_under_any_name() {
-    assert!(summary("a.txt", "\u{feff}Text;Label\nHello, you;1").starts_with("`text` rows in CSV"));
+    assert!(summary("a.txt", "\u{feff}Text;Score\nHello, you;1").starts_with("`text` rows in CSV"));
     for (name, content) in [
         ("a.CSV", "one column\nof words\n"),
         ("a.txt", "id,body\r\n1,\"Hello, \"\"you\"\"\r\nthere\"\r\n2,Bye\r\n"),
@@ -74,8 +74,8 @@ fn binary_files_are_refused_by_name() {
 
 #[test]
 fn what_is_not_a_file_is_refused() {
-    let (folder, limits) = (Folder::new(), Limits { seq_len: 8, vocab_size: 256 });
-    let open = |files: &[_]| Dataset::open(files, &bytes(), limits);
+    let (folder, options) = (Folder::new(), &ReadOptions::new(8, 256));
+    let open = |files: &[_]| Dataset::open(files, &bytes(), options);
     assert_refused(open(&[]), &["--data"]);
     assert_refused(open(&[folder.path().join("gone.txt")]), &["gone.txt", "check the path"]);
     assert_refused(open(&[folder.path().into()]), &["a folder", "name its files"]);

@@ -15,7 +15,7 @@ fn with_a_template_instructions_are_chats() {
         json!([{"role": "assistant", "content": "2"}]),
     );
     for row in [
-        json!({"instruction": "Add", "input": "1+1", "output": "2", "text": "a rendering"}),
+        json!({"instruction": "Add", "input": "1+1", "output": "2", "text": "Q: Add 1+1 A: 2"}),
         json!({"Instruction": "Add\n\n1+1", "input": "", "output": 2, "system": "", "history": []}),
         json!({"prompt": "Add\n\n1+1", "completion": "2"}),
         json!({"prompt": asked, "completion": answered}),

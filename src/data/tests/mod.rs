@@ -2,8 +2,11 @@
 
 mod caching;
 mod chats;
+mod columns;
 mod forms;
 mod instructions;
+mod lengths;
+mod losses;
 mod parquet;
 mod rows;
 mod skipping;

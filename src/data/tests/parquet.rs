@@ -64,8 +64,43 @@ fn a_bad_row_is_named_by_its_number_and_text_needs_no_annotation() {
 #[test]
 fn other_columns_or_a_cut_off_file_are_refused() {
     let file = parquet("optional binary body;", &[(&["ab"], &[1], None)], Compression::SNAPPY);
-    assert_refused(open("a.parquet", &file, &bytes(), 8), &[r#"["body"]"#, "rename"]);
+    assert_refused(open("a.parquet", &file, &bytes(), 8), &[r#"["body"]"#, "--columns"]);
     for length in [0, 4, file.len() / 2, file.len() - 1] {
         assert_refused(open("a.parquet", &file[..length], &bytes(), 8), &["a.parquet", "cut off"]);
     }
+}
+
+#[test]
+fn json_fields_are_parsed_and_the_nulls_that_pad_an_object_are_dropped() {
+    let fields = "optional group messages (LIST) { repeated group list { optional binary element (JSON); } }
+        optional group tools (LIST) { repeated group list { optional group element {
+            optional binary name (STRING); optional binary default (STRING);
+            optional binary shape (JSON); optional binary plain (STRING); optional binary odd (JSON); } } }";
+    let messages =
+        [r#"{"role": "user", "content": "a"}"#, r#"{"role": "assistant", "content": "b"}"#];
+    let columns: [Column; 6] = [
+        (&messages, &[3, 3], Some(&[0, 1])),
+        (&["add"], &[4], Some(&[0])),
+        (&[], &[3], Some(&[0])),
+        (&[r#"{"x":1}"#], &[4], Some(&[0])),
+        (&["[1]"], &[4], Some(&[0])),
+        (&["no JSON"], &[4], Some(&[0])),
+    ];
+    let tokenizer =
+        chat_tokenizer(Family::ByteLevel, &format!("{{{{ tools | tojson }}}}{TEMPLATE}"));
+    let file = parquet(fields, &columns, Compression::SNAPPY);
+    let text = marked(&open("a.parquet", file, &tokenizer, 199).unwrap(), &tokenizer).remove(0);
+    let tools = r#"[{"name": "add", "shape": {"x": 1}, "plain": "[1]", "odd": "no JSON"}]"#;
+    assert!(text.starts_with(tools) && text.contains("«b<|close|>»"), "{text}");
+}
+
+#[test]
+fn other_columns_are_named_or_refused_as_in_json() {
+    let file = |other: &str| {
+        let fields = format!("optional binary text; optional binary {other};");
+        parquet(&fields, &[(&["ab"], &[1], None), (&["cd"], &[1], None)], Compression::SNAPPY)
+    };
+    let summary = open("a.parquet", file("url"), &bytes(), 8).unwrap().summary().to_string();
+    assert!(summary.ends_with(r#"fields not used: "url""#), "{summary}");
+    assert_refused(open("a.parquet", file("response"), &bytes(), 8), &["row 1:", "`response`"]);
 }

@@ -1,5 +1,6 @@
 use serde_json::json;
 
+use crate::data::Columns;
 use crate::data::files::{JsonRows, Reader, Rows, Source};
 use crate::data::testing::*;
 use crate::data::{Example, Tokenizer};
@@ -15,7 +16,7 @@ fn id_rows_get_no_special_tokens_and_masked_ones_keep_their_place() {
     let content = r#"{"input_ids": [5, 6, 7], "labels": [-100, -100, 9]}
         {"input_ids": [5, 6], "labels": [-100, -100]}
         {"input_ids": []}
-        {"input_ids": [2, 3, 4, 5, 6]}"#;
+        {"input_ids": [2, 3, 4, 5, 6], "labels": [-100, 3, 4, 5, 7]}"#;
     let tokenizer = Folder::new().tokenizer(Family::Prepending);
     let dataset = open("a.jsonl", content, &tokenizer, 4).unwrap();
     let masked = Example::with_labels(&[5, 6, 7], &[None, None, Some(9)]).unwrap();
@@ -23,20 +24,19 @@ fn id_rows_get_no_special_tokens_and_masked_ones_keep_their_place() {
     assert_eq!(examples(&dataset), [masked, empty.clone(), empty, Example::new(&[2, 3, 4, 5])]);
     assert_eq!(
         dataset.summary().to_string(),
-        "`input_ids` rows: 4 examples, 9 tokens, 4 trained; 1 row truncated to 4 tokens; \
-         2 rows with nothing to train"
+        "`input_ids` rows: 4 examples, 9 tokens, 4 trained; 1 row truncated to 4 tokens, which \
+         loses 1 trained token; 2 rows with nothing to train"
     );
 }
 
 #[test]
 fn a_text_row_has_one_start_and_one_end_token() {
     let tokenizer = Folder::new().tokenizer(Family::Prepending);
-    let content = r#"{"text": "x"} {"text": "<s>x</s>"} {"text": ""} {"text": "wxyz"}"#;
+    let content = r#"{"text": "x"} {"text": "<s>x</s>"} {"text": ""}"#;
     let framed = Example::new(&[tokenizer.encode_prompt("x").unwrap(), vec![END]].concat());
-    let truncated = Example::new(&tokenizer.encode_prompt("wxy").unwrap());
     assert_eq!(
         examples(&open("a.jsonl", content, &tokenizer, 5).unwrap()),
-        [framed.clone(), framed, Example::new(&[]), truncated]
+        [framed.clone(), framed, Example::new(&[])]
     );
 }
 
@@ -73,7 +73,7 @@ fn rows_are_the_same_however_they_were_saved() {
         format!("{a}\n{b}").replace("input_ids", "inputIds"),
         format!("[\n{a},\n{b}\n]\n").replace(": ", ":\n"),
         format!("{a}\n{b}").replace("input_ids", "Input_IDs"),
-        format!("{a}\n{b}").replace('{', r#"{"id": {"text": "}"}, "label": 1, "labels": null, "#),
+        format!("{a}\n{b}").replace('{', r#"{"id": {"text": "}"}, "score": 1, "labels": null, "#),
         format!("{a}\n{b}").replace(']', ".0]"),
     ] {
         assert_eq!(rows(&saved), expected, "{saved}");
@@ -121,7 +121,9 @@ fn a_broken_row_is_named_with_its_file_and_line() {
         (r#"{"input_ids": [1, 2], "labels": [2]}"#, "has 1 entries but `input_ids` has 2"),
         (r#"{"input_ids": [1, 2], "labels": [-1, 2]}"#, "write -100"),
         (r#"{"input_ids": [1, 2], "labels": [1, 300]}"#, "`labels[1]` is 300"),
-        (r#"{"input_ids": [1, 2], "completion_mask": [0, 1]}"#, "not read `completion_mask`"),
+        (r#"{"input_ids": [1, 2], "completion_mask": [1, 0]}"#, "`completion_mask` could change"),
+        (r#"{"input_ids": [1, 2], "position_ids": [3, 4]}"#, "count from 0"),
+        (r#"{"input_ids": [1, 2], "seq_lengths": [3]}"#, "add up"),
         (r#"{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}"#, "one run of ones"),
         (r#"{"input_ids": [1, 2], "INPUT_IDS": [3, 4]}"#, "twice"),
         (r#"{"text": ["a", "b"]}"#, "one string"),
@@ -151,7 +153,8 @@ fn a_row_past_the_limit_is_refused_before_its_end() {
     let folder = Folder::new();
     let row = format!("{{\"text\": \"{}", "a".repeat(200_000));
     let path = folder.write("a.jsonl", format!("{GOOD}\n{row}\0"));
-    let reader = Reader::open(&path, Source::detect(&path).unwrap().encoding).unwrap();
+    let reader =
+        Reader::open(&path, Source::detect(&path, &Columns::default()).unwrap().encoding).unwrap();
     let mut rows = JsonRows::new(reader, 70_000);
     rows.next_row().unwrap();
     assert_refused(rows.next_row(), &["line 2:", "larger than the limit", "split"]);
@@ -165,5 +168,14 @@ fn a_file_with_nothing_to_train_is_refused() {
     assert_refused(open("a.jsonl", late, &bytes(), 2), &["raise --seq-len"]);
     for empty in ["", "\n\n", "[]"] {
         assert_refused(open("a.jsonl", empty, &bytes(), 8), &["a.jsonl", "empty"]);
+    }
+}
+
+#[test]
+fn the_documents_of_a_packed_row_are_examples_of_their_own() {
+    let apart = rows(r#"{"input_ids": [1, 2, 3]} {"input_ids": [4, 5], "labels": [-100, 6]}"#);
+    let packed = r#""input_ids": [1, 2, 3, 4, 5], "labels": [1, 2, 3, -100, 6]"#;
+    for division in [r#""position_ids": [0, 1, 2, 0, 1]"#, r#""seq_lengths": [3, 2]"#] {
+        assert_eq!(rows(format!("{{{packed}, {division}}}")), apart);
     }
 }

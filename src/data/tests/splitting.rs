@@ -1,5 +1,5 @@
 use crate::data::testing::*;
-use crate::data::{Dataset, Example, Limits};
+use crate::data::{Dataset, Example, ReadOptions};
 
 /// Row `n` starts with the id `n`, and has `n % 5 + 2` tokens.
 fn row(n: usize) -> String {
@@ -7,7 +7,7 @@ fn row(n: usize) -> String {
 }
 
 fn numbered(numbers: impl IntoIterator<Item = usize>) -> Dataset {
-    open("a.jsonl", numbers.into_iter().map(row).collect::<String>(), &bytes(), 5).unwrap()
+    open("a.jsonl", numbers.into_iter().map(row).collect::<String>(), &bytes(), 6).unwrap()
 }
 
 fn numbers(dataset: &Dataset) -> Vec<usize> {
@@ -54,7 +54,8 @@ fn a_split_spans_windows_and_rows_of_several_files() {
     let files =
         [folder.write("a.txt", "abcdefgh"), folder.write("b.jsonl", row(1) + "{\n" + &row(2))];
     let open = || {
-        Dataset::open_skipping(&files, &bytes(), Limits { seq_len: 3, vocab_size: 256 }).unwrap()
+        let options = ReadOptions { skips_bad_rows: true, ..ReadOptions::new(3, 256) };
+        Dataset::open(&files, &bytes(), &options).unwrap()
     };
     let (rest, held_out) = open().split(0.4, 0).unwrap();
     let (held, kept): (Vec<Example>, _) =
@@ -76,7 +77,10 @@ fn the_fingerprint_follows_the_examples_and_not_their_files() {
     let of = |name, content: &str| open(name, content, &bytes(), 4).unwrap().fingerprint();
     let expected = of("a.txt", "abcdef");
     assert_eq!(of("b.csv", "text\r\nabcd\r\nef"), expected);
-    assert_eq!(of("c.json", r#"{"text": "abcd, cut off"} {"text": "ef"}"#), expected);
+    assert_eq!(
+        of("c.json", r#"{"input_ids": [97, 98, 99, 100]} {"input_ids": [101, 102]}"#),
+        expected
+    );
     for other in ["text\nef\nabcd", "text\nabc\ndef", "prompt,completion\nab,cd\ne,f"] {
         assert_ne!(of("b.csv", other), expected, "{other}");
     }

@@ -1,5 +1,6 @@
 use serde_json::json;
 
+use crate::data::Columns;
 use crate::data::files::{Container, Form, Reader, Rows, Source, TableRows};
 use crate::data::testing::*;
 
@@ -86,7 +87,7 @@ fn columns_that_leave_a_doubt_are_refused() {
 fn an_unclosed_quote_is_refused_at_the_limit_of_a_row() {
     let folder = Folder::new();
     let path = folder.write("a.csv", format!("text\n\"{}\0", "line\n".repeat(50_000)));
-    let source = Source::detect(&path).unwrap();
+    let source = Source::detect(&path, &Columns::default()).unwrap();
     let Form::Rows(Container::Table(header)) = source.form else { panic!("{source:?}") };
     let mut rows =
         TableRows::new(Reader::open(&path, source.encoding).unwrap(), header, 70_000).unwrap();

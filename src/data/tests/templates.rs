@@ -49,6 +49,15 @@ fn templates_run_as_they_do_in_transformers() {
         ),
         ("{{ tools is iterable }}{{ messages is iterable }}", "FalseTrue"),
         ("{{ bos_token }}{{ pad_token }}{{ strftime_now('%d %b %Y') }}", "<s>26 Jul 2024"),
+        ("{{ strftime_now('%F %e %I %p %j %%d%z') }}", "2024-07-26 26 12 AM 208 %d"),
+        (
+            "{{ [2e-5, 1e16, 100.0, 0.0001] | tojson }} {{ 1.5e-7 }}",
+            "[2e-05, 1e+16, 100.0, 0.0001] 1.5e-07",
+        ),
+        (
+            r#"{{ {'a': ["it's", true, none, 1e-7]} | string }}"#,
+            r#"{'a': ["it's", True, None, 1e-07]}"#,
+        ),
     ] {
         let text = prompt(&chat_tokenizer(Family::ByteLevel, &format!("{source}{TEMPLATE}")), None);
         assert_eq!(text.split("<|open|>").next(), Some(expected), "{source}");
@@ -80,4 +89,51 @@ fn a_template_s_objection_is_passed_on() {
     let objection = "{{ raise_exception('No system role') if messages[0].role == 'system' }}";
     let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{objection}{TEMPLATE}"));
     assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["a.jsonl, line 1:", "No system role"]);
+}
+
+#[test]
+fn a_chat_with_tools_takes_the_template_for_them_from_the_config_or_from_a_file() {
+    let with_tools = format!("{{{{ tools[0].name }}}}!{TEMPLATE}");
+    let messages = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]);
+    let rows = format!(
+        "{} {}",
+        json!({"messages": messages, "tools": [{"name": "add"}]}),
+        json!({"messages": messages})
+    );
+    let openings = |folder: &Folder| {
+        let tokenizer = Tokenizer::open(folder.path()).unwrap();
+        let texts = marked(&open("a.jsonl", &rows, &tokenizer, 99).unwrap(), &tokenizer);
+        texts.iter().map(|text| text.split('<').next().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let folder = Folder::new();
+    let named = json!([{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": with_tools}]);
+    folder.write("tokenizer_config.json", json!({"chat_template": named}).to_string());
+    folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+    assert_eq!(openings(&folder), ["add!", ""]);
+    std::fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+    folder.write("additional_chat_templates/tool_use.jinja", format!("file {with_tools}"));
+    folder.write("chat_template.jinja", TEMPLATE);
+    assert_eq!(openings(&folder), ["file add!", ""]);
+}
+
+#[test]
+fn a_template_that_never_ends_is_refused_and_costs_plain_text_nothing() {
+    let repeated = |first: &str, next: &str, last: &str| {
+        format!(
+            "{{% set n = namespace(x={first}) %}}{{% for _ in range(100) %}}{{% set n.x = {next} %}}\
+             {{% endfor %}}{last}"
+        )
+    };
+    for hostile in [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(),
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(),
+        repeated("'ab'", "n.x + n.x", ""),
+        repeated("1", "[n.x, n.x]", "{{ n.x | tojson }}"),
+        repeated("1", "[n.x]", "{{ n.x }}"),
+        format!("{{{{ {}1{} }}}}", "(".repeat(100_000), ")".repeat(100_000)),
+    ] {
+        let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{hostile}{TEMPLATE}"));
+        assert_eq!(open("a.txt", "some text", &tokenizer, 99).unwrap().len(), 1);
+        assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["cannot be used"]);
+    }
 }

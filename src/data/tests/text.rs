@@ -1,7 +1,7 @@
 use crate::data::cache::Cache;
 use crate::data::ingest::Ingest;
 use crate::data::testing::*;
-use crate::data::{Dataset, Example, Limits};
+use crate::data::{Dataset, Example, ReadOptions};
 
 fn of_bytes(text: &str) -> Example {
     Example::new(&text.bytes().map(u32::from).collect::<Vec<_>>())
@@ -38,7 +38,7 @@ fn files_keep_their_order_and_no_window_spans_two() {
         folder.write("c.txt", "ghi"),
         folder.write("d.jsonl", r#"{"text": "jk"}"#),
     ];
-    let dataset = Dataset::open(&files, &bytes(), Limits { seq_len: 4, vocab_size: 128 }).unwrap();
+    let dataset = Dataset::open(&files, &bytes(), &ReadOptions::new(4, 128)).unwrap();
     assert_eq!(examples(&dataset), ["abcd", "ef", "xy", "yz", "ghi", "jk"].map(of_bytes));
 }
 
@@ -46,9 +46,10 @@ fn files_keep_their_order_and_no_window_spans_two() {
 fn text_streamed_in_batches_has_the_ids_of_the_whole() {
     let (folder, text) = (Folder::new(), prose(140_000));
     let tokenizer = folder.tokenizer(Family::Prepending);
-    let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, VOCAB_SIZE) };
+    let options = ReadOptions::new(1000, VOCAB_SIZE);
+    let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, &options) };
     let cache = Cache { folder: folder.path().into(), min_bytes: u64::MAX };
-    let dataset = Dataset::open_with(&[folder.write("a.txt", &text)], &ingest, 1000, &cache);
+    let dataset = Dataset::open_with(&[folder.write("a.txt", &text)], &ingest, &cache);
     let examples = examples(&dataset.unwrap());
     let ids = examples.iter().flat_map(Example::targets).flatten();
     assert!(ids.eq(&tokenizer.encode(&text).unwrap()));
@@ -67,17 +68,18 @@ fn text_is_the_same_however_it_was_saved() {
 fn a_byte_outside_the_vocabulary_is_named_with_its_line() {
     let (folder, tokenizer) = (Folder::new(), bytes());
     let files = [folder.write("a.txt", "plain line\n".repeat(20_000) + "café\nmore\n")];
-    let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, 128) };
+    let options = ReadOptions::new(8, 128);
+    let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, &options) };
     let cache = Cache { folder: folder.path().into(), min_bytes: u64::MAX };
     let phrases = ["a.txt, line 20001:", "byte 195", "vocab_size to 256"];
-    assert_refused(Dataset::open_with(&files, &ingest, 8, &cache), &phrases);
+    assert_refused(Dataset::open_with(&files, &ingest, &cache), &phrases);
 }
 
 #[test]
 fn a_tokenizer_larger_than_the_model_is_refused() {
     let folder = Folder::new();
     let (tokenizer, files) = (folder.tokenizer(Family::ByteLevel), [folder.write("a", "x\nbe")]);
-    let dataset = Dataset::open(&files, &tokenizer, Limits { seq_len: 8, vocab_size: 258 });
+    let dataset = Dataset::open(&files, &tokenizer, &ReadOptions::new(8, 258));
     assert_refused(dataset, &["line 2:", "\"be\"", "vocabulary of 258"]);
 }
 

@@ -1,5 +1,5 @@
 use crate::data::testing::*;
-use crate::data::{Dataset, Example, Limits};
+use crate::data::{Dataset, Example, ReadOptions};
 
 fn narrow(ids: &[u32]) -> Vec<u8> {
     ids.iter().flat_map(|&id| (id as u16).to_le_bytes()).collect()
@@ -25,8 +25,9 @@ fn every_layout_gives_the_same_windows_with_no_start_token() {
         ([header(20_240_520, 1, 40), narrow(&ids)].concat(), "llm.c's .bin"),
         ([header(20_240_801, 7, 40), wide(&ids)].concat(), "llm.c's .bin"),
     ] {
-        let limits = Limits { seq_len: 16, vocab_size: 50_257 };
-        let dataset = Dataset::open(&[folder.write("a.bin", content)], &tokenizer, limits).unwrap();
+        let options = &ReadOptions::new(16, 50_257);
+        let dataset =
+            Dataset::open(&[folder.write("a.bin", content)], &tokenizer, options).unwrap();
         assert_eq!(examples(&dataset), ids.chunks(16).map(Example::new).collect::<Vec<_>>());
         let summary = format!("tokens in {name}: 3 examples, 40 tokens, 37 trained");
         assert_eq!(dataset.summary().to_string(), summary);

@@ -84,3 +84,42 @@ fn a_broken_tokenizer_or_a_missing_folder_is_not_taken_for_bytes() {
     folder.write("tokenizer.json", r#"{"model": {"#);
     assert_refused(Tokenizer::open(folder.path()), &["tokenizer.json", "again"]);
 }
+
+#[test]
+fn added_tokens_are_found_in_every_file_that_transformers_reads() {
+    let first_free = Family::ByteLevel.json()["model"]["vocab"].as_object().unwrap().len() as u32;
+    let (a, b) = (first_free.to_string(), (first_free + 1).to_string());
+    let decoder = json!({b: {"content": "<b>"}, a: {"content": "<a>", "special": true}});
+    for (name, settings) in [
+        ("tokenizer_config.json", json!({"added_tokens_decoder": decoder})),
+        (
+            "tokenizer_config.json",
+            json!({"eos_token": "<a>", "additional_special_tokens": ["<b>"]}),
+        ),
+        (
+            "special_tokens_map.json",
+            json!({"additional_special_tokens": ["<a>", {"content": "<b>"}]}),
+        ),
+        ("added_tokens.json", json!({"<b>": first_free + 1, "<a>": first_free})),
+    ] {
+        let folder = Folder::new();
+        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write(name, settings.to_string());
+        let ids = Tokenizer::open(folder.path()).unwrap().encode("<a><b>").unwrap();
+        assert_eq!(ids, [first_free, first_free + 1], "{settings}");
+    }
+}
+
+#[test]
+fn the_older_map_of_special_tokens_wins_only_over_a_config_without_added_tokens() {
+    for (config, end) in [
+        (json!({"eos_token": "</s>"}), START),
+        (json!({"eos_token": "</s>", "added_tokens_decoder": {}}), END),
+    ] {
+        let folder = Folder::new();
+        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write("tokenizer_config.json", config.to_string());
+        folder.write("special_tokens_map.json", r#"{"eos_token": "<s>"}"#);
+        assert_eq!(Tokenizer::open(folder.path()).unwrap().end(), Some(end));
+    }
+}

@@ -80,6 +80,7 @@ fn cross_entropy_of(
         weight: weight.operand(kernels),
         vocabulary,
         blocks,
+        replaced: Vec::new(),
     };
     let evaluated = kernels.cross_entropy(&head, &tokens);
     compare_loss(kernels, &evaluated, loss)?;
@@ -90,7 +91,7 @@ fn cross_entropy_of(
     d_logits.product(&weight).compare(kernels, "the input's gradient", &result.dx)?;
     let sum = d_logits.transposed().product(&x).plus(&earlier);
     sum.compare(kernels, "the weight's gradient", &d_weight)?;
-    let last = kernels.last_logits(&all_rows, &head.weight);
+    let last = kernels.last_logits(&all_rows, &head.weight, &[]);
     Matrix::from_fn(1, logits.cols, |_, id| logits[(count - 1, id)]).compare(
         kernels,
         "the last logits",
@@ -151,7 +152,13 @@ mod tests {
         for vocabulary in [8, 20_000] {
             let [x, weight, d_weight] =
                 [5, vocabulary, vocabulary].map(|rows| kernels.stream.zeros(Dtype::F32, rows, 12));
-            let head = Head { x, weight, vocabulary, blocks: HeadBlocks::new(vocabulary, true) };
+            let head = Head {
+                x,
+                weight,
+                vocabulary,
+                blocks: HeadBlocks::new(vocabulary, true),
+                replaced: Vec::new(),
+            };
             let product = (2 * 5 * vocabulary * 12) as u64;
             kernels.cross_entropy(&head, &tokens);
             assert_eq!(kernels.stream.take_work().flops, product);

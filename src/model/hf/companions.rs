@@ -1,39 +1,72 @@
 //! The small files that go wherever a model goes: its config, tokenizer and templates.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::Dtype;
-use super::files::{COMPANIONS, CONFIG};
+use super::files::{
+    COMPANIONS, CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, is_named_template, names_in,
+};
 use super::json::{JsonObject, read_text};
+use super::{Config, Dtype};
 use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
 
+const STOPS: &str = "eos_token_id";
+
 /// Held in memory, so that a run can be saved after its source folder has gone.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Companions {
     config: Map<String, Value>,
-    others: Vec<(&'static str, Vec<u8>)>,
+    /// By their paths within the folder.
+    others: BTreeMap<String, Vec<u8>>,
 }
 
 impl Companions {
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut others = Vec::new();
-        for name in COMPANIONS {
-            let path = folder.join(name);
-            if path.symlink_metadata().is_err() {
-                continue;
+        let config = JsonObject::read(&folder.join(CONFIG))?.fields().clone();
+        Ok(Self { config, others: read_others(folder)? })
+    }
+
+    /// Spells out what transformers has defaults for, and other tools need.
+    pub fn complete(&mut self, config: &Config) {
+        for (key, value) in config.family.essential_settings(config) {
+            if self.config.get(key).is_none_or(|given| given.is_null() || *given == json!([])) {
+                self.config.insert(key.into(), value);
             }
-            // JSON becomes plain UTF-8, the only form that transformers reads.
-            let content = match name.ends_with(".json") {
-                true => read_text(&path)?.into_bytes(),
-                false => fs::read(&path).map_err(|cause| Error::reading(&path, cause))?,
-            };
-            others.push((name, content));
         }
-        Ok(Self { config: JsonObject::read(&folder.join(CONFIG))?.fields().clone(), others })
+    }
+
+    /// Takes the tokenizer and the templates of an adapter's folder instead of its own.
+    pub fn take_tokenizer_from(&mut self, folder: &Path) -> Result<()> {
+        self.others.retain(|name, _| name == GENERATION_CONFIG);
+        let mut others = read_others(folder)?;
+        others.remove(GENERATION_CONFIG);
+        self.others.extend(others);
+        Ok(())
+    }
+
+    /// Makes `stops` the tokens that end generation.
+    pub fn set_stops(&mut self, stops: &[u32]) {
+        let of_config = ["bos_token_id", "pad_token_id"].into_iter();
+        let of_config =
+            of_config.filter_map(|key| Some((key.into(), self.config.get(key)?.clone())));
+        let mut generation: Map<String, Value> = match self.others.get(GENERATION_CONFIG) {
+            Some(text) => serde_json::from_slice(text).unwrap_or_default(),
+            None => of_config.collect(),
+        };
+        let listed = if let [only] = stops { json!(only) } else { json!(stops) };
+        if generation.insert(STOPS.into(), listed.clone()) != Some(listed) {
+            let text = format!("{:#}\n", Value::from(generation));
+            self.others.insert(GENERATION_CONFIG.into(), text.into());
+        }
+    }
+
+    /// What they take on the disk, about.
+    pub fn bytes(&self) -> u64 {
+        self.others.values().map(|content| content.len() as u64).sum()
     }
 
     pub(super) fn write_config(&self, folder: &Path, dtype: Dtype) -> Result<()> {
@@ -46,6 +79,30 @@ impl Companions {
     }
 
     pub(super) fn write_others(&self, folder: &Path) -> Result<()> {
+        if self.others.keys().any(|name| name.starts_with(NAMED_TEMPLATES)) {
+            fs::create_dir(folder.join(NAMED_TEMPLATES))
+                .map_err(|cause| Error::storing(folder, cause))?;
+        }
         self.others.iter().try_for_each(|(name, content)| write_file(&folder.join(name), content))
     }
+}
+
+fn read_others(folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+    let templates = names_in(&folder.join(NAMED_TEMPLATES)).unwrap_or_default().into_iter();
+    let templates = templates.filter(|name| is_named_template(name));
+    let templates = templates.map(|name| format!("{NAMED_TEMPLATES}/{name}"));
+    let mut others = BTreeMap::new();
+    for name in COMPANIONS.map(String::from).into_iter().chain(templates) {
+        let path = folder.join(&name);
+        if path.symlink_metadata().is_err() {
+            continue;
+        }
+        // JSON becomes plain UTF-8, the only form that transformers reads.
+        let content = match name.ends_with(".json") {
+            true => read_text(&path)?.into_bytes(),
+            false => fs::read(&path).map_err(|cause| Error::reading(&path, cause))?,
+        };
+        others.insert(name, content);
+    }
+    Ok(others)
 }

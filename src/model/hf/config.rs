@@ -11,6 +11,8 @@ use super::json::JsonObject;
 use super::rotary;
 use crate::error::{Error, Result};
 
+const END_TOKENS: &str = "eos_token_id";
+
 // Far above any real model, and low enough that no count of elements or bytes overflows later.
 const MAX_COUNT: usize = 1 << 14;
 const MAX_WIDTH: usize = 1 << 24;
@@ -179,6 +181,20 @@ fn pad_token(json: &JsonObject, vocab_size: usize) -> Result<Option<u32>> {
     })
 }
 
+/// The tokens that a folder's own generation config stops at. An adapter has no other config.
+pub fn stops_in(folder: &Path) -> Result<Vec<u32>> {
+    let file = folder.join(GENERATION_CONFIG);
+    let ids = if file.exists() { end_ids(&JsonObject::read(&file)?)? } else { None };
+    Ok(ids.into_iter().flatten().filter_map(|id| id.try_into().ok()).collect())
+}
+
+fn end_ids(json: &JsonObject) -> Result<Option<Vec<i64>>> {
+    json.typed(END_TOKENS, "a token id or a list of them", |value| match value {
+        Value::Array(ids) => ids.iter().map(Value::as_i64).collect(),
+        id => id.as_i64().map(|id| vec![id]),
+    })
+}
+
 fn end_tokens(
     folder: &Path,
     config: &JsonObject,
@@ -186,28 +202,23 @@ fn end_tokens(
     vocab_size: usize,
     notices: &mut Vec<String>,
 ) -> Result<Vec<u32>> {
-    const KEY: &str = "eos_token_id";
-    let ids_in = |json: &JsonObject| {
-        json.typed(KEY, "a token id or a list of them", |value| match value {
-            Value::Array(ids) => ids.iter().map(Value::as_i64).collect(),
-            id => id.as_i64().map(|id| vec![id]),
-        })
-    };
-    let mut ids = if config.fields().contains_key(KEY) {
-        ids_in(config)?
+    let mut ids = if config.fields().contains_key(END_TOKENS) {
+        end_ids(config)?
     } else {
         default.map(|id| vec![id])
     };
     let generation = folder.join(GENERATION_CONFIG);
     if generation.exists() {
-        ids = ids_in(&JsonObject::read(&generation)?)?.or(ids);
+        ids = end_ids(&JsonObject::read(&generation)?)?.or(ids);
     }
     let mut tokens = Vec::new();
     for id in ids.into_iter().flatten() {
         if (0..vocab_size as i64).contains(&id) {
             tokens.push(id as u32);
         } else {
-            notices.push(format!("{KEY} {id} is outside the vocabulary, so it never ends a text"));
+            notices.push(format!(
+                "{END_TOKENS} {id} is outside the vocabulary, so it never ends a text"
+            ));
         }
     }
     Ok(tokens)

@@ -1,9 +1,11 @@
 //! The number formats that weights are stored in.
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 /// How a tensor's elements are stored in a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Dtype {
     F32,
     F16,
@@ -35,6 +37,15 @@ impl Dtype {
 
     pub(super) fn bytes(self) -> usize {
         self.safetensors().bitsize() / 8
+    }
+
+    /// What a value becomes when it is stored.
+    pub fn rounded(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
     }
 
     /// Appends the values of little-endian elements.

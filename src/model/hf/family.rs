@@ -1,7 +1,9 @@
 //! The model families, and what each one's config calls things and may not ask for.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::Config;
 use super::files::CONFIG;
 use super::json::JsonObject;
 use crate::error::Result;
@@ -71,23 +73,56 @@ const FULL_ATTENTION: &str = "Motley supports only full causal attention";
 
 impl Family {
     pub(super) fn read(json: &JsonObject) -> Result<Self> {
-        let (family, class) = match json.text("model_type")? {
-            Some("llama") => (Self::Llama, "LlamaForCausalLM"),
-            Some("qwen2") => (Self::Qwen2, "Qwen2ForCausalLM"),
-            Some("qwen3") => (Self::Qwen3, "Qwen3ForCausalLM"),
-            Some("gpt2") => (Self::Gpt2, "GPT2LMHeadModel"),
+        let family = match json.text("model_type")? {
+            Some("llama") => Self::Llama,
+            Some("qwen2") => Self::Qwen2,
+            Some("qwen3") => Self::Qwen3,
+            Some("gpt2") => Self::Gpt2,
             _ => {
                 return Err(
                     json.invalid("model_type", "Motley supports only llama, qwen2, qwen3 and gpt2")
                 );
             }
         };
+        let class = family.class();
         let classes = json.texts("architectures")?;
         // The first conversions spelt it LLaMA.
         if !classes.is_empty() && !classes.iter().any(|given| given.eq_ignore_ascii_case(class)) {
             return Err(json.invalid("architectures", format!("Motley supports only {class}")));
         }
         Ok(family)
+    }
+
+    fn class(self) -> &'static str {
+        match self {
+            Self::Llama => "LlamaForCausalLM",
+            Self::Qwen2 => "Qwen2ForCausalLM",
+            Self::Qwen3 => "Qwen3ForCausalLM",
+            Self::Gpt2 => "GPT2LMHeadModel",
+        }
+    }
+
+    /// The settings without which llama.cpp's converter refuses a model, or guesses differently.
+    pub(super) fn essential_settings(self, config: &Config) -> Vec<(&'static str, Value)> {
+        let keys = self.defaults();
+        let mut settings = vec![
+            ("architectures", json!([self.class()])),
+            (keys.vocabulary.0, config.vocab_size.into()),
+            (keys.width.0, config.hidden_size.into()),
+            (keys.layers.0, config.layers.into()),
+            (keys.heads.0, config.heads.into()),
+            (keys.positions.0, config.max_positions.into()),
+            (keys.eps.0, keys.eps.1.into()),
+        ];
+        match self {
+            Self::Gpt2 => settings.push(("n_ctx", config.max_positions.into())),
+            Self::Llama | Self::Qwen2 | Self::Qwen3 => settings.extend([
+                (keys.inner.0, config.intermediate_size.into()),
+                ("num_key_value_heads", config.kv_heads.into()),
+                ("head_dim", config.head_dim.into()),
+            ]),
+        }
+        settings
     }
 
     pub(super) fn defaults(self) -> Defaults {

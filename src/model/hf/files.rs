@@ -27,6 +27,9 @@ pub const COMPANIONS: [&str; 10] = [
     "chat_template.json",
 ];
 
+/// A folder of further chat templates, which go with the model too.
+pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
+
 pub const HOW_TO_CONVERT: &str = "load the model with transformers and call save_pretrained()";
 
 /// The safetensors files of the model in `folder`; empty only if it has no weights of any kind.
@@ -75,6 +78,16 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
         _ => Err(places.invalid(tensor, "must be the name of a file in the same folder")),
     };
     places.fields().keys().map(shard_of).collect()
+}
+
+/// Whether PEFT would take the tokenizer in an adapter's folder instead of its base's.
+pub fn holds_tokenizer(folder: &Path) -> bool {
+    folder.join("tokenizer_config.json").exists()
+}
+
+/// Whether `name` can be that of a file in [`NAMED_TEMPLATES`].
+pub fn is_named_template(name: &str) -> bool {
+    name.ends_with(".jinja") && Path::new(name).file_name().is_some_and(|last| last == name)
 }
 
 /// What to say about a file that holds weights in a form that cannot be loaded.

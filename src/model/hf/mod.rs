@@ -17,11 +17,12 @@ mod shard;
 mod testing;
 mod weights;
 
-pub use adapter::{AdapterConfig, export_adapter, is_adapter};
+pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
 pub use companions::Companions;
-pub use config::Config;
+pub use config::{Config, stops_in};
 pub use dtype::Dtype;
 pub use export::export;
 pub use family::Family;
+pub use files::holds_tokenizer;
 pub use hub::{locate, locate_without_weights};
 pub use weights::Weights;

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use safetensors::tensor::Metadata;
 
@@ -26,6 +27,8 @@ pub struct Shard {
     path: PathBuf,
     file: File,
     data_start: u64,
+    /// When it was opened.
+    modified: Option<SystemTime>,
 }
 
 impl Shard {
@@ -34,6 +37,7 @@ impl Shard {
         let broken = |how: &str| Error::reading(path, format!("{how}; download or copy it again"));
         let file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
+        let modified = modified(&file);
         let mut start = Vec::new();
         (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
         refuse_lfs_pointer(path, &start)?;
@@ -51,7 +55,7 @@ impl Shard {
         let header: Metadata = serde_json::from_slice(&header)
             .map_err(|cause| broken(&format!("its header is damaged ({cause})")))?;
         match data_bytes.checked_sub(header.data_len() as u64) {
-            Some(0) => Ok((Self { path: path.to_owned(), file, data_start }, header)),
+            Some(0) => Ok((Self { path: path.to_owned(), file, data_start, modified }, header)),
             Some(extra) => Err(broken(&format!("it is {extra} bytes longer than its header says"))),
             None => Err(cut_short()),
         }
@@ -73,8 +77,16 @@ impl Shard {
                 .map_err(|cause| Error::reading(&self.path, cause))?;
             dtype.decode(&piece, &mut values);
         }
+        // A run reads its base again after every change of hosts, which may be days later.
+        if modified(&self.file) != self.modified {
+            return Err(Error::reading(&self.path, "it was changed while it was in use"));
+        }
         Ok(values)
     }
+}
+
+fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
 #[cfg(test)]

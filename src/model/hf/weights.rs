@@ -1,6 +1,7 @@
 //! A model's stored tensors, by name.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorInfo;
@@ -127,21 +128,24 @@ impl Weights {
 
     /// One tensor's values in row-major order, all finite.
     pub fn read(&self, name: &str) -> Result<Vec<f32>> {
-        self.read_first(name, usize::MAX)
+        self.read_part(name, 0..usize::MAX)
     }
 
-    pub fn read_first(&self, name: &str, most: usize) -> Result<Vec<f32>> {
+    /// As many of those as it has.
+    pub fn read_part(&self, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
         let Tensor { shard, info } = self.find(name)?;
         let (shard, (start, end)) = (&self.shards[*shard], info.data_offsets);
         let dtype = self.dtype_of(name, info)?;
-        let bytes = (end - start).min(most.saturating_mul(dtype.bytes()));
-        let values = shard.read(start..start + bytes, dtype)?;
+        let offset =
+            |element: usize| start + element.saturating_mul(dtype.bytes()).min(end - start);
+        let values = shard.read(offset(elements.start)..offset(elements.end), dtype)?;
         match values.iter().position(|value| !value.is_finite()) {
             None => Ok(values),
             Some(index) => Err(Error::input(format!(
-                "{}: element {index} of {name} is {}; the file is damaged, or comes from a run \
+                "{}: element {} of {name} is {}; the file is damaged, or comes from a run \
                  that diverged",
                 shard.path().display(),
+                elements.start + index,
                 values[index]
             ))),
         }

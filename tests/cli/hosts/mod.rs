@@ -4,13 +4,12 @@ mod faults;
 mod joining;
 mod launchers;
 mod network;
-mod process;
 mod relay;
 
 use motley_transport::Ticket;
 
-use self::process::Process;
 use super::*;
+use crate::process::Process;
 
 /// SGD shows every error in a gradient, and a constant rate lets runs of any length be compared.
 const JOB: &str = "train --model model --data data.jsonl --devices 0 --precision f32 --optimizer sgd \

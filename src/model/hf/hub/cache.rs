@@ -44,18 +44,20 @@ impl Cache {
         self.locks.join(format!("{hash}.lock"))
     }
 
-    /// The snapshot that `revision` last stood for, if it holds a whole model.
+    /// The snapshot that `revision` last stood for, if it holds a whole model, or all of one but its
+    /// weights.
     ///
     /// Other tools fetch single files. Without this check a missing tokenizer would turn into
     /// training on bytes, and missing weights into random ones.
-    pub fn whole_snapshot(&self, revision: &str) -> Option<PathBuf> {
+    pub fn whole_snapshot(&self, revision: &str, needs_weights: bool) -> Option<PathBuf> {
         let commit = self.commit_of(revision)?;
         let snapshot = self.snapshot(&commit);
-        let weights = files::weight_files(&snapshot).ok()?;
+        let weights = files::weight_files(&snapshot).unwrap_or_default();
         let has_weights = !weights.is_empty() && weights.iter().all(|file| file.is_file());
         let tokenizer_is_settled =
             snapshot.join(TOKENIZER).is_file() || self.absence(&commit, TOKENIZER).is_file();
-        (has_weights && tokenizer_is_settled && snapshot.join(CONFIG).is_file()).then_some(snapshot)
+        let has_the_rest = tokenizer_is_settled && snapshot.join(CONFIG).is_file();
+        (has_the_rest && (has_weights || !needs_weights)).then_some(snapshot)
     }
 
     /// Makes a blob the file `name` of a snapshot.
@@ -65,7 +67,8 @@ impl Cache {
         let aside = self.snapshot(commit).join(format!(".{hash}.link"));
         create_parent(&link)?;
         let _ = fs::remove_file(&aside);
-        symlink(Path::new("..").join("..").join("blobs").join(hash), &aside)
+        let to_model: PathBuf = std::iter::repeat_n("..", 2 + name.matches('/').count()).collect();
+        symlink(to_model.join("blobs").join(hash), &aside)
             .and_then(|()| fs::rename(&aside, &link))
             // Without links, as on Windows by default, Python too keeps the file itself there.
             .or_else(|_| fs::rename(self.blobs().join(hash), &link))

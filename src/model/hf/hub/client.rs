@@ -1,5 +1,6 @@
 //! The hub's HTTP interface. A failure that may pass is a fault; any other is an input error.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Read;
@@ -12,8 +13,9 @@ use serde::de::DeserializeOwned;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, ResponseExt};
 
+use super::super::files::{NAMED_TEMPLATES, is_named_template};
 use super::name::{HubName, is_commit, is_hash};
 use super::settings::Settings;
 use crate::error::{Error, Result};
@@ -22,7 +24,11 @@ use crate::error::{Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// The top-level files of one commit.
+/// The hub's rate limits are for five minutes at a time.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MOST_PAGES: usize = 100;
+
+/// The top-level files of one commit, and its named chat templates.
 pub struct Listing {
     pub commit: String,
     pub files: BTreeMap<String, RemoteFile>,
@@ -62,6 +68,8 @@ pub struct Client<'a> {
     pub settings: &'a Settings,
     pub name: &'a HubName,
     agent: Agent,
+    /// What the hub has last asked for before the next request.
+    asked_pause: Cell<Duration>,
 }
 
 impl<'a> Client<'a> {
@@ -74,7 +82,7 @@ impl<'a> Client<'a> {
             .unversioned_rustls_crypto_provider(provider);
         let config = Agent::config_builder()
             .tls_config(tls.build())
-            .proxy(settings.proxy.clone())
+            .proxy(settings.proxy.clone().unwrap_or_default())
             .user_agent(concat!("motley/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             // A redirect within the hub needs the token; one to a file store must not see it.
@@ -84,7 +92,7 @@ impl<'a> Client<'a> {
             // For each read, since a large file on a slow line has no sensible total.
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
-        Self { settings, name, agent: config.build().into() }
+        Self { settings, name, agent: config.build().into(), asked_pause: Cell::default() }
     }
 
     /// Pins the revision to a commit, so that a push meanwhile cannot mix two versions.
@@ -93,15 +101,42 @@ impl<'a> Client<'a> {
         struct Revision {
             sha: String,
         }
-        let api = format!("api/models/{}", self.name.id);
+        let api = format!("{}/api/models/{}", self.settings.endpoint, self.name.id);
         let revision = utf8_percent_encode(&self.name.revision, ESCAPED);
-        let Revision { sha: commit } = self.json(&format!("{api}/revision/{revision}"))?;
+        let Revision { sha: commit } =
+            self.json(self.get(&format!("{api}/revision/{revision}"), 0)?)?;
         if !is_commit(&commit) {
             return Err(self.not_a_hub("it names no commit"));
         }
-        let files: Vec<RemoteFile> = self.json(&format!("{api}/tree/{commit}"))?;
-        let files = files.into_iter().map(|file| (file.name.clone(), file)).collect();
+        let mut files = self.list_folder(format!("{api}/tree/{commit}"))?;
+        if files.remove(NAMED_TEMPLATES).is_some() {
+            files.extend(self.list_folder(format!("{api}/tree/{commit}/{NAMED_TEMPLATES}"))?);
+        }
+        files.retain(|name, _| match name.strip_prefix(NAMED_TEMPLATES) {
+            Some(rest) => rest.strip_prefix('/').is_some_and(is_named_template),
+            None => true,
+        });
         Ok(Listing { commit, files })
+    }
+
+    fn list_folder(&self, mut url: String) -> Result<BTreeMap<String, RemoteFile>> {
+        let mut files = BTreeMap::new();
+        for _ in 0..MOST_PAGES {
+            let response = self.get(&url, 0)?;
+            let next = header(&response, "Link").and_then(next_page).map(String::from);
+            let page: Vec<RemoteFile> = self.json(response)?;
+            files.extend(page.into_iter().map(|file| (file.name.clone(), file)));
+            // Only the query, because a mirror passes on links to the hub that it stands for.
+            let Some((_, query)) = next.as_deref().and_then(|next| next.split_once('?')) else {
+                return Ok(files);
+            };
+            url = format!("{}?{query}", url.split_once('?').map_or(&*url, |(path, _)| path));
+        }
+        Err(self.not_a_hub("its list of files never ends"))
+    }
+
+    pub fn take_asked_pause(&self) -> Duration {
+        self.asked_pause.take()
     }
 
     pub fn checksum<'f>(&self, file: &'f RemoteFile) -> Result<Checksum<'f>> {
@@ -116,8 +151,11 @@ impl<'a> Client<'a> {
 
     /// A file's bytes, and where they start: at `from`, or at 0 if the server cannot skip.
     pub fn open(&self, commit: &str, file: &str, from: u64) -> Result<(impl Read + use<>, u64)> {
-        let file = utf8_percent_encode(file, ESCAPED);
-        let response = self.get(&format!("{}/resolve/{commit}/{file}", self.name.id), from)?;
+        let parts: Vec<_> =
+            file.split('/').map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect();
+        let (endpoint, id) = (&self.settings.endpoint, &self.name.id);
+        let response =
+            self.get(&format!("{endpoint}/{id}/resolve/{commit}/{}", parts.join("/")), from)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
         Ok((response.into_body().into_reader(), start))
     }
@@ -129,14 +167,15 @@ impl<'a> Client<'a> {
         ))
     }
 
-    fn json<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        let body = self.get(path, 0)?.body_mut().read_to_vec();
+    fn json<T: DeserializeOwned>(&self, mut response: Response<Body>) -> Result<T> {
+        let body = response.body_mut().read_to_vec();
         let body = body.map_err(|cause| self.unreachable(cause))?;
         serde_json::from_slice(&body).map_err(|cause| self.not_a_hub(cause))
     }
 
-    fn get(&self, path: &str, from: u64) -> Result<Response<Body>> {
-        let mut request = self.agent.get(format!("{}/{path}", self.settings.endpoint));
+    fn get(&self, url: &str, from: u64) -> Result<Response<Body>> {
+        self.settings.proxy.clone()?;
+        let mut request = self.agent.get(url);
         // Sizes and ranges count the stored bytes.
         request = request.header("Accept-Encoding", "identity");
         if let Some(token) = &self.settings.token {
@@ -146,18 +185,30 @@ impl<'a> Client<'a> {
             request = request.header("Range", format!("bytes={from}-"));
         }
         let response = request.call().map_err(|cause| self.unreachable(cause))?;
-        if response.status().is_success() { Ok(response) } else { Err(self.refusal(&response)) }
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        self.asked_pause.set(asked_pause(&response).unwrap_or_default().min(LONGEST_PAUSE));
+        Err(self.refusal(&response))
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
         let (host, id, status) = (&self.settings.host, &self.name.id, response.status());
-        let code = response.headers().get("X-Error-Code").and_then(|code| code.to_str().ok());
+        let code = header(response, "X-Error-Code");
+        let answerer = response.get_uri();
         match (code, status.as_u16()) {
             (Some("GatedRepo"), _) => self.gated(),
             (Some("RevisionNotFound"), _) => Error::input(format!(
                 "{id} has no branch, tag or commit named {}",
                 self.name.revision
             )),
+            // The model exists, and its link to the file has run out or is blocked on the way.
+            (None, 401 | 403 | 404) if !answerer.path().contains("/api/models/") => {
+                Error::fault(format!(
+                    "the file store {} answers {status}; check that your network or proxy allows it",
+                    answerer.host().unwrap_or(host)
+                ))
+            }
             // To strangers the hub does not tell a private model from a missing one.
             (_, 401 | 403 | 404) => Error::input(format!(
                 "{host} offers no model {} ({status}); check the spelling; if it is private, {}",
@@ -192,4 +243,26 @@ impl<'a> Client<'a> {
             self.settings.host
         ))
     }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// From `Retry-After: 30`, or from `RateLimit: "api";r=0;t=30`.
+fn asked_pause(response: &Response<Body>) -> Option<Duration> {
+    let limit = || {
+        let is_limited = response.status() == StatusCode::TOO_MANY_REQUESTS;
+        let mut parts = header(response, "RateLimit").filter(|_| is_limited)?.split(';');
+        parts.find_map(|part| part.trim().strip_prefix("t="))
+    };
+    header(response, "Retry-After").or_else(limit)?.trim().parse().ok().map(Duration::from_secs)
+}
+
+/// From a header such as `<https://…>; rel="next", <https://…>; rel="last"`.
+fn next_page(links: &str) -> Option<&str> {
+    links.split('<').find_map(|link| {
+        let (url, parameters) = link.split_once('>')?;
+        parameters.replace('"', "").contains("rel=next").then_some(url)
+    })
 }

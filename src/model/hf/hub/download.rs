@@ -42,9 +42,9 @@ pub fn download(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile)
             append_rest(client, commit, file, &partial)?;
             verify(&partial, file.size, checksum)
         };
-        retry(client.settings.retry_pause, || file_size(&partial).unwrap_or(0), attempt).map_err(
-            |error| error.within(format!("downloading {} of {}", file.name, client.name)),
-        )?;
+        retry(client, || file_size(&partial).unwrap_or(0), attempt).map_err(|error| {
+            error.within(format!("downloading {} of {}", file.name, client.name))
+        })?;
         fs::rename(&partial, &blob).map_err(|cause| unwritable(&blob, cause))?;
     }
     cache.link(hash, commit, &file.name)
@@ -52,7 +52,7 @@ pub fn download(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile)
 
 /// Repeats `attempt` after faults, for as long as `progress` keeps reaching new heights.
 pub fn retry<T>(
-    pause: Duration,
+    client: &Client,
     progress: impl Fn() -> u64,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
@@ -71,7 +71,11 @@ pub fn retry<T>(
         if failures == 1 {
             console::warn(format_args!("trying again, because {fault}"));
         }
-        thread::sleep(pause * (1 << (failures - 1)));
+        let asked = client.take_asked_pause();
+        if !asked.is_zero() {
+            console::note(format_args!("Waiting {} s, as the hub asks", asked.as_secs()));
+        }
+        thread::sleep(asked.max(client.settings.retry_pause * (1 << (failures - 1))));
     }
 }
 
@@ -98,7 +102,7 @@ fn append_rest(client: &Client, commit: &str, file: &RemoteFile, partial: &Path)
             progress.advance(count as u64);
         }
     }
-    output.sync_all().map_err(failed)
+    crate::durable::sync(&output).map_err(failed)
 }
 
 /// Hashes what is on the disk, whoever wrote it and when, and deletes it if it is wrong.

@@ -15,6 +15,7 @@ use super::download::hex;
 use super::settings::Settings;
 
 pub const ID: &str = "acme/tiny";
+const FILES_PER_PAGE: usize = 2;
 const MAX_REQUESTS: usize = 200;
 
 /// What goes wrong with one request for a safetensors file.
@@ -27,6 +28,10 @@ pub enum Mishap {
     Corrupt,
     IgnoreRange,
     Busy,
+    /// Too many requests, for this many seconds.
+    Limited(u64),
+    /// As a file store answers a link that has run out.
+    Forbidden,
 }
 
 #[derive(Default)]
@@ -111,23 +116,29 @@ impl State {
             self.required_token.as_deref().is_none_or(|required| token == Some(required));
         let from = header("range: bytes=").map_or(0, |r| r.trim_end_matches('-').parse().unwrap());
 
+        let (path, page) = path.split_once("?page=").unwrap_or((&path, "0"));
+        let page = page.parse().unwrap();
+
         let (status, body) = match path.split('/').collect::<Vec<_>>()[..] {
             ["api", "models", "ID", "revision", "main" | "refs%2Fpr%2F1" | "COMMIT"] => {
                 ("200 OK".into(), json!({"sha": self.commit}).to_string())
             }
             ["api", "models", "ID", "revision", _] => refusal(404, "RevisionNotFound"),
-            ["api", "models", "ID", "tree", "COMMIT"] => ("200 OK".into(), self.tree(admitted)),
-            ["ID", "resolve", ..] | ["store", _] if !admitted => refusal(401, "GatedRepo"),
-            ["ID", "resolve", "COMMIT", name] => {
+            ["api", "models", "ID", "tree", "COMMIT", ref folder @ ..] => {
+                self.tree(&folder.concat(), page, admitted)
+            }
+            ["ID", "resolve", ..] | ["store", ..] if !admitted => refusal(401, "GatedRepo"),
+            ["ID", "resolve", "COMMIT", ref parts @ ..] => {
+                let name = parts.join("/");
                 (format!("307 Temporary Redirect\r\nLocation: /store/{name}"), String::new())
             }
-            ["store", name] => return self.send_file(stream, name, from),
+            ["store", ref parts @ ..] => return self.send_file(stream, &parts.join("/"), from),
             _ => refusal(401, "RepoNotFound"),
         };
         respond(&stream, &status, body.len(), &body);
     }
 
-    fn tree(&self, admitted: bool) -> String {
+    fn tree(&self, folder: &str, page: usize, admitted: bool) -> (String, String) {
         let entry = |(name, content): (&String, &String)| {
             let blob = format!("blob {}\0{content}", content.len());
             let oid = hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, blob.as_bytes()).as_ref());
@@ -139,7 +150,16 @@ impl State {
             }
             entry
         };
-        self.files.iter().map(entry).collect::<Value>().to_string()
+        let listed = |file @ (name, _): (&String, &String)| match name.split_once('/') {
+            Some((own, _)) if folder.is_empty() => Some(json!({"path": own, "oid": ""})),
+            parts => (parts.map_or("", |(own, _)| own) == folder).then(|| entry(file)),
+        };
+        let entries: Vec<Value> = self.files.iter().filter_map(listed).collect();
+        let mut pages = entries.chunks(FILES_PER_PAGE).skip(page);
+        let body = json!(pages.next().unwrap_or_default()).to_string();
+        let link =
+            pages.next().map(|_| format!("\r\nLink: </tree?page={}>; rel=\"next\"", page + 1));
+        (format!("200 OK{}", link.unwrap_or_default()), body)
     }
 
     fn send_file(&mut self, stream: TcpStream, name: &str, from: usize) {
@@ -157,6 +177,15 @@ impl State {
             Some(Mishap::Corrupt) => respond(&stream, status, rest.len(), &"?".repeat(rest.len())),
             Some(Mishap::IgnoreRange) => respond(&stream, "200 OK", whole.len(), whole),
             Some(Mishap::Busy) => respond(&stream, "503 Service Unavailable", 0, ""),
+            Some(Mishap::Limited(seconds)) => {
+                respond(
+                    &stream,
+                    &format!("429 Too Many Requests\r\nRetry-After: {seconds}"),
+                    0,
+                    "",
+                );
+            }
+            Some(Mishap::Forbidden) => respond(&stream, "403 Forbidden", 0, ""),
         }
     }
 }

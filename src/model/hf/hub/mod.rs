@@ -1,6 +1,7 @@
 //! Turns a model's name into a folder, through the Hugging Face hub if need be.
 //!
-//! This speaks HTTP itself because the `hf-hub` crate neither verifies downloads nor times out.
+//! This speaks HTTP itself, because the `hf-hub` crate (1.0) does not check a download against its
+//! hash, starts a broken one again from its first byte, and has no offline mode.
 
 mod cache;
 mod client;
@@ -9,6 +10,7 @@ mod download;
 mod mock;
 mod name;
 mod progress;
+mod proxy;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -22,7 +24,9 @@ use self::download::{download, retry};
 use self::name::HubName;
 use self::settings::Settings;
 use super::Config;
-use super::files::{self, COMPANIONS, CONFIG, HOW_TO_CONVERT, WEIGHTS, WEIGHTS_INDEX};
+use super::files::{
+    self, COMPANIONS, CONFIG, HOW_TO_CONVERT, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX,
+};
 use crate::error::{Error, Result};
 
 /// The folder of a model: `model` itself if it is one, or else a snapshot of the hub's `id` or
@@ -34,6 +38,12 @@ pub fn locate(model: &str) -> Result<PathBuf> {
 /// The same for one who needs only the config and the tokenizer.
 pub fn locate_without_weights(model: &str) -> Result<PathBuf> {
     locate_with(model, || Ok(Settings { weights: false, ..Settings::from_environment()? }))
+}
+
+/// A model's name and its revision apart, as PEFT stores them. A folder has no revision.
+pub fn split_revision(model: &str) -> (&str, Option<&str>) {
+    let parts = model.split_once('@').filter(|_| HubName::parse(model).is_some());
+    parts.map_or((model, None), |(id, revision)| (id, Some(revision)))
 }
 
 /// Takes the settings lazily, so that a fault in them does not keep anyone from a local folder.
@@ -59,7 +69,7 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
     };
     let settings = settings()?;
     let cache = Cache::new(&settings.cache, &name.id);
-    let cached = cache.whole_snapshot(&name.revision);
+    let cached = cache.whole_snapshot(&name.revision, settings.weights);
     if settings.offline {
         return cached.ok_or_else(|| {
             Error::input(format!(
@@ -72,7 +82,7 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
 
     let client = Client::new(&settings, &name);
     let Some(cached) = cached else {
-        let listing = retry(settings.retry_pause, || 0, || client.list());
+        let listing = retry(&client, || 0, || client.list());
         return fetch(
             &client,
             &cache,
@@ -121,7 +131,15 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Re
     for name in COMPANIONS {
         if offered.contains_key(name) { get(name) } else { cache.record_absence(commit, name) }?;
     }
+    offered
+        .keys()
+        .filter(|name| name.starts_with(NAMED_TEMPLATES))
+        .try_for_each(|name| get(name))?;
     if !weights {
+        // Unless that would hide an older copy that has weights.
+        if cache.whole_snapshot(&model.revision, true).is_none() {
+            cache.record_revision(&model.revision, commit)?;
+        }
         return Ok(snapshot);
     }
     if is_single {

@@ -24,7 +24,8 @@ pub struct Settings {
     pub offline: bool,
     /// False fetches only the config and the tokenizer.
     pub weights: bool,
-    pub proxy: Option<Proxy>,
+    /// An error waits until the network is needed.
+    pub proxy: Result<Option<Proxy>>,
     /// How long the hub may stay silent.
     pub timeout: Duration,
     /// The pause after a first failure, which doubles with each further one.
@@ -33,9 +34,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        let settings =
-            Self::from_variables(|name| env::var(name).ok(), env::home_dir().as_deref())?;
-        Ok(Self { proxy: Proxy::try_from_env(), ..settings })
+        Self::from_variables(|name| env::var(name).ok(), env::home_dir().as_deref())
     }
 
     pub fn from_variables(
@@ -67,6 +66,7 @@ impl Settings {
         let token = variable("HF_TOKEN").or(variable("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             trimmed(fs::read_to_string(path("HF_TOKEN_PATH").or(in_hf_home("token"))?).ok()?)
         });
+        let token = token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
         if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Error::input(
                 "the Hugging Face token holds spaces or special characters; set HF_TOKEN to the \
@@ -85,14 +85,15 @@ impl Settings {
                 return Err(Error::input("HF_HUB_DOWNLOAD_TIMEOUT must be whole seconds, from 1"));
             }
         };
+        let scheme = if endpoint.starts_with("https") { "https" } else { "http" };
         Ok(Self {
+            proxy: super::proxy::choose(variable, scheme, &host),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             host,
             cache,
             token,
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             weights: true,
-            proxy: None,
             timeout,
             retry_pause: Duration::from_secs(1),
         })
@@ -139,6 +140,9 @@ mod tests {
         assert_eq!(token("from-variable"), Ok(Some("from-variable".into())));
         assert_eq!(token(""), Ok(Some("from-file".into())));
         assert_refused(token("Bearer x"), "the token alone");
+        let withheld =
+            settings(&[("HF_TOKEN", "x"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")], home.path());
+        assert_eq!(withheld.unwrap().token, None);
     }
 
     #[test]

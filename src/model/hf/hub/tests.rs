@@ -269,3 +269,51 @@ fn an_unusable_model_is_refused_before_its_weights_are_fetched() {
         assert!(world.weight_requests().is_empty());
     }
 }
+
+#[test]
+fn named_templates_arrive_from_a_listing_of_several_pages() {
+    let templates =
+        ["rag", "tool_use", "zoo"].map(|name| format!("{NAMED_TEMPLATES}/{name}.jinja"));
+    let files = templates.iter().map(|name| (name.as_str(), name.as_str()));
+    let world = World::new(&files.chain(MODEL).collect::<Vec<_>>());
+    let snapshot = world.locate(ID).unwrap();
+    for name in &templates {
+        assert_eq!(&fs::read_to_string(snapshot.join(name)).unwrap(), name);
+    }
+}
+
+#[test]
+fn the_pause_that_the_hub_asks_for_is_taken_up_to_a_limit() {
+    let world = World::new(&MODEL);
+    let (settings, name) = (world.hub.settings(world.cache.path()), HubName::parse(ID).unwrap());
+    let client = Client::new(&settings, &name);
+    for (asked, taken) in [(7, 7), (86_400, 300)] {
+        world.hub.state().mishaps.push_back(Mishap::Limited(asked));
+        assert_fails(client.open(&"a".repeat(40), WEIGHTS, 0).map(|_| ()), Fault, "429");
+        assert_eq!(client.take_asked_pause().as_secs(), taken);
+    }
+}
+
+#[test]
+fn a_refusal_by_the_file_store_is_tried_again_and_is_no_misspelling() {
+    let world = World::new(&MODEL);
+    world.hub.state().mishaps.extend([Mishap::Forbidden; ATTEMPTS as usize + 1]);
+    assert_fails(world.locate(ID), Fault, "the file store 127.0.0.1 answers 403");
+    assert_eq!(weights_in(world.locate(ID)), CONTENT);
+}
+
+#[test]
+fn what_worked_online_without_weights_works_offline() {
+    let world = World::new(&MODEL);
+    let without_weights = |offline| {
+        world.locate_where(ID, |settings| (settings.weights, settings.offline) = (false, offline))
+    };
+    let online = without_weights(false).unwrap();
+    assert_eq!(without_weights(true), Ok(online));
+    assert_refused(world.locate_offline(ID), "no whole copy");
+
+    world.locate(ID).unwrap();
+    world.push(WEIGHTS, "newer");
+    without_weights(false).unwrap();
+    assert_eq!(weights_in(world.locate_offline(ID)), CONTENT);
+}

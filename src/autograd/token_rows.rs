@@ -1,0 +1,96 @@
+//! Trained rows that stand in for some of a frozen embedding's or head's, with their backward pass.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::backward::Reverse;
+use super::{Parameter, Purpose, Tape, Value};
+use crate::error::Result;
+use crate::gpu::{Dtype, Tensor};
+use crate::kernels::{Packed, Tokens, WeightRows};
+
+/// A head is cut around replaced rows at multiples of this, which keeps its products aligned.
+const ALIGNMENT: usize = 16;
+
+/// `parameter` has a row for each of `ids`, in their order.
+#[derive(Clone, Debug)]
+pub struct TokenRows {
+    pub parameter: Parameter,
+    pub ids: Arc<[u32]>,
+}
+
+/// The runs of a head's rows that hold replaced ones.
+pub(super) struct Replacement {
+    pub runs: Vec<WeightRows>,
+    parameter: Parameter,
+    /// For each run, the row of the parameter that each of its rows comes from.
+    sources: Vec<Tokens>,
+}
+
+impl Tape<'_> {
+    /// [`embed`](Self::embed) of a frozen `table`, with `replaced` in their places.
+    pub(crate) fn embed_replacing(
+        &mut self,
+        table: Parameter,
+        replaced: Option<&TokenRows>,
+        padding_id: Option<u32>,
+    ) -> Result<Value> {
+        let embedded = self.embed(table, padding_id)?;
+        let Some(TokenRows { parameter, ids }) = replaced.cloned() else { return Ok(embedded) };
+        let rows = self.matrix("trained tokens", parameter)?;
+        let places = Packed::places_in(&ids, self.token_ids().iter().copied());
+        let places = self.kernels.upload_tokens(&places);
+        self.kernels.embed_onto(&places, &rows.working, &embedded.tensor);
+        let padding = ids.iter().position(|&id| Some(id) == padding_id).map(|place| place as u32);
+        Ok(self.derive(embedded.tensor, embedded.axis, move |reverse, dy| {
+            reverse.defer(parameter, move |kernels, d_rows| {
+                kernels.embed_backward(&places, &dy, padding, d_rows);
+            });
+        }))
+    }
+
+    /// Copies of the runs of `head` around the replaced rows, which are then overwritten.
+    pub(super) fn replace_rows(
+        &mut self,
+        head: &Tensor,
+        replaced: &TokenRows,
+    ) -> Result<Replacement> {
+        let rows = self.matrix("trained tokens", replaced.parameter)?;
+        let is_trained = self.purpose() == Purpose::Train && rows.gradient.is_some();
+        let kernels = &mut *self.kernels;
+        let (mut runs, mut sources) = (Vec::new(), Vec::new());
+        for ids in aligned_runs(&replaced.ids, head.rows()) {
+            let places = Packed::places_in(&replaced.ids, ids.clone().map(|id| id as u32));
+            let places = kernels.upload_tokens(&places);
+            let [mixed, gradient] =
+                [(); 2].map(|()| kernels.stream.allocate(Dtype::F32, ids.len(), head.cols()));
+            kernels.combine(&head.slice_rows(&ids), None, &mixed);
+            kernels.embed_onto(&places, &rows.working, &mixed);
+            kernels.stream.clear(&gradient);
+            let weight = kernels.convert(&mixed, kernels.operands);
+            runs.push(WeightRows { ids, weight, gradient: is_trained.then_some(gradient) });
+            sources.push(places);
+        }
+        Ok(Replacement { runs, parameter: replaced.parameter, sources })
+    }
+}
+
+impl Replacement {
+    /// Once the head has made the gradients of the runs, adds the trained rows' own to theirs.
+    pub fn pass_gradients_on(&self, reverse: &mut Reverse) {
+        let Some(d_rows) = reverse.gradient_of(self.parameter) else { return };
+        for (run, places) in self.runs.iter().zip(&self.sources) {
+            if let Some(d_run) = &run.gradient {
+                reverse.kernels.embed_backward(places, d_run, None, &d_rows);
+            }
+        }
+    }
+}
+
+/// The fewest aligned runs within `0..rows` that hold `ids` and no aligned stretch without one.
+fn aligned_runs(ids: &[u32], rows: usize) -> Vec<Range<usize>> {
+    let mut starts: Vec<_> = ids.iter().map(|&id| id as usize / ALIGNMENT * ALIGNMENT).collect();
+    starts.sort_unstable();
+    let runs = starts.chunk_by(|a, b| b - a <= ALIGNMENT);
+    runs.map(|run| run[0]..rows.min(run[run.len() - 1] + ALIGNMENT)).collect()
+}

@@ -1,0 +1,88 @@
+//! Writes checkpoints into the folder that a run holds, and makes room there when it must.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Counters, Run, SavedPiece, Store};
+use crate::console;
+use crate::durable;
+use crate::error::Result;
+use crate::held_folder::HeldFolder;
+use crate::model::Model;
+
+/// How often one write follows a folder that is moved under it.
+const MOST_MOVES: usize = 3;
+
+#[derive(Clone)]
+pub struct Writer {
+    pub folder: Arc<HeldFolder>,
+    /// How many of the newest checkpoints stay, if there is room.
+    pub keep: usize,
+}
+
+impl Writer {
+    /// Writes a checkpoint, and then removes those that are not to be kept.
+    pub fn save(
+        &self,
+        model: &Model,
+        pieces: &[SavedPiece],
+        counters: &Counters,
+        run: &Run,
+    ) -> Result<()> {
+        let tensors = pieces.iter().flat_map(|piece| &piece.tensors);
+        let bytes = tensors.map(|tensor| tensor.len() as u64).sum();
+        self.write_with_room(bytes, |run_folder| {
+            let store = Store::of_run(run_folder);
+            durable::remove_leftovers(store.folder());
+            let to = store.folder().join(format!("step-{:08}", counters.step));
+            durable::create_folder(&to, |folder| {
+                super::write(folder, model, pieces, counters, run)?;
+                self.folder.confirm(run_folder)
+            })
+        })?;
+        // One that cannot be removed now is tried again after the next.
+        while self.remove_oldest(self.keep).is_some() {}
+        Ok(())
+    }
+
+    /// Lets `write` put about `bytes` into the run's folder. For want of room it gives up older
+    /// checkpoints, but never the newest.
+    pub fn write_with_room(
+        &self,
+        bytes: u64,
+        mut write: impl FnMut(&Path) -> Result<()>,
+    ) -> Result<()> {
+        let mut moves = 0;
+        loop {
+            let folder = self.folder.path()?;
+            while durable::free_bytes(&folder).is_some_and(|free| free < bytes) && self.make_room()
+            {
+            }
+            let Err(error) = write(&folder) else { return Ok(()) };
+            if self.folder.confirm(&folder).is_err() && moves < MOST_MOVES {
+                moves += 1;
+            } else if !(error.is_disk_full() && self.make_room()) {
+                return Err(error);
+            }
+        }
+    }
+
+    fn make_room(&self) -> bool {
+        let removed = self.remove_oldest(1);
+        if let Some(step) = removed.filter(|&step| step > 0) {
+            console::warn(format_args!(
+                "the disk is full, so the checkpoint of step {step} was removed"
+            ));
+        }
+        removed.is_some()
+    }
+
+    /// Returns its step, unless there are no more than `keep`.
+    fn remove_oldest(&self, keep: usize) -> Option<u64> {
+        let run_folder = self.folder.path().ok()?;
+        let (step, oldest) =
+            Store::of_run(&run_folder).list().ok()?.into_iter().skip(keep).next_back()?;
+        self.folder.confirm(&run_folder).ok()?;
+        durable::remove_folder(&oldest).ok().map(|()| step)
+    }
+}

@@ -1,0 +1,167 @@
+//! What a template writes around an answer.
+
+use super::message::{Chat, Message};
+use super::samples::{
+    self, ANSWER, ARGUMENT, LAST_ANSWER, LAST_QUESTION, QUESTION, RESULT, Samples, THOUGHT,
+};
+use crate::error::{Error, Result};
+
+/// Renders a chat, with a generation prompt or without.
+pub type Render<'a> = &'a dyn Fn(&Chat, bool) -> Result<String>;
+
+pub struct Frame {
+    pub after_user: Opening,
+    /// None if the template has no tools.
+    pub after_tool: Option<Opening>,
+    /// For templates whose usual header already says that no reasoning follows.
+    pub before_reasoning: Option<Opening>,
+    /// Such as `<|im_end|>`, after the last answer of a chat.
+    last_closing: Option<String>,
+    /// The token after an earlier answer. It may be the one that starts the next turn.
+    earlier_closing: Option<String>,
+    /// Such as `<|call|>`, if calls have a closing of their own.
+    call_closing: Option<String>,
+    /// Whether the earlier closing also stands within an answer, after its reasoning.
+    closes_reasoning_too: bool,
+}
+
+/// What comes before an answer. No model writes it.
+pub struct Opening {
+    /// Such as `<|im_start|>assistant\n`.
+    pub header: String,
+    /// What the generation prompt has beyond that, such as `<think>\n`.
+    pub prefill: String,
+}
+
+impl Frame {
+    pub fn discover(render: Render, samples: &Samples, added_tokens: &[String]) -> Result<Self> {
+        let markers = Markers(added_tokens);
+        let whole = render(&samples.plain(4), false)?;
+        let answered = between(&whole, QUESTION, Some(ANSWER))?;
+        let after_user = Opening::discover(render, &samples.plain(1), QUESTION, answered)?;
+        let last = between(&whole, LAST_ANSWER, None)?;
+        let earlier = between(&whole, ANSWER, Some(LAST_QUESTION))?;
+        let reasoned = render(&samples.with_reasoning()[0], false).unwrap_or_default();
+        let after_reasoning = between(&reasoned, THOUGHT, Some(ANSWER)).unwrap_or_default();
+        let closes_reasoning = |closing: &String| after_reasoning.contains(closing);
+
+        let mut last_closing = markers.at_start(last);
+        let mut earlier_closing = markers.at_start(earlier);
+        // Where each part of an answer ends alike, a further token ends the whole.
+        if last_closing.as_ref().is_some_and(closes_reasoning) {
+            last_closing = markers.at_end(last);
+            earlier_closing = None;
+        }
+        let to_reasoning = between(&reasoned, QUESTION, Some(THOUGHT));
+        let before_reasoning = to_reasoning
+            .and_then(|lead| Opening::discover(render, &samples.plain(1), QUESTION, lead));
+        let mut frame = Self {
+            after_user,
+            after_tool: Self::discover_after_tool(render, samples).ok(),
+            before_reasoning: before_reasoning.ok(),
+            last_closing: last_closing.or(Some(last.trim().into())).filter(|it| !it.is_empty()),
+            closes_reasoning_too: earlier_closing.as_ref().is_some_and(closes_reasoning),
+            earlier_closing,
+            call_closing: None,
+        };
+        frame.call_closing = frame.discover_call_closing(render, samples, markers).ok().flatten();
+        Ok(frame)
+    }
+
+    fn discover_after_tool(render: Render, samples: &Samples) -> Result<Opening> {
+        let whole = render(&samples.with_call(6), false)?;
+        let answered = between(&whole, RESULT, Some(ANSWER))?;
+        let mut opening = Opening::discover(render, &samples.with_call(3), RESULT, answered)?;
+        // What follows a result may name its call, which differs from chat to chat.
+        for name in [samples::CALL_ID, samples::FUNCTION] {
+            if let Some((_, after_name)) = opening.header.rsplit_once(name) {
+                opening.header = after_name.into();
+            }
+        }
+        Ok(opening)
+    }
+
+    fn discover_call_closing(
+        &self,
+        render: Render,
+        samples: &Samples,
+        markers: Markers,
+    ) -> Result<Option<String>> {
+        let called = render(&samples.with_call(2), false)?;
+        let ending = between(&called, ARGUMENT, None)?;
+        match &self.last_closing {
+            Some(closing) if ending.contains(closing) => Ok(None),
+            Some(_) => Ok(markers.at_end(ending)),
+            // A turn ends where the next one starts.
+            None => {
+                let answered = render(&samples.with_call(3), false)?;
+                let to_result = between(&answered, ARGUMENT, Some(RESULT))?;
+                Ok(markers.at_start(&to_result[common_prefix(to_result, ending).len()..]))
+            }
+        }
+    }
+
+    /// What may end this answer, the likeliest first.
+    pub fn closings(&self, answer: &Message) -> impl Iterator<Item = &String> {
+        let of_call = self.call_closing.iter().filter(|_| !answer.calls.is_empty());
+        of_call.chain(&self.last_closing).chain(&self.earlier_closing)
+    }
+
+    /// The closings after which a model has nothing more to write.
+    pub fn stops(&self) -> impl Iterator<Item = &String> {
+        let earlier = self.earlier_closing.iter().filter(|_| !self.closes_reasoning_too);
+        self.last_closing.iter().chain(earlier).chain(&self.call_closing)
+    }
+}
+
+impl Opening {
+    /// `chat` ends with the message `said`, and `answered` stands between that and an answer to it.
+    fn discover(render: Render, chat: &Chat, said: &str, answered: &str) -> Result<Self> {
+        let (asked, prompted) = (render(chat, false)?, render(chat, true)?);
+        let (asked, prompted) = (between(&asked, said, None)?, between(&prompted, said, None)?);
+        // Some templates have no generation prompt. A space belongs to the answer's first token.
+        let (lead, prefill) = match common_prefix(prompted, answered) {
+            lead if prompted == asked || lead.is_empty() => (answered.trim_end_matches(' '), ""),
+            lead => (lead, &prompted[lead.len()..]),
+        };
+        // Without the end of the turn before, where that leaves anything: an answer may follow another.
+        let own = lead.strip_prefix(asked).filter(|own| !own.trim().is_empty());
+        Ok(Self { header: own.unwrap_or(lead).into(), prefill: prefill.into() })
+    }
+}
+
+/// The tokenizer's added tokens.
+#[derive(Clone, Copy)]
+struct Markers<'a>(&'a [String]);
+
+impl Markers<'_> {
+    fn at_start(self, text: &str) -> Option<String> {
+        self.longest(|token| text.trim_start().starts_with(token))
+    }
+
+    /// Or else a tag, which may take several tokens.
+    fn at_end(self, text: &str) -> Option<String> {
+        let text = text.trim_end();
+        let tag = || text.rfind('<').filter(|_| text.ends_with('>')).map(|at| text[at..].into());
+        self.longest(|token| text.ends_with(token)).or_else(tag)
+    }
+
+    fn longest(self, fits: impl Fn(&str) -> bool) -> Option<String> {
+        self.0.iter().filter(|token| fits(token)).max_by_key(|token| token.len()).cloned()
+    }
+}
+
+/// The text after `first`, up to `next` or the end.
+fn between<'a>(text: &'a str, first: &str, next: Option<&str>) -> Result<&'a str> {
+    let rest = text.split_once(first).map(|(_, rest)| rest);
+    let found = match next {
+        Some(next) => rest.and_then(|rest| Some(rest.split_once(next)?.0)),
+        None => rest,
+    };
+    found.ok_or_else(|| Error::input("it leaves messages out"))
+}
+
+fn common_prefix<'a>(a: &'a str, b: &str) -> &'a str {
+    let same = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+    &a[..a.floor_char_boundary(same)]
+}

@@ -1,0 +1,52 @@
+//! Which templates a model's folder holds, with transformers' order of preference.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::data::tokenizer_settings::{CONFIG, TokenizerSettings};
+use crate::error::Result;
+use crate::text_file;
+
+pub const DEFAULT: &str = "default";
+/// Taken for a chat that has tools.
+pub const TOOL_USE: &str = "tool_use";
+
+#[derive(Debug)]
+pub struct Source {
+    pub file: PathBuf,
+    pub text: String,
+}
+
+/// Those of the two that it has, by name. Any template in a file hides all in the config.
+pub fn find(folder: &Path, settings: &TokenizerSettings) -> Result<BTreeMap<&'static str, Source>> {
+    let named_file = |name| folder.join(format!("additional_chat_templates/{name}.jinja"));
+    let files = [
+        (DEFAULT, folder.join("chat_template.jinja")),
+        (DEFAULT, named_file(DEFAULT)),
+        (TOOL_USE, named_file(TOOL_USE)),
+    ];
+    let mut sources = BTreeMap::new();
+    for (name, file) in files.into_iter().filter(|(_, file)| file.symlink_metadata().is_ok()) {
+        sources.insert(name, Source { text: text_file::read(&file)?, file });
+    }
+    if !sources.is_empty() {
+        return Ok(sources);
+    }
+    for name in [DEFAULT, TOOL_USE] {
+        let text = match settings.get("chat_template") {
+            Value::Array(list) => {
+                list.iter().find(|one| one["name"] == name).and_then(|one| one["template"].as_str())
+            }
+            Value::Object(by_name) => by_name.get(name).and_then(Value::as_str),
+            only => only.as_str().filter(|_| name == DEFAULT),
+        };
+        if let Some(text) = text.filter(|text| !text.is_empty()) {
+            // Jinja reads every kind of line end as a line feed.
+            let text = text.replace("\r\n", "\n").replace('\r', "\n");
+            sources.insert(name, Source { file: folder.join(CONFIG), text });
+        }
+    }
+    Ok(sources)
+}

@@ -1,0 +1,139 @@
+//! The names of fields: those that Motley reads, and what the user says of others.
+
+use crate::error::{Error, Result};
+
+/// For messages.
+pub const FORMS: &str = "`text`, `messages`, `conversations`, `instruction` and `output`, `prompt` \
+                         and `completion`, or `input_ids`";
+pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
+pub const ALPACA: [&str; 2] = ["instruction", "output"];
+pub const COMPLETION: [&str; 2] = ["prompt", "completion"];
+/// Data sets and templates use all three for an answer's reasoning.
+pub const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+const OTHER_ROW_FIELDS: [&str; 11] = [
+    "text",
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "position_ids",
+    "seq_lengths",
+    "input",
+    "history",
+    "system",
+    "tools",
+    "chat_template_kwargs",
+];
+const MESSAGE_FIELDS: [&str; 4] = ["role", "content", "tool_calls", "weight"];
+
+/// `Input IDs` and `inputIds` are both `input_ids`.
+pub fn is_named(key: &str, name: &str) -> bool {
+    let letters = |text| {
+        let kept = str::chars(text).filter(|c| !c.is_whitespace() && !"_-".contains(*c));
+        kept.map(|c| c.to_ascii_lowercase())
+    };
+    letters(key).eq(letters(name))
+}
+
+pub fn is_one_of(key: &str, names: &[&str]) -> bool {
+    names.iter().any(|name| is_named(key, name))
+}
+
+fn is_row_field(name: &str) -> bool {
+    let known = [&CHAT_FIELDS[..], &ALPACA, &COMPLETION, &REASONING, &OTHER_ROW_FIELDS];
+    known.into_iter().any(|names| is_one_of(name, names))
+}
+
+fn is_message_field(name: &str) -> bool {
+    is_one_of(name, &MESSAGE_FIELDS) || is_one_of(name, &REASONING)
+}
+
+/// Fields that the user has renamed, or left out knowingly.
+#[derive(Clone, Debug, Default)]
+pub struct Columns {
+    renamed: Vec<Renaming>,
+    ignored: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Renaming {
+    read_as: String,
+    in_file: String,
+}
+
+impl Columns {
+    /// Each of `renamed` is like `prompt=question`.
+    pub fn new(renamed: &[String], ignored: &[String]) -> Result<Self> {
+        let ignored = ignored.iter().map(|name| name.trim().into()).collect();
+        let mut columns = Self { renamed: Vec::new(), ignored };
+        for pair in renamed {
+            let refusal = |fault: &str| Error::input(format!("--columns {pair:.80}: {fault}"));
+            let names = pair.split_once('=').map(|(left, right)| (left.trim(), right.trim()));
+            let Some((read_as, in_file)) = names.filter(|(_, in_file)| !in_file.is_empty()) else {
+                return Err(refusal("write Motley's name and the file's, as in prompt=question"));
+            };
+            if !is_row_field(read_as) && !is_message_field(read_as) {
+                return Err(refusal(&format!(
+                    "Motley reads no field `{read_as:.40}`. Its own name comes first, as in \
+                     prompt=question. It reads {FORMS}"
+                )));
+            }
+            let repeats = |earlier: &Renaming| {
+                is_named(&earlier.read_as, read_as) || is_named(&earlier.in_file, in_file)
+            };
+            if columns.renamed.iter().any(repeats) || columns.ignores(in_file) {
+                return Err(refusal("one of these names is given twice"));
+            }
+            columns.renamed.push(Renaming { read_as: read_as.into(), in_file: in_file.into() });
+        }
+        Ok(columns)
+    }
+
+    /// Any of the names for reasoning stands for all of them.
+    pub fn ignores(&self, name: &str) -> bool {
+        let is_reasoning = is_one_of(name, &REASONING);
+        let covers = |ignored: &String| {
+            is_named(ignored, name) || (is_reasoning && is_one_of(ignored, &REASONING))
+        };
+        self.ignored.iter().any(covers)
+    }
+
+    /// The name under which to read `key` of a row that has `all_keys`. None if the user left it
+    /// out, or gave its name to another of the row's fields.
+    pub fn in_row<'a>(&'a self, key: &'a str, all_keys: &[&str]) -> Option<&'a str> {
+        self.resolve(key, all_keys, is_row_field)
+    }
+
+    /// The same for a field of a message.
+    pub fn in_message<'a>(&'a self, key: &'a str, all_keys: &[&str]) -> Option<&'a str> {
+        self.resolve(key, all_keys, is_message_field)
+    }
+
+    fn resolve<'a>(
+        &'a self,
+        key: &'a str,
+        all_keys: &[&str],
+        belongs_here: fn(&str) -> bool,
+    ) -> Option<&'a str> {
+        let renamings = || self.renamed.iter().filter(|renaming| belongs_here(&renaming.read_as));
+        if let Some(renaming) = renamings().find(|renaming| is_named(key, &renaming.in_file)) {
+            return Some(&renaming.read_as);
+        }
+        let displaces = |renaming: &Renaming| {
+            is_named(key, &renaming.read_as) && is_one_of(&renaming.in_file, all_keys)
+        };
+        (!self.ignores(key) && !renamings().any(displaces)).then_some(key)
+    }
+
+    /// Whether some form of row reads the column `key`.
+    pub fn reads(&self, key: &str) -> bool {
+        self.in_row(key, &[]).is_some_and(is_row_field)
+    }
+
+    /// Whether these columns are enough for one of the forms.
+    pub fn name_a_form(&self, keys: &[&str]) -> bool {
+        let names: Vec<_> = keys.iter().filter_map(|key| self.in_row(key, keys)).collect();
+        let has = |name: &&str| is_one_of(name, &names);
+        ["text", "input_ids"].iter().chain(&CHAT_FIELDS).any(has)
+            || [ALPACA, COMPLETION].iter().any(|pair| pair.iter().all(has))
+    }
+}

@@ -1,0 +1,31 @@
+//! How files are read.
+
+use super::columns::Columns;
+
+#[derive(Clone, Debug)]
+pub struct ReadOptions {
+    /// The most ids in an example, which then has one input fewer.
+    pub seq_len: usize,
+    /// The model's limit, if the user chose no length. `seq_len` then grows to the longest row that
+    /// cannot be cut into windows, and a row that would lose a trained token is refused.
+    pub grows_to: Option<usize>,
+    pub vocab_size: usize,
+    pub columns: Columns,
+    pub skips_bad_rows: bool,
+    /// The only tokens that will stop the trained model, if the result cannot list others. PEFT
+    /// takes them from an adapter's base.
+    pub fixed_stops: Vec<u32>,
+}
+
+impl ReadOptions {
+    pub fn new(seq_len: usize, vocab_size: usize) -> Self {
+        Self {
+            seq_len,
+            grows_to: None,
+            vocab_size,
+            columns: Columns::default(),
+            skips_bad_rows: false,
+            fixed_stops: Vec::new(),
+        }
+    }
+}

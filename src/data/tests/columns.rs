@@ -1,0 +1,155 @@
+//! Every field is used, named as harmless, or refused.
+
+use serde_json::{Value, json};
+
+use crate::data::testing::*;
+use crate::data::{Columns, Dataset, ReadOptions, Tokenizer};
+use crate::error::Result;
+
+const PROSE: &str = "The tide turns at six in the evening";
+
+fn tokenizer() -> Tokenizer {
+    chat_tokenizer(Family::ByteLevel, TEMPLATE)
+}
+
+fn columns(renamed: &str, ignored: &str) -> Result<Columns> {
+    let list = |text: &str| text.split_terminator(',').map(String::from).collect::<Vec<_>>();
+    Columns::new(&list(renamed), &list(ignored))
+}
+
+/// With bad rows skipped, which must not settle a field.
+fn read(name: &str, content: impl ToString, renamed: &str, ignored: &str) -> Result<Dataset> {
+    let columns = columns(renamed, ignored)?;
+    let options =
+        ReadOptions { columns, skips_bad_rows: true, ..ReadOptions::new(999, VOCAB_SIZE) };
+    open_as(name, content.to_string(), &tokenizer(), &options)
+}
+
+fn chat() -> Value {
+    json!([{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "Six."}])
+}
+
+#[test]
+fn ordinary_extra_fields_need_no_flag_and_are_named() {
+    let mut annotated = chat();
+    annotated[0]["toxic"] = false.into();
+    annotated[0]["header"] = json!({"user-agent": PROSE});
+    for (row, named) in [
+        (
+            json!({"text": "ab", "id": 7, "url": "x", "title": PROSE, "meta": {"a": PROSE}}),
+            "id meta title url",
+        ),
+        (
+            json!({"text": "ab", "dump": "CC-2024", "language_score": 0.9, "weight": 1}),
+            "dump language_score weight",
+        ),
+        (
+            json!({"text": "Q: Tide? A: Six.</s>", "question": "Tide?", "answer": "Six."}),
+            "answer question",
+        ),
+        (
+            json!({"messages": chat(), "prompt": "tide?", "solution": PROSE, "correct": true}),
+            "correct prompt solution",
+        ),
+        (
+            json!({"messages": chat(), "chosen": chat(), "rejected": [PROSE], "score_chosen": 8}),
+            "chosen rejected score_chosen",
+        ),
+        (json!({"messages": annotated, "context": "", "label": null}), "context header toxic"),
+        (
+            json!({"instruction": "Tide?", "output": "Six.", "prompt": "### Tide?", "category": "sea"}),
+            "category prompt",
+        ),
+        (
+            json!({"input_ids": [1, 2], "text": PROSE, "completion_mask": [0, 1]}),
+            "completion_mask text",
+        ),
+    ] {
+        let dataset =
+            read("a.jsonl", &row, "", "").unwrap_or_else(|error| panic!("{row}: {error}"));
+        assert_eq!(
+            Vec::from_iter(&dataset.summary().notes.unused_fields),
+            Vec::from_iter(named.split(' '))
+        );
+    }
+}
+
+#[test]
+fn a_field_that_could_change_what_is_trained_stops_the_run_until_it_is_ignored() {
+    let with = |name: &str, value: Value| {
+        let mut messages = chat();
+        messages[1][name] = value;
+        json!({"messages": messages})
+    };
+    for (row, field) in [
+        (json!({"messages": chat(), "label": false}), "label"),
+        (json!({"messages": chat(), "isCorrect": "FALSE"}), "isCorrect"),
+        (json!({"messages": chat(), "sample_weight": 0.2}), "sample_weight"),
+        (json!({"messages": chat(), "chosen": {"from": "gpt", "value": "Seven."}}), "chosen"),
+        (json!({"messages": chat(), "documents": [{"text": PROSE}]}), "documents"),
+        (json!({"messages": chat(), "images": ["a.png"]}), "images"),
+        (with("loss_mask", 0.into()), "loss_mask"),
+        (with("refusal", "No.".into()), "refusal"),
+        (
+            json!({"text": "Which? A) one B) two, or else none of those that are listed above", "answer": "B"}),
+            "answer",
+        ),
+        (json!({"text": "ab", "french": PROSE}), "french"),
+        (
+            json!({"instruction": "Tide?", "context": "Tide? The tables say: Six.", "output": "Six."}),
+            "context",
+        ),
+        (json!({"prompt": "Tide?", "completion": "Six.", "input": "Dover"}), "input"),
+        (
+            json!({"input_ids": [1, 2], "labels": [1, 2], "assistant_masks": [0, 0]}),
+            "assistant_masks",
+        ),
+        (json!({"input_ids": [1, 2], "cu_seqlens": [0, 1, 2]}), "cu_seqlens"),
+    ] {
+        assert_refused(
+            read("a.jsonl", &row, "", ""),
+            &["line 1:", &format!("`{field}`"), "--ignore-columns"],
+        );
+        let summary = read("a.jsonl", &row, "", field).unwrap().summary().to_string();
+        assert!(summary.ends_with(&format!("fields not used: {field:?}")), "{summary}");
+    }
+}
+
+#[test]
+fn fields_are_read_under_other_names_in_every_container() {
+    let text = |dataset: Result<Dataset>| marked(&dataset.unwrap(), &tokenizer());
+    let expected = text(read("a.jsonl", json!({"messages": chat()}), "", ""));
+    let pair = json!({"chat": [{"from": "human", "value": "Tide?"}], "completion": "Old.",
+                      "chosen": {"from": "gpt", "value": "Six."}, "rejected": "Go."});
+    let spoken = json!({"turns": [{"by": "user", "text": "Tide?"}, {"by": "bot", "text": "Six."}]});
+    for dataset in [
+        read("a.csv", "A title\nText;Response\nTide?;Six.", "prompt=text,completion=response", ""),
+        read("a.csv", "q,a\nTide?,Six.", "instruction=q, output = a", ""),
+        read("a.jsonl", pair, "prompt=chat,completion=chosen", "rejected"),
+        read("a.jsonl", spoken, "messages=turns,role=by,content=text", ""),
+    ] {
+        assert_eq!(text(dataset), expected);
+    }
+    assert_refused(
+        read("a.csv", "text,response\nTide?,Six.", "", ""),
+        &["`response`", "--columns"],
+    );
+}
+
+#[test]
+fn a_renaming_that_cannot_be_meant_is_refused() {
+    assert_refused(columns("question=prompt", ""), &["no field `question`", "comes first"]);
+    assert_refused(columns("prompt", ""), &["prompt=question"]);
+    assert_refused(columns("prompt=a,completion=a", ""), &["twice"]);
+    assert_refused(columns("prompt=a", "A"), &["twice"]);
+}
+
+#[test]
+fn every_switch_of_a_message_is_followed() {
+    for switch in ["loss", "weight", "train", "training", "trainable"] {
+        let mut messages = [chat(), chat()].map(|chat| chat.as_array().unwrap().clone()).concat();
+        messages[1][switch] = false.into();
+        let dataset = read("a.jsonl", json!({"messages": messages}), "", "").unwrap();
+        assert_eq!(marked(&dataset, &tokenizer()).concat().matches('«').count(), 1, "{switch}");
+    }
+}

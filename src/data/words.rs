@@ -1,0 +1,51 @@
+//! Whether one text says what another does, though it may be trimmed, escaped or retagged.
+
+use serde_json::Value;
+
+use super::chat::python;
+
+/// Such as `<think>`, which a template may take out of a message and write in its own way.
+const LONGEST_TAG: usize = 24;
+
+/// Whether all words of `piece` stand in `text`, in their order.
+pub fn holds(text: &str, piece: &str) -> bool {
+    if text.contains(piece.trim()) {
+        return true;
+    }
+    let text = text.to_lowercase();
+    let piece = without_markup(piece);
+    let holds_words = |piece: &str| {
+        let piece = piece.to_lowercase();
+        let mut words = piece.split(|c: char| !c.is_alphanumeric());
+        words.try_fold(text.as_str(), |rest, word| Some(rest.split_once(word)?.1)).is_some()
+    };
+    holds_words(&piece) || holds_words(&python::ascii_escaped(&piece))
+}
+
+/// Whether `text` [holds] every string and number in `value`. With `keys`, its keys too.
+pub fn holds_value(text: &str, value: &Value, keys: bool) -> bool {
+    match value {
+        Value::Null | Value::Bool(_) => true,
+        Value::Number(_) => holds(text, &python::dumps(value)),
+        Value::String(piece) => holds(text, piece),
+        Value::Array(items) => items.iter().all(|item| holds_value(text, item, keys)),
+        Value::Object(fields) => fields.iter().all(|(key, value)| match keys {
+            true => holds(text, key) && holds_value(text, value, keys),
+            // Templates have their own words for who speaks.
+            false => ["role", "from", "type"].contains(&&**key) || holds_value(text, value, keys),
+        }),
+    }
+}
+
+/// Without tags, and without the switches that some templates read, such as `/no_think`.
+fn without_markup(piece: &str) -> String {
+    let mut kept = String::with_capacity(piece.len());
+    for run in piece.split_inclusive('>') {
+        let tag = run.rfind('<').filter(|&start| {
+            run.ends_with('>') && run.len() - start <= LONGEST_TAG && !run[start..].contains(' ')
+        });
+        kept += &run[..tag.unwrap_or(run.len())];
+        kept.push(' ');
+    }
+    kept.replace("/no_think", " ").replace("/think", " ")
+}

@@ -1,0 +1,56 @@
+//! A stock model's embedding or head: a row for each token, of which an adapter may train some.
+
+use super::hf::AdapterConfig;
+use super::{Model, ParameterSpec, Role};
+use crate::autograd::{Parameter, Tape, TokenRows, Value};
+use crate::error::Result;
+
+#[derive(Clone)]
+pub struct Table {
+    matrix: Parameter,
+    trained_rows: Option<TokenRows>,
+}
+
+/// What a model remembers of one.
+#[derive(Clone)]
+pub struct TableNames {
+    /// Of its tensor, such as `model.embed_tokens.weight`.
+    pub tensor: String,
+    /// The last part of its module's, such as `embed_tokens`.
+    pub kind: String,
+    /// Of the tensor for an adapter's rows.
+    pub rows: String,
+}
+
+impl Table {
+    /// Declares the rows of `matrix` that the model's adapter trains.
+    pub fn new(model: &mut Model, matrix: Parameter) -> Self {
+        let tensor = model.spec(matrix).name();
+        let module = tensor.strip_suffix(".weight").unwrap_or(&tensor);
+        let kind = module.rsplit('.').next().unwrap_or(module).to_owned();
+        let rows = AdapterConfig::rows_name(module);
+        let ids =
+            model.adapter.as_ref().and_then(|adapter| adapter.config.tokens.get(&kind).cloned());
+        let trained_rows = ids.map(|ids| {
+            let parts = vec![(rows.clone(), ids.len().into())];
+            let parameter = model.declare(ParameterSpec::new(Role::Matrix, parts, model.width));
+            model.parameters[parameter.0].frozen = false;
+            TokenRows { parameter, ids: ids.into() }
+        });
+        model.tables.push(TableNames { tensor, kind, rows });
+        Self { matrix, trained_rows }
+    }
+
+    pub fn parameters(&self) -> Vec<Parameter> {
+        let trained = self.trained_rows.iter().map(|rows| rows.parameter);
+        trained.chain([self.matrix]).collect()
+    }
+
+    pub fn embed(&self, tape: &mut Tape, padding_id: Option<u32>) -> Result<Value> {
+        tape.embed_replacing(self.matrix, self.trained_rows.as_ref(), padding_id)
+    }
+
+    pub fn cross_entropy(&self, tape: &mut Tape, x: &Value) -> Result<()> {
+        tape.cross_entropy_replacing(x, self.matrix, self.trained_rows.as_ref())
+    }
+}

@@ -1,0 +1,72 @@
+//! Tokens whose rows a base model has never trained.
+//!
+//! Such rows are zero, or all alike: each has only ever been pushed away from every text. No adapter
+//! on a frozen head can then choose one of them over the others, so it must train those rows too.
+
+use std::collections::BTreeSet;
+
+use super::Model;
+use super::hf::Weights;
+use crate::error::Result;
+
+/// Rows from all over the table, which show how far apart trained ones lie.
+const SAMPLED_ROWS: usize = 256;
+/// Vocabularies end in padding, and the tokens that they reserve lie close to those in use.
+const NEIGHBOURS: u32 = 64;
+/// As a share of the usual distance from the mean row. SmolLM2's unused markers are within 0.03 of
+/// another row, and its rarest trained ones 0.33 from any.
+const ALIKE: f32 = 0.15;
+
+impl Model {
+    /// Those of `tokens` that look untrained in the embedding or in the head.
+    pub(crate) fn untrained_among(&self, tokens: &BTreeSet<u32>) -> Result<BTreeSet<u32>> {
+        let mut untrained = BTreeSet::new();
+        let Some(weights) = self.stored_weights().filter(|_| !tokens.is_empty()) else {
+            return Ok(untrained);
+        };
+        let count = self.vocabulary as u32;
+        let around = tokens.iter().chain([&count]);
+        let near = around.flat_map(|&id| id.saturating_sub(NEIGHBOURS)..count.min(id + NEIGHBOURS));
+        let near: BTreeSet<_> = near.collect();
+        for table in &self.tables {
+            let rows = |ids: &[u32]| read_rows(weights, &table.tensor, ids, self.width.size());
+            let step = self.vocabulary.div_ceil(SAMPLED_ROWS);
+            let sample = rows(&(0..count).step_by(step).collect::<Vec<_>>())?;
+            let mean = mean_of(&sample);
+            let mut distances: Vec<_> = sample.iter().map(|row| distance(row, &mean)).collect();
+            distances.sort_by(f32::total_cmp);
+            let limit = ALIKE * distances[distances.len() / 2];
+
+            let near_rows = rows(&near.iter().copied().collect::<Vec<_>>())?;
+            let others = || near.iter().zip(&near_rows);
+            let zeros = vec![0.0; mean.len()];
+            for (&id, row) in others().filter(|(id, _)| tokens.contains(id)) {
+                let rivals = others().filter(|(other, _)| **other != id).map(|(_, row)| row);
+                // A table that was enlarged has the mean row for each new token.
+                if rivals.chain([&zeros, &mean]).any(|rival| distance(row, rival) <= limit) {
+                    untrained.insert(id);
+                }
+            }
+        }
+        Ok(untrained)
+    }
+}
+
+pub fn read_rows(
+    weights: &Weights,
+    table: &str,
+    ids: &[u32],
+    width: usize,
+) -> Result<Vec<Vec<f32>>> {
+    let row = |&id: &u32| weights.read_part(table, id as usize * width..(id as usize + 1) * width);
+    ids.iter().map(row).collect()
+}
+
+fn mean_of(rows: &[Vec<f32>]) -> Vec<f32> {
+    let column = |at: usize| rows.iter().map(|row| row[at]).sum::<f32>() / rows.len() as f32;
+    (0..rows[0].len()).map(column).collect()
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
