@@ -13,8 +13,13 @@ fn desk_with(run: &str) -> Desk {
 const RESUME: &str = "train run/config.toml --resume";
 
 #[test]
-fn runs_of_format_1_resume_as_they_would_have_gone_on() {
-    let runs = [("format-1/adamw-f32", "", 1e-5), ("format-1/lora-f16", "--base model", 5e-3)];
+fn stored_runs_resume_as_they_would_have_gone_on() {
+    let runs = [
+        ("format-1/adamw-f32", "", 1e-5),
+        ("format-1/lora-f16", "--base model", 5e-3),
+        ("format-2/adamw-f32", "", 1e-5),
+        ("format-2/lora-f16", "--base model", 5e-3),
+    ];
     for (run, base, tolerance) in runs {
         let desk = desk_with(run);
         let all = |keys: [&str; 4]| keys.map(|key| desk.metrics("run", key));
