@@ -50,7 +50,9 @@ pub fn run(args: Args) -> Result<()> {
     let options = read_options(&hf::Config::read(&folder)?, args.seq_len, adapter.is_some())?;
     let tokenizer =
         Tokenizer::open(adapter.filter(|own| hf::holds_tokenizer(own)).unwrap_or(&folder))?;
-    let data = Dataset::open(&args.files, &tokenizer, &args.rows.apply_to(options)?)?;
+    let options = args.rows.apply_to(options)?;
+    let data = Dataset::open(&args.files, &tokenizer, &options)?;
+    options.columns.require_all_found(data.summary().renamed_fields())?;
 
     let previews = (0..args.show.min(data.len())).map(|index| data.preview(index, &tokenizer));
     if args.json {

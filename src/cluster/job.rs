@@ -153,12 +153,16 @@ impl Job {
         let open = |files| Dataset::open(files, &tokenizer, &self.read_options);
         let all = open(data)?;
         note_needs(&self.model, &all, &tokenizer)?;
+        let given = (!eval_data.is_empty()).then(|| open(eval_data)).transpose()?;
+        let renamed =
+            [&all].into_iter().chain(&given).flat_map(|set| set.summary().renamed_fields());
+        self.read_options.columns.require_all_found(renamed)?;
         let (training, held_out) = match eval_fraction {
             Some(fraction) => {
                 let (rest, held_out) = all.split(*fraction, training.seed.into())?;
                 (rest, Some(held_out))
             }
-            None => (all, (!eval_data.is_empty()).then(|| open(eval_data)).transpose()?),
+            None => (all, given),
         };
         self.model = match resumed {
             Some(checkpoint) => {

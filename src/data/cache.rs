@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::folders;
 
 /// Raise this whenever the same files would give another store.
-const FORMAT_VERSION: u32 = 3;
+const FORMAT_VERSION: u32 = 4;
 const PARTIAL_SUFFIX: &str = ".partial";
 /// A partial store that has not grown for this long was left by a process that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);

@@ -124,6 +124,23 @@ impl Columns {
         (!self.ignores(key) && !renamings().any(displaces)).then_some(key)
     }
 
+    /// Whether the user has a row's field `key` read under a name of Motley's.
+    pub fn renames(&self, key: &str) -> bool {
+        self.renamed.iter().any(|it| is_row_field(&it.read_as) && is_named(key, &it.in_file))
+    }
+
+    /// Refuses a renaming of a field that no row has. `found` are those that some row has.
+    pub fn require_all_found<'a>(&self, found: impl Iterator<Item = &'a str>) -> Result<()> {
+        let found: Vec<_> = found.collect();
+        let of_rows = self.renamed.iter().filter(|renaming| !is_message_field(&renaming.read_as));
+        match of_rows.into_iter().find(|renaming| !is_one_of(&renaming.in_file, &found)) {
+            Some(Renaming { read_as, in_file }) => Err(Error::input(format!(
+                "--columns {read_as}={in_file:.60}: no row has a field `{in_file:.60}`; check its spelling"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Whether some form of row reads the column `key`.
     pub fn reads(&self, key: &str) -> bool {
         self.in_row(key, &[]).is_some_and(is_row_field)

@@ -20,6 +20,8 @@ pub struct Fields<'a> {
 
 struct Field<'a> {
     name: String,
+    /// The file's own name for it, if the user gave it another.
+    renamed_from: Option<String>,
     json: &'a str,
     was_read: Cell<bool>,
 }
@@ -34,7 +36,9 @@ impl<'a> Fields<'a> {
         for (key, json) in &entries {
             match columns.in_row(key, &keys) {
                 Some(name) => {
-                    all.fields.push(Field { name: name.into(), json, was_read: false.into() });
+                    let renamed_from = columns.renames(key).then(|| key.clone());
+                    let was_read = false.into();
+                    all.fields.push(Field { name: name.into(), renamed_from, json, was_read });
                 }
                 None => all.ignored.push(key.clone()),
             }
@@ -50,6 +54,22 @@ impl<'a> Fields<'a> {
     pub fn unread(&self) -> impl Iterator<Item = (&str, &'a str)> {
         let unread = self.fields.iter().filter(|field| !field.was_read.get());
         unread.filter(|field| field.json != "null").map(|field| (field.name.as_str(), field.json))
+    }
+
+    /// The file's names for the fields that the user has renamed.
+    pub fn renamed(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().filter_map(|field| field.renamed_from.as_deref())
+    }
+
+    /// Whether the user has asked for some field to be read as `name`.
+    pub fn is_asked_for(&self, name: &str) -> bool {
+        self.named(name).any(|field| field.renamed_from.is_some())
+    }
+
+    /// What the file calls the field that is read as `name`.
+    pub fn name_in_file<'s>(&'s self, name: &'s str) -> &'s str {
+        let field = self.named(name).next();
+        field.map_or(name, |field| field.renamed_from.as_ref().unwrap_or(&field.name))
     }
 
     /// Whether the field is there, even as null.
@@ -70,8 +90,9 @@ impl<'a> Fields<'a> {
         self.matching(name).next().is_some()
     }
 
-    pub fn has_text(&self, name: &str) -> bool {
-        self.matching(name).any(|json| json.starts_with('"'))
+    /// Its string, without counting it as read.
+    pub fn peek_text(&self, name: &str) -> Option<String> {
+        self.matching(name).find_map(|json| serde_json::from_str(json).ok())
     }
 
     /// Whether the field holds a list or an object, rather than text.

@@ -12,6 +12,8 @@ const MASK: f64 = -100.0;
 pub struct IdRow {
     /// As long as the row's other lists. Its padding is masked.
     pub padded: Sequence,
+    /// Whether its `labels` leave out any token but padding and the first.
+    pub is_masked: bool,
     /// Where each sequence lies that is packed into it.
     documents: Vec<Range<usize>>,
 }
@@ -65,6 +67,8 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
         };
     }
 
+    let is_masked = kept.clone().skip(1).any(|at| labels[at].is_none());
+
     let by_positions = beside_ids("position_ids")?.map(|all| runs_of_positions(&all, &kept));
     let by_lengths = list("seq_lengths")?.map(|lengths| runs_of_lengths(&lengths, &kept));
     let documents = match (by_positions.transpose()?, by_lengths.transpose()?) {
@@ -75,7 +79,7 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
         }
         (by_positions, by_lengths) => by_positions.or(by_lengths).unwrap_or(vec![kept]),
     };
-    Ok(IdRow { padded: Sequence { ids, labels: Some(labels) }, documents })
+    Ok(IdRow { padded: Sequence { ids, labels: Some(labels) }, is_masked, documents })
 }
 
 /// A document starts wherever the position is 0.

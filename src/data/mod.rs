@@ -17,6 +17,7 @@ mod columns;
 mod corpus;
 mod dataset;
 mod example;
+mod field_names;
 mod fields;
 mod files;
 mod id_row;

@@ -11,6 +11,8 @@ const MOST_NAMES: usize = 40;
 pub struct Notes {
     /// Those that are harmless, and those that the user left out.
     pub unused_fields: BTreeSet<String>,
+    /// Those that the user has renamed, by the file's names.
+    pub renamed_fields: BTreeSet<String>,
     /// Answers whose reasoning the template drops.
     pub dropped_reasoning: u64,
     /// They are context only, as they would teach the model to say nothing.
@@ -26,6 +28,7 @@ impl Notes {
 
     pub fn add(&mut self, other: &Self) {
         other.unused_fields.iter().for_each(|name| self.note_unused(name));
+        self.renamed_fields.extend(other.renamed_fields.iter().cloned());
         self.dropped_reasoning += other.dropped_reasoning;
         self.empty_answers += other.empty_answers;
     }

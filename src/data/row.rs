@@ -11,7 +11,7 @@ use super::notes::Notes;
 use super::options::ReadOptions;
 use super::store::{Kind, Sequence};
 use super::tokenizer::Tokenizer;
-use super::unused_fields::{self, Trained};
+use super::unused_fields::{self, ADVICE_FOR_PAIRS, Objection, Trained, is_reasoning_switch};
 use super::{id_row, pieces};
 use crate::error::{Error, Result};
 
@@ -30,14 +30,59 @@ pub struct Row {
 
 pub fn tokenize(json: &str, tokenizer: &Tokenizer, options: &ReadOptions) -> Result<Row> {
     let fields = Fields::parse(json, &options.columns)?;
-    let mut reader =
-        RowReader { fields: &fields, tokenizer, options, notes: Notes::default(), unsettled: None };
-    fields.ignored.iter().for_each(|name| reader.notes.note_unused(name));
-    let (kind, sequences) = match fields.has("input_ids") {
-        true => (Kind::IdRows, reader.read_ids()?),
-        false => reader.read_text().map(|(kind, sequence)| (kind, vec![sequence]))?,
+    let mut reader = RowReader {
+        fields: &fields,
+        tokenizer,
+        options,
+        notes: Notes::default(),
+        objections: Vec::new(),
     };
-    Ok(Row { kind, sequences, notes: reader.notes, unsettled: reader.unsettled })
+    fields.ignored.iter().for_each(|name| reader.notes.note_unused(name));
+    reader.notes.renamed_fields.extend(fields.renamed().map(String::from));
+    let (kind, sequences) = reader.read()?;
+    let unsettled = unused_fields::refusal(&reader.objections);
+    Ok(Row { kind, sequences, notes: reader.notes, unsettled })
+}
+
+/// The ways in which a row can hold an example. The first that it fits is taken.
+#[derive(Clone, Copy)]
+enum RowForm {
+    Ids,
+    Chat,
+    Alpaca,
+    Completion,
+    Text,
+}
+
+impl RowForm {
+    /// One whose fields the user has named comes before all others.
+    fn of(fields: &Fields) -> Option<Self> {
+        let all = [Self::Ids, Self::Chat, Self::Alpaca, Self::Completion, Self::Text];
+        let mut fitting = all.into_iter().filter(|form| form.fits(fields));
+        let is_asked_for = |form: &Self| form.fields().iter().any(|name| fields.is_asked_for(name));
+        fitting.clone().find(is_asked_for).or(fitting.next())
+    }
+
+    fn fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Ids => &["input_ids"],
+            Self::Chat => &CHAT_FIELDS,
+            Self::Alpaca => &ALPACA,
+            Self::Completion => &COMPLETION,
+            Self::Text => &["text"],
+        }
+    }
+
+    fn fits(self, fields: &Fields) -> bool {
+        let has_any = self.fields().iter().any(|name| fields.has(name));
+        match self {
+            Self::Ids | Self::Chat => has_any,
+            Self::Alpaca | Self::Completion => {
+                has_any && self.fields().iter().all(|name| fields.mentions(name))
+            }
+            Self::Text => has_any && !fields.has("role"),
+        }
+    }
 }
 
 struct RowReader<'a> {
@@ -45,7 +90,7 @@ struct RowReader<'a> {
     tokenizer: &'a Tokenizer,
     options: &'a ReadOptions,
     notes: Notes,
-    unsettled: Option<Error>,
+    objections: Vec<Objection>,
 }
 
 /// A sequence, and the text that it was made from.
@@ -55,43 +100,43 @@ struct Tokenized {
 }
 
 impl RowReader<'_> {
-    fn read_ids(&mut self) -> Result<Vec<Sequence>> {
-        let row = id_row::read(self.fields, self.options.vocab_size)?;
-        self.check_unread(Trained::Ids(&row.padded));
-        Ok(row.unpack())
-    }
-
-    fn read_text(&mut self) -> Result<(Kind, Sequence)> {
+    fn read(&mut self) -> Result<(Kind, Vec<Sequence>)> {
         let fields = self.fields;
-        let has_pair = |pair: [&str; 2]| {
-            pair.iter().all(|name| fields.mentions(name))
-                && pair.iter().any(|name| fields.has(name))
-        };
-        let (kind, mut sequence) = if let Some(name) = self.chat_field()? {
-            let messages = self.messages(name)?;
-            let ends_with_answer = messages.last().is_some_and(|last| last.role == Role::Assistant);
-            let Tokenized { sequence, text } = self.chat(messages)?;
-            self.check_unread(Trained::Chat { text: &text, ends_with_answer });
-            (if name == "messages" { Kind::Messages } else { Kind::ShareGpt }, sequence)
-        } else if has_pair(ALPACA) {
-            (Kind::Alpaca, self.alpaca()?)
-        } else if has_pair(COMPLETION) {
-            (Kind::Completions, self.completion()?)
-        } else if let Some(text) = fields.text("text")?.filter(|_| !fields.has("role")) {
-            self.check_unread(Trained::Document(&text));
-            (Kind::TextRows, Sequence { ids: self.document(&text)?, labels: None })
-        } else {
-            return Err(no_form(fields));
+        let (kind, mut sequence) = match RowForm::of(fields).ok_or_else(|| no_form(fields))? {
+            RowForm::Ids => {
+                let row = id_row::read(fields, self.options.vocab_size)?;
+                self.check_unread(Trained::Ids { sequence: &row.padded, is_masked: row.is_masked });
+                return Ok((Kind::IdRows, row.unpack()));
+            }
+            RowForm::Chat => {
+                let name = self.chat_field()?;
+                let messages = self.messages(name)?;
+                let last = messages.last().filter(|last| last.role == Role::Assistant);
+                let answer = last.map(|last| last.content.clone());
+                let Tokenized { sequence, text } = self.chat(messages)?;
+                self.check_unread(Trained::Chat { text: &text, answer: answer.as_deref() });
+                (if name == "messages" { Kind::Messages } else { Kind::ShareGpt }, sequence)
+            }
+            RowForm::Alpaca => (Kind::Alpaca, self.alpaca()?),
+            RowForm::Completion => (Kind::Completions, self.completion()?),
+            RowForm::Text => {
+                let text = self.required("text")?;
+                self.check_unread(Trained::Document {
+                    text: &text,
+                    field: fields.name_in_file("text"),
+                });
+                (Kind::TextRows, Sequence { ids: self.document(&text)?, labels: None })
+            }
         };
         self.end_with_fixed_stop(&mut sequence);
         self.tokenizer.check_vocabulary(&sequence.ids, self.options.vocab_size)?;
-        Ok((kind, sequence))
+        Ok((kind, vec![sequence]))
     }
 
-    fn chat_field(&self) -> Result<Option<&'static str>> {
+    fn chat_field(&self) -> Result<&'static str> {
         let mut names = CHAT_FIELDS.into_iter().filter(|name| self.fields.has(name));
-        match (names.next(), names.next()) {
-            (Some(a), Some(b)) if self.fields.get(a)? != self.fields.get(b)? => Err(Error::input(
+        match (names.next().expect("the row is a chat"), names.next()) {
+            (a, Some(b)) if self.fields.get(a)? != self.fields.get(b)? => Err(Error::input(
                 format!("this row has both `{a}` and `{b}`; name one with --ignore-columns"),
             )),
             (name, _) => Ok(name),
@@ -143,8 +188,15 @@ impl RowReader<'_> {
         for message in &chat.messages {
             message.ignored_fields.iter().for_each(|name| self.notes.note_unused(name));
             for (name, value) in message.extra_fields() {
-                self.check_field(name, value, None, Trained::Message { text: &rendered.text });
+                self.notes.note_unused(name);
+                let trained = Trained::Message { text: &rendered.text };
+                self.object(name, unused_fields::check(name, value, None, trained));
             }
+        }
+        for (name, value) in chat.variables.iter().filter(|(name, _)| !template.mentions(name)) {
+            self.notes.note_unused(name);
+            let trained = Trained::Message { text: &rendered.text };
+            self.object(name, unused_fields::check_text(name, value, trained));
         }
         let mut sequence = labelled(&rendered.text, &rendered.answers, self.tokenizer)?;
         // Some templates end a turn only by starting the next, or with plain text.
@@ -154,21 +206,29 @@ impl RowReader<'_> {
     }
 
     /// Adds what the row gives beside its messages.
-    fn complete(&self, mut messages: Vec<Message>) -> Result<Chat> {
+    fn complete(&mut self, mut messages: Vec<Message>) -> Result<Chat> {
         if messages[0].role != Role::System {
             let system = self.optional("system")?;
             messages.splice(..0, system.map(|text| Message::new(Role::System, text)));
         }
+        let has_reasoning = |name: &&str| {
+            self.fields.peek_text(name).is_some_and(|text| !is_reasoning_switch(&text))
+        };
         let last = messages.last_mut().filter(|last| last.role == Role::Assistant);
         if let Some(last) = last.filter(|last| last.reasoning_text().is_none())
-            && let Some(name) = REASONING.into_iter().find(|name| self.fields.has_text(name))
+            && let Some(name) = REASONING.into_iter().find(has_reasoning)
         {
             last.reasoning = self.optional(name)?;
         }
         let tools = self.fields.list("tools", "list of functions")?.unwrap_or_default();
         let variables: Option<Map<_, _>> =
             self.fields.list("chat_template_kwargs", "JSON object")?;
-        Chat::new(messages, tools, variables.unwrap_or_default())
+        let (ignored, variables): (Map<_, _>, _) = variables
+            .into_iter()
+            .flatten()
+            .partition(|(name, _)| self.options.columns.ignores(name));
+        ignored.keys().for_each(|name| self.notes.note_unused(name));
+        Chat::new(messages, tools, variables)
     }
 
     fn alpaca(&mut self) -> Result<Sequence> {
@@ -181,13 +241,13 @@ impl RowReader<'_> {
             self.plain(&alpaca_prompt(&instruction, input.as_deref()), &output)?
         } else {
             let question: Vec<_> = [instruction.clone()].into_iter().chain(input).collect();
-            turns.push((question.join("\n\n"), output));
+            turns.push((question.join("\n\n"), output.clone()));
             let messages = turns.into_iter().flat_map(|(question, answer)| {
                 [Message::new(Role::User, question), Message::new(Role::Assistant, answer)]
             });
             self.chat(messages.collect())?
         };
-        self.check_unread(Trained::Pair { question: &instruction, text: &tokenized.text });
+        self.check_beside_pair(ALPACA, &instruction, &output, &tokenized.text);
         Ok(tokenized.sequence)
     }
 
@@ -203,15 +263,17 @@ impl RowReader<'_> {
         };
         let mut messages = turns("prompt", Role::User)?;
         let question = messages.last().map(|last| last.content.clone()).unwrap_or_default();
+        let completion = turns("completion", Role::Assistant)?;
+        let answer = completion.last().map(|last| last.content.clone()).unwrap_or_default();
         let tokenized = if self.tokenizer.has_chat_template() || COMPLETION.into_iter().any(is_list)
         {
             messages.iter_mut().for_each(|message| message.is_trained = false);
-            messages.extend(turns("completion", Role::Assistant)?);
+            messages.extend(completion);
             self.chat(messages)?
         } else {
-            self.plain(&question, &self.required("completion")?)?
+            self.plain(&question, &answer)?
         };
-        self.check_unread(Trained::Pair { question: &question, text: &tokenized.text });
+        self.check_beside_pair(COMPLETION, &question, &answer, &tokenized.text);
         Ok(tokenized.sequence)
     }
 
@@ -243,32 +305,46 @@ impl RowReader<'_> {
         }
     }
 
+    fn check_beside_pair(&mut self, names: [&str; 2], question: &str, answer: &str, text: &str) {
+        let fields = self.fields;
+        let fields = names.map(|name| fields.name_in_file(name));
+        self.check_unread(Trained::Pair { question, answer, text, fields });
+    }
+
     /// Accounts for the row's fields that its form has not read.
     fn check_unread(&mut self, trained: Trained) {
+        let fields = self.fields;
         // A number beyond f64 is the only JSON that gets this far and does not parse.
         let parse = |json| serde_json::from_str(json).unwrap_or(Value::Null);
-        let chosen = self.fields.unread().find(|(name, _)| is_named(name, "chosen"));
+        let chosen = fields.unread().find(|(name, _)| is_named(name, "chosen"));
         let chosen = chosen.map(|(_, json)| parse(json));
-        for (name, json) in self.fields.unread() {
-            match unused_fields::is_descriptive(name) {
-                true => self.notes.note_unused(name),
-                false => self.check_field(name, &parse(json), chosen.as_ref(), trained),
-            }
+        for (name, json) in fields.unread() {
+            let in_file = fields.name_in_file(name);
+            let by_own_name = unused_fields::check(in_file, &parse(json), chosen.as_ref(), trained);
+            let by_given_name = || {
+                unused_fields::check(name, &parse(json), None, trained).map(|_| {
+                    format!("is to be read as `{name}`, which rows of this form do not have")
+                })
+            };
+            self.notes.note_unused(in_file);
+            self.object(
+                in_file,
+                by_own_name.or_else(|| fields.is_asked_for(name).then(by_given_name)?),
+            );
         }
     }
 
-    fn check_field(&mut self, name: &str, value: &Value, chosen: Option<&Value>, trained: Trained) {
-        self.notes.note_unused(name);
-        if self.unsettled.is_none() {
-            self.unsettled = unused_fields::check(name, value, chosen, trained).err();
-        }
+    fn object(&mut self, field: &str, reason: Option<String>) {
+        self.objections.extend(reason.map(|reason| Objection { field: field.into(), reason }));
     }
 }
 
 fn no_form(fields: &Fields) -> Error {
     let names: Vec<_> = fields.names().take(12).collect();
     let mut pairs = [ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
-    Error::input(if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
+    Error::input(if fields.has("chosen") && fields.has("rejected") {
+        format!("this row is a preference pair. {ADVICE_FOR_PAIRS}, and --ignore-columns rejected")
+    } else if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
         format!(
             "this row has `{given}` but no `{missing}` (its fields are {names:?}); name that field \
              with --columns {missing}=NAME, or remove the row"

@@ -58,6 +58,10 @@ impl Summary {
         self.seq_len
     }
 
+    pub fn renamed_fields(&self) -> impl Iterator<Item = &str> {
+        self.notes.renamed_fields.iter().map(String::as_str)
+    }
+
     pub fn most_tokens(&self) -> usize {
         self.counts.longest as usize
     }
@@ -82,7 +86,7 @@ impl fmt::Display for Summary {
         if untrained_rows > 0 {
             write!(f, "; {} with nothing to train", counted(untrained_rows, "row"))?;
         }
-        let Notes { unused_fields, dropped_reasoning, empty_answers } = &self.notes;
+        let Notes { unused_fields, dropped_reasoning, empty_answers, .. } = &self.notes;
         if *empty_answers > 0 {
             write!(f, "; {} not trained", counted(*empty_answers, "empty answer"))?;
         }

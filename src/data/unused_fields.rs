@@ -5,173 +5,278 @@
 
 use serde_json::Value;
 
-use super::columns::{CHAT_FIELDS, REASONING, is_one_of};
+use super::field_names::FieldName;
 use super::store::Sequence;
 use super::words::{holds, holds_value};
-use crate::error::{Error, Result};
+use crate::error::Error;
 
-/// A name that ends in one of these words describes a row.
-#[rustfmt::skip]
-const DESCRIPTIVE: &[&str] = &[
-    "id", "uid", "uuid", "idx", "index", "hash", "url", "link", "path", "file", "filename", "name",
-    "title", "source", "origin", "dataset", "subset", "split", "score", "scores", "rating",
-    "reward", "quality", "difficulty", "count", "length", "category", "categories", "topic",
-    "subject", "domain", "task", "type", "tag", "tags", "keywords", "language", "lang", "author",
-    "license", "model", "date", "time", "timestamp", "note", "notes", "comment", "meta",
-    "metadata",
-];
-/// A name that ends in one of these says how much of a row is trained, or how good it is.
-const WEIGHTING: &[&str] =
-    &["mask", "masks", "masked", "weight", "weights", "loss", "label", "labels"];
-#[rustfmt::skip]
-const OTHER_SETTINGS: &[&str] = &[
-    "loss_scale", "train", "training", "trainable", "train_detail", "train_on_input",
-    "train_on_inputs", "enable_thinking", "chat_template_kwargs", "cu_seqlens", "seq_lens",
-    "segment_ids", "document_ids", "pixel_values", "image", "images", "audio", "audios", "video",
-    "videos", "attachments",
-];
-/// A name that ends in one of these calls its row bad when it is false.
-#[rustfmt::skip]
-const APPROVALS: &[&str] = &[
-    "correct", "accepted", "approved", "desirable", "good", "valid", "verified", "keep", "passed",
-    "success", "resolved",
-];
-/// The same when it is true.
-const OBJECTIONS: &[&str] = &["bad", "wrong", "incorrect", "skip", "ignore", "exclude", "deleted"];
-const QUESTIONS: &[&str] =
-    &["prompt", "instruction", "question", "query", "problem", "user", "text", "content", "body"];
-#[rustfmt::skip]
-const ANSWERS: &[&str] = &[
-    "response", "responses", "answer", "answers", "completion", "output", "outputs", "target",
-    "targets", "solution", "reply", "assistant", "summary", "translation", "continuation",
-    "refusal",
-];
-/// What a model must have read, or thought, to give an answer.
-#[rustfmt::skip]
-const CONTEXT: &[&str] = &[
-    "context", "contexts", "input", "inputs", "passage", "document", "documents", "choices",
-    "options", "history", "system", "system_prompt", "system_message", "rationale", "thought",
-    "cot", "tools", "functions", "function_calls", "tool_responses",
-];
 /// A string with this many words is no longer a category or a name.
 const PROSE_WORDS: usize = 6;
 /// The same for scripts without spaces.
 const PROSE_CHARACTERS: usize = 24;
 /// What may follow an answer at the end of a text, such as an end token.
 const LONGEST_ENDING: usize = 40;
+#[rustfmt::skip]
+const BAD_VERDICTS: &[&str] = &[
+    "bad", "wrong", "incorrect", "rejected", "thumbs_down", "down", "downvote", "dislike",
+    "negative", "fail", "failed",
+];
+/// What data sets put under `reasoning` to say whether the answer has any.
+const REASONING_SWITCHES: &[&str] =
+    &["on", "off", "true", "false", "none", "low", "medium", "high"];
+pub const ADVICE_FOR_PAIRS: &str = "Train on the better answer with --columns completion=chosen, or \
+                                    messages=chosen if that is the whole chat";
 
 /// What a row has become without the field.
 #[derive(Clone, Copy)]
 pub enum Trained<'a> {
-    Ids(&'a Sequence),
-    Document(&'a str),
+    Ids {
+        sequence: &'a Sequence,
+        /// Whether its own `labels` leave tokens out.
+        is_masked: bool,
+    },
+    Document {
+        text: &'a str,
+        /// The file's name for its field.
+        field: &'a str,
+    },
     /// A question and its answer, from two fields.
     Pair {
         question: &'a str,
+        answer: &'a str,
         text: &'a str,
+        /// The file's names for those two.
+        fields: [&'a str; 2],
     },
     /// Given as messages.
     Chat {
         text: &'a str,
-        ends_with_answer: bool,
+        /// The last message, if it is an answer.
+        answer: Option<&'a str>,
     },
-    /// The field is one of a message's own.
-    Message {
-        text: &'a str,
-    },
+    /// The field is one of a message's own, or a variable for the template.
+    Message { text: &'a str },
 }
 
-/// Whether a field of this name is harmless whatever it holds.
-pub fn is_descriptive(name: &str) -> bool {
-    let words = words_of(name);
-    words.last().is_some_and(|last| DESCRIPTIVE.contains(&last.as_str()))
-        || words.first().is_some_and(|first| first == "score")
+/// A field that cannot be passed over.
+pub struct Objection {
+    pub field: String,
+    /// What it is, and any way on but to ignore it.
+    pub reason: String,
 }
 
-/// Refuses the field if it could change what is trained. `chosen` is that field of the same row.
-pub fn check(name: &str, value: &Value, chosen: Option<&Value>, trained: Trained) -> Result<()> {
-    if is_descriptive(name) || is_empty(value) {
-        return Ok(());
+/// One error for all of a row's, so that one change of flags settles them.
+pub fn refusal(objections: &[Objection]) -> Option<Error> {
+    let first = objections.first()?;
+    let mut names = Vec::new();
+    for name in objections.iter().map(|objection| format!("{:.60}", objection.field)).take(12) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
     }
-    let words = words_of(name);
-    let ends_in = |list: &[&str]| words.last().is_some_and(|last| list.contains(&last.as_str()));
-    let leave_out = format!("leave it out knowingly with --ignore-columns {name:.60}");
-    let fault = if words.iter().any(|word| word == "chosen" || word == "rejected") {
-        if chosen.is_some_and(|chosen| !chosen.is_boolean() && reaches(chosen, trained)) {
-            return Ok(());
-        }
-        "is part of a preference pair. Train on the better answer with --columns completion=chosen, \
-         or messages=chosen if that is the whole chat, and --ignore-columns rejected"
-            .into()
-    } else if ends_in(WEIGHTING) || is_one_of(name, OTHER_SETTINGS) {
-        if is_neutral(name, value, trained) {
-            return Ok(());
-        }
-        let other_way = match trained {
-            Trained::Ids(_) => "Mask tokens with -100 in `labels`",
-            _ => "Remove the rows that should not be trained",
-        };
-        format!(
-            "could change what is trained, and Motley does not follow it. {other_way}, and {leave_out}"
-        )
-    } else if (ends_in(APPROVALS) && truth(value) == Some(false))
-        || (ends_in(OBJECTIONS) && truth(value) == Some(true))
-    {
-        format!("says that this row is bad. Remove such rows, or {leave_out}")
-    } else if is_second_text(name, value, trained) {
-        format!(
-            "holds text that would not be trained or shown to the model. Read it with --columns, as \
-             in --columns prompt=question,completion=answer or input=context, or {leave_out}"
-        )
-    } else {
-        return Ok(());
+    let others = match names.len() {
+        1 => String::new(),
+        _ => format!(" Also not read: `{}`.", names[1..].join("`, `")),
     };
-    Err(Error::input(format!("`{name:.60}` {fault}")))
+    Some(Error::input(format!(
+        "`{}` {}.{others} Leave out knowingly what is not to be read: --ignore-columns {}",
+        names[0],
+        first.reason,
+        names.join(",")
+    )))
+}
+
+/// Why the field could change what is trained, if it could. `chosen` is that field of the same row.
+pub fn check(
+    name: &str,
+    value: &Value,
+    chosen: Option<&Value>,
+    trained: Trained,
+) -> Option<String> {
+    let name = &FieldName::new(name);
+    let is_a_chat = matches!(trained, Trained::Pair { .. } | Trained::Chat { .. });
+    if name.is_always_harmless() || is_empty(value) {
+        None
+    } else if calls_row_bad(name, value) {
+        Some("says that this row is bad. Remove such rows".into())
+    } else if could_mask_ids(name, value, trained) {
+        Some(not_followed(trained))
+    } else if name.locates_media() && is_a_chat {
+        Some("names a file that the model would not be shown. Remove such rows".into())
+    } else if name.is_descriptive() && !is_source_text(name, value, trained) {
+        None
+    } else if name.is_half_of_a_pair() {
+        let is_trained = chosen.is_some_and(|chosen| is_the_trained_answer(chosen, trained));
+        let advice =
+            if chosen.is_some() { ADVICE_FOR_PAIRS } else { "Only good answers are trained" };
+        (!is_trained).then(|| format!("is part of a preference pair. {advice}"))
+    } else if name.is_setting() {
+        (!is_neutral(name, value, trained)).then(|| not_followed(trained))
+    } else {
+        check_text(name.spelled, value, trained)
+    }
+}
+
+/// Like [`check`], for a field that can only matter by its text.
+pub fn check_text(name: &str, value: &Value, trained: Trained) -> Option<String> {
+    let field = &FieldName::new(name);
+    if is_empty(value) || !is_second_text(field, value, trained) {
+        return None;
+    }
+    let name = format!("{name:.60}");
+    let advice = match (trained, field.field_of_its_kind()) {
+        (Trained::Document { field: own, .. }, _) if field.is_answer() => {
+            format!("Read it with --columns prompt={own},completion={name}")
+        }
+        (Trained::Document { field: own, .. }, _) => {
+            format!("Read it with --columns, as in --columns prompt={name},completion={own}")
+        }
+        (Trained::Pair { .. } | Trained::Chat { .. }, Some(kind)) if !field.is(&[kind]) => {
+            format!("Read it with --columns {kind}={name}")
+        }
+        (Trained::Pair { fields: [question, _], .. }, None) if field.is_answer() => {
+            format!("Train on it with --columns prompt={question},completion={name}")
+        }
+        (Trained::Pair { fields: [question, answer], .. }, None) if value.is_string() => {
+            format!("Read it with --columns instruction={question},input={name},output={answer}")
+        }
+        _ => "Put it into a message".into(),
+    };
+    Some(format!("holds text that would not be trained or shown to the model. {advice}"))
+}
+
+/// Whether this value of `reasoning` only says whether there is any, as in Nemotron's data.
+pub fn is_reasoning_switch(text: &str) -> bool {
+    REASONING_SWITCHES.contains(&text.trim().to_lowercase().as_str())
+}
+
+fn not_followed(trained: Trained) -> String {
+    let other_way = match trained {
+        Trained::Ids { .. } => "Mask tokens with -100 in `labels`",
+        _ => "Remove the rows that should not be trained",
+    };
+    format!("could change what is trained, and Motley does not follow it. {other_way}")
+}
+
+/// Also by one of its own fields, as `metadata` may.
+fn calls_row_bad(name: &FieldName, value: &Value) -> bool {
+    let says_so = |name: &FieldName, value: &Value| {
+        // Under this name, 0 is the first of many classes.
+        let is_class = name.ends_in(&["tag"]) && !name.has_word(&["kto"]) && !value.is_boolean();
+        let in_words = value.as_str().filter(|_| name.is_verdict());
+        (name.is_approval() && !is_class && truth(value) == Some(false))
+            || (name.is_objection() && truth(value) == Some(true))
+            || in_words.is_some_and(|verdict| FieldName::new(verdict).is(BAD_VERDICTS))
+    };
+    let inner_says_so = |(name, value): (&String, &Value)| {
+        let name = &FieldName::new(name);
+        says_so(name, value) || (name.is(&["weight"]) && truth(value) == Some(false))
+    };
+    says_so(name, value) || value.as_object().is_some_and(|all| all.iter().any(inner_says_so))
+}
+
+/// Targets under another name, further ids, or the place where the prompt ends.
+fn could_mask_ids(name: &FieldName, value: &Value, trained: Trained) -> bool {
+    let Trained::Ids { sequence, is_masked: false } = trained else { return false };
+    let Some(items) = value.as_array() else {
+        return name.is_extent_of_a_part() && value.as_f64().is_some_and(|extent| extent > 0.0);
+    };
+    let Some(numbers) = items.iter().map(Value::as_f64).collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    let says_nothing = numbers.iter().all(|&number| number == 0.0)
+        || numbers.iter().copied().eq(sequence.ids.iter().map(|&id| f64::from(id)));
+    let is_by_token = numbers.len() == sequence.ids.len() || name.ends_in(&["ids", "tokens"]);
+    is_by_token && !says_nothing && !name.is_setting() && !name.is(&["word_ids"])
+}
+
+/// `source` is where most rows come from, but what a row on translation asks about.
+fn is_source_text(name: &FieldName, value: &Value, trained: Trained) -> bool {
+    matches!(trained, Trained::Pair { .. }) && name.is(&["source"]) && has_prose(value)
+}
+
+fn is_the_trained_answer(chosen: &Value, trained: Trained) -> bool {
+    let last = chosen.as_array().and_then(|messages| messages.last()).unwrap_or(chosen);
+    let said = [last, &last["content"], &last["value"]].into_iter().find_map(Value::as_str);
+    match (trained, said) {
+        (Trained::Pair { answer, .. } | Trained::Chat { answer: Some(answer), .. }, Some(said)) => {
+            said.trim() == answer.trim()
+        }
+        (Trained::Document { text, .. }, Some(said)) => holds(text, said),
+        _ => false,
+    }
 }
 
 /// A weight of 1, or a mask that leaves every trained token as it is.
-fn is_neutral(name: &str, value: &Value, trained: Trained) -> bool {
+fn is_neutral(name: &FieldName, value: &Value, trained: Trained) -> bool {
     match (value, trained) {
-        (Value::Array(_), Trained::Ids(_)) if is_one_of(name, &["special_tokens_mask"]) => true,
-        (Value::Array(mask), Trained::Ids(Sequence { ids, labels })) => {
+        (Value::Array(_), Trained::Ids { .. }) if name.is(&["special_tokens_mask"]) => true,
+        (Value::Array(mask), Trained::Ids { sequence: Sequence { ids, labels }, .. }) => {
             let is_trained = |at: usize| labels.as_ref().is_none_or(|labels| labels[at].is_some());
             let agrees = |at: usize| !is_trained(at) || truth(&mask[at]) == Some(true);
             mask.len() == ids.len() && (1..ids.len()).all(agrees)
         }
-        _ => is_one_of(name, &["weight", "sample_weight", "train"]) && truth(value) == Some(true),
+        _ => {
+            let switches = ["weight", "sample_weight", "train", "training", "trainable", "loss"];
+            name.is(&switches) && truth(value) == Some(true)
+        }
     }
 }
 
-fn is_second_text(name: &str, value: &Value, trained: Trained) -> bool {
-    let is_context = [CONTEXT, &REASONING, &CHAT_FIELDS].iter().any(|list| is_one_of(name, list));
-    let is_answer = is_one_of(name, ANSWERS);
-    let is_named_text = is_context || is_answer || is_one_of(name, QUESTIONS);
+fn is_second_text(name: &FieldName, value: &Value, trained: Trained) -> bool {
     let given = value.as_str().unwrap_or_default();
+    let is_count = value.is_number() && name.has_word(&["num", "n", "max", "min", "total"]);
+    let is_switch = name.field_of_its_kind() == Some("reasoning") && is_reasoning_switch(given);
+    let is_context = name.is_context();
     match trained {
-        _ if value.is_boolean() => false,
+        _ if value.is_boolean() || is_count || is_switch => false,
         // Tokenized data sets keep the columns that they were made from.
-        Trained::Ids(_) => false,
-        // So do those that were turned into chats.
-        Trained::Chat { ends_with_answer: true, .. } if !is_context => false,
+        Trained::Ids { .. } => false,
+        // So do those that were turned into chats, and they add reference answers and reviews.
+        Trained::Chat { answer: Some(_), .. } if !is_context && !name.is_response() => false,
         // The same row, rendered for some other model.
-        Trained::Pair { question, .. } if !is_context && holds(given, question) => false,
+        Trained::Pair { question, answer, .. }
+            if (name.is_question() && holds(given, question))
+                || (!is_context && holds(given, question) && holds(given, answer)) =>
+        {
+            false
+        }
         // The letter of a choice stands in its question too, but not at the end.
-        Trained::Document(text) if is_answer => {
+        Trained::Document { text, .. } if name.is_answer() => {
             let start = text.len().saturating_sub(value.to_string().len() + LONGEST_ENDING);
             let ending = &text[text.floor_char_boundary(start)..];
             !(ending.contains(given.trim()) && holds_value(ending, value, false))
         }
-        _ => (is_named_text || is_prose(given)) && !reaches(value, trained),
+        Trained::Document { text, .. }
+        | Trained::Pair { text, .. }
+        | Trained::Chat { text, .. }
+        | Trained::Message { text } => {
+            // Objects within a message are logs of how it was sent, with a browser's name or the like.
+            let is_log = matches!(trained, Trained::Message { .. }) && value.is_object();
+            let is_named_text = is_context || name.is_answer() || name.is_question();
+            (is_named_text || (has_prose(value) && !is_log)) && !reaches(text, value)
+        }
     }
 }
 
-fn reaches(value: &Value, trained: Trained) -> bool {
-    match trained {
-        Trained::Ids(_) => false,
-        Trained::Document(text)
-        | Trained::Pair { text, .. }
-        | Trained::Chat { text, .. }
-        | Trained::Message { text } => holds_value(text, value, false),
+/// A lone word must stand there as one: "no" is not in "know".
+fn reaches(text: &str, value: &Value) -> bool {
+    match value.as_str().filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic())) {
+        Some(word) => {
+            text.split(|c: char| !c.is_ascii_alphabetic()).any(|own| own.eq_ignore_ascii_case(word))
+        }
+        None => holds_value(text, value, false),
+    }
+}
+
+fn has_prose(value: &Value) -> bool {
+    match value {
+        Value::String(text) => is_prose(text),
+        Value::Array(items) => items.iter().any(has_prose),
+        Value::Object(fields) => fields
+            .iter()
+            .any(|(name, value)| !FieldName::new(name).is_descriptive() && has_prose(value)),
+        _ => false,
     }
 }
 
@@ -202,19 +307,4 @@ pub fn truth(value: &Value) -> Option<bool> {
         "false" | "no" | "0" | "0.0" => Some(false),
         _ => None,
     }
-}
-
-/// `lossMask`, `Loss Mask` and `loss_mask` have the same two.
-fn words_of(name: &str) -> Vec<String> {
-    let mut spaced = String::new();
-    let mut follows_lowercase = false;
-    for c in name.chars() {
-        if c.is_uppercase() && follows_lowercase {
-            spaced.push(' ');
-        }
-        spaced.extend(c.to_lowercase());
-        follows_lowercase = c.is_lowercase();
-    }
-    let words = spaced.split(|c: char| !c.is_alphabetic());
-    words.filter(|word| !word.is_empty()).map(String::from).collect()
 }

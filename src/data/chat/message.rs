@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 const REASONING_ENDS: [&str; 4] = ["</think>", "[/THINK]", "<channel|>", "</seed:think>"];
 /// Each keeps an answer as context only: OpenAI's, axolotl's and others'.
 const SWITCHES: [&str; 5] = ["weight", "train", "training", "trainable", "loss"];
+const PART_FIELDS: [&str; 5] = ["type", "text", REASONING[0], REASONING[1], REASONING[2]];
 /// What the template gets from Motley, and no row may replace.
 const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
@@ -94,6 +95,8 @@ pub struct Message {
     pub is_trained: bool,
     /// Such as `tool_call_id`, which are the template's business.
     pub other_fields: Map<String, Value>,
+    /// Those that its content's parts have beside their text. No template gets them.
+    fields_of_parts: Vec<(String, Value)>,
     /// The names of those that the user left out.
     pub ignored_fields: Vec<String>,
 }
@@ -107,6 +110,7 @@ impl Message {
             calls: Vec::new(),
             is_trained: role == Role::Assistant,
             other_fields: Map::new(),
+            fields_of_parts: Vec::new(),
             ignored_fields: Vec::new(),
         }
     }
@@ -159,7 +163,16 @@ impl Message {
                 "this message has no `role`; say who speaks, or name that field with --columns role=NAME",
             ));
         };
-        let mut message = Self { ignored_fields, ..Self::new(Role::parse(&role)?, "") };
+        // LLaMA-Factory's way to write an assistant's calls.
+        let role = match role.trim().eq_ignore_ascii_case("function_call") {
+            true => {
+                let calls = fields.shift_remove("content");
+                fields.extend(calls.map(|calls| ("tool_calls".into(), calls)));
+                "assistant"
+            }
+            false => &role,
+        };
+        let mut message = Self { ignored_fields, ..Self::new(Role::parse(role)?, "") };
         if let Some(calls) = fields.shift_remove("tool_calls") {
             message.calls = Call::list(calls)?;
         }
@@ -184,6 +197,15 @@ impl Message {
     fn read_content(&mut self, content: &Value, columns: &Columns) -> Result<()> {
         let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
         for part in parts {
+            let own_fields = part.as_object().into_iter().flatten();
+            for (name, value) in own_fields.filter(|(name, _)| !PART_FIELDS.contains(&&***name)) {
+                match columns.ignores(name) {
+                    true => self.ignored_fields.push(name.clone()),
+                    // What is not an answer is not trained, whatever its parts say.
+                    false if self.role != Role::Assistant && SWITCHES.contains(&&**name) => {}
+                    false => self.fields_of_parts.push((name.clone(), value.clone())),
+                }
+            }
             let Some(kind) = REASONING.into_iter().find(|&kind| part["type"] == kind) else {
                 self.content += &text_of(part)?;
                 continue;
@@ -222,7 +244,9 @@ impl Message {
     pub fn extra_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
         let is_link =
             |name: &str| self.role == Role::Tool && ["tool_call_id", "name"].contains(&name);
-        self.other_fields.iter().filter(move |(name, _)| !is_link(name))
+        let of_parts = self.fields_of_parts.iter().filter(|(_, value)| !value.is_null());
+        let own = self.other_fields.iter().filter(move |(name, _)| !is_link(name));
+        own.chain(of_parts.map(|(name, value)| (name, value)))
     }
 }
 

@@ -112,6 +112,11 @@ impl Template {
         styles.flat_map(|style| style.frame.stops().cloned().collect::<Vec<_>>()).collect()
     }
 
+    /// False if it cannot read a variable of this name.
+    pub fn mentions(&self, variable: &str) -> bool {
+        self.programs.values().any(|program| program.source.text.contains(variable))
+    }
+
     pub fn digest(&self) -> [u8; 32] {
         let texts = self.programs.iter().map(|(name, program)| (name, &program.source.text));
         Sha256::digest(format!("{:?} {:?}", self.named_tokens, texts.collect::<Vec<_>>())).into()

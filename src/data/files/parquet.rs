@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use super::{Record, Rows, Source, too_large};
 use crate::data::MAX_ROW_BYTES;
 use crate::data::columns::{Columns, FORMS};
-use crate::data::unused_fields::is_descriptive;
+use crate::data::field_names::FieldName;
 use crate::error::{Error, Result};
 
 /// Values that are decoded at once. Each may be a whole book.
@@ -50,7 +50,9 @@ impl ParquetRows {
             )));
         }
         let is_decoded = |name: &str| {
-            columns.in_row(name, &names).is_some_and(|read_as| !is_descriptive(read_as))
+            columns
+                .in_row(name, &names)
+                .is_some_and(|read_as| !FieldName::new(read_as).is_always_harmless())
         };
         let chunks = metadata.row_groups().iter().flat_map(|group| group.columns());
         let mut used = chunks.filter(|chunk| is_decoded(&chunk.column_path().parts()[0]));

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::reader::{Reader, count_lines};
 use super::{Place, Record, Rows, is_fence, too_large};
 use crate::data::columns::Columns;
-use crate::data::unused_fields::is_descriptive;
+use crate::data::field_names::FieldName;
 use crate::error::{Error, Result};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -134,7 +134,9 @@ impl TableRows {
             let cell = if self.is_padded { unpadded(cell) } else { cell };
             let value = if cell.is_empty() { Value::Null } else { cell.into() };
             let earlier = row.insert(name.clone(), value.clone());
-            if earlier.is_some_and(|earlier| earlier != value) && !is_descriptive(&name) {
+            if earlier.is_some_and(|earlier| earlier != value)
+                && !FieldName::new(&name).is_descriptive()
+            {
                 return Err(Error::input(format!("two columns are named `{name}`; remove one")));
             }
         }

@@ -64,6 +64,23 @@ fn ordinary_extra_fields_need_no_flag_and_are_named() {
             json!({"input_ids": [1, 2], "text": PROSE, "completion_mask": [0, 1]}),
             "completion_mask text",
         ),
+        (
+            json!({"input_ids": [1, 2], "token_type_ids": [0, 0], "input_length": 2}),
+            "input_length token_type_ids",
+        ),
+        (
+            json!({"input_ids": [1, 2, 3], "labels": [-100, -100, 3], "prompt_length": 2}),
+            "prompt_length",
+        ),
+        (
+            json!({"text": "ab", "image_url": "x", "source": PROSE, "num_answers": 2}),
+            "image_url num_answers source",
+        ),
+        (json!({"messages": chat(), "response": "Six.", "reasoning": "off"}), "reasoning response"),
+        (
+            json!({"messages": chat(), "chat_template_kwargs": {"enable_thinking": false, "xml_tools": []}}),
+            "enable_thinking xml_tools",
+        ),
     ] {
         let dataset =
             read("a.jsonl", &row, "", "").unwrap_or_else(|error| panic!("{row}: {error}"));
@@ -105,6 +122,29 @@ fn a_field_that_could_change_what_is_trained_stops_the_run_until_it_is_ignored()
             "assistant_masks",
         ),
         (json!({"input_ids": [1, 2], "cu_seqlens": [0, 1, 2]}), "cu_seqlens"),
+        (json!({"input_ids": [1, 2, 3], "target_ids": [-100, -100, 3]}), "target_ids"),
+        (json!({"input_ids": [1, 2, 3], "completion_ids": [4]}), "completion_ids"),
+        (json!({"input_ids": [1, 2, 3], "prompt_length": 2}), "prompt_length"),
+        (json!({"messages": chat(), "kto_tag": false}), "kto_tag"),
+        (json!({"messages": chat(), "feedback": "Thumbs down"}), "feedback"),
+        (json!({"messages": chat(), "metadata": {"correct": false}}), "metadata"),
+        (json!({"messages": chat(), "response": "Seven."}), "response"),
+        (json!({"messages": chat(), "article": PROSE}), "article"),
+        (json!({"messages": chat(), "image_path": "a.png"}), "image_path"),
+        (json!({"messages": chat(), "rejected_response": "Never."}), "rejected_response"),
+        (
+            json!({"messages": chat(), "chat_template_kwargs": {"custom_instructions": "Be brief."}}),
+            "custom_instructions",
+        ),
+        (with("content", json!([{"type": "text", "text": "Six.", "weight": 0}])), "weight"),
+        (json!({"text": "Tide?", "gold_answer": "Six."}), "gold_answer"),
+        (
+            json!({"instruction": "Tide?", "output": "I know.", "context_text": "no"}),
+            "context_text",
+        ),
+        (json!({"instruction": "Translate", "output": "Six.", "source": PROSE}), "source"),
+        (json!({"prompt": "Tide?", "completion": "Six.", "found": [{"text": PROSE}]}), "found"),
+        (json!({"prompt": "Yes or no?", "completion": "Yes", "chosen": "no"}), "chosen"),
     ] {
         assert_refused(
             read("a.jsonl", &row, "", ""),
@@ -134,6 +174,45 @@ fn fields_are_read_under_other_names_in_every_container() {
         read("a.csv", "text,response\nTide?,Six.", "", ""),
         &["`response`", "--columns"],
     );
+}
+
+#[test]
+fn the_form_that_the_user_names_comes_before_the_others_of_a_row() {
+    let row = json!({"messages": chat(), "problem": "Wind?", "solution": "West."});
+    let renamed = "prompt=problem,completion=solution";
+    assert_refused(read("a.jsonl", &row, renamed, ""), &["--ignore-columns messages"]);
+    let text = marked(&read("a.jsonl", &row, renamed, "messages").unwrap(), &tokenizer()).concat();
+    assert!(text.contains("«West.") && !text.contains("Six"), "{text}");
+}
+
+#[test]
+fn the_advice_of_a_refusal_reads_the_field() {
+    let pair = "prompt=q,completion=a";
+    for (field, renamed, advice) in [
+        ("context", pair, "instruction=q,input=context,output=a"),
+        ("context", "prompt=q,completion=a,input=context", "instruction=q,input=context,output=a"),
+        ("system_prompt", pair, "system=system_prompt"),
+    ] {
+        let row = json!({"q": "Tide?", "a": "Six.", field: "At Dover."});
+        assert_refused(read("a.jsonl", &row, renamed, ""), &[&format!("--columns {advice}.")]);
+        let followed =
+            if advice.contains(',') { advice.into() } else { format!("{pair},{advice}") };
+        let text = marked(&read("a.jsonl", &row, &followed, "").unwrap(), &tokenizer()).concat();
+        assert!(text.contains("At Dover."), "{text}");
+    }
+    let row = json!({"messages": chat(), "label": 0, "context": "Dover"});
+    assert_refused(read("a.jsonl", row, "", ""), &["--ignore-columns label,context"]);
+}
+
+#[test]
+fn a_renamed_field_must_be_in_some_row() {
+    let rows = "q,a,context\nTide?,Six.,\nWind?,West.,Dover";
+    for (context, ignored, is_found) in [("context", "", true), ("contxt", "context", false)] {
+        let renamed = format!("instruction=q,output=a,input={context}");
+        let dataset = read("a.csv", rows, &renamed, ignored).unwrap();
+        let found = dataset.summary().renamed_fields();
+        assert_eq!(columns(&renamed, "").unwrap().require_all_found(found).is_ok(), is_found);
+    }
 }
 
 #[test]

@@ -108,6 +108,26 @@ fn arguments_are_learnt_as_an_object_whichever_way_the_row_and_the_template_have
 }
 
 #[test]
+fn a_message_from_function_call_is_an_answer_that_makes_that_call() {
+    let row = json!({"conversations": [
+        {"from": "human", "value": "Tide?"},
+        {"from": "function_call", "value": r#"{"name": "look", "arguments": {"at": 1}}"#},
+    ]});
+    let calls = "{% for c in m.tool_calls or [] %}{{ (c.function or c).name }} \
+                 {{- (c.function or c).arguments | tojson }}{% endfor %}";
+    let template = template(&format!("{{{{ m.content }}}}{calls}"));
+    assert_eq!(trained(&template, &row), [r#"look{"at": 1}<|close|>"#]);
+}
+
+#[test]
+fn a_switch_beside_the_messages_is_not_trained_as_reasoning() {
+    let mut row = answering(json!({"content": "Six."}));
+    row["reasoning"] = "off".into();
+    let template = template("{{ m.reasoning_content }}|{{ m.content }}");
+    assert_eq!(trained(&template, &row), ["|Six.<|close|>"]);
+}
+
+#[test]
 fn only_nulls_that_the_function_does_not_declare_are_padding() {
     let template =
         format!("{{{{ tools | tojson }}}}{}", template(&format!("{{{{ m.content }}}}{CALLS}")));
