@@ -8,7 +8,9 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use toml::{Spanned, Value};
 
-use crate::cluster::stored_settings::{RELATIVE_TO, items_of, resolve, spelled, superseded_by};
+use crate::cluster::stored_settings::{
+    RELATIVE_TO, items_of, resolve, spelled, start_of_paths, superseded_by,
+};
 use crate::cluster::{CONFIG, run_of};
 use crate::error::{Error, Result};
 use crate::text_file;
@@ -89,12 +91,12 @@ fn add_flags(arguments: &mut Vec<OsString>, entries: Vec<Entry>, given: &ArgMatc
 }
 
 fn read<'a>(command: &'a Command, file: &Path) -> Result<Vec<Entry<'a>>> {
-    parse(command, &text_file::read(file)?).map_err(|error| error.within(file.display()))
+    parse(command, file, &text_file::read(file)?).map_err(|error| error.within(file.display()))
 }
 
-fn parse<'a>(command: &'a Command, text: &str) -> Result<Vec<Entry<'a>>> {
+fn parse<'a>(command: &'a Command, file: &Path, text: &str) -> Result<Vec<Entry<'a>>> {
     let table: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)?;
-    let start = table.get(RELATIVE_TO).and_then(Value::as_str);
+    let start = start_of_paths(file, table.get(RELATIVE_TO));
     let mut keys: Vec<_> = table.iter().filter(|(key, _)| key.get_ref() != RELATIVE_TO).collect();
     keys.sort_by_key(|(key, _)| key.span().start);
 
@@ -118,7 +120,8 @@ fn parse<'a>(command: &'a Command, text: &str) -> Result<Vec<Entry<'a>>> {
         if value.is_array() && !matches!(flag.get_action(), ArgAction::Append) {
             return Err(refuse(format!("`{key}` takes one value, not a list")));
         }
-        let values = items_of(value).iter().map(|item| resolve(&name, &spelled(item), start));
+        let values =
+            items_of(value).iter().map(|item| resolve(&name, &spelled(item), start.as_deref()));
         let values: Vec<_> = values.collect();
         for value in &values {
             if let Err(error) =

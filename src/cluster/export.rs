@@ -28,6 +28,12 @@ pub fn export(
                 true => Checkpoint::open(from).map_err(|error| Error::input(error.to_string()))?,
                 false => newest_checkpoint(from)?,
             };
+            if checkpoint.counters.updates == 0 {
+                return Err(Error::input(format!(
+                    "{} holds nothing that was trained: no step of its run was applied",
+                    from.display()
+                )));
+            }
             let usual = checkpoint.run.result_dtype;
             (checkpoint.weights_folder()?, Some(checkpoint.counters.step.0), usual)
         }

@@ -43,7 +43,7 @@ struct Campaign {
     facts: Vec<(String, String)>,
     /// Without the plan and its pins.
     run: Run,
-    config: String,
+    stored_settings: JobSettings,
     has_checkpoint: bool,
     /// Whether this process has had a layout.
     has_started: bool,
@@ -129,6 +129,8 @@ impl Job {
         training.warmup_steps = Some(training.resolved_warmup());
         stored.training.warmup_steps = training.warmup_steps;
         training.rates(&self.model)?;
+        // A setting that cannot be stored is refused before any folder is made.
+        stored_settings::to_toml(&stored, Path::new("."))?;
         let run = Run {
             identity: self.identity(&batches.data, resumed)?,
             result_dtype: self.settings.save_dtype.map(Into::into),
@@ -142,7 +144,7 @@ impl Job {
             has_its_first_data: resumed
                 .is_none_or(|checkpoint| !note_changed_data(&checkpoint.run, &run)),
             facts: self.facts(&name, &batches.data, held_out.as_ref()),
-            config: stored_settings::to_toml(&stored)?,
+            stored_settings: stored,
             has_checkpoint: resumed.is_some(),
             has_started: false,
             folder,
@@ -308,7 +310,8 @@ impl Campaign {
             self.has_checkpoint = true;
         }
         let plan = format!("{:#}\n", run.plan);
-        for (name, text) in [(run_folder::CONFIG, &self.config), (run_folder::PLAN, &plan)] {
+        let config = stored_settings::to_toml(&self.stored_settings, &held.path()?)?;
+        for (name, text) in [(run_folder::CONFIG, &config), (run_folder::PLAN, &plan)] {
             let written = held.write_essential(name, text);
             // A full disk must not keep a run from recovering.
             written.or_else(|error| done.map(|_| console::warn(&error)).ok_or(error))?;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::JobSettings;
+use super::{JobSettings, run_of};
 use crate::error::{Error, Result};
 use crate::text_file;
 
@@ -33,21 +33,41 @@ pub fn superseded_by(key: &str) -> &'static [&'static str] {
     }
 }
 
-pub(super) fn to_toml(settings: &JobSettings) -> Result<String> {
+/// `run` is the folder that it will be stored in.
+pub(super) fn to_toml(settings: &JobSettings, run: &Path) -> Result<String> {
     let mut text = toml::to_string(settings)
         .map_err(|cause| Error::input(format!("a setting cannot be stored: {cause}")))?;
-    if let Some(here) = std::env::current_dir().ok().as_deref().and_then(Path::to_str) {
+    if let Some(here) = working_folder_from(run).as_deref().and_then(Path::to_str) {
         text += &format!("{RELATIVE_TO} = {}\n", Value::from(here));
     }
     Ok(text)
 }
 
+/// As `..` or the like if `run` lies within it, so that a copy of a project reads its own files.
+fn working_folder_from(run: &Path) -> Option<PathBuf> {
+    let here = std::env::current_dir().ok()?;
+    match run.canonicalize().ok()?.strip_prefix(here.canonicalize().ok()?) {
+        Ok(within) => Some(std::iter::repeat_n("..", within.iter().count()).collect()),
+        Err(_) => Some(here),
+    }
+}
+
+/// The folder that the paths in `config` start from, given its value for [`RELATIVE_TO`].
+pub fn start_of_paths(config: &Path, relative_to: Option<&Value>) -> Option<PathBuf> {
+    let named = Path::new(relative_to?.as_str()?);
+    match named.components().all(|part| part == Component::ParentDir) {
+        // Once it is copied out of its run, it no longer says where that was.
+        true => run_of(config)?.join(named).canonicalize().ok(),
+        false => Some(named.into()),
+    }
+}
+
 /// The value of `key` as seen from the working folder. A path that is not found from `start` stays as
-/// it is, for a project that has moved as a whole.
-pub fn resolve(key: &str, value: &str, start: Option<&str>) -> String {
-    let is_elsewhere = |start: &&str| !same_file::is_same_file(start, ".").unwrap_or(true);
+/// it is, for a run that has moved without its files.
+pub fn resolve(key: &str, value: &str, start: Option<&Path>) -> String {
+    let is_elsewhere = |start: &&Path| !same_file::is_same_file(start, ".").unwrap_or(true);
     let start = start.filter(|_| PATHS.contains(&key)).filter(is_elsewhere);
-    let path = start.map(|start| Path::new(start).join(value)).filter(|path| path.exists());
+    let path = start.map(|start| start.join(value)).filter(|path| path.exists());
     path.map_or(value.into(), |path| path.to_string_lossy().into_owned())
 }
 
@@ -67,11 +87,12 @@ impl fmt::Display for Change {
 /// Between the config in the file `stored`, and `settings`. None if that cannot be read.
 pub(super) fn changes(stored: &Path, settings: &JobSettings) -> Option<Vec<Change>> {
     let was: Table = text_file::read(stored).and_then(|text| text_file::parse_toml(&text)).ok()?;
-    let now: Table = text_file::parse_toml(&to_toml(settings).ok()?).ok()?;
+    let now: Table = text_file::parse_toml(&toml::to_string(settings).ok()?).ok()?;
+    let start = start_of_paths(stored, was.get(RELATIVE_TO));
     let keys: BTreeSet<_> =
         was.keys().chain(now.keys()).filter(|key| *key != RELATIVE_TO).collect();
     let change = |key: &String| {
-        let [old, new] = [&was, &now].map(|table| items(table, key));
+        let (old, new) = (items(&was, key, start.as_deref()), items(&now, key, None));
         let is_same = |(old, new): (&String, &String)| {
             old == new
                 || (PATHS.contains(&&**key) && same_file::is_same_file(old, new).unwrap_or(false))
@@ -86,8 +107,7 @@ pub(super) fn changes(stored: &Path, settings: &JobSettings) -> Option<Vec<Chang
     Some(keys.into_iter().filter_map(change).collect())
 }
 
-fn items(table: &Table, key: &str) -> Vec<String> {
-    let start = table.get(RELATIVE_TO).and_then(Value::as_str);
+fn items(table: &Table, key: &str, start: Option<&Path>) -> Vec<String> {
     let spelled = |item: &Value| resolve(key, &spelled(item), start);
     table.get(key).map_or(Vec::new(), |value| items_of(value).iter().map(spelled).collect())
 }

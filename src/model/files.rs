@@ -38,7 +38,8 @@ impl Model {
         let named = AdapterConfig::read(name.as_ref())?.0.base;
         let refusal = |fault: &str| {
             Error::input(format!(
-                "the adapter in {name} {fault}. Name its base with --base, or to train with --model and --adapter"
+                "the adapter in {name} {fault}. Name its base: with --base to export or generate, \
+                 and with --model beside --adapter to train"
             ))
         };
         let base =

@@ -51,6 +51,7 @@ fn a_run_that_learns_nothing_fails_and_one_that_gets_worse_says_so_last() {
         assert!(code == Some(1) && said.contains(cause), "{said}");
         assert!(!desk.path(run).join("model").exists());
     }
+    assert_refused(&mut desk.command("export skipped --to exported"), &["no step"]);
     assert_eq!(desk.outcome("export wild --to exported").0, Some(1));
     for (flags, is_worse) in
         [("--lr 3", true), ("--lr 3 --eval-fraction 0.2", true), ("--lr 1e-3", false)]

@@ -60,3 +60,12 @@ fn data_that_reads_differently_is_refused_with_the_reason_until_it_is_accepted()
         &["it was `input_ids` rows: 18", "and is `input_ids` rows: 19"],
     );
 }
+
+#[test]
+fn a_copy_of_a_project_resumes_on_its_own_files() {
+    let (original, copy) = (Desk::new(), Desk::new());
+    original.run(&format!("{TRAIN} --steps 1 --out run"));
+    copy_folder(&original.path("run"), &copy.path("run"));
+    original.write("data.jsonl", "changed");
+    assert_eq!(changes(&copy, "train --resume --out run --steps 2"), ["--steps was 1 and is 2"]);
+}
