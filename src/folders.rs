@@ -22,8 +22,8 @@ pub fn cache() -> PathBuf {
     }
 }
 
-/// The value stored in `folder` for `key` if there is a sound one, or else a new one, now stored.
-/// The key must hold everything that the value depends on.
+/// The value stored in `folder` for `key` if there is a sound one, or else a new one, which is stored
+/// if it is sound. The key must hold everything that the value depends on.
 pub fn remembered<T: Serialize + DeserializeOwned>(
     folder: &Path,
     key: &str,
@@ -45,8 +45,10 @@ pub fn remembered<T: Serialize + DeserializeOwned>(
         return Ok(value);
     }
     let value = make()?;
-    // A cache that cannot be written only costs time at the next start.
-    _ = store(&file, &serde_json::to_vec(&value).expect("plain data"));
+    if is_sound(&value) {
+        // A cache that cannot be written only costs time at the next start.
+        _ = store(&file, &serde_json::to_vec(&value).expect("plain data"));
+    }
     Ok(value)
 }
 
@@ -67,4 +69,18 @@ fn take_turn(lock: &Path) -> Option<File> {
         std::thread::sleep(Duration::from_millis(20));
     }
     Some(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_that_is_unsound_when_made_is_used_once_and_not_remembered() {
+        let folder = tempfile::tempdir().unwrap();
+        let ask = |is_sound: bool, made: u32| {
+            remembered(folder.path(), "key", |_| is_sound, || Ok(made)).unwrap()
+        };
+        assert_eq!([ask(false, 1), ask(true, 2), ask(true, 3)], [1, 2, 2]);
+    }
 }

@@ -148,6 +148,11 @@ impl Gpu {
         self.guard.is_wary()
     }
 
+    /// Whether this process does without a shader that the next one may well compile.
+    pub fn had_inconclusive_trial(&self) -> bool {
+        self.guard.had_inconclusive_trial()
+    }
+
     pub fn usage(&self) -> Usage {
         self.meter.read()
     }

@@ -99,8 +99,10 @@ fn the_shaders_of_a_model_too_large_for_any_device_compile_from_its_config_alone
 #[test]
 fn the_variants_of_other_gpus_are_dumped_on_any_device() {
     let desk = Desk::new();
+    desk.run("doctor --any-gpu --dump dump --model model --kernels plain --only f16 forward");
     desk.run("doctor --any-gpu --dump dump --model model --kernels cooperative --only f16 forward");
     let index = dumped(&desk, "dump");
+    assert_eq!(std::fs::read_dir(desk.path("dump")).unwrap().count(), index.len() + 1);
     let has = |kernel: &str, variant: &str| {
         let is_it = |shader: &Value| shader["variant"].as_str().unwrap().starts_with(variant);
         index.iter().any(|shader| shader["kernel"] == kernel && is_it(shader))

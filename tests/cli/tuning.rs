@@ -57,6 +57,8 @@ fn cooperative_kernels_are_taken_in_f16_or_refused_by_name() {
     let line = "train --model model --data data.jsonl --devices 0 --kernels cooperative --steps 1 --out run";
     if device["cooperative_tiles"] == json!([]) {
         let causes = ["--kernels cooperative", device["name"].as_str().unwrap()];
+        let doctor = "doctor --devices 0 --compile-only --kernels cooperative";
+        assert_refused(&mut desk.command(doctor), &["--kernels cooperative"]);
         for line in
             [line, "bench kernels --kernels cooperative", "bench train --kernels cooperative"]
         {

@@ -127,7 +127,12 @@ impl Doctor<'_> {
     fn examine(&mut self, adapter: &Adapter) -> Result<Examination> {
         let (device, limits) = (adapter.info.clone(), Limits::of(adapter));
         let DeviceInfo { index, name, kind, backend, driver, .. } = &device;
-        self.say(format!("\ndevice {index}: {name}\n{kind:?}, {backend}, {driver}\n{limits}\n"))?;
+        self.say(match self.args.any_gpu {
+            true => {
+                "\nThe shaders of every kind of GPU, translated but given to no driver\n".into()
+            }
+            false => format!("\ndevice {index}: {name}\n{kind:?}, {backend}, {driver}\n{limits}\n"),
+        })?;
         let mut examined = Examination { device, limits, checks: Vec::new(), error: None };
         let failure = match self.open(adapter) {
             Err(error) => Some(error),
@@ -188,6 +193,9 @@ impl Doctor<'_> {
         let Args { any_gpu, kernels, only, .. } = self.args;
         let limits = if *any_gpu { Limits::of_any_gpu() } else { gpu.limits.clone() };
         let jobs = self.jobs.as_deref().unwrap_or_default();
+        if *kernels == KernelMode::Cooperative && limits.cooperative.is_empty() {
+            return Ok(None);
+        }
         let mut entries = shaders::entries(gpu, &limits, *kernels, jobs)?;
         entries.retain(|entry| entry.label.holds_all(only));
         let task = self.start_task(gpu, entries.len());

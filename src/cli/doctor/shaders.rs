@@ -15,6 +15,7 @@ use crate::model::{Lora, Model};
 /// which have shaders of their own.
 const MICROBATCHES: [[usize; 2]; 2] = [[1024, 128], [8192, 8192]];
 const USUAL_RANK: usize = 16;
+const INDEX: &str = "shaders.json";
 
 /// The model as it is, and with a new adapter if it has none.
 pub fn jobs_on(name: Option<&str>) -> Result<Vec<Model>> {
@@ -59,9 +60,17 @@ struct Dumped {
 }
 
 impl Dump {
+    /// The shaders of an earlier dump there are removed, so that the folder holds what its index lists.
     pub fn create(folder: &Path) -> Result<Self> {
-        std::fs::create_dir_all(folder)
-            .map_err(|cause| Error::input(format!("--dump {}: {cause}", folder.display())))?;
+        let unusable = |cause| Error::input(format!("--dump {}: {cause}", folder.display()));
+        std::fs::create_dir_all(folder).map_err(unusable)?;
+        let earlier = std::fs::read(folder.join(INDEX)).unwrap_or_default();
+        let earlier: Vec<serde_json::Value> = serde_json::from_slice(&earlier).unwrap_or_default();
+        for entry in std::fs::read_dir(folder).map_err(unusable)?.flatten() {
+            if earlier.iter().any(|shader| shader["file"] == *entry.file_name().to_string_lossy()) {
+                std::fs::remove_file(entry.path()).map_err(unusable)?;
+            }
+        }
         Ok(Self { folder: folder.into(), index: Vec::new() })
     }
 
@@ -78,7 +87,7 @@ impl Dump {
         self.write(&file, bytes)?;
         self.index.push(Dumped { file, label: label.clone(), device });
         // Each time, so that it is whole however the command ends.
-        self.write("shaders.json", &serde_json::to_vec_pretty(&self.index).expect("plain data"))
+        self.write(INDEX, &serde_json::to_vec_pretty(&self.index).expect("plain data"))
     }
 
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {

@@ -10,7 +10,7 @@ mod records;
 mod tests;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, Once};
 
 pub use child::isolate_shader_compiler;
@@ -48,6 +48,7 @@ pub(super) struct Guard {
     /// None if this program cannot have a child, or none would start.
     compiler: Mutex<Option<Compiler>>,
     trials: AtomicU64,
+    had_inconclusive_trial: AtomicBool,
     warned: Once,
 }
 
@@ -62,6 +63,7 @@ impl Guard {
             records: Records::of(device, cache),
             compiler: Mutex::new(compiler),
             trials: AtomicU64::new(0),
+            had_inconclusive_trial: AtomicBool::new(false),
             warned: Once::new(),
         }
     }
@@ -102,7 +104,10 @@ impl Guard {
                 shader.store(Verdict::Fatal(why.clone()));
                 return Err(self.refuse(program, &why));
             }
-            Trial::Inconclusive(why) => return Err(self.refuse(program, &why)),
+            Trial::Inconclusive(why) => {
+                self.had_inconclusive_trial.store(true, Ordering::Relaxed);
+                return Err(self.refuse(program, &why));
+            }
             Trial::NoChild if risk == Risk::Variant => {}
             Trial::NoChild if self.records.show_a_crash() => {
                 let why = "an earlier start ended inside the driver's compiler. `motley doctor \
@@ -122,6 +127,11 @@ impl Guard {
     /// Whether untried tensor-core variants are refused, for want of a child to try them.
     pub fn is_wary(&self) -> bool {
         lock(&self.compiler).is_none() && self.records.show_a_crash()
+    }
+
+    /// Whether a shader was refused that the next start will try again.
+    pub fn had_inconclusive_trial(&self) -> bool {
+        self.had_inconclusive_trial.load(Ordering::Relaxed)
     }
 
     /// How many shaders children have been given: a sign of life.

@@ -91,6 +91,7 @@ fn a_hang_costs_the_shader_and_only_one_that_had_the_whole_time_is_remembered() 
     assert!(["a", "b"].iter().all(|text| compile(&guard, text).unwrap_err().contains("hung")));
     let later = guard_with(&cache, SOUND, LONG);
     assert!(compile(&later, "a").is_err() && compile(&later, "b").is_ok());
+    assert!(guard.had_inconclusive_trial() && !later.had_inconclusive_trial());
 }
 
 #[test]

@@ -55,12 +55,12 @@ impl KernelMode {
         Err(Error::input(match has_tensor_cores(Dtype::F16) {
             true => format!(
                 "--kernels cooperative needs tensor cores, and those of {info} take f16 but not {}. \
-                 Leave out --kernels, or train with --precision f16",
+                 Give --kernels auto, or train with --precision f16",
                 operands.name()
             ),
             false => format!(
                 "--kernels cooperative needs tensor cores, and {info} has none that Motley can use \
-                 with its driver, {}. Leave out --kernels, or choose another device",
+                 with its driver, {}. Give --kernels auto, or choose another device",
                 info.driver
             ),
         }))

@@ -78,8 +78,11 @@ impl<'a> Tuner<'a> {
                 let candidates = in_order_of(choices.first(), &offered, mode);
                 let contest =
                     Contest { job, shape, mode, candidates, judge: &judge, others: &others };
-                let is_sound = |Outcome { ranking, .. }: &Outcome| {
-                    !ranking.is_empty() && ranking.iter().all(|variant| offered.contains(variant))
+                let is_sound = |Outcome { ranking, failures }: &Outcome| {
+                    // A variant whose trial was killed must get another at the next start.
+                    let is_final = failures.is_empty() || !gpu.had_inconclusive_trial();
+                    let is_offered = ranking.iter().all(|variant| offered.contains(variant));
+                    is_final && is_offered && !ranking.is_empty()
                 };
                 let outcome = remembered(self.cache, &contest.cache_key(), is_sound, || {
                     has_timed = true;
