@@ -32,6 +32,12 @@ pub struct Counters {
     /// The exponents of the scales of f16 tensors. Those that are missing are 0.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub scales: StoredScales,
+    /// The types and the layout under which the scales were found. Others have other f16 tensors.
+    #[serde(default)]
+    pub scales_found_under: String,
+    /// Up to this step, every step measures all f16 tensors.
+    #[serde(default)]
+    pub measures_until: Step,
 }
 
 /// All that must not change while a run goes on.

@@ -61,6 +61,8 @@ impl Tally {
 pub struct Judge {
     pub scaler: Box<dyn LossScaler>,
     pub tensor_scaler: TensorScaler,
+    /// As in [`Counters`].
+    scales_found_under: String,
     /// For each update, from 1.
     pub rates: Box<dyn Fn(u64) -> f64 + Send>,
     clip_norm: f64,
@@ -86,6 +88,7 @@ impl Judge {
         Self {
             scaler,
             tensor_scaler: TensorScaler::default(),
+            scales_found_under: String::new(),
             rates: Box::new(move |update| rates.at(update)),
             clip_norm,
             forgiven,
@@ -104,14 +107,22 @@ impl Judge {
             futile_skips: self.futile_skips,
             scaler: self.scaler.state(),
             scales: store_scales(self.tensor_scaler.settled(), model),
+            scales_found_under: self.scales_found_under.clone(),
+            measures_until: self.tensor_scaler.measures_until(),
             ..Counters::default()
         }
     }
 
-    pub fn restore(&mut self, counters: &Counters, model: &Model) {
+    /// `types_and_layout` says, in words, all that decides which tensors are f16 from now on.
+    pub fn restore(&mut self, counters: &Counters, model: &Model, types_and_layout: String) {
         (self.updates, self.futile_skips) = (counters.updates, counters.futile_skips);
         self.scaler.restore(&counters.scaler);
-        self.tensor_scaler = TensorScaler::new(Arc::new(load_scales(&counters.scales, model)));
+        let scales = Arc::new(load_scales(&counters.scales, model));
+        self.tensor_scaler = TensorScaler::new(scales, counters.measures_until);
+        if counters.step > Step(0) && counters.scales_found_under != types_and_layout {
+            self.tensor_scaler.measure_steps_after(counters.step);
+        }
+        self.scales_found_under = types_and_layout;
     }
 
     pub fn count(&mut self, found: &mut Findings, reports: &[Report]) {
@@ -237,6 +248,9 @@ impl Judge {
                      step {step}, though no loss scale enlarges them. Lower --lr"
                 ),
             }));
+        }
+        if self.tensor_scaler.has_lowered() {
+            self.tensor_scaler.measure_steps_after(tally.step);
         }
         self.tensor_scaler.settle(&tally.found.magnitudes, record.skipped);
         Ok((Verdict { update, next_scale, scales: self.tensor_scaler.take_news() }, record))

@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::model::Model;
-use crate::optim::{LossScaler, TensorScaler, Update};
+use crate::optim::{LossScaler, Update};
 use crate::pipeline::{Command, Order, Reply, Report, Setup, Stock, Task, Verdict, Wanted};
 use crate::report::StepRecord;
 
@@ -79,7 +79,14 @@ impl Trainer {
         let mut judge = Judge::new(scaler, settings.rates(&model)?, settings.clip_norm, forgiven);
         let counters =
             resumed.as_ref().map(|checkpoint| checkpoint.counters.clone()).unwrap_or_default();
-        judge.restore(&counters, &model);
+        let wire = settings.wire(layout.operands);
+        let types_and_layout = format!(
+            "{} operands, {} wire, dp {replicas}, {} workers",
+            layout.operands.name(),
+            wire.name(),
+            layout.devices.len()
+        );
+        judge.restore(&counters, &model, types_and_layout);
         let stock = Stock { model: model.clone(), seed: settings.seed.into(), resumed };
         let setup = Arc::new(Setup {
             buckets: layout.buckets(&model),
@@ -87,7 +94,7 @@ impl Trainer {
             weight_decay: settings.weight_decay,
             first_scale: judge.scale()?,
             first_scales: Arc::new(judge.tensor_scaler.settled().clone()),
-            wire: settings.wire(layout.operands),
+            wire,
             divisors: match settings.predivide_factor {
                 Some(pre) => Divisors::with_pre(replicas, pre),
                 None => Divisors::for_replicas(replicas),
@@ -349,7 +356,8 @@ impl Trainer {
         if tally.trained_tokens > 0 {
             let task =
                 Task::Train { tokens: tally.divisor, reduce: reduce.then(|| tally.correction()) };
-            self.order(tally.step, &dealt, task, TensorScaler::measures(tally.step), guess)?;
+            let measures = self.judge.tensor_scaler.measures(tally.step);
+            self.order(tally.step, &dealt, task, measures, guess)?;
             tally.orders.push((dealt, task));
         }
         Ok(tally)
@@ -402,8 +410,9 @@ impl Trainer {
             self.crew.tell(|_| Command::Conclude(verdict.clone()))?;
             record.reports = reports;
             if let Some(early) = early.filter(|_| tally.redone > 0) {
+                let measures = self.judge.tensor_scaler.measures(early.step);
                 for (dealt, task) in &early.orders {
-                    self.order(early.step, dealt, *task, TensorScaler::measures(early.step), None)?;
+                    self.order(early.step, dealt, *task, measures, None)?;
                 }
             }
         }

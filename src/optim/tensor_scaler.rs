@@ -4,6 +4,9 @@
 //! trial scales. Those are generous, because a clamped tensor hides the size of all that follow it.
 //! The first clean attempt then shows the true sizes, and only the tensors that could not have kept
 //! their old scale get a new one.
+//!
+//! Overflow is seen in every step, but underflow only in those that measure all tensors. What lowered
+//! a scale may have been one odd batch, so the steps that follow it are all measured.
 
 use std::sync::Arc;
 
@@ -11,7 +14,8 @@ use crate::gpu::Magnitude;
 use crate::ids::Step;
 use crate::kernels::{Magnitudes, Scales, Site, suitable_exponent};
 
-/// Tensors are measured in the steps 1, 2, 4 and so on, and then this often.
+/// Tensors are measured in the steps 1, 2, 4 and so on, and then this often. Scales that are in doubt
+/// have this many steps measured in a row.
 const MEASURE_EVERY: u64 = 128;
 /// A tensor whose largest stored number is below 2 to this power has lost too much to be used.
 const UNDERFLOW: i32 = -8;
@@ -42,17 +46,37 @@ pub struct TensorScaler {
     /// What the workers have.
     told: Arc<Scales>,
     redos: u32,
+    /// Every step up to this one is measured.
+    measures_until: Step,
 }
 
 impl TensorScaler {
     /// The workers start with `scales`.
-    pub fn new(scales: Arc<Scales>) -> Self {
-        Self { settled: scales.clone(), current: scales.clone(), told: scales, redos: 0 }
+    pub fn new(scales: Arc<Scales>, measures_until: Step) -> Self {
+        let (settled, current) = (scales.clone(), scales.clone());
+        Self { settled, current, told: scales, redos: 0, measures_until }
     }
 
     /// Whether the first attempt at `step` measures all tensors. Later attempts always do.
-    pub fn measures(step: Step) -> bool {
-        step.0.is_power_of_two() || step.0.is_multiple_of(MEASURE_EVERY)
+    pub fn measures(&self, step: Step) -> bool {
+        step <= self.measures_until
+            || step.0.is_power_of_two()
+            || step.0.is_multiple_of(MEASURE_EVERY)
+    }
+
+    pub fn measures_until(&self) -> Step {
+        self.measures_until
+    }
+
+    /// For scales that may not suit the steps after `step`.
+    pub fn measure_steps_after(&mut self, step: Step) {
+        self.measures_until = Step(step.0 + MEASURE_EVERY);
+    }
+
+    /// Whether an overflow has put any scale on trial below its settled one.
+    pub fn has_lowered(&self) -> bool {
+        let mut sites = self.current.iter().chain(self.settled.iter()).map(|(site, _)| site);
+        sites.any(|site| self.current.exponent(site) < self.settled.exponent(site))
     }
 
     /// Those that the next step starts with.

@@ -221,6 +221,44 @@ fn redone_steps_give_the_same_bits_without_a_barrier_with_evaluations_and_across
     assert_eq!(run(Switch::Off, true), unbroken);
 }
 
+/// The gradient of `a` in the step after `trainer`'s last, as a share of `expected`.
+fn next_gradient(trainer: &mut Trainer, model: &Model, expected: f32) -> f64 {
+    f64::from(step_with_gradients(trainer, model, &batch(2)).1["a"][0] / expected)
+}
+
+#[test]
+fn the_scale_that_odd_batches_lowered_rises_when_they_end_also_across_a_checkpoint() {
+    // Steps 5 to 7 are not among those that are always measured.
+    let model = probe(&[("a", 8), ("b", 8)], |layer, place| {
+        let size = if layer == 0 && [5, 6].contains(&place.step.0) { 1e9 } else { 1e-4 };
+        Some(size * (1.0 + 2.0 * place.replica.0 as f32))
+    });
+    let settings = Settings { lr: Some(0.0), ..f16(1.0) };
+    let layout = layout(&model, &settings, &schedule(Kind::ZbH1, 1, 1), &[1, 1]);
+    for reloads in [false, true] {
+        let mut trainer = launch(&model, &settings, &layout);
+        trainer.train((0..6).map(|_| Ok(batch(2))), |_| Ok(())).unwrap();
+        if reloads {
+            trainer = save_and_load(trainer, &settings, &layout);
+        }
+        assert_near(next_gradient(&mut trainer, &model, 2e-4), 1.0, 1e-3);
+    }
+}
+
+#[test]
+fn a_run_that_goes_on_in_f16_finds_its_scales_in_its_first_step() {
+    let model =
+        probe(&[("a", 8), ("b", 8)], |_, place| Some(1e-12 * (1.0 + 2.0 * place.replica.0 as f32)));
+    let [(wide, wide_layout), (narrow, narrow_layout)] = [settings(), f16(1.0)].map(|settings| {
+        let layout = layout(&model, &settings, &schedule(Kind::ZbH1, 1, 1), &[1, 1]);
+        (Settings { lr: Some(0.0), ..settings }, layout)
+    });
+    let mut trainer = launch(&model, &wide, &wide_layout);
+    trainer.train((0..4).map(|_| Ok(batch(2))), |_| Ok(())).unwrap();
+    let mut trainer = save_and_load(trainer, &narrow, &narrow_layout);
+    assert_near(next_gradient(&mut trainer, &model, 2e-12), 1.0, 1e-3);
+}
+
 #[test]
 fn a_weight_that_outgrows_its_scale_gets_another_also_across_a_checkpoint() {
     // The fifth update takes `a` to about -10^6, and the loss is the sum of all weights.
