@@ -18,8 +18,12 @@ const NAME: &str = "template";
 const NOW: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).unwrap().and_time(NaiveTime::MIN);
 
 /// The steps of one rendering, each of which may also make 64 bytes. A template comes with a model,
-/// and so from a stranger. Real ones take some thousands for a usual chat.
-const FUEL: u64 = 8_000_000;
+/// and so from a stranger. Real ones take some thousands for a usual chat, and one that runs out gets
+/// the next amount.
+const FUELS: [u64; 3] = [10_000, 250_000, 8_000_000];
+/// With each step, a template can wrap a value in one more list, and dropping that recurses as deep.
+/// Any thread has the stack for the first amount of fuel.
+const STACK_BYTES_PER_STEP: usize = 128;
 /// Enough for macros that walk a tool's parameters, and safe on a thread's small stack.
 const RECURSION_LIMIT: usize = 200;
 /// Of the lists and objects that a template prints.
@@ -27,7 +31,10 @@ const DEEPEST_VALUE: usize = 64;
 const WIDEST_INDENT: usize = 64;
 
 /// A compiled chat template.
-pub struct Jinja(Environment<'static>);
+pub struct Jinja {
+    /// One for each of [`FUELS`].
+    environments: [Environment<'static>; 3],
+}
 
 impl Jinja {
     /// `named_tokens` are variables such as `bos_token`.
@@ -35,7 +42,6 @@ impl Jinja {
         let mut jinja = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         jinja.set_syntax(syntax.expect("the usual delimiters"));
-        jinja.set_fuel(Some(FUEL));
         jinja.set_recursion_limit(RECURSION_LIMIT);
         jinja.set_auto_escape_callback(|_| AutoEscape::None);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -62,18 +68,48 @@ impl Jinja {
         jinja
             .add_template_owned(NAME, without_generation_tags(source))
             .map_err(|cause| Error::input(format!("it is not valid Jinja ({})", reason(&cause))))?;
-        Ok(Self(jinja))
+        let with_fuel = |fuel| {
+            let mut jinja = jinja.clone();
+            jinja.set_fuel(Some(fuel));
+            jinja
+        };
+        Ok(Self { environments: FUELS.map(with_fuel) })
     }
 
     pub fn render(&self, variables: &Map<String, Json>) -> Result<String> {
-        let template = self.0.get_template(NAME).expect("added when compiled");
-        template.render(Serde(variables)).map_err(|cause| {
-            Error::input(match cause.kind() {
-                ErrorKind::OutOfFuel => "the chat template runs on or grows without end".into(),
-                _ => format!("the chat template refuses these messages ({})", reason(&cause)),
-            })
-        })
+        // An error may hold the template's values, so it is dropped on the same stack.
+        let render = |jinja: &Environment| {
+            let template = jinja.get_template(NAME).expect("added when compiled");
+            match template.render(Serde(variables)) {
+                Ok(text) => Ok(Some(text)),
+                Err(cause) if cause.kind() == ErrorKind::OutOfFuel => Ok(None),
+                Err(cause) => Err(Error::input(format!(
+                    "the chat template refuses these messages ({})",
+                    reason(&cause)
+                ))),
+            }
+        };
+        for (jinja, fuel) in self.environments.iter().zip(FUELS) {
+            let text = match fuel == FUELS[0] {
+                true => render(jinja)?,
+                false => on_stack_of(fuel as usize * STACK_BYTES_PER_STEP, || render(jinja))?,
+            };
+            if let Some(text) = text {
+                return Ok(text);
+            }
+        }
+        Err(Error::input("the chat template runs on or grows without end"))
     }
+}
+
+fn on_stack_of<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(bytes).spawn_scoped(scope, work);
+        let thread = thread.map_err(|cause| {
+            Error::other(format!("cannot start a thread for the chat template: {cause}"))
+        })?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 fn failure(message: impl Into<String>) -> minijinja::Error {

@@ -130,6 +130,9 @@ fn a_template_that_never_ends_is_refused_and_costs_plain_text_nothing() {
         repeated("'ab'", "n.x + n.x", ""),
         repeated("1", "[n.x, n.x]", "{{ n.x | tojson }}"),
         repeated("1", "[n.x]", "{{ n.x }}"),
+        "{% set n = namespace(x=1) %}{% for a in range(99999) %}{% for b in range(99999) %}\
+         {% set n.x = [[[[n.x]]]] %}{% endfor %}{% endfor %}"
+            .into(),
         format!("{{{{ {}1{} }}}}", "(".repeat(100_000), ")".repeat(100_000)),
     ] {
         let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{hostile}{TEMPLATE}"));
