@@ -216,7 +216,8 @@ mod tests {
         // The third is the second less its true value, which cancels unless that was clamped.
         let next = |index, before: f32| [2.0, 2f32.powi(22), 2f32.powi(22) - before + 3.0][index];
         let scaler = &mut TensorScaler::default();
-        assert_eq!(step(scaler, &forward(3), false, next), (Review::Accept, 1, vec![0, -12, 0]));
+        // The second redo is for the third's trial scale, under which its true value underflows.
+        assert_eq!(step(scaler, &forward(3), false, next), (Review::Accept, 2, vec![0, -12, 0]));
         assert_eq!(step(scaler, &forward(3), true, next), (Review::Accept, 0, vec![0, -12, 0]));
     }
 

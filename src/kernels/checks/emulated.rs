@@ -37,9 +37,12 @@ fn assert_right(gpu: &Arc<Gpu>, variant: attention::Variant, head_cols: usize) {
 #[test]
 fn the_products_of_nvidia_and_amd_are_exact() {
     let block = |rows, cols, subgroups, buffers| Block { rows, cols, subgroups, buffers };
+    // The largest block takes more workgroup memory than the 32 KiB of some devices.
+    let has_room = Limits::of(Adapter::numbered(0).unwrap()).workgroup_memory_bytes >= 48 << 10;
+    let wide = if has_room { block(128, 256, 8, 1) } else { block(64, 128, 8, 1) };
     for (subgroup, block, transposes, order) in [
         (32, block(128, 128, 4, 1), false, Order::Nt),
-        (32, block(128, 256, 8, 1), true, Order::Nn),
+        (32, wide, true, Order::Nn),
         (32, block(64, 64, 4, 2), false, Order::Tn),
         (64, block(128, 128, 8, 1), true, Order::Tn),
     ] {
