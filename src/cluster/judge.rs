@@ -249,10 +249,7 @@ impl Judge {
                 ),
             }));
         }
-        if self.tensor_scaler.has_lowered() {
-            self.tensor_scaler.measure_steps_after(tally.step);
-        }
-        self.tensor_scaler.settle(&tally.found.magnitudes, record.skipped);
+        self.tensor_scaler.settle(tally.step, &tally.found.magnitudes, record.skipped);
         Ok((Verdict { update, next_scale, scales: self.tensor_scaler.take_news() }, record))
     }
 }

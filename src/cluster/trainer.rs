@@ -405,12 +405,17 @@ impl Trainer {
                 }
                 reports = self.redo(&mut tally)?;
             }
+            let next = Step(tally.step.0 + 1);
+            let was_to_measure = self.judge.tensor_scaler.measures(next);
             let verdict;
             (verdict, record) = self.decide(&mut tally).map_err(|error| self.crew.fail(error))?;
             self.crew.tell(|_| Command::Conclude(verdict.clone()))?;
             record.reports = reports;
-            if let Some(early) = early.filter(|_| tally.redone > 0) {
-                let measures = self.judge.tensor_scaler.measures(early.step);
+            let measures = self.judge.tensor_scaler.measures(next);
+            if let Some(early) = early.filter(|_| tally.redone > 0 || measures != was_to_measure) {
+                if tally.redone == 0 {
+                    self.discard()?;
+                }
                 for (dealt, task) in &early.orders {
                     self.order(early.step, dealt, *task, measures, None)?;
                 }

@@ -74,7 +74,7 @@ impl TensorScaler {
     }
 
     /// Whether an overflow has put any scale on trial below its settled one.
-    pub fn has_lowered(&self) -> bool {
+    fn has_lowered(&self) -> bool {
         let mut sites = self.current.iter().chain(self.settled.iter()).map(|(site, _)| site);
         sites.any(|site| self.current.exponent(site) < self.settled.exponent(site))
     }
@@ -118,9 +118,16 @@ impl TensorScaler {
         Review::Redo
     }
 
-    /// Ends a step, given what its last attempt saw. The gradients of a `skipped` one say nothing.
-    pub fn settle(&mut self, seen: &Magnitudes, skipped: bool) {
-        for (&site, magnitude) in seen.iter().filter(|(site, _)| !(skipped && site.is_gradient())) {
+    /// Ends a step, given what its last attempt saw. The gradients of a `skipped` one say nothing, and
+    /// it must not change how any weight is rounded, so the next step measures in its place.
+    pub fn settle(&mut self, step: Step, seen: &Magnitudes, skipped: bool) {
+        if self.has_lowered() {
+            self.measure_steps_after(step);
+        } else if skipped && self.measures(step) {
+            self.measures_until = self.measures_until.max(Step(step.0 + 1));
+        }
+        let is_settled = |site: &Site| !skipped || matches!(site, Site::Forward(_));
+        for (&site, magnitude) in seen.iter().filter(|(site, _)| is_settled(site)) {
             let used = self.current.exponent(site);
             // The sums in a ring are larger than any share that was measured, so what worked stays.
             let kept =
@@ -197,7 +204,7 @@ mod tests {
             }
             let review = scaler.review(&seen, false);
             if matches!(review, Review::Accept | Review::Skip) {
-                scaler.settle(&seen, review == Review::Skip);
+                scaler.settle(Step(1), &seen, review == Review::Skip);
             }
             if review != Review::Redo {
                 let exponents = sites.iter().map(|&site| scaler.settled().exponent(site));
@@ -257,7 +264,18 @@ mod tests {
         let scaler = &mut TensorScaler::default();
         let seen = Magnitudes::from([(Site::Backward(at(0)), Magnitude::OVERFLOW)]);
         assert_eq!(scaler.review(&seen, true), Review::Skip);
-        scaler.settle(&seen, true);
+        scaler.settle(Step(1), &seen, true);
         assert_eq!(scaler.take_news(), None);
+    }
+
+    #[test]
+    fn a_skipped_step_leaves_the_scales_of_weights_to_the_next() {
+        let scaler = &mut TensorScaler::default();
+        let seen = Magnitudes::from([(Site::Weight(0), Magnitude::of(0.1))]);
+        assert!(scaler.measures(Step(4)) && !scaler.measures(Step(5)));
+        scaler.settle(Step(4), &seen, true);
+        assert!(scaler.take_news().is_none() && scaler.measures(Step(5)));
+        scaler.settle(Step(5), &seen, false);
+        assert!(scaler.take_news().is_some() && !scaler.measures(Step(6)));
     }
 }

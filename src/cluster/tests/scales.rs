@@ -260,6 +260,23 @@ fn a_run_that_goes_on_in_f16_finds_its_scales_in_its_first_step() {
 }
 
 #[test]
+fn skipped_steps_change_no_weights_scale_and_give_the_same_bits_without_a_barrier() {
+    let fixture = Fixture::open("tied");
+    let run = |optimizer_barrier| {
+        let settings = Settings { optimizer_barrier, ..f16(2f32.powi(26)) };
+        let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, 2, &[2, 2]);
+        let first = trainer.weight_hash().unwrap();
+        assert!(trainer.step(&fixture.rows[..4]).unwrap().skipped);
+        assert_eq!(trainer.weight_hash().unwrap(), first);
+        trainer.train((0..11).map(|_| Ok(fixture.rows[..4].to_vec())), |_| Ok(())).unwrap();
+        (trainer.counters(), trainer.weight_hash().unwrap())
+    };
+    let with_barrier = run(Switch::On);
+    assert!((1..=9).contains(&with_barrier.0.updates), "{with_barrier:?}");
+    assert_eq!(run(Switch::Off), with_barrier);
+}
+
+#[test]
 fn a_weight_that_outgrows_its_scale_gets_another_also_across_a_checkpoint() {
     // The fifth update takes `a` to about -10^6, and the loss is the sum of all weights.
     let model = probe(&[("a", 8), ("b", 8)], |layer, place| {
