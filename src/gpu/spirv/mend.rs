@@ -1,4 +1,4 @@
-//! The three things that naga 31 leaves out of its SPIR-V.
+//! The four faults in the SPIR-V that naga 31 writes.
 //!
 //! 1. Cooperative matrices need the Vulkan memory model, under which an atomic of device scope
 //!    needs a capability of its own. wgpu turns the device's feature on, but naga does not declare
@@ -7,10 +7,14 @@
 //!    them only if it says so. naga does neither, so a driver may move or cache any of them.
 //!    Its subgroup barrier does not even name workgroup memory.
 //! 3. A driver may round f16 as it likes and flush its subnormal numbers, unless asked not to.
+//! 4. naga gives every array and struct a layout in bytes, which Vulkan allows only in buffers and
+//!    push constants.
 
 use std::collections::{HashMap, HashSet};
 
-use spirv::{Capability, ExecutionMode, MemoryAccess, MemorySemantics, Op, StorageClass};
+use spirv::{
+    Capability, Decoration, ExecutionMode, MemoryAccess, MemorySemantics, Op, StorageClass,
+};
 
 use super::SpirvTarget;
 
@@ -37,6 +41,7 @@ struct Module {
 
 pub fn mend(words: &[u32], target: SpirvTarget) -> Vec<u32> {
     let mut module = Module::decode(words);
+    module.remove_layouts_outside_buffers();
     if module.declares(Capability::VulkanMemoryModel) {
         module.declare(Capability::VulkanMemoryModelDeviceScope);
         module.mark_workgroup_accesses_non_private();
@@ -96,6 +101,46 @@ impl Module {
         let entry_point = self.instructions[at].operands[0];
         let asked = Instruction::new(Op::ExecutionMode, &[entry_point, mode as u32, 16]);
         self.instructions.insert(at, asked);
+    }
+
+    /// The ids of the types that the host sees, and of all that these are made of.
+    fn types_in_buffers(&self) -> HashSet<u32> {
+        let classes =
+            [StorageClass::StorageBuffer, StorageClass::Uniform, StorageClass::PushConstant];
+        let mut types = HashSet::new();
+        // Backwards, because a type is declared after its parts.
+        for Instruction { op, operands } in self.instructions.iter().rev() {
+            match (op, operands.as_slice()) {
+                (Op::TypePointer, &[_, class, pointee])
+                    if classes.map(|it| it as u32).contains(&class) =>
+                {
+                    types.insert(pointee);
+                }
+                (Op::TypeArray | Op::TypeRuntimeArray, &[id, element, ..])
+                    if types.contains(&id) =>
+                {
+                    types.insert(element);
+                }
+                (Op::TypeStruct, [id, members @ ..]) if types.contains(id) => types.extend(members),
+                _ => {}
+            }
+        }
+        types
+    }
+
+    fn remove_layouts_outside_buffers(&mut self) {
+        use Decoration::{ArrayStride, ColMajor, MatrixStride, Offset};
+        let in_buffers = self.types_in_buffers();
+        self.instructions.retain(|Instruction { op, operands }| {
+            let decoration = match op {
+                Op::Decorate => Decoration::from_u32(operands[1]),
+                Op::MemberDecorate => Decoration::from_u32(operands[2]),
+                _ => None,
+            };
+            let is_layout =
+                matches!(decoration, Some(ArrayStride | Offset | MatrixStride | ColMajor));
+            !is_layout || in_buffers.contains(&operands[0])
+        });
     }
 
     /// The ids of all pointers into workgroup memory.
@@ -237,6 +282,15 @@ mod tests {
         // The stored number shares its constant with the barriers' old semantics.
         let stored = module.all(Op::AtomicStore).next().unwrap()[3];
         assert_eq!(constant(&module, stored), ordering.bits());
+    }
+
+    #[test]
+    fn arrays_have_a_stride_in_buffers_and_none_in_workgroup_memory() {
+        let module = mended(COOPERATIVE, NO_MODES);
+        let strides = module.all(Op::Decorate).filter(|it| it[1] == Decoration::ArrayStride as u32);
+        let with_stride: Vec<_> = strides.map(|operands| operands[0]).collect();
+        let in_buffers: Vec<_> = module.all(Op::TypeRuntimeArray).map(|it| it[0]).collect();
+        assert_eq!((with_stride, module.all(Op::TypeArray).count()), (in_buffers, 1));
     }
 
     #[test]
