@@ -17,7 +17,7 @@ const RENAME_RETRIES: u32 = 9;
 
 /// Lets `fill` build a folder beside `to`, and gives it that name once it is on the disk.
 pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let failed = |cause| Error::storing(to, cause);
+    let failed = |cause| Error::writing(to, cause);
     let require_absent = || match to.symlink_metadata() {
         Ok(_) => Err(Error::input(format!(
             "{} already exists; move it away or choose another folder",
@@ -104,7 +104,7 @@ pub fn write_json(path: &Path, value: &Value) -> Result<()> {
 pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {
     create_file(path)
         .and_then(|mut file| file.write_all(content).and_then(|()| sync(&file)))
-        .map_err(|cause| Error::storing(path, cause))
+        .map_err(|cause| Error::writing(path, cause))
 }
 
 /// Makes a folder's entries durable, where the platform and the file system have a way.
@@ -128,7 +128,7 @@ pub fn free_name(path: &Path, why: &str) -> PathBuf {
 /// Gives `path` its [free name](free_name).
 pub fn rename_aside(path: &Path, why: &str) -> Result<PathBuf> {
     let free = free_name(path, why);
-    rename(path, &free).map(|()| free).map_err(|cause| Error::storing(path, cause))
+    rename(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
 }
 
 /// Clears what killed processes were building in a folder that is now ours alone.
@@ -144,7 +144,7 @@ pub fn remove_leftovers(folder: &Path) {
 pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     let new = staged_name(path);
     write_file(&new, content)?;
-    rename(&new, path).map_err(|cause| Error::storing(path, cause))
+    rename(&new, path).map_err(|cause| Error::writing(path, cause))
 }
 
 fn staged_name(path: &Path) -> PathBuf {

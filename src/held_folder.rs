@@ -10,9 +10,10 @@ use std::sync::Mutex;
 
 use same_file::Handle;
 
+use crate::durable;
 use crate::error::{Error, Result};
+use crate::events::{self, Event, Warning};
 use crate::threads::lock;
-use crate::{console, durable};
 
 const LOCK: &str = ".lock";
 
@@ -80,17 +81,13 @@ impl Holding {
         let mut places =
             self.place_by_the_system().into_iter().chain(beside.flatten().map(|it| it.path()));
         if let Some(moved) = places.find(|place| self.is_at(place)) {
-            console::note(format_args!("The run's folder has moved to {}", moved.display()));
+            events::emit(Event::RunFolderMoved { to: moved.clone() });
             self.path = moved;
             return Ok(());
         }
         let new = durable::free_name(&old, "rescued");
         self.lock = lock_in(&new)?;
-        console::warn(format_args!(
-            "{} has gone, so the run goes on in {}",
-            old.display(),
-            new.display()
-        ));
+        events::warn(Warning::RunFolderLost { old, new: new.clone() });
         self.path = new;
         let mut essentials = self.essentials.iter();
         essentials.try_for_each(|(name, text)| {

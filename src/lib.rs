@@ -40,6 +40,7 @@ mod console;
 mod data;
 mod durable;
 mod error;
+mod events;
 mod faults;
 mod file_at;
 mod folders;
@@ -49,12 +50,14 @@ mod ids;
 mod kernels;
 mod model;
 mod optim;
-mod pipeline;
+mod planner;
 mod report;
 mod schedule;
+mod setting;
 mod text_file;
 mod threads;
 mod wire;
+mod worker;
 
 pub use autograd::{Parameter, Place, Tape, Value};
 pub use cluster::{
@@ -63,11 +66,11 @@ pub use cluster::{
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
+pub use events::{Event, LongTask, StepRecord, Warning, set_event_sink};
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};
 pub use optim::{Decay, LossScaler};
-pub use pipeline::GradSync;
-pub use report::StepRecord;
 pub use schedule::{Action, Schedule, Work};
+pub use worker::GradSync;

@@ -44,7 +44,7 @@ pub struct Counters {
 pub type Identity = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct RunInfo {
     pub identity: Identity,
     /// The settings that the plan came from. While they stay, so does the plan.
     pub pins: Value,
@@ -69,7 +69,7 @@ pub(super) struct Manifest {
     /// Of the file's own bytes, with [`BLANK`] in this place.
     sha256: String,
     pub counters: Counters,
-    pub run: Run,
+    pub run: RunInfo,
     /// Adam's t for each tensor.
     pub updates: BTreeMap<String, u64>,
     /// The SHA-256 of every other file.
@@ -79,7 +79,7 @@ pub(super) struct Manifest {
 pub(super) fn write(
     folder: &Path,
     counters: Counters,
-    run: Run,
+    run: RunInfo,
     updates: BTreeMap<String, u64>,
 ) -> Result<()> {
     let files = hashes(folder).map_err(|cause| Error::writing(folder, cause))?;

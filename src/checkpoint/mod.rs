@@ -19,7 +19,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-pub use manifest::{Counters, Identity, Run};
+pub use manifest::{Counters, Identity, RunInfo};
 pub use scales::{load_scales, store_scales};
 pub use store::Store;
 pub use writer::Writer;
@@ -45,7 +45,7 @@ pub struct SavedPiece {
 pub struct Checkpoint {
     pub folder: PathBuf,
     pub counters: Counters,
-    pub run: Run,
+    pub run: RunInfo,
     updates: BTreeMap<String, u64>,
     /// The master weights, and then any moments. None at step 0, which needs only the seed.
     tensors: Vec<hf::Weights>,
@@ -112,7 +112,7 @@ fn write(
     model: &Model,
     pieces: &[SavedPiece],
     counters: &Counters,
-    run: &Run,
+    run: &RunInfo,
 ) -> Result<()> {
     let tensor = |kind: usize, name: &str| {
         let parameter = model.find(name)?;

@@ -31,7 +31,7 @@ fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
         scaler: vec![0.1 + 0.2, 2f64.powi(64)],
         ..Counters::default()
     };
-    writer(store, keep).save(&model(), &[piece(4..8), piece(0..4)], &counters, &Run::default())
+    writer(store, keep).save(&model(), &[piece(4..8), piece(0..4)], &counters, &RunInfo::default())
 }
 
 fn names(run: &Path) -> Vec<String> {
@@ -58,7 +58,7 @@ fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
         tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 8]).into()).to_vec(),
     };
     let counters = Counters { step: Step(11), ..Counters::default() };
-    writer(&store, 1).save(&model(), &[broken], &counters, &Run::default()).unwrap_err();
+    writer(&store, 1).save(&model(), &[broken], &counters, &RunInfo::default()).unwrap_err();
     assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
 
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Counters, Run, SavedPiece, Store};
-use crate::console;
+use super::{Counters, RunInfo, SavedPiece, Store};
 use crate::durable;
 use crate::error::Result;
+use crate::events::{self, Warning};
 use crate::held_folder::HeldFolder;
 use crate::model::Model;
 
@@ -27,7 +27,7 @@ impl Writer {
         model: &Model,
         pieces: &[SavedPiece],
         counters: &Counters,
-        run: &Run,
+        run: &RunInfo,
     ) -> Result<()> {
         let tensors = pieces.iter().flat_map(|piece| &piece.tensors);
         let bytes = tensors.map(|tensor| tensor.len() as u64).sum();
@@ -61,7 +61,7 @@ impl Writer {
             let Err(error) = write(&folder) else { return Ok(()) };
             if self.folder.confirm(&folder).is_err() && moves < MOST_MOVES {
                 moves += 1;
-            } else if !(error.is_disk_full() && self.make_room()) {
+            } else if !(error.kind() == crate::error::ErrorKind::DiskFull && self.make_room()) {
                 return Err(error);
             }
         }
@@ -70,9 +70,7 @@ impl Writer {
     fn make_room(&self) -> bool {
         let removed = self.remove_oldest(1);
         if let Some(step) = removed.filter(|&step| step > 0) {
-            console::warn(format_args!(
-                "the disk is full, so the checkpoint of step {step} was removed"
-            ));
+            events::warn(Warning::CheckpointRemoved { step });
         }
         removed.is_some()
     }

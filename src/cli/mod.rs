@@ -62,15 +62,20 @@ enum Command {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
+    crate::setting::spell_with(|field, f| write!(f, "--{}", field.replace('_', "-")));
+    crate::events::set_event_sink(|event| match event {
+        crate::Event::TaskAdvanced { .. } | crate::Event::TaskFinished => {}
+        event => console::note(event),
+    });
     crate::gpu::silence_device_selection();
     crate::gpu::isolate_shader_compiler();
     let Err(error) = run() else { return ExitCode::SUCCESS };
     let lines: Vec<_> = error.to_string().lines().map(shortened).collect();
     console::note(format_args!("error: {}", lines.join("\n")));
     ExitCode::from(match error.kind() {
-        ErrorKind::Input => 2,
-        ErrorKind::Fault => 75,
-        ErrorKind::Diverged | ErrorKind::Overflow | ErrorKind::Other => 1,
+        ErrorKind::Input | ErrorKind::DoesNotFit | ErrorKind::OutOfMemory => 2,
+        kind if kind.is_transient() => 75,
+        _ => 1,
     })
 }
 

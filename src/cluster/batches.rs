@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::JobSettings;
 use crate::checkpoint::Counters;
-use crate::data::{Dataset, Example, Order};
+use crate::data::{Dataset, Example, ExampleOrder};
 use crate::error::Result;
 
 pub struct Batches {
     pub data: Dataset,
-    order: Order,
+    order: ExampleOrder,
     size: u64,
     /// The steps and examples of the checkpoint that it goes on from. An earlier end may have cut a batch short.
     done: (u64, u64),
@@ -23,7 +23,7 @@ impl Batches {
         let JobSettings { epochs, no_shuffle, training, .. } = settings;
         let epochs = epochs.unwrap_or(if training.steps.is_some() { u64::MAX } else { 1 });
         Self {
-            order: Order::new(data.len(), (!no_shuffle).then_some(training.seed.into())),
+            order: ExampleOrder::new(data.len(), (!no_shuffle).then_some(training.seed.into())),
             size: training.batch_size as u64,
             done: (0, 0),
             end: epochs.saturating_mul(data.len() as u64),

@@ -162,7 +162,7 @@ impl Course<'_> {
         let mut wait = Wait::default();
         // The result is smaller than a checkpoint, and may fit where that did not.
         while let Err(error) = self.publish(dtype) {
-            if saved.is_ok() || error.kind() != ErrorKind::Other {
+            if saved.is_ok() || !matches!(error.kind(), ErrorKind::Other | ErrorKind::DiskFull) {
                 return Err(error);
             }
             wait.after(&error);

@@ -14,13 +14,13 @@ use super::alarm::{Alarm, Change};
 use super::device::Device;
 use super::hosts::{self, Peer};
 use super::layout::Layout;
-use super::workers::{Vitals, Workers};
 use super::{Settings, Transport, signals};
 use crate::checkpoint::SavedPiece;
 use crate::console;
 use crate::error::{Error, Result};
-use crate::pipeline::{Command, Reply, ReplySink, Report, Setup, Stock, Wanted, receive_copy};
 use crate::threads::runtime;
+use crate::worker::{Command, Reply, ReplySink, Report, Setup, Wanted, WeightServer, receive_copy};
+use crate::worker::{Vitals, WorkerThreads};
 
 /// How often a wait looks for signs of life.
 const GLANCE: Duration = Duration::from_millis(250);
@@ -52,7 +52,7 @@ type News = Option<(usize, Reply)>;
 pub struct Crew {
     number: u64,
     devices: Vec<(Device, Alarm)>,
-    local: Workers,
+    local: WorkerThreads,
     peers: Vec<Arc<Peer>>,
     /// The coordinator's own rank, after those of the workers.
     mesh: Option<Mesh>,
@@ -73,7 +73,7 @@ impl Crew {
     /// Returns once every worker holds its layers, with the memory of each one's optimizer state.
     /// `adapt` lets a benchmark slow the links down.
     pub fn start(
-        (setup, stock): (&Arc<Setup>, Stock),
+        (setup, stock): (&Arc<Setup>, WeightServer),
         layout: &Layout,
         settings: &Settings,
         adapt: impl Fn(Mesh) -> Mesh,
@@ -84,7 +84,7 @@ impl Crew {
         let mut crew = Self {
             number,
             devices: layout.devices.iter().map(|own| (own.clone(), Alarm::default())).collect(),
-            local: Workers::default(),
+            local: WorkerThreads::default(),
             peers: layout.peers(),
             mesh: None,
             news,
@@ -108,7 +108,8 @@ impl Crew {
             stock.serve(own)
         };
         let here = layout.devices.iter().filter_map(Device::here).cloned();
-        crew.local = Workers::start(setup, meshes.into_iter().map(adapt).zip(here), &sink, None)?;
+        crew.local =
+            WorkerThreads::start(setup, meshes.into_iter().map(adapt).zip(here), &sink, None)?;
         let state_bytes = crew.answers(|reply| {
             if let Reply::Ready { state_bytes } = reply { Some(state_bytes) } else { None }
         })?;

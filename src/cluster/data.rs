@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::Settings;
 use super::resolve::{check_seq_len, default_seq_len};
-use crate::data::{Dataset, Example, Order, ReadOptions, Tokenizer};
+use crate::data::{Dataset, Example, ExampleOrder, ReadOptions, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::model::hf::Config;
@@ -57,7 +57,7 @@ pub(super) fn list_stops(model: &mut Model) {
 /// The examples in some files, read as `motley train --data` reads them.
 pub struct Data {
     examples: Dataset,
-    order: Order,
+    order: ExampleOrder,
     batch_size: u64,
 }
 
@@ -76,7 +76,7 @@ impl Data {
         let tokenizer = Tokenizer::open(&origin.folder)?;
         let examples = Dataset::open(&files, &tokenizer, &options)?;
         note_needs(model, &examples, &tokenizer)?;
-        let order = Order::new(examples.len(), Some(settings.seed.into()));
+        let order = ExampleOrder::new(examples.len(), Some(settings.seed.into()));
         Ok(Self { examples, order, batch_size: settings.batch_size as u64 })
     }
 

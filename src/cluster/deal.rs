@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::data::Example;
 use crate::error::{Error, Result};
 use crate::kernels::Packed;
-use crate::pipeline::Setup;
+use crate::worker::Setup;
 
 /// A batch, cut into each replica's microbatches.
 #[derive(Clone)]

@@ -12,9 +12,10 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::kernels::HeadBlocks;
 use crate::model::{Layer, Model, Role};
-use crate::schedule::{
-    self, DeviceProfile, Forecast, Hardware, LayerMemory, LinkProfile, PassTime, Workspace,
+use crate::planner::{
+    DeviceProfile, Forecast, Hardware, LayerMemory, LinkProfile, PassTime, Workspace,
 };
+use crate::schedule::{self};
 use crate::text_file;
 
 /// Between two devices of one host: down one PCIe link and up another.
@@ -148,7 +149,7 @@ pub fn forecast(
     let links =
         devices.iter().map(|from| devices.iter().map(|to| link(from, to)).collect()).collect();
     let hardware = Hardware { devices, links, doubt: problem::DOUBT };
-    Ok((schedule::plan(&workload, &hardware, &settings.pins()?)?.1, operands))
+    Ok((crate::planner::plan(&workload, &hardware, &settings.pins()?)?.1, operands))
 }
 
 fn read(text: &str) -> Result<Cluster> {

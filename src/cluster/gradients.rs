@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::model::Model;
-use crate::pipeline::{Command, Wanted};
+use crate::worker::{Command, Wanted};
 
 /// The gradients of the mean loss over a step's whole batch: summed over microbatches, replicas and
 /// tied copies, unscaled, and not yet clipped. They look the same under every layout.

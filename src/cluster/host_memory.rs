@@ -9,7 +9,7 @@ use super::problem::{Brief, Seat};
 use crate::error::{Error, Result};
 use crate::gpu::usable;
 use crate::optim::Piece;
-use crate::schedule::Forecast;
+use crate::planner::Forecast;
 
 /// Whether every machine has room for a checkpoint beside its workers. If not, the seats that share
 /// its memory get less, for another plan.

@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use super::Job;
-use crate::checkpoint::{Checkpoint, Identity, Run};
+use crate::checkpoint::{Checkpoint, Identity, RunInfo};
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 
@@ -27,7 +27,7 @@ impl Job {
         Ok(identity)
     }
 
-    pub(super) fn check_resumable(&self, checkpoint: &Checkpoint, now: &Run) -> Result<()> {
+    pub(super) fn check_resumable(&self, checkpoint: &Checkpoint, now: &RunInfo) -> Result<()> {
         let was = &checkpoint.run;
         let mut changed: Vec<_> =
             was.identity.iter().filter(|&(key, was)| now.identity.get(key) != Some(was)).collect();
@@ -59,7 +59,7 @@ impl Job {
     }
 }
 
-fn data_difference(was: &Run, now: &Run) -> String {
+fn data_difference(was: &RunInfo, now: &RunInfo) -> String {
     match (&was.data_summary, &now.data_summary) {
         (Some(was), Some(now)) if was != now => {
             format!("the data differs (it was {was}, and is {now})")

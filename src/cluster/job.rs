@@ -15,7 +15,7 @@ use crate::data::{Dataset, ReadOptions, Tokenizer};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::{Lora, Model, hf};
-use crate::schedule::Forecast;
+use crate::planner::Forecast;
 
 /// A run whose model and settings have been checked.
 pub struct Job {

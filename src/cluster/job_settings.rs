@@ -158,7 +158,7 @@ impl JobSettings {
             .chain(self.adapter.iter().filter(|_| !self.resume))
         {
             file.metadata()
-                .map_err(|cause| Error::reading(file, format_args!("{cause}. Check its path")))?;
+                .map_err(|cause| Error::reading(file, format!("{cause}. Check its path")))?;
         }
         Ok(())
     }

@@ -8,13 +8,13 @@ use super::deal::Dealt;
 use crate::autograd::Parameter;
 use crate::checkpoint::{Counters, load_scales, store_scales};
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::StepRecord;
 use crate::gpu::Magnitude;
 use crate::ids::Step;
 use crate::kernels::{Magnitudes, Site, note_magnitude};
 use crate::model::Model;
 use crate::optim::{LossScaler, RateSchedule, Review, TensorScaler, Update};
-use crate::pipeline::{Report, Task, Verdict};
-use crate::report::StepRecord;
+use crate::worker::{Report, Task, Verdict};
 
 /// Skips in a row that do not lower the scale, after which more would only waste time.
 const MOST_FUTILE_SKIPS: u64 = 10;

@@ -12,7 +12,8 @@ use crate::gpu::Dtype;
 use crate::kernels::{KernelMode, Tuning};
 use crate::model::Model;
 use crate::optim::{Bucket, make_buckets};
-use crate::schedule::{self, Forecast, Pins, Plan, ReplicaPlan, Schedule, StagePlan};
+use crate::planner::{Forecast, Pins};
+use crate::schedule::{self, Plan, ReplicaPlan, Schedule, StagePlan};
 
 /// All that decides a run's bits besides its settings and data.
 pub struct Layout {
@@ -47,12 +48,12 @@ impl Layout {
 
     pub(super) fn plan(hosts: &mut Hosts, brief: &Brief, pins: &Pins) -> Result<Self> {
         // What cannot work is refused before anything here is tuned, measured or allocated.
-        schedule::check_feasible(&brief.workload(&[]), &hosts.memory(), pins)?;
+        crate::planner::check_feasible(&brief.workload(&[]), &hosts.memory(), pins)?;
         hosts.survey(&brief.survey())?;
         let mut seats = hosts.seats(brief.operands)?;
         loop {
             let (workload, hardware) = brief.problem(&seats)?;
-            let (plan, mut forecast) = schedule::plan(&workload, &hardware, pins)?;
+            let (plan, mut forecast) = crate::planner::plan(&workload, &hardware, pins)?;
             let devices = plan.devices.iter().map(|&seat| seats[seat].device.clone()).collect();
             let (operands, bucket_size) = (brief.operands, brief.settings.bucket_size);
             let kernels = brief.settings.kernels;
@@ -133,7 +134,7 @@ impl Layout {
         let seats = self.devices.into_iter().map(seat).collect::<Result<Vec<_>>>()?;
         let (workload, hardware) = brief.problem(&seats)?;
         let plan = Plan { devices: (0..seats.len()).collect(), ..self.plan };
-        Ok(schedule::forecast(&workload, &hardware, &plan))
+        Ok(crate::planner::forecast(&workload, &hardware, &plan))
     }
 
     /// Each rank with its device and its layers.

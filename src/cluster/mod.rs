@@ -45,7 +45,6 @@ mod tests;
 mod throughput;
 mod trainer;
 mod trial;
-mod workers;
 
 pub use data::{Data, read_options};
 pub use export::export;

@@ -65,7 +65,7 @@ impl<'a> Muster<'a> {
         if door.is_some() || wanted.invites() {
             // Nobody should walk to another desk for a job that no number of hosts could run.
             let plenty = [None; schedule::MAX_DEVICES];
-            schedule::check_feasible(&brief.workload(&[]), &plenty, &settings.pins()?)?;
+            crate::planner::check_feasible(&brief.workload(&[]), &plenty, &settings.pins()?)?;
         }
         let policy = match door {
             Some(door) => {

@@ -127,7 +127,7 @@ fn try_out(hosts: &mut Hosts, brief: &Brief, may_relax: bool) -> Result<Prospect
     signals::check()?;
     // What cannot fit is not worth tuning for.
     let (workload, pins) = (brief.workload(&[]), brief.settings.pins()?);
-    if !may_relax && schedule::check_feasible(&workload, &hosts.memory(), &pins).is_err() {
+    if !may_relax && crate::planner::check_feasible(&workload, &hosts.memory(), &pins).is_err() {
         return Ok(Prospect::NoPlan);
     }
     if !hosts.all_pass(&brief.survey())? {

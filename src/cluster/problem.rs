@@ -10,7 +10,7 @@ use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::HeadBlocks;
 use crate::model::{Model, ParameterSpec};
 use crate::optim::Rule;
-use crate::schedule::{
+use crate::planner::{
     DeviceProfile, Hardware, LayerMemory, LayerSize, ParameterSize, Workload, Workspace,
 };
 

@@ -20,7 +20,7 @@ use crate::kernels::Kernels;
 use crate::kernels::{Choice, KernelMode, Tuning};
 use crate::model::{Layer, Model};
 use crate::optim::Rule;
-use crate::schedule::LinkProfile;
+use crate::planner::LinkProfile;
 use crate::threads::wait_on;
 
 /// Devices of one kind whose speeds are closer than this count as equal.

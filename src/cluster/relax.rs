@@ -4,7 +4,8 @@ use super::hosts::Hosts;
 use super::layout::Layout;
 use super::problem::Brief;
 use crate::error::{Error, ErrorKind, Result};
-use crate::schedule::{Kind, Pins, ScheduleChoice};
+use crate::planner::Pins;
+use crate::schedule::{Kind, ScheduleChoice};
 
 /// Frees a pin, and says whether it had been set.
 type Release = fn(&mut Pins) -> bool;

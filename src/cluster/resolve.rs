@@ -9,7 +9,7 @@ use crate::gpu::Dtype;
 use crate::model::Model;
 use crate::model::hf::{Config, Family};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
-use crate::schedule::Pins;
+use crate::planner::Pins;
 use crate::threads::lock;
 
 pub(super) fn default_seq_len(max_positions: usize) -> usize {

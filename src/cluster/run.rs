@@ -14,7 +14,7 @@ use super::muster::Muster;
 use super::run_folder::{self, RunFolder};
 use super::saver::Saver;
 use super::{Job, JobSettings, Trainer, signals, stored_settings};
-use crate::checkpoint::{Checkpoint, Counters, Run, Writer};
+use crate::checkpoint::{Checkpoint, Counters, RunInfo, Writer};
 use crate::console;
 use crate::data::Dataset;
 use crate::error::{Error, ErrorKind, Result};
@@ -42,7 +42,7 @@ struct Campaign {
     held_out: Option<Dataset>,
     facts: Vec<(String, String)>,
     /// Without the plan and its pins.
-    run: Run,
+    run: RunInfo,
     stored_settings: JobSettings,
     has_checkpoint: bool,
     /// Whether this process has had a layout.
@@ -131,13 +131,13 @@ impl Job {
         training.rates(&self.model)?;
         // A setting that cannot be stored is refused before any folder is made.
         stored_settings::to_toml(&stored, Path::new("."))?;
-        let run = Run {
+        let run = RunInfo {
             identity: self.identity(&batches.data, resumed)?,
             result_dtype: self.settings.save_dtype.map(Into::into),
             data_summary: Some(batches.data.summary().to_string()),
             held_out_fingerprint: held_out.as_ref().map(Dataset::fingerprint),
             trained_tokens: self.model.trained_tokens(),
-            ..Run::default()
+            ..RunInfo::default()
         };
         resumed.iter().try_for_each(|checkpoint| self.check_resumable(checkpoint, &run))?;
         Ok(Campaign {
@@ -179,7 +179,7 @@ impl Job {
 }
 
 /// Returns whether the data or the held-out data has changed.
-fn note_changed_data(was: &Run, now: &Run) -> bool {
+fn note_changed_data(was: &RunInfo, now: &RunInfo) -> bool {
     let has_other_data = was.identity.get("data") != now.identity.get("data");
     if has_other_data {
         console::note("Changed: the data, so the examples from here on are others");
@@ -303,7 +303,7 @@ impl Campaign {
 
         let held = self.folder.claim()?;
         let writer = Writer { folder: held.clone(), keep: settings.keep_checkpoints };
-        let run = Run { pins: muster.pins(), plan: layout.to_json(), ..self.run.clone() };
+        let run = RunInfo { pins: muster.pins(), plan: layout.to_json(), ..self.run.clone() };
         if done.is_none() {
             // First of all, so that whatever else a killed start leaves can be resumed.
             writer.save(model, &[], &Counters::default(), &run)?;
@@ -317,7 +317,7 @@ impl Campaign {
             written.or_else(|error| done.map(|_| console::warn(&error)).ok_or(error))?;
         }
         let title = held.path()?.display().to_string();
-        console::note(format_args!("Run folder: {title}"));
+        console::note(format_args!("RunInfo folder: {title}"));
         done.iter().for_each(|step| console::note(format_args!("Resuming after step {step}")));
 
         let workers = layout.worker_names(model);

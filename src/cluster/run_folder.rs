@@ -185,7 +185,7 @@ pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()
     let folder = result.with_file_name(".");
     durable::rename(&new, result)
         .and_then(|()| durable::sync_folder(&folder))
-        .map_err(|cause| Error::storing(result, cause))
+        .map_err(|cause| Error::writing(result, cause))
 }
 
 /// For reading only: nothing is locked or set aside.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Serialize, Serializer};
 
 use super::Trainer;
-use crate::checkpoint::{Counters, Run, Writer};
+use crate::checkpoint::{Counters, RunInfo, Writer};
 use crate::error::{Error, Result};
 
 /// After a failed save, such as on a full disk.
@@ -49,7 +49,7 @@ impl Serialize for Interval {
 
 pub struct Saver {
     pub writer: Writer,
-    run: Run,
+    run: RunInfo,
     interval: Interval,
     /// The newest step that is on the disk, and the one that is on its way there.
     saved: u64,
@@ -60,7 +60,7 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn new(writer: Writer, run: Run, interval: Interval, saved: u64) -> Self {
+    pub fn new(writer: Writer, run: RunInfo, interval: Interval, saved: u64) -> Self {
         Self {
             writer,
             run,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
 use crate::model::hf;
 use crate::optim::Decay;
-use crate::pipeline::GradSync;
+use crate::worker::GradSync;
 
 /// The precision of matrix operands and their gradients. Everything else is f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]

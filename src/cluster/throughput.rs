@@ -12,7 +12,7 @@ use crate::gpu::{DeviceKind, Download, Dtype, QUAD, Tensor};
 use crate::kernels::{Kernels, Tuning};
 use crate::model::Model;
 use crate::optim::{Piece, Rule, Shards, Update};
-use crate::pipeline::BUCKETS_IN_FLIGHT;
+use crate::worker::BUCKETS_IN_FLIGHT;
 
 /// Longer than the turns of a shared device, and than any wait for one.
 const STRETCH: Duration = Duration::from_millis(100);

@@ -19,12 +19,14 @@ use crate::checkpoint::{Checkpoint, Counters};
 use crate::console;
 use crate::data::Example;
 use crate::error::{Error, Result};
+use crate::events::StepRecord;
 use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::model::Model;
 use crate::optim::{LossScaler, Update};
-use crate::pipeline::{Command, Order, Reply, Report, Setup, Stock, Task, Verdict, Wanted};
-use crate::report::StepRecord;
+use crate::worker::{
+    Command, Reply, Report, Setup, StepRequest, Task, Verdict, Wanted, WeightServer,
+};
 
 type Hook = Box<dyn FnMut(&mut Gradients) -> Result<()> + Send>;
 
@@ -87,7 +89,7 @@ impl Trainer {
             layout.devices.len()
         );
         judge.restore(&counters, &model, types_and_layout);
-        let stock = Stock { model: model.clone(), seed: settings.seed.into(), resumed };
+        let stock = WeightServer { model: model.clone(), seed: settings.seed.into(), resumed };
         let setup = Arc::new(Setup {
             buckets: layout.buckets(&model),
             rule: settings.rule(),
@@ -374,7 +376,7 @@ impl Trainer {
         self.orders += 1;
         self.crew.tell(|rank| {
             let microbatches = dealt.microbatches[self.setup.plan.place_of(rank).0.0].clone();
-            Command::Run(Order {
+            Command::Run(StepRequest {
                 serial: self.orders,
                 step,
                 task,
@@ -410,7 +412,7 @@ impl Trainer {
             let verdict;
             (verdict, record) = self.decide(&mut tally).map_err(|error| self.crew.fail(error))?;
             self.crew.tell(|_| Command::Conclude(verdict.clone()))?;
-            record.reports = reports;
+            record.workers = reports.into_iter().map(Report::into_stats).collect();
             let measures = self.judge.tensor_scaler.measures(next);
             if let Some(early) = early.filter(|_| tally.redone > 0 || measures != was_to_measure) {
                 if tally.redone == 0 {

@@ -10,7 +10,7 @@ use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::Result;
 use crate::kernels::{Kernels, Packed, Tuning};
 use crate::model::Model;
-use crate::schedule::{LayerMemory, PassTime, Workspace};
+use crate::planner::{LayerMemory, PassTime, Workspace};
 
 /// Small layers are timed in a stack of this many numbers. One alone would stay in the device's
 /// caches, as none does in a step, and would pay for a whole wait on the device.

@@ -12,8 +12,8 @@ use super::files::Source;
 use super::ingest::Ingest;
 use super::options::ReadOptions;
 use super::store::{Medium, Store, sha256};
-use crate::console::Task;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{LongTask, TaskProgress};
 use crate::folders;
 
 /// Raise this whenever the same files would give another store.
@@ -47,11 +47,12 @@ impl Cache {
             return Ok(store);
         }
         let file = match self.write(&path, &key, sources, ingest) {
-            Err(error) if error.kind() == ErrorKind::Other => write_temporary(sources, ingest)
-                .map_err(|error| match error.kind() {
-                    ErrorKind::Other => self.nowhere_to_write(&error),
+            Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::DiskFull) => {
+                write_temporary(sources, ingest).map_err(|error| match error.kind() {
+                    ErrorKind::Other | ErrorKind::DiskFull => self.nowhere_to_write(&error),
                     _ => error,
-                }),
+                })
+            }
             written => written,
         }?;
         Store::open(Medium::File(file)).map_err(read_failed)
@@ -106,9 +107,8 @@ fn write_temporary(sources: &[Source], ingest: &Ingest) -> Result<File> {
 
 fn write_with_progress(sources: &[Source], ingest: &Ingest, out: &mut dyn Write) -> Result<()> {
     let bytes: u64 = sources.iter().map(|source| source.bytes).sum();
-    let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20) as usize;
-    let title = format!("Tokenizing {} MiB of data, once", mebibytes(bytes));
-    let task = Task::start(title, mebibytes(bytes));
+    let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
+    let task = TaskProgress::start(LongTask::Tokenize, 0, mebibytes(bytes));
     ingest.write(sources, out, &|bytes_read| task.set_done(mebibytes(bytes_read)))
 }
 

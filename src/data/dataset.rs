@@ -12,7 +12,7 @@ use super::example::Example;
 use super::files::Source;
 use super::ingest::Ingest;
 use super::options::ReadOptions;
-use super::order::Order;
+use super::order::ExampleOrder;
 use super::preview::Preview;
 use super::selection::Selection;
 use super::store::{Kind, Part};
@@ -125,7 +125,7 @@ impl Dataset {
             ));
         }
         let count = ((examples as f64 * fraction).round() as usize).clamp(1, self.len() - 1);
-        let order = Order::new(self.len(), Some(seed ^ SPLIT_SALT));
+        let order = ExampleOrder::new(self.len(), Some(seed ^ SPLIT_SALT));
         let drawn = || (0..examples).map(|position| order.index(position));
         // Each side is sure of the trained example that is nearest to its end of the draw.
         let (held, kept) = (self.first_trained(drawn())?, self.first_trained(drawn().rev())?);

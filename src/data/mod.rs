@@ -9,7 +9,7 @@
 //! 3. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
 //!
 //! The `corpus` cuts the store into examples. A [`Dataset`] is a `selection` of those, from which
-//! it reads any [`Example`], and an [`Order`] says which is next.
+//! it reads any [`Example`], and an [`ExampleOrder`] says which is next.
 
 mod cache;
 mod chat;
@@ -44,7 +44,7 @@ pub use columns::Columns;
 pub use dataset::Dataset;
 pub use example::Example;
 pub use options::ReadOptions;
-pub use order::Order;
+pub use order::ExampleOrder;
 pub use preview::Preview;
 pub use tokenizer::Tokenizer;
 

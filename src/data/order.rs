@@ -10,12 +10,12 @@ const MIN_HALF_BITS: u32 = 4;
 
 /// The order of the examples: a pure function of seed and position, with no table in memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Order {
+pub struct ExampleOrder {
     examples: u64,
     shuffle_seed: Option<u64>,
 }
 
-impl Order {
+impl ExampleOrder {
     /// Without a seed, every epoch is in file order.
     pub fn new(examples: usize, shuffle_seed: Option<u64>) -> Self {
         assert!(examples > 0, "an order needs at least one example");
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     fn epoch(examples: usize, seed: Option<u64>, epoch: u64) -> Vec<usize> {
-        let (order, length) = (Order::new(examples, seed), examples as u64);
+        let (order, length) = (ExampleOrder::new(examples, seed), examples as u64);
         (epoch * length..(epoch + 1) * length).map(|position| order.index(position)).collect()
     }
 
@@ -104,6 +104,6 @@ mod tests {
     #[test]
     fn the_order_never_changes() {
         assert_eq!(epoch(10, Some(42), 0), [0, 2, 1, 8, 5, 3, 6, 9, 4, 7]);
-        assert_eq!(Order::new(3_000_000_000, Some(42)).index(u64::MAX), 798_251_560);
+        assert_eq!(ExampleOrder::new(3_000_000_000, Some(42)).index(u64::MAX), 798_251_560);
     }
 }

@@ -142,7 +142,7 @@ pub fn bytes() -> Tokenizer {
 pub fn prose(bytes: usize) -> String {
     const WORDS: [&str; 13] =
         ["to", " to", " be", " ", "   ", ".\n", "\n\n", "'s", "111", " é", "語。", "</s>", ","];
-    let order = super::Order::new(WORDS.len(), Some(0));
+    let order = super::ExampleOrder::new(WORDS.len(), Some(0));
     let mut words = (0..).map(|position| WORDS[order.index(position)]);
     let mut text = String::new();
     while text.len() < bytes {

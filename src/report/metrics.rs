@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::StepRecord;
+use crate::events::StepRecord;
 use crate::ids::Step;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

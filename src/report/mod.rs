@@ -5,7 +5,6 @@ mod metrics;
 mod outputs;
 mod page;
 mod progress;
-mod record;
 mod series;
 mod tensorboard;
 #[cfg(test)]
@@ -14,4 +13,3 @@ mod trace;
 mod usage;
 
 pub use outputs::{About, OUTPUT_NAMES, Outputs};
-pub use record::StepRecord;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::StepRecord;
 use super::history::History;
 use super::metrics::{Evaluation, Line, Metrics};
 use super::page::{Page, Phase};
@@ -13,8 +12,10 @@ use super::progress::Progress;
 use super::tensorboard::Events;
 use super::trace::{self, Trace};
 use super::usage::Usage;
-use crate::console::{note, warn};
+use crate::console::note;
 use crate::error::{Error, Result};
+use crate::events::StepRecord;
+use crate::events::{self, Warning};
 use crate::held_folder::HeldFolder;
 use crate::ids::Step;
 
@@ -64,7 +65,7 @@ impl<T> Expendable<T> {
     fn give_up(&mut self, cause: io::Error) {
         self.stream = None;
         let error = Error::writing(&self.path, cause);
-        warn(format_args!("{error}. The run goes on without it"));
+        events::warn(Warning::OutputAbandoned { cause: error });
     }
 }
 
@@ -185,11 +186,7 @@ impl Outputs {
         }
         let (steps, skipped) = (self.history.last_step, self.history.skipped_steps());
         if 2 * skipped > steps && skipped < steps {
-            warn(format_args!(
-                "only {} of {steps} steps were applied. If the others overflowed, lower --lr, \
-                 or in f16 --initial-loss-scale or --loss-scale",
-                steps.saturating_sub(skipped)
-            ));
+            events::warn(Warning::MostStepsSkipped { applied: steps - skipped, steps });
         }
         synced
     }
@@ -198,7 +195,7 @@ impl Outputs {
         let written = self.metrics.append(line);
         if let Some(cause) = new_failure(written, &mut self.are_metrics_failing) {
             let error = Error::writing(&self.metrics_path, cause);
-            warn(format_args!("{error}. Its lines are kept until there is room"));
+            events::warn(Warning::MetricsDelayed { cause: error });
         }
         self.events.write(|events| {
             events.append(line, SystemTime::now())?;
@@ -215,7 +212,7 @@ impl Outputs {
         let written = self.page.write(&path, &self.history, &self.usage, phase);
         if let Some(cause) = new_failure(written, &mut self.is_page_failing) {
             let error = Error::writing(&path, cause);
-            warn(format_args!("{error}. It will be tried again"));
+            events::warn(Warning::ReportDelayed { cause: error });
         }
     }
 }

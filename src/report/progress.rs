@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
 
-use super::StepRecord;
 use crate::console::{bar, note};
+use crate::events::StepRecord;
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);

@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::{About, OUTPUT_NAMES, Outputs, StepRecord, tensorboard};
+use super::{About, OUTPUT_NAMES, Outputs, tensorboard};
+use crate::events::StepRecord;
+use crate::events::{Activity, Span, WorkerStats};
 use crate::ids::Step;
-use crate::pipeline::{Activity, Report, Span};
 
 fn about(done: Option<u64>) -> About {
     let (title, workers) = ("tales".into(), vec!["worker 0".into()]);
@@ -25,19 +26,19 @@ fn record(step: u64, loss: Option<f64>) -> StepRecord {
 }
 
 /// A worker's forward passes, of a millisecond each, from now on.
-fn report(passes: u64) -> Report {
+fn report(passes: u64) -> WorkerStats {
     let now = Instant::now();
     let spans = (0..passes).map(|pass| {
         let [start, end] = [pass, pass + 1].map(|at| now + Duration::from_millis(at));
         Span { activity: Activity::Compute, name: format!("0F{pass}"), start, end }
     });
-    Report { spans: spans.collect(), ..Report::default() }
+    WorkerStats { spans: spans.collect(), ..WorkerStats::default() }
 }
 
 /// Evaluates after every second step.
 fn train(outputs: &mut Outputs, steps: RangeInclusive<u64>, loss: f64) {
     for step in steps {
-        outputs.step(&StepRecord { reports: vec![report(2)], ..record(step, Some(loss)) });
+        outputs.step(&StepRecord { workers: vec![report(2)], ..record(step, Some(loss)) });
         if step % 2 == 0 {
             outputs.evaluation(Step(step), loss);
         }
@@ -137,8 +138,8 @@ fn the_page_of_a_long_run_on_many_workers_is_small_and_shows_a_spike() {
     for step in 1..5000 {
         outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 })));
     }
-    let reports = vec![report(1000); 32];
-    outputs.step(&StepRecord { reports, ..record(5000, Some(2.0)) });
+    let workers = vec![report(1000); 32];
+    outputs.step(&StepRecord { workers, ..record(5000, Some(2.0)) });
     outputs.finish().unwrap();
 
     let page = read(folder.path(), "report.html");

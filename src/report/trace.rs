@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::StepRecord;
-use crate::pipeline::{Activity, Span};
+use crate::events::StepRecord;
+use crate::events::{Activity, Span};
 
 pub struct Trace {
     file: BufWriter<File>,
@@ -35,7 +35,7 @@ impl Trace {
     }
 
     pub fn step(&mut self, record: &StepRecord) -> Result<()> {
-        for (rank, report) in record.reports.iter().enumerate() {
+        for (rank, report) in record.workers.iter().enumerate() {
             report.spans.iter().try_for_each(|span| self.span(rank + 1, span, record))?;
         }
         self.file.flush()

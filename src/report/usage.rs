@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::StepRecord;
-use crate::pipeline::{Activity, Span};
+use crate::events::StepRecord;
+use crate::events::{Activity, Span};
 
 #[derive(Clone, Default)]
 pub struct Account {
@@ -37,7 +37,7 @@ impl Usage {
 
     pub fn step(&mut self, record: &StepRecord) {
         self.seconds += record.seconds;
-        for ((_, account), report) in self.workers.iter_mut().zip(&record.reports) {
+        for ((_, account), report) in self.workers.iter_mut().zip(&record.workers) {
             let computing = covered(
                 report.spans.iter().filter(|span| span.activity == Activity::Compute),
                 self.since,
@@ -87,7 +87,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::pipeline::Report;
+    use crate::events::WorkerStats;
 
     #[test]
     fn a_transfer_counts_only_where_no_compute_hides_it() {
@@ -105,8 +105,9 @@ mod tests {
             (Activity::Sync, 5, 7),
             (Activity::Compute, 9, 10),
         ];
-        let reports = vec![Report { spans: spans.map(span).to_vec(), ..Report::default() }];
-        usage.step(&StepRecord { seconds: 10.0, reports, ..StepRecord::default() });
+        let workers =
+            vec![WorkerStats { spans: spans.map(span).to_vec(), ..WorkerStats::default() }];
+        usage.step(&StepRecord { seconds: 10.0, workers, ..StepRecord::default() });
         assert!(usage.to_string().contains("5.0 s      3.0 s      2.0 s"), "{usage}");
     }
 }

@@ -23,9 +23,9 @@ pub enum Work {
 }
 
 impl Work {
-    pub(super) const ALL: [Work; 4] = [Work::Forward, Work::Input, Work::Weight, Work::Backward];
+    pub(crate) const ALL: [Work; 4] = [Work::Forward, Work::Input, Work::Weight, Work::Backward];
 
-    pub(super) fn letter(self) -> char {
+    pub(crate) fn letter(self) -> char {
         match self {
             Work::Forward => 'F',
             Work::Input => 'I',
@@ -35,7 +35,7 @@ impl Work {
     }
 
     /// Where this comes in a microbatch's visit to a stage. B takes the place of I.
-    pub(super) fn phase(self) -> usize {
+    pub(crate) fn phase(self) -> usize {
         match self {
             Work::Forward => 0,
             Work::Input | Work::Backward => 1,
@@ -63,17 +63,17 @@ impl Action {
     }
 
     /// Other work on the same stage and microbatch.
-    pub(super) fn with(self, work: Work) -> Self {
+    pub(crate) fn with(self, work: Work) -> Self {
         Self { work, ..self }
     }
 
     /// The same pass on the stage that sends this one its data.
-    pub(super) fn producer(self, stages: usize) -> Option<Self> {
+    pub(crate) fn producer(self, stages: usize) -> Option<Self> {
         self.neighbour(-1, stages)
     }
 
     /// The same pass on the stage that this one sends its result to.
-    pub(super) fn consumer(self, stages: usize) -> Option<Self> {
+    pub(crate) fn consumer(self, stages: usize) -> Option<Self> {
         self.neighbour(1, stages)
     }
 

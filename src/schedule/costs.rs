@@ -49,7 +49,7 @@ impl Costs {
         Self { devices: vec![device; devices], latency: 0.0, barrier: false }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let require = |name: &str, value: f64, least: f64, most: f64| {
             let wanted = match value {
                 _ if (least..=most).contains(&value) => return Ok(()),
@@ -74,7 +74,7 @@ impl Costs {
 
 /// Costs laid out by stage: all that the simulator and the search know of the hardware.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Pipeline {
+pub(crate) struct Pipeline {
     pub stages: Vec<StageCosts>,
     /// For each device.
     pub memory_limits: Vec<f64>,
@@ -83,7 +83,7 @@ pub(super) struct Pipeline {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct StageCosts {
+pub(crate) struct StageCosts {
     pub device: usize,
     /// The time of each `Work`.
     durations: [f64; 4],

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 /// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
 pub const MAX_DEVICES: usize = 1024;
-pub(super) const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
+pub(crate) const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
 
 /// A schedule inside every memory limit, and its kind, which for `Auto` is the one that won.
 ///
@@ -53,7 +53,7 @@ fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
 }
 
 /// A kind's order whatever the costs. For a search it is the one to start from.
-pub(super) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
+pub(crate) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
     match kind {
         Kind::Auto | Kind::OneFOneB | Kind::Zb => fixed::one_f_one_b(devices, microbatches),
         Kind::GPipe => fixed::gpipe(devices, microbatches),
@@ -65,7 +65,7 @@ pub(super) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
 }
 
 /// A named kind's order on a pipeline that has its placement, inside the memory limits.
-pub(super) fn order(kind: Kind, pipeline: &Pipeline, effort: usize) -> Result<Rows> {
+pub(crate) fn order(kind: Kind, pipeline: &Pipeline, effort: usize) -> Result<Rows> {
     check_one_microbatch_fits(pipeline)?;
     let plain = |kind| plain(kind, pipeline.devices(), pipeline.microbatches);
     let rows = match kind {

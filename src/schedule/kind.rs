@@ -48,7 +48,7 @@ impl Kind {
     }
 
     /// The device of each stage.
-    pub(super) fn placement(self, devices: usize) -> Vec<usize> {
+    pub(crate) fn placement(self, devices: usize) -> Vec<usize> {
         let lap = 0..devices;
         match self {
             Kind::Interleaved => lap.clone().chain(lap).collect(),

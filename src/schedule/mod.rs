@@ -4,18 +4,17 @@
 //! vocabulary, `simulate` for what a schedule means, then `generate` for where they come from.
 
 mod action;
-mod costs;
+mod choice;
+pub(crate) mod costs;
 mod fixed;
-mod generate;
+pub(crate) mod generate;
 mod kind;
 mod plan;
-mod planner;
-mod problem;
 mod pytorch;
 #[cfg(test)]
 mod random;
-mod search;
-mod simulate;
+pub(crate) mod search;
+pub(crate) mod simulate;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -24,21 +23,17 @@ mod validate;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::action::{Action, Work};
+pub use self::choice::ScheduleChoice;
 pub use self::costs::{Costs, DeviceCosts};
 pub use self::generate::{MAX_DEVICES, check_size, generate};
 pub use self::kind::Kind;
 pub use self::plan::{Plan, ReplicaPlan, StagePlan};
-pub use self::planner::{Forecast, check_feasible, forecast, plan};
-pub use self::problem::{
-    DeviceProfile, Hardware, LayerMemory, LayerSize, LinkProfile, ParameterSize, PassTime, Pins,
-    ScheduleChoice, Workload, Workspace,
-};
 pub use self::timeline::Timeline;
 use crate::error::Result;
 use crate::ids::Stage;
 
 /// Each device's actions in order, not yet known to be valid.
-type Rows = Vec<Vec<Action>>;
+pub(crate) type Rows = Vec<Vec<Action>>;
 
 /// One step of a pipeline, known to run to its end.
 ///
@@ -46,9 +41,9 @@ type Rows = Vec<Vec<Action>>;
 /// and W. No device waits for ever, provided that sends do not block.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
-    rows: Rows,
+    pub(crate) rows: Rows,
     /// The device of each stage.
-    placement: Vec<usize>,
+    pub(crate) placement: Vec<usize>,
     microbatches: usize,
 }
 

@@ -5,7 +5,7 @@ use super::costs::Pipeline;
 
 /// When each action ends, as far as is known.
 #[derive(Debug, Default)]
-pub(super) struct Ends(Vec<f64>);
+pub(crate) struct Ends(Vec<f64>);
 
 impl Ends {
     /// Forgets every action.
@@ -34,7 +34,7 @@ impl Ends {
 
 /// How far a device has come.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Progress {
+pub(crate) struct Progress {
     /// How many of its actions have run.
     pub done: usize,
     /// When the first began.
@@ -47,7 +47,7 @@ pub(super) struct Progress {
 /// Times schedules in one visit to each action. It keeps its buffers, so that a search can run it
 /// thousands of times without allocating.
 #[derive(Debug, Default)]
-pub(super) struct Simulator {
+pub(crate) struct Simulator {
     pub ends: Ends,
     pub devices: Vec<Progress>,
     /// Every action as (device, index in its row), each after all that it waits for.
@@ -110,6 +110,6 @@ impl Simulator {
 }
 
 /// Whether a step time beats another by more than the rounding of their sums.
-pub(super) fn faster(time: f64, than: f64) -> bool {
+pub(crate) fn faster(time: f64, than: f64) -> bool {
     time < than * (1.0 - 1e-9)
 }

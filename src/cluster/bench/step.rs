@@ -13,11 +13,11 @@ use crate::cluster::problem::Lengths;
 use crate::cluster::{Settings, Trainer};
 use crate::data::Example;
 use crate::error::Result;
+use crate::events::StepRecord;
 use crate::gpu::{DeviceInfo, Dtype, Profile, Usage};
 use crate::kernels::bench::BestProduct;
 use crate::model::{Model, Role};
 use crate::optim::Decay;
-use crate::report::StepRecord;
 
 const WARM_UP_STEPS: usize = 2;
 
@@ -94,7 +94,7 @@ pub fn train(
 
     // In turns with the product, because a device's speed drifts with heat and with neighbours.
     let mut product = BestProduct::find(device)?;
-    let mut made = warm_up[WARM_UP_STEPS - 1].0.reports[0].creations;
+    let mut made = warm_up[WARM_UP_STEPS - 1].0.workers[0].creations;
     // Shaders are counted for the whole device, and the product's are not the steps'.
     made += (gpu.compiled() - compiled) as u64;
     let (mut turns, mut steady_creations) = (Vec::new(), 0);
@@ -102,8 +102,8 @@ pub fn train(
         let before = gpu.usage();
         let (record, took) = timed_step(&mut trainer, &batch)?;
         let after = gpu.usage();
-        steady_creations += record.reports[0].creations - made;
-        made = record.reports[0].creations;
+        steady_creations += record.workers[0].creations - made;
+        made = record.workers[0].creations;
         turns.push(Turn {
             tokens_per_second: record.tokens as f64 / took.as_secs_f64(),
             product_gflops: product.gflops_for(took / 2)?,

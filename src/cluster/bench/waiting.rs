@@ -17,10 +17,9 @@ use crate::gpu::Dtype;
 use crate::kernels::{KernelMode, Tuning};
 use crate::model::Model;
 use crate::optim::Decay;
-use crate::pipeline::GradSync;
-use crate::schedule::{
-    self, Costs, DeviceCosts, DeviceProfile, Hardware, Kind, LinkProfile, PassTime,
-};
+use crate::planner::{DeviceProfile, Hardware, LinkProfile, PassTime};
+use crate::schedule::{self, Costs, DeviceCosts, Kind};
+use crate::worker::GradSync;
 
 const WIDTH: usize = 64;
 const TOKENS: usize = 16;
@@ -164,7 +163,7 @@ fn predict(model: &Model, settings: &Settings, layout: &Layout, rate: Option<f64
         Lengths { mean: TOKENS as f64, most: TOKENS },
         &[],
     );
-    schedule::forecast(&workload, &hardware, &layout.plan).step_seconds
+    crate::planner::forecast(&workload, &hardware, &layout.plan).step_seconds
 }
 
 impl fmt::Display for PipelineFigures {

@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use super::guest::Visit;
 use super::message::{Outbox, Question, Start, Surveyed, ToCoordinator, ToGuest, Way, Whereabouts};
 use crate::cluster::rack::Rack;
-use crate::cluster::workers::Workers;
 use crate::error::{Error, Result};
-use crate::pipeline::{Pulse, Reply, ReplySink, WeightCache};
 use crate::threads::{lock, runtime};
+use crate::worker::WorkerThreads;
+use crate::worker::{Heartbeat, Reply, ReplySink, WeightCache};
 use crate::{console, folders, wire};
 
 /// How long another host gets to answer at any of its addresses.
@@ -38,9 +38,9 @@ struct Clerk {
     host_timeout: Duration,
     cache_bytes: u64,
     rack: Rack,
-    errand: Pulse,
+    errand: Heartbeat,
     /// With the number of their crew.
-    workers: Mutex<(u64, Workers)>,
+    workers: Mutex<(u64, WorkerThreads)>,
     /// The last crew that is to end, which cuts its start short.
     stopped: watch::Sender<u64>,
 }
@@ -59,7 +59,7 @@ impl Desk {
             host_timeout,
             cache_bytes: visit.cache_bytes,
             rack: Rack::new(host_timeout),
-            errand: Pulse::default(),
+            errand: Heartbeat::default(),
             workers: Mutex::default(),
             stopped: watch::Sender::new(0),
         });
@@ -86,7 +86,7 @@ impl Desk {
         let ((crew, workers), (beats, errand)) =
             (&*lock(&self.clerk.workers), self.clerk.errand.read());
         let mut vitals = workers.vitals();
-        (vitals.crew, vitals.moves) = (*crew, vitals.moves + beats + self.clerk.rack.finished());
+        (vitals.group, vitals.moves) = (*crew, vitals.moves + beats + self.clerk.rack.finished());
         ToCoordinator::Heartbeat(vitals, errand)
     }
 }
@@ -122,7 +122,7 @@ impl Clerk {
         drop(self.take_workers());
     }
 
-    fn take_workers(&self) -> Workers {
+    fn take_workers(&self) -> WorkerThreads {
         std::mem::take(&mut lock(&self.workers).1)
     }
 
@@ -199,8 +199,10 @@ impl Clerk {
         // Held from before they are ready, so that their first command finds them.
         let mut workers = lock(&self.workers);
         let seats = meshes.into_iter().zip(devices);
-        *workers =
-            (start.crew, Workers::start(&Arc::new(start.setup), seats, replies, Some(cache))?);
+        *workers = (
+            start.crew,
+            WorkerThreads::start(&Arc::new(start.setup), seats, replies, Some(cache))?,
+        );
         Ok(())
     }
 

@@ -13,13 +13,13 @@ use tokio::sync::mpsc;
 use super::Offer;
 use crate::cluster::profile::Survey;
 use crate::cluster::signals;
-use crate::cluster::workers::Vitals;
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::Choice;
-use crate::pipeline::{Command, Reply, Setup};
 use crate::threads::runtime;
 use crate::wire;
+use crate::worker::Vitals;
+use crate::worker::{Command, Reply, Setup};
 
 const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
 const LAUNCHED_GRACE: Duration = Duration::from_secs(5);

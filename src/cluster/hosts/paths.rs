@@ -11,8 +11,8 @@ use crate::cluster::device::Device;
 use crate::cluster::layout::Layout;
 use crate::cluster::profile::PROBE_BYTES;
 use crate::error::{Error, Result};
-use crate::pipeline::{ReplySink, Setup};
 use crate::threads::lock;
+use crate::worker::{ReplySink, Setup};
 
 /// A guest, and another or else the coordinator.
 type Pair<'a> = (&'a Arc<Peer>, Option<&'a Arc<Peer>>);

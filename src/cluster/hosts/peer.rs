@@ -17,10 +17,10 @@ use super::message::{
 use super::{Machine, Offer};
 use crate::cluster::alarm::{Alarm, Change};
 use crate::cluster::signals;
-use crate::cluster::workers::Vitals;
 use crate::error::{Error, Result};
-use crate::pipeline::{Command, ReplySink};
 use crate::threads::lock;
+use crate::worker::Vitals;
+use crate::worker::{Command, ReplySink};
 use crate::{console, wire};
 
 #[derive(Clone, Copy)]
@@ -237,7 +237,7 @@ impl Peer {
                     state.stuck = Duration::ZERO;
                 }
                 // Those of a crew that has ended have ranks that mean nothing now.
-                if state.crew.as_ref().map(|(crew, _)| *crew) != Some(vitals.crew) {
+                if state.crew.as_ref().map(|(crew, _)| *crew) != Some(vitals.group) {
                     vitals.workers.clear();
                 }
                 (state.vitals, state.errand) = (vitals, errand);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::autograd::{Place, Tape, Value};
 use crate::cluster::{Precision, Switch};
-use crate::pipeline::Activity;
+use crate::events::Activity;
 
 const STEPS: u64 = 12;
 const OVERFLOWS: [u64; 2] = [3, 9];
@@ -73,7 +73,7 @@ fn run(fixture: &Fixture, settings: &Settings, kind: Kind, shares: &[usize]) -> 
             redone_steps.extend((record.redone > 0).then_some(record.step.0 as usize));
             let spans = || {
                 record
-                    .reports
+                    .workers
                     .iter()
                     .flat_map(|report| &report.spans)
                     .filter(|span| span.activity == Activity::Compute)
@@ -172,7 +172,7 @@ fn guessing_stops_while_most_steps_clip_and_starts_again_after() {
     let settings = Settings { optimizer_barrier: Switch::Off, clip_norm: 1.0, ..settings() };
     let mut guesses = String::new();
     let on_step = |record: &StepRecord| {
-        let guessed = record.reports[0].spans.iter().any(|span| span.name.contains("provisional"));
+        let guessed = record.workers[0].spans.iter().any(|span| span.name.contains("provisional"));
         guesses.push(if guessed { 'g' } else { '.' });
         Ok(())
     };

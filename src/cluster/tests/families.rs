@@ -31,8 +31,8 @@ fn a_frozen_base_has_no_state_and_gets_no_gradient() {
         .filter(|spec| !spec.frozen)
         .map(|spec| spec.stored_len() as u64);
     assert_eq!(trainer.optimizer_bytes(), [12 * trained.sum::<u64>()]);
-    let report = trainer.step(&fixture.rows[..8]).unwrap().reports.remove(0);
-    assert!(report.used.unwrap().iter().all(|&parameter| !fixture.model.spec(parameter).frozen));
+    let report = trainer.step(&fixture.rows[..8]).unwrap().workers.remove(0);
+    assert!(report.used.unwrap().iter().all(|&number| !fixture.model.parameters[number].frozen));
 }
 
 #[test]

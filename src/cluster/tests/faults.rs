@@ -6,7 +6,7 @@ use crate::autograd::Place;
 use crate::cluster::{Float, LossScale};
 use crate::error::ErrorKind;
 use crate::kernels::Function;
-use crate::pipeline::GradSync;
+use crate::worker::GradSync;
 
 const TWO: [(&str, usize); 2] = [("a", 1), ("b", 1)];
 

@@ -57,7 +57,7 @@ fn a_static_graph_syncs_from_step_one_tells_its_parameters_once_and_refuses_a_ch
     for first in [true, false] {
         let (record, gradients) = step_with_gradients(trainer, &model, &batch(2));
         assert_eq!((gradients["a"][0], gradients["b"][0]), (2.0, 2.0));
-        assert!(record.reports.iter().all(|report| report.used.is_some() == first));
+        assert!(record.workers.iter().all(|report| report.used.is_some() == first));
     }
     let error = trainer.step(&batch(2)).unwrap_err().to_string();
     assert!(error.contains("not static") && error.contains("did not use b"), "{error}");

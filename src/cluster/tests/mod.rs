@@ -18,13 +18,13 @@ use super::layout::Layout;
 use super::{Optimizer, Precision, Settings, Trainer};
 use crate::checkpoint::{Store, Writer};
 use crate::data::{Dataset, Example, ReadOptions, Tokenizer};
+use crate::events::StepRecord;
 use crate::gpu::{Adapter, Dtype, Gpu};
 use crate::held_folder::HeldFolder;
 use crate::kernels::Tuning;
 use crate::kernels::testing::{cramped_gpu, gpu, shared_tuning};
 use crate::model::Model;
 use crate::optim::Decay;
-use crate::report::StepRecord;
 use crate::schedule::{Costs, Kind, Schedule, generate};
 
 type Tensors = BTreeMap<String, Vec<f32>>;

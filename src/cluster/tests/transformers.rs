@@ -4,7 +4,7 @@ use super::*;
 use crate::cluster::{Float, Switch, Transport};
 use crate::kernels::Kernels;
 use crate::model::{Generator, Sampling};
-use crate::pipeline::GradSync;
+use crate::worker::GradSync;
 
 const F32_ERROR: f64 = 2e-5;
 const F16_ERROR: f64 = 5e-3;
@@ -113,7 +113,7 @@ fn random_schedules_reduce_every_bucket_once_and_give_the_same_bits_in_every_syn
             );
             let first = fixture.check_first_step(&mut trainer, F32_ERROR);
             for record in [first, trainer.step(&fixture.rows[8..15]).unwrap()] {
-                let spans = record.reports.iter().flat_map(|report| &report.spans);
+                let spans = record.workers.iter().flat_map(|report| &report.spans);
                 let reductions = spans.filter(|span| span.name.starts_with("reduce")).count();
                 assert_eq!(
                     reductions,
@@ -174,7 +174,7 @@ fn a_steady_step_makes_no_buffer_and_no_shader() {
     layout.devices.fill(own_device(Dtype::F16));
     let mut trainer = launch(&fixture.model, &settings, &layout);
     let mut creations = |batch: &[Example]| -> Vec<u64> {
-        trainer.step(batch).unwrap().reports.iter().map(|report| report.creations).collect()
+        trainer.step(batch).unwrap().workers.iter().map(|report| report.creations).collect()
     };
     let epochs = [(); 3].map(|()| fixture.rows.chunks(8).map(&mut creations).collect::<Vec<_>>());
     assert!(epochs[2].iter().all(|counts| *counts == epochs[1][2]), "{epochs:?}");

@@ -21,7 +21,8 @@ use super::launch::Signature;
 use super::program::Program;
 use super::{DeviceInfo, DeviceKind, lock};
 use crate::error::Error;
-use crate::{console, faults, folders};
+use crate::events::{self, Warning};
+use crate::{faults, folders};
 
 /// Starts the cause of every refusal that comes from here.
 const UNSAFE: &str = "it is not safe to compile";
@@ -151,10 +152,11 @@ impl Guard {
 
     fn refuse(&self, program: &Program, why: &str) -> String {
         self.warned.call_once(|| {
-            console::warn(format_args!(
-                "{} does without the shader {}, and any others like it: {why}",
-                self.device, program.name
-            ));
+            events::warn(Warning::ShaderAvoided {
+                device: self.device.to_string(),
+                shader: program.name.to_string(),
+                reason: why.into(),
+            });
         });
         format!("{UNSAFE}: {why}")
     }

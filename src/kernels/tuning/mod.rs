@@ -26,8 +26,8 @@ use super::attention::Pass;
 use super::matmul::{self, Product};
 use super::rows::Team;
 use super::{Heads, Kernels, Tokens, attention, head, norm};
-use crate::console;
 use crate::error::{Error, Result};
+use crate::events::{self, Warning};
 use crate::gpu::{Dtype, Gpu, Launch, QUAD};
 use crate::threads::lock;
 
@@ -217,7 +217,7 @@ impl Tuning {
     fn warn(&self, job: Job, warning: String) {
         let mut warnings = lock(&self.warnings);
         if warnings.iter().all(|(earlier, _)| *earlier != job) {
-            console::warn(&warning);
+            events::warn(Warning::KernelReplaced { description: warning.clone() });
             warnings.push((job, warning));
         }
     }

@@ -81,7 +81,7 @@ impl Companions {
     pub(super) fn write_others(&self, folder: &Path) -> Result<()> {
         if self.others.keys().any(|name| name.starts_with(NAMED_TEMPLATES)) {
             fs::create_dir(folder.join(NAMED_TEMPLATES))
-                .map_err(|cause| Error::storing(folder, cause))?;
+                .map_err(|cause| Error::writing(folder, cause))?;
         }
         self.others.iter().try_for_each(|(name, content)| write_file(&folder.join(name), content))
     }

@@ -83,7 +83,7 @@ pub(super) fn write_shard(
     tensors: &[NamedShape],
     mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
 ) -> Result<()> {
-    let failed = |cause| Error::storing(path, cause);
+    let failed = |cause| Error::writing(path, cause);
     let mut file = crate::durable::create_file(path).map_err(failed)?;
     file.write_all(&header(dtype, tensors)).map_err(failed)?;
     for tensor @ (name, shape) in tensors {

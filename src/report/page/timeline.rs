@@ -8,9 +8,9 @@ use minijinja::{Value, context};
 
 use super::axis::Axis;
 use super::format::duration;
+use crate::events::StepRecord;
+use crate::events::{Activity, Span};
 use crate::ids::Step;
-use crate::pipeline::{Activity, Span};
-use crate::report::StepRecord;
 
 /// The steps whose median time is the norm.
 const RECENT_STEPS: usize = 15;
@@ -52,10 +52,10 @@ impl Timeline {
         let was_flowing = std::mem::replace(&mut self.is_flowing, !record.skipped);
         let is_steady = was_flowing && !record.skipped && self.is_usual(record.seconds);
         let has_better = !is_steady && self.sample.as_ref().is_some_and(|kept| kept.is_steady);
-        if has_better || record.reports.is_empty() {
+        if has_better || record.workers.is_empty() {
             return;
         }
-        let spans = record.reports.iter().map(|report| {
+        let spans = record.workers.iter().map(|report| {
             report.spans.iter().filter(|span| span.start >= self.since).cloned().collect()
         });
         self.sample = Some(Sample { step: record.step, is_steady, spans: spans.collect() });
@@ -125,14 +125,14 @@ fn kind(span: &Span) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pipeline::Report;
+    use crate::events::WorkerStats;
 
     /// The step that is shown after steps of these times, of which 0 means a skip.
     fn shown(times: &[f64]) -> (u64, bool) {
         let mut timeline = Timeline::new();
         for (step, &seconds) in (1..).map(Step).zip(times) {
-            let (skipped, reports) = (seconds == 0.0, vec![Report::default()]);
-            timeline.step(&StepRecord { step, seconds, skipped, reports, ..StepRecord::default() });
+            let (skipped, workers) = (seconds == 0.0, vec![WorkerStats::default()]);
+            timeline.step(&StepRecord { step, seconds, skipped, workers, ..StepRecord::default() });
         }
         timeline.sample.map(|sample| (sample.step.0, sample.is_steady)).unwrap()
     }

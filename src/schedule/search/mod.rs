@@ -22,7 +22,7 @@ use super::simulate::{Simulator, faster};
 use super::{Action, Rows, Work};
 
 /// How many actions guessing and climbing may each place: about a tenth of a second's worth.
-pub(super) const FULL_EFFORT: usize = 2_000_000;
+pub(crate) const FULL_EFFORT: usize = 2_000_000;
 /// Polishing only times actions, which is this many times cheaper than placing them.
 const POLISHING_RATE: usize = 3;
 
@@ -32,7 +32,7 @@ const MEMORY_STEPS: [f64; 5] = [1.0, 1.5, 2.0, 3.0, 4.0];
 /// A schedule inside the memory limits, no slower than any of the `known` ones that fit.
 ///
 /// Each device must have room for one microbatch on all its stages.
-pub(super) fn search(pipeline: &Pipeline, known: &[Rows], effort: usize) -> Rows {
+pub(crate) fn search(pipeline: &Pipeline, known: &[Rows], effort: usize) -> Rows {
     let mut best = Best::new(pipeline);
     let mut scripts = Vec::new();
     for rows in known.iter().filter(|rows| pipeline.overflow(rows).is_none()) {
@@ -167,7 +167,7 @@ fn without_weights(rows: &Rows) -> Rows {
 /// A lower bound on the step time, at which the search can stop. A device must do all its own
 /// work. It must also wait until any later stage has passed every microbatch both ways, and the
 /// last gradient has come back.
-pub(super) fn floor(pipeline: &Pipeline) -> f64 {
+pub(crate) fn floor(pipeline: &Pipeline) -> f64 {
     let busy = pipeline.busy();
     let mut first_starts = vec![None; pipeline.devices()];
     let (mut floor, mut start, mut way_back) = (0.0_f64, 0.0, f64::NEG_INFINITY);

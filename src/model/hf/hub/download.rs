@@ -10,9 +10,9 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::cache::{Cache, create_parent, unwritable};
 use super::client::{Checksum, Client, RemoteFile};
-use super::progress::Progress;
-use crate::console;
+use super::progress::DownloadProgress;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{self, Event, Warning};
 
 /// Failures in a row, with no new bytes between them, that end a download.
 pub const ATTEMPTS: u32 = 4;
@@ -69,11 +69,11 @@ pub fn retry<T>(
             return Err(fault);
         }
         if failures == 1 {
-            console::warn(format_args!("trying again, because {fault}"));
+            events::warn(Warning::DownloadRetried { cause: fault });
         }
         let asked = client.take_asked_pause();
         if !asked.is_zero() {
-            console::note(format_args!("Waiting {} s, as the hub asks", asked.as_secs()));
+            events::emit(Event::WaitingForHub { pause: asked });
         }
         thread::sleep(asked.max(client.settings.retry_pause * (1 << (failures - 1))));
     }
@@ -88,7 +88,7 @@ fn append_rest(client: &Client, commit: &str, file: &RemoteFile, partial: &Path)
     if held < file.size {
         let (mut body, mut done) = client.open(commit, &file.name, held)?;
         output.set_len(done).and_then(|()| output.seek(SeekFrom::Start(done))).map_err(failed)?;
-        let mut progress = Progress::start(file.name.clone(), done, file.size);
+        let mut progress = DownloadProgress::start(file.name.clone(), done, file.size);
         let mut buffer = vec![0; BUFFER_BYTES];
         while done < file.size {
             let count = match body.read(&mut buffer) {
@@ -134,7 +134,7 @@ fn lock(cache: &Cache, hash: &str, name: &str, patience: Duration) -> Result<Fil
     // Where the file system has no locks we go on without, and the checksum still guards the blob.
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if seen_bytes.is_none() {
-            console::note(format_args!("waiting for another process that is downloading {name}"));
+            events::emit(Event::WaitingForDownload { file: name.to_string() });
         }
         let blobs = fs::read_dir(cache.blobs()).into_iter().flatten().flatten();
         let bytes: u64 = blobs.filter_map(|blob| file_size(&blob.path())).sum();

@@ -28,6 +28,7 @@ use super::files::{
     self, COMPANIONS, CONFIG, HOW_TO_CONVERT, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX,
 };
 use crate::error::{Error, Result};
+use crate::events::{self, Warning};
 
 /// The folder of a model: `model` itself if it is one, or else a snapshot of the hub's `id` or
 /// `id@revision` in the cache that Python's `huggingface_hub` uses. A snapshot always has weights.
@@ -92,7 +93,7 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
     };
     client.list().and_then(|listing| fetch(&client, &cache, &listing, settings.weights)).or_else(
         |error| {
-            crate::console::warn(format_args!("using the cached copy of {name}, because {error}"));
+            events::warn(Warning::CachedModelUsed { model: name.to_string(), cause: error });
             Ok(cached)
         },
     )

@@ -1,0 +1,17 @@
+//! How the library tells of its progress without printing: typed events, sent to a sink.
+
+mod event;
+mod long_task;
+mod sink;
+mod step_record;
+mod warning;
+mod worker_stats;
+
+pub use event::{Event, LongTask};
+pub use long_task::TaskProgress;
+#[cfg(test)]
+pub use sink::record;
+pub use sink::{EventSink, emit, inherit_sink, set_event_sink, warn};
+pub use step_record::StepRecord;
+pub use warning::Warning;
+pub use worker_stats::{Activity, Span, WorkerStats};

@@ -1,0 +1,53 @@
+//! The activation memory of a run of layers, for one token.
+
+use std::ops::Range;
+
+use crate::planner::{Workload, Workspace};
+
+/// It grows towards the front, the way that a backward pass goes through it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span {
+    recompute: bool,
+    /// Held from F to I.
+    pub forward_bytes: f64,
+    /// Held from I to W.
+    pub weight_bytes: f64,
+    /// The most that F, B or W needs beyond the higher of what is held before and after it.
+    passing_bytes: f64,
+    /// The most that I needs beyond what is held before it.
+    input_bytes: f64,
+    workspace: Workspace,
+}
+
+impl Span {
+    pub fn empty(recompute: bool) -> Self {
+        Self { recompute, ..Self::default() }
+    }
+
+    pub fn of(workload: &Workload, layers: Range<usize>, recompute: bool) -> Self {
+        let mut span = Self::empty(recompute);
+        layers.rev().for_each(|layer| span.prepend(workload, layer));
+        span
+    }
+
+    pub fn prepend(&mut self, workload: &Workload, layer: usize) {
+        let size = &workload.layers[layer].memory;
+        let scratch = size.scratch_bytes as f64;
+        let running = size.forward_bytes.max(size.weight_bytes) as f64 + scratch;
+        let kept = if self.recompute { workload.boundary_bytes } else { size.forward_bytes };
+        // While this layer runs, what the later ones keep for their I is not there.
+        self.forward_bytes += kept as f64;
+        self.passing_bytes = self.passing_bytes.max(running - self.forward_bytes).max(scratch);
+        self.input_bytes = self.input_bytes.max(running + self.weight_bytes - self.forward_bytes);
+        self.weight_bytes += size.weight_bytes as f64;
+        self.workspace = self.workspace.covering(size.workspace);
+    }
+
+    /// What must stay free, besides all that is held between passes, for any pass over a microbatch
+    /// of `tokens` to run.
+    pub fn reserve_bytes(&self, tokens: f64) -> f64 {
+        let growth = (self.weight_bytes - self.forward_bytes).max(0.0);
+        let token_bytes = self.passing_bytes.max(self.input_bytes - growth);
+        tokens * token_bytes + self.workspace.bytes(tokens as u64) as f64
+    }
+}

@@ -1,0 +1,113 @@
+//! The names of settings, for messages that tell the user what to change.
+//!
+//! A message writes `{SEQ_LEN}`. A library user reads that as the field `seq_len`, and the command
+//! line chooses to spell it as its flag.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+/// Writes a setting, given the name of its field.
+pub type Spelling = fn(&str, &mut fmt::Formatter<'_>) -> fmt::Result;
+
+static SPELLING: OnceLock<Spelling> = OnceLock::new();
+
+/// Chooses how every message of this process spells a setting. Only the first call counts.
+pub fn spell_with(spelling: Spelling) {
+    _ = SPELLING.set(spelling);
+}
+
+/// A setting that a message can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setting(&'static str);
+
+impl Setting {
+    /// The name of its field.
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match SPELLING.get() {
+            Some(spell) => spell(self.0, f),
+            None => write!(f, "`{}`", self.0),
+        }
+    }
+}
+
+macro_rules! settings {
+    ($($constant:ident = $field:literal,)*) => {
+        $(pub const $constant: Setting = Setting($field);)*
+        #[cfg(test)]
+        pub const ALL: &[Setting] = &[$($constant),*];
+    };
+}
+
+settings! {
+    ACCEPT_CHANGED_DATA = "accept_changed_data",
+    ADAPTER = "adapter",
+    ADVERTISE = "advertise",
+    BASE = "base",
+    BATCH_SIZE = "batch_size",
+    BETA1 = "beta1",
+    BETA2 = "beta2",
+    BUCKET_SIZE = "bucket_size",
+    CLIP_NORM = "clip_norm",
+    CLUSTER = "cluster",
+    COLUMNS = "columns",
+    DATA = "data",
+    DEVICE = "device",
+    DEVICES = "devices",
+    DP = "dp",
+    EPOCHS = "epochs",
+    EPS = "eps",
+    EVAL_DATA = "eval_data",
+    EVAL_EVERY = "eval_every",
+    EVAL_FRACTION = "eval_fraction",
+    HOST_TIMEOUT = "host_timeout",
+    HOSTS = "hosts",
+    IGNORE_COLUMNS = "ignore_columns",
+    INITIAL_LOSS_SCALE = "initial_loss_scale",
+    KEEP_CHECKPOINTS = "keep_checkpoints",
+    KERNELS = "kernels",
+    LISTEN = "listen",
+    LORA_ALPHA = "lora_alpha",
+    LORA_RANK = "lora_rank",
+    LORA_TARGETS = "lora_targets",
+    LOSS_SCALE = "loss_scale",
+    LOSS_SCALE_BACKOFF = "loss_scale_backoff",
+    LOSS_SCALE_GROWTH = "loss_scale_growth",
+    LOSS_SCALE_HYSTERESIS = "loss_scale_hysteresis",
+    LOSS_SCALE_INTERVAL = "loss_scale_interval",
+    LR = "lr",
+    LR_SCHEDULE = "lr_schedule",
+    MEMORY = "memory",
+    MERGE = "merge",
+    MICRO_BATCH_SIZE = "micro_batch_size",
+    MIN_LOSS_SCALE = "min_loss_scale",
+    MIN_LR = "min_lr",
+    MODEL = "model",
+    NO_SHUFFLE = "no_shuffle",
+    OPTIMIZER = "optimizer",
+    OPTIMIZER_BARRIER = "optimizer_barrier",
+    OUT = "out",
+    PLAN = "plan",
+    PP = "pp",
+    PRECISION = "precision",
+    PREDIVIDE_FACTOR = "predivide_factor",
+    RECOMPUTE = "recompute",
+    RESUME = "resume",
+    SCHEDULE = "schedule",
+    SECRET_FILE = "secret_file",
+    SEED = "seed",
+    SEQ_LEN = "seq_len",
+    SKIP_BAD_ROWS = "skip_bad_rows",
+    STALL_TIMEOUT = "stall_timeout",
+    STATIC_GRAPH = "static_graph",
+    STEPS = "steps",
+    TEMPERATURE = "temperature",
+    TO = "to",
+    TOP_P = "top_p",
+    WEIGHT_DECAY = "weight_decay",
+}
