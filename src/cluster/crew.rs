@@ -20,7 +20,7 @@ use crate::console;
 use crate::error::{Error, Result};
 use crate::threads::runtime;
 use crate::worker::{Command, Reply, ReplySink, Report, Setup, Wanted, WeightServer, receive_copy};
-use crate::worker::{Vitals, WorkerThreads};
+use crate::worker::{Liveness, WorkerThreads};
 
 /// How often a wait looks for signs of life.
 const GLANCE: Duration = Duration::from_millis(250);
@@ -132,7 +132,7 @@ impl Crew {
         for (rank, (device, _)) in self.devices.iter().enumerate() {
             match device.peer() {
                 Some(peer) => peer.command(rank, command(rank)),
-                None => self.local.tell(rank, command(rank)),
+                None => self.local.send(rank, command(rank)),
             }
         }
         Ok(())
@@ -231,15 +231,15 @@ impl Crew {
             signals::check()?;
         }
         self.peers.iter().try_for_each(|peer| peer.check())?;
-        let mut all = self.local.vitals();
-        all.moves += self.mesh.as_ref().map_or(0, Mesh::received_bytes);
-        for Vitals { moves, workers, .. } in self.peers.iter().map(|peer| peer.vitals()) {
-            all.moves += moves;
+        let mut all = self.local.liveness();
+        all.progress += self.mesh.as_ref().map_or(0, Mesh::received_bytes);
+        for Liveness { progress, workers, .. } in self.peers.iter().map(|peer| peer.vitals()) {
+            all.progress += progress;
             all.workers.extend(workers);
         }
         for worker in &all.workers {
             let (device, alarm) = &mut self.devices[worker.rank];
-            match alarm.hear(worker.device_quiet) {
+            match alarm.hear(worker.device_silence) {
                 Some(Change::Raised) => console::warn(format_args!(
                     "{device} has stopped working, with worker {} {}",
                     worker.rank, worker.phase
@@ -249,7 +249,7 @@ impl Crew {
             }
         }
         // A silent host has a deadline of its own.
-        let has_moved = std::mem::replace(moves, all.moves) != all.moves
+        let has_moved = std::mem::replace(moves, all.progress) != all.progress
             || self.peers.iter().any(|peer| peer.is_silent());
         *quiet = if has_moved { Duration::ZERO } else { *quiet + GLANCE };
         if *quiet < self.patience {

@@ -25,7 +25,7 @@ pub use heartbeat::Heartbeat;
 pub use mailbox::{Address, Mailbox, ReplySink};
 pub use protocol::{Command, GradSync, Reply, Report, StepRequest, Task, Verdict, Wanted};
 pub use sync::BUCKETS_IN_FLIGHT;
-pub use threads::{Vitals, WorkerThreads};
+pub use threads::{Liveness, WorkerThreads};
 pub use weight_cache::WeightCache;
 pub use weight_server::WeightServer;
 pub use worker::{Setup, Worker};

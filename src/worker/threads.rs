@@ -21,19 +21,19 @@ const GLANCE: Duration = Duration::from_millis(2);
 
 /// A process's signs of life.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Vitals {
+pub struct Liveness {
     /// The group that its workers belong to, if it is an agent.
     pub group: u64,
     /// Grows whenever anything computes, moves on or arrives.
-    pub moves: u64,
-    pub workers: Vec<WorkerVitals>,
+    pub progress: u64,
+    pub workers: Vec<WorkerLiveness>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct WorkerVitals {
+pub struct WorkerLiveness {
     pub rank: usize,
     pub phase: String,
-    pub device_quiet: Duration,
+    pub device_silence: Duration,
 }
 
 struct Member {
@@ -77,18 +77,22 @@ impl WorkerThreads {
         Ok(workers)
     }
 
-    pub fn tell(&self, rank: usize, command: Command) {
+    pub fn send(&self, rank: usize, command: Command) {
         if let Some(address) = self.0.get(&rank).and_then(|member| member.address.as_ref()) {
             address.send(command);
         }
     }
 
-    pub fn vitals(&self) -> Vitals {
-        let mut vitals = Vitals::default();
+    pub fn liveness(&self) -> Liveness {
+        let mut vitals = Liveness::default();
         for (&rank, Member { heartbeat, device, mesh, .. }) in &self.0 {
             let (beats, phase) = heartbeat.read();
-            vitals.moves += beats + device.gpu().finished() + mesh.received_bytes();
-            vitals.workers.push(WorkerVitals { rank, phase, device_quiet: device.gpu().quiet() });
+            vitals.progress += beats + device.gpu().finished() + mesh.received_bytes();
+            vitals.workers.push(WorkerLiveness {
+                rank,
+                phase,
+                device_silence: device.gpu().quiet(),
+            });
         }
         vitals
     }
@@ -110,7 +114,7 @@ impl WorkerThreads {
         let (mut moves, mut quiet) = (0, Duration::ZERO);
         while quiet < patience && !self.0.values().all(|member| member.thread.is_finished()) {
             thread::sleep(GLANCE);
-            let now = self.vitals().moves;
+            let now = self.liveness().progress;
             quiet = if std::mem::replace(&mut moves, now) == now { quiet + GLANCE } else { GLANCE };
         }
         let members = std::mem::take(&mut self.0).into_values();

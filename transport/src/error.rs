@@ -33,6 +33,9 @@ pub enum Error {
         peer: usize,
         /// How the connection ended.
         cause: String,
+        /// Whether a QUIC stateless reset ended it. A node with the job's secret then listens at
+        /// the peer's address but does not know the connection, as after a restart.
+        was_reset: bool,
     },
     /// The peer could not be reached, or one side refused the other.
     #[error("cannot connect to rank {peer}: {cause}")]

@@ -77,7 +77,7 @@ impl Desk {
             self.clerk.stopped.send_replace(crew);
         }
         match message {
-            ToGuest::Command(rank, command) => lock(&self.clerk.workers).1.tell(rank, command),
+            ToGuest::Command(rank, command) => lock(&self.clerk.workers).1.send(rank, command),
             task => _ = self.tasks.as_ref().map(|tasks| tasks.send(task)),
         }
     }
@@ -85,8 +85,9 @@ impl Desk {
     pub fn heartbeat(&self) -> ToCoordinator {
         let ((crew, workers), (beats, errand)) =
             (&*lock(&self.clerk.workers), self.clerk.errand.read());
-        let mut vitals = workers.vitals();
-        (vitals.group, vitals.moves) = (*crew, vitals.moves + beats + self.clerk.rack.finished());
+        let mut vitals = workers.liveness();
+        (vitals.group, vitals.progress) =
+            (*crew, vitals.progress + beats + self.clerk.rack.finished());
         ToCoordinator::Heartbeat(vitals, errand)
     }
 }

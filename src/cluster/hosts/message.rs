@@ -18,7 +18,7 @@ use crate::gpu::Dtype;
 use crate::kernels::Choice;
 use crate::threads::runtime;
 use crate::wire;
-use crate::worker::Vitals;
+use crate::worker::Liveness;
 use crate::worker::{Command, Reply, Setup};
 
 const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
@@ -97,7 +97,7 @@ pub enum Whereabouts {
 #[derive(Serialize, Deserialize)]
 pub enum ToCoordinator {
     /// With what the guest is doing besides its workers.
-    Heartbeat(Vitals, String),
+    Heartbeat(Liveness, String),
     Answer(Vec<u8>),
     Reply {
         crew: u64,
@@ -141,7 +141,7 @@ pub async fn greet(contact: &Contact, hello: &Hello) -> Result<()> {
 pub async fn hear<T: DeserializeOwned>(contact: &Contact) -> Result<T, String> {
     match contact.link().recv(TAG).await {
         Ok(bytes) => wire::decode(&bytes).map_err(|error| format!("is not understood: {error}")),
-        Err(motley_transport::Error::Lost { cause, .. }) if cause.contains("reset") => {
+        Err(motley_transport::Error::Lost { was_reset: true, .. }) => {
             Err("has forgotten this host, as after a restart".into())
         }
         Err(motley_transport::Error::Lost { cause, .. }) => Err(format!("is cut off: {cause}")),

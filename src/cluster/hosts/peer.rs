@@ -19,7 +19,7 @@ use crate::cluster::alarm::{Alarm, Change};
 use crate::cluster::signals;
 use crate::error::{Error, Result};
 use crate::threads::lock;
-use crate::worker::Vitals;
+use crate::worker::Liveness;
 use crate::worker::{Command, ReplySink};
 use crate::{console, wire};
 
@@ -50,7 +50,7 @@ pub struct Peer {
 struct State {
     /// An error once it is gone.
     outbox: Result<Outbox<ToGuest>>,
-    vitals: Vitals,
+    vitals: Liveness,
     errand: String,
     alarm: Alarm,
     is_leaving: bool,
@@ -103,7 +103,7 @@ impl Peer {
         outbox.send(ToGuest::Welcome { name: title, coordinator, host_timeout: deadlines.host });
         let state = State {
             outbox: Ok(outbox),
-            vitals: Vitals::default(),
+            vitals: Liveness::default(),
             errand: "joining".into(),
             alarm: Alarm::default(),
             is_leaving: false,
@@ -132,7 +132,7 @@ impl Peer {
         lock(&self.state).outbox.as_ref().map(drop).map_err(Error::clone)
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub fn vitals(&self) -> Liveness {
         lock(&self.state).vitals.clone()
     }
 
@@ -233,7 +233,7 @@ impl Peer {
         let state = &mut *lock(&self.state);
         match message {
             ToCoordinator::Heartbeat(mut vitals, errand) => {
-                if vitals.moves != state.vitals.moves {
+                if vitals.progress != state.vitals.progress {
                     state.stuck = Duration::ZERO;
                 }
                 // Those of a crew that has ended have ranks that mean nothing now.

@@ -105,7 +105,7 @@ impl Shared {
             () = self.converse(&mut peer, pump, port) => {}
             () = silence::watch(&connection, &silence, &self.silence_limit) => {
                 let cause = format!("it has been silent for {} s", silence.get().as_secs());
-                self.disconnect(port, &Error::Lost { peer: rank, cause });
+                self.disconnect(port, &Error::Lost { peer: rank, cause, was_reset: false });
             }
         }
         // Closing discards unread data, so it falls to the side that has read the last word.
@@ -171,7 +171,11 @@ fn ending(peer: usize, outcome: Result<(), Fault>) -> Error {
         Ok(()) | Err(Fault::Connection(ConnectionError::ApplicationClosed(_))) => {
             Error::Left { peer }
         }
-        Err(Fault::Connection(cause)) => Error::Lost { peer, cause: cause.to_string() },
+        Err(Fault::Connection(cause)) => Error::Lost {
+            peer,
+            cause: cause.to_string(),
+            was_reset: cause == ConnectionError::Reset,
+        },
         Err(fault) => Error::Protocol { peer, cause: fault.to_string() },
     }
 }

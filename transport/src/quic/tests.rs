@@ -109,7 +109,7 @@ async fn a_peer_that_dies_without_a_word_is_given_up() {
     let contact = contact_with_the_dead(&Secret::generate()).await;
     tokio::time::pause();
     let error = contact.link().recv(TAG).await.unwrap_err();
-    assert!(matches!(error, Error::Lost { peer: 1, .. }), "{error}");
+    assert!(matches!(error, Error::Lost { peer: 1, was_reset: false, .. }), "{error}");
     assert_eq!(contact.silence(), Duration::from_secs(30));
 }
 
@@ -119,6 +119,6 @@ async fn a_peer_that_restarts_is_known_to_have_died() {
     let contact = contact_with_the_dead(&secret).await;
     let _reborn = Node::bind(contact.address(), &secret, &NodeSettings::default()).unwrap();
     contact.link().send(TAG, vec![0; 100].into()).await.unwrap();
-    let error = contact.link().recv(TAG).await.unwrap_err().to_string();
-    assert!(error.contains("reset by peer"), "{error}");
+    let error = contact.link().recv(TAG).await.unwrap_err();
+    assert!(matches!(error, Error::Lost { peer: 1, was_reset: true, .. }), "{error}");
 }
