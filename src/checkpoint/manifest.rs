@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use super::scales::StoredScales;
 use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Dtype;
 use crate::ids::Step;
 use crate::model::hf;
 
@@ -52,7 +53,7 @@ pub struct RunInfo {
     /// The type that the user chose for the result, or else one that keeps what has been learnt.
     /// Format 1 has neither this nor the fields below.
     #[serde(default)]
-    pub result_dtype: Option<hf::Dtype>,
+    pub result_dtype: Option<Dtype>,
     /// The data in words, to explain a change of its fingerprint.
     #[serde(default)]
     pub data_summary: Option<String>,

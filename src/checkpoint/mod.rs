@@ -130,11 +130,11 @@ fn write(
     for kind in 0..pieces.first().map_or(0, |piece| piece.tensors.len()) {
         let fetch = |name: &str| tensor(kind, name);
         match kind.checked_sub(1) {
-            None => model.export(&folder.join(model.result_name()), hf::Dtype::F32, fetch)?,
+            None => model.export(&folder.join(model.result_name()), Dtype::F32, fetch)?,
             Some(moment) => hf::export(
                 &folder.join(MOMENT_FOLDERS[moment]),
                 None,
-                hf::Dtype::F32,
+                Dtype::F32,
                 &model.tensors(),
                 fetch,
             )?,

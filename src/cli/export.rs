@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     base: Option<String>,
     /// By default the source's type if that keeps what was learnt, or else f32
-    #[arg(long)]
+    #[arg(long, value_parser = cluster::float_parser())]
     dtype: Option<Float>,
 }
 

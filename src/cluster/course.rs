@@ -212,7 +212,7 @@ impl Course<'_> {
         // The same command may be given again after its run has finished.
         let is_there =
             run_folder::step_of(&result) == Some(done) && self.batches.first_step() > done;
-        if is_there && dtype.is_none_or(|dtype| hf::dtype_in(&result) == Some(dtype.into())) {
+        if is_there && dtype.is_none_or(|dtype| hf::dtype_in(&result) == Some(dtype)) {
             return Ok(());
         }
         self.saver.writer.write_with_room(bytes, |run| {

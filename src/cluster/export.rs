@@ -40,8 +40,8 @@ pub fn export(
     };
     let mut model = Model::open_on(&folder.to_string_lossy(), base)?;
     list_stops(&mut model);
-    match dtype.map(Into::into).or(usual).unwrap_or(model.dtype()) {
-        _ if merge => model.export_merged(to, dtype.map(Into::into))?,
+    match dtype.or(usual).unwrap_or(model.dtype()) {
+        _ if merge => model.export_merged(to, dtype)?,
         dtype => model.deliver(to, dtype, |name| model.initial_tensor(name, 0))?,
     }
     Ok(step)

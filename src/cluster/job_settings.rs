@@ -58,7 +58,7 @@ pub struct JobSettings {
     #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     pub no_shuffle: bool,
     /// Of the result. By default the source's type if that keeps what was learnt, or else f32
-    #[arg(long)]
+    #[arg(long, value_parser = super::float_parser())]
     pub save_dtype: Option<Float>,
     /// Write every action and transfer to trace.json in the run folder, for Perfetto
     #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]

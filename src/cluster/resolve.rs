@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Float, LossScale, Optimizer, Settings};
+use super::{LossScale, Optimizer, Settings};
 use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -63,12 +63,7 @@ impl Settings {
 
     /// The type of gradients between workers.
     pub(super) fn wire(&self, operands: Dtype) -> Dtype {
-        match self.reduce_dtype {
-            None => operands,
-            Some(Float::F32) => Dtype::F32,
-            Some(Float::F16) => Dtype::F16,
-            Some(Float::Bf16) => Dtype::Bf16,
-        }
+        self.reduce_dtype.unwrap_or(operands)
     }
 
     pub(super) fn pins(&self) -> Result<Pins> {

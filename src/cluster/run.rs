@@ -133,7 +133,7 @@ impl Job {
         stored_settings::to_toml(&stored, Path::new("."))?;
         let run = RunInfo {
             identity: self.identity(&batches.data, resumed)?,
-            result_dtype: self.settings.save_dtype.map(Into::into),
+            result_dtype: self.settings.save_dtype,
             data_summary: Some(batches.data.summary().to_string()),
             held_out_fingerprint: held_out.as_ref().map(Dataset::fingerprint),
             trained_tokens: self.model.trained_tokens(),

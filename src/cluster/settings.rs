@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde::{Serialize, Serializer};
 
-use super::ScheduleSource;
+use super::{Float, ScheduleSource};
 use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
-use crate::model::hf;
 use crate::optim::Decay;
 use crate::worker::GradSync;
 
@@ -28,36 +28,18 @@ pub enum Precision {
     F16,
 }
 
-/// A type of number on the wire or in a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Float {
-    /// 32 bits
-    F32,
-    /// 16 bits, up to 65504
-    F16,
-    /// 16 bits with the range of f32, and coarser
-    Bf16,
-}
-
-impl From<Float> for hf::Dtype {
-    fn from(number: Float) -> Self {
-        match number {
-            Float::F32 => Self::F32,
-            Float::F16 => Self::F16,
-            Float::Bf16 => Self::Bf16,
-        }
-    }
-}
-
-impl From<hf::Dtype> for Float {
-    fn from(dtype: hf::Dtype) -> Self {
-        *Self::value_variants()
-            .iter()
-            .find(|&&number| dtype == number.into())
-            .expect("the same three types")
-    }
+/// Parses the value of a flag that names a floating-point format.
+pub(crate) fn float_parser() -> impl TypedValueParser<Value = Float> {
+    let possible = Float::ALL.map(|dtype| {
+        PossibleValue::new(dtype.name()).help(match dtype {
+            Float::F32 => "32 bits",
+            Float::F16 => "16 bits, up to 65504",
+            Float::Bf16 => "16 bits with the range of f32, and coarser",
+        })
+    });
+    PossibleValuesParser::new(possible).map(|name| {
+        Float::ALL.into_iter().find(|dtype| dtype.name() == name).expect("a possible value")
+    })
 }
 
 /// The update rule, as PyTorch defines it.
@@ -196,7 +178,7 @@ pub struct Settings {
     #[arg(long, default_value = "auto", help_heading = PRECISION)]
     pub kernels: KernelMode,
     /// Of gradients between workers. It follows the precision by default
-    #[arg(long, help_heading = PRECISION)]
+    #[arg(long, value_parser = float_parser(), help_heading = PRECISION)]
     pub reduce_dtype: Option<Float>,
     /// What gradients are divided by before their sum. About the root of the replicas by default
     #[arg(long, value_name = "X", help_heading = PRECISION)]

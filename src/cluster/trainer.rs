@@ -268,7 +268,7 @@ impl Trainer {
     pub fn export(&mut self, folder: impl AsRef<Path>, dtype: Option<Float>) -> Result<()> {
         let setup = self.setup.clone();
         let dtype = match dtype {
-            Some(dtype) => dtype.into(),
+            Some(dtype) => dtype,
             None => setup.model.result_dtype(|name| self.weight(name))?,
         };
         setup.model.deliver(folder.as_ref(), dtype, |name| self.weight(name))

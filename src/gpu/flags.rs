@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::pool::Pool;
-use super::{Download, Dtype, Gpu, Tensor};
+use super::{Download, ElementType, Gpu, Tensor};
 use crate::error::{Error, Result};
 
 /// wgpu puts a barrier before each dispatch that writes a buffer which its pass has used already.
@@ -110,8 +110,8 @@ impl Flags {
         let new = || {
             // New buffers hold zeros, and those that return to the pool have been cleared.
             let rows = rows.next_power_of_two().max(FEWEST_FLAGS);
-            let bytes = rows * MAGNITUDES * Dtype::U32.bytes();
-            Tensor::new(self.pool.take(bytes as u64), Dtype::U32, rows, MAGNITUDES)
+            let bytes = rows * MAGNITUDES * ElementType::U32.bytes();
+            Tensor::new(self.pool.take(bytes as u64), ElementType::U32, rows, MAGNITUDES)
         };
         buffer.get_or_insert_with(new).clone()
     }
@@ -163,7 +163,7 @@ impl RaisedFlags {
 mod tests {
     use super::*;
     use crate::error::ErrorKind;
-    use crate::gpu::{Launch, QUAD, Scale, Shader};
+    use crate::gpu::{Dtype, Launch, QUAD, Scale, Shader};
     use crate::kernels::Kernels;
     use crate::kernels::testing::{each_setup, plain_kernels};
 

@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
-use super::{Dtype, Flag, Limits, Tensor};
+use super::{Dtype, ElementType, Flag, Limits, Tensor};
 use crate::error::{Error, Result};
 
 const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
@@ -50,7 +50,7 @@ enum Constant {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Binding {
     name: &'static str,
-    dtype: Dtype,
+    element: ElementType,
     writable: bool,
     in_pairs: bool,
 }
@@ -65,7 +65,7 @@ pub(super) struct Signature {
     short_words: bool,
     constants: Vec<(&'static str, Constant)>,
     bindings: Vec<Binding>,
-    scalars: Vec<(&'static str, Dtype)>,
+    scalars: Vec<(&'static str, ElementType)>,
 }
 
 impl Signature {
@@ -103,7 +103,7 @@ impl Signature {
     }
 
     pub fn argument_bytes(&self) -> u32 {
-        let scales = self.bindings.iter().filter(|binding| binding.dtype == Dtype::F16).count();
+        let scales = self.bindings.iter().filter(|binding| binding.element.is_scaled()).count();
         4 * (2 * self.bindings.len() + scales + self.scalars.len()) as u32
     }
 
@@ -125,8 +125,8 @@ impl Signature {
             values.insert(name, value);
         }
         let tensors = self.bindings.iter().map(|binding| {
-            let Binding { name, dtype, writable, in_pairs } = *binding;
-            context! { name, writable, in_pairs, dtype => dtype.name() }
+            let Binding { name, element, writable, in_pairs } = *binding;
+            context! { name, writable, in_pairs, dtype => element.name() }
         });
         let scalars = self.scalars.iter().map(|&(name, of)| context! { name, type => of.name() });
         values.insert("tensors", tensors.collect());
@@ -218,7 +218,8 @@ impl Launch {
 
     /// Its buffer must not be bound a second time.
     pub fn write(mut self, name: &'static str, tensor: Tensor) -> Self {
-        self.signature.reports_overflow |= matches!(tensor.dtype(), Dtype::F16 | Dtype::Bf16);
+        self.signature.reports_overflow |=
+            matches!(tensor.element, ElementType::Float(Dtype::F16 | Dtype::Bf16));
         self.bind(name, tensor, true, false)
     }
 
@@ -261,11 +262,15 @@ impl Launch {
     }
 
     pub fn uint(self, name: &'static str, value: usize) -> Self {
-        self.scalar(name, Dtype::U32, u32::try_from(value).expect("an extent of a bound tensor"))
+        self.scalar(
+            name,
+            ElementType::U32,
+            u32::try_from(value).expect("an extent of a bound tensor"),
+        )
     }
 
     pub fn float(self, name: &'static str, value: f32) -> Self {
-        self.scalar(name, Dtype::F32, value.to_bits())
+        self.scalar(name, Dtype::F32.into(), value.to_bits())
     }
 
     pub fn groups(self, groups: [usize; 3]) -> Self {
@@ -296,14 +301,14 @@ impl Launch {
     }
 
     fn bind(mut self, name: &'static str, tensor: Tensor, writable: bool, in_pairs: bool) -> Self {
-        self.signature.bindings.push(Binding { name, dtype: tensor.dtype(), writable, in_pairs });
+        self.signature.bindings.push(Binding { name, element: tensor.element, writable, in_pairs });
         self.bytes += tensor.bytes();
         self.tensors.push(tensor);
         self
     }
 
-    fn scalar(mut self, name: &'static str, dtype: Dtype, bits: u32) -> Self {
-        self.signature.scalars.push((name, dtype));
+    fn scalar(mut self, name: &'static str, element: ElementType, bits: u32) -> Self {
+        self.signature.scalars.push((name, element));
         self.scalars.push(bits);
         self
     }

@@ -44,11 +44,12 @@ pub use host_memory::host_memory;
 pub use launch::{Launch, Shader};
 pub use limits::Limits;
 pub use memory::usable;
+pub use motley_transport::Dtype;
 pub use profile::Profile;
 pub use spirv::SpirvTarget;
 pub use stream::{Stream, Work};
 pub use system::SystemFiles;
-pub use tensor::{Dtype, QUAD, Scale, Tensor};
+pub use tensor::{ElementType, QUAD, Scale, Tensor};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
 pub use unseen::UnseenCard;

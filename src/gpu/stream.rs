@@ -11,7 +11,7 @@ use super::device::Failure;
 use super::flags::{Flags, RaisedFlags};
 use super::pool::{Buffer, Pool, size_class};
 use super::profile::Stopwatch;
-use super::{Download, Dtype, Gpu, Launch, QUAD, Shader, Tensor, lock};
+use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Shader, Tensor, lock};
 use crate::error::{Error, Result};
 
 /// Enough to keep the device busy while the next one is recorded. More would only make a
@@ -105,7 +105,7 @@ impl Stream {
         );
         // New buffers hold zeros.
         let words =
-            |count: usize| Tensor::new(storage.take(4 * count as u64), Dtype::U32, 1, count);
+            |count: usize| Tensor::new(storage.take(4 * count as u64), ElementType::U32, 1, count);
         Self {
             recording: Recording::default(),
             flags: Flags::new(gpu),
@@ -140,16 +140,22 @@ impl Stream {
     }
 
     /// A short-lived tensor, holding anything.
-    pub fn allocate(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
-        let bytes = (rows * cols * dtype.bytes()) as u64;
+    pub fn allocate(
+        &mut self,
+        element: impl Into<ElementType>,
+        rows: usize,
+        cols: usize,
+    ) -> Tensor {
+        let element = element.into();
+        let bytes = (rows * cols * element.bytes()) as u64;
         let rounded = size_class(bytes).min(self.gpu.limits.buffer_bytes).max(bytes);
-        Tensor::new(self.buffer(rounded), dtype, rows, cols)
+        Tensor::new(self.buffer(rounded), element, rows, cols)
     }
 
     /// A long-lived tensor of zeros, with no room to spare.
     pub fn zeros(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
         let bytes = (rows * cols * dtype.bytes()).max(16) as u64;
-        let tensor = Tensor::new(self.buffer(bytes), dtype, rows, cols);
+        let tensor = Tensor::new(self.buffer(bytes), dtype.into(), rows, cols);
         self.clear(&tensor);
         tensor
     }
@@ -306,7 +312,7 @@ impl Stream {
     /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
     pub fn download(&mut self, tensors: &[Tensor]) -> Download {
         if let Some(stopwatch) = self.recording.stopwatch.take() {
-            let ticks = self.allocate(Dtype::U32, stopwatch.launches(), QUAD);
+            let ticks = self.allocate(ElementType::U32, stopwatch.launches(), QUAD);
             stopwatch.resolve(self.recording.encoder(&self.gpu), &ticks);
             if let (Ok(ticks), Some(profile)) =
                 (self.download(&[ticks]).wait(), &mut *lock(&self.gpu.profile))
@@ -378,10 +384,10 @@ impl Stream {
 
         self.arguments.clear();
         for tensor in &launch.tensors {
-            let quad_bytes = (QUAD * tensor.dtype().bytes()) as u64;
+            let quad_bytes = (QUAD * tensor.element.bytes()) as u64;
             let offset = (tensor.span().start - window(&self.gpu, tensor).start) / quad_bytes;
             self.arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
-            self.arguments.extend((tensor.dtype() == Dtype::F16).then(|| tensor.scale().packed()));
+            self.arguments.extend(tensor.element.is_scaled().then(|| tensor.scale().packed()));
         }
         self.arguments.extend(&launch.scalars);
 

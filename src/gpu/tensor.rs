@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use half::prelude::{HalfBitsSliceExt, HalfFloatSliceExt, HalfFloatVecExt};
-use half::{bf16, f16};
-use serde::{Deserialize, Serialize};
+use half::f16;
+use motley_transport::Dtype;
 
 use super::Flag;
 use super::pool::Buffer;
@@ -13,49 +12,39 @@ use super::pool::Buffer;
 /// Shaders move four numbers at a time, so every width and offset is a multiple of this.
 pub const QUAD: usize = 4;
 
-/// How a tensor's numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Dtype {
-    F32,
-    F16,
-    Bf16,
+/// The type of a tensor's elements, or of a scalar argument of a shader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ElementType {
+    Float(Dtype),
+    /// Unsigned integers, for token ids, indices and flags.
     U32,
 }
 
-impl Dtype {
+impl ElementType {
     pub fn bytes(self) -> usize {
         match self {
-            Self::F32 | Self::U32 => 4,
-            Self::F16 | Self::Bf16 => 2,
+            Self::Float(dtype) => dtype.bytes(),
+            Self::U32 => size_of::<u32>(),
         }
     }
 
+    /// The name by which shader templates know it.
     pub fn name(self) -> &'static str {
         match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
+            Self::Float(dtype) => dtype.name(),
             Self::U32 => "u32",
         }
     }
 
-    /// The stored form of `values`, rounded as the shaders round.
-    pub fn encode(self, values: &[f32]) -> Vec<u8> {
-        match self {
-            Self::F32 | Self::U32 => bytemuck::cast_slice(values).to_vec(),
-            Self::F16 => bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec(),
-            Self::Bf16 => bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec(),
-        }
+    /// Whether a tensor of this type is stored under a [`Scale`].
+    pub fn is_scaled(self) -> bool {
+        self == Self::Float(Dtype::F16)
     }
+}
 
-    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
-        let halves = || bytemuck::pod_collect_to_vec::<u8, u16>(bytes);
-        match self {
-            Self::F32 | Self::U32 => bytemuck::pod_collect_to_vec(bytes),
-            Self::F16 => halves().reinterpret_cast::<f16>().to_f32_vec(),
-            Self::Bf16 => halves().reinterpret_cast::<bf16>().to_f32_vec(),
-        }
+impl From<Dtype> for ElementType {
+    fn from(dtype: Dtype) -> Self {
+        Self::Float(dtype)
     }
 }
 
@@ -104,22 +93,22 @@ pub struct Tensor {
     pub(super) buffer: Arc<Buffer>,
     pub(super) offset: usize,
     pub(super) stride: usize,
-    dtype: Dtype,
+    pub(super) element: ElementType,
     scale: Scale,
     rows: usize,
     cols: usize,
 }
 
 impl Tensor {
-    pub(super) fn new(buffer: Buffer, dtype: Dtype, rows: usize, cols: usize) -> Self {
+    pub(super) fn new(buffer: Buffer, element: ElementType, rows: usize, cols: usize) -> Self {
         assert!(cols.is_multiple_of(QUAD), "a width of {cols} is not whole quads");
         let scale = Scale::default();
-        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, dtype, scale, rows, cols }
+        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, element, scale, rows, cols }
     }
 
     /// The same stored numbers under another scale. Only f16 has scales.
     pub fn with_scale(self, scale: Scale) -> Self {
-        assert!(self.dtype == Dtype::F16 || scale == Scale::default());
+        assert!(self.element.is_scaled() || scale == Scale::default());
         assert!(scale.exponent.abs() <= 63, "the product of two scales must fit f32");
         Self { scale, ..self }
     }
@@ -128,8 +117,12 @@ impl Tensor {
         self.scale
     }
 
+    /// The format of its numbers. It panics for a tensor of integers.
     pub fn dtype(&self) -> Dtype {
-        self.dtype
+        match self.element {
+            ElementType::Float(dtype) => dtype,
+            ElementType::U32 => panic!("a tensor of integers has no floating-point format"),
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -150,7 +143,7 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> usize {
-        self.rows * self.cols * self.dtype.bytes()
+        self.rows * self.cols * self.element.bytes()
     }
 
     /// The size of the buffer behind it.
@@ -160,7 +153,7 @@ impl Tensor {
 
     /// How many of its rows span at most `bytes`.
     pub fn rows_within(&self, bytes: usize) -> usize {
-        bytes.checked_div(self.stride * self.dtype.bytes()).unwrap_or(usize::MAX)
+        bytes.checked_div(self.stride * self.element.bytes()).unwrap_or(usize::MAX)
     }
 
     /// Its one row, seen `rows` times. Only for reading.
@@ -200,7 +193,7 @@ impl Tensor {
     /// Whether its rows are whole, aligned runs of 16 bytes that hold two quads each.
     pub fn lies_in_pairs(&self) -> bool {
         let whole = [self.offset, self.stride, self.cols].map(|count| count % (2 * QUAD)) == [0; 3];
-        whole && self.dtype.bytes() == 2
+        whole && self.element.bytes() == 2
     }
 
     pub fn is_contiguous(&self) -> bool {
@@ -210,7 +203,7 @@ impl Tensor {
     /// From the first byte to the last, gaps included.
     pub(super) fn span(&self) -> Range<u64> {
         let numbers = self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.cols);
-        let bytes = self.dtype.bytes();
+        let bytes = self.element.bytes();
         (self.offset * bytes) as u64..((self.offset + numbers) * bytes) as u64
     }
 }

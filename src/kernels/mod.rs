@@ -40,7 +40,7 @@ pub use scales::{Magnitudes, Position, Scales, Site, Sites, note_magnitude, suit
 pub use tokens::{Packed, Tokens};
 pub use tuning::{Choice, KernelMode, Tuner, Tuning};
 
-use crate::gpu::{Dtype, Launch, Stream, Tensor};
+use crate::gpu::{Dtype, ElementType, Launch, Stream, Tensor};
 
 /// Mesa 22 silently ends an invocation's loops after 65,535 rounds in all.
 const LOOP_ROUNDS: usize = 32_768;
@@ -109,10 +109,16 @@ impl Kernels {
 
     /// A tensor with a row for each token, holding anything. In f16 it has a scale of its own, so an
     /// operation must allocate the same f16 tensors in the same order on every device and microbatch.
-    pub fn per_token(&mut self, dtype: Dtype, tokens: usize, cols: usize) -> Tensor {
-        let room = self.stream.allocate(dtype, tokens.max(self.token_capacity), cols);
+    pub fn per_token(
+        &mut self,
+        element: impl Into<ElementType>,
+        tokens: usize,
+        cols: usize,
+    ) -> Tensor {
+        let element = element.into();
+        let room = self.stream.allocate(element, tokens.max(self.token_capacity), cols);
         let tensor = room.slice_rows(&(0..tokens));
-        if dtype == Dtype::F16 { tensor.with_scale(self.sites.next_tensor()) } else { tensor }
+        if element.is_scaled() { tensor.with_scale(self.sites.next_tensor()) } else { tensor }
     }
 
     pub fn zeros_per_token(&mut self, tokens: usize, cols: usize) -> Tensor {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Kernels;
-use crate::gpu::{Dtype, QUAD, Tensor};
+use crate::gpu::{ElementType, QUAD, Tensor};
 
 /// `NONE` in the shaders.
 pub(super) const NONE: u32 = u32::MAX;
@@ -120,7 +120,7 @@ impl Kernels {
                 trained += 1;
             }
         }
-        let all = self.per_token(Dtype::U32, rows.len(), 4 * QUAD);
+        let all = self.per_token(ElementType::U32, rows.len(), 4 * QUAD);
         self.stream.upload(&all, bytemuck::cast_slice(&rows));
         let record = |index: usize| all.slice_cols(&(index * QUAD..(index + 1) * QUAD));
         Tokens {

@@ -7,6 +7,7 @@ use super::hf::{self, AdapterConfig, Family};
 use super::{Adapter, Model, families};
 use crate::autograd::Parameter;
 use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Dtype;
 
 /// What a model's folder says besides its layers.
 #[derive(Clone)]
@@ -148,8 +149,8 @@ impl Model {
     }
 
     /// The type of the stored weights of what is trained.
-    pub(crate) fn dtype(&self) -> hf::Dtype {
-        self.source(false).map_or(hf::Dtype::F32, hf::Weights::dtype)
+    pub(crate) fn dtype(&self) -> Dtype {
+        self.source(false).map_or(Dtype::F32, hf::Weights::dtype)
     }
 
     /// The tokens at which transformers stops generating. For an adapter, they are its base's.
@@ -173,7 +174,7 @@ impl Model {
     pub(crate) fn deliver(
         &self,
         to: &Path,
-        dtype: hf::Dtype,
+        dtype: Dtype,
         mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
     ) -> Result<()> {
         self.export(to, dtype, |name| super::result::sane(name, fetch(name)?))
@@ -183,7 +184,7 @@ impl Model {
     pub(crate) fn export(
         &self,
         to: &Path,
-        dtype: hf::Dtype,
+        dtype: Dtype,
         fetch: impl FnMut(&str) -> Result<Vec<f32>>,
     ) -> Result<()> {
         match self.adapter.as_ref().zip(self.origin.as_ref()) {

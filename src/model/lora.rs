@@ -12,6 +12,7 @@ use super::table::TableNames;
 use super::untrained_tokens::read_rows;
 use super::{Model, linear};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 #[derive(Clone)]
 pub struct Adapter {
@@ -171,7 +172,7 @@ impl Model {
     }
 
     /// Writes the base model with its stored adapter added in, by default in a type that keeps it.
-    pub(crate) fn export_merged(&self, to: &Path, dtype: Option<hf::Dtype>) -> Result<()> {
+    pub(crate) fn export_merged(&self, to: &Path, dtype: Option<Dtype>) -> Result<()> {
         let (Some(base), Some(Adapter { config, weights: Some(changes) })) =
             (self.stored_weights(), &self.adapter)
         else {

@@ -1,8 +1,9 @@
 //! What trained weights must be like to be delivered, and the type that keeps what they have learnt.
 
 use super::Model;
-use super::hf::{Dtype, Weights};
+use super::hf::{Weights, rounded};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 /// The most that rounding may add to a tensor, as a share of the length of its change. Errors that
 /// are unrelated to the gradient cost about the square of this share of the gain.
@@ -50,7 +51,7 @@ fn keeps_change(dtype: Dtype, before: &[f32], after: &[f32]) -> bool {
     let (mut change, mut error) = (0.0, 0.0);
     for (&before, &after) in before.iter().zip(after) {
         change += f64::from(after - before).powi(2);
-        error += f64::from(dtype.rounded(after) - after).powi(2);
+        error += f64::from(rounded(dtype, after) - after).powi(2);
     }
     error.sqrt() <= TOLERATED_ERROR * change.sqrt()
 }
@@ -72,7 +73,7 @@ mod tests {
     #[test]
     fn a_type_is_kept_only_for_changes_far_above_its_spacing() {
         let before: Vec<_> =
-            (0..999).map(|at| Dtype::Bf16.rounded(1.0 + at as f32 / 999.0)).collect();
+            (0..999).map(|at| rounded(Dtype::Bf16, 1.0 + at as f32 / 999.0)).collect();
         let keeps = |dtype, step: f32| {
             let moved = |(at, value): (usize, &f32)| value + step * (at as f32).sin();
             keeps_change(dtype, &before, &before.iter().enumerate().map(moved).collect::<Vec<_>>())

@@ -153,7 +153,7 @@ impl Worker {
             round: self.sync.reduce_round,
             index: index as u64,
         };
-        let (dtype, spans) = (wire_dtype(dtype), self.timeline.spans.clone());
+        let spans = self.timeline.spans.clone();
         self.mailbox.spawn(async move {
             let (mut bytes, start) = (download.await?, Instant::now());
             let shards = sizes.into_iter().map(|size| bytes.split_to(size)).collect();
@@ -274,12 +274,4 @@ fn parts_of<'a>(
         let start = std::mem::replace(at, *at + piece.numbers.len());
         Some((piece, whole.flat(&(start..*at))))
     })
-}
-
-fn wire_dtype(dtype: Dtype) -> motley_transport::Dtype {
-    match dtype {
-        Dtype::F16 => motley_transport::Dtype::F16,
-        Dtype::Bf16 => motley_transport::Dtype::Bf16,
-        Dtype::F32 | Dtype::U32 => motley_transport::Dtype::F32,
-    }
 }

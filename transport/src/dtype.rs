@@ -1,31 +1,65 @@
-//! The number formats that rings sum, and the host's arithmetic on them.
+//! The floating-point formats of tensors, and the host's arithmetic on them.
 
 use std::fmt;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_collect_to_vec};
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 const _: () = assert!(cfg!(target_endian = "little"), "values travel as little-endian bytes");
 
-/// The format of the values in a reduction, stored little-endian at any alignment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+/// A floating-point format, on a device, on the wire or in a file. Values are stored little-endian
+/// at any alignment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Dtype {
     /// IEEE single precision.
     F32,
-    /// IEEE half precision.
+    /// IEEE half precision, whose largest value is 65504.
     F16,
-    /// The upper half of an f32.
+    /// The upper half of an f32, which has the range of f32 and is coarser than f16.
     Bf16,
 }
 
 impl Dtype {
-    /// The size of one value.
+    /// Every format.
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
+    /// The lowercase name, such as `bf16`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    /// The size of one value in bytes.
     pub fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Rounds `values` to this format, to nearest with ties to even, and returns their bytes. A value
+    /// beyond the format's range becomes infinite.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        match self {
+            Self::F32 => cast_slice(values).to_vec(),
+            Self::F16 => cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec(),
+            Self::Bf16 => cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec(),
+        }
+    }
+
+    /// The values that `bytes` hold in this format.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::F32 => pod_collect_to_vec(bytes),
+            Self::F16 => pod_collect_to_vec::<u8, f16>(bytes).to_f32_vec(),
+            Self::Bf16 => pod_collect_to_vec::<u8, bf16>(bytes).to_f32_vec(),
         }
     }
 
@@ -44,11 +78,7 @@ impl Dtype {
 
 impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-        })
+        f.write_str(self.name())
     }
 }
 
@@ -56,14 +86,15 @@ impl fmt::Display for Dtype {
 /// whole slices with the CPU's vector instructions.
 const BLOCK: usize = 1024;
 
-trait Element: Pod {
+/// A 16-bit format, which is widened to f32 for arithmetic.
+trait HalfFloat: Pod {
     /// The largest finite value.
     const LIMIT: f32;
     fn widen(narrow: &[Self], wide: &mut [f32]);
     fn narrow(wide: &[f32], narrow: &mut [Self]);
 }
 
-impl Element for f16 {
+impl HalfFloat for f16 {
     const LIMIT: f32 = f16::MAX.to_f32_const();
     fn widen(narrow: &[Self], wide: &mut [f32]) {
         narrow.convert_to_f32_slice(wide);
@@ -73,7 +104,7 @@ impl Element for f16 {
     }
 }
 
-impl Element for bf16 {
+impl HalfFloat for bf16 {
     const LIMIT: f32 = bf16::MAX.to_f32_const();
     // `half` branches on NaN here, which stops vectorisation. Clamping has removed any NaN.
     fn widen(narrow: &[Self], wide: &mut [f32]) {
@@ -90,15 +121,18 @@ impl Element for bf16 {
     }
 }
 
-fn accumulate<T: Element>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
+fn accumulate<T: HalfFloat>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
     let block_bytes = BLOCK * size_of::<T>();
     let mut addend_blocks = addend.unwrap_or_default().chunks(block_bytes);
-    let (mut staged, mut totals, mut terms) = ([T::zeroed(); BLOCK], [0.0; BLOCK], [0.0; BLOCK]);
+    let mut staged = [T::zeroed(); BLOCK];
+    let mut totals = [0.0; BLOCK];
+    let mut terms = [0.0; BLOCK];
     let mut overflow = false;
 
     for block in sum.chunks_mut(block_bytes) {
         let count = block.len() / size_of::<T>();
-        let (staged, totals) = (&mut staged[..count], &mut totals[..count]);
+        let staged = &mut staged[..count];
+        let totals = &mut totals[..count];
         cast_slice_mut(staged).copy_from_slice(block);
         T::widen(staged, totals);
         if let Some(addend) = addend_blocks.next() {
@@ -113,9 +147,10 @@ fn accumulate<T: Element>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
     overflow
 }
 
-/// In one pass, since nothing has to be converted.
+/// Accumulates f32, which takes one pass since nothing has to be converted.
 fn accumulate_wide(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
-    let (sum, mut overflow) = (sum.as_chunks_mut().0, false);
+    let sum = sum.as_chunks_mut().0;
+    let mut overflow = false;
     for (total, term) in sum.iter_mut().zip(addend.unwrap_or_default().as_chunks().0) {
         let value = f32::from_le_bytes(*total) + f32::from_le_bytes(*term);
         overflow |= exceeds(value, f32::MAX);
@@ -163,7 +198,8 @@ mod tests {
 
     #[test]
     fn ties_round_to_even() {
-        let (half, brain) = (f16::from_f32, bf16::from_f32);
+        let half = f16::from_f32;
+        let brain = bf16::from_f32;
         assert_eq!(add(Dtype::F16, half(2048.0), half(1.0)), (half(2048.0), false));
         assert_eq!(add(Dtype::F16, half(2048.0), half(3.0)), (half(2052.0), false));
         assert_eq!(add(Dtype::Bf16, brain(256.0), brain(1.0)), (brain(256.0), false));

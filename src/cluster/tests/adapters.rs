@@ -22,7 +22,7 @@ fn changed_copy(fixture: &Fixture, to: &Path, change: impl Fn(&str, &mut Vec<f32
         change(name, &mut values);
         Ok(values)
     };
-    fixture.model.export(to, hf::Dtype::F32, fetch).unwrap();
+    fixture.model.export(to, Dtype::F32, fetch).unwrap();
     Model::open(to).unwrap()
 }
 
@@ -33,7 +33,7 @@ fn change_json(file: &Path, changes: &Value) {
 }
 
 fn save_untrained(model: &Model, to: &Path) {
-    model.export(to, hf::Dtype::F32, |name| model.initial_tensor(name, 0)).unwrap();
+    model.export(to, Dtype::F32, |name| model.initial_tensor(name, 0)).unwrap();
 }
 
 #[test]

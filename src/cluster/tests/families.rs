@@ -101,14 +101,8 @@ fn gpt2_loads_without_its_prefix_and_with_its_old_mask_buffers() {
         "lm_head.weight" => stored.read(name),
         _ => stored.read(&format!("transformer.{name}")),
     };
-    crate::model::hf::export(
-        &bare,
-        fixture.model.companions(),
-        crate::model::hf::Dtype::F32,
-        &tensors,
-        fetch,
-    )
-    .unwrap();
+    crate::model::hf::export(&bare, fixture.model.companions(), Dtype::F32, &tensors, fetch)
+        .unwrap();
     let model = Model::open(bare.to_str().unwrap()).unwrap();
     fixture.check_first_step(&mut start(&model, &settings(), Kind::ZbH1, 1, &[8]), 2e-5);
 }

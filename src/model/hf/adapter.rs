@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 use super::export::{NamedShape, write_shard};
 use super::hub::split_revision;
 use super::json::{JsonObject, read_text};
-use super::{Companions, Dtype, Weights};
+use super::{Companions, Weights};
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";

@@ -6,13 +6,15 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::Config;
+use super::dtype::torch_name;
 use super::files::{
     COMPANIONS, CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, is_named_template, names_in,
 };
 use super::json::{JsonObject, read_text};
-use super::{Config, Dtype};
 use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 const STOPS: &str = "eos_token_id";
 
@@ -71,9 +73,9 @@ impl Companions {
 
     pub(super) fn write_config(&self, folder: &Path, dtype: Dtype) -> Result<()> {
         let mut config = self.config.clone();
-        config.insert("dtype".into(), dtype.torch_name().into());
+        config.insert("dtype".into(), torch_name(dtype).into());
         if let Some(older_spelling) = config.get_mut("torch_dtype") {
-            *older_spelling = dtype.torch_name().into();
+            *older_spelling = torch_name(dtype).into();
         }
         write_json(&folder.join(CONFIG), &config.into())
     }

@@ -8,11 +8,12 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
 use super::companions::Companions;
-use super::dtype::Dtype;
+use super::dtype::{encode_finite, to_safetensors, torch_name};
 use super::files::{WEIGHTS, WEIGHTS_INDEX};
 use super::shard::PIECE_ELEMENTS;
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 /// Bounds the memory of tools that load a file whole, and fits every common file system.
 const SHARD_BYTES: usize = 2_000_000_000;
@@ -90,7 +91,8 @@ pub(super) fn write_shard(
         let values = fetch(name)?;
         assert_eq!(values.len(), elements(tensor), "{name} does not fill the shape {shape:?}");
         for piece in values.chunks(PIECE_ELEMENTS) {
-            let bytes = dtype.encode(piece).map_err(|value| does_not_fit(name, value, dtype))?;
+            let bytes =
+                encode_finite(dtype, piece).map_err(|value| does_not_fit(name, value, dtype))?;
             file.write_all(&bytes).map_err(failed)?;
         }
     }
@@ -105,7 +107,7 @@ fn header(dtype: Dtype, tensors: &[NamedShape]) -> Vec<u8> {
         end = data_offsets.1;
         (
             name.clone(),
-            TensorInfo { dtype: dtype.safetensors(), shape: shape.clone(), data_offsets },
+            TensorInfo { dtype: to_safetensors(dtype), shape: shape.clone(), data_offsets },
         )
     });
     // transformers 4 refuses a file that does not name its framework.
@@ -118,7 +120,7 @@ fn header(dtype: Dtype, tensors: &[NamedShape]) -> Vec<u8> {
 
 fn does_not_fit(name: &str, value: f32, dtype: Dtype) -> Error {
     if value.is_finite() {
-        let dtype = dtype.torch_name();
+        let dtype = torch_name(dtype);
         Error::input(format!("{name} holds {value:e}, which {dtype} cannot store; save it as f32"))
     } else {
         Error::diverged(format!("{name} holds {value}, so the model is not worth saving"))

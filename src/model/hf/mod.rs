@@ -20,7 +20,7 @@ mod weights;
 pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
 pub use companions::Companions;
 pub use config::{Config, stops_in};
-pub use dtype::Dtype;
+pub use dtype::rounded;
 pub use export::export;
 pub use family::Family;
 pub use files::holds_tokenizer;

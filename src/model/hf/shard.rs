@@ -10,10 +10,10 @@ use std::time::SystemTime;
 
 use safetensors::tensor::Metadata;
 
-use super::dtype::Dtype;
 use super::files::refuse_lfs_pointer;
 use crate::error::{Error, Result};
 use crate::file_at::FileAt;
+use crate::gpu::Dtype;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 /// The format's own limit.
@@ -75,7 +75,7 @@ impl Shard {
             FileAt { file: &self.file, offset: self.data_start + offset as u64 }
                 .read_exact(&mut piece)
                 .map_err(|cause| Error::reading(&self.path, cause))?;
-            dtype.decode(&piece, &mut values);
+            values.extend(dtype.decode(&piece));
         }
         // A run reads its base again after every change of hosts, which may be days later.
         if modified(&self.file) != self.modified {

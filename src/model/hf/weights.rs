@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorInfo;
 
-use super::dtype::Dtype;
+use super::dtype::{from_safetensors, to_safetensors};
 use super::files::{self, CONFIG};
 use super::shard::Shard;
 use crate::error::{Error, Result};
+use crate::gpu::Dtype;
 
 const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "transformer.wte.weight"];
 const HEAD: &str = "lm_head.weight";
@@ -117,9 +118,9 @@ impl Weights {
 
     /// The format of most elements.
     pub fn dtype(&self) -> Dtype {
-        let elements = |dtype: &Dtype| -> usize {
+        let elements = |&dtype: &Dtype| -> usize {
             let stored = self.tensors.values().map(|tensor| &tensor.info);
-            let stored = stored.filter(|info| info.dtype == dtype.safetensors());
+            let stored = stored.filter(|info| info.dtype == to_safetensors(dtype));
             stored.map(|info| info.shape.iter().product::<usize>()).sum()
         };
         // Reversed, because the last of equals wins and f32 loses nothing.
@@ -159,7 +160,7 @@ impl Weights {
     }
 
     fn dtype_of(&self, name: &str, info: &TensorInfo) -> Result<Dtype> {
-        Dtype::from_safetensors(info.dtype).ok_or_else(|| {
+        from_safetensors(info.dtype).ok_or_else(|| {
             let stored = info.dtype;
             self.refusal(format!("{name} is stored as {stored}; use a model in f32, f16 or bf16"))
         })
