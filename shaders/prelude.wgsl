@@ -161,7 +161,7 @@ fn store_{{ name }}(row: u32, quad: u32, value: {{ quad }}) {
 {% endfor %}
 
 {% if reports_overflow or checks_subgroup_size %}
-// Sixteen words for each flag: one for each magnitude of src/gpu/flags.rs.
+// Sixteen words for each flag: one for each magnitude of src/gpu/flag.rs.
 @group(0) @binding({{ tensors | length }})
 var<storage, read_write> flag_words: array<atomic<u32>>;
 

@@ -27,27 +27,31 @@ pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resul
     };
     require_absent()?;
     let parent = to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    // One that is being built has gone only if its run's folder was moved, and must not be made anew.
+    // A parent that is itself being built can be missing only because its run's folder was moved.
+    // It must not be created again in the old place.
     if !parent.iter().any(|part| part.to_string_lossy().starts_with(STAGING)) {
         fs::create_dir_all(parent).map_err(failed)?;
     }
     let staging = tempfile::Builder::new().prefix(STAGING).tempdir_in(parent).map_err(failed)?;
-    // A folder of our own has the user's ordinary permissions, which a temporary one may not.
+    // The result is a folder inside the temporary one, because that gets the user's ordinary
+    // permissions, which a temporary folder may not.
     let folder = staging.path().join("folder");
     fs::create_dir(&folder).map_err(failed)?;
     fill(&folder)?;
     sync_folder(&folder).map_err(failed)?;
-    // Again, because time has passed and a rename replaces an empty folder.
+    // This is checked again, because time has passed and a rename would replace an empty folder.
     require_absent()?;
     rename(&folder, to).and_then(|()| sync_folder(parent)).map_err(failed)
 }
 
+/// Creates a file that must not exist yet.
 pub fn create_file(path: &Path) -> io::Result<File> {
     let file = File::create_new(path)?;
     faults::before("disk: writing", path).map(|()| file)
 }
 
-/// Windows refuses a rename while a virus scanner or an indexer reads a new file, so it waits.
+/// Renames a file or folder, and tries again while it is in use. Windows refuses a rename while a
+/// virus scanner or an indexer reads a new file.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     let attempt = || faults::before("disk: renaming to", to).and_then(|()| fs::rename(from, to));
     for retry in 0..RENAME_RETRIES {
@@ -71,11 +75,11 @@ fn is_in_use(cause: &io::Error) -> bool {
 /// Puts a file on the disk, as far as its file system has a way.
 pub fn sync(file: &File) -> io::Result<()> {
     let synced = faults::before("sync", "".as_ref()).and_then(|()| file.sync_all());
-    // macOS asks for a full flush, which network file systems lack. They do have the plain one.
+    // On macOS that is a full flush, which network file systems lack. They do have the plain
+    // `fsync`.
     #[cfg(unix)]
-    let synced = synced.or_else(|cause| match is_unsupported(&cause) {
-        true => Ok(rustix::fs::fsync(file)?),
-        false => Err(cause),
+    let synced = synced.or_else(|cause| {
+        if is_unsupported(&cause) { Ok(rustix::fs::fsync(file)?) } else { Err(cause) }
     });
     synced.or_else(|cause| if is_unsupported(&cause) { Ok(()) } else { Err(cause) })
 }
@@ -101,6 +105,7 @@ pub fn write_json(path: &Path, value: &Value) -> Result<()> {
     write_file(path, format!("{value:#}\n").as_bytes())
 }
 
+/// Writes a new file and puts it on the disk.
 pub fn write_file(path: &Path, content: &[u8]) -> Result<()> {
     create_file(path)
         .and_then(|mut file| file.write_all(content).and_then(|()| sync(&file)))
@@ -112,26 +117,26 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(windows) { Ok(()) } else { sync(&File::open(folder)?) }
 }
 
-/// Takes a folder's name away at once, so that nobody finds half of it.
+/// Removes a folder. It is renamed first, so that nobody finds half of it under its name.
 pub fn remove_folder(folder: &Path) -> io::Result<()> {
-    // By a rename alone, which needs no room on a full disk.
-    let bin = staged_name(folder);
-    rename(folder, &bin).and_then(|()| fs::remove_dir_all(bin))
+    // No temporary folder is created for it, because a rename needs no room on a full disk.
+    let renamed = staged_name(folder);
+    rename(folder, &renamed).and_then(|()| fs::remove_dir_all(renamed))
 }
 
-/// The first `NAME.why-N` beside `path` that is not taken.
-pub fn free_name(path: &Path, why: &str) -> PathBuf {
-    let mut names = (1..).map(|number| path.with_added_extension(format!("{why}-{number}")));
+/// The first name of the form `NAME.suffix-N` beside `path` that is not taken.
+pub fn free_name(path: &Path, suffix: &str) -> PathBuf {
+    let mut names = (1..).map(|number| path.with_added_extension(format!("{suffix}-{number}")));
     names.find(|name| name.symlink_metadata().is_err()).expect("a free number")
 }
 
-/// Gives `path` its [free name](free_name).
-pub fn rename_aside(path: &Path, why: &str) -> Result<PathBuf> {
-    let free = free_name(path, why);
+/// Renames `path` to its [free name](free_name), and returns that name.
+pub fn rename_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
+    let free = free_name(path, suffix);
     rename(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
 }
 
-/// Clears what killed processes were building in a folder that is now ours alone.
+/// Removes what killed processes left unfinished in `folder`, which no other process may be using.
 pub fn remove_leftovers(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(STAGING) {

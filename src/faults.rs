@@ -1,12 +1,13 @@
-//! Faults that tests plant in a process. Only they turn the feature on.
+//! Faults that tests plant in a process. They act only under the Cargo feature `faults`, which only
+//! tests turn on.
 //!
-//! `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
-//! are `kill` and `stop` for the process, `full`, `busy` and `unsupported` for a file, and `lose`
-//! and `stall` for a device.
-//! `crash` and `hang` are for a driver, as it compiles a shader whose name and constants hold TEXT.
-//! `MOTLEY_DISK=BYTES:FOLDER` makes that folder a disk of that size, on which no file can be begun
-//! once it is full.
-//! `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
+//! - `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
+//!   are `kill` and `stop` for the process, `full`, `busy` and `unsupported` for a file, and `lose`
+//!   and `stall` for a device. `crash` and `hang` are for a driver, as it compiles a shader whose
+//!   name and constants hold TEXT.
+//! - `MOTLEY_DISK=BYTES:FOLDER` makes that folder a disk of that size, on which no file can be begun
+//!   once it is full.
+//! - `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,43 +16,47 @@ use std::time::Duration;
 
 use crate::threads::lock;
 
-/// Lets a heartbeat tell the coordinator of the phase, before the process is gone.
-const LAST_WORDS: Duration = Duration::from_millis(1500);
+/// A fault in a phase waits this long, so that a heartbeat tells the coordinator of the phase
+/// before the process is gone.
+const HEARTBEAT_DELAY: Duration = Duration::from_millis(1500);
 
+/// What a planted fault does to a device.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ailment {
+pub enum DeviceFault {
     Lost,
     Stalled,
 }
 
-struct Planted {
+struct PlantedFault {
     action: String,
-    /// Matches to go, this one included.
+    /// How many more matches it takes to trigger the fault, including the one that does.
     countdown: AtomicU64,
     text: String,
 }
 
-static PLANTED: LazyLock<Option<Planted>> = LazyLock::new(|| {
+static PLANTED: LazyLock<Option<PlantedFault>> = LazyLock::new(|| {
     let fault = std::env::var("MOTLEY_FAULT").ok().filter(|_| cfg!(feature = "faults"))?;
     let (action, rest) = fault.split_once(':')?;
     let (count, text) = rest.split_once(':')?;
     let countdown = AtomicU64::new(count.parse().ok()?);
-    Some(Planted { action: action.into(), countdown, text: text.into() })
+    Some(PlantedFault { action: action.into(), countdown, text: text.into() })
 });
-static AILMENT: Mutex<Option<Ailment>> = Mutex::new(None);
+static DEVICE_FAULT: Mutex<Option<DeviceFault>> = Mutex::new(None);
 
+/// Triggers the planted fault if it is due at the start of this phase.
 pub fn in_phase(phase: &str) {
-    _ = pass(|| phase.into(), LAST_WORDS);
+    _ = trigger_if_due(|| phase.into(), HEARTBEAT_DELAY);
 }
 
+/// Triggers the planted fault if it is due at this operation on a file.
 pub fn before(what: &str, path: &std::path::Path) -> io::Result<()> {
     if what == "disk: writing" && free_bytes() == Some(0) {
         return Err(io::ErrorKind::StorageFull.into());
     }
-    pass(|| format!("{what} {}", path.display()), Duration::ZERO)
+    trigger_if_due(|| format!("{what} {}", path.display()), Duration::ZERO)
 }
 
-/// Of the planted disk.
+/// The free bytes of the disk that `MOTLEY_DISK` describes, if it is set.
 pub fn free_bytes() -> Option<u64> {
     fn taken(path: &std::path::Path) -> u64 {
         match std::fs::read_dir(path) {
@@ -64,29 +69,34 @@ pub fn free_bytes() -> Option<u64> {
     Some(bytes.parse::<u64>().ok()?.saturating_sub(taken(folder.as_ref())))
 }
 
+/// Triggers a planted crash or hang of the driver if it is due at this shader.
 pub fn in_compiler(shader: &str) {
     if is_in_compiler() {
-        _ = pass(|| shader.into(), Duration::ZERO);
+        _ = trigger_if_due(|| shader.into(), Duration::ZERO);
     }
 }
 
+/// Whether the planted fault is a crash or a hang of the driver's compiler.
 pub fn is_in_compiler() -> bool {
     PLANTED.as_ref().is_some_and(|fault| ["crash", "hang"].contains(&fault.action.as_str()))
 }
 
-/// For the first device that asks after it was planted.
-pub fn take_ailment() -> Option<Ailment> {
-    PLANTED.as_ref().and_then(|_| lock(&AILMENT).take())
+/// Hands a triggered device fault to the first device that asks.
+pub fn take_device_fault() -> Option<DeviceFault> {
+    PLANTED.as_ref().and_then(|_| lock(&DEVICE_FAULT).take())
 }
 
-/// Unit tests see an empty system, so that they pass whatever cards their machine has.
+/// The folder that stands in for the root of the file system. Unit tests see an empty system, so
+/// that they pass whatever cards their machine has.
 pub fn system_root() -> Option<std::path::PathBuf> {
     let planted = std::env::var_os("MOTLEY_SYSTEM_ROOT").filter(|_| cfg!(feature = "faults"));
     planted.map(Into::into).or_else(|| cfg!(test).then(|| "/nonexistent".into()))
 }
 
-fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
-    let is_due = |fault: &&Planted| {
+/// Counts a match if the name of `place` holds the planted text, and acts after `delay` when the
+/// count is reached.
+fn trigger_if_due(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
+    let is_due = |fault: &&PlantedFault| {
         place().contains(&fault.text) && fault.countdown.fetch_sub(1, Ordering::Relaxed) == 1
     };
     let Some(fault) = PLANTED.as_ref().filter(is_due) else { return Ok(()) };
@@ -98,8 +108,8 @@ fn pass(place: impl FnOnce() -> String, delay: Duration) -> io::Result<()> {
         "hang" => loop {
             std::thread::park();
         },
-        "lose" => *lock(&AILMENT) = Some(Ailment::Lost),
-        "stall" => *lock(&AILMENT) = Some(Ailment::Stalled),
+        "lose" => *lock(&DEVICE_FAULT) = Some(DeviceFault::Lost),
+        "stall" => *lock(&DEVICE_FAULT) = Some(DeviceFault::Stalled),
         #[cfg(unix)]
         "stop" => signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?,
         #[cfg(unix)]

@@ -1,4 +1,4 @@
-//! Where Motley keeps what it can make again.
+//! The cache, where Motley keeps what it can compute again.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
@@ -12,9 +12,10 @@ use sha2::{Digest, Sha256};
 use crate::error::Result;
 
 /// After this long, a process stops waiting for another to make the value, and makes its own.
-const LONGEST_TURN: Duration = Duration::from_secs(120);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// `MOTLEY_CACHE`, or `motley` in the user's cache folder. It may be missing or read-only.
+/// The cache's folder: `MOTLEY_CACHE`, or `motley` in the user's cache folder. It may be missing or
+/// read-only.
 pub fn cache() -> PathBuf {
     match std::env::var_os("MOTLEY_CACHE").filter(|folder| !folder.is_empty()) {
         Some(folder) => folder.into(),
@@ -22,37 +23,38 @@ pub fn cache() -> PathBuf {
     }
 }
 
-/// The value stored in `folder` for `key` if there is a sound one, or else a new one, which is stored
-/// if it is sound. The key must hold everything that the value depends on.
+/// Returns the value that is stored in `folder` for `key`, if there is one and `is_valid` accepts
+/// it. Otherwise it makes a new one, and stores that if it is valid. The key must hold everything
+/// that the value depends on.
 pub fn remembered<T: Serialize + DeserializeOwned>(
     folder: &Path,
     key: &str,
-    is_sound: impl Fn(&T) -> bool,
+    is_valid: impl Fn(&T) -> bool,
     make: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let hash = Sha256::new_with_prefix(env!("CARGO_PKG_VERSION")).chain_update(key).finalize();
     let file = folder.join(format!("{:.24}.json", format!("{hash:x}")));
     let stored = || {
         let text = std::fs::read(&file).ok()?;
-        serde_json::from_slice(&text).ok().filter(&is_sound)
+        serde_json::from_slice(&text).ok().filter(&is_valid)
     };
     if let Some(value) = stored() {
         return Ok(value);
     }
     // Processes that timed the same thing at once would disturb each other, and disagree.
-    let _turn = take_turn(&file.with_extension("lock"));
+    let _lock = wait_for_lock(&file.with_extension("lock"));
     if let Some(value) = stored() {
         return Ok(value);
     }
     let value = make()?;
-    if is_sound(&value) {
+    if is_valid(&value) {
         // A cache that cannot be written only costs time at the next start.
         _ = store(&file, &serde_json::to_vec(&value).expect("plain data"));
     }
     Ok(value)
 }
 
-/// Through a temporary file, because several jobs may read and write at once.
+/// Writes `file` through a temporary file, because several jobs may read and write it at once.
 pub fn store(file: &Path, content: &[u8]) -> io::Result<()> {
     let folder = file.parent().unwrap_or(Path::new("."));
     std::fs::create_dir_all(folder)?;
@@ -61,10 +63,13 @@ pub fn store(file: &Path, content: &[u8]) -> io::Result<()> {
     Ok(temporary.persist(file).map(drop)?)
 }
 
-fn take_turn(lock: &Path) -> Option<File> {
+/// Waits for the lock on this file, which is held until the result is dropped. It gives up after
+/// [`LOCK_TIMEOUT`], or at once where the file cannot be created or locked.
+fn wait_for_lock(lock: &Path) -> Option<File> {
     std::fs::create_dir_all(lock.parent()?).ok()?;
-    let (file, start) = (File::create(lock).ok()?, Instant::now());
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LONGEST_TURN
+    let file = File::create(lock).ok()?;
+    let start = Instant::now();
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LOCK_TIMEOUT
     {
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -76,10 +81,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_value_that_is_unsound_when_made_is_used_once_and_not_remembered() {
+    fn a_value_that_is_invalid_when_made_is_used_once_and_not_remembered() {
         let folder = tempfile::tempdir().unwrap();
-        let ask = |is_sound: bool, made: u32| {
-            remembered(folder.path(), "key", |_| is_sound, || Ok(made)).unwrap()
+        let ask = |is_valid: bool, made: u32| {
+            remembered(folder.path(), "key", |_| is_valid, || Ok(made)).unwrap()
         };
         assert_eq!([ask(false, 1), ask(true, 2), ask(true, 3)], [1, 2, 2]);
     }

@@ -13,19 +13,22 @@ use same_file::Handle;
 use crate::durable;
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
+use crate::setting::OUT;
 use crate::threads::lock;
 
 const LOCK: &str = ".lock";
 
-pub struct HeldFolder(Mutex<Holding>);
+/// A folder that this process has locked, and follows when it is moved.
+pub struct HeldFolder(Mutex<LockedFolder>);
 
-struct Holding {
+struct LockedFolder {
     path: PathBuf,
-    /// The system lets go of it however the process ends.
+    /// The locked file inside the folder. The system unlocks it however the process ends.
     lock: Handle,
-    /// Some network file systems number a file anew each time that it is opened.
+    /// Whether the locked file can be recognised when it is opened again. Some network file systems
+    /// give a file a new number each time.
     has_stable_identity: bool,
-    /// Small files to write again if the folder is lost.
+    /// The names and texts of small files to write again if the folder is lost.
     essentials: BTreeMap<&'static str, String>,
 }
 
@@ -35,29 +38,35 @@ impl HeldFolder {
         let lock = lock_in(path)?;
         let has_stable_identity =
             Handle::from_path(path.join(LOCK)).is_ok_and(|again| again == lock);
-        let holding =
-            Holding { path: path.into(), lock, has_stable_identity, essentials: BTreeMap::new() };
-        Ok(Self(Mutex::new(holding)))
+        let folder = LockedFolder {
+            path: path.into(),
+            lock,
+            has_stable_identity,
+            essentials: BTreeMap::new(),
+        };
+        Ok(Self(Mutex::new(folder)))
     }
 
-    /// Where it is now. If it has gone, that is a new folder beside its old place.
+    /// Where the folder is now. If it has gone, this creates a new folder beside its old place.
     pub fn path(&self) -> Result<PathBuf> {
-        let mut holding = lock(&self.0);
-        if !holding.is_at(&holding.path) {
-            holding.follow()?;
+        let mut folder = lock(&self.0);
+        if !folder.is_at(&folder.path) {
+            folder.follow()?;
         }
-        Ok(holding.path.clone())
+        Ok(folder.path.clone())
     }
 
-    /// Fails unless it is still where [`path`](Self::path) said.
+    /// Fails unless the folder is still where [`path`](Self::path) said.
     pub fn confirm(&self, path: &Path) -> Result<()> {
-        match lock(&self.0).is_at(path) {
-            true => Ok(()),
-            false => Err(Error::writing(path, "it was moved or removed")),
+        if lock(&self.0).is_at(path) {
+            Ok(())
+        } else {
+            Err(Error::writing(path, "it was moved or removed"))
         }
     }
 
-    /// Writes a file without which the folder would be of little use.
+    /// Writes a file without which the folder would be of little use. It is written again if the
+    /// folder has to be replaced.
     pub fn write_essential(&self, name: &'static str, text: &str) -> Result<()> {
         let path = self.path()?.join(name);
         lock(&self.0).essentials.insert(name, text.into());
@@ -65,21 +74,23 @@ impl HeldFolder {
     }
 }
 
-impl Holding {
+impl LockedFolder {
     fn is_at(&self, path: &Path) -> bool {
-        match self.has_stable_identity {
-            true => Handle::from_path(path.join(LOCK)).is_ok_and(|found| found == self.lock),
-            false => path == self.path,
+        if self.has_stable_identity {
+            Handle::from_path(path.join(LOCK)).is_ok_and(|found| found == self.lock)
+        } else {
+            path == self.path
         }
     }
 
+    /// Finds the folder after a move, or else replaces it with a new one.
     fn follow(&mut self) -> Result<()> {
         let old =
             std::path::absolute(&self.path).map_err(|cause| Error::writing(&self.path, cause))?;
         let beside =
             old.parent().and_then(|parent| fs::read_dir(parent).ok()).into_iter().flatten();
         let mut places =
-            self.place_by_the_system().into_iter().chain(beside.flatten().map(|it| it.path()));
+            self.path_of_open_lock().into_iter().chain(beside.flatten().map(|it| it.path()));
         if let Some(moved) = places.find(|place| self.is_at(place)) {
             events::emit(Event::RunFolderMoved { to: moved.clone() });
             self.path = moved;
@@ -89,14 +100,14 @@ impl Holding {
         self.lock = lock_in(&new)?;
         events::warn(Warning::RunFolderLost { old, new: new.clone() });
         self.path = new;
-        let mut essentials = self.essentials.iter();
-        essentials.try_for_each(|(name, text)| {
-            durable::write_file(&self.path.join(name), text.as_bytes())
-        })
+        for (name, text) in &self.essentials {
+            durable::write_file(&self.path.join(name), text.as_bytes())?;
+        }
+        Ok(())
     }
 
-    /// Linux tells where an open file is.
-    fn place_by_the_system(&self) -> Option<PathBuf> {
+    /// The folder of the locked file according to Linux, which tells where an open file is.
+    fn path_of_open_lock(&self) -> Option<PathBuf> {
         #[cfg(target_os = "linux")]
         {
             let descriptor = std::os::fd::AsRawFd::as_raw_fd(self.lock.as_file());
@@ -108,8 +119,9 @@ impl Holding {
 }
 
 fn lock_in(folder: &Path) -> Result<Handle> {
-    let refusal = |cause| {
-        Error::input(format!("cannot write to {}: {cause}. Choose another --out", folder.display()))
+    let refusal = |cause: std::io::Error| {
+        Error::input(format!("cannot write to {}: {cause}. Choose another {OUT}", folder.display()))
+            .with_source(cause)
     };
     fs::create_dir_all(folder).map_err(refusal)?;
     let file = File::options().create(true).write(true).truncate(false).open(folder.join(LOCK));
@@ -117,7 +129,7 @@ fn lock_in(folder: &Path) -> Result<Handle> {
     // Some network file systems have no locks, which is no reason not to train there.
     if let Err(TryLockError::WouldBlock) = file.try_lock() {
         return Err(Error::input(format!(
-            "a run is going on in {}. Stop it, or choose another --out",
+            "a run is going on in {}. Stop it, or choose another {OUT}",
             folder.display()
         )));
     }

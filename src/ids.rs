@@ -1,19 +1,14 @@
 //! Numbers that must not be mistaken for each other.
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($number:ty)) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(Serialize, Deserialize)]
+        #[derive(Display, Serialize, Deserialize)]
         pub struct $name(pub $number);
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                self.0.fmt(f)
-            }
-        }
     };
 }
 
@@ -26,7 +21,8 @@ id! {
     Replica(usize)
 }
 id! {
-    /// One pass of a replica within a step, from 0.
+    /// One of the parts into which a replica's share of a batch is cut, counted from 0 in each
+    /// step.
     Microbatch(usize)
 }
 id! {

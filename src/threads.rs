@@ -6,7 +6,8 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Error, Result};
 
-/// Runs every transfer of this process. No task on it may wait for a device or a disk.
+/// The runtime that runs every transfer of this process. No task on it may wait for a device or a
+/// disk.
 pub fn runtime() -> &'static Runtime {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
@@ -16,7 +17,8 @@ pub fn runtime() -> &'static Runtime {
     &RUNTIME
 }
 
-/// Waits for a task on that runtime. Unlike its own `block_on`, this works inside a caller's.
+/// Runs `task` on that runtime and waits for it. Unlike tokio's `block_on`, this also works when
+/// the caller is inside a runtime of its own.
 pub fn wait_on<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> T {
     let done = pollster::block_on(runtime().spawn(task));
     done.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
@@ -27,10 +29,11 @@ pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let done = tokio::task::spawn_blocking(work).await;
-    done.unwrap_or_else(|panic| Err(Error::other(panic.to_string())))
+    done.unwrap_or_else(|panic| Err(Error::other(panic.to_string()).with_source(panic)))
 }
 
-/// For data that every update leaves whole, so that another thread's panic does not matter.
+/// Locks `mutex` even if another thread panicked while it held it. Use this only for data that
+/// every update leaves consistent.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ use motley_transport::{Link, Tag};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub fn encode(value: &impl Serialize) -> Bytes {
     rmp_serde::to_vec_named(value).expect("a message is plain data").into()
@@ -15,6 +15,7 @@ pub fn encode(value: &impl Serialize) -> Bytes {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes).map_err(|cause| {
         Error::fault(format!("a message is unreadable ({cause}). Run one build on all hosts"))
+            .with_source(cause)
     })
 }
 
@@ -25,11 +26,12 @@ pub async fn receive<T: DeserializeOwned>(link: &Link, tag: Tag) -> Result<T> {
 impl From<motley_transport::Error> for Error {
     fn from(error: motley_transport::Error) -> Self {
         use motley_transport::Error::{InvalidInput, Refused, Setup, Ticket, WrongSum};
-        match error {
-            Refused { .. } | Setup { .. } | Ticket => Self::input(error.to_string()),
+        let kind = match error {
+            Refused { .. } | Setup { .. } | Ticket => ErrorKind::Input,
             // Starting again would not help.
-            InvalidInput(_) | WrongSum { .. } => Self::other(error.to_string()),
-            _ => Self::fault(error.to_string()),
-        }
+            InvalidInput(_) | WrongSum { .. } => ErrorKind::Other,
+            _ => ErrorKind::Fault,
+        };
+        Self::new(kind, error.to_string()).with_source(error)
     }
 }

@@ -14,7 +14,6 @@ use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
 use crate::ids::Step;
-use crate::model::hf;
 
 pub(super) const NAME: &str = "manifest.json";
 const FORMAT: u64 = 2;

@@ -140,7 +140,12 @@ impl<'a> Muster<'a> {
                     (self.brief.operands, self.has_laid_out) = (layout.operands, true);
                     return Ok(layout);
                 }
-                Err(error) if error.kind() == ErrorKind::Input && self.policy.may_relax_pins() => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Input | ErrorKind::DoesNotFit | ErrorKind::OutOfMemory
+                    ) && self.policy.may_relax_pins() =>
+                {
                     error.within("the job does not fit on what is left")
                 }
                 Err(error) => return Err(error),

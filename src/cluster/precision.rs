@@ -135,7 +135,14 @@ fn try_out(hosts: &mut Hosts, brief: &Brief, may_relax: bool) -> Result<Prospect
     }
     match relax::plan(hosts, brief, may_relax) {
         Ok((layout, _)) => Ok(Prospect::StepSeconds(layout.step_seconds())),
-        Err(error) if error.kind() == ErrorKind::Input => Ok(Prospect::NoPlan),
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::Input | ErrorKind::DoesNotFit | ErrorKind::OutOfMemory
+            ) =>
+        {
+            Ok(Prospect::NoPlan)
+        }
         Err(error) => Err(error),
     }
 }

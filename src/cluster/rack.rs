@@ -86,7 +86,7 @@ impl Rack {
         }
         // Outside the lock, which heartbeats need.
         let gpu = Gpu::open(Adapter::numbered(adapter)?)?;
-        gpu.set_patience(self.patience);
+        gpu.set_stall_timeout(self.patience);
         lock(&self.gpus).insert(adapter, gpu.clone());
         Ok(gpu)
     }

@@ -2,106 +2,19 @@
 
 use std::sync::OnceLock;
 
-use serde::{Deserialize, Serialize};
-
 use super::memory::{self, Capacity};
-use super::{Dtype, UnseenCard, host_memory, native, selection};
+use super::{DeviceInfo, DeviceKind, Dtype, UnseenCard, host_memory, native, selection};
 use crate::error::{Error, Result};
-
-/// The PCI ids of makers.
-pub mod vendor {
-    pub const AMD: u32 = 0x1002;
-    pub const INTEL: u32 = 0x8086;
-    pub const NVIDIA: u32 = 0x10de;
-}
-
-/// What sort of hardware a device is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DeviceKind {
-    /// A card with its own memory.
-    Discrete,
-    /// A GPU that shares the host's memory, or one of unknown make.
-    Integrated,
-    /// A driver that runs on the CPU, such as lavapipe.
-    Software,
-}
-
-/// A device as `motley devices` lists it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DeviceInfo {
-    /// Its number for the `devices` setting.
-    pub index: usize,
-    /// The name that its driver gives.
-    pub name: String,
-    /// What sort of hardware it is.
-    pub kind: DeviceKind,
-    /// Its maker's PCI id.
-    pub vendor: u32,
-    /// Its PCI address, where the driver tells.
-    pub bus: String,
-    /// Of a real GPU under Vulkan. It is the same in every process, and under RADV and AMDVLK.
-    pub uuid: Option<String>,
-    /// Vulkan, Metal or DX12.
-    pub backend: String,
-    /// The driver's name and version.
-    pub driver: String,
-    /// Its memory, where the driver tells.
-    pub memory_bytes: Option<u64>,
-    /// What other programs had left of it when the driver was asked, if it tells. This changes
-    /// from one start to the next, so it must not go into the key of anything that is stored.
-    pub free_bytes: Option<u64>,
-    /// The sizes of the cooperative matrix tiles (tensor cores) that take f16.
-    pub cooperative_tiles: Vec<u32>,
-}
-
-impl DeviceInfo {
-    /// For two devices of one machine, which processes may number differently, and may see through
-    /// different drivers.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        let has_buses = !self.bus.is_empty() && !other.bus.is_empty();
-        let is_same_uuid = self.uuid.as_ref().zip(other.uuid.as_ref()).map(|(a, b)| a == b);
-        match is_same_uuid {
-            _ if has_buses && self.bus != other.bus => false,
-            Some(true) => true,
-            // Two drivers may disagree on a UUID, but one driver gives several only to partitions.
-            Some(false) => has_buses && self.driver != other.driver,
-            None => has_buses || (self.index, &self.name) == (other.index, &other.name),
-        }
-    }
-
-    /// A discrete card under Vulkan, of which nothing else is known.
-    #[cfg(test)]
-    pub fn made_up(index: usize, vendor: u32) -> Self {
-        Self {
-            index,
-            name: "made up".into(),
-            kind: DeviceKind::Discrete,
-            vendor,
-            bus: String::new(),
-            uuid: None,
-            backend: wgpu::Backend::Vulkan.to_string(),
-            driver: String::new(),
-            memory_bytes: None,
-            free_bytes: None,
-            cooperative_tiles: Vec::new(),
-        }
-    }
-}
-
-impl std::fmt::Display for DeviceInfo {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "device {} ({})", self.index, self.name)
-    }
-}
+use crate::setting::DEVICES;
 
 /// A square cooperative matrix product that sums in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cooperative {
+pub struct CooperativeShape {
     pub tile: u32,
     pub operands: Dtype,
 }
 
+/// A device that has not been opened.
 #[derive(Clone)]
 pub struct Adapter {
     pub(super) raw: wgpu::Adapter,
@@ -126,12 +39,13 @@ impl Adapter {
         }
     }
 
+    /// The adapter with this index in [`all`](Self::all).
     pub fn numbered(index: usize) -> Result<&'static Self> {
         let all = Self::all()?;
         all.get(index).ok_or_else(|| {
             Error::input(format!(
                 "there is no device {index}: the last one here is {}. `motley devices` lists \
-                 them, and a number may be repeated, as in --devices 0,0",
+                 them, and a number may be repeated, as in {DEVICES} 0,0",
                 all.len() - 1
             ))
         })
@@ -184,7 +98,7 @@ fn describe(index: usize, raw: &wgpu::Adapter) -> DeviceInfo {
         kind,
         vendor: about.vendor,
         bus: about.device_pci_bus_id,
-        // That of a software driver names its version, and no piece of hardware.
+        // The UUID of a software driver identifies its version, and no piece of hardware.
         uuid: native::uuid(raw).filter(|_| kind != DeviceKind::Software),
         backend: about.backend.to_string(),
         driver: format!("{} {}", about.driver, about.driver_info).trim().to_owned(),
@@ -206,8 +120,8 @@ fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
     }
 }
 
-/// The cooperative products that WGSL can spell.
-pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<Cooperative> {
+/// The adapter's cooperative matrix products that WGSL can express.
+pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<CooperativeShape> {
     use wgpu::{CooperativeScalarType as Scalar, Features};
     let features = adapter.features();
     let mut shapes = Vec::new();
@@ -221,10 +135,10 @@ pub(super) fn cooperative(adapter: &wgpu::Adapter) -> Vec<Cooperative> {
             Scalar::F32 => Dtype::F32,
             _ => continue,
         };
-        let shape = Cooperative { tile: offer.m_size, operands };
+        let shape = CooperativeShape { tile: offer.m_size, operands };
         let square = [offer.n_size, offer.k_size] == [shape.tile; 2];
-        let spelled = square && [8, 16].contains(&shape.tile);
-        if spelled && offer.cr_type == Scalar::F32 && !shapes.contains(&shape) {
+        let is_expressible = square && [8, 16].contains(&shape.tile);
+        if is_expressible && offer.cr_type == Scalar::F32 && !shapes.contains(&shape) {
             shapes.push(shape);
         }
     }

@@ -1,5 +1,5 @@
-//! The bind groups of a stream. A steady step uses the same buffers in the same places, so it finds
-//! them all here.
+//! The cache of a stream's bind groups. Once training has settled, every step uses the same buffers
+//! in the same places, so it finds all its bind groups here.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,18 +7,19 @@ use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashMap;
 
-use super::compile::Pipeline;
+use super::compile::ComputePipeline;
 use super::{DeviceKind, Gpu, Tensor};
 
-/// For all streams of a device together.
+/// The most bind groups that all streams of a device keep together.
 const MOST_ON_A_GPU: usize = 1 << 17;
-/// Lavapipe maps memory for each one, and Linux allows a process 65,530 mappings.
+/// The same on a CPU driver. Lavapipe maps memory for each bind group, and Linux allows a process
+/// 65,530 mappings.
 const MOST_ON_A_CPU: usize = 1 << 14;
 
 pub(super) struct BindGroups {
-    /// By the pipeline's id, and then each binding's buffer and range.
+    /// The key is the pipeline's id, followed by each binding's buffer and range.
     known: FxHashMap<Box<[u64]>, wgpu::BindGroup>,
-    /// Kept, so that a look-up allocates nothing.
+    /// The last key, whose memory is reused so that a look-up allocates nothing.
     key: Vec<u64>,
     gpu: Arc<Gpu>,
 }
@@ -31,7 +32,7 @@ impl BindGroups {
     pub fn bind<'a>(
         &mut self,
         pass: &mut wgpu::ComputePass,
-        pipeline: &Pipeline,
+        pipeline: &ComputePipeline,
         tensors: impl Iterator<Item = &'a Tensor> + Clone,
     ) {
         self.key.clear();
@@ -60,7 +61,7 @@ impl BindGroups {
 
     fn create<'a>(
         &self,
-        pipeline: &Pipeline,
+        pipeline: &ComputePipeline,
         tensors: impl Iterator<Item = &'a Tensor>,
     ) -> wgpu::BindGroup {
         let entry = |(binding, tensor): (u32, &'a Tensor)| {
@@ -85,8 +86,8 @@ impl Drop for BindGroups {
     }
 }
 
-/// The bytes to bind: the whole buffer where that is allowed, as one bind group then serves all its
-/// views.
+/// The bytes of `tensor`'s buffer to bind. That is the whole buffer where the limits allow it,
+/// because one bind group then serves all its views.
 pub(super) fn window(gpu: &Gpu, tensor: &Tensor) -> Range<u64> {
     let size = tensor.buffer.size;
     if size <= gpu.limits.binding_bytes as u64 {
@@ -112,7 +113,9 @@ mod tests {
         let (sources, targets) = tensors.split_at(130);
         assert!(sources.len() * targets.len() > MOST_ON_A_CPU);
         for source in sources {
-            targets.iter().for_each(|target| kernels.combine(source, None, target));
+            for target in targets {
+                kernels.combine(source, None, target);
+            }
         }
         kernels.stream.finish().unwrap();
         assert!((1..=MOST_ON_A_CPU).contains(&gpu.cached_bind_groups.load(Ordering::Relaxed)));

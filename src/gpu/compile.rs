@@ -1,185 +1,146 @@
 //! From the signature of a launch to a pipeline.
 
-use std::borrow::Cow;
+use std::sync::{Arc, Mutex};
 
-use serde::{Deserialize, Serialize};
+use rustc_hash::FxHashMap;
 
+use super::driver::DriverDevice;
+use super::guard::{CompileError, CompileGuard};
 use super::launch::Signature;
-use super::program::Program;
-use super::spirv::{self, Module};
-use super::{Gpu, Launch, Limits, SpirvTarget};
+use super::program::{ShaderCode, ShaderProgram};
+use super::spirv::{self, WgslModule};
+use super::{DeviceInfo, Launch, Limits, SpirvTarget};
 use crate::error::{Error, Result};
-use crate::faults;
+use crate::threads::lock;
 
-const ENTRY_POINT: &str = "main";
-
-pub(super) struct Pipeline {
+/// A compiled shader.
+pub(super) struct ComputePipeline {
+    /// Tells it from the other pipelines of its device.
     pub id: usize,
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
 }
 
-/// A shader as it leaves Motley.
-#[derive(Serialize, Deserialize)]
-pub enum ShaderCode {
-    /// For a Vulkan driver, which gets exactly these words.
-    SpirV(Vec<u32>),
-    /// For Metal and DX12, to which wgpu translates it.
-    Wgsl(String),
+/// Compiles each signature once for a device, and remembers refusals too.
+pub(super) struct PipelineCache {
+    driver: DriverDevice,
+    device_name: String,
+    pub guard: CompileGuard,
+    known: Mutex<FxHashMap<Signature, Result<Arc<ComputePipeline>>>>,
 }
 
 impl ShaderCode {
-    /// What a Vulkan driver would get that offers everything.
+    /// The code that a Vulkan driver with every optional feature would get for `launch`.
     pub fn for_any_gpu(launch: &Launch) -> Result<Self> {
         let limits = Limits::of_any_gpu();
         let source = launch.signature.source(&limits)?;
-        Module::parse(&source, spirv::capabilities(limits.features()))
+        WgslModule::parse(&source, spirv::capabilities(limits.features()))
             .and_then(|module| module.to_spirv(SpirvTarget::NEWEST, is_checked(&launch.signature)))
             .map(Self::SpirV)
             .map_err(Error::other)
     }
 }
 
-impl Gpu {
-    pub fn shader_code(&self, launch: &Launch) -> Result<ShaderCode> {
-        self.translate(&launch.signature)
+impl PipelineCache {
+    pub fn new(driver: &DriverDevice, info: &DeviceInfo) -> Self {
+        Self {
+            driver: driver.clone(),
+            device_name: info.name.clone(),
+            guard: CompileGuard::new(info),
+            known: Mutex::default(),
+        }
     }
 
-    fn translate(&self, signature: &Signature) -> Result<ShaderCode> {
-        let source = signature.source(&self.limits)?;
+    /// How many signatures have been compiled or refused.
+    pub fn count(&self) -> usize {
+        lock(&self.known).len()
+    }
+
+    pub fn get(&self, signature: &Signature, limits: &Limits) -> Result<Arc<ComputePipeline>> {
+        let mut known = lock(&self.known);
+        if let Some(pipeline) = known.get(signature) {
+            return pipeline.clone();
+        }
+        let compiled = self.compile(signature, limits, known.len()).map(Arc::new);
+        known.insert(signature.clone(), compiled.clone());
+        compiled
+    }
+
+    /// Expands the shader's template, and on Vulkan translates the result to SPIR-V.
+    pub fn translate(&self, signature: &Signature, limits: &Limits) -> Result<ShaderCode> {
+        let source = signature.source(limits)?;
         #[cfg(test)]
         super::translate_for_all_backends(&source);
         #[cfg(test)]
-        let source = match self.limits.emulated_subgroup {
+        let source = match limits.emulated_subgroup {
             Some(size) => super::emulate::without_cooperative_matrices(&source, size),
             None => source,
         };
-        let Some(target) = self.limits.spirv else { return Ok(ShaderCode::Wgsl(source)) };
-        Module::parse(&source, spirv::capabilities(self.device.features()))
+        let Some(target) = limits.spirv else { return Ok(ShaderCode::Wgsl(source)) };
+        WgslModule::parse(&source, spirv::capabilities(self.driver.device.features()))
             .and_then(|module| {
                 self.check_workgroup(&module)?;
                 module.to_spirv(target, is_checked(signature))
             })
             .map(ShaderCode::SpirV)
-            .map_err(|cause| self.refusal(signature, &cause))
+            .map_err(|cause| self.refusal(signature, CompileError::Rejected(cause)))
     }
 
-    /// wgpu checks this only for the shaders that it translates itself.
-    fn check_workgroup(&self, module: &Module) -> Result<(), String> {
-        let limits = self.device.limits();
+    /// Checks that the device allows the shader's workgroup. wgpu does that only for the shaders
+    /// that it translates itself.
+    fn check_workgroup(&self, module: &WgslModule) -> Result<(), String> {
+        let limits = self.driver.device.limits();
         let invocations: u32 = module.workgroup_size().iter().product();
         let bytes = module.workgroup_bytes();
         let fits = invocations <= limits.max_compute_invocations_per_workgroup
             && bytes <= limits.max_compute_workgroup_storage_size as usize;
-        match fits {
-            true => Ok(()),
-            false => Err(format!("it takes no workgroup of {invocations} with {bytes} bytes")),
+        if fits {
+            Ok(())
+        } else {
+            Err(format!("it takes no workgroup of {invocations} with {bytes} bytes"))
         }
     }
 
-    pub(super) fn compile(&self, signature: &Signature, id: usize) -> Result<Pipeline> {
-        let program = Program {
+    fn compile(
+        &self,
+        signature: &Signature,
+        limits: &Limits,
+        id: usize,
+    ) -> Result<ComputePipeline> {
+        let program = ShaderProgram {
             name: signature.full_name(),
-            code: self.translate(signature)?,
+            code: self.translate(signature, limits)?,
             writable: signature.writable().collect(),
             argument_bytes: signature.argument_bytes(),
             is_checked: is_checked(signature),
         };
         let (raw, layout) = self
             .guard
-            .compile(&program, self.guard.risk(signature), || self.build(&program))
-            .map_err(|cause| self.refusal(signature, &cause))?;
-        // Only Metal tells. Elsewhere the shader finds out when it runs.
+            .compile(&program, self.guard.risk(signature), || self.driver.build(&program))
+            .map_err(|cause| self.refusal(signature, cause))?;
+        // Only Metal tells a pipeline's subgroup size. Elsewhere the shader finds out when it runs.
         match raw.get_subgroup_size().zip(signature.subgroup_size()) {
             Some((given, needed)) if given as usize != needed => Err(self.refusal(
                 signature,
-                &format!("it is written for subgroups of {needed}, and would get {given}"),
+                CompileError::Rejected(format!(
+                    "it is written for subgroups of {needed}, and would get {given}"
+                )),
             )),
-            _ => Ok(Pipeline { id, raw, layout }),
+            _ => Ok(ComputePipeline { id, raw, layout }),
         }
     }
 
-    /// Hands `program` to the driver's compiler, in this process.
-    pub(super) fn build(
-        &self,
-        program: &Program,
-    ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroupLayout), String> {
-        faults::in_compiler(&program.name);
-        let (device, label) = (&self.device, Some(program.name.as_str()));
-        // A driver may refuse a variant that it advertises, which must not end the run.
-        let scopes = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::Internal]
-            .map(|filter| device.push_error_scope(filter));
-        let module = self.load(program);
-        let entries: Vec<_> =
-            (0..).zip(program.writable.iter().copied()).map(storage_entry).collect();
-        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-            label,
-            entries: &entries,
-        });
-        let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                label,
-                bind_group_layouts: &[Some(&layout)],
-                immediate_size: program.argument_bytes,
-            })),
-            module: &module,
-            entry_point: Some(ENTRY_POINT),
-            compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: false,
-                ..Default::default()
-            },
-            cache: None,
-        });
-        let errors: Vec<_> =
-            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        let Some(first) = errors.first() else { return Ok((raw, layout)) };
-        // Only these say where in the text a fault is.
-        let messages = pollster::block_on(module.get_compilation_info()).messages;
-        Err(messages.first().map_or(first.to_string(), |first| first.message.clone()))
-    }
-
-    #[allow(unsafe_code)]
-    fn load(&self, program: &Program) -> wgpu::ShaderModule {
-        let label = Some(program.name.as_str());
-        match &program.code {
-            ShaderCode::SpirV(words) => {
-                let entry_point = wgpu::PassthroughShaderEntryPoint {
-                    name: ENTRY_POINT.into(),
-                    // Read only for Metal.
-                    workgroup_size: (0, 0, 0),
-                };
-                let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
-                    label,
-                    entry_points: Cow::Owned(vec![entry_point]),
-                    spirv: Some(words.into()),
-                    ..Default::default()
-                };
-                // SAFETY: naga has validated it against the device's features, its bindings and
-                // their layout come from one signature, and `is_checked` says when it is trusted.
-                unsafe { self.device.create_shader_module_passthrough(descriptor) }
-            }
-            ShaderCode::Wgsl(text) => {
-                let source = wgpu::ShaderSource::Wgsl(text.into());
-                let descriptor = wgpu::ShaderModuleDescriptor { label, source };
-                let checks = match program.is_checked {
-                    true => wgpu::ShaderRuntimeChecks::checked(),
-                    false => wgpu::ShaderRuntimeChecks::unchecked(),
-                };
-                // SAFETY: `is_checked` says when it is trusted.
-                unsafe { self.device.create_shader_module_trusted(descriptor, checks) }
-            }
-        }
-    }
-
-    fn refusal(&self, signature: &Signature, cause: &str) -> Error {
-        match signature.is_users {
-            true => Error::input(format!("the WGSL of a Function does not compile: {cause}")),
-            false => Error::other(format!(
+    /// The error for a shader that cannot be used. Its source is `cause`.
+    fn refusal(&self, signature: &Signature, cause: CompileError) -> Error {
+        let error = if signature.has_user_code {
+            Error::input(format!("the WGSL of a Function does not compile: {cause}"))
+        } else {
+            Error::other(format!(
                 "{} cannot compile the shader {}: {cause}",
-                self.info.name, signature.shader.name
-            )),
-        }
+                self.device_name, signature.shader.name
+            ))
+        };
+        error.with_source(cause)
     }
 }
 
@@ -187,18 +148,5 @@ impl Gpu {
 /// Motley's own can do without: launchers assert the shapes that bound both, and tests run them
 /// with the checks on.
 fn is_checked(signature: &Signature) -> bool {
-    signature.is_users || cfg!(debug_assertions)
-}
-
-fn storage_entry((binding, writable): (u32, bool)) -> wgpu::BindGroupLayoutEntry {
-    wgpu::BindGroupLayoutEntry {
-        binding,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer {
-            ty: wgpu::BufferBindingType::Storage { read_only: !writable },
-            has_dynamic_offset: false,
-            min_binding_size: None,
-        },
-        count: None,
-    }
+    signature.has_user_code || cfg!(debug_assertions)
 }

@@ -15,16 +15,16 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::device::Failure;
-use super::pace::Pace;
-use super::patience::{GLANCE, Patience};
-use super::pool::Buffer;
+use super::failure::{FirstFailure, SubmissionError};
+use super::pool::PooledBuffer;
+use super::stall::{POLL_INTERVAL, StallDetector};
+use super::submission_budget::SubmissionBudget;
 use crate::error::{Error, Result};
-use crate::faults::{self, Ailment};
+use crate::faults::{self, DeviceFault};
 
 /// A readback up to this size is copied in less time than it takes to wake another thread.
 const SMALL_READBACK_BYTES: usize = 64 << 10;
-/// Bounds the staging buffers that wait for their copy.
+/// The most staging buffers that may wait to be copied.
 const QUEUED_COPIES: usize = 2;
 
 /// The bytes of some tensors, once the device gets to them. Await it, or [`wait`](Self::wait).
@@ -53,45 +53,50 @@ impl Future for Download {
 
 /// A staging buffer that holds `bytes` bytes and then the device's count of submissions.
 pub(super) struct Readback {
-    pub staging: Buffer,
+    pub staging: PooledBuffer,
     pub bytes: usize,
+    /// The count that the device must have reached. A lower one means that it dropped work.
     pub submissions: u32,
     pub mapped: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
 }
 
+/// Commands that the device has been given.
 pub(super) struct Submission {
     pub index: wgpu::SubmissionIndex,
-    /// Just before the device got it.
+    /// The time just before the device got it.
     pub submitted: Instant,
-    /// As [`Pace`] counts it.
+    /// Its work, as [`SubmissionBudget`] counts it.
     pub work: usize,
     pub readback: Readback,
-    /// Hears when it has finished or failed.
+    /// Gets a message when the submission has finished or failed.
     pub done: mpsc::Sender<()>,
 }
 
-type Answer = oneshot::Sender<Result<Bytes>>;
+/// The sending end of a [`Download`].
+type DownloadSender = oneshot::Sender<Result<Bytes>>;
 
-/// A readback that the device has filled, and who wants it.
+/// A readback that the device has filled, and the download that waits for it.
 struct Delivery {
     readback: Readback,
-    answer: Answer,
+    answer: DownloadSender,
 }
 
-/// Turns what goes wrong in a call to a device into its failure.
+/// Makes calls to a device, and records what goes wrong in one as the device's failure.
 #[derive(Clone)]
-struct Guard {
-    name: String,
-    failure: Failure,
+struct CheckedCalls {
+    device_name: String,
+    failure: FirstFailure,
 }
 
-impl Guard {
-    fn run<T>(&self, call: impl FnOnce() -> Result<T, String>) -> Result<T> {
+impl CheckedCalls {
+    fn run<T>(&self, call: impl FnOnce() -> Result<T, SubmissionError>) -> Result<T> {
         self.failure.check()?;
         // wgpu panics when it polls a lost device.
-        let result = catch_unwind(AssertUnwindSafe(call))
-            .unwrap_or_else(|_| Err("was lost".into()))
-            .map_err(|cause| self.failure.set(Error::fault(format!("{} {cause}", self.name))));
+        let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(SubmissionError::Lost));
+        let result = result.map_err(|cause| {
+            let error = Error::fault(format!("{} {cause}", self.device_name));
+            self.failure.set(error.with_source(cause))
+        });
         self.failure.check().and(result)
     }
 
@@ -100,61 +105,78 @@ impl Guard {
     }
 }
 
-pub(super) struct Watcher {
-    submissions: Option<mpsc::Sender<(Submission, Answer)>>,
-    threads: Vec<JoinHandle<()>>,
-    finished: Arc<AtomicU64>,
-    pub patience: Arc<Patience>,
-    pub pace: Arc<Pace>,
+/// A submission that the device has yet to finish, and the download that waits for it.
+struct PendingSubmission {
+    submission: Submission,
+    answer: DownloadSender,
 }
 
-impl Watcher {
+/// One thread waits for a device's submissions in order, and another copies large results out.
+pub(super) struct CompletionWatcher {
+    /// None once the watcher is being dropped.
+    submissions: Option<mpsc::Sender<PendingSubmission>>,
+    threads: Vec<JoinHandle<()>>,
+    finished: Arc<AtomicU64>,
+    pub stall_detector: Arc<StallDetector>,
+    pub budget: Arc<SubmissionBudget>,
+}
+
+impl CompletionWatcher {
     pub fn start(
         device: &wgpu::Device,
-        name: String,
-        failure: &Failure,
+        device_name: String,
+        failure: &FirstFailure,
         is_software: bool,
         dispatch_flops: usize,
     ) -> Self {
-        let guard = Guard { name, failure: failure.clone() };
+        let calls = CheckedCalls { device_name, failure: failure.clone() };
         let (copies, deliveries) = mpsc::sync_channel(QUEUED_COPIES);
         let copier = thread::spawn({
-            let guard = guard.clone();
-            move || deliveries.into_iter().for_each(|delivery| guard.deliver(delivery))
+            let calls = calls.clone();
+            move || deliveries.into_iter().for_each(|delivery| calls.deliver(delivery))
         });
 
-        let (sender, submissions) = mpsc::channel::<(Submission, Answer)>();
+        let (sender, submissions) = mpsc::channel();
         let finished = Arc::new(AtomicU64::new(0));
-        let patience = Arc::new(Patience::new(is_software));
-        let pace = Arc::new(Pace::new(dispatch_flops));
+        let stall_detector = Arc::new(StallDetector::new(is_software));
+        let budget = Arc::new(SubmissionBudget::new(dispatch_flops));
         let waiter = thread::spawn({
             let device = device.clone();
             let finished = finished.clone();
-            let patience = patience.clone();
-            let pace = pace.clone();
+            let stall_detector = stall_detector.clone();
+            let budget = budget.clone();
             move || {
                 let mut free_since = Instant::now();
-                for (Submission { index, submitted, work, readback, done }, answer) in submissions {
-                    let waited = guard.run(|| wait_for(&device, index, &readback, &patience));
+                for PendingSubmission { submission, answer } in submissions {
+                    let Submission { index, submitted, work, readback, done } = submission;
+                    let waited = calls.run(|| wait_for(&device, index, &readback, &stall_detector));
                     let started = submitted.max(free_since);
                     free_since = Instant::now();
-                    pace.observe(work, free_since - started);
-                    // Before any copy, so that the device gets its next submission meanwhile.
+                    budget.observe(work, free_since - started);
+                    // This comes before any copy, so that the device gets its next submission
+                    // meanwhile.
                     _ = done.send(());
                     finished.fetch_add(1, Ordering::Relaxed);
                     match waited {
                         Err(error) => _ = answer.send(Err(error)),
                         Ok(()) if readback.bytes <= SMALL_READBACK_BYTES => {
-                            guard.deliver(Delivery { readback, answer });
+                            calls.deliver(Delivery { readback, answer });
                         }
                         Ok(()) => _ = copies.send(Delivery { readback, answer }),
                     }
                 }
             }
         });
-        Self { submissions: Some(sender), threads: vec![waiter, copier], finished, patience, pace }
+        Self {
+            submissions: Some(sender),
+            threads: vec![waiter, copier],
+            finished,
+            stall_detector,
+            budget,
+        }
     }
 
+    /// How many submissions have finished or failed.
     pub fn finished(&self) -> u64 {
         self.finished.load(Ordering::Relaxed)
     }
@@ -162,23 +184,25 @@ impl Watcher {
     pub fn watch(&self, submission: Submission) -> Download {
         let (answer, download) = oneshot::channel();
         if let Some(submissions) = &self.submissions {
-            _ = submissions.send((submission, answer));
+            _ = submissions.send(PendingSubmission { submission, answer });
         }
         Download(download)
     }
 }
 
-impl Drop for Watcher {
+impl Drop for CompletionWatcher {
     fn drop(&mut self) {
         // Drivers crash if the process exits while a thread is still inside them.
         self.submissions = None;
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        for thread in self.threads.drain(..) {
+            _ = thread.join();
+        }
     }
 }
 
-/// Any call may be the first to meet a loss, before the driver's own notice of it.
-fn lost(cause: impl Display) -> String {
-    format!("was lost: {cause}")
+/// Any call may be the first to find that the device is lost, before the driver's callback says so.
+fn lost(cause: impl Display) -> SubmissionError {
+    SubmissionError::LostBecause(cause.to_string())
 }
 
 /// Returns once the submission is done and its readback is mapped.
@@ -186,39 +210,36 @@ fn wait_for(
     device: &wgpu::Device,
     index: wgpu::SubmissionIndex,
     readback: &Readback,
-    patience: &Patience,
-) -> Result<(), String> {
-    match faults::take_ailment() {
-        Some(Ailment::Lost) => device.destroy(),
-        Some(Ailment::Stalled) => patience.wait(|| {
-            thread::sleep(GLANCE);
+    stall_detector: &StallDetector,
+) -> Result<(), SubmissionError> {
+    match faults::take_device_fault() {
+        Some(DeviceFault::Lost) => device.destroy(),
+        Some(DeviceFault::Stalled) => stall_detector.wait(|| {
+            thread::sleep(POLL_INTERVAL);
             None::<()>
         })?,
         None => {}
     }
-    let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(GLANCE) };
-    let polled = patience.wait(|| match device.poll(wait.clone()) {
+    let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(POLL_INTERVAL) };
+    let polled = stall_detector.wait(|| match device.poll(wait.clone()) {
         Err(wgpu::PollError::Timeout) => None,
         polled => Some(polled),
     });
     polled?.map_err(lost)?;
     // Another thread's submit may be the one that runs the callback, a moment later.
-    let mapped = patience.wait(|| match readback.mapped.recv_timeout(GLANCE) {
+    let mapped = stall_detector.wait(|| match readback.mapped.recv_timeout(POLL_INTERVAL) {
         Err(RecvTimeoutError::Timeout) => None,
         mapped => Some(mapped),
     });
-    mapped?.map_err(|_| "was lost")?.map_err(lost)
+    mapped?.map_err(|_| SubmissionError::Lost)?.map_err(lost)
 }
 
-fn copy_out(readback: Readback) -> Result<Bytes, String> {
+fn copy_out(readback: Readback) -> Result<Bytes, SubmissionError> {
     let staging = &readback.staging.raw;
     let view = staging.get_mapped_range(..).map_err(lost)?;
     let bytes = Bytes::copy_from_slice(&view[..readback.bytes]);
     let counted: u32 = bytemuck::pod_read_unaligned(&view[readback.bytes..][..4]);
     drop(view);
     staging.unmap();
-    match counted == readback.submissions {
-        true => Ok(bytes),
-        false => Err("dropped work, most likely because its driver was reset".into()),
-    }
+    if counted == readback.submissions { Ok(bytes) } else { Err(SubmissionError::DroppedWork) }
 }

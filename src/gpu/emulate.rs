@@ -1,5 +1,5 @@
-//! Runs in tests the cooperative shaders for tiles and subgroups that the device at hand lacks.
-//! That checks their indices and barriers, and says nothing of a driver that has them.
+//! Lets tests run the cooperative shaders for tiles and subgroups that the device at hand lacks.
+//! That checks their indices and barriers, and says nothing about a driver that has them.
 
 use std::collections::BTreeSet;
 

@@ -7,7 +7,8 @@ use super::SystemFiles;
 /// The files of cgroup v2 and v1 that limit memory. Beyond `memory.high` a process crawls.
 const LIMITS: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
 
-/// What this process may have, where a container or a scheduler limits it.
+/// The bytes of memory that this process may use: what is installed, or less where a container or a
+/// scheduler limits it.
 pub fn host_memory() -> Option<u64> {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
@@ -42,7 +43,8 @@ struct Mount<'a> {
 }
 
 impl<'a> Mount<'a> {
-    /// From `ID PARENT DEVICE ROOT POINT ... - TYPE SOURCE OPTIONS`.
+    /// Parses a line of `/proc/self/mountinfo`: `ID PARENT DEVICE ROOT POINT ... - TYPE SOURCE
+    /// OPTIONS`.
     fn parse(line: &'a str) -> Option<Self> {
         let (mount, file_system) = line.split_once(" - ")?;
         let controller = match file_system.split(' ').collect::<Vec<_>>()[..] {
@@ -68,7 +70,8 @@ mod tests {
 
     const V2: &str = "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw";
 
-    /// `files` are below `/sys/fs/cgroup`.
+    /// The limit that is found on a made-up system. The names of `files` are relative to
+    /// `/sys/fs/cgroup`.
     fn limit(mounts: &str, groups: &str, files: &[(&str, &str)]) -> Option<u64> {
         let names: Vec<_> =
             files.iter().map(|(name, _)| format!("/sys/fs/cgroup/{name}")).collect();

@@ -10,10 +10,12 @@ use super::{Dtype, ElementType, Flag, Limits, Tensor};
 use crate::error::{Error, Result};
 
 const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
-/// Room for the constants, tensors or scalars of nearly any launch, so that no list has to grow.
+/// Nearly every launch has at most this many constants, tensors and scalars, so its lists never
+/// have to grow.
 const USUAL_ITEMS: usize = 12;
 
-/// A WGSL file. It is a template only to unroll loops, which naga does not, and to pick a pass.
+/// A WGSL file. It is a template, but only to unroll loops, which naga does not do, and to pick a
+/// pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Shader {
     pub name: &'static str,
@@ -41,10 +43,24 @@ impl Hash for Shader {
     }
 }
 
+/// A variable of a shader's template.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Constant {
+struct Constant {
+    name: &'static str,
+    value: ConstantValue,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum ConstantValue {
     Number(usize),
     Word(&'static str),
+}
+
+/// An argument whose value can change without another compilation.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct ScalarArgument {
+    name: &'static str,
+    element: ElementType,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -61,12 +77,16 @@ pub(super) struct Signature {
     pub shader: Shader,
     reports_overflow: bool,
     checks_subgroup_size: bool,
-    pub is_users: bool,
+    pub has_user_code: bool,
     short_words: bool,
-    constants: Vec<(&'static str, Constant)>,
+    constants: Vec<Constant>,
     bindings: Vec<Binding>,
-    scalars: Vec<(&'static str, ElementType)>,
+    scalars: Vec<ScalarArgument>,
 }
+
+/// What tells one compiled shader from another.
+#[derive(PartialEq, Eq, Hash)]
+pub struct ShaderKey(Signature);
 
 impl Signature {
     /// For each binding in order, whether the shader may write it.
@@ -81,23 +101,23 @@ impl Signature {
     }
 
     pub fn has_constant(&self, name: &str) -> bool {
-        self.constants.iter().any(|(own, _)| *own == name)
+        self.constants.iter().any(|constant| constant.name == name)
     }
 
-    /// The shader and its pass, for people.
+    /// The name of the shader and its pass, as reports show it.
     pub fn label(&self) -> String {
-        let words = self.constants.iter().filter_map(|&(name, constant)| match constant {
-            Constant::Word(word) if ["pass", "order"].contains(&name) => Some(word),
+        let words = self.constants.iter().filter_map(|&Constant { name, value }| match value {
+            ConstantValue::Word(word) if ["pass", "order"].contains(&name) => Some(word),
             _ => None,
         });
         [self.shader.name].into_iter().chain(words).collect::<Vec<_>>().join(" ")
     }
 
-    /// The shader with all its constants.
+    /// The name of the shader with all its constants.
     pub fn full_name(&self) -> String {
-        let settings = self.constants.iter().map(|(name, constant)| match constant {
-            Constant::Number(number) => format!(" {name}={number}"),
-            Constant::Word(word) => format!(" {name}={word}"),
+        let settings = self.constants.iter().map(|Constant { name, value }| match value {
+            ConstantValue::Number(number) => format!(" {name}={number}"),
+            ConstantValue::Word(word) => format!(" {name}={word}"),
         });
         self.shader.name.to_owned() + &settings.collect::<String>()
     }
@@ -110,17 +130,18 @@ impl Signature {
     /// The subgroup size that a cooperative shader is written for.
     pub fn subgroup_size(&self) -> Option<usize> {
         self.constants.iter().find_map(|constant| match *constant {
-            ("subgroup", Constant::Number(size)) => Some(size),
+            Constant { name: "subgroup", value: ConstantValue::Number(size) } => Some(size),
             _ => None,
         })
     }
 
+    /// Expands the template into complete WGSL for a device with these limits.
     pub fn source(&self, limits: &Limits) -> Result<String> {
         let mut values = BTreeMap::new();
-        for &(name, constant) in &self.constants {
-            let value = match constant {
-                Constant::Number(number) => Value::from(number),
-                Constant::Word(word) => Value::from(word),
+        for &Constant { name, value } in &self.constants {
+            let value = match value {
+                ConstantValue::Number(number) => Value::from(number),
+                ConstantValue::Word(word) => Value::from(word),
             };
             values.insert(name, value);
         }
@@ -128,7 +149,10 @@ impl Signature {
             let Binding { name, element, writable, in_pairs } = *binding;
             context! { name, writable, in_pairs, dtype => element.name() }
         });
-        let scalars = self.scalars.iter().map(|&(name, of)| context! { name, type => of.name() });
+        let scalars = self
+            .scalars
+            .iter()
+            .map(|&ScalarArgument { name, element }| context! { name, type => element.name() });
         values.insert("tensors", tensors.collect());
         values.insert("scalars", scalars.collect());
         values.insert("bound", self.bindings.iter().map(|binding| binding.name).collect());
@@ -144,9 +168,11 @@ impl Signature {
         let [prelude, body] = self.shader.texts().map(|text| {
             templates.render_str(text, values.clone()).map_err(|cause| {
                 Error::other(format!("the shader {} does not expand: {cause}", self.shader.name))
+                    .with_source(cause)
             })
         });
-        let (prelude, body) = (prelude?, body?);
+        let prelude = prelude?;
+        let body = body?;
         assert!(
             !self.reports_overflow || body.contains("report_overflow();"),
             "the shader {} would hide an overflow",
@@ -157,6 +183,7 @@ impl Signature {
     }
 }
 
+/// One dispatch of a shader, with its tensors and arguments.
 #[derive(Clone)]
 pub struct Launch {
     pub(super) signature: Signature,
@@ -164,7 +191,7 @@ pub struct Launch {
     pub(super) scalars: Vec<u32>,
     pub(super) groups: [usize; 3],
     pub(super) flops: usize,
-    /// What it must read and write at the least.
+    /// The fewest bytes that it must read and write.
     pub(super) bytes: usize,
 }
 
@@ -174,7 +201,7 @@ impl Launch {
             shader,
             reports_overflow: false,
             checks_subgroup_size: false,
-            is_users: false,
+            has_user_code: false,
             short_words: false,
             constants: Vec::with_capacity(USUAL_ITEMS),
             bindings: Vec::with_capacity(USUAL_ITEMS),
@@ -190,15 +217,15 @@ impl Launch {
         }
     }
 
-    /// A number for the template.
+    /// Sets a variable of the template to a number. Each value needs its own compilation.
     pub fn constant(mut self, name: &'static str, value: usize) -> Self {
-        self.signature.constants.push((name, Constant::Number(value)));
+        self.signature.constants.push(Constant { name, value: ConstantValue::Number(value) });
         self
     }
 
-    /// A word for the template.
+    /// Sets a variable of the template to a word. Each value needs its own compilation.
     pub fn choice(mut self, name: &'static str, value: &'static str) -> Self {
-        self.signature.constants.push((name, Constant::Word(value)));
+        self.signature.constants.push(Constant { name, value: ConstantValue::Word(value) });
         self
     }
 
@@ -206,56 +233,69 @@ impl Launch {
         self.bind(name, tensor, false, false)
     }
 
-    /// Two quads to a load, for a tensor that [lies in pairs](Tensor::lies_in_pairs).
+    /// Binds a tensor that the shader loads two quads at a time. It must [lie in
+    /// pairs](Tensor::lies_in_pairs).
     pub fn read_pairs(self, name: &'static str, tensor: Tensor) -> Self {
         assert!(tensor.lies_in_pairs());
         self.bind(name, tensor, false, true)
     }
 
     pub fn read_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
-        tensor.into_iter().fold(self, |launch, tensor| launch.read(name, tensor))
+        match tensor {
+            Some(tensor) => self.read(name, tensor),
+            None => self,
+        }
     }
 
-    /// Its buffer must not be bound a second time.
+    /// Binds a tensor that the shader writes. Its buffer must not be bound a second time.
     pub fn write(mut self, name: &'static str, tensor: Tensor) -> Self {
         self.signature.reports_overflow |=
             matches!(tensor.element, ElementType::Float(Dtype::F16 | Dtype::Bf16));
         self.bind(name, tensor, true, false)
     }
 
-    /// The same for a tensor that the shader also reads.
+    /// Binds a tensor that the shader both reads and writes.
     pub fn change(mut self, name: &'static str, tensor: Tensor) -> Self {
         self.bytes += tensor.bytes();
         self.write(name, tensor)
     }
 
     pub fn change_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
-        tensor.into_iter().fold(self, |launch, tensor| launch.change(name, tensor))
+        match tensor {
+            Some(tensor) => self.change(name, tensor),
+            None => self,
+        }
     }
 
     pub fn write_some(self, name: &'static str, tensor: Option<Tensor>) -> Self {
-        tensor.into_iter().fold(self, |launch, tensor| launch.write(name, tensor))
+        match tensor {
+            Some(tensor) => self.write(name, tensor),
+            None => self,
+        }
     }
 
-    /// It keeps naga's bounds and loop checks, and a fault in it is the user's to mend.
-    pub fn with_users_code(mut self) -> Self {
-        self.signature.is_users = true;
+    /// Marks a shader that contains a user's WGSL. It keeps naga's checks of bounds and loops, and
+    /// a failure to compile it is an error in the user's input.
+    pub fn with_user_code(mut self) -> Self {
+        self.signature.has_user_code = true;
         self
     }
 
-    /// For a shader that picks single words out of a quad.
+    /// Keeps to 32-bit words even where the device prefers 64, for a shader that picks single words
+    /// out of a quad.
     pub fn in_short_words(mut self) -> Self {
         self.signature.short_words = true;
         self
     }
 
-    /// For a shader that looks for overflow though it narrows nothing.
+    /// Binds the flags, for a shader that looks for overflow although it writes no 16-bit tensor.
     pub fn reporting_overflow(mut self) -> Self {
         self.signature.reports_overflow = true;
         self
     }
 
-    /// For a shader that calls `report_wrong_subgroup_size()` where it cannot do its work.
+    /// Binds the flags, for a shader that calls `report_wrong_subgroup_size()` where it cannot do
+    /// its work.
     pub fn checking_subgroup_size(mut self) -> Self {
         self.signature.checks_subgroup_size = true;
         self
@@ -277,14 +317,32 @@ impl Launch {
         Self { groups, ..self }
     }
 
-    /// The arithmetic of a launch that is not bound by memory, to size submissions.
+    /// Sets the arithmetic of a launch that is not bound by memory. Submissions are sized by it.
     pub fn flops(self, flops: usize) -> Self {
         Self { flops, ..self }
     }
 
-    /// The bytes of a launch that touches only part of what is bound so far.
+    /// Sets the bytes that it moves, for a launch that touches only part of the tensors bound so
+    /// far.
     pub fn moving(self, bytes: usize) -> Self {
         Self { bytes, ..self }
+    }
+
+    pub fn shader(&self) -> Shader {
+        self.signature.shader
+    }
+
+    pub fn shader_key(&self) -> ShaderKey {
+        ShaderKey(self.signature.clone())
+    }
+
+    pub fn has_constant(&self, name: &str) -> bool {
+        self.signature.has_constant(name)
+    }
+
+    /// The name of the shader and its pass, as reports show it.
+    pub fn label(&self) -> String {
+        self.signature.label()
     }
 
     #[cfg(test)]
@@ -292,7 +350,7 @@ impl Launch {
         self.signature.source(limits).unwrap()
     }
 
-    /// Of the flags that it may raise. None if it binds no flags.
+    /// The highest of the flags that it may raise, or None if it binds no flags.
     pub(super) fn highest_flag(&self) -> Option<Flag> {
         let written =
             self.signature.writable().zip(&self.tensors).filter(|(writable, _)| *writable);
@@ -308,7 +366,7 @@ impl Launch {
     }
 
     fn scalar(mut self, name: &'static str, element: ElementType, bits: u32) -> Self {
-        self.signature.scalars.push((name, element));
+        self.signature.scalars.push(ScalarArgument { name, element });
         self.scalars.push(bits);
         self
     }

@@ -6,30 +6,31 @@ use std::ops::RangeInclusive;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use super::{Adapter, Cooperative, DeviceKind, Dtype, SpirvTarget, adapter};
+use super::{Adapter, CooperativeShape, DeviceKind, Dtype, SpirvTarget, adapter};
 
 /// What one dispatch may take. Launchers split their work to stay inside.
 #[derive(Clone, Debug, Serialize)]
 pub struct Limits {
-    /// The span of one bound tensor.
+    /// The most bytes from the start to the end of one bound tensor.
     pub binding_bytes: usize,
     pub buffer_bytes: u64,
-    /// Workgroups along one axis.
+    /// The most workgroups along one axis.
     pub groups: usize,
     pub workgroup_memory_bytes: usize,
-    /// Well under a second on the slowest device of its class, where a watchdog allows two. It
-    /// decides the order of sums, so it never follows a measurement.
+    /// The most arithmetic in one dispatch. That takes well under a second on the slowest device of
+    /// its class, where a driver's watchdog allows two. It decides the order of sums, so it never
+    /// follows a measurement.
     pub flops: usize,
-    /// The terms that one dispatch of a product may sum.
+    /// The most terms that one dispatch of a product may sum.
     pub longest_sum: usize,
-    /// Of elementwise work. A GPU wants many invocations; on a CPU, starting one costs as much as
-    /// its loads.
+    /// How many quads each invocation of an elementwise shader handles. A GPU wants many
+    /// invocations, but on a CPU starting one costs as much as its loads.
     pub quads_per_invocation: usize,
-    /// Those that the driver picks from. None without subgroup operations.
+    /// The subgroup sizes that the driver picks from, or None without subgroup operations.
     pub subgroup_sizes: Option<RangeInclusive<u32>>,
     #[serde(skip)]
-    pub cooperative: Vec<Cooperative>,
-    /// On Vulkan, what its driver takes.
+    pub cooperative: Vec<CooperativeShape>,
+    /// The SPIR-V that the driver takes, or None unless it is a Vulkan driver.
     #[serde(skip)]
     pub spirv: Option<SpirvTarget>,
     /// Whether shaders move 64 bits at a time, as `shaders/prelude.wgsl` explains.
@@ -41,7 +42,8 @@ pub struct Limits {
 
 impl Limits {
     pub fn of(adapter: &Adapter) -> Self {
-        let (limits, about) = (adapter.raw.limits(), adapter.raw.get_info());
+        let limits = adapter.raw.limits();
+        let about = adapter.raw.get_info();
         let has = |feature| adapter.raw.features().contains(feature);
         // A binding starts at an aligned offset, up to this far before its tensor.
         let slack = u64::from(limits.min_storage_buffer_offset_alignment).max(16);
@@ -72,9 +74,10 @@ impl Limits {
         }
     }
 
-    /// Those under which every variant is offered, also for hardware that is not at hand.
+    /// Limits under which every kernel variant is offered, including those for hardware that is not
+    /// at hand.
     pub fn of_any_gpu() -> Self {
-        let tiles = |operands| [8, 16].map(|tile| Cooperative { tile, operands });
+        let tiles = |operands| [8, 16].map(|tile| CooperativeShape { tile, operands });
         Self {
             binding_bytes: 1 << 30,
             buffer_bytes: 1 << 34,
@@ -92,7 +95,8 @@ impl Limits {
         }
     }
 
-    /// What a device must be opened with for its shaders to use all this.
+    /// The features that a device must be opened with, for its shaders to use all that these limits
+    /// offer.
     pub(super) fn features(&self) -> wgpu::Features {
         use wgpu::Features;
         let mut features = Features::IMMEDIATES;
@@ -118,7 +122,8 @@ impl Limits {
         self.subgroup_sizes.as_ref().is_some_and(|sizes| sizes.start() == sizes.end())
     }
 
-    /// Each size of a cooperative tile of `operands`, with each subgroup size that it may get.
+    /// Every pair of a tile size for `operands` and a subgroup size that the tile's shader may run
+    /// in.
     pub fn tiles_and_subgroups(&self, operands: Dtype) -> Vec<(usize, usize)> {
         let mut all = Vec::new();
         for subgroup in self.likely_subgroups() {
@@ -153,7 +158,7 @@ impl fmt::Display for Limits {
             Some(sizes) => write!(f, "subgroups of {} to {}", sizes.start(), sizes.end())?,
             None => write!(f, "no subgroups")?,
         }
-        self.cooperative.iter().try_for_each(|Cooperative { tile, operands }| {
+        self.cooperative.iter().try_for_each(|CooperativeShape { tile, operands }| {
             write!(f, ", cooperative {} {tile}×{tile}", operands.name())
         })
     }

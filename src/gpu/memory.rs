@@ -2,13 +2,14 @@
 
 use super::{DeviceInfo, DeviceKind};
 
-/// Of a device's or a host's memory. The rest is for the driver, the desktop, staging buffers and
-/// the gaps in the allocator's blocks.
+/// The share of a device's or a host's memory that a job may take. The rest is for the driver, the
+/// desktop, staging buffers and the gaps in the allocator's blocks.
 const USABLE_PERCENT: u64 = 85;
-/// Of what the driver says is free, from which the desktop has been taken already.
+/// The share of the free memory that a job may take. It is higher, because the desktop's memory is
+/// not free to begin with.
 const USABLE_PERCENT_OF_FREE: u64 = 90;
-/// Free memory counts in whole parts of the device's, so that a plan does not change whenever
-/// another program opens a window.
+/// Free memory is rounded down to whole parts, of which a device's memory has this many, so that a
+/// plan does not change whenever another program opens a window.
 const PARTS: u64 = 64;
 
 /// One pool of memory, as a driver reports it.
@@ -22,7 +23,8 @@ pub(super) struct Heap {
 }
 
 impl Heap {
-    /// Some drivers' figure wraps round below zero.
+    /// The free bytes, at most the heap's size. Some drivers' figure wraps round when it falls
+    /// below zero.
     fn free(&self) -> Option<u64> {
         self.free_bytes.map(|free| free.min(self.bytes))
     }

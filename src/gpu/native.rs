@@ -6,7 +6,7 @@ use super::memory::Heap;
 #[cfg(not(target_vendor = "apple"))]
 pub(super) use vulkan::uuid;
 
-/// Empty if the driver does not tell.
+/// The adapter's heaps of memory, or none if the driver does not tell.
 #[cfg(not(target_vendor = "apple"))]
 pub(super) fn heaps(adapter: &wgpu::Adapter) -> Vec<Heap> {
     let heaps = vulkan::heaps(adapter);
@@ -22,7 +22,7 @@ mod vulkan {
 
     use super::Heap;
 
-    /// In the form that `nvidia-smi -L` prints after `GPU-`.
+    /// The adapter's UUID, in the form that `nvidia-smi -L` prints after `GPU-`.
     pub fn uuid(adapter: &wgpu::Adapter) -> Option<String> {
         // SAFETY: the handle is only read, and not destroyed.
         let adapter = unsafe { adapter.as_hal::<hal::api::Vulkan>() }?;
@@ -96,13 +96,13 @@ fn dx12_heaps(adapter: &wgpu::Adapter) -> Option<Vec<Heap>> {
     ])
 }
 
-/// Metal lists each GPU once, so none is needed.
+/// Metal lists each GPU once, so no UUID is needed to find duplicates.
 #[cfg(target_vendor = "apple")]
 pub(super) fn uuid(_: &wgpu::Adapter) -> Option<String> {
     None
 }
 
-/// The working set, beyond which macOS pages a GPU's memory out.
+/// One heap the size of the recommended working set, beyond which macOS pages a GPU's memory out.
 #[cfg(target_vendor = "apple")]
 pub(super) fn heaps(adapter: &wgpu::Adapter) -> Vec<Heap> {
     use objc2_metal::MTLDevice;

@@ -11,21 +11,27 @@ use super::{Launch, Tensor};
 pub struct KernelTotals {
     pub launches: u64,
     pub seconds: f64,
-    /// What it had to read and write at the least.
+    /// The fewest bytes that the launches had to read and write.
     pub bytes: u64,
     pub flops: u64,
 }
 
-/// By the kernel's name.
+/// The totals of each kernel, by its name.
 pub type Profile = BTreeMap<String, KernelTotals>;
 
 /// The timed launches of one submission.
-pub(super) struct Stopwatch {
+pub(super) struct LaunchTimer {
     queries: wgpu::QuerySet,
-    launches: Vec<(String, KernelTotals)>,
+    launches: Vec<TimedLaunch>,
 }
 
-impl Stopwatch {
+struct TimedLaunch {
+    label: String,
+    bytes: u64,
+    flops: u64,
+}
+
+impl LaunchTimer {
     pub fn new(device: &wgpu::Device, launches: usize) -> Self {
         let descriptor = wgpu::QuerySetDescriptor {
             label: None,
@@ -35,20 +41,19 @@ impl Stopwatch {
         Self { queries: device.create_query_set(&descriptor), launches: Vec::new() }
     }
 
-    /// A pass for this launch alone, since not every device can take a time inside a pass.
+    /// Begins a pass for this launch alone, since not every device can take a timestamp inside a
+    /// pass.
     pub fn pass(
         &mut self,
         encoder: &mut wgpu::CommandEncoder,
         launch: &Launch,
     ) -> wgpu::ComputePass<'static> {
         let first = 2 * self.launches.len() as u32;
-        let totals = KernelTotals {
-            launches: 1,
-            seconds: 0.0,
+        self.launches.push(TimedLaunch {
+            label: launch.label(),
             bytes: launch.bytes as u64,
             flops: launch.flops as u64,
-        };
-        self.launches.push((launch.signature.label(), totals));
+        });
         let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
             query_set: &self.queries,
             beginning_of_pass_write_index: Some(first),
@@ -59,11 +64,13 @@ impl Stopwatch {
             .forget_lifetime()
     }
 
-    /// Each launch has a quad of words in `ticks`: its start and its end.
+    /// How many launches have been timed.
     pub fn launches(&self) -> usize {
         self.launches.len()
     }
 
+    /// Writes the timestamps to `ticks`, which has a quad of words for each launch: its start and
+    /// its end.
     pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder, ticks: &Tensor) {
         encoder.resolve_query_set(
             &self.queries,
@@ -74,10 +81,10 @@ impl Stopwatch {
     }
 
     pub fn add_to(self, profile: &mut Profile, ticks: &[u8], nanoseconds_per_tick: f32) {
-        for ((label, launch), [start, end]) in
+        for (launch, [start, end]) in
             self.launches.into_iter().zip(bytemuck::pod_collect_to_vec::<u8, [u64; 2]>(ticks))
         {
-            let totals = profile.entry(label).or_default();
+            let totals = profile.entry(launch.label).or_default();
             totals.launches += 1;
             totals.seconds +=
                 end.saturating_sub(start) as f64 * f64::from(nanoseconds_per_tick) * 1e-9;

@@ -2,11 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ShaderCode;
+/// A shader in the form in which Motley hands it on.
+#[derive(Serialize, Deserialize)]
+pub enum ShaderCode {
+    /// A Vulkan driver gets exactly these words.
+    SpirV(Vec<u32>),
+    /// wgpu translates this text for Metal and DX12.
+    Wgsl(String),
+}
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Program {
-    /// The shader's, with the constants of its template.
+pub(super) struct ShaderProgram {
+    /// The shader's name, with the constants of its template.
     pub name: String,
     pub code: ShaderCode,
     /// For each binding in order, whether the shader may write it.

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 
 use super::DeviceInfo;
 
-/// As wgpu prints that backend.
+/// The name that wgpu gives the DirectX 12 backend.
 const DX12: &str = "dx12";
 /// Where several drivers take one card, these have the better compilers.
 const PREFERRED_DRIVERS: [&str; 2] = ["radv", "NVIDIA"];
@@ -20,7 +20,8 @@ pub(super) fn select<Handle>(mut listed: Vec<(DeviceInfo, Handle)>) -> Vec<(Devi
     let backend = best.map(|(info, _)| info.backend.clone());
     listed.retain(|(info, _)| Some(&info.backend) == backend.as_ref());
     for (info, _) in listed.iter_mut().filter(|(info, _)| info.backend == DX12) {
-        // wgpu looks it up by the card's model, so equal cards would all get the first one's.
+        // wgpu looks the address up by the card's model, so equal cards would all get the first
+        // one's.
         info.bus.clear();
     }
 
@@ -70,7 +71,7 @@ mod tests {
         select(numbered.map(|(index, info)| (DeviceInfo { index, ..info }, index)).collect())
     }
 
-    /// The places in `listed` of the devices that are kept.
+    /// The indices in `listed` of the devices that are kept.
     fn places(listed: &[DeviceInfo]) -> Vec<usize> {
         selected(listed).into_iter().map(|(_, place)| place).collect()
     }

@@ -7,15 +7,17 @@ use bytesize::ByteSize;
 
 use super::bind_groups::{BindGroups, window};
 use super::completion::{Readback, Submission};
-use super::device::Failure;
-use super::flags::{Flags, RaisedFlags};
-use super::pool::{Buffer, Pool, size_class};
-use super::profile::Stopwatch;
-use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Shader, Tensor, lock};
+use super::failure::FirstFailure;
+use super::flag_buffers::{FlagBuffers, RaisedFlags};
+use super::pool::{BufferPool, PooledBuffer, size_class};
+use super::profile::LaunchTimer;
+use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::error::{Error, Result};
+use crate::setting::{MICRO_BATCH_SIZE, SEQ_LEN};
+use crate::threads::lock;
 
-/// Enough to keep the device busy while the next one is recorded. More would only make a
-/// transfer wait longer behind compute.
+/// How many submissions may wait behind the one that runs. This many keep the device busy while the
+/// next one is recorded, and more would only make a transfer wait longer behind compute.
 const SUBMISSIONS_AHEAD: usize = 2;
 const DISPATCHES_PER_SUBMISSION: usize = 256;
 const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
@@ -36,7 +38,7 @@ struct Recording {
     // Declared first, because a pass must end before its encoder.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
-    stopwatch: Option<Stopwatch>,
+    timer: Option<LaunchTimer>,
     started: Option<Instant>,
     dispatches: usize,
     /// Its arithmetic, or the equal of that in memory traffic.
@@ -53,10 +55,10 @@ impl Recording {
 
     fn pass(&mut self, gpu: &Gpu, launch: &Launch) -> &mut wgpu::ComputePass<'static> {
         if launch.signature.shader != COUNT_SUBMISSION && lock(&gpu.profile).is_some() {
-            let new = || Stopwatch::new(&gpu.device, DISPATCHES_PER_SUBMISSION);
-            let mut stopwatch = self.stopwatch.take().unwrap_or_else(new);
-            self.pass = Some(stopwatch.pass(self.encoder(gpu), launch));
-            self.stopwatch = Some(stopwatch);
+            let new = || LaunchTimer::new(&gpu.device, DISPATCHES_PER_SUBMISSION);
+            let mut timer = self.timer.take().unwrap_or_else(new);
+            self.pass = Some(timer.pass(self.encoder(gpu), launch));
+            self.timer = Some(timer);
         }
         if self.pass.is_none() {
             let pass = self.encoder(gpu).begin_compute_pass(&Default::default());
@@ -66,72 +68,99 @@ impl Recording {
     }
 }
 
-/// What launches had to do at the least.
+/// The least work that some launches had to do.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
-    /// Of those that are not bound by memory.
+pub struct WorkTotals {
+    /// The arithmetic of the launches that are not bound by memory.
     pub flops: u64,
     pub bytes: u64,
 }
 
+/// A worker's queue of commands for a device, with the buffers that they use.
 pub struct Stream {
     recording: Recording,
-    storage: Pool,
-    readbacks: Pool,
+    storage: BufferPool,
+    readbacks: BufferPool,
     uploads: wgpu::util::StagingBelt,
     bind_groups: BindGroups,
-    /// Those of the last launch, kept for their memory.
+    /// The arguments of the last launch, whose memory is reused for the next.
     arguments: Vec<u32>,
-    flags: Flags,
+    flags: FlagBuffers,
+    /// The device adds one to this in every submission, which shows whether it has dropped any.
     counter: Tensor,
     submitted: u32,
     in_flight: usize,
-    done: (mpsc::Sender<()>, mpsc::Receiver<()>),
-    /// The device's, unless the stream is on trial.
-    failure: Failure,
-    work: Work,
-    /// Some for a [dry](Self::dry) stream.
-    pub(super) dry_launches: Option<Vec<Launch>>,
+    /// The watcher sends a message here for each submission that ends.
+    done_sender: mpsc::Sender<()>,
+    done: mpsc::Receiver<()>,
+    /// This is shared with the device, unless the stream is [isolated](Self::isolated).
+    failure: FirstFailure,
+    work: WorkTotals,
+    /// The launches that a [dry](Self::dry) stream has kept. None for any other stream.
+    dry_launches: Option<Vec<Launch>>,
     gpu: Arc<Gpu>,
 }
 
 impl Stream {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
-        use wgpu::BufferUsages as Usage;
-        let storage = Pool::new(
+        use wgpu::BufferUsages;
+        let storage = BufferPool::new(
             &gpu.device,
-            Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::QUERY_RESOLVE,
+            BufferUsages::STORAGE
+                | BufferUsages::COPY_SRC
+                | BufferUsages::COPY_DST
+                | BufferUsages::QUERY_RESOLVE,
             &gpu.meter,
         );
         // New buffers hold zeros.
         let words =
             |count: usize| Tensor::new(storage.take(4 * count as u64), ElementType::U32, 1, count);
+        let (done_sender, done) = mpsc::channel();
         Self {
             recording: Recording::default(),
-            flags: Flags::new(gpu),
+            flags: FlagBuffers::new(gpu),
             counter: words(QUAD),
             storage,
-            readbacks: Pool::new(&gpu.device, Usage::MAP_READ | Usage::COPY_DST, &gpu.meter),
+            readbacks: BufferPool::new(
+                &gpu.device,
+                BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+                &gpu.meter,
+            ),
             uploads: wgpu::util::StagingBelt::new(gpu.device.clone(), UPLOAD_CHUNK_BYTES as u64),
             bind_groups: BindGroups::new(gpu),
             arguments: Vec::new(),
             submitted: 0,
             in_flight: 0,
-            done: mpsc::channel(),
+            done_sender,
+            done,
             failure: gpu.failure.clone(),
-            work: Work::default(),
+            work: WorkTotals::default(),
             dry_launches: None,
             gpu: gpu.clone(),
         }
     }
 
     /// A stream whose failures, such as a shader that the driver refuses, leave the device working.
-    pub fn on_trial(gpu: &Arc<Gpu>) -> Self {
-        Self { failure: Failure::default(), ..Self::new(gpu) }
+    pub fn isolated(gpu: &Arc<Gpu>) -> Self {
+        Self { failure: FirstFailure::default(), ..Self::new(gpu) }
+    }
+
+    /// A stream that only keeps its launches, to find out which shaders some work needs. Its tensors
+    /// have shapes but no memory, and every wait on it fails at once.
+    pub fn dry(gpu: &Arc<Gpu>) -> Self {
+        let mut stream = Self::isolated(gpu);
+        stream.fail(Error::other("a dry run has no results"));
+        stream.dry_launches = Some(Vec::new());
+        stream
+    }
+
+    /// The launches of a dry stream since the last call.
+    pub fn take_launches(&mut self) -> Vec<Launch> {
+        std::mem::take(self.dry_launches.as_mut().expect("a dry stream"))
     }
 
     /// The work of all launches since the last call.
-    pub fn take_work(&mut self) -> Work {
+    pub fn take_work(&mut self) -> WorkTotals {
         std::mem::take(&mut self.work)
     }
 
@@ -139,7 +168,7 @@ impl Stream {
         &self.gpu
     }
 
-    /// A short-lived tensor, holding anything.
+    /// A short-lived tensor. Its contents are arbitrary.
     pub fn allocate(
         &mut self,
         element: impl Into<ElementType>,
@@ -167,7 +196,7 @@ impl Stream {
         tensor
     }
 
-    fn buffer(&mut self, bytes: u64) -> Buffer {
+    fn buffer(&mut self, bytes: u64) -> PooledBuffer {
         if self.dry_launches.is_some() {
             return self.storage.take(16);
         }
@@ -175,9 +204,9 @@ impl Stream {
         if bytes <= largest {
             return self.storage.take(bytes);
         }
-        self.fail(Error::input(format!(
+        self.fail(Error::does_not_fit(format!(
             "a tensor of {} is larger than the largest buffer of {}, {}. Lower \
-             --micro-batch-size or --seq-len",
+             {MICRO_BATCH_SIZE} or {SEQ_LEN}",
             ByteSize(bytes),
             self.gpu.info.name,
             ByteSize(largest)
@@ -197,7 +226,7 @@ impl Stream {
         self.storage.bytes()
     }
 
-    /// The part of that which tensors hold.
+    /// The size of those of its buffers that tensors hold.
     pub fn held_bytes(&self) -> u64 {
         self.storage.lent_bytes()
     }
@@ -211,7 +240,9 @@ impl Stream {
     pub fn take_flags(&mut self) -> RaisedFlags {
         let in_use = self.flags.take_rows_in_use();
         let download = self.download(&in_use);
-        in_use.iter().for_each(|flags| self.clear(flags));
+        for flags in &in_use {
+            self.clear(flags);
+        }
         let rows = in_use.iter().map(Tensor::rows).collect();
         RaisedFlags { download, rows, device: self.gpu.info.to_string() }
     }
@@ -234,7 +265,8 @@ impl Stream {
     pub fn clear(&mut self, tensor: &Tensor) {
         assert!(tensor.is_contiguous());
         if self.check().is_ok() {
-            let (start, bytes) = (tensor.span().start, tensor.bytes() as u64);
+            let start = tensor.span().start;
+            let bytes = tensor.bytes() as u64;
             self.recording.encoder(&self.gpu).clear_buffer(&tensor.buffer.raw, start, Some(bytes));
         }
     }
@@ -253,11 +285,13 @@ impl Stream {
                 Ok(mut view) => view.copy_from_slice(chunk),
                 Err(cause) => {
                     let failed =
-                        Error::fault(format!("{} takes no upload: {cause}", self.gpu.info));
+                        Error::fault(format!("{} takes no upload: {cause}", self.gpu.info))
+                            .with_source(cause);
                     return self.fail(self.gpu.check().err().unwrap_or(failed));
                 }
             }
-            let (encoder, to) = (self.recording.encoder(&self.gpu), &tensor.buffer.raw);
+            let encoder = self.recording.encoder(&self.gpu);
+            let to = &tensor.buffer.raw;
             encoder.copy_buffer_to_buffer(staged.buffer(), staged.offset(), to, offset, size.get());
             offset += size.get();
             self.recording.uploaded_bytes += chunk.len();
@@ -272,7 +306,7 @@ impl Stream {
             return launches.push(launch);
         }
         let work = launch.flops.max(launch.bytes * FLOPS_PER_BYTE);
-        let budget = self.gpu.watcher.pace.budget();
+        let budget = self.gpu.watcher.budget.get();
         if self.recording.work > 0 && self.recording.work + work > budget {
             self.flush();
         }
@@ -299,7 +333,7 @@ impl Stream {
         self.download(&[]).wait().map(drop)
     }
 
-    /// The true values, with any scale undone.
+    /// Waits for the tensor and returns its true values, with any scale undone.
     pub fn read(&mut self, tensor: &Tensor) -> Result<Vec<f32>> {
         let mut values =
             tensor.dtype().decode(&self.download(std::slice::from_ref(tensor)).wait()?);
@@ -311,15 +345,7 @@ impl Stream {
 
     /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
     pub fn download(&mut self, tensors: &[Tensor]) -> Download {
-        if let Some(stopwatch) = self.recording.stopwatch.take() {
-            let ticks = self.allocate(ElementType::U32, stopwatch.launches(), QUAD);
-            stopwatch.resolve(self.recording.encoder(&self.gpu), &ticks);
-            if let (Ok(ticks), Some(profile)) =
-                (self.download(&[ticks]).wait(), &mut *lock(&self.gpu.profile))
-            {
-                stopwatch.add_to(profile, &ticks, self.gpu.queue.get_timestamp_period());
-            }
-        }
+        self.add_timings_to_profile();
         if let Err(error) =
             self.record(&Launch::new(COUNT_SUBMISSION).write("count", self.counter.clone()))
         {
@@ -331,7 +357,8 @@ impl Stream {
         let mut offset = 0;
         for tensor in tensors.iter().chain([&self.counter]) {
             assert!(tensor.is_contiguous());
-            let (start, size) = (tensor.span().start, tensor.bytes() as u64);
+            let start = tensor.span().start;
+            let size = tensor.bytes() as u64;
             encoder.copy_buffer_to_buffer(&tensor.buffer.raw, start, &staging.raw, offset, size);
             offset += size;
         }
@@ -347,10 +374,10 @@ impl Stream {
             .meter
             .recorded(dispatches, started.map_or(0.0, |start| start.elapsed().as_secs_f64()));
 
-        self.in_flight -= self.done.1.try_iter().count();
+        self.in_flight -= self.done.try_iter().count();
         if self.in_flight > SUBMISSIONS_AHEAD {
             // The watcher has a deadline, and answers for a failed device too.
-            _ = self.done.1.recv();
+            _ = self.done.recv();
             self.in_flight -= 1;
         }
         let submitted = Instant::now();
@@ -361,8 +388,20 @@ impl Stream {
         self.in_flight += 1;
         self.submitted = self.submitted.wrapping_add(1);
         let readback = Readback { staging, bytes, submissions: self.submitted, mapped };
-        let done = self.done.0.clone();
+        let done = self.done_sender.clone();
         self.gpu.watcher.watch(Submission { index, submitted, work, readback, done })
+    }
+
+    /// If launches have been timed, waits for their timestamps and adds them to the device's profile.
+    fn add_timings_to_profile(&mut self) {
+        let Some(timer) = self.recording.timer.take() else { return };
+        let ticks = self.allocate(ElementType::U32, timer.launches(), QUAD);
+        timer.resolve(self.recording.encoder(&self.gpu), &ticks);
+        if let Ok(ticks) = self.download(&[ticks]).wait()
+            && let Some(profile) = &mut *lock(&self.gpu.profile)
+        {
+            timer.add_to(profile, &ticks, self.gpu.queue.get_timestamp_period());
+        }
     }
 
     fn record(&mut self, launch: &Launch) -> Result<()> {
@@ -374,12 +413,12 @@ impl Stream {
         let too_wide =
             |tensor: &Tensor| tensor.span().end - tensor.span().start > limits.binding_bytes as u64;
         if launch.tensors.iter().any(too_wide) || launch.groups.iter().any(|&n| n > limits.groups) {
-            return Err(Error::input(format!(
+            return Err(Error::does_not_fit(format!(
                 "the model is too wide for {}: one row of {} passes the device's limits",
                 self.gpu.info.name, launch.signature.shader.name
             )));
         }
-        let pipeline = self.gpu.pipeline(&launch.signature)?;
+        let pipeline = self.gpu.pipeline(launch)?;
         let flags = launch.highest_flag().map(|flag| self.flags.buffer_for(flag));
 
         self.arguments.clear();
@@ -400,5 +439,19 @@ impl Stream {
 
         self.recording.dispatches += 1;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+    use crate::kernels::testing::gpu;
+
+    #[test]
+    fn a_tensor_beyond_the_largest_buffer_does_not_fit() {
+        let mut stream = Stream::isolated(gpu());
+        stream.allocate(Dtype::F32, gpu().limits.buffer_bytes as usize, QUAD);
+        assert_eq!(stream.finish().unwrap_err().kind(), ErrorKind::DoesNotFit);
     }
 }

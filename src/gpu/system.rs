@@ -16,7 +16,7 @@ impl SystemFiles {
         self.0.join(name.as_ref().strip_prefix("/").unwrap_or(name.as_ref()))
     }
 
-    /// Without the space around it.
+    /// The text of a file, without the white space around it.
     pub fn read(&self, name: impl AsRef<Path>) -> Option<String> {
         Some(fs::read_to_string(self.locate(name)).ok()?.trim().to_owned())
     }
@@ -30,7 +30,7 @@ impl SystemFiles {
         names
     }
 
-    /// Has these files with these texts, while the folder lives.
+    /// A made-up system with these files and texts. It lasts until the returned folder is dropped.
     #[cfg(test)]
     pub fn made_up(files: &[(&str, &str)]) -> (Self, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();

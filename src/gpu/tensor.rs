@@ -7,7 +7,7 @@ use half::f16;
 use motley_transport::Dtype;
 
 use super::Flag;
-use super::pool::Buffer;
+use super::pool::PooledBuffer;
 
 /// Shaders move four numbers at a time, so every width and offset is a multiple of this.
 pub const QUAD: usize = 4;
@@ -55,8 +55,8 @@ pub struct Scale {
     pub exponent: i32,
     /// The flag that an overflow raises.
     pub flag: Flag,
-    /// Whether the flag hears the tensor's magnitude even if it fits. Every invocation then writes to
-    /// the flag, which is too slow for every step.
+    /// Whether the tensor's magnitude is reported to the flag even if it fits f16. Every invocation
+    /// then writes to the flag, which is too slow to do in every step.
     pub measured: bool,
 }
 
@@ -65,14 +65,15 @@ impl Scale {
         Self { exponent, ..Self::default() }
     }
 
-    /// What turns true values into stored ones.
+    /// The factor that turns true values into stored ones.
     pub fn factor(self) -> f32 {
         f32::from_bits(((127 + self.exponent) as u32) << 23)
     }
 
     /// The stored form of true `values`, rounded and clamped as the shaders do it.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
-        let (factor, limit) = (self.factor(), f16::MAX.to_f32());
+        let factor = self.factor();
+        let limit = f16::MAX.to_f32();
         let mut bytes = Vec::with_capacity(values.len() * Dtype::F16.bytes());
         for part in values.chunks(1 << 14) {
             let scaled: Vec<_> = part.iter().map(|x| (x * factor).clamp(-limit, limit)).collect();
@@ -90,7 +91,7 @@ impl Scale {
 /// A view of rows and columns in a buffer. The buffer is reused once its last view is dropped.
 #[derive(Clone)]
 pub struct Tensor {
-    pub(super) buffer: Arc<Buffer>,
+    pub(super) buffer: Arc<PooledBuffer>,
     pub(super) offset: usize,
     pub(super) stride: usize,
     pub(super) element: ElementType,
@@ -100,7 +101,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub(super) fn new(buffer: Buffer, element: ElementType, rows: usize, cols: usize) -> Self {
+    pub(super) fn new(
+        buffer: PooledBuffer,
+        element: ElementType,
+        rows: usize,
+        cols: usize,
+    ) -> Self {
         assert!(cols.is_multiple_of(QUAD), "a width of {cols} is not whole quads");
         let scale = Scale::default();
         Self { buffer: Arc::new(buffer), offset: 0, stride: cols, element, scale, rows, cols }
@@ -137,7 +143,7 @@ impl Tensor {
         [self.rows, self.cols]
     }
 
-    /// The quads in one row.
+    /// The number of quads in one row.
     pub fn quads(&self) -> usize {
         self.cols / QUAD
     }
@@ -156,7 +162,7 @@ impl Tensor {
         bytes.checked_div(self.stride * self.element.bytes()).unwrap_or(usize::MAX)
     }
 
-    /// Its one row, seen `rows` times. Only for reading.
+    /// A view that shows this tensor's only row `rows` times. It must only be read.
     pub fn repeat(&self, rows: usize) -> Self {
         assert_eq!(self.rows, 1);
         Self { rows, stride: 0, ..self.clone() }
@@ -200,7 +206,7 @@ impl Tensor {
         self.stride == self.cols || self.rows <= 1
     }
 
-    /// From the first byte to the last, gaps included.
+    /// Its bytes within the buffer, from the first to the last, including the gaps between rows.
     pub(super) fn span(&self) -> Range<u64> {
         let numbers = self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.cols);
         let bytes = self.element.bytes();

@@ -3,13 +3,13 @@
 use naga::back::{hlsl, msl};
 use naga::valid::Capabilities;
 
-use super::spirv::{Module, SpirvTarget};
+use super::spirv::{SpirvTarget, WgslModule};
 
 /// Panics with naga's message unless `source` is valid and becomes SPIR-V, MSL and HLSL. Returns the
 /// bytes of its workgroup memory.
 pub fn translate_for_all_backends(source: &str) -> usize {
     let module =
-        Module::parse(source, Capabilities::all()).unwrap_or_else(|error| panic!("{error}"));
+        WgslModule::parse(source, Capabilities::all()).unwrap_or_else(|error| panic!("{error}"));
     module.to_spirv(SpirvTarget::NEWEST, true).expect("SPIR-V");
     let options = msl::Options { lang_version: (3, 0), ..Default::default() };
     msl::write_string(&module.ir, &module.info, &options, &Default::default()).expect("MSL");

@@ -19,23 +19,24 @@ const LOADER_VARIABLES: [&str; 4] = [
 /// WSL's one device file for all the GPUs of Windows.
 const WSL_DEVICE: &str = "/dev/dxg";
 
+/// How to find one vendor's cards, and what to advise about them.
 #[derive(Debug)]
-struct Maker {
+struct VendorProfile {
     name: &'static str,
     vendor: u32,
-    /// The starts of its cards' PCI classes: 03 for displays, 12 for accelerators.
+    /// The prefixes of its cards' PCI classes: 03 for displays, 12 for accelerators.
     classes: &'static [&'static str],
     /// A file of its kernel driver that belongs to no single card.
     control_file: Option<&'static str>,
-    /// The starts of its Vulkan drivers' manifests.
+    /// The prefixes of the file names of its Vulkan drivers' manifests.
     manifests: &'static [&'static str],
     how_to_pass_it_in: &'static str,
     how_to_install: &'static str,
     why_it_may_fail: &'static str,
 }
 
-const MAKERS: [Maker; 3] = [
-    Maker {
+const VENDORS: [VendorProfile; 3] = [
+    VendorProfile {
         name: "NVIDIA",
         vendor: vendor::NVIDIA,
         classes: &["0x03"],
@@ -51,7 +52,7 @@ const MAKERS: [Maker; 3] = [
             A container needs `graphics` in NVIDIA_DRIVER_CAPABILITIES, and an updated driver needs \
             a reboot",
     },
-    Maker {
+    VendorProfile {
         name: "AMD",
         vendor: vendor::AMD,
         classes: &["0x03", "0x12"],
@@ -62,7 +63,7 @@ const MAKERS: [Maker; 3] = [
         why_it_may_fail: "A new card needs a recent Mesa, and Instinct accelerators have no Vulkan \
             driver",
     },
-    Maker {
+    VendorProfile {
         name: "Intel",
         vendor: vendor::INTEL,
         classes: &["0x03"],
@@ -74,18 +75,25 @@ const MAKERS: [Maker; 3] = [
     },
 ];
 
-/// Stands for all the cards of a maker that has none among the adapters. One is enough there,
-/// because a scheduler hides the cards that it has allotted to others.
+/// A card that Vulkan does not see. It stands for all the cards of a vendor that has none among the
+/// adapters. A vendor with one adapter is not reported, because a scheduler hides the cards that it
+/// has allotted to others.
 #[derive(Debug)]
 pub struct UnseenCard {
     /// The file or the PCI address that shows it.
     evidence: String,
-    /// None under WSL, which does not tell.
-    diagnosis: Option<(&'static Maker, Cause)>,
+    /// None under WSL, which does not tell the vendor.
+    diagnosis: Option<Diagnosis>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Diagnosis {
+    profile: &'static VendorProfile,
+    cause: UnseenCause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
+enum UnseenCause {
     NoKernelDriver,
     NoDeviceFile,
     NoPermission,
@@ -95,7 +103,7 @@ enum Cause {
 }
 
 impl UnseenCard {
-    /// Those of this host, whose adapters are `seen`.
+    /// The unseen cards of this host, given that its adapters are `seen`.
     pub fn beside(seen: &[DeviceInfo]) -> Vec<Self> {
         let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         Self::find(&SystemFiles::own(), seen, is_set)
@@ -111,20 +119,22 @@ impl UnseenCard {
             return vec![Self { evidence: WSL_DEVICE.into(), diagnosis: None }];
         }
         let unseen =
-            MAKERS.iter().filter(|maker| real.iter().all(|own| own.vendor != maker.vendor));
-        unseen.filter_map(|maker| maker.examine(system, &is_set)).collect()
+            VENDORS.iter().filter(|profile| real.iter().all(|own| own.vendor != profile.vendor));
+        unseen.filter_map(|profile| profile.examine(system, &is_set)).collect()
     }
 
-    /// Whether this process may use it, so that only its Vulkan driver is wanting.
+    /// Whether this process may use the card, so that only its Vulkan driver is missing.
     pub fn is_within_reach(&self) -> bool {
-        use Cause::{NoDeviceFile, NoKernelDriver, NoPermission};
-        !matches!(self.diagnosis, Some((_, NoKernelDriver | NoDeviceFile | NoPermission)))
+        use UnseenCause::{NoDeviceFile, NoKernelDriver, NoPermission};
+        let cause = self.diagnosis.map(|diagnosis| diagnosis.cause);
+        !matches!(cause, Some(NoKernelDriver | NoDeviceFile | NoPermission))
     }
 
     /// Whether it is certainly much faster than a device of this kind. Only AMD's and Intel's GPUs
     /// may be integrated ones themselves.
     pub fn outclasses(&self, kind: DeviceKind) -> bool {
-        let is_nvidia = self.diagnosis.is_some_and(|(maker, _)| maker.vendor == vendor::NVIDIA);
+        let is_nvidia =
+            self.diagnosis.is_some_and(|diagnosis| diagnosis.profile.vendor == vendor::NVIDIA);
         match kind {
             DeviceKind::Software => true,
             DeviceKind::Integrated => is_nvidia && self.is_within_reach(),
@@ -133,8 +143,9 @@ impl UnseenCard {
     }
 }
 
-impl Maker {
-    /// None if the host has no card of this maker.
+impl VendorProfile {
+    /// Finds a card of this vendor and why Vulkan does not see it. Returns None if the host has no
+    /// such card.
     fn examine(
         &'static self,
         system: &SystemFiles,
@@ -149,16 +160,16 @@ impl Maker {
         let (evidence, cause) = if let Some(file) = files.iter().find(|file| !is_forbidden(file)) {
             (file.clone(), self.fault_of_vulkan(system, is_set))
         } else if let Some(file) = files.first() {
-            (file.clone(), Cause::NoPermission)
+            (file.clone(), UnseenCause::NoPermission)
         } else if let Some(file) = control_file {
-            (file.into(), Cause::NoDeviceFile)
+            (file.into(), UnseenCause::NoDeviceFile)
         } else {
             self.card_on_the_bus(system)?
         };
-        Some(UnseenCard { evidence, diagnosis: Some((self, cause)) })
+        Some(UnseenCard { evidence, diagnosis: Some(Diagnosis { profile: self, cause }) })
     }
 
-    /// Those through which a Vulkan driver reaches a card.
+    /// The device files through which a Vulkan driver reaches this vendor's cards.
     fn device_files(&self, system: &SystemFiles) -> Vec<String> {
         let is_nvidia_card = |name: &String| {
             let number = name.strip_prefix("nvidia").and_then(|rest| rest.parse::<u32>().ok());
@@ -174,7 +185,7 @@ impl Maker {
         cards.map(|name| format!("/dev/{name}")).chain(nodes).collect()
     }
 
-    fn card_on_the_bus(&self, system: &SystemFiles) -> Option<(String, Cause)> {
+    fn card_on_the_bus(&self, system: &SystemFiles) -> Option<(String, UnseenCause)> {
         system.list(PCI_DEVICES).into_iter().find_map(|address| {
             let folder = format!("{PCI_DEVICES}/{address}");
             let class = system.read(format!("{folder}/class"))?;
@@ -186,62 +197,62 @@ impl Maker {
             let cause = match properties.lines().find_map(|line| line.strip_prefix("DRIVER=")) {
                 // It has been set aside for a virtual machine.
                 Some("vfio-pci" | "pci-stub") => return None,
-                Some(_) => Cause::NoDeviceFile,
-                None => Cause::NoKernelDriver,
+                Some(_) => UnseenCause::NoDeviceFile,
+                None => UnseenCause::NoKernelDriver,
             };
             Some((format!("PCI {address}"), cause))
         })
     }
 
-    /// Whether it made the device that has this folder in `/sys`.
+    /// Whether this vendor made the device that has this folder in `/sys`.
     fn made(&self, system: &SystemFiles, folder: &str) -> bool {
         system.read(format!("{folder}/vendor")) == Some(format!("{:#06x}", self.vendor))
     }
 
-    fn fault_of_vulkan(&self, system: &SystemFiles, is_set: impl Fn(&str) -> bool) -> Cause {
+    fn fault_of_vulkan(&self, system: &SystemFiles, is_set: impl Fn(&str) -> bool) -> UnseenCause {
         let mut manifests = MANIFEST_FOLDERS.iter().flat_map(|folder| system.list(folder));
         if !manifests.any(|name| self.manifests.iter().any(|start| name.starts_with(start))) {
-            return Cause::NoVulkanDriver;
+            return UnseenCause::NoVulkanDriver;
         }
         let variable = LOADER_VARIABLES.into_iter().find(|name| is_set(name));
-        variable.map_or(Cause::VulkanDriverFails, Cause::LoaderVariable)
+        variable.map_or(UnseenCause::VulkanDriverFails, UnseenCause::LoaderVariable)
     }
 }
 
 impl fmt::Display for UnseenCard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let evidence = &self.evidence;
-        let Some((maker, cause)) = self.diagnosis else {
+        let Some(Diagnosis { profile, cause }) = self.diagnosis else {
             return write!(
                 f,
                 "this host has a GPU ({evidence}) that Vulkan does not see. WSL has no Vulkan \
                  driver that Motley can use, so run Motley on Windows itself"
             );
         };
-        write!(f, "this host has an {} GPU ({evidence}) that Vulkan does not see. ", maker.name)?;
+        write!(f, "this host has an {} GPU ({evidence}) that Vulkan does not see. ", profile.name)?;
         match cause {
-            Cause::NoKernelDriver => {
-                write!(f, "No kernel driver has taken it: install {}'s, and reboot", maker.name)
+            UnseenCause::NoKernelDriver => {
+                write!(f, "No kernel driver has taken it: install {}'s, and reboot", profile.name)
             }
-            Cause::NoDeviceFile => {
-                write!(f, "The card has no device file here. {}", maker.how_to_pass_it_in)
+            UnseenCause::NoDeviceFile => {
+                write!(f, "The card has no device file here. {}", profile.how_to_pass_it_in)
             }
-            Cause::NoPermission => write!(
+            UnseenCause::NoPermission => write!(
                 f,
                 "This process may not open that file. Join its group, usually render or video, \
                  or ask your scheduler for a GPU"
             ),
-            Cause::LoaderVariable(name) => {
+            UnseenCause::LoaderVariable(name) => {
                 write!(f, "{name} decides which drivers are loaded: unset it")
             }
-            Cause::NoVulkanDriver => {
-                write!(f, "Its Vulkan driver is not installed. {}", maker.how_to_install)
+            UnseenCause::NoVulkanDriver => {
+                write!(f, "Its Vulkan driver is not installed. {}", profile.how_to_install)
             }
-            Cause::VulkanDriverFails => write!(
+            UnseenCause::VulkanDriverFails => write!(
                 f,
                 "Its Vulkan driver is installed but offers no device. {}. The Vulkan loader \
                  (libvulkan1) tells more under VK_LOADER_DEBUG=error,warn",
-                maker.why_it_may_fail
+                profile.why_it_may_fail
             ),
         }
     }
@@ -279,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn a_device_file_without_an_adapter_is_blamed_on_the_vulkan_driver() {
+    fn the_message_blames_the_vulkan_driver_for_a_device_file_without_an_adapter() {
         let words = ["NVIDIA", "/dev/nvidia3", "not installed", "graphics"];
         assert_says(&find(&[NVIDIA_FILE], &[], ""), &words);
         let installed = [NVIDIA_FILE, NVIDIA_MANIFEST];
@@ -289,22 +300,23 @@ mod tests {
     }
 
     #[test]
-    fn a_container_for_rocm_and_wsl_are_recognised() {
+    fn a_container_for_rocm_and_wsl_get_messages_of_their_own() {
         assert_says(&find(&[("/dev/kfd", "")], &[], ""), &["/dev/kfd", "--device /dev/dri"]);
         assert_says(&find(&[("/dev/dxg", "")], &[], ""), &["/dev/dxg", "Windows"]);
     }
 
-    /// Windows has no colons in names.
+    /// This test needs colons in file names, which Windows does not allow.
     #[cfg(unix)]
     #[test]
-    fn a_card_without_a_device_file_is_found_on_the_bus() {
+    fn the_message_names_a_card_without_a_device_file_by_its_address() {
         assert_says(&on_the_bus("0x10de", "0x030200", ""), &["0000:41:00.0", "No kernel driver"]);
         let bound = on_the_bus("0x10de", "0x030000", "DRIVER=nvidia\nPCI_CLASS=30000");
         assert_says(&bound, &["--gpus all"]);
         assert!(bound[0].outclasses(DeviceKind::Software));
         assert!(!bound[0].outclasses(DeviceKind::Integrated) && !bound[0].is_within_reach());
 
-        // One for a virtual machine, a server's console, a card's sound, and a neural accelerator.
+        // These are a GPU for a virtual machine, a server's console, a card's sound device, and a
+        // neural accelerator.
         for (vendor, class, properties) in [
             ("0x10de", "0x030000", "DRIVER=vfio-pci"),
             ("0x1a03", "0x030000", "DRIVER=ast"),
@@ -316,7 +328,7 @@ mod tests {
     }
 
     #[test]
-    fn only_makers_without_an_adapter_count() {
+    fn only_vendors_without_an_adapter_get_a_message() {
         let files =
             [&AMD_NODE[..], &[NVIDIA_FILE, ("/dev/nvidia4", ""), ("/dev/dxg", "")]].concat();
         let [nvidia, amd] = [vendor::NVIDIA, vendor::AMD].map(|id| DeviceInfo::made_up(0, id));

@@ -2,24 +2,25 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::lock;
+use crate::threads::lock;
 
 /// Totals since the device was opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// Spent on recording work. Submitting does not count, for some drivers wait in it.
+    /// The host's time spent on recording work. Submitting does not count, because some drivers
+    /// wait in it.
     pub host_seconds: f64,
     pub submissions: u64,
     pub dispatches: u64,
-    /// Of the buffers for tensors and readbacks that exist now.
+    /// The size of the buffers for tensors and readbacks that exist now.
     pub bytes: u64,
     pub peak_bytes: u64,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Meter(Arc<Mutex<Usage>>);
+pub(super) struct UsageMeter(Arc<Mutex<Usage>>);
 
-impl Meter {
+impl UsageMeter {
     pub fn read(&self) -> Usage {
         *lock(&self.0)
     }

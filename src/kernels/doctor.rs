@@ -115,7 +115,7 @@ impl Check {
             Subject::Procedure(procedure, team) => {
                 let tuning = Tuning::plain(gpu, operands)
                     .trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
-                procedure(&mut Kernels::on_trial(tuning)).err()
+                procedure(&mut Kernels::isolated(tuning)).err()
             }
         };
         let works = |case: &Case| matches!(case.fault(gpu, operands), Ok(None));

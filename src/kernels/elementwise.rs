@@ -34,7 +34,7 @@ impl Function {
             .constant("padded", usize::from(axis.used() < axis.run()))
             .uint("run", axis.run())
             .uint("used", axis.used());
-        if self.built_in { launch } else { launch.with_users_code() }
+        if self.built_in { launch } else { launch.with_user_code() }
     }
 }
 

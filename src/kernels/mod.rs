@@ -79,8 +79,8 @@ impl Kernels {
     }
 
     /// For variants that are not trusted yet: they can spoil no tensor, flag or device of a worker.
-    fn on_trial(tuning: Tuning) -> Self {
-        Self::on(Stream::on_trial(tuning.gpu()), Arc::new(tuning))
+    fn isolated(tuning: Tuning) -> Self {
+        Self::on(Stream::isolated(tuning.gpu()), Arc::new(tuning))
     }
 
     /// For finding out what some work would launch.

@@ -65,7 +65,7 @@ pub fn each_variant(jobs: &[Job], test: impl Fn(&mut Kernels, Variant) -> Result
             println!("{operands:?}, {variant}");
             let plain = Tuning::plain(gpu(), operands);
             let tuning = jobs.iter().fold(plain, |tuning, &job| tuning.trying(job, variant));
-            let result = test(&mut Kernels::on_trial(tuning), variant);
+            let result = test(&mut Kernels::isolated(tuning), variant);
             if !variant.is_a_guess(&gpu().limits) {
                 result.unwrap();
             }

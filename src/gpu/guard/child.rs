@@ -13,23 +13,29 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
+use derive_more::Display;
 use signal_hook::low_level::exit;
 
-use crate::gpu::patience::GLANCE;
-use crate::gpu::program::Program;
-use crate::gpu::{Adapter, DeviceInfo, Gpu, lock};
+use crate::gpu::driver::DriverDevice;
+use crate::gpu::program::ShaderProgram;
+use crate::gpu::stall::POLL_INTERVAL;
+use crate::gpu::{Adapter, DeviceInfo, Limits};
+use crate::threads::lock;
 use crate::wire;
 
 const CHILD_ARGUMENT: &str = "--motley-shader-compiler";
-/// Drivers and their layers print to standard output too.
+/// The line with which the child answers. It is distinctive, because drivers and their layers print
+/// to standard output too.
 pub(super) const ANSWER: &str = "motley-shader-compiler: done";
 /// After this long without work the child ends, and so gives its share of the device back.
-const IDLE: Duration = Duration::from_secs(10);
-/// For opening the device, and for one shader.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// A driver that has hung once may hang on dozens of variants. Those get a sixth of the time.
-const IMPATIENCE: u32 = 6;
-/// A child that is killed from outside, or has just gone idle, says nothing about the shader.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the child may take to open the device, and to compile one shader.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// A driver that has hung once may hang on dozens of variants, so the timeout is then divided by
+/// this.
+const DIVISOR_AFTER_A_HANG: u32 = 6;
+/// How many children may try one shader. A child that is killed from outside, or has just ended for
+/// lack of work, says nothing about the shader.
 const ATTEMPTS: usize = 3;
 /// The exit code of a child that has no device, or has lost it.
 const GAVE_UP: i32 = 1;
@@ -43,16 +49,19 @@ static CAN_BE_CHILD: AtomicBool = AtomicBool::new(false);
 /// start does without the tensor-core shaders that are not known to be safe.
 pub fn isolate_shader_compiler() {
     if std::env::args_os().nth(1).is_some_and(|first| first == CHILD_ARGUMENT) {
-        // Without exit handlers, in which a driver might crash and so be blamed.
+        // This runs no exit handlers, because a crash of the driver in one would be blamed on a
+        // shader.
         exit(serve().map_or(GAVE_UP, |()| 0));
     }
     CAN_BE_CHILD.store(true, Ordering::Relaxed);
 }
 
-/// Returns Some once it is idle.
+/// Compiles the shaders that the parent sends. Returns Some once it has been idle for long enough,
+/// and None if it cannot go on.
 fn serve() -> Option<()> {
     let (sender, messages) = mpsc::channel();
-    // On a thread of its own, which notices the parent's end while the driver hangs.
+    // The input has a thread of its own, which notices the parent's end even while the driver
+    // hangs.
     thread::spawn(move || {
         while read_message(&mut io::stdin()).is_ok_and(|message| sender.send(message).is_ok()) {}
         exit(0);
@@ -60,12 +69,14 @@ fn serve() -> Option<()> {
     let answer = || writeln!(io::stdout(), "\n{ANSWER}").ok();
     let device: DeviceInfo = wire::decode(&messages.recv().ok()?).ok()?;
     let adapter = Adapter::all().ok()?.iter().find(|own| own.info.is_same_as(&device))?;
-    let gpu = std::mem::ManuallyDrop::new(Gpu::open(adapter).ok()?);
+    let driver =
+        std::mem::ManuallyDrop::new(DriverDevice::open(adapter, &Limits::of(adapter)).ok()?);
     answer()?;
-    while let Ok(message) = messages.recv_timeout(IDLE) {
-        // The parent hears of a refusal from the driver itself.
-        _ = gpu.build(&wire::decode(&message).ok()?);
-        gpu.check().ok()?;
+    while let Ok(message) = messages.recv_timeout(IDLE_TIMEOUT) {
+        // A refusal needs no answer of its own, because the parent gets the same one from its
+        // driver.
+        _ = driver.build(&wire::decode(&message).ok()?);
+        driver.failure.check().ok()?;
         answer()?;
     }
     Some(())
@@ -83,93 +94,118 @@ fn write_message(output: &mut impl Write, message: &[u8]) -> io::Result<()> {
     output.write_all(message)
 }
 
-/// What became of a shader.
+/// Why a shader is not safe to compile.
+#[derive(Clone, Debug, Display, PartialEq, Eq)]
+pub enum UnsafeReason {
+    #[display("the driver crashed on it ({_0})")]
+    Crashed(ExitStatus),
+    #[display("the driver hung on it for {_0:?}")]
+    Hung(Duration),
+    #[display("each process that tried it was killed")]
+    Killed,
+    /// The driver crashed or hung in an earlier trial, as this text from the cache says.
+    #[display("{_0}")]
+    Recorded(String),
+    /// The shader has not been tried, and there is no child to try it in.
+    #[display(
+        "an earlier start ended inside the driver's compiler. `motley doctor --compile-only --model \
+         M` finds out which shaders are safe"
+    )]
+    EarlierStartDied,
+}
+
+/// What became of a shader in a child.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Trial {
+pub enum TrialOutcome {
     Survived,
-    /// The driver crashed or hung, as this says.
-    Fatal(String),
+    /// The driver crashed or hung.
+    Fatal(UnsafeReason),
     /// It is not safe now, but deserves another trial at the next start.
-    Inconclusive(String),
-    /// None could be started, or it could not open the device.
+    Inconclusive(UnsafeReason),
+    /// No child could be started, or it could not open the device.
     NoChild,
 }
 
-/// Starts children as they are needed.
-pub struct Compiler {
+/// Tries shaders in a child process, and starts a new child whenever it needs one.
+pub struct ChildCompiler {
     /// The program and its arguments.
     command: Vec<OsString>,
     device: Bytes,
-    patience: Duration,
+    timeout: Duration,
     has_hung: bool,
-    child: Option<Child>,
+    child: Option<ChildProcess>,
 }
 
-impl Compiler {
-    /// None unless [`isolate_shader_compiler`] has been called.
+impl ChildCompiler {
+    /// Returns None unless [`isolate_shader_compiler`] has been called.
     pub fn of_this_program(device: &DeviceInfo) -> Option<Self> {
         let mut command = CAN_BE_CHILD.load(Ordering::Relaxed).then(own_command)??;
         command.push(CHILD_ARGUMENT.into());
-        Some(Self::new(command, device, PATIENCE))
+        Some(Self::new(command, device, TIMEOUT))
     }
 
-    pub(super) fn new(command: Vec<OsString>, device: &DeviceInfo, patience: Duration) -> Self {
-        Self { command, device: wire::encode(device), patience, has_hung: false, child: None }
+    pub(super) fn new(command: Vec<OsString>, device: &DeviceInfo, timeout: Duration) -> Self {
+        Self { command, device: wire::encode(device), timeout, has_hung: false, child: None }
     }
 
-    pub fn try_out(&mut self, program: &Program) -> Trial {
-        let patience = if self.has_hung { self.patience / IMPATIENCE } else { self.patience };
-        let mut outcome = Trial::NoChild;
+    pub fn try_out(&mut self, program: &ShaderProgram) -> TrialOutcome {
+        let timeout =
+            if self.has_hung { self.timeout / DIVISOR_AFTER_A_HANG } else { self.timeout };
+        let mut outcome = TrialOutcome::NoChild;
         for _ in 0..ATTEMPTS {
             let child = match self.child.take().map_or_else(|| self.start(), Ok) {
                 Ok(child) => child,
-                Err(Reply::Silence) => break,
+                Err(ChildResponse::TimedOut) => break,
                 Err(_) => continue,
             };
-            match child.ask(wire::encode(program), patience) {
-                Reply::Done => {
+            match child.ask(wire::encode(program), timeout) {
+                ChildResponse::Done => {
                     self.child = Some(child);
-                    return Trial::Survived;
+                    return TrialOutcome::Survived;
                 }
-                Reply::Ended(Some(status)) if is_crash(status) => {
-                    return Trial::Fatal(format!("the driver crashed on it ({status})"));
+                ChildResponse::Ended(Some(status)) if is_crash(status) => {
+                    return TrialOutcome::Fatal(UnsafeReason::Crashed(status));
                 }
-                Reply::Ended(_) => {
-                    outcome = Trial::Inconclusive("each process that tried it was killed".into());
+                ChildResponse::Ended(_) => {
+                    outcome = TrialOutcome::Inconclusive(UnsafeReason::Killed);
                 }
-                Reply::Silence => {
-                    let why = format!("the driver hung on it for {patience:?}");
+                ChildResponse::TimedOut => {
+                    let why = UnsafeReason::Hung(timeout);
                     let had_hung = std::mem::replace(&mut self.has_hung, true);
-                    return if had_hung { Trial::Inconclusive(why) } else { Trial::Fatal(why) };
+                    return if had_hung {
+                        TrialOutcome::Inconclusive(why)
+                    } else {
+                        TrialOutcome::Fatal(why)
+                    };
                 }
             }
         }
         outcome
     }
 
-    fn start(&self) -> Result<Child, Reply> {
-        let child = Child::spawn(&self.command).map_err(|_| Reply::Ended(None))?;
-        match child.ask(self.device.clone(), self.patience) {
-            Reply::Done => Ok(child),
+    fn start(&self) -> Result<ChildProcess, ChildResponse> {
+        let child = ChildProcess::spawn(&self.command).map_err(|_| ChildResponse::Ended(None))?;
+        match child.ask(self.device.clone(), self.timeout) {
+            ChildResponse::Done => Ok(child),
             failure => Err(failure),
         }
     }
 }
 
-enum Reply {
+enum ChildResponse {
     Done,
     Ended(Option<ExitStatus>),
-    Silence,
+    TimedOut,
 }
 
-/// Threads do its reading and writing, so that no wait for it is without a deadline.
-struct Child {
+/// A running child. Threads do the reading and writing, so that every wait for it has a deadline.
+struct ChildProcess {
     process: Arc<Mutex<process::Child>>,
     messages: mpsc::Sender<Bytes>,
-    replies: mpsc::Receiver<Reply>,
+    responses: mpsc::Receiver<ChildResponse>,
 }
 
-impl Child {
+impl ChildProcess {
     fn spawn(words: &[OsString]) -> io::Result<Self> {
         let mut command = Command::new(&words[0]);
         command
@@ -197,34 +233,35 @@ impl Child {
         thread::spawn(move || {
             unsent.iter().try_for_each(|message| write_message(&mut input, &message))
         });
-        let (sender, replies) = mpsc::channel();
+        let (sender, responses) = mpsc::channel();
         let ending = process.clone();
         thread::spawn(move || {
             for line in output.split(b'\n').map_while(Result::ok) {
                 if line == ANSWER.as_bytes() {
-                    _ = sender.send(Reply::Done);
+                    _ = sender.send(ChildResponse::Done);
                 }
             }
-            _ = sender.send(Reply::Ended(lock(&ending).wait().ok()));
+            _ = sender.send(ChildResponse::Ended(lock(&ending).wait().ok()));
         });
-        Ok(Self { process, messages, replies })
+        Ok(Self { process, messages, responses })
     }
 
-    /// Time is counted in glances, so that a laptop that slept is not taken for a driver that hung.
-    fn ask(&self, message: Bytes, patience: Duration) -> Reply {
+    /// Sends `message` and waits for the answer. Time is counted in polls, so that a laptop that
+    /// slept is not taken for a driver that hung.
+    fn ask(&self, message: Bytes, timeout: Duration) -> ChildResponse {
         _ = self.messages.send(message);
-        for _ in 0..patience.as_millis().div_ceil(GLANCE.as_millis()) {
-            match self.replies.recv_timeout(GLANCE) {
-                Ok(reply) => return reply,
-                Err(RecvTimeoutError::Disconnected) => return Reply::Ended(None),
+        for _ in 0..timeout.as_millis().div_ceil(POLL_INTERVAL.as_millis()) {
+            match self.responses.recv_timeout(POLL_INTERVAL) {
+                Ok(response) => return response,
+                Err(RecvTimeoutError::Disconnected) => return ChildResponse::Ended(None),
                 Err(RecvTimeoutError::Timeout) => {}
             }
         }
-        Reply::Silence
+        ChildResponse::TimedOut
     }
 }
 
-impl Drop for Child {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         // The lock is held only by the thread that waits for a process that is ending anyway.
         if let Ok(mut process) = self.process.try_lock() {
@@ -246,11 +283,11 @@ fn is_crash(status: ExitStatus) -> bool {
 #[cfg(not(unix))]
 fn is_crash(status: ExitStatus) -> bool {
     const CONTROL_C_EXIT: i32 = 0xC000_013A_u32 as i32;
-    // The Task Manager's code is that of giving up.
+    // The Task Manager ends a process with the same code as `GAVE_UP`.
     !matches!(status.code(), Some(0 | GAVE_UP | CONTROL_C_EXIT))
 }
 
-/// What starts this program again, without its arguments.
+/// The command that starts this program again, without its arguments.
 #[cfg(target_os = "linux")]
 fn own_command() -> Option<Vec<OsString>> {
     use std::os::unix::ffi::OsStringExt;

@@ -10,17 +10,20 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use crate::gpu::program::Program;
-use crate::gpu::{DeviceInfo, lock};
+use crate::gpu::DeviceInfo;
+use crate::gpu::program::ShaderProgram;
+use crate::threads::lock;
 use crate::{folders, wire};
 
+/// The extension of a [`Marker`]'s file.
 const MARKER: &str = "compiling";
-/// A process may be killed while it compiles, but hardly twice in the same shader.
-const DEATHS_THAT_CONVICT: u32 = 2;
+/// After this many deaths in one shader, the driver is blamed. A process may be killed while it
+/// compiles, but hardly twice in the same shader.
+const DEATHS_TO_BLAME_DRIVER: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum ShaderStatus {
     /// The compiler came back, with a pipeline or with a refusal.
     Survived,
     /// It crashed or hung in a child process, as this says.
@@ -30,10 +33,10 @@ pub enum Verdict {
 }
 
 /// A folder with a file for each shader.
-pub struct Records(PathBuf);
+pub struct ShaderRecords(PathBuf);
 
-/// That file, which may not exist yet.
-pub struct Record(PathBuf);
+/// The file of one shader, which may not exist yet.
+pub struct ShaderRecord(PathBuf);
 
 /// A file that exists, and is locked, while this process compiles a shader. The system unlocks one
 /// whose process has died.
@@ -43,18 +46,18 @@ fn short_hash(bytes: &[u8]) -> String {
     format!("{:.24}", format!("{:x}", Sha256::digest(bytes)))
 }
 
-impl Records {
+impl ShaderRecords {
     pub fn of(device: &DeviceInfo, cache: &Path) -> Self {
         let key = format!("{:?}", (&device.name, &device.backend, &device.driver));
         Self(cache.join(short_hash(key.as_bytes())))
     }
 
-    pub fn of_shader(&self, program: &Program) -> Record {
+    pub fn of_shader(&self, program: &ShaderProgram) -> ShaderRecord {
         self.named(&short_hash(&wire::encode(program)))
     }
 
-    fn named(&self, hash: &str) -> Record {
-        Record(self.0.join(format!("{hash}.json")))
+    fn named(&self, hash: &str) -> ShaderRecord {
+        ShaderRecord(self.0.join(format!("{hash}.json")))
     }
 
     /// Whether the driver is known to crash, or the last start ended while it compiled. The latter
@@ -69,50 +72,52 @@ impl Records {
         let files = std::fs::read_dir(&self.0).into_iter().flatten().flatten();
         let mut found = false;
         for file in files.map(|entry| entry.path()) {
-            found |= match file.extension() == Some(MARKER.as_ref()) {
-                true => self.count_death(&file).is_some(),
-                false => match Record(file).verdict() {
-                    Some(Verdict::Fatal(_)) => true,
-                    Some(Verdict::Suspect { deaths }) => deaths >= DEATHS_THAT_CONVICT,
-                    Some(Verdict::Survived) | None => false,
-                },
+            found |= if file.extension() == Some(MARKER.as_ref()) {
+                self.count_death(&file).is_some()
+            } else {
+                match ShaderRecord(file).status() {
+                    Some(ShaderStatus::Fatal(_)) => true,
+                    Some(ShaderStatus::Suspect { deaths }) => deaths >= DEATHS_TO_BLAME_DRIVER,
+                    Some(ShaderStatus::Survived) | None => false,
+                }
             };
         }
         found
     }
 
-    /// None if the marker's process is alive, or another has counted its death.
+    /// Adds the death that left `marker` to its shader's record. Returns None if the marker's
+    /// process is alive, or another process has counted its death.
     fn count_death(&self, marker: &Path) -> Option<()> {
         let file = File::open(marker).ok()?;
-        // It is empty until it has been locked.
+        // A marker is empty until its process has locked it.
         (file.metadata().ok()?.len() > 0).then_some(())?;
         file.try_lock().ok()?;
         std::fs::remove_file(marker).ok()?;
         let (hash, _) = marker.file_name()?.to_str()?.split_once('.')?;
         let record = self.named(hash);
-        match record.verdict() {
-            None => record.store(Verdict::Suspect { deaths: 1 }),
-            Some(Verdict::Suspect { deaths }) => {
-                record.store(Verdict::Suspect { deaths: deaths.saturating_add(1) });
+        match record.status() {
+            None => record.store(ShaderStatus::Suspect { deaths: 1 }),
+            Some(ShaderStatus::Suspect { deaths }) => {
+                record.store(ShaderStatus::Suspect { deaths: deaths.saturating_add(1) });
             }
-            Some(Verdict::Fatal(_)) => {}
-            Some(Verdict::Survived) => return None,
+            Some(ShaderStatus::Fatal(_)) => {}
+            Some(ShaderStatus::Survived) => return None,
         }
         Some(())
     }
 }
 
-impl Record {
-    pub fn verdict(&self) -> Option<Verdict> {
+impl ShaderRecord {
+    pub fn status(&self) -> Option<ShaderStatus> {
         serde_json::from_slice(&std::fs::read(&self.0).ok()?).ok()
     }
 
-    pub fn store(&self, verdict: Verdict) {
+    pub fn store(&self, status: ShaderStatus) {
         // A cache that cannot be written only costs another trial at the next start.
-        _ = folders::store(&self.0, &serde_json::to_vec(&verdict).expect("plain data"));
+        _ = folders::store(&self.0, &serde_json::to_vec(&status).expect("plain data"));
     }
 
-    /// None where the cache cannot be written or locked.
+    /// Leaves a marker for this shader. Returns None where the cache cannot be written or locked.
     pub fn mark(&self) -> Option<Marker> {
         let folder = self.0.parent()?;
         std::fs::create_dir_all(folder).ok()?;

@@ -1,4 +1,4 @@
-//! The four faults in the SPIR-V that naga 31 writes.
+//! Corrects the four faults in the SPIR-V that naga 31 writes.
 //!
 //! 1. Cooperative matrices need the Vulkan memory model, under which an atomic of device scope
 //!    needs a capability of its own. wgpu turns the device's feature on, but naga does not declare
@@ -34,13 +34,13 @@ impl Instruction {
     }
 }
 
-struct Module {
+struct SpirvModule {
     header: Vec<u32>,
     instructions: Vec<Instruction>,
 }
 
 pub fn mend(words: &[u32], target: SpirvTarget) -> Vec<u32> {
-    let mut module = Module::decode(words);
+    let mut module = SpirvModule::decode(words);
     module.remove_layouts_outside_buffers();
     if module.declares(Capability::VulkanMemoryModel) {
         module.declare(Capability::VulkanMemoryModelDeviceScope);
@@ -57,7 +57,7 @@ pub fn mend(words: &[u32], target: SpirvTarget) -> Vec<u32> {
     module.encode()
 }
 
-impl Module {
+impl SpirvModule {
     fn decode(words: &[u32]) -> Self {
         let (header, mut rest) = words.split_at(HEADER_WORDS);
         let mut instructions = Vec::new();
@@ -95,7 +95,7 @@ impl Module {
 
     fn ask_for_f16(&mut self, capability: Capability, mode: ExecutionMode) {
         self.declare(capability);
-        // The one that gives the size of the workgroup.
+        // Every compute shader has an execution mode, which gives the size of its workgroup.
         let at = self.instructions.iter().position(|it| it.op == Op::ExecutionMode);
         let at = at.expect("a compute shader");
         let entry_point = self.instructions[at].operands[0];
@@ -108,7 +108,7 @@ impl Module {
         let classes =
             [StorageClass::StorageBuffer, StorageClass::Uniform, StorageClass::PushConstant];
         let mut types = HashSet::new();
-        // Backwards, because a type is declared after its parts.
+        // This walks backwards, because a type is declared after its parts.
         for Instruction { op, operands } in self.instructions.iter().rev() {
             match (op, operands.as_slice()) {
                 (Op::TypePointer, &[_, class, pointee])
@@ -161,7 +161,7 @@ impl Module {
     fn mark_workgroup_accesses_non_private(&mut self) {
         let pointers = self.workgroup_pointers();
         for Instruction { op, operands } in &mut self.instructions {
-            // The places of the pointer, and of the optional mask of memory operands.
+            // These are the indices of the pointer and of the optional mask of memory operands.
             let (pointer, mask) = match op {
                 Op::Load => (2, 3),
                 Op::Store => (0, 2),
@@ -191,7 +191,7 @@ impl Module {
                     self.header[ID_BOUND] += 1;
                     replacements.insert(id, new_id);
                     let old = MemorySemantics::from_bits_retain(bits);
-                    // Vulkan has no such memory.
+                    // Vulkan has no subgroup memory.
                     let new = (old - MemorySemantics::SUBGROUP_MEMORY) | publishing;
                     let operands = [of_type, new_id, new.bits()];
                     self.instructions.push(Instruction::new(Op::Constant, &operands));
@@ -243,21 +243,21 @@ mod tests {
         ..SpirvTarget::NEWEST
     };
 
-    fn mended(source: &str, target: SpirvTarget) -> Module {
-        let module = super::super::Module::parse(source, Capabilities::all()).unwrap();
-        Module::decode(&module.to_spirv(target, false).unwrap())
+    fn mended(source: &str, target: SpirvTarget) -> SpirvModule {
+        let module = super::super::WgslModule::parse(source, Capabilities::all()).unwrap();
+        SpirvModule::decode(&module.to_spirv(target, false).unwrap())
     }
 
-    fn non_private(module: &Module, op: Op, mask: usize) -> usize {
+    fn non_private(module: &SpirvModule, op: Op, mask: usize) -> usize {
         let bit = MemoryAccess::NON_PRIVATE_POINTER.bits();
         module.all(op).filter(|operands| operands.get(mask) == Some(&bit)).count()
     }
 
-    fn constant(module: &Module, id: u32) -> u32 {
+    fn constant(module: &SpirvModule, id: u32) -> u32 {
         module.all(Op::Constant).find(|operands| operands[1] == id).unwrap()[2]
     }
 
-    fn f16_modes(module: &Module) -> HashSet<ExecutionMode> {
+    fn f16_modes(module: &SpirvModule) -> HashSet<ExecutionMode> {
         let modes = module.all(Op::ExecutionMode).filter(|operands| operands[2..] == [16]);
         modes.map(|operands| ExecutionMode::from_u32(operands[1]).unwrap()).collect()
     }

@@ -10,12 +10,12 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 pub use target::SpirvTarget;
 
 /// A parsed and valid WGSL shader with one entry point.
-pub struct Module {
+pub struct WgslModule {
     pub ir: naga::Module,
     pub info: naga::valid::ModuleInfo,
 }
 
-impl Module {
+impl WgslModule {
     /// Fails with naga's message, which says where in `source` the fault is.
     pub fn parse(source: &str, capabilities: Capabilities) -> Result<Self, String> {
         let ir =
@@ -39,7 +39,8 @@ impl Module {
             .sum()
     }
 
-    /// With `checked`, indices are clamped, loops end and a division by zero is harmless.
+    /// Translates the shader. With `checked`, indices are clamped, loops end and a division by zero
+    /// is harmless.
     pub fn to_spirv(&self, target: SpirvTarget, checked: bool) -> Result<Vec<u32>, String> {
         let policy =
             if checked { BoundsCheckPolicy::Restrict } else { BoundsCheckPolicy::Unchecked };
@@ -54,7 +55,7 @@ impl Module {
             force_loop_bounding: checked,
             emit_int_div_checks: checked,
             zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
-            // Compute shaders never need its capability, which some drivers lack.
+            // Compute shaders never need this option's capability, which some drivers lack.
             use_storage_input_output_16: false,
             ..Default::default()
         };

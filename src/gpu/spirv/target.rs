@@ -4,7 +4,7 @@ use crate::gpu::Adapter;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SpirvTarget {
-    /// Of SPIR-V.
+    /// The major and minor version of SPIR-V.
     pub version: (u8, u8),
     /// Whether a shader may ask that f16 be rounded to nearest even.
     pub rounds_f16_to_even: bool,
@@ -23,18 +23,20 @@ impl SpirvTarget {
         checks_buffers: true,
     };
 
-    /// None unless the adapter is Vulkan's.
+    /// What the adapter's driver takes, or None unless it is a Vulkan driver.
     #[cfg(not(target_vendor = "apple"))]
     #[allow(unsafe_code)]
     pub fn of(adapter: &Adapter) -> Option<Self> {
         use ash::vk;
         // SAFETY: the handles are only read, while `adapter` keeps them alive.
         let vulkan = unsafe { adapter.raw.as_hal::<wgpu::hal::api::Vulkan>() }?;
-        let (instance, device) = (vulkan.shared_instance(), vulkan.raw_physical_device());
+        let instance = vulkan.shared_instance();
+        let device = vulkan.raw_physical_device();
         let capabilities = vulkan.physical_device_capabilities();
-        let api = match instance.instance_api_version() < vk::API_VERSION_1_1 {
-            true => vk::API_VERSION_1_0,
-            false => capabilities.properties().api_version,
+        let api = if instance.instance_api_version() < vk::API_VERSION_1_1 {
+            vk::API_VERSION_1_0
+        } else {
+            capabilities.properties().api_version
         };
 
         let mut floats = vk::PhysicalDeviceFloatControlsProperties::default();

@@ -110,7 +110,7 @@ pub fn measure(
         }
         let tuning =
             Tuning::plain(gpu, precision).trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
-        let kernels = &mut Kernels::on_trial(tuning);
+        let kernels = &mut Kernels::isolated(tuning);
         let both = [make(kernels, rows), copy(kernels, rows)];
         let bytes = both.each_ref().map(|workload| workload.work(kernels).bytes as f64);
         let seconds = best_in_turns(kernels, &both)?;

@@ -131,7 +131,7 @@ fn arithmetic(
         _ => Shape::Product([size; 3]),
     };
     let timed =
-        |variant| gflops(&mut Kernels::on_trial(others.trying(job, variant)), job, shape(variant));
+        |variant| gflops(&mut Kernels::isolated(others.trying(job, variant)), job, shape(variant));
     let is_product = matches!(job, Job::Product(_));
     let mut variants =
         [Vec::from_iter(is_product.then_some(NAIVE)), job.candidates(gpu, operands)].concat();

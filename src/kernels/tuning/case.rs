@@ -49,15 +49,15 @@ impl Case {
         let plain = Tuning::plain(gpu, operands);
         let checked = match self {
             Self::Product(variant, form) => {
-                checks::matmul::exact(&mut Kernels::on_trial(plain), variant, form)
+                checks::matmul::exact(&mut Kernels::isolated(plain), variant, form)
             }
             Self::Attention(variant, form) => {
                 let tuning = plain.trying(Job::Attention(form.pass), Variant::Attention(variant));
-                checks::attention::one_pass(&mut Kernels::on_trial(tuning), form)
+                checks::attention::one_pass(&mut Kernels::isolated(tuning), form)
             }
             Self::Rows(team) => {
                 let tuning = plain.trying(Job::Rows, Variant::Rows(team));
-                checks::head::softmax(&mut Kernels::on_trial(tuning))
+                checks::head::softmax(&mut Kernels::isolated(tuning))
             }
         };
         gpu.check().map(|()| checked.err())

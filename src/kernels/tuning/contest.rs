@@ -43,7 +43,7 @@ impl Contest<'_> {
     pub fn hold(&self, deadline: Instant, starting: &mut dyn FnMut(usize)) -> Result<Outcome> {
         let (job, gpu) = (self.job, self.judge.gpu());
         let set_up = || {
-            let mut kernels = Kernels::on_trial(self.others.trying(job, job.plain()));
+            let mut kernels = Kernels::isolated(self.others.trying(job, job.plain()));
             let workload = Workload::new(&mut kernels, job, self.shape.bounded(gpu.info.kind));
             (kernels, workload)
         };
@@ -97,7 +97,7 @@ impl Contest<'_> {
         let Self { job, shape, mode, .. } = self;
         let split_product = (*job == Job::Split).then(|| self.case(job.plain()));
         // What a wary start does without must not be missing from a later one's ranking.
-        let is_wary = self.judge.gpu().is_wary_of_shaders();
+        let is_wary = self.judge.gpu().avoids_untried_shaders();
         format!("{} {:?}", self.judge.fingerprint(), (job, shape, mode, split_product, is_wary))
     }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::gpu::{Adapter, Cooperative, DeviceKind};
+use crate::gpu::{Adapter, CooperativeShape, DeviceKind};
 use crate::kernels::checks;
 use crate::kernels::matmul::Order;
 use crate::kernels::testing::{cramped_gpu, gpu};
@@ -11,7 +11,7 @@ use crate::model::{Lora, Model};
 fn ranked(job: Job, ranking: &[Variant]) -> Kernels {
     let mut choices = Tuning::plain(gpu(), Dtype::F32).choices;
     choices.push(Choice::always(job, ranking.to_vec()));
-    Kernels::on_trial(Tuning::with(gpu(), Dtype::F32, choices))
+    Kernels::isolated(Tuning::with(gpu(), Dtype::F32, choices))
 }
 
 /// The device as if it had tensor cores, whose shaders it then fails to compile or gets wrong.
@@ -19,7 +19,7 @@ fn boasting_gpu() -> Arc<Gpu> {
     let mut gpu =
         Gpu::open_within(Adapter::numbered(0).unwrap(), cramped_gpu().limits.clone()).unwrap();
     let limits = &mut Arc::get_mut(&mut gpu).unwrap().limits;
-    limits.cooperative = vec![Cooperative { tile: 16, operands: Dtype::F16 }];
+    limits.cooperative = vec![CooperativeShape { tile: 16, operands: Dtype::F16 }];
     limits.subgroup_sizes = Some(32..=32);
     gpu
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Job, Shape};
 use crate::error::Result;
-use crate::gpu::{Dtype, QUAD, Tensor, Work};
+use crate::gpu::{Dtype, QUAD, Tensor, WorkTotals};
 use crate::kernels::attention::Pass;
 use crate::kernels::matmul::{Addend, Order};
 use crate::kernels::{Heads, Kernels, Norm, Packed, blocks};
@@ -86,7 +86,7 @@ impl Workload {
     }
 
     /// What one run has to do.
-    pub fn work(&self, kernels: &mut Kernels) -> Work {
+    pub fn work(&self, kernels: &mut Kernels) -> WorkTotals {
         kernels.stream.take_work();
         self.0(kernels);
         kernels.stream.take_work()

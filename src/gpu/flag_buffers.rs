@@ -1,85 +1,25 @@
-//! How shaders tell the host that a tensor overflowed, how large it was, or that they cannot run.
-//!
-//! A flag has a word for each [`Magnitude`], which a shader sets and only the host clears. Plain
-//! stores of the same value then do what would otherwise need an atomic maximum.
+//! The device buffers in which shaders raise [`Flag`]s, and the reading of them on the host.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::pool::Pool;
-use super::{Download, ElementType, Gpu, Tensor};
+use super::pool::BufferPool;
+use super::{Download, ElementType, Flag, Gpu, Magnitude, Tensor};
 use crate::error::{Error, Result};
+use crate::setting::KERNELS;
 
 /// wgpu puts a barrier before each dispatch that writes a buffer which its pass has used already.
 /// So flags are dealt out over this many buffers, and as many dispatches with consecutive flags can
 /// run side by side.
 pub const FLAG_BUFFERS: usize = 8;
-/// The words of one flag, as in `shaders/prelude.wgsl`.
+/// The number of words in one flag, as in `shaders/prelude.wgsl`.
 const MAGNITUDES: usize = 16;
+/// The smallest buffer has room for this many flags.
 const FEWEST_FLAGS: usize = 16;
-
-/// The number of a flag on a stream.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Flag(pub(super) u32);
-
-impl Flag {
-    /// For whatever overflows and has no flag of its own.
-    pub const SHARED: Self = Self(0);
-    const WRONG_SUBGROUP_SIZE: Self = Self(1);
-    const RESERVED: u32 = 2;
-
-    /// One of the flags that callers may give to tensors, counted from 0.
-    pub fn numbered(number: usize) -> Self {
-        assert!(number < 1 << 22, "a flag's number must fit beside its scale");
-        Self(Self::RESERVED + number as u32)
-    }
-
-    /// What [`numbered`](Self::numbered) was given. None for [`SHARED`](Self::SHARED).
-    pub fn number(self) -> Option<usize> {
-        self.0.checked_sub(Self::RESERVED).map(|number| number as usize)
-    }
-}
-
-/// The size of the largest number that was stored in a tensor, before any clamping, to within a
-/// factor of 16.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Magnitude(u8);
-
-impl Magnitude {
-    /// The least that does not fit f16.
-    pub const OVERFLOW: Self = Self(10);
-    /// Infinity or NaN.
-    pub const NOT_FINITE: Self = Self(15);
-
-    /// What a shader would report for `value`, though it reports nothing for zero.
-    pub fn of(value: f32) -> Self {
-        if !value.is_finite() {
-            return Self::NOT_FINITE;
-        }
-        let biased_exponent = value.abs().to_bits() >> 23;
-        let magnitude = Self((((biased_exponent + 1) / 4).clamp(26, 40) - 26) as u8);
-        match value.abs() > half::f16::MAX.to_f32() {
-            true => magnitude.max(Self::OVERFLOW),
-            false => magnitude,
-        }
-    }
-
-    /// The number was from 2 to this power up to 16 times that. The lowest, -24, also stands for all
-    /// that are smaller, and the highest finite one, 32, for all that are larger.
-    pub fn exponent(self) -> i32 {
-        4 * i32::from(self.0) - 24
-    }
-
-    pub fn overflows(self) -> bool {
-        self >= Self::OVERFLOW
-    }
-}
 
 /// The buffers that hold a stream's flags. Each has a row for every flag, because a launch that
 /// writes several tensors binds only one.
-pub(super) struct Flags {
-    pool: Pool,
+pub(super) struct FlagBuffers {
+    pool: BufferPool,
     buffers: [Option<Tensor>; FLAG_BUFFERS],
     /// How many rows of each buffer launches have bound since the host last cleared them.
     rows_in_use: [usize; FLAG_BUFFERS],
@@ -87,12 +27,12 @@ pub(super) struct Flags {
     outgrown: Vec<Tensor>,
 }
 
-impl Flags {
+impl FlagBuffers {
     pub fn new(gpu: &Gpu) -> Self {
-        use wgpu::BufferUsages as Usage;
-        let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
+        use wgpu::BufferUsages;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         Self {
-            pool: Pool::new(&gpu.device, usage, &gpu.meter),
+            pool: BufferPool::new(&gpu.device, usage, &gpu.meter),
             buffers: Default::default(),
             rows_in_use: [0; FLAG_BUFFERS],
             outgrown: Vec::new(),
@@ -129,7 +69,7 @@ impl Flags {
 /// Flags on their way to the host.
 pub struct RaisedFlags {
     pub(super) download: Download,
-    /// Of each buffer in the download.
+    /// How many rows of each buffer the download holds.
     pub(super) rows: Vec<usize>,
     pub(super) device: String,
 }
@@ -151,7 +91,7 @@ impl RaisedFlags {
         if raised.contains_key(&Flag::WRONG_SUBGROUP_SIZE) {
             return Err(Error::fault(format!(
                 "{} ran a tensor-core shader in subgroups of another size than it was made for, so \
-                 its results are missing. Update its driver, or use --kernels plain",
+                 its results are missing. Update its driver, or use {KERNELS} plain",
                 self.device
             )));
         }
@@ -195,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn each_flag_hears_its_own_tensors_magnitude_if_it_overflows_or_is_measured() {
+    fn each_flag_gets_its_own_tensors_magnitude_if_it_overflows_or_is_measured() {
         let values = [1e-30, -3e-4, 1.0, 15.9, 16.0, 65_504.0, -65_520.0, 2e6, 1e30, f32::INFINITY];
         let exponents = values.map(|value| Magnitude::of(value).exponent());
         assert_eq!(exponents, [-24, -12, 0, 0, 4, 12, 16, 20, 32, 36]);
@@ -203,7 +143,8 @@ mod tests {
             for measured in [true, false] {
                 let mut expected = BTreeMap::new();
                 for (index, value) in values.into_iter().enumerate() {
-                    // Far apart, so that buffers are outgrown while they hold raised flags.
+                    // The flags are far apart, so that buffers are outgrown while they hold raised
+                    // flags.
                     let flag = Flag::numbered(index * 28);
                     store(kernels, value * 16.0, Scale { exponent: -4, flag, measured })?;
                     if measured || Magnitude::of(value).overflows() {
@@ -219,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_subgroup_size_is_a_fault_of_the_device() {
+    fn a_wrong_subgroup_size_is_a_fault_of_the_device_and_its_message_says_so() {
         const SHADER: Shader = Shader {
             name: "wrong_subgroup_size",
             template: "@compute @workgroup_size(1) fn main() {
