@@ -1,65 +1,75 @@
-//! Copies of what workers own, on their way to the coordinator while training goes on.
+//! Sends the coordinator copies of the shards that a worker owns, while training goes on.
+//!
+//! The first message lists the pieces. One message for each of their tensors follows.
 
-use motley_transport::{Link, Tag};
+use motley_transport::Link;
+use serde::{Deserialize, Serialize};
 
-use super::mailbox::Channel;
-use super::{Wanted, Worker};
+use super::channel::Channel;
+use super::context::WorkerContext;
+use super::protocol::Wanted;
 use crate::checkpoint::SavedPiece;
 use crate::error::Result;
 use crate::gpu::Tensor;
 use crate::kernels::UpdateTarget;
-use crate::optim::Piece;
+use crate::optim::{Piece, Shards};
 use crate::wire;
 
-/// Comes first: each piece, with Adam's t and how many tensors follow for it.
-type Contents = Vec<(Piece, u64, usize)>;
-
-fn tag_of(serial: u64) -> Tag {
-    Tag { channel: Channel::Copies as u32, round: serial, index: 0 }
+#[derive(Serialize, Deserialize)]
+struct PieceHeader {
+    piece: Piece,
+    /// How often its parameter has been updated, which is Adam's t.
+    updates: u64,
+    tensor_count: usize,
 }
 
-impl Wanted {
-    fn tensors(self, piece: &Piece, target: &UpdateTarget) -> Vec<Tensor> {
-        match self {
-            Self::State => target.state(),
-            Self::Weights(of) if of == piece.parameter => vec![target.master.clone()],
-            Self::Gradients(of) if of == piece.parameter => vec![target.gradient.clone()],
-            _ => Vec::new(),
-        }
+fn wanted_tensors(wanted: Wanted, piece: &Piece, target: &UpdateTarget) -> Vec<Tensor> {
+    match wanted {
+        Wanted::State => target.state(),
+        Wanted::Weights(of) if of == piece.parameter => vec![target.master.clone()],
+        Wanted::Gradients(of) if of == piece.parameter => vec![target.gradient.clone()],
+        _ => Vec::new(),
     }
 }
 
-impl Worker {
-    /// The device copies in order, so later updates cannot reach what is on its way.
-    pub(super) fn send_copy(&mut self, serial: u64, wanted: Wanted) {
-        self.heartbeat.beat("copying its state for the coordinator".into());
-        let (mut contents, mut downloads) = (Contents::new(), Vec::new());
-        for (piece, target) in self.shards.pieces() {
-            let tensors = wanted.tensors(piece, target);
-            if !tensors.is_empty() {
-                contents.push((piece.clone(), self.shards.updates(piece.parameter), tensors.len()));
-                let stream = &mut self.kernels.stream;
-                downloads.extend(tensors.into_iter().map(|tensor| stream.download(&[tensor])));
-            }
+/// Starts to send a copy. The device runs its commands in order, so a later update cannot change it.
+pub(super) fn send_copy(context: &mut WorkerContext, shards: &Shards, serial: u64, wanted: Wanted) {
+    context.heartbeat.beat("copying its state for the coordinator".into());
+    let mut headers = Vec::new();
+    let mut downloads = Vec::new();
+    for (piece, target) in shards.pieces() {
+        let tensors = wanted_tensors(wanted, piece, target);
+        if tensors.is_empty() {
+            continue;
         }
-        let (link, tag) = (self.coordinator(), tag_of(serial));
-        self.mailbox.spawn(async move {
-            link.send(tag, wire::encode(&contents)).await?;
-            for download in downloads {
-                link.send(tag, download.await?).await?;
-            }
-            Ok(None)
+        headers.push(PieceHeader {
+            piece: piece.clone(),
+            updates: shards.updates(piece.parameter),
+            tensor_count: tensors.len(),
         });
+        for tensor in tensors {
+            downloads.push(context.kernels.stream.download(&[tensor]));
+        }
     }
+    let link = context.link_to_coordinator();
+    let tag = Channel::Copies.tag(serial, 0);
+    context.spawner.spawn(async move {
+        link.send(tag, wire::encode(&headers)).await?;
+        for download in downloads {
+            link.send(tag, download.await?).await?;
+        }
+        Ok(None)
+    });
 }
 
-/// The coordinator's side, for one worker.
+/// Receives one worker's copy on the coordinator.
 pub async fn receive_copy(worker: Link, serial: u64) -> Result<Vec<SavedPiece>> {
-    let (tag, mut saved) = (tag_of(serial), Vec::new());
-    let contents: Contents = wire::receive(&worker, tag).await?;
-    for (Piece { parameter, numbers }, updates, count) in contents {
+    let tag = Channel::Copies.tag(serial, 0);
+    let headers: Vec<PieceHeader> = wire::receive(&worker, tag).await?;
+    let mut saved = Vec::new();
+    for PieceHeader { piece: Piece { parameter, numbers }, updates, tensor_count } in headers {
         let mut tensors = Vec::new();
-        for _ in 0..count {
+        for _ in 0..tensor_count {
             tensors.push(worker.recv(tag).await?);
         }
         saved.push(SavedPiece { parameter, numbers, updates, tensors });

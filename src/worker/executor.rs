@@ -1,301 +1,328 @@
-//! Runs a list of F, I, W and B actions. It knows no schedule by name.
+//! Runs one worker's row of a schedule. It knows no schedule by name, only the four kinds of action:
+//!
+//! - F, the forward pass of a microbatch through a stage.
+//! - I, the part of the backward pass that gives the gradient of the stage's input.
+//! - W, the rest of the backward pass, which gives the gradients of the stage's weights.
+//! - B, which is I and W together.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::Instant;
 
-use super::mailbox::{Attempt, Channel, Parcel};
-use super::worker::{Flow, Halt};
-use super::{GradSync, StepRequest, Task, Worker};
-use crate::autograd::{Batch, Deferred, Parameter, Place, Purpose, Recorded, Traced};
+use super::channel::Channel;
+use super::event_loop::{EventLoop, Halt};
+use super::protocol::{StepRequest, Task};
+use super::reporter::ActionResults;
+use super::setup::Assignment;
+use super::transfer::{Attempt, TransferId};
+use crate::autograd::{Batch, Deferred, Place, Purpose, Recorded, Traced};
 use crate::error::Result;
-use crate::gpu::{Download, Dtype, Tensor};
+use crate::gpu::{Dtype, Tensor};
 use crate::ids::{Microbatch, Stage};
 use crate::kernels::Site;
 use crate::schedule::{Action, Work};
 
-/// What running an order leaves for its report.
-#[derive(Default)]
-pub(super) struct Outcome {
-    pub losses: Vec<Download>,
-    /// None if no gradient was computed.
-    pub used: Option<BTreeSet<Parameter>>,
+/// Runs this worker's actions for `request`. If they started on a guessed update that turns out to be
+/// wrong, they start again.
+pub(super) fn run_schedule(
+    parts: &mut EventLoop,
+    request: &StepRequest,
+) -> Result<ActionResults, Halt> {
+    let assignment = parts.context.assignment.clone();
+    let is_requested = |action: &Action| {
+        action.microbatch.0 < request.microbatches.len()
+            && (action.work == Work::Forward || request.task != Task::Evaluate)
+    };
+    let actions: Vec<_> = assignment.actions().iter().copied().filter(is_requested).collect();
+    parts.gradient_sync.begin_step(&assignment, request.task, &actions);
+    // Buffers grow now, while no activation is held, so that all the smaller ones can be freed.
+    let tokens = request.microbatches.iter().map(|microbatch| microbatch.ids().len());
+    parts.context.kernels.reserve_tokens(tokens.max().unwrap_or(0));
+
+    match Executor::new(parts, &assignment, request, Attempt::First).run(&actions) {
+        Err(Halt::WrongGuess) => {
+            Executor::new(parts, &assignment, request, Attempt::Redo).run(&actions)
+        }
+        outcome => outcome,
+    }
 }
 
-/// What a layer's F leaves for its I.
-enum Kept {
+/// The state of one attempt at a step request.
+struct Executor<'a> {
+    parts: &'a mut EventLoop,
+    assignment: &'a Assignment,
+    request: &'a StepRequest,
+    attempt: Attempt,
+    /// The tensors between two stages of this same worker, which never leave the device.
+    local_transfers: HashMap<TransferId, Tensor>,
+    /// What each F has left for its I or B.
+    saved: HashMap<(Stage, Microbatch), SavedStage>,
+    /// What each I has left for its W.
+    deferred: HashMap<(Stage, Microbatch), Vec<DeferredLayer>>,
+    results: ActionResults,
+}
+
+struct SavedStage {
+    batch: Batch,
+    layers: Vec<SavedLayer>,
+}
+
+enum SavedLayer {
     Tape(Recorded),
-    /// Only its input, from which I runs it again.
+    /// With recomputation, only the layer's input is kept, and the backward pass runs the layer
+    /// again. The model's first layer has no input.
     Input(Option<Tensor>),
 }
 
-/// One attempt at an order.
-struct Run<'a> {
-    order: &'a StepRequest,
-    attempt: Attempt,
-    /// Parcels between two stages of this worker, which never leave the device.
-    local: HashMap<Parcel, Tensor>,
-    forwarded: HashMap<(Stage, Microbatch), (Batch, Vec<Kept>)>,
-    deferred: HashMap<(Stage, Microbatch), Vec<(usize, Deferred)>>,
-    outcome: Outcome,
+struct DeferredLayer {
+    layer: usize,
+    weight_gradients: Deferred,
 }
 
-impl Run<'_> {
-    fn parcel(&self, channel: Channel, stage: usize, microbatch: Microbatch) -> Parcel {
-        Parcel { serial: self.order.serial, channel, stage: Stage(stage), microbatch }
-    }
+/// The tensor that an action needs from a neighbouring stage.
+#[derive(Clone, Copy)]
+struct ActionInput {
+    /// The rank that holds that stage.
+    from: usize,
+    id: TransferId,
 }
 
-impl Worker {
-    pub(super) fn execute(&mut self, order: &StepRequest) -> Flow<Outcome> {
-        let device = self.setup.plan.place_of(self.rank).1;
-        let wanted = |action: &&Action| {
-            action.microbatch.0 < order.microbatches.len()
-                && (action.work == Work::Forward || order.task != Task::Evaluate)
-        };
-        let actions: Vec<_> =
-            self.pipeline().schedule.actions(device).iter().filter(wanted).copied().collect();
-        self.prepare_sync(order, &actions);
-        // Now, while no activation is held, so that all buffers of a smaller size are freed.
-        let tokens = order.microbatches.iter().map(|microbatch| microbatch.ids().len());
-        self.kernels.reserve_tokens(tokens.max().unwrap_or(0));
-
-        let (mut attempt, mut asked) = (Attempt::First, HashSet::new());
-        loop {
-            let (local, forwarded, deferred) = Default::default();
-            let mut run =
-                Run { order, attempt, local, forwarded, deferred, outcome: Outcome::default() };
-            // Asking for everything now lets transfers overlap the work before them.
-            for (from, parcel) in actions.iter().filter_map(|&action| self.source(&run, action)) {
-                if from != self.rank && asked.insert(parcel) {
-                    self.mailbox.expect(from, parcel);
-                }
-            }
-            match actions.iter().try_for_each(|&action| self.act(&mut run, action, &mut asked)) {
-                Err(Halt::Redo) => attempt = Attempt::Redo,
-                other => return other.map(|()| run.outcome),
-            }
+impl<'a> Executor<'a> {
+    fn new(
+        parts: &'a mut EventLoop,
+        assignment: &'a Assignment,
+        request: &'a StepRequest,
+        attempt: Attempt,
+    ) -> Self {
+        Self {
+            parts,
+            assignment,
+            request,
+            attempt,
+            local_transfers: HashMap::new(),
+            saved: HashMap::new(),
+            deferred: HashMap::new(),
+            results: ActionResults::default(),
         }
     }
 
-    fn act(&mut self, run: &mut Run, action: Action, asked: &mut HashSet<Parcel>) -> Flow {
+    fn run(mut self, actions: &[Action]) -> Result<ActionResults, Halt> {
+        // Expecting all inputs now lets their transfers overlap the work before them.
+        for &action in actions {
+            if let Some(ActionInput { from, id }) = self.input_of(action)
+                && from != self.assignment.rank
+            {
+                self.parts.activations.expect(&self.parts.context, from, id);
+            }
+        }
+        for &action in actions {
+            self.run_action(action)?;
+        }
+        Ok(self.results)
+    }
+
+    fn run_action(&mut self, action: Action) -> Result<(), Halt> {
         if action.work != Work::Forward {
-            self.wait_for_verdict()?;
+            // The previous step's verdict still needs the gradients that this would add to.
+            self.parts.wait_for_verdict()?;
         }
-        let input =
-            self.source(run, action).map(|source| self.collect(run, source, asked)).transpose()?;
-        let start = match action.work {
-            Work::Forward => self.forward(run, action, input)?,
-            Work::Input | Work::Backward => self.backward(run, action, input)?,
-            Work::Weight => self.weight_gradients(run, action)?,
-        };
-        self.timeline.submit(&mut self.kernels.stream, action.to_string(), start);
+        let input = self.input_of(action).map(|input| self.receive(input)).transpose()?;
+        let mut start = Instant::now();
+        match action.work {
+            Work::Forward => start = self.forward(action, input)?,
+            Work::Input | Work::Backward => self.backward(action, input)?,
+            Work::Weight => self.weight_gradients(action)?,
+        }
+        self.parts.context.submit(action.to_string(), start);
         Ok(())
     }
 
-    /// F. Returns when it began, which is after its first weights came.
-    fn forward(
-        &mut self,
-        run: &mut Run,
-        action: Action,
-        mut rows: Option<Tensor>,
-    ) -> Flow<Instant> {
-        let (setup, Action { stage, microbatch, .. }) = (self.setup.clone(), action);
-        let trains = run.order.task != Task::Evaluate;
-        let recompute = self.pipeline().stages[stage.0].recompute;
+    /// Runs an F. Returns when its work began, which is after the wait for its first layer's weights.
+    fn forward(&mut self, action: Action, mut rows: Option<Tensor>) -> Result<Instant, Halt> {
+        let Action { stage, microbatch, .. } = action;
+        let trains = self.request.task != Task::Evaluate;
+        let recomputes = self.assignment.pipeline().stages[stage.0].recompute;
         let purpose = if trains { Purpose::Train } else { Purpose::Evaluate };
-        let place = Place { step: run.order.step, replica: self.replica, microbatch };
-        let mut batch =
-            Batch::upload(&mut self.kernels, &run.order.microbatches[microbatch.0], purpose, place);
+        let place = Place { step: self.request.step, replica: self.assignment.replica, microbatch };
+        let packed = &self.request.microbatches[microbatch.0];
+        let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
 
-        let (mut kept, mut start) = (Vec::new(), None);
-        for layer in self.layers(stage) {
-            let held = &setup.model.layers[layer];
-            let ready = |worker: &Self| worker.sync.has_weights(&setup.buckets, &held.parameters);
-            self.wait_for(ready, || format!("the new weights of {}", held.name))?;
+        let mut layers = Vec::new();
+        let mut start = None;
+        for layer in self.assignment.layers(stage) {
+            self.wait_for_weights(layer)?;
             start.get_or_insert_with(Instant::now);
-            self.heartbeat.beat(format!("running {action} in {}", held.name));
-            let traced = self.trace(layer, &mut batch, rows.clone())?;
-            self.download_losses(run, &traced.losses);
-            kept.push(if recompute { Kept::Input(rows) } else { Kept::Tape(traced.recorded) });
+            self.beat(action, layer);
+            let traced = self.forward_layer(layer, &mut batch, rows.clone())?;
+            self.download_losses(&traced.losses);
+            layers.push(if recomputes {
+                SavedLayer::Input(rows)
+            } else {
+                SavedLayer::Tape(traced.recorded)
+            });
             rows = traced.output;
         }
         if trains {
-            run.forwarded.insert((stage, microbatch), (batch, kept));
+            self.saved.insert((stage, microbatch), SavedStage { batch, layers });
         }
         if let Some(rows) = rows {
-            self.pass_on(run, run.parcel(Channel::Activations, stage.0 + 1, microbatch), rows);
+            self.send(self.transfer_id(Channel::Activations, Stage(stage.0 + 1), microbatch), rows);
         }
         Ok(start.expect("a stage has a layer"))
     }
 
-    /// I, or B, which runs each layer's W straight after its I.
-    fn backward(
-        &mut self,
-        run: &mut Run,
-        action: Action,
-        mut gradient: Option<Tensor>,
-    ) -> Flow<Instant> {
-        let (start, setup, Action { stage, microbatch, work }) =
-            (Instant::now(), self.setup.clone(), action);
-        let Task::Train { tokens, .. } = run.order.task else {
+    /// Runs an I, or a B, which computes each layer's weight gradients straight after its input's.
+    fn backward(&mut self, action: Action, mut gradient: Option<Tensor>) -> Result<(), Halt> {
+        let Action { stage, microbatch, work } = action;
+        let Task::Train { tokens, .. } = self.request.task else {
             unreachable!("evaluations only go forward")
         };
-        let seed = (f64::from(self.loss_scale) / tokens as f64) as f32;
-        let (mut batch, kept) =
-            run.forwarded.remove(&(stage, microbatch)).expect("F comes before I");
+        let loss_gradient = (f64::from(self.parts.parameters.loss_scale()) / tokens as f64) as f32;
+        let SavedStage { mut batch, layers } =
+            self.saved.remove(&(stage, microbatch)).expect("F comes before I");
 
-        for (layer, kept) in self.layers(stage).zip(kept).rev() {
-            let held = &setup.model.layers[layer];
-            self.heartbeat.beat(format!("running {action} in {}", held.name));
-            let recorded = match kept {
-                Kept::Tape(recorded) => recorded,
-                Kept::Input(input) => self.trace(layer, &mut batch, input)?.recorded,
+        for (layer, saved) in self.assignment.layers(stage).zip(layers).rev() {
+            self.beat(action, layer);
+            let recorded = match saved {
+                SavedLayer::Tape(recorded) => recorded,
+                SavedLayer::Input(input) => self.forward_layer(layer, &mut batch, input)?.recorded,
             };
-            self.kernels.sites.begin_pass(Site::Backward, layer);
-            let mut deferred;
-            (gradient, deferred) = recorded.input_gradient(
-                &mut self.kernels,
-                &self.weights,
-                &batch.tokens,
-                seed,
-                gradient,
-            );
-            self.kernels.sites.end_pass();
-            self.download_losses(run, &deferred.take_losses());
-            run.outcome.used.get_or_insert_default().extend(deferred.used());
-            for &parameter in held.parameters.iter().filter(|&&parameter| !deferred.owes(parameter))
-            {
-                self.sync.finality.settle(parameter, (layer, microbatch));
+            let kernels = &mut self.parts.context.kernels;
+            let weights = self.parts.parameters.weights();
+            kernels.sites.begin_pass(Site::Backward, layer);
+            let (input_gradient, mut deferred) =
+                recorded.input_gradient(kernels, weights, &batch.tokens, loss_gradient, gradient);
+            kernels.sites.end_pass();
+            gradient = input_gradient;
+
+            self.download_losses(&deferred.take_losses());
+            self.results.used.get_or_insert_default().extend(deferred.used());
+            for &parameter in &self.assignment.setup.model.layers[layer].parameters {
+                if !deferred.owes(parameter) {
+                    self.parts.gradient_sync.note_pass_done(parameter, layer, microbatch);
+                }
             }
-            match work {
-                Work::Backward => self.run_deferred(layer, microbatch, deferred),
-                _ => run.deferred.entry((stage, microbatch)).or_default().push((layer, deferred)),
+            let deferred = DeferredLayer { layer, weight_gradients: deferred };
+            if work == Work::Backward {
+                self.run_deferred(deferred, microbatch);
+            } else {
+                self.deferred.entry((stage, microbatch)).or_default().push(deferred);
             }
-            self.attend()?;
+            self.parts.poll()?;
         }
         if let Some(rows) = gradient {
-            self.pass_on(run, run.parcel(Channel::Gradients, stage.0 - 1, microbatch), rows);
+            self.send(self.transfer_id(Channel::Gradients, Stage(stage.0 - 1), microbatch), rows);
         }
-        Ok(start)
+        Ok(())
     }
 
-    /// W.
-    fn weight_gradients(&mut self, run: &mut Run, action: Action) -> Flow<Instant> {
-        let (start, Action { stage, microbatch, .. }) = (Instant::now(), action);
-        for (layer, deferred) in
-            run.deferred.remove(&(stage, microbatch)).expect("I comes before W")
-        {
-            self.heartbeat
-                .beat(format!("running {action} in {}", self.setup.model.layers[layer].name));
-            self.run_deferred(layer, microbatch, deferred);
-            self.attend()?;
+    /// Runs a W.
+    fn weight_gradients(&mut self, action: Action) -> Result<(), Halt> {
+        let Action { stage, microbatch, .. } = action;
+        for deferred in self.deferred.remove(&(stage, microbatch)).expect("I comes before W") {
+            self.beat(action, deferred.layer);
+            self.run_deferred(deferred, microbatch);
+            self.parts.poll()?;
         }
-        Ok(start)
+        Ok(())
     }
 
-    fn trace(&mut self, layer: usize, batch: &mut Batch, input: Option<Tensor>) -> Result<Traced> {
-        self.kernels.sites.begin_pass(Site::Forward, layer);
-        let traced =
-            self.setup.model.forward(layer, &mut self.kernels, &self.weights, batch, input);
-        self.kernels.sites.end_pass();
+    fn forward_layer(
+        &mut self,
+        layer: usize,
+        batch: &mut Batch,
+        input: Option<Tensor>,
+    ) -> Result<Traced> {
+        let kernels = &mut self.parts.context.kernels;
+        let weights = self.parts.parameters.weights();
+        kernels.sites.begin_pass(Site::Forward, layer);
+        let traced = self.assignment.setup.model.forward(layer, kernels, weights, batch, input);
+        kernels.sites.end_pass();
         traced
     }
 
-    fn download_losses(&mut self, run: &mut Run, losses: &[Tensor]) {
+    fn run_deferred(&mut self, deferred: DeferredLayer, microbatch: Microbatch) {
+        let DeferredLayer { layer, weight_gradients } = deferred;
+        weight_gradients.run(&mut self.parts.context.kernels);
+        for &parameter in &self.assignment.setup.model.layers[layer].parameters {
+            self.parts.gradient_sync.note_pass_done(parameter, layer, microbatch);
+        }
+    }
+
+    fn download_losses(&mut self, losses: &[Tensor]) {
         if !losses.is_empty() {
-            run.outcome.losses.push(self.kernels.stream.download(losses));
+            self.results.losses.push(self.parts.context.kernels.stream.download(losses));
         }
     }
 
-    fn run_deferred(&mut self, layer: usize, microbatch: Microbatch, deferred: Deferred) {
-        deferred.run(&mut self.kernels);
-        for &parameter in &self.setup.model.layers[layer].parameters {
-            self.sync.finality.settle(parameter, (layer, microbatch));
-        }
+    /// Waits for the parts of a layer's weights that other replicas have updated.
+    fn wait_for_weights(&mut self, layer: usize) -> Result<(), Halt> {
+        let setup = &self.assignment.setup;
+        let layer = &setup.model.layers[layer];
+        self.parts.wait_until(
+            |parts| parts.weight_sync.is_current(&setup.buckets, &layer.parameters),
+            || format!("the new weights of {}", layer.name),
+        )
     }
 
-    /// Notes which passes each gradient waits for, and whether its reduction may overlap them.
-    fn prepare_sync(&mut self, order: &StepRequest, actions: &[Action]) {
-        for action in
-            actions.iter().filter(|action| matches!(action.work, Work::Input | Work::Backward))
-        {
-            for layer in self.layers(action.stage) {
-                for &parameter in &self.setup.model.layers[layer].parameters {
-                    self.sync.finality.expect(parameter, (layer, action.microbatch));
-                }
-            }
-        }
-        // Without actions there is nothing to overlap, and the gradients may be the last step's.
-        self.sync.released = !actions.is_empty()
-            && match self.setup.grad_sync {
-                GradSync::Overlap => true,
-                GradSync::FirstStage => self.pipeline().rank_of(Stage(0)) == self.rank,
-                GradSync::After => false,
-            };
-        if matches!(order.task, Task::Train { reduce: Some(_), .. }) {
-            self.queue_reductions();
-        }
+    fn beat(&self, action: Action, layer: usize) {
+        let name = &self.assignment.setup.model.layers[layer].name;
+        self.parts.context.heartbeat.beat(format!("running {action} in {name}"));
     }
 
-    /// The parcel that an action needs, and the rank that makes it.
-    fn source(
-        &self,
-        run: &Run,
-        Action { stage, work, microbatch }: Action,
-    ) -> Option<(usize, Parcel)> {
-        let (channel, from) = match work {
+    fn transfer_id(&self, channel: Channel, stage: Stage, microbatch: Microbatch) -> TransferId {
+        TransferId { serial: self.request.serial, channel, stage, microbatch }
+    }
+
+    /// Returns `None` for a W, for an F of the first stage, and for an I or B of the last stage.
+    fn input_of(&self, action: Action) -> Option<ActionInput> {
+        let Action { stage, work, microbatch } = action;
+        let (channel, neighbour) = match work {
             Work::Forward => (Channel::Activations, stage.0.checked_sub(1)?),
             Work::Input | Work::Backward => (Channel::Gradients, stage.0 + 1),
             Work::Weight => return None,
         };
-        let exists = from < self.pipeline().stages.len();
-        exists.then(|| {
-            (self.pipeline().rank_of(Stage(from)), run.parcel(channel, stage.0, microbatch))
+        let pipeline = self.assignment.pipeline();
+        (neighbour < pipeline.stages.len()).then(|| ActionInput {
+            from: pipeline.rank_of(Stage(neighbour)),
+            id: self.transfer_id(channel, stage, microbatch),
         })
     }
 
-    fn pass_on(&mut self, run: &mut Run, parcel: Parcel, rows: Tensor) {
-        match self.pipeline().rank_of(parcel.stage) {
-            to if to == self.rank => _ = run.local.insert(parcel, rows),
-            to => {
-                let rows = self.kernels.stream.download(&[rows]);
-                self.mailbox.send(to, parcel, run.attempt, rows, self.timeline.spans.clone());
-            }
+    fn send(&mut self, id: TransferId, rows: Tensor) {
+        let to = self.assignment.pipeline().rank_of(id.stage);
+        if to == self.assignment.rank {
+            self.local_transfers.insert(id, rows);
+        } else {
+            self.parts.activations.send(&mut self.parts.context, to, id, self.attempt, rows);
         }
     }
 
-    fn collect(
-        &mut self,
-        run: &mut Run,
-        (from, parcel): (usize, Parcel),
-        asked: &mut HashSet<Parcel>,
-    ) -> Flow<Tensor> {
-        if from == self.rank {
-            return Ok(run.local.remove(&parcel).expect("a schedule is valid"));
+    /// Waits for the input of an action, and returns it on the device.
+    fn receive(&mut self, input: ActionInput) -> Result<Tensor, Halt> {
+        let ActionInput { from, id } = input;
+        if from == self.assignment.rank {
+            return Ok(self.local_transfers.remove(&id).expect("the schedule is valid"));
         }
-        let what = || {
-            format!(
-                "the {:?} of microbatch {} from worker {from}",
-                parcel.channel, parcel.microbatch
-            )
-        };
-        loop {
-            // A parcel of a later attempt stays where it is until the verdict comes here too.
-            let attempt = run.attempt;
-            let usable = |worker: &Self| {
-                worker.arrived.get(&parcel).is_some_and(|(made, _)| *made <= attempt)
-            };
-            self.wait_for(usable, what)?;
-            let (made, bytes) = self.arrived.remove(&parcel).expect("it has arrived");
-            if made < attempt {
-                self.mailbox.expect(from, parcel);
-                continue;
+        let attempt = self.attempt;
+        let bytes = loop {
+            self.parts.wait_until(
+                |parts| parts.activations.has_arrived(id, attempt),
+                || {
+                    format!(
+                        "the {:?} of microbatch {} from worker {from}",
+                        id.channel, id.microbatch
+                    )
+                },
+            )?;
+            match self.parts.activations.take(id, attempt) {
+                Some(bytes) => break bytes,
+                None => self.parts.activations.expect(&self.parts.context, from, id),
             }
-            asked.remove(&parcel);
-            let tokens = run.order.microbatches[parcel.microbatch.0].ids().len();
-            let rows = self.kernels.per_token(Dtype::F32, tokens, self.setup.model.width.stored());
-            self.receive(std::slice::from_ref(&rows), &bytes)?;
-            return Ok(rows);
-        }
+        };
+        let tokens = self.request.microbatches[id.microbatch.0].ids().len();
+        let width = self.assignment.setup.model.width.stored();
+        let rows = self.parts.context.kernels.per_token(Dtype::F32, tokens, width);
+        self.parts.context.upload_received(std::slice::from_ref(&rows), &bytes)?;
+        Ok(rows)
     }
 }

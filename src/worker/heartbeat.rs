@@ -5,20 +5,29 @@ use std::sync::{Arc, Mutex};
 use crate::faults;
 use crate::threads::lock;
 
-/// How often a worker has moved on, and what it is doing now.
+/// Shares how often a worker has gone on to something new, and what it is doing now.
 #[derive(Clone, Default)]
-pub struct Heartbeat(Arc<Mutex<(u64, String)>>);
+pub struct Heartbeat(Arc<Mutex<LatestBeat>>);
+
+#[derive(Default)]
+struct LatestBeat {
+    count: u64,
+    phase: String,
+}
 
 impl Heartbeat {
+    /// Notes the start of a `phase`, in words that can follow the worker's name: "loading head".
     pub fn beat(&self, phase: String) {
-        let mut state = lock(&self.0);
-        state.0 += 1;
-        state.1.clone_from(&phase);
-        drop(state);
+        let mut latest = lock(&self.0);
+        latest.count += 1;
+        latest.phase.clone_from(&phase);
+        drop(latest);
         faults::in_phase(&phase);
     }
 
+    /// Returns the number of beats so far, and the current phase.
     pub fn read(&self) -> (u64, String) {
-        lock(&self.0).clone()
+        let latest = lock(&self.0);
+        (latest.count, latest.phase.clone())
     }
 }

@@ -25,36 +25,38 @@ pub enum GradSync {
     After,
 }
 
+/// What the coordinator tells a worker, which runs its commands in order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// Answered with a report.
+    /// Runs a step or an evaluation. The worker replies with a report.
     Run(StepRequest),
-    /// Ends the step of the last report. Not answered.
+    /// Ends the step of the last report. There is no reply.
     Conclude(Verdict),
-    /// Changes the scales of f16 tensors, and nothing else. Not answered.
+    /// Changes the scales of f16 tensors, and nothing else. There is no reply.
     SetScales(Arc<Scales>),
-    /// Multiplies some reduced gradients. Not answered.
+    /// Multiplies a range of a parameter's reduced gradient by a factor. There is no reply.
     Rescale(Parameter, Range<usize>, f32),
-    /// Answered with a report that holds the norm of the reduced gradients times this.
+    /// Asks for a report with the norm of the reduced gradients, each multiplied by this factor.
     Measure(f32),
-    /// Not answered: the pieces that the worker owns go through the mesh, under this serial number.
+    /// Asks for a copy of the pieces that the worker owns. There is no reply: the copy goes through
+    /// the mesh, under this serial number.
     Copy(u64, Wanted),
-    /// Answered with a hash of each working weight that the worker holds.
+    /// Asks for a hash of each working weight that the worker holds.
     Hash,
 }
 
 /// A replica's share of a batch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StepRequest {
-    /// Counts orders, so that the messages of two never mix.
+    /// Counts requests, so that the messages of two never mix.
     pub serial: u64,
     pub step: Step,
     pub task: Task,
     pub microbatches: Arc<[Packed]>,
     /// Whether all f16 tensors report their magnitude, and not only those that overflow.
     pub measures: bool,
-    /// The update that the step before will most likely get. With one, forward passes start
-    /// before that step's verdict, on provisional weights.
+    /// The update that the previous step will most likely get. If there is one, the forward passes
+    /// start before that step's verdict, on weights that provisionally hold this update.
     pub guess: Option<Update>,
 }
 
@@ -62,34 +64,40 @@ pub struct StepRequest {
 pub enum Task {
     Evaluate,
     Train {
-        /// Each token's loss is divided by this count, over all replicas.
+        /// The number of trained tokens over all replicas. Each token's loss is divided by it.
         tokens: u64,
-        /// With a factor that the gradients still lack, they are reduced and measured. Without,
-        /// they are kept for the next order to add to.
+        /// If this is set, the gradients are summed over the replicas, and their norm is reported
+        /// as if they were multiplied by this factor. Otherwise the next request adds to them.
         reduce: Option<f32>,
     },
 }
 
+/// The coordinator's decision on a step, from all its reports. Every worker gets the same one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// None drops the gradients: the step is skipped, or will be ordered again.
+    /// `None` drops the gradients: the step is skipped, or will be requested again.
     pub update: Option<Update>,
+    /// The loss scale from now on.
     pub next_scale: f32,
-    /// Those of f16 tensors, if they change.
+    /// The new scales of f16 tensors, if they change.
     pub scales: Option<Arc<Scales>>,
 }
 
+/// What a copy should hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wanted {
     /// All master weights and moments.
     State,
+    /// The master weights of one parameter.
     Weights(Parameter),
+    /// The reduced gradient of one parameter.
     Gradients(Parameter),
 }
 
+/// What a worker tells the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// With the memory of its master weights and moments.
+    /// The worker holds its layers. Its master weights and moments take `state_bytes`.
     Ready {
         state_bytes: u64,
     },
@@ -101,27 +109,28 @@ pub enum Reply {
 /// All that a step needs from a worker, in one message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// Summed over its tokens.
+    /// The sum of the loss over this worker's tokens.
     pub loss: f64,
-    /// Of the unscaled gradients that it owns.
+    /// The squared norm of the unscaled gradients that the worker owns.
     pub squared_norm: f64,
     /// Whether a gradient without a scale of its own overflowed.
     pub overflowed: bool,
-    /// Of the f16 tensors that overflowed or were measured.
+    /// The magnitudes of the f16 tensors that overflowed or were measured.
     pub magnitudes: Magnitudes,
-    /// The parameters that got a gradient here. None in a static graph once they have been told.
+    /// The parameters that got a gradient on this worker. With a static graph, only the first report
+    /// of a backward pass lists them.
     pub used: Option<Vec<Parameter>>,
-    /// Whether it ran any action.
+    /// Whether the worker ran any backward pass.
     pub worked: bool,
-    #[serde(with = "super::timeline::by_age")]
+    #[serde(with = "super::spans_by_age")]
     pub spans: Vec<Span>,
     pub allocated_bytes: u64,
-    /// The buffers and shaders made since it started.
+    /// How many buffers and shaders the worker has made since it started.
     pub creations: u64,
 }
 
 impl Report {
-    /// The part that is kept for the timeline and the benchmarks.
+    /// Returns the part that is kept for the timeline and the benchmarks.
     pub fn into_stats(self) -> WorkerStats {
         WorkerStats {
             spans: self.spans,

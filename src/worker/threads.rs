@@ -8,23 +8,30 @@ use std::time::Duration;
 use motley_transport::Mesh;
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Command, Heartbeat, Mailbox, ReplySink, Setup, WeightCache, Worker};
+use super::context::WorkerContext;
+use super::heartbeat::Heartbeat;
+use super::mailbox::{CommandSender, Mailbox, ReplySender, ReplySink};
+use super::protocol::Command;
+use super::setup::{Assignment, Setup};
+use super::span_recorder::SpanRecorder;
+use super::weight_cache::WeightCache;
+use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::events;
-use crate::kernels::Kernels;
-use crate::kernels::Tuning;
-use crate::threads::runtime;
+use crate::kernels::{Kernels, Tuning};
 
-/// How long workers that have stopped moving get to notice that they are to end.
-const FAREWELL: Duration = Duration::from_secs(5);
-const GLANCE: Duration = Duration::from_millis(2);
+/// How long dropping the workers waits for them to end while none of them makes progress.
+const DROP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The least that [`WorkerThreads::stop`] waits in the same way, before it gives up a device.
+const MIN_STOP_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// A process's signs of life.
+/// The signs of life of the workers in one process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Liveness {
-    /// The group that its workers belong to, if it is an agent.
+    /// The number of the worker group that they belong to. Only an agent sets it.
     pub group: u64,
-    /// Grows whenever anything computes, moves on or arrives.
+    /// Grows whenever a worker starts a phase, a device finishes work or bytes arrive.
     pub progress: u64,
     pub workers: Vec<WorkerLiveness>,
 }
@@ -32,98 +39,137 @@ pub struct Liveness {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerLiveness {
     pub rank: usize,
+    /// What the worker is doing, in words.
     pub phase: String,
+    /// For how long its device has had work and shown no sign of life.
     pub device_silence: Duration,
 }
 
-struct Member {
-    /// None once it has been told to end.
-    address: Option<Address>,
-    /// A worker that fails stays in the mesh, or its peers would report its leaving as the cause.
+struct WorkerHandle {
+    /// `None` once the worker has been told to end.
+    commands: Option<CommandSender>,
+    /// Keeps a worker that fails in the mesh. Its peers would otherwise report that it has left, and
+    /// hide the real cause.
     mesh: Mesh,
     heartbeat: Heartbeat,
     device: Arc<Tuning>,
     thread: JoinHandle<()>,
 }
 
+/// The workers of this process, by rank.
 #[derive(Default)]
-pub struct WorkerThreads(BTreeMap<usize, Member>);
+pub struct WorkerThreads(BTreeMap<usize, WorkerHandle>);
 
 impl WorkerThreads {
-    /// Starts one for each mesh and device. Each answers `Ready` once it holds its layers.
+    /// Starts a worker for each mesh and device. Each replies `Ready` once it holds its layers.
+    /// There is a `cache` if and only if the coordinator is on another host.
     pub fn start(
         setup: &Arc<Setup>,
-        seats: impl IntoIterator<Item = (Mesh, Arc<Tuning>)>,
+        meshes_and_devices: impl IntoIterator<Item = (Mesh, Arc<Tuning>)>,
         replies: &ReplySink,
         cache: Option<&Arc<WeightCache>>,
     ) -> Result<Self> {
         let mut workers = Self::default();
-        for (mesh, device) in seats {
-            let (rank, heartbeat) = (mesh.rank(), Heartbeat::default());
-            let (mailbox, address) =
-                Mailbox::new(mesh.clone(), runtime().handle().clone(), replies.clone());
-            let own = (setup.clone(), device.clone(), heartbeat.clone(), cache.cloned());
-            heartbeat.beat("starting".into());
-            let thread = thread::Builder::new()
-                .name(format!("worker {rank}"))
-                .spawn(events::inherit_sink(move || {
-                    Worker::run(own.0, Kernels::new(&own.1), mailbox, own.2, own.3)
-                }))
-                .map_err(|cause| Error::other(format!("cannot start a worker: {cause}")))?;
-            workers
-                .0
-                .insert(rank, Member { address: Some(address), mesh, heartbeat, device, thread });
+        for (mesh, device) in meshes_and_devices {
+            let rank = mesh.rank();
+            let replies = ReplySender { rank, sink: replies.clone() };
+            let worker = WorkerHandle::spawn(setup.clone(), mesh, device, replies, cache.cloned())?;
+            workers.0.insert(rank, worker);
         }
         Ok(workers)
     }
 
+    /// Does nothing if this process has no such worker.
     pub fn send(&self, rank: usize, command: Command) {
-        if let Some(address) = self.0.get(&rank).and_then(|member| member.address.as_ref()) {
-            address.send(command);
+        if let Some(commands) = self.0.get(&rank).and_then(|worker| worker.commands.as_ref()) {
+            commands.send(command);
         }
     }
 
     pub fn liveness(&self) -> Liveness {
-        let mut vitals = Liveness::default();
-        for (&rank, Member { heartbeat, device, mesh, .. }) in &self.0 {
-            let (beats, phase) = heartbeat.read();
-            vitals.progress += beats + device.gpu().finished() + mesh.received_bytes();
-            vitals.workers.push(WorkerLiveness {
-                rank,
-                phase,
-                device_silence: device.gpu().quiet(),
-            });
+        let mut liveness = Liveness::default();
+        for (&rank, worker) in &self.0 {
+            let (beats, phase) = worker.heartbeat.read();
+            let gpu = worker.device.gpu();
+            liveness.progress += beats + gpu.finished() + worker.mesh.received_bytes();
+            liveness.workers.push(WorkerLiveness { rank, phase, device_silence: gpu.quiet() });
         }
-        vitals
+        liveness
     }
 
-    /// Ends them, so that their devices are free for others. The device of one that hangs is given up.
-    pub fn stop(mut self, patience: Duration) {
-        for Member { device, heartbeat, .. } in self.end(patience.max(6 * FAREWELL)) {
-            let (info, (_, phase)) = (&device.gpu().info, heartbeat.read());
-            device.gpu().give_up(Error::fault(format!("{info} hung while {phase}")));
+    /// Ends the workers, so that others can use their devices. If they make no progress for
+    /// `timeout`, the devices of those that are still running are given up as lost.
+    pub fn stop(mut self, timeout: Duration) {
+        for hung in self.end(timeout.max(MIN_STOP_TIMEOUT)) {
+            let gpu = hung.device.gpu();
+            let (_, phase) = hung.heartbeat.read();
+            gpu.give_up(Error::fault(format!("{} hung while {phase}", gpu.info)));
         }
     }
 
-    /// Returns those that hang inside a driver or a model, which are left behind.
-    fn end(&mut self, patience: Duration) -> Vec<Member> {
-        for member in self.0.values_mut() {
-            member.address = None;
-            member.mesh.close("the job's workers were stopped");
+    /// Tells the workers to end, and waits until they have, or have made no progress for `timeout`.
+    /// Returns those that hang inside a driver or a model, whose threads are left behind.
+    fn end(&mut self, timeout: Duration) -> Vec<WorkerHandle> {
+        for worker in self.0.values_mut() {
+            worker.commands = None;
+            worker.mesh.close("the job's workers were stopped");
         }
-        let (mut moves, mut quiet) = (0, Duration::ZERO);
-        while quiet < patience && !self.0.values().all(|member| member.thread.is_finished()) {
-            thread::sleep(GLANCE);
-            let now = self.liveness().progress;
-            quiet = if std::mem::replace(&mut moves, now) == now { quiet + GLANCE } else { GLANCE };
+        let mut last_progress = 0;
+        let mut stalled = Duration::ZERO;
+        while stalled < timeout && !self.0.values().all(|worker| worker.thread.is_finished()) {
+            thread::sleep(POLL_INTERVAL);
+            let progress = self.liveness().progress;
+            if progress != last_progress {
+                last_progress = progress;
+                stalled = Duration::ZERO;
+            }
+            stalled += POLL_INTERVAL;
         }
-        let members = std::mem::take(&mut self.0).into_values();
-        members.filter(|member| !member.thread.is_finished()).collect()
+        let workers = std::mem::take(&mut self.0).into_values();
+        workers.filter(|worker| !worker.thread.is_finished()).collect()
     }
 }
 
 impl Drop for WorkerThreads {
     fn drop(&mut self) {
-        self.end(FAREWELL);
+        self.end(DROP_TIMEOUT);
+    }
+}
+
+impl WorkerHandle {
+    fn spawn(
+        setup: Arc<Setup>,
+        mesh: Mesh,
+        device: Arc<Tuning>,
+        replies: ReplySender,
+        cache: Option<Arc<WeightCache>>,
+    ) -> Result<Self> {
+        let (mailbox, commands) = Mailbox::new();
+        let heartbeat = Heartbeat::default();
+        heartbeat.beat("starting".into());
+        let work = {
+            let mesh = mesh.clone();
+            let device = device.clone();
+            let heartbeat = heartbeat.clone();
+            move || {
+                let context = WorkerContext {
+                    assignment: Assignment::new(setup, mesh.rank()),
+                    kernels: Kernels::new(&device),
+                    mesh,
+                    spawner: mailbox.spawner(replies.clone()),
+                    replies,
+                    heartbeat,
+                    spans: SpanRecorder::default(),
+                };
+                Worker::new(context, mailbox, cache).run();
+            }
+        };
+        let thread = thread::Builder::new()
+            .name(format!("worker {}", mesh.rank()))
+            .spawn(events::inherit_sink(work))
+            .map_err(|cause| {
+                Error::other(format!("cannot start a worker: {cause}")).with_source(cause)
+            })?;
+        Ok(Self { commands: Some(commands), mesh, heartbeat, device, thread })
     }
 }

@@ -1,5 +1,6 @@
 //! Pretrained weights that another host has sent, kept by their hash for the next job.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,63 +11,73 @@ use sha2::{Digest, Sha256};
 
 use crate::folders;
 
-pub(super) type Hash = [u8; 32];
+pub(super) type ContentHash = [u8; 32];
 
-pub(super) fn hash_of(bytes: &[u8]) -> Hash {
+pub(super) fn hash_of(bytes: &[u8]) -> ContentHash {
     Sha256::digest(bytes).into()
 }
 
-/// Nothing that goes wrong with it matters: the weights are then sent again.
+/// A folder of limited size. Failures to read or write it are ignored, because a miss only means that
+/// the coordinator sends the weights again.
 pub struct WeightCache {
     folder: PathBuf,
-    most_bytes: u64,
+    max_bytes: u64,
     found_bytes: AtomicU64,
 }
 
+struct CachedFile {
+    path: PathBuf,
+    bytes: u64,
+    last_used: SystemTime,
+}
+
 impl WeightCache {
-    pub fn new(folder: PathBuf, most_bytes: u64) -> Self {
-        Self { folder, most_bytes, found_bytes: 0.into() }
+    pub fn new(folder: PathBuf, max_bytes: u64) -> Self {
+        Self { folder, max_bytes, found_bytes: 0.into() }
     }
 
-    /// What it has spared the network.
+    /// How many bytes were found in the cache, and so did not cross the network.
     pub fn found_bytes(&self) -> u64 {
         self.found_bytes.load(Ordering::Relaxed)
     }
 
-    pub(super) fn read(&self, hash: &Hash) -> Option<Bytes> {
+    pub(super) fn read(&self, hash: &ContentHash) -> Option<Bytes> {
         let path = self.path(hash);
         let bytes = fs::read(&path).ok().filter(|bytes| hash_of(bytes) == *hash)?;
+        // The time of modification serves as the time of last use.
         let touched = File::options().append(true).open(path);
         _ = touched.and_then(|file| file.set_modified(SystemTime::now()));
         self.found_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         Some(bytes.into())
     }
 
-    pub(super) fn write(&self, hash: &Hash, bytes: &[u8]) {
-        if let Some(room) = self.most_bytes.checked_sub(bytes.len() as u64) {
+    pub(super) fn write(&self, hash: &ContentHash, bytes: &[u8]) {
+        if let Some(room) = self.max_bytes.checked_sub(bytes.len() as u64) {
             self.shrink_to(room);
             _ = folders::store(&self.path(hash), bytes);
         }
     }
 
-    /// Removes what was used longest ago.
-    fn shrink_to(&self, most_bytes: u64) {
-        let about = |entry: fs::DirEntry| {
-            let file = entry.metadata().ok()?;
-            Some((file.modified().ok()?, file.len(), entry.path()))
+    /// Removes the least recently used files until the rest fit in `max_bytes`.
+    fn shrink_to(&self, max_bytes: u64) {
+        let describe = |entry: fs::DirEntry| {
+            let metadata = entry.metadata().ok()?;
+            let last_used = metadata.modified().ok()?;
+            Some(CachedFile { path: entry.path(), bytes: metadata.len(), last_used })
         };
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let (mut files, mut kept_bytes) = (entries.filter_map(about).collect::<Vec<_>>(), 0);
-        files.sort_unstable();
-        for (_, bytes, path) in files.into_iter().rev() {
-            kept_bytes += bytes;
-            if kept_bytes > most_bytes {
-                _ = fs::remove_file(path);
+        let Ok(entries) = fs::read_dir(&self.folder) else { return };
+        let mut files: Vec<_> = entries.flatten().filter_map(describe).collect();
+        files.sort_unstable_by_key(|file| Reverse((file.last_used, file.bytes)));
+        let mut total_bytes = 0;
+        for file in files {
+            total_bytes += file.bytes;
+            if total_bytes > max_bytes {
+                _ = fs::remove_file(file.path);
             }
         }
     }
 
-    fn path(&self, hash: &Hash) -> PathBuf {
+    fn path(&self, hash: &ContentHash) -> PathBuf {
         self.folder.join(hash.map(|byte| format!("{byte:02x}")).concat())
     }
 }

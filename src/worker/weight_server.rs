@@ -1,5 +1,13 @@
-//! How a worker gets the starting values of its own layers. They come from the coordinator, the last
-//! rank of the mesh, so that no other host needs a file.
+//! How a worker gets the starting values of its own layers. They come from the coordinator, which is
+//! the last rank of the mesh, so no other host needs the model's files.
+//!
+//! The messages for one parameter are:
+//!
+//! 1. The worker sends a [`WeightRequest`], and the coordinator a [`WeightAnswer`].
+//! 2. If the answer has a hash, the worker says whether it has those values in its cache.
+//! 3. The coordinator sends the values unless they are cached, and then each owned range of each
+//!    of the optimizer's moments.
+//! 4. The worker confirms with an empty message.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use super::mailbox::Channel;
-use super::weight_cache::{Hash, WeightCache, hash_of};
+use super::channel::Channel;
+use super::weight_cache::{ContentHash, WeightCache, hash_of};
 use crate::autograd::Parameter;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -20,159 +28,204 @@ use crate::model::Model;
 use crate::threads::blocking;
 use crate::wire;
 
-/// What the coordinator holds for all workers at one time, unless one parameter is larger.
-const MOST_MEBIBYTES: usize = 512;
-const REQUESTS: Tag = Tag { channel: Channel::Requests as u32, round: 0, index: 0 };
+/// The memory that the coordinator spends on all answers at one time, unless one alone needs more.
+const MEMORY_BUDGET_MIB: usize = 512;
+/// An answer holds a master value and up to two moments for each number, all in f32.
+const BYTES_PER_NUMBER: usize = 12;
+const REQUEST_TAG: Tag = Channel::WeightRequests.tag(0, 0);
 
-/// Where the coordinator reads from.
+/// Serves starting values from the checkpoint that is resumed, or else from the model.
 pub struct WeightServer {
     pub model: Model,
+    /// The seed of the parameters that start from random values.
     pub seed: u64,
     pub resumed: Option<Checkpoint>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Request {
+pub(super) struct WeightRequest {
     pub parameter: Parameter,
-    /// The numbers whose moments it needs.
+    /// The ranges of numbers for which the worker needs the moments.
     pub owned: Vec<Range<usize>>,
-    /// Whether it is on another host, so that bytes are worth saving.
+    /// Whether the worker is on another host, so that it pays to send fewer bytes.
     pub is_remote: bool,
 }
 
-/// Comes before a parameter's values, and those before each owned range of each moment.
 #[derive(Serialize, Deserialize)]
-struct Label {
+enum WeightAnswer {
+    Found(WeightHeader),
+    Failed(Error),
+}
+
+#[derive(Serialize, Deserialize)]
+struct WeightHeader {
+    /// The type in which the values travel. Moments always travel in f32.
     dtype: Dtype,
-    /// Of values that another run may start from too. The worker then says whether it has them.
-    hash: Option<Hash>,
-    moments: usize,
+    /// The hash of the values, if they are worth caching because another run may start from them.
+    hash: Option<ContentHash>,
+    moment_count: usize,
     updates: u64,
 }
 
-/// A parameter's master values, and any moments, which are zero outside what is owned.
-pub(super) struct Supplied {
+/// The messages that answer one request.
+struct EncodedWeight {
+    header: WeightHeader,
+    values: Bytes,
+    moment_ranges: Vec<Bytes>,
+}
+
+/// What a worker starts a parameter from.
+pub(super) struct StartingValues {
+    /// The master values, and then any moments. A moment is zero outside the ranges that are owned.
     pub tensors: Vec<Vec<f32>>,
+    /// How often the parameter has been updated.
     pub updates: u64,
 }
 
-fn tag_of(parameter: Parameter) -> Tag {
-    Tag { channel: Channel::Supplies as u32, round: 0, index: parameter.0 as u64 }
+fn answer_tag(parameter: Parameter) -> Tag {
+    Channel::WeightAnswers.tag(0, parameter.0 as u64)
 }
 
 impl WeightServer {
-    /// Serves the ranks below that of `mesh`, for as long as the result is kept.
+    /// Serves the ranks below that of `mesh`, until the returned tasks are dropped.
     pub fn serve(self, mesh: &Mesh) -> JoinSet<Result<()>> {
-        let (stock, room) = (Arc::new(self), Arc::new(Semaphore::new(MOST_MEBIBYTES)));
-        let serve = |rank| {
-            let (link, stock, room) = (mesh.link(rank), stock.clone(), room.clone());
-            async move {
-                let mut answers = JoinSet::new();
-                loop {
-                    let request = wire::receive(&link, REQUESTS).await?;
-                    answers.spawn(stock.clone().answer(link.clone(), request, room.clone()));
-                }
-            }
-        };
+        let server = Arc::new(self);
+        let budget = Arc::new(Semaphore::new(MEMORY_BUDGET_MIB));
+        let serve = |rank| server.clone().serve_worker(mesh.link(rank), budget.clone());
         (0..mesh.rank()).map(serve).collect()
+    }
+
+    async fn serve_worker(self: Arc<Self>, link: Link, budget: Arc<Semaphore>) -> Result<()> {
+        let mut answers = JoinSet::new();
+        loop {
+            let request = wire::receive(&link, REQUEST_TAG).await?;
+            answers.spawn(self.clone().answer(link.clone(), request, budget.clone()));
+        }
     }
 
     async fn answer(
         self: Arc<Self>,
         link: Link,
-        asked: Request,
-        room: Arc<Semaphore>,
+        request: WeightRequest,
+        budget: Arc<Semaphore>,
     ) -> Result<()> {
-        let tag = tag_of(asked.parameter);
-        let mebibytes = (12 * self.model.spec(asked.parameter).stored_len()) >> 20;
-        let _held = room.acquire_many(mebibytes.min(MOST_MEBIBYTES) as u32).await;
-        let (label, mut bodies) = match blocking(move || self.read(&asked)).await {
-            Ok(read) => read,
-            Err(error) => return Ok(link.send(tag, wire::encode(&Err::<Label, _>(error))).await?),
+        let tag = answer_tag(request.parameter);
+        let mebibytes = (BYTES_PER_NUMBER * self.model.spec(request.parameter).stored_len()) >> 20;
+        let _permit = budget.acquire_many(mebibytes.min(MEMORY_BUDGET_MIB) as u32).await;
+        let weight = match blocking(move || self.read(&request)).await {
+            Ok(weight) => weight,
+            Err(error) => {
+                return Ok(link.send(tag, wire::encode(&WeightAnswer::Failed(error))).await?);
+            }
         };
-        link.send(tag, wire::encode(&Ok::<_, Error>(&label))).await?;
-        if label.hash.is_some() && wire::receive(&link, tag).await? {
-            bodies.remove(0);
+        let may_be_cached = weight.header.hash.is_some();
+        link.send(tag, wire::encode(&WeightAnswer::Found(weight.header))).await?;
+        let is_cached = may_be_cached && wire::receive(&link, tag).await?;
+        if !is_cached {
+            link.send(tag, weight.values).await?;
         }
-        for body in bodies {
-            link.send(tag, body).await?;
+        for range in weight.moment_ranges {
+            link.send(tag, range).await?;
         }
-        // What was sent takes memory here until it has arrived.
-        Ok(link.recv(tag).await.map(drop)?)
+        // What was sent takes memory here until it has arrived, so the permit is kept until then.
+        link.recv(tag).await?;
+        Ok(())
     }
 
-    fn read(
-        &self,
-        Request { parameter, owned, is_remote }: &Request,
-    ) -> Result<(Label, Vec<Bytes>)> {
-        let saved = self.resumed.as_ref().map(|saved| saved.state_of(&self.model, *parameter));
-        let saved = saved.transpose()?.flatten();
-        let is_lasting = saved.is_none() && self.model.starts_from_file(*parameter);
+    fn read(&self, request: &WeightRequest) -> Result<EncodedWeight> {
+        let parameter = request.parameter;
+        let saved = match &self.resumed {
+            Some(checkpoint) => checkpoint.state_of(&self.model, parameter)?,
+            None => None,
+        };
+        let is_pretrained = saved.is_none() && self.model.starts_from_file(parameter);
         let (tensors, updates) = match saved {
             Some(state) => state,
-            None => (vec![self.model.initial_values(*parameter, self.seed)?], 0),
+            None => (vec![self.model.initial_values(parameter, self.seed)?], 0),
         };
-        let dtype = if *is_remote { narrowest(&tensors[0]) } else { Dtype::F32 };
-        let values = Bytes::from(dtype.encode(&tensors[0]));
-        let hash = (*is_remote && is_lasting).then(|| hash_of(&values));
-        let moments = tensors[1..].iter().flat_map(|moment| {
-            owned.iter().map(|numbers| Dtype::F32.encode(&moment[numbers.clone()]).into())
-        });
-        let label = Label { dtype, hash, moments: tensors.len() - 1, updates };
-        Ok((label, [values].into_iter().chain(moments).collect()))
+        let (values, moments) = tensors.split_first().expect("the values come first");
+
+        let dtype = if request.is_remote { narrowest(values) } else { Dtype::F32 };
+        let values = Bytes::from(dtype.encode(values));
+        let hash = (request.is_remote && is_pretrained).then(|| hash_of(&values));
+        let mut moment_ranges = Vec::new();
+        for moment in moments {
+            for numbers in &request.owned {
+                moment_ranges.push(Dtype::F32.encode(&moment[numbers.clone()]).into());
+            }
+        }
+        let header = WeightHeader { dtype, hash, moment_count: moments.len(), updates };
+        Ok(EncodedWeight { header, values, moment_ranges })
     }
 }
 
 /// The smallest type that loses no bit of any value.
 fn narrowest(values: &[f32]) -> Dtype {
-    let holds = |dtype: &Dtype| {
+    let is_lossless = |dtype: &Dtype| {
         values.chunks(1 << 14).all(|part| {
             Dtype::F32.encode(&dtype.decode(&dtype.encode(part))) == Dtype::F32.encode(part)
         })
     };
-    [Dtype::Bf16, Dtype::F16].into_iter().find(holds).unwrap_or(Dtype::F32)
+    [Dtype::Bf16, Dtype::F16].into_iter().find(is_lossless).unwrap_or(Dtype::F32)
 }
 
-/// The worker's side. It has a `cache` if and only if it is on another host.
+/// The worker's side of the exchange. It has a `cache` if and only if it is on another host.
 pub(super) async fn fetch(
     coordinator: Link,
-    request: Request,
+    request: WeightRequest,
     cache: Option<Arc<WeightCache>>,
-) -> Result<Supplied> {
-    let tag = tag_of(request.parameter);
-    coordinator.send(REQUESTS, wire::encode(&request)).await?;
-    let Label { dtype, hash, moments, updates } =
-        wire::receive::<Result<Label>>(&coordinator, tag).await??;
+) -> Result<StartingValues> {
+    let tag = answer_tag(request.parameter);
+    coordinator.send(REQUEST_TAG, wire::encode(&request)).await?;
+    let header = match wire::receive(&coordinator, tag).await? {
+        WeightAnswer::Found(header) => header,
+        WeightAnswer::Failed(error) => return Err(error),
+    };
 
-    let (slot, mut cached) = (cache.zip(hash), None);
-    if let Some((cache, hash)) = slot.clone() {
+    let mut cached = None;
+    if let Some(cache) = cache.clone()
+        && let Some(hash) = header.hash
+    {
         cached = blocking(move || Ok(cache.read(&hash))).await?;
         coordinator.send(tag, wire::encode(&cached.is_some())).await?;
     }
-    let (values, slot) = match cached {
-        Some(values) => (values, None),
-        None => (coordinator.recv(tag).await?, slot),
+    let was_cached = cached.is_some();
+    let values = match cached {
+        Some(values) => values,
+        None => coordinator.recv(tag).await?,
     };
-    let mut parts = Vec::new();
-    for _ in 0..moments * request.owned.len() {
-        parts.push(coordinator.recv(tag).await?);
+    let mut moment_ranges = Vec::new();
+    for _ in 0..header.moment_count * request.owned.len() {
+        moment_ranges.push(coordinator.recv(tag).await?);
     }
     coordinator.send(tag, Bytes::new()).await?;
 
     blocking(move || {
-        slot.into_iter().for_each(|(cache, hash)| cache.write(&hash, &values));
-        let (mut tensors, mut parts) = (vec![dtype.decode(&values)], parts.iter());
-        for _ in 0..moments {
-            // Pages of zeros that nobody touches take no memory.
+        if !was_cached
+            && let Some(cache) = cache
+            && let Some(hash) = header.hash
+        {
+            cache.write(&hash, &values);
+        }
+        Ok(EncodedWeight { header, values, moment_ranges }.decode(&request.owned))
+    })
+    .await
+}
+
+impl EncodedWeight {
+    fn decode(&self, owned: &[Range<usize>]) -> StartingValues {
+        let mut tensors = vec![self.header.dtype.decode(&self.values)];
+        let mut moment_ranges = self.moment_ranges.iter();
+        for _ in 0..self.header.moment_count {
+            // Pages of zeros take no memory until they are written.
             let mut moment = vec![0.0; tensors[0].len()];
-            for (numbers, part) in request.owned.iter().zip(parts.by_ref()) {
-                moment[numbers.clone()].copy_from_slice(&Dtype::F32.decode(part));
+            for (numbers, bytes) in owned.iter().zip(moment_ranges.by_ref()) {
+                moment[numbers.clone()].copy_from_slice(&Dtype::F32.decode(bytes));
             }
             tensors.push(moment);
         }
-        Ok(Supplied { tensors, updates })
-    })
-    .await
+        StartingValues { tensors, updates: self.header.updates }
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,207 @@
+//! The parameters on one device: the working weights and gradients of the layers that it holds, and
+//! the master weights and optimizer state of the shards that it owns.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use sha2::{Digest, Sha256};
+
+use super::context::WorkerContext;
+use super::protocol::Verdict;
+use super::setup::Setup;
+use super::weight_server::StartingValues;
+use crate::autograd::{Parameter, Weights};
+use crate::error::Result;
+use crate::gpu::{Dtype, Tensor};
+use crate::kernels::{Kernels, Scales, Site};
+use crate::model::Role;
+use crate::optim::{Piece, Shards, Update};
+
+/// How many numbers are read back at a time for a hash, which bounds the staging memory.
+const HASH_CHUNK_LEN: usize = 4 << 20;
+
+pub(super) struct ParameterStore {
+    weights: Weights,
+    shards: Shards,
+    loss_scale: f32,
+    /// The update that the working weights already hold, although its verdict has not come yet.
+    guess: Option<Update>,
+}
+
+/// What applying a verdict means for the rest of the worker.
+pub(super) struct VerdictEffects {
+    /// The forward passes since the guess ran on the wrong weights, and must run again.
+    pub guess_was_wrong: bool,
+    /// The other replicas need this worker's shards of the working weights again.
+    pub weights_changed: bool,
+}
+
+impl ParameterStore {
+    /// Makes a store without parameters.
+    pub fn new(setup: &Setup) -> Self {
+        Self {
+            weights: Weights::new(),
+            shards: Shards::new(setup.rule, !setup.plan.barrier),
+            loss_scale: setup.first_scale,
+            guess: None,
+        }
+    }
+
+    /// Uploads a parameter, with optimizer state for the pieces of it that this worker owns.
+    pub fn insert(
+        &mut self,
+        context: &mut WorkerContext,
+        parameter: Parameter,
+        values: &StartingValues,
+    ) -> Result<()> {
+        let setup = &context.assignment.setup;
+        let kernels = &mut context.kernels;
+        let spec = setup.model.spec(parameter);
+        let weight = spec.upload(kernels, parameter, &values.tensors[0], true)?;
+        let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
+        for piece in context.assignment.owned_pieces(parameter) {
+            self.shards.own(kernels, piece, (&weight, &values.tensors, values.updates), decay);
+        }
+        self.weights.insert(parameter, weight);
+        Ok(())
+    }
+
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    pub fn shards(&self) -> &Shards {
+        &self.shards
+    }
+
+    pub fn loss_scale(&self) -> f32 {
+        self.loss_scale
+    }
+
+    /// Whether the working weights hold a guessed update that no verdict has confirmed yet.
+    pub fn awaits_verdict(&self) -> bool {
+        self.guess.is_some()
+    }
+
+    pub fn working_weights(&self, pieces: &[Piece]) -> Vec<Tensor> {
+        let working = |piece: &Piece| self.weights[&piece.parameter].working.flat(&piece.numbers);
+        pieces.iter().map(working).collect()
+    }
+
+    pub fn gradient(&self, piece: &Piece) -> Tensor {
+        let gradient = self.weights[&piece.parameter].gradient.as_ref();
+        gradient.expect("a bucket holds only trained weights").flat(&piece.numbers)
+    }
+
+    /// Puts a guessed update into the working weights. The master weights and the optimizer state
+    /// stay as they are, so a verdict can undo it.
+    pub fn apply_guess(&mut self, context: &mut WorkerContext, guess: &Update) {
+        let start = Instant::now();
+        self.shards.preview(&mut context.kernels, guess);
+        context.submit("provisional update", start);
+        self.guess = Some(guess.clone());
+    }
+
+    /// Ends a step: undoes a wrong guess, commits the verdict's update, and clears the gradients.
+    pub fn apply_verdict(
+        &mut self,
+        context: &mut WorkerContext,
+        verdict: &Verdict,
+    ) -> VerdictEffects {
+        let start = Instant::now();
+        let kernels = &mut context.kernels;
+        let guess = self.guess.take();
+        let guess_was_wrong =
+            guess.is_some() && (guess != verdict.update || verdict.scales.is_some());
+        if guess_was_wrong {
+            // Overflows that happened on the wrong weights mean nothing.
+            drop(kernels.stream.take_flags());
+        }
+        let is_rescaled = match &verdict.scales {
+            Some(scales) => self.adopt_scales(kernels, scales.clone()),
+            None => false,
+        };
+        // A step without an update rewrites the working weights too. That raises the overflow flag
+        // again for any weight that still does not fit its scale.
+        if guess_was_wrong || is_rescaled || verdict.update.is_none() {
+            self.shards.restore(kernels);
+        }
+        if let Some(update) = &verdict.update {
+            self.shards.commit(kernels, update);
+        }
+        for gradient in self.weights.values().filter_map(|weight| weight.gradient.as_ref()) {
+            kernels.stream.clear(gradient);
+        }
+        context.submit("update", start);
+        self.loss_scale = verdict.next_scale;
+
+        // The weights of a guess that was right have been handed out already.
+        let is_new_update = guess.is_none() && verdict.update.is_some();
+        VerdictEffects {
+            guess_was_wrong,
+            weights_changed: guess_was_wrong || is_rescaled || is_new_update,
+        }
+    }
+
+    /// Changes the scales of f16 tensors between two steps, for an evaluation. Returns whether the
+    /// other replicas need this worker's shards of the working weights again.
+    pub fn set_scales(&mut self, kernels: &mut Kernels, scales: Arc<Scales>) -> bool {
+        let is_rescaled = self.adopt_scales(kernels, scales);
+        if is_rescaled {
+            self.shards.restore(kernels);
+        }
+        is_rescaled
+    }
+
+    /// Takes up the scales that the coordinator chose. Returns whether any weight of the job has a
+    /// new scale, in which case all workers must rewrite their working weights and hand them out.
+    fn adopt_scales(&mut self, kernels: &mut Kernels, scales: Arc<Scales>) -> bool {
+        let sites = &mut kernels.sites;
+        let weights_differ = sites.scales.weights_differ(&scales);
+        sites.scales = scales;
+        for (&parameter, weight) in &mut self.weights {
+            // A frozen weight keeps the scale that it was loaded with.
+            if weight.gradient.is_some() && weight.working.dtype() == Dtype::F16 {
+                let scale = sites.scale_of(Site::Weight(parameter.0));
+                weight.working = weight.working.clone().with_scale(scale);
+                self.shards.set_scale(parameter, scale);
+            }
+        }
+        weights_differ
+    }
+
+    /// Multiplies the gradient of `parameter` by `factor`, for those of `numbers` that this worker
+    /// owns.
+    pub fn multiply_gradient(
+        &self,
+        kernels: &mut Kernels,
+        parameter: Parameter,
+        numbers: &Range<usize>,
+        factor: f32,
+    ) {
+        for (piece, _) in self.shards.pieces().filter(|(piece, _)| piece.parameter == parameter) {
+            let start = numbers.start.max(piece.numbers.start);
+            let end = numbers.end.min(piece.numbers.end);
+            if start < end {
+                let gradient = self.gradient(&Piece { parameter, numbers: start..end });
+                kernels.post_divide(&gradient, 1.0, None, factor);
+            }
+        }
+    }
+
+    /// The SHA-256 of each working weight. This waits for the device.
+    pub fn hashes(&self, context: &mut WorkerContext) -> Result<Vec<(Parameter, [u8; 32])>> {
+        let mut hashes = Vec::new();
+        for (&parameter, weight) in &self.weights {
+            let len = context.assignment.setup.model.spec(parameter).stored_len();
+            let mut hash = Sha256::new();
+            for start in (0..len).step_by(HASH_CHUNK_LEN) {
+                let chunk = weight.working.flat(&(start..len.min(start + HASH_CHUNK_LEN)));
+                hash.update(context.kernels.stream.download(&[chunk]).wait()?);
+            }
+            hashes.push((parameter, hash.finalize().into()));
+        }
+        Ok(hashes)
+    }
+}
