@@ -11,20 +11,21 @@ impl<'a> Tape<'a> {
     pub fn embed(&mut self, table: Parameter, padding_id: Option<u32>) -> Result<Value> {
         let tokens = self.batch.tokens.clone();
         let weight = self.table("the token id", table, &tokens)?;
-        Ok(self.look_up((table, weight), tokens, padding_id))
+        Ok(self.look_up(table, weight, tokens, padding_id))
     }
 
     /// The row of `table` for each token's position in its example.
     pub fn embed_positions(&mut self, table: Parameter) -> Result<Value> {
         let positions = self.kernels.upload_tokens(&self.batch.tokens.packed.positions());
         let weight = self.table("the position", table, &positions)?;
-        Ok(self.look_up((table, weight), positions, None))
+        Ok(self.look_up(table, weight, positions, None))
     }
 
     /// A row of `width` numbers for each token, from the host. It is not trained. With
     /// [`targets`](Self::targets) it gives a loss of your own its labels or weights.
     pub fn constant(&mut self, rows: &[f32], width: usize) -> Result<Value> {
-        let (tokens, axis) = (self.batch.tokens.count(), Axis::from(width));
+        let tokens = self.batch.tokens.count();
+        let axis = Axis::from(width);
         if width == 0 || rows.len() != tokens * width {
             return Err(Error::input(format!(
                 "a constant has {} numbers, not a row of {width} for each of {tokens} tokens",
@@ -42,13 +43,14 @@ impl<'a> Tape<'a> {
 
     fn look_up(
         &mut self,
-        (table, weight): (Parameter, &Weight),
+        table: Parameter,
+        weight: &Weight,
         tokens: Tokens,
         padding_id: Option<u32>,
     ) -> Value {
         let y = self.kernels.embed(&tokens, &weight.working);
-        self.derive(y, weight.cols, move |reverse, dy| {
-            reverse.defer(table, move |kernels, d_table| {
+        self.derive(y, weight.cols, move |pass, dy| {
+            pass.defer(table, move |kernels, d_table| {
                 kernels.embed_backward(&tokens, &dy, padding_id, d_table)
             });
         })
@@ -61,7 +63,8 @@ impl<'a> Tape<'a> {
         self.cross_entropy_replacing(x, matrix, None)
     }
 
-    /// The same, with `replaced` in their places in a frozen `matrix`.
+    /// Like [`cross_entropy`](Self::cross_entropy), with the trained rows `replaced` in their
+    /// places in a frozen `matrix`.
     pub(crate) fn cross_entropy_replacing(
         &mut self,
         x: &Value,
@@ -74,7 +77,8 @@ impl<'a> Tape<'a> {
         let x = self.kernels.convert(&x.tensor, self.kernels.operands);
         let replacement =
             replaced.map(|rows| self.replace_rows(&weight.working, rows)).transpose()?;
-        let replaced = replacement.as_ref().map_or(Vec::new(), |it| it.runs.clone());
+        let replaced =
+            replacement.as_ref().map_or(Vec::new(), |replacement| replacement.runs.clone());
         if self.purpose() == Purpose::Predict {
             self.logits = Some(self.kernels.last_logits(&x, &weight.working, &replaced));
             return Ok(());
@@ -91,19 +95,19 @@ impl<'a> Tape<'a> {
             return Ok(());
         }
         self.heads.push(head.blocks);
-        self.record(move |reverse| {
-            let d_matrix = reverse.gradient_of(matrix);
-            let result = reverse.kernels.cross_entropy_with_gradients(
+        self.record(move |pass| {
+            let d_matrix = pass.gradient_of(matrix);
+            let result = pass.kernels.cross_entropy_with_gradients(
                 &head,
-                reverse.tokens,
-                reverse.seed,
+                pass.tokens,
+                pass.seed,
                 d_matrix.as_ref(),
             );
             if let Some(replacement) = replacement {
-                replacement.pass_gradients_on(reverse);
+                replacement.pass_gradients_on(pass);
             }
-            reverse.add_loss(result.stats);
-            reverse.give(input, result.dx);
+            pass.add_loss(result.stats);
+            pass.add_gradient(input, result.dx);
         });
         Ok(())
     }
@@ -115,22 +119,23 @@ impl<'a> Tape<'a> {
     pub fn add_loss(&mut self, x: &Value, weight: f32) {
         let stats = self.kernels.sum_loss(&x.tensor, &self.batch.tokens, weight);
         self.losses.push(stats);
-        let (input, axis) = (x.id, x.axis);
-        self.record(move |reverse| {
-            let dx = reverse.kernels.sum_loss_backward(axis, reverse.tokens, weight * reverse.seed);
-            reverse.give(input, dx);
+        let input = x.id;
+        let axis = x.axis;
+        self.record(move |pass| {
+            let dx = pass.kernels.sum_loss_backward(axis, pass.tokens, weight * pass.seed);
+            pass.add_gradient(input, dx);
         });
     }
 
-    /// A matrix that has a row for every id and target of `tokens`.
+    /// The matrix `parameter`, which must have a row for every id and target of `tokens`.
     fn table(&self, what: &str, parameter: Parameter, tokens: &Tokens) -> Result<&'a Weight> {
-        let (weight, largest) = (self.matrix("a look-up", parameter)?, tokens.packed.largest_id());
+        let weight = self.matrix("a look-up", parameter)?;
+        let largest = tokens.packed.largest_id();
         let rows = weight.rows;
-        match rows.fits(rows.size().into()) && (largest as usize) < rows.size() {
-            true => Ok(weight),
-            false => {
-                Err(Error::input(format!("a table has {rows} rows, none for {what} {largest}")))
-            }
+        if rows.fits(rows.size().into()) && (largest as usize) < rows.size() {
+            Ok(weight)
+        } else {
+            Err(Error::input(format!("a table has {rows} rows, none for {what} {largest}")))
         }
     }
 }

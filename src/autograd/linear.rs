@@ -1,20 +1,38 @@
 //! Matrix products and biases, each with its backward pass beside it.
 
+use std::ops::Range;
+
 use super::tape::check_axis;
 use super::{Parameter, Tape, Value};
 use crate::error::Result;
-use crate::gpu::Dtype;
-use crate::kernels::Axis;
-use crate::kernels::matmul::{Addend, MOST_ADDENDS, Order};
+use crate::gpu::{Dtype, Tensor};
+use crate::kernels::{Addend, Axis, MOST_ADDENDS, MatmulOrder};
 
 /// The low-rank change to a stack of matrices: `scale B A` for each adapted one.
 #[derive(Clone, Debug)]
 pub struct LowRank {
-    /// The stack of all the A.
+    /// The A of all adapted matrices, stacked into one.
     pub down: Parameter,
-    /// For each matrix of the stack, its rows and its B if it has one.
-    pub up: Vec<(Axis, Option<Parameter>)>,
+    /// One for each matrix of the stack.
+    pub up: Vec<LowRankUp>,
     pub scale: f32,
+}
+
+/// One matrix of a stack, and its B if it is adapted.
+#[derive(Clone, Copy, Debug)]
+pub struct LowRankUp {
+    pub rows: Axis,
+    pub parameter: Option<Parameter>,
+}
+
+/// One B of a [`LowRank`] in a forward pass.
+struct UpProduct {
+    parameter: Parameter,
+    b: Tensor,
+    /// The columns of `A x` that it reads.
+    in_h: Range<usize>,
+    /// The columns of the output that it writes.
+    in_y: Range<usize>,
 }
 
 impl Tape<'_> {
@@ -23,7 +41,7 @@ impl Tape<'_> {
         self.product(x, matrix, Vec::new(), self.kernels.operands)
     }
 
-    /// The same plus `residual`, in one pass and in f32.
+    /// [`linear`](Self::linear) plus `residual`, in one pass and in f32.
     pub fn linear_onto(&mut self, x: &Value, matrix: Parameter, residual: &Value) -> Result<Value> {
         self.product(x, matrix, vec![residual.clone()], Dtype::F32)
     }
@@ -32,14 +50,15 @@ impl Tape<'_> {
     pub fn repeat(&mut self, vector: Parameter) -> Result<Value> {
         let weight = self.vector("repeat", vector)?;
         let rows = weight.working.repeat(self.batch.tokens.count());
-        Ok(self.derive(rows, weight.cols, move |reverse, dy| reverse.defer_sum(vector, &dy, None)))
+        Ok(self.derive(rows, weight.cols, move |pass, dy| pass.defer_bias(vector, &dy)))
     }
 
     pub(crate) fn operands(&self) -> Dtype {
         self.kernels.operands
     }
 
-    /// The product plus `addends`, as many as it can take on its way out.
+    /// `x` times the transpose of `matrix`, plus `addends`. The product adds as many of them as it
+    /// can while it stores its result.
     pub(crate) fn product(
         &mut self,
         x: &Value,
@@ -56,22 +75,26 @@ impl Tape<'_> {
         }
         let (added, onto): (Vec<_>, Vec<_>) =
             addends.into_iter().map(|addend| (addend.id, addend.tensor)).unzip();
-        let (operands, w) = (self.kernels.operands, weight.working.clone());
-        let (input, x) = (x.id, self.kernels.convert(&x.tensor, operands));
+        let operands = self.kernels.operands;
+        let w = weight.working.clone();
+        let input = x.id;
+        let x = self.kernels.convert(&x.tensor, operands);
         let y = self.kernels.per_token(dtype, x.rows(), w.rows());
-        self.kernels.matmul(Order::Nt, &x, &w, Addend::Tensors(&onto), &y);
+        self.kernels.matmul(MatmulOrder::Nt, &x, &w, Addend::Tensors(&onto), &y);
 
-        // A frozen matrix needs no input kept.
+        // The input is kept only for the matrix's gradient, which a frozen matrix does not have.
         let x = weight.gradient.as_ref().map(|_| x);
-        Ok(self.derive(y, weight.rows, move |reverse, dy| {
-            added.into_iter().for_each(|addend| reverse.give(addend, dy.clone()));
-            let dy = reverse.kernels.convert(&dy, operands);
-            let dx = reverse.kernels.per_token(operands, dy.rows(), w.cols());
-            reverse.kernels.matmul(Order::Nn, &dy, &w, Addend::Nothing, &dx);
-            reverse.give(input, dx);
+        Ok(self.derive(y, weight.rows, move |pass, dy| {
+            for addend in added {
+                pass.add_gradient(addend, dy.clone());
+            }
+            let dy = pass.kernels.convert(&dy, operands);
+            let dx = pass.kernels.per_token(operands, dy.rows(), w.cols());
+            pass.kernels.matmul(MatmulOrder::Nn, &dy, &w, Addend::Nothing, &dx);
+            pass.add_gradient(input, dx);
             if let Some(x) = x {
-                reverse.defer(matrix, move |kernels, dw| {
-                    kernels.matmul(Order::Tn, &dy, &x, Addend::Output, dw)
+                pass.defer(matrix, move |kernels, dw| {
+                    kernels.matmul(MatmulOrder::Tn, &dy, &x, Addend::Output, dw)
                 });
             }
         }))
@@ -79,43 +102,55 @@ impl Tape<'_> {
 
     /// The change that `adapter` makes to a product of `x` with the output `axis`, in f32.
     pub(crate) fn low_rank(&mut self, x: &Value, adapter: &LowRank, axis: Axis) -> Result<Value> {
-        let (operands, scale, narrow) =
-            (self.kernels.operands, adapter.scale, self.linear(x, adapter.down)?);
-        let (input, [tokens, ranks]) = (narrow.id, narrow.tensor.shape());
+        let operands = self.kernels.operands;
+        let scale = adapter.scale;
+        let narrow = self.linear(x, adapter.down)?;
+        let input = narrow.id;
+        let [tokens, ranks] = narrow.tensor.shape();
         let h = self.kernels.per_token(operands, tokens, ranks);
         self.kernels.combine_scaled(scale, &narrow.tensor, None, &h);
 
         let y = self.kernels.zeros_per_token(tokens, axis.stored());
-        let (mut parts, mut rank, mut col) = (Vec::new(), 0, 0);
-        for &(rows, up) in &adapter.up {
-            if let Some(up) = up {
-                let b = self.matrix("an adapter", up)?.working.clone();
-                let (in_h, in_y) = (rank..rank + b.cols(), col..col + b.rows());
+        let mut parts = Vec::new();
+        let mut rank = 0;
+        let mut col = 0;
+        for &LowRankUp { rows, parameter } in &adapter.up {
+            if let Some(parameter) = parameter {
+                let b = self.matrix("an adapter", parameter)?.working.clone();
+                let in_h = rank..rank + b.cols();
+                let in_y = col..col + b.rows();
                 self.kernels.matmul(
-                    Order::Nt,
+                    MatmulOrder::Nt,
                     &h.slice_cols(&in_h),
                     &b,
                     Addend::Nothing,
                     &y.slice_cols(&in_y),
                 );
                 rank = in_h.end;
-                parts.push((up, b, in_h, in_y));
+                parts.push(UpProduct { parameter, b, in_h, in_y });
             }
             col += rows.stored();
         }
-        Ok(self.derive(y, axis, move |reverse, dy| {
-            let dy = reverse.kernels.convert(&dy, operands);
+        Ok(self.derive(y, axis, move |pass, dy| {
+            let dy = pass.kernels.convert(&dy, operands);
             let [dh, scaled] =
-                [Dtype::F32, operands].map(|dtype| reverse.kernels.per_token(dtype, tokens, ranks));
-            for (up, b, in_h, in_y) in parts {
-                let (dy, h) = (dy.slice_cols(&in_y), h.slice_cols(&in_h));
-                reverse.kernels.matmul(Order::Nn, &dy, &b, Addend::Nothing, &dh.slice_cols(&in_h));
-                reverse.defer(up, move |kernels, db| {
-                    kernels.matmul(Order::Tn, &dy, &h, Addend::Output, db)
+                [Dtype::F32, operands].map(|dtype| pass.kernels.per_token(dtype, tokens, ranks));
+            for UpProduct { parameter, b, in_h, in_y } in parts {
+                let dy = dy.slice_cols(&in_y);
+                let h = h.slice_cols(&in_h);
+                pass.kernels.matmul(
+                    MatmulOrder::Nn,
+                    &dy,
+                    &b,
+                    Addend::Nothing,
+                    &dh.slice_cols(&in_h),
+                );
+                pass.defer(parameter, move |kernels, db| {
+                    kernels.matmul(MatmulOrder::Tn, &dy, &h, Addend::Output, db)
                 });
             }
-            reverse.kernels.combine_scaled(scale, &dh, None, &scaled);
-            reverse.give(input, scaled);
+            pass.kernels.combine_scaled(scale, &dh, None, &scaled);
+            pass.add_gradient(input, scaled);
         }))
     }
 }

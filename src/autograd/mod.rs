@@ -1,39 +1,20 @@
-//! The tape. A layer's forward pass, **F**, records its operations. Walking them back is **I**, the
-//! input's gradient. Each operation sets its weight's gradient aside, and running those is **W**.
+//! Automatic differentiation on a tape. A layer's forward pass, **F**, records its operations.
+//! Walking them back is **I**, which computes the gradient of the layer's input. Each operation
+//! sets the work for its weight's gradient aside, and doing that work is **W**.
 
 mod activations;
 mod backward;
+mod batch;
 mod ends;
 mod linear;
 mod norms;
 mod tape;
 mod token_rows;
-
-use std::collections::BTreeMap;
+mod weight;
 
 pub use backward::{Deferred, Recorded};
-pub use linear::LowRank;
-use serde::{Deserialize, Serialize};
-pub use tape::{Batch, Place, Purpose, Tape, Traced, Value};
+pub use batch::{Batch, Place, Purpose};
+pub use linear::{LowRank, LowRankUp};
+pub use tape::{Tape, Traced, Value};
 pub use token_rows::TokenRows;
-
-use crate::gpu::Tensor;
-use crate::kernels::Axis;
-
-/// A trainable matrix or vector of a [`Model`](crate::Model).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Parameter(pub(crate) usize);
-
-/// A parameter on one device.
-#[derive(Clone)]
-pub struct Weight {
-    pub rows: Axis,
-    pub cols: Axis,
-    /// What layers read: a matrix in the operands' precision, a vector in f32.
-    pub working: Tensor,
-    /// Always f32. None if it is frozen, or nothing is trained.
-    pub gradient: Option<Tensor>,
-}
-
-/// The parameters of one worker's layers.
-pub type Weights = BTreeMap<Parameter, Weight>;
+pub use weight::{Parameter, Weight, Weights};

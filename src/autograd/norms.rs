@@ -1,6 +1,6 @@
 //! Norms, each with its backward pass beside it.
 
-use super::backward::Reverse;
+use super::backward::BackwardPass;
 use super::tape::check_axis;
 use super::{Parameter, Tape, Value};
 use crate::error::{Error, Result};
@@ -45,15 +45,18 @@ impl Tape<'_> {
             width: x.width(),
             eps,
         };
-        let (input, [tokens, cols]) = (x.id, x.tensor.shape());
+        let input = x.id;
+        let [tokens, cols] = x.tensor.shape();
         let y = self.kernels.per_token(self.kernels.operands, tokens, cols);
         self.kernels.norm(&norm, &y);
-        Ok(self.derive(y, x.axis, move |reverse, dy| {
-            let (earlier, dx) =
-                (reverse.take(input), reverse.kernels.per_token(norm.x.dtype(), tokens, cols));
-            backward(reverse, (&norm, gain), &dy, earlier.as_ref(), &dx);
-            bias.into_iter().for_each(|bias| reverse.defer_sum(bias, &dy, None));
-            reverse.give(input, dx);
+        Ok(self.derive(y, x.axis, move |pass, dy| {
+            let earlier = pass.take_gradient(input);
+            let dx = pass.kernels.per_token(norm.x.dtype(), tokens, cols);
+            backward(pass, &norm, gain, &dy, earlier.as_ref(), &dx);
+            if let Some(bias) = bias {
+                pass.defer_bias(bias, &dy);
+            }
+            pass.add_gradient(input, dx);
         }))
     }
 
@@ -66,9 +69,13 @@ impl Tape<'_> {
         eps: f32,
     ) -> Result<Value> {
         check_axis("the input of the heads' norms", qkv, heads.qkv_axis())?;
-        let (input, x, [tokens, cols]) = (qkv.id, &qkv.tensor, qkv.tensor.shape());
-        let (keys, values) = (heads.query_axis().stored(), cols - heads.key_axis().stored());
-        let (y, mut norms) = (self.kernels.per_token(x.dtype(), tokens, cols), Vec::new());
+        let input = qkv.id;
+        let x = &qkv.tensor;
+        let [tokens, cols] = qkv.tensor.shape();
+        let keys = heads.query_axis().stored();
+        let values = cols - heads.key_axis().stored();
+        let y = self.kernels.per_token(x.dtype(), tokens, cols);
+        let mut norms = Vec::new();
         for (gain, columns) in gains.into_iter().zip([0..keys, keys..values]) {
             let weight = self.vector("a norm", gain)?;
             assert_eq!(weight.cols, Axis::heads(1, heads.dim));
@@ -84,30 +91,32 @@ impl Tape<'_> {
         }
         let values = values..cols;
         self.kernels.combine(&x.slice_cols(&values), None, &y.slice_cols(&values));
-        Ok(self.derive(y, qkv.axis, move |reverse, dy| {
-            let dx = reverse.kernels.per_token(dy.dtype(), tokens, cols);
+        Ok(self.derive(y, qkv.axis, move |pass, dy| {
+            let dx = pass.kernels.per_token(dy.dtype(), tokens, cols);
             for (norm, gain, columns) in norms {
                 backward(
-                    reverse,
-                    (&norm, gain),
+                    pass,
+                    &norm,
+                    gain,
                     &dy.slice_cols(&columns),
                     None,
                     &dx.slice_cols(&columns),
                 );
             }
-            reverse.kernels.combine(&dy.slice_cols(&values), None, &dx.slice_cols(&values));
-            reverse.give(input, dx);
+            pass.kernels.combine(&dy.slice_cols(&values), None, &dx.slice_cols(&values));
+            pass.add_gradient(input, dx);
         }))
     }
 }
 
 fn backward(
-    reverse: &mut Reverse,
-    (norm, gain): (&Norm, Parameter),
+    pass: &mut BackwardPass,
+    norm: &Norm,
+    gain: Parameter,
     dy: &Tensor,
     addend: Option<&Tensor>,
     dx: &Tensor,
 ) {
-    let stats = reverse.kernels.norm_backward(norm, dy, addend, dx);
-    reverse.defer_sum(gain, dy, Some((norm, &stats)));
+    let stats = pass.kernels.norm_backward(norm, dy, addend, dx);
+    pass.defer_gain(gain, dy, norm, &stats);
 }

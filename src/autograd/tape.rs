@@ -1,64 +1,12 @@
 //! The record of one layer's forward pass.
 
-use std::collections::VecDeque;
 use std::marker::PhantomData;
 
-use super::backward::{Node, Reverse};
-use super::{Parameter, Recorded, Weight, Weights};
+use super::backward::{BackwardOperation, BackwardPass, RecordedInput};
+use super::{Batch, Parameter, Place, Purpose, Recorded, Weight, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Tensor};
-use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Axis, HeadBlocks, Kernels, Packed, Past, Rotary, Tokens};
-
-/// What a forward pass is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Train,
-    Evaluate,
-    /// The head gives the last token's logits instead of a loss.
-    Predict,
-}
-
-/// Where in a job a forward pass is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Place {
-    /// The step under way, or in an evaluation the last one done.
-    pub step: Step,
-    /// The replica that runs the pass.
-    pub replica: Replica,
-    /// Which of the replica's passes this is.
-    pub microbatch: Microbatch,
-}
-
-/// A microbatch on a device, and what its layers share.
-pub struct Batch {
-    pub tokens: Tokens,
-    purpose: Purpose,
-    place: Place,
-    angles: Vec<(Rotary, Tensor)>,
-    /// For a prediction, what each attention has seen of the text, in the order of their use.
-    pub past: VecDeque<Past>,
-    /// The same with this batch's tokens added.
-    pub present: VecDeque<Past>,
-}
-
-impl Batch {
-    pub fn upload(kernels: &mut Kernels, packed: &Packed, purpose: Purpose, place: Place) -> Self {
-        kernels.reserve_tokens(packed.ids().len());
-        let (angles, past, present) = Default::default();
-        Self { tokens: kernels.upload_tokens(packed), purpose, place, angles, past, present }
-    }
-
-    pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Tensor {
-        if let Some((_, angles)) = self.angles.iter().find(|(known, _)| known.is(rotary)) {
-            return angles.clone();
-        }
-        let angles = kernels.angles(rotary, &self.tokens);
-        self.angles.push((rotary.clone(), angles.clone()));
-        angles
-    }
-}
+use crate::kernels::{Axis, HeadBlocks, Kernels};
 
 /// A row of numbers for each token of a microbatch. It means something only on its own tape.
 #[derive(Clone)]
@@ -66,12 +14,13 @@ pub struct Value {
     pub(super) id: usize,
     pub(super) tensor: Tensor,
     pub(super) axis: Axis,
-    /// Keeps a layer from handing it to another through a lock, where its gradient would be lost.
+    /// This keeps a layer from handing a value to another layer through a lock, where its gradient
+    /// would be lost.
     not_send: PhantomData<*const ()>,
 }
 
 impl Value {
-    /// The numbers in a row.
+    /// How many numbers a row has.
     pub fn width(&self) -> usize {
         self.axis.size()
     }
@@ -79,12 +28,14 @@ impl Value {
 
 /// What a layer's forward pass leaves.
 pub struct Traced {
-    /// The residual stream, in f32. None after the last layer.
+    /// The residual stream, in f32. The last layer has none.
     pub output: Option<Tensor>,
-    /// For each loss, statistics that `total_loss` adds up. In training, a head's come from I.
+    /// For each loss, statistics that `total_loss` adds up. In training, those of an output head
+    /// come from I instead.
     pub losses: Vec<Tensor>,
     /// The heads that I will run.
     pub heads: Vec<HeadBlocks>,
+    /// The last token's logits, in a prediction.
     pub logits: Option<Tensor>,
     pub recorded: Recorded,
 }
@@ -99,18 +50,21 @@ pub struct Tape<'a> {
     pub(super) logits: Option<Tensor>,
     weights: &'a Weights,
     declared: &'a [Parameter],
-    nodes: Vec<Node>,
+    operations: Vec<BackwardOperation>,
+    /// How many values it has made, which is also the id of the last.
     values: usize,
 }
 
 impl<'a> Tape<'a> {
     /// Runs `layer`, which may use only the `declared` parameters. Its input and its output, where
-    /// it has them, lie along `stream`.
+    /// it has them, have the axis `stream` of the residual stream.
     pub(crate) fn trace(
         kernels: &'a mut Kernels,
-        (weights, declared): (&'a Weights, &'a [Parameter]),
+        weights: &'a Weights,
+        declared: &'a [Parameter],
         batch: &'a mut Batch,
-        (input, stream): (Option<Tensor>, Axis),
+        input: Option<Tensor>,
+        stream: Axis,
         layer: impl FnOnce(&mut Tape, Option<Value>) -> Result<Option<Value>>,
     ) -> Result<Traced> {
         let mut tape = Self {
@@ -121,7 +75,7 @@ impl<'a> Tape<'a> {
             logits: None,
             weights,
             declared,
-            nodes: Vec::new(),
+            operations: Vec::new(),
             values: 0,
         };
         let input = input.map(|tensor| tape.value(tensor, stream));
@@ -131,14 +85,18 @@ impl<'a> Tape<'a> {
             check_axis("the layer's output", output, stream)?;
         }
         let recorded = Recorded {
-            nodes: tape.nodes,
-            input: input_id.map(|id| (id, stream)),
+            operations: tape.operations,
+            input: input_id.map(|id| RecordedInput { id, axis: stream }),
             output: output.as_ref().map(|value| value.id),
         };
-        // It may have to travel, which a repeated row or a slice of columns cannot.
-        let output = output.map(|Value { tensor, .. }| match tensor.is_contiguous() {
-            true => tape.kernels.convert(&tensor, Dtype::F32),
-            false => tape.kernels.copy(&tensor, Dtype::F32),
+        // The output may have to go to another worker, so a repeated row or a slice of columns is
+        // copied into a contiguous tensor.
+        let output = output.map(|Value { tensor, .. }| {
+            if tensor.is_contiguous() {
+                tape.kernels.convert(&tensor, Dtype::F32)
+            } else {
+                tape.kernels.copy(&tensor, Dtype::F32)
+            }
         });
         Ok(Traced { output, losses: tape.losses, heads: tape.heads, logits: tape.logits, recorded })
     }
@@ -153,7 +111,7 @@ impl<'a> Tape<'a> {
         self.batch.tokens.packed.ids()
     }
 
-    /// For each of those, the id that should follow it, or `None` where nothing is trained.
+    /// For each token, the id that should follow it, or `None` where nothing is trained.
     pub fn targets(&self) -> &[Option<u32>] {
         self.batch.tokens.packed.targets()
     }
@@ -169,17 +127,23 @@ impl<'a> Tape<'a> {
     }
 
     pub(super) fn matrix(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
-        let wrong = || Error::input(format!("{operation} needs a matrix, and was given a vector"));
-        Some(self.weight(operation, parameter)?)
-            .filter(|weight| weight.working.rows() > 1)
-            .ok_or_else(wrong)
+        let weight = self.weight(operation, parameter)?;
+        if weight.working.rows() <= 1 {
+            return Err(Error::input(format!(
+                "{operation} needs a matrix, and was given a vector"
+            )));
+        }
+        Ok(weight)
     }
 
     pub(super) fn vector(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
-        let wrong = || Error::input(format!("{operation} needs a vector, and was given a matrix"));
-        Some(self.weight(operation, parameter)?)
-            .filter(|weight| weight.working.rows() == 1)
-            .ok_or_else(wrong)
+        let weight = self.weight(operation, parameter)?;
+        if weight.working.rows() != 1 {
+            return Err(Error::input(format!(
+                "{operation} needs a vector, and was given a matrix"
+            )));
+        }
+        Ok(weight)
     }
 
     fn weight(&self, operation: &str, parameter: Parameter) -> Result<&'a Weight> {
@@ -190,24 +154,25 @@ impl<'a> Tape<'a> {
     }
 
     /// Keeps `backward`, and with it the tensors that it holds, unless nothing is trained.
-    pub(super) fn record(&mut self, backward: impl FnOnce(&mut Reverse) + 'static) {
+    pub(super) fn record(&mut self, backward: impl FnOnce(&mut BackwardPass) + 'static) {
         if self.purpose() == Purpose::Train {
-            self.nodes.push(Box::new(backward));
+            self.operations.push(Box::new(backward));
         }
     }
 
-    /// A new value. `backward` gets its gradient, and never runs if no loss depends on it.
+    /// Makes a new value and records its backward pass. `backward` gets the value's gradient, and
+    /// never runs if no loss depends on it.
     pub(super) fn derive(
         &mut self,
         tensor: Tensor,
         axis: Axis,
-        backward: impl FnOnce(&mut Reverse, Tensor) + 'static,
+        backward: impl FnOnce(&mut BackwardPass, Tensor) + 'static,
     ) -> Value {
         let value = self.value(tensor, axis);
         let id = value.id;
-        self.record(move |reverse| {
-            if let Some(gradient) = reverse.take(id) {
-                backward(reverse, gradient);
+        self.record(move |pass| {
+            if let Some(gradient) = pass.take_gradient(id) {
+                backward(pass, gradient);
             }
         });
         value
@@ -215,19 +180,13 @@ impl<'a> Tape<'a> {
 }
 
 pub(super) fn check_axis(what: &str, value: &Value, expected: Axis) -> Result<()> {
-    match value.axis.fits(expected) {
-        true => Ok(()),
-        false => {
-            let hint = match value.axis.size() == expected.size() {
-                true => {
-                    ". For attention, declare matrices with `query_axis` and `key_axis` of Heads"
-                }
-                false => "",
-            };
-            Err(Error::input(format!(
-                "{what} is {} wide, where {expected} is needed{hint}",
-                value.axis
-            )))
-        }
+    if value.axis.fits(expected) {
+        return Ok(());
     }
+    let hint = if value.axis.size() == expected.size() {
+        ". For attention, declare matrices with `query_axis` and `key_axis` of Heads"
+    } else {
+        ""
+    };
+    Err(Error::input(format!("{what} is {} wide, where {expected} is needed{hint}", value.axis)))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::backward::Reverse;
+use super::backward::BackwardPass;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::Result;
 use crate::gpu::{Dtype, Tensor};
@@ -12,7 +12,7 @@ use crate::kernels::{Packed, Tokens, WeightRows};
 /// A head is cut around replaced rows at multiples of this, which keeps its products aligned.
 const ALIGNMENT: usize = 16;
 
-/// `parameter` has a row for each of `ids`, in their order.
+/// The trained rows of some tokens. `parameter` has a row for each of `ids`, in their order.
 #[derive(Clone, Debug)]
 pub struct TokenRows {
     pub parameter: Parameter,
@@ -42,14 +42,14 @@ impl Tape<'_> {
         let places = self.kernels.upload_tokens(&places);
         self.kernels.embed_onto(&places, &rows.working, &embedded.tensor);
         let padding = ids.iter().position(|&id| Some(id) == padding_id).map(|place| place as u32);
-        Ok(self.derive(embedded.tensor, embedded.axis, move |reverse, dy| {
-            reverse.defer(parameter, move |kernels, d_rows| {
+        Ok(self.derive(embedded.tensor, embedded.axis, move |pass, dy| {
+            pass.defer(parameter, move |kernels, d_rows| {
                 kernels.embed_backward(&places, &dy, padding, d_rows);
             });
         }))
     }
 
-    /// Copies of the runs of `head` around the replaced rows, which are then overwritten.
+    /// Copies the runs of `head` that hold replaced rows, and overwrites those rows in the copies.
     pub(super) fn replace_rows(
         &mut self,
         head: &Tensor,
@@ -58,7 +58,8 @@ impl Tape<'_> {
         let rows = self.matrix("trained tokens", replaced.parameter)?;
         let is_trained = self.purpose() == Purpose::Train && rows.gradient.is_some();
         let kernels = &mut *self.kernels;
-        let (mut runs, mut sources) = (Vec::new(), Vec::new());
+        let mut runs = Vec::new();
+        let mut sources = Vec::new();
         for ids in aligned_runs(&replaced.ids, head.rows()) {
             let places = Packed::places_in(&replaced.ids, ids.clone().map(|id| id as u32));
             let places = kernels.upload_tokens(&places);
@@ -76,18 +77,19 @@ impl Tape<'_> {
 }
 
 impl Replacement {
-    /// Once the head has made the gradients of the runs, adds the trained rows' own to theirs.
-    pub fn pass_gradients_on(&self, reverse: &mut Reverse) {
-        let Some(d_rows) = reverse.gradient_of(self.parameter) else { return };
+    /// Once the head has made the gradients of the runs, adds those of the replaced rows to the
+    /// parameter's gradient.
+    pub fn pass_gradients_on(&self, pass: &mut BackwardPass) {
+        let Some(d_rows) = pass.gradient_of(self.parameter) else { return };
         for (run, places) in self.runs.iter().zip(&self.sources) {
             if let Some(d_run) = &run.gradient {
-                reverse.kernels.embed_backward(places, d_run, None, &d_rows);
+                pass.kernels.embed_backward(places, d_run, None, &d_rows);
             }
         }
     }
 }
 
-/// The fewest aligned runs within `0..rows` that hold `ids` and no aligned stretch without one.
+/// The aligned runs within `0..rows` that hold `ids`. Neighbouring runs are joined.
 fn aligned_runs(ids: &[u32], rows: usize) -> Vec<Range<usize>> {
     let mut starts: Vec<_> = ids.iter().map(|&id| id as usize / ALIGNMENT * ALIGNMENT).collect();
     starts.sort_unstable();

@@ -25,7 +25,7 @@ impl Axis {
         (self.used == next.used).then_some(Self { runs: self.runs + next.runs, ..self })
     }
 
-    /// The first of two equal parts.
+    /// One of its two equal halves, if it has an even number of runs.
     pub(crate) fn half(self) -> Option<Self> {
         self.runs.is_multiple_of(2).then_some(Self { runs: self.runs / 2, ..self })
     }
@@ -41,7 +41,7 @@ impl Axis {
         self.runs * self.used
     }
 
-    /// Its size on a device.
+    /// Its size on a device, with the padding.
     pub(crate) fn stored(self) -> usize {
         self.runs * self.run()
     }
@@ -51,7 +51,7 @@ impl Axis {
         self.used.next_multiple_of(QUAD)
     }
 
-    /// The numbers of one run that are not padding.
+    /// How many numbers of one run are not padding.
     pub(crate) fn used(self) -> usize {
         self.used
     }

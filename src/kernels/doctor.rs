@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::label::Label;
-use super::matmul::{self, Order};
-use super::tuning::{Case, Job, Tuning, Variant};
+use super::label::KernelLabel;
+use super::tuning::{Case, Operation, Tuning, Variant};
+use super::variants::{MatmulForm, MatmulOrder};
 use super::{Heads, KernelMode, Kernels, checks};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu, is_compiler_crash};
@@ -16,7 +16,7 @@ const HEAD_COLS: usize = 64;
 
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
-/// Those of kernels with one variant, and of whole operations.
+/// The checks of kernels that have one variant, and of whole operations.
 const PLAIN_CHECKS: [(&str, Procedure); 14] = [
     ("rounding", checks::elementwise::rounding),
     ("widening", checks::elementwise::widening),
@@ -25,7 +25,9 @@ const PLAIN_CHECKS: [(&str, Procedure); 14] = [
     ("gelu", checks::elementwise::gelu),
     ("rotary", checks::rotary::rotate),
     ("embedding", checks::embedding::repeated_ids),
-    ("bias and residual", |kernels| checks::matmul::with_addends(kernels, Order::Nt, [77, 44, 36])),
+    ("bias and residual", |kernels| {
+        checks::matmul::with_addends(kernels, MatmulOrder::Nt, [77, 44, 36])
+    }),
     ("packed attention", |kernels| {
         checks::attention::whole(kernels, &[33, 1, 70], Heads::new(6, 2, 10))
     }),
@@ -36,27 +38,27 @@ const PLAIN_CHECKS: [(&str, Procedure); 14] = [
     ("update", checks::optimizer::update),
 ];
 
-/// Run with each way to reduce rows.
+/// The checks that run with each way to reduce rows.
 const ROW_CHECKS: [(&str, Procedure); 5] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
     ("softmax", checks::head::softmax),
-    ("rms norm", |kernels| checks::norm::norm(kernels, 70, 2, 38, false)),
-    ("layer norm", |kernels| checks::norm::norm(kernels, 3, 1, 270, true)),
+    ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),
+    ("layer norm", |kernels| checks::norm::NormCheck::new(3, 1, 270, true).run(kernels)),
 ];
 
 /// One comparison with the CPU.
 pub struct Check {
-    label: Label,
+    label: KernelLabel,
     subject: Subject,
-    /// Its job's cooperative shaders for other subgroup sizes. A sound device may fail it only if
-    /// one of those works.
+    /// The cooperative shaders of the same operation for other subgroup sizes. A working device may
+    /// fail this check only if one of those passes.
     alternatives: Vec<Case>,
 }
 
 enum Subject {
     Case(Case),
-    /// With a variant for rows, if it reduces any.
+    /// A check with the variant for rows that it runs with, if it reduces any.
     Procedure(Procedure, Option<Variant>),
 }
 
@@ -64,7 +66,8 @@ enum Subject {
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
-    /// It is wrong here, and a shader for another of the driver's subgroup sizes is right.
+    /// The variant is wrong on this device, but a shader for another of the driver's subgroup sizes
+    /// is right.
     Unusable,
     Failed,
 }
@@ -73,33 +76,33 @@ pub enum Status {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     #[serde(flatten)]
-    pub label: Label,
+    pub label: KernelLabel,
     pub status: Status,
     /// The first number that disagreed, or the driver's message.
     pub detail: Option<String>,
 }
 
 impl Check {
-    /// All that apply to this device, and whose label holds all of `words`.
+    /// All checks that apply to this device, and whose label holds all of `words`.
     pub fn all(gpu: &Gpu, mode: KernelMode, words: &[String]) -> Vec<Self> {
         let mut all = Vec::new();
         for operands in [Dtype::F32, Dtype::F16] {
             let plain_checks = PLAIN_CHECKS.into_iter().filter(|_| mode != KernelMode::Cooperative);
             all.extend(plain_checks.map(|(kernel, procedure)| Self {
-                label: Label::new(kernel, operands, ""),
+                label: KernelLabel::new(kernel, operands, ""),
                 subject: Subject::Procedure(procedure, None),
                 alternatives: Vec::new(),
             }));
-            for job in Job::all() {
+            for operation in Operation::all() {
                 for variant in
-                    job.candidates(gpu, operands).into_iter().filter(|&own| mode.lists(own))
+                    operation.candidates(gpu, operands).into_iter().filter(|&own| mode.lists(own))
                 {
                     let check = |(kernel, subject)| Self {
-                        label: Label::new(kernel, operands, variant),
+                        label: KernelLabel::new(kernel, operands, variant),
                         subject,
-                        alternatives: alternatives(gpu, operands, job, variant),
+                        alternatives: alternatives(gpu, operands, operation, variant),
                     };
-                    all.extend(subjects(gpu, operands, job, variant).into_iter().map(check));
+                    all.extend(subjects(gpu, operands, operation, variant).into_iter().map(check));
                 }
             }
         }
@@ -107,51 +110,63 @@ impl Check {
         all
     }
 
-    /// A check that loses the device fails with the driver's message, as will all later ones on it.
+    /// Runs the check. If it loses the device, it fails with the driver's message, as will all
+    /// later checks on that device.
     pub fn run(&self, gpu: &Arc<Gpu>) -> Finding {
         let operands = self.label.precision;
-        let fault: Option<Error> = match self.subject {
-            Subject::Case(case) => case.fault(gpu, operands).unwrap_or_else(Some),
+        let defect: Option<Error> = match self.subject {
+            Subject::Case(case) => case.defect(gpu, operands).unwrap_or_else(Some),
             Subject::Procedure(procedure, team) => {
                 let tuning = Tuning::plain(gpu, operands)
-                    .trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
+                    .with_only(Operation::Rows, team.unwrap_or(Operation::Rows.plain()));
                 procedure(&mut Kernels::isolated(tuning)).err()
             }
         };
-        let works = |case: &Case| matches!(case.fault(gpu, operands), Ok(None));
-        let status = match &fault {
+        let works = |case: &Case| matches!(case.defect(gpu, operands), Ok(None));
+        let status = match &defect {
             None => Status::Ok,
-            Some(fault) if is_compiler_crash(fault) => Status::Failed,
+            Some(defect) if is_compiler_crash(defect) => Status::Failed,
             Some(_) if self.alternatives.iter().any(works) => Status::Unusable,
             Some(_) => Status::Failed,
         };
-        Finding { label: self.label.clone(), status, detail: fault.map(|fault| fault.to_string()) }
+        Finding {
+            label: self.label.clone(),
+            status,
+            detail: defect.map(|defect| defect.to_string()),
+        }
     }
 }
 
-fn alternatives(gpu: &Gpu, operands: Dtype, job: Job, variant: Variant) -> Vec<Case> {
+fn alternatives(gpu: &Gpu, operands: Dtype, operation: Operation, variant: Variant) -> Vec<Case> {
     let differs =
         |other: &Variant| variant.subgroup().zip(other.subgroup()).is_some_and(|(a, b)| a != b);
-    let others = job.candidates(gpu, operands).into_iter().filter(differs);
-    others.filter_map(|other| Case::usual(job, other, (&gpu.limits, operands), HEAD_COLS)).collect()
+    let others = operation.candidates(gpu, operands).into_iter().filter(differs);
+    others
+        .filter_map(|other| Case::usual(operation, other, &gpu.limits, operands, HEAD_COLS))
+        .collect()
 }
 
 /// What there is to check of one variant, by name.
-fn subjects(gpu: &Gpu, operands: Dtype, job: Job, variant: Variant) -> Vec<(String, Subject)> {
-    if job == Job::Rows {
+fn subjects(
+    gpu: &Gpu,
+    operands: Dtype,
+    operation: Operation,
+    variant: Variant,
+) -> Vec<(String, Subject)> {
+    if operation == Operation::Rows {
         let subject = |(kernel, procedure): (&str, _)| {
             (kernel.into(), Subject::Procedure(procedure, Some(variant)))
         };
         return ROW_CHECKS.map(subject).into();
     }
-    let usual = Case::usual(job, variant, (&gpu.limits, operands), HEAD_COLS);
-    let mut cases: Vec<_> = usual.map(|case| (job.to_string(), case)).into_iter().collect();
+    let usual = Case::usual(operation, variant, &gpu.limits, operands, HEAD_COLS);
+    let mut cases: Vec<_> = usual.map(|case| (operation.to_string(), case)).into_iter().collect();
     if let Some(Case::Product(variant, form)) = usual {
-        if form.order == Order::Tn {
-            cases.push((format!("{job}, split"), Case::split(variant, operands)));
+        if form.order == MatmulOrder::Tn {
+            cases.push((format!("{operation}, split"), Case::split(variant, operands)));
         } else if form.paired {
-            let unpaired = matmul::Form { paired: false, ..form };
-            cases.push((format!("{job}, unaligned"), Case::Product(variant, unpaired)));
+            let unpaired = MatmulForm { paired: false, ..form };
+            cases.push((format!("{operation}, unaligned"), Case::Product(variant, unpaired)));
         }
     }
     cases.into_iter().map(|(kernel, case)| (kernel, Subject::Case(case))).collect()
@@ -161,8 +176,9 @@ fn subjects(gpu: &Gpu, operands: Dtype, job: Job, variant: Variant) -> Vec<(Stri
 mod tests {
     use super::*;
     use crate::kernels::testing::gpu;
+    use crate::kernels::variants::MatmulVariant;
 
-    fn assert_sound(is_chosen: impl Fn(&Label) -> bool) {
+    fn assert_none_fails(is_chosen: impl Fn(&KernelLabel) -> bool) {
         let mut checks = Check::all(gpu(), KernelMode::Auto, &[]);
         checks.retain(|check| is_chosen(&check.label));
         assert!(!checks.is_empty());
@@ -173,36 +189,37 @@ mod tests {
 
     #[test]
     fn every_product_that_this_device_offers_is_exact_in_every_order() {
-        assert_sound(|label| label.kernel.starts_with("matmul"));
+        assert_none_fails(|label| label.kernel.starts_with("matmul"));
     }
 
     #[test]
     fn every_other_check_passes_on_this_device() {
-        assert_sound(|label| !label.kernel.starts_with("matmul"));
+        assert_none_fails(|label| !label.kernel.starts_with("matmul"));
     }
 
     #[test]
-    fn a_wrong_or_refused_variant_is_reported_and_leaves_the_device_working() {
-        let case =
-            |variant| Case::Product(variant, matmul::Form::usual(Order::Tn, variant, Dtype::F32));
-        let finding = |variant, alternatives: &[matmul::Variant]| {
+    fn a_wrong_or_refused_variant_gets_a_message_and_leaves_the_device_working() {
+        let case = |variant| {
+            Case::Product(variant, MatmulForm::usual(MatmulOrder::Tn, variant, Dtype::F32))
+        };
+        let finding = |variant, alternatives: &[MatmulVariant]| {
             Check {
-                label: Label::new("", Dtype::F32, variant),
+                label: KernelLabel::new("", Dtype::F32, variant),
                 subject: Subject::Case(case(variant)),
                 alternatives: alternatives.iter().copied().map(case).collect(),
             }
             .run(gpu())
         };
         // Rows come four at a time, so two of these six stay zero.
-        let wrong = matmul::Variant::Register { rows: 6, quads: 1, width: 8, height: 8 };
-        let refused = matmul::Variant::Register { rows: 4, quads: 1, width: 4096, height: 4096 };
+        let wrong = MatmulVariant::Register { rows: 6, quads: 1, width: 8, height: 8 };
+        let refused = MatmulVariant::Register { rows: 4, quads: 1, width: 4096, height: 4096 };
         for (variant, words) in [(wrong, "at [4, 0], not"), (refused, "cannot compile")] {
             let Finding { status, detail, .. } = finding(variant, &[]);
             assert_eq!(status, Status::Failed);
             assert!(detail.as_ref().unwrap().contains(words), "{detail:?}");
         }
-        assert_eq!(finding(wrong, &[refused, matmul::Variant::PLAIN]).status, Status::Unusable);
+        assert_eq!(finding(wrong, &[refused, MatmulVariant::PLAIN]).status, Status::Unusable);
         assert_eq!(finding(wrong, &[refused]).status, Status::Failed);
-        assert_eq!(finding(matmul::Variant::PLAIN, &[]).status, Status::Ok);
+        assert_eq!(finding(MatmulVariant::PLAIN, &[]).status, Status::Ok);
     }
 }

@@ -1,6 +1,7 @@
-//! Operations that treat every number alone.
+//! Elementwise operations.
 
-use super::{Axis, Kernels, shader};
+use super::shader_files::shader;
+use super::{Axis, Kernels};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
 const COMBINE: Shader = shader!("combine" after "quads_common");
@@ -12,7 +13,7 @@ const MAP: Shader = shader!("map" after "quads_common");
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
     wgsl: &'static str,
-    /// Ours needs none of naga's checks.
+    /// Whether it is Motley's own, which needs none of naga's checks.
     built_in: bool,
 }
 
@@ -48,6 +49,7 @@ impl Kernels {
         self.combine_scaled(1.0, x, addend, y);
     }
 
+    /// `y = factor * x + addend`, in any precisions.
     pub fn combine_scaled(&mut self, factor: f32, x: &Tensor, addend: Option<&Tensor>, y: &Tensor) {
         let tensors: Vec<_> = [x, y].into_iter().chain(addend).collect();
         assert!(tensors.iter().all(|tensor| tensor.shape() == y.shape()));
@@ -61,7 +63,7 @@ impl Kernels {
         });
     }
 
-    /// `x` itself if it has that type already.
+    /// `x` in the format `dtype`. That is `x` itself if it has the format already.
     pub fn convert(&mut self, x: &Tensor, dtype: Dtype) -> Tensor {
         if x.dtype() == dtype { x.clone() } else { self.copy(x, dtype) }
     }
@@ -72,14 +74,14 @@ impl Kernels {
         y
     }
 
-    /// The sum, in f32 if either is.
+    /// `a + b`. The result is f32 if their formats differ.
     pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
         let sum = self.per_token(wider(a, b), a.rows(), a.cols());
         self.combine(a, Some(b), &sum);
         sum
     }
 
-    /// `[T, 2 C]`, the gate and then up, to `[T, C]`.
+    /// `silu(gate) * up` as `[T, C]`, where `x` is `[T, 2 C]` and holds the gate and then up.
     pub fn swiglu(&mut self, x: &Tensor) -> Tensor {
         let y = self.per_token(self.operands, x.rows(), x.cols() / 2);
         self.for_each_quad(y.quads(), &[x, &y], |rows| {
@@ -114,8 +116,8 @@ impl Kernels {
         self.backward_of(function.launch("backward", axis), x, dy)
     }
 
-    /// In f32 if either is.
-    pub fn zip(&mut self, function: Function, [a, b]: [&Tensor; 2], axis: Axis) -> Tensor {
+    /// `function` of each pair of numbers. The result is f32 if the formats of `a` and `b` differ.
+    pub fn zip(&mut self, function: Function, a: &Tensor, b: &Tensor, axis: Axis) -> Tensor {
         assert_eq!(a.shape(), b.shape());
         let y = self.per_token(wider(a, b), a.rows(), a.cols());
         self.for_each_quad(y.quads(), &[a, b, &y], |rows| {
@@ -128,7 +130,8 @@ impl Kernels {
     pub fn zip_backward(
         &mut self,
         function: Function,
-        [a, b]: [&Tensor; 2],
+        a: &Tensor,
+        b: &Tensor,
         axis: Axis,
         dy: &Tensor,
     ) -> [Tensor; 2] {

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::tokens::NONE;
-use super::{Kernels, Tokens, blocks, shader};
+use super::packed::NONE;
+use super::shader_files::shader;
+use super::sizes::blocks;
+use super::{Kernels, Tokens};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
 const EMBEDDING: Shader = shader!("embedding" after "quads_common");
@@ -26,8 +28,8 @@ impl Kernels {
         self.pick_rows(&tokens.records, table, y);
     }
 
-    /// Copies to each row of `y` the row of `table` that its record names first, unless that is
-    /// `NONE`.
+    /// Copies to each row of `y` the row of `table` whose number is the first word of its record. A
+    /// row whose word is `NONE` is left as it is.
     pub(super) fn pick_rows(&mut self, records: &Tensor, table: &Tensor, y: &Tensor) {
         for ids in blocks(table.rows(), self.rows_per_launch(usize::MAX, [table])) {
             self.for_each_quad(y.quads(), &[y, records], |rows| {
@@ -48,7 +50,8 @@ impl Kernels {
     ) {
         assert_eq!(dy.shape(), [tokens.count(), d_table.cols()]);
         for ids in blocks(d_table.rows(), self.rows_per_launch(usize::MAX, [d_table])) {
-            // One visit may walk every token, so a second could pass the loop limit.
+            // An invocation visits only one quad. That may walk every token, so a second could pass
+            // the loop limit.
             self.visit_quads(1, dy.quads(), &[dy, &tokens.records], |rows| {
                 launch("backward", tokens.records.slice_rows(rows), &ids)
                     .uint("first_row", rows.start)

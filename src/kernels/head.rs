@@ -5,8 +5,9 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::matmul::{Addend, Order};
-use super::{Axis, Kernels, NEIGHBOURS, Tokens, blocks, shader};
+use super::shader_files::shader;
+use super::sizes::{NEIGHBOURS, blocks};
+use super::{Addend, Axis, Kernels, MatmulOrder, Tokens};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
@@ -14,9 +15,10 @@ const CROSS_ENTROPY_BACKWARD: Shader = shader!("cross_entropy" after "quads_comm
 const SUM_LOSS: Shader = shader!("sum_loss");
 const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 
-/// The ids of one product, and of one buffer of logits.
+/// The most ids in one product, and in one buffer of logits.
 const BLOCK_IDS: usize = 8192;
-/// Fewer tokens would leave a block's products bound by reading the weight, and more gain nothing.
+/// The tokens in a block. Fewer would leave its products bound by reading the weight, and more gain
+/// nothing.
 const BLOCK_TOKENS: RangeInclusive<usize> = 256..=2048;
 /// Blocks of tokens are whole tiles of the products.
 const TILE_TOKENS: usize = 128;
@@ -24,7 +26,8 @@ const TILE_TOKENS: usize = 128;
 /// weight, so such a head needs larger blocks than a frozen one to run at full speed.
 const TRAINED_LOGITS_BYTES: usize = 512 << 20;
 const FROZEN_LOGITS_BYTES: usize = 256 << 20;
-/// Of the logits' gradient, to share one load of their token's statistics.
+/// How many quads of the logits' gradient an invocation makes, so that they share one load of their
+/// token's statistics.
 const QUADS_PER_INVOCATION: usize = 8;
 
 /// How a head cuts its logits into blocks. It follows from the weight's shape alone, so sums have
@@ -33,6 +36,7 @@ const QUADS_PER_INVOCATION: usize = 8;
 pub struct HeadBlocks {
     /// The most tokens whose logits exist at one time.
     pub tokens: usize,
+    /// The most ids in one product.
     pub(super) ids: usize,
     /// The rows of the weight, with its padding.
     pub(super) all_ids: usize,
@@ -55,7 +59,8 @@ impl HeadBlocks {
         self.all_ids * Dtype::F32.bytes() + self.ids * operands.bytes()
     }
 
-    /// Of nearly equal sizes, because a thin last block would leave most of a GPU idle.
+    /// Cuts `count` tokens into blocks of nearly equal sizes, because a thin last block would leave
+    /// most of a GPU idle.
     pub(super) fn of_tokens(self, count: usize) -> impl Iterator<Item = Range<usize>> {
         let even = count.div_ceil(count.div_ceil(self.tokens).max(1));
         blocks(count, even.max(1).next_multiple_of(TILE_TOKENS).min(self.tokens))
@@ -70,7 +75,7 @@ pub struct Head {
     /// The rows of `weight` without its padding.
     pub vocabulary: usize,
     pub blocks: HeadBlocks,
-    /// In the order of their ids.
+    /// Rows that stand in for those of `weight`, in the order of their ids.
     pub replaced: Vec<WeightRows>,
 }
 
@@ -107,7 +112,7 @@ impl Head {
 }
 
 impl WeightRows {
-    /// `rows` are counted from its own first.
+    /// Some of these rows. `rows` are counted from the first of them, and are not ids.
     fn part(&self, rows: Range<usize>) -> Self {
         Self {
             ids: self.ids.start + rows.start..self.ids.start + rows.end,
@@ -128,7 +133,7 @@ pub struct HeadResult {
 /// One block of the logits, with the records and the statistics of its tokens.
 pub(super) struct Logits {
     pub values: Tensor,
-    /// Without the padding.
+    /// The ids of the block, without the padding.
     pub ids: Range<usize>,
     pub records: Tensor,
     pub stats: Tensor,
@@ -151,7 +156,7 @@ pub fn total_loss(stats: &[u8]) -> f64 {
 }
 
 impl Kernels {
-    /// The rows of `x` whose tokens have a target. In a chat, most often have none.
+    /// The rows of `x` whose tokens have a target. In a chat, most tokens usually have none.
     pub fn trained_rows(&mut self, x: &Tensor, tokens: &Tokens) -> Tensor {
         let picked = self.per_token(self.operands, tokens.trained.rows(), x.cols());
         self.pick_rows(&tokens.trained, x, &picked);
@@ -194,9 +199,9 @@ impl Kernels {
                 let d_logits = room.slice_cols(&(0..ids.len()));
                 self.score_backward(&logits, seed, &d_logits);
                 let spent_logits = Addend::OutputUsing(&logits.values);
-                self.matmul(Order::Nn, &d_logits, weight, spent_logits, &block_dx);
+                self.matmul(MatmulOrder::Nn, &d_logits, weight, spent_logits, &block_dx);
                 if let Some(gradient) = gradient {
-                    self.matmul(Order::Tn, &d_logits, &x, Addend::Output, gradient);
+                    self.matmul(MatmulOrder::Tn, &d_logits, &x, Addend::Output, gradient);
                 }
             }
         }
@@ -221,12 +226,13 @@ impl Kernels {
             stats: stats.slice_rows(rows),
         };
         let x = head.x.slice_rows(rows);
-        self.matmul(Order::Nt, &x, &block.weight, Addend::Nothing, &logits.values);
+        self.matmul(MatmulOrder::Nt, &x, &block.weight, Addend::Nothing, &logits.values);
         self.score(&logits);
         logits
     }
 
-    /// Every block of tokens is cut from a buffer of the same size.
+    /// A tensor for one block of tokens. Every block is cut from a buffer of the same size, so that
+    /// the pool can reuse it.
     fn room_for_block(
         &mut self,
         dtype: Dtype,
@@ -259,14 +265,14 @@ impl Kernels {
         });
     }
 
-    /// All logits of the last token, and their padding.
+    /// All logits of the last token, followed by their padding.
     pub fn last_logits(&mut self, x: &Tensor, weight: &Tensor, replaced: &[WeightRows]) -> Tensor {
         let logits = self.stream.allocate(Dtype::F32, 1, weight.rows());
         let last = x.slice_rows(&(x.rows() - 1..x.rows()));
-        self.matmul(Order::Nt, &last, weight, Addend::Nothing, &logits);
+        self.matmul(MatmulOrder::Nt, &last, weight, Addend::Nothing, &logits);
         for rows in replaced {
             self.matmul(
-                Order::Nt,
+                MatmulOrder::Nt,
                 &last,
                 &rows.weight,
                 Addend::Nothing,

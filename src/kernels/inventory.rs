@@ -1,32 +1,34 @@
 //! Every shader that a job could have a device compile, found without running any.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::label::Label;
-use super::tuning::{Job, Tuning, Variant};
-use super::{KernelMode, Kernels, attention, bench, matmul};
+use super::label::KernelLabel;
+use super::tuning::{Operation, Tuning, Variant};
+use super::variants::{ATTENTION_SHADERS, MATMUL_SHADERS};
+use super::{KernelMode, Kernels, bench};
 use crate::error::Result;
 use crate::gpu::{Dtype, Gpu, Launch, Limits, ShaderKey};
 
 /// One compiled form of a kernel.
-pub struct Entry {
-    pub label: Label,
+pub struct InventoryEntry {
+    pub label: KernelLabel,
     pub launch: Launch,
 }
 
+/// Finds the shaders of one model on one device.
 pub struct Inventory<'a> {
     pub gpu: &'a Arc<Gpu>,
-    /// Those that decide which variants are offered.
+    /// The limits that decide which variants are offered. They need not be the device's own.
     pub limits: &'a Limits,
     pub mode: KernelMode,
-    /// The passes of the job's model.
+    /// Launches the passes of the model.
     pub passes: &'a dyn Fn(&mut Kernels) -> Result<()>,
 }
 
 impl Inventory<'_> {
-    /// In both precisions, each shader once.
-    pub fn entries(&self) -> Result<Vec<Entry>> {
+    /// Every shader of both precisions, each once.
+    pub fn entries(&self) -> Result<Vec<InventoryEntry>> {
         let mut entries = Vec::new();
         let mut seen = HashSet::<ShaderKey>::new();
         for operands in [Dtype::F32, Dtype::F16] {
@@ -36,7 +38,7 @@ impl Inventory<'_> {
                     if let Some(label) = label(&launch, operands, &variants)
                         && seen.insert(launch.shader_key())
                     {
-                        entries.push(Entry { label, launch });
+                        entries.push(InventoryEntry { label, launch });
                     }
                 }
             }
@@ -45,25 +47,35 @@ impl Inventory<'_> {
         Ok(entries)
     }
 
-    /// Each round has the next variant of every job that has one left.
-    fn rounds(&self, operands: Dtype) -> Vec<Vec<(Job, Variant)>> {
-        let mut rounds = vec![Vec::new()];
-        for job in Job::all().filter(|&job| job != Job::Split) {
-            let mut variants = job.candidates_within(self.gpu.info.kind, self.limits, operands);
+    /// The variants to use in each dry run. A round has the next variant of every operation that
+    /// has one left.
+    fn rounds(&self, operands: Dtype) -> Vec<HashMap<Operation, Variant>> {
+        let mut rounds = vec![HashMap::new()];
+        for operation in Operation::all().filter(|&operation| operation != Operation::Split) {
+            let mut variants =
+                operation.candidates_within(self.gpu.info.kind, self.limits, operands);
             variants.retain(|&variant| self.mode.lists(variant));
-            rounds.resize(rounds.len().max(variants.len()), Vec::new());
-            rounds.iter_mut().zip(variants).for_each(|(round, variant)| round.push((job, variant)));
+            rounds.resize(rounds.len().max(variants.len()), HashMap::new());
+            for (round, variant) in rounds.iter_mut().zip(variants) {
+                round.insert(operation, variant);
+            }
         }
         rounds
     }
 
-    fn launches(&self, operands: Dtype, variants: &[(Job, Variant)]) -> Result<Vec<Launch>> {
+    fn launches(
+        &self,
+        operands: Dtype,
+        variants: &HashMap<Operation, Variant>,
+    ) -> Result<Vec<Launch>> {
         let plain = Tuning::plain(self.gpu, operands);
-        let tuning = variants.iter().fold(plain, |all, &(job, variant)| all.trying(job, variant));
+        let tuning = variants
+            .iter()
+            .fold(plain, |all, (&operation, &variant)| all.with_only(operation, variant));
         let mut launches = Vec::new();
-        // With no sum split, and with all that can be.
-        for split in [Job::Split.plain(), Variant::Split(1 << 30)] {
-            let kernels = &mut Kernels::dry(tuning.trying(Job::Split, split));
+        // The passes run once with no sum split, and once with every sum split that can be.
+        for split in [Operation::Split.plain(), Variant::Split(1 << 30)] {
+            let kernels = &mut Kernels::dry(tuning.with_only(Operation::Split, split));
             (self.passes)(kernels)?;
             bench::launch_memory_bound(kernels);
             launches.extend(kernels.stream.take_launches());
@@ -72,17 +84,24 @@ impl Inventory<'_> {
     }
 }
 
-/// None for a job that has no variant in this round, and so ran its plain one.
-fn label(launch: &Launch, operands: Dtype, variants: &[(Job, Variant)]) -> Option<Label> {
-    let Some(job) = job_of(launch) else {
-        return Some(Label::new(other_name(launch), operands, ""));
+/// The label of a launch. It is None if the launch's operation has no variant in this round, and so
+/// ran its plain one.
+fn label(
+    launch: &Launch,
+    operands: Dtype,
+    variants: &HashMap<Operation, Variant>,
+) -> Option<KernelLabel> {
+    let Some(operation) = operation_of(launch) else {
+        return Some(KernelLabel::new(other_name(launch), operands, ""));
     };
-    let (_, variant) = variants.iter().find(|(own, _)| *own == job)?;
-    let kernel = if job == Job::Rows { other_name(launch) } else { job.to_string() };
-    Some(Label::new(kernel, operands, variant))
+    let variant = variants.get(&operation)?;
+    let kernel =
+        if operation == Operation::Rows { other_name(launch) } else { operation.to_string() };
+    Some(KernelLabel::new(kernel, operands, variant))
 }
 
-/// Only the names of products and of attention's passes start with `matmul` and `attention`.
+/// The name of a kernel that is no product and no pass of attention. It must not start with
+/// `matmul` or `attention`, as only their names do.
 fn other_name(launch: &Launch) -> String {
     let label = launch.label();
     match label.split_once('_') {
@@ -91,15 +110,18 @@ fn other_name(launch: &Launch) -> String {
     }
 }
 
-/// None for a kernel that has no variants.
-fn job_of(launch: &Launch) -> Option<Job> {
-    let (shader, label) = (launch.shader(), launch.label());
-    Job::all().find(|job| match job {
-        Job::Product(order) => matmul::SHADERS.contains(&shader) && label.ends_with(order.name()),
-        Job::Attention(pass) => {
-            attention::SHADERS.contains(&shader) && label.ends_with(pass.name())
+/// The operation that a launch belongs to, or None for a kernel that has no variants.
+fn operation_of(launch: &Launch) -> Option<Operation> {
+    let shader = launch.shader();
+    let label = launch.label();
+    Operation::all().find(|operation| match operation {
+        Operation::Product(order) => {
+            MATMUL_SHADERS.contains(&shader) && label.ends_with(order.name())
         }
-        Job::Rows => launch.has_constant("team"),
-        Job::Split => false,
+        Operation::Attention(pass) => {
+            ATTENTION_SHADERS.contains(&shader) && label.ends_with(pass.name())
+        }
+        Operation::Rows => launch.has_constant("team"),
+        Operation::Split => false,
     })
 }

@@ -1,19 +1,20 @@
 //! RMSNorm and LayerNorm, and the sums over tokens that give a vector its gradient.
 
-use super::{Kernels, LOOP_ROUNDS, blocks, shader};
+use super::Kernels;
+use super::shader_files::shader;
+use super::sizes::{LOOP_ROUNDS, QUADS_PER_SUM_GROUP, blocks};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 pub(super) const NORM: Shader = shader!("norm" after "rows_common");
 const SUM_ROWS: Shader = shader!("sum_rows");
 const ROWS_PER_PARTIAL: usize = 64;
-pub(super) const QUADS_PER_SUM_GROUP: usize = 32;
 
 /// One use of a norm. A row of `x` may hold several parts as wide as `gain`, such as heads.
 #[derive(Clone)]
 pub struct Norm {
     pub x: Tensor,
     pub gain: Tensor,
-    /// With one it is LayerNorm.
+    /// A norm with a bias is LayerNorm, and one without is RMSNorm.
     pub bias: Option<Tensor>,
     /// The width of a part without its padding.
     pub width: usize,
@@ -45,7 +46,8 @@ impl Kernels {
         });
     }
 
-    /// Writes the gradient of `x` plus `addend` to `dx`. Returns statistics for the gain's.
+    /// Writes the gradient of `x` plus `addend` to `dx`. Returns the statistics that the gain's
+    /// gradient needs.
     pub fn norm_backward(
         &mut self,
         norm: &Norm,
@@ -68,17 +70,25 @@ impl Kernels {
         stats
     }
 
-    /// A few rows whose sum is the gradient of a bias, or with a norm and its statistics that of
-    /// the gain. They are all that W then needs to keep.
-    pub fn partial_sums(&mut self, dy: &Tensor, normed: Option<(&Norm, &Tensor)>) -> Tensor {
-        let (x, stats) = normed.map(|(norm, stats)| (&norm.x, stats)).unzip();
-        let parts = normed.map_or(1, |(norm, _)| norm.parts());
+    /// A few rows whose sum is the gradient of a bias. They are all that W then needs to keep.
+    pub fn bias_partial_sums(&mut self, dy: &Tensor) -> Tensor {
+        self.partial_sums(dy, None, None)
+    }
+
+    /// The same for the gain of `norm`, given the `stats` of its backward pass.
+    pub fn gain_partial_sums(&mut self, dy: &Tensor, norm: &Norm, stats: &Tensor) -> Tensor {
+        self.partial_sums(dy, Some(norm), Some(stats))
+    }
+
+    fn partial_sums(&mut self, dy: &Tensor, norm: Option<&Norm>, stats: Option<&Tensor>) -> Tensor {
+        let x = norm.map(|norm| &norm.x);
+        let parts = norm.map_or(1, Norm::parts);
         let step = self.rows_per_launch(ROWS_PER_PARTIAL, [dy].into_iter().chain(x).chain(stats));
         let sums_of = |rows: usize| rows.div_ceil(ROWS_PER_PARTIAL);
         let room: usize =
             blocks(dy.rows().max(self.token_capacity), step).map(|rows| sums_of(rows.len())).sum();
-        let (partials, mut done) =
-            (self.stream.allocate(Dtype::F32, room * parts, dy.cols() / parts), 0);
+        let partials = self.stream.allocate(Dtype::F32, room * parts, dy.cols() / parts);
+        let mut done = 0;
         let each = self.stream.gpu().limits.quads_per_invocation;
         for rows in blocks(dy.rows(), step) {
             let count = sums_of(rows.len());

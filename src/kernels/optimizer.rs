@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Kernels, QUADS_PER_GROUP, blocks, shader};
+use super::Kernels;
+use super::shader_files::shader;
+use super::sizes::{QUADS_PER_GROUP, blocks};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 const DIVIDE: Shader = shader!("divide");
@@ -24,7 +26,7 @@ pub struct UpdateTarget {
     pub master: Tensor,
     /// The copy that layers read, unless they read the master.
     pub working: Option<Tensor>,
-    /// None for SGD.
+    /// Adam's moments, or None for SGD.
     pub moments: Option<Moments>,
 }
 
@@ -46,7 +48,7 @@ pub struct UpdateFactors {
     pub blend2: f32,
     pub second_factor: f32,
     pub eps: f32,
-    /// False writes only the working copy.
+    /// If this is false, only the working copy is written.
     pub commit: bool,
 }
 

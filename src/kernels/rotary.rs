@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Axis, Heads, Kernels, Tokens, shader};
+use super::shader_files::shader;
+use super::{Axis, Heads, Kernels, Tokens};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 use crate::threads::lock;
 
@@ -11,25 +12,26 @@ const HEADS_PER_INVOCATION: usize = 4;
 
 /// The frequencies of rotary positions. Clones share one table of sines and cosines.
 #[derive(Clone, Debug)]
-pub struct Rotary(Arc<Table>);
+pub struct Rotary(Arc<AngleTable>);
 
 #[derive(Debug)]
-struct Table {
+struct AngleTable {
     frequencies: Vec<f32>,
     /// For each position met so far, a head's worth of cosines and sines.
     rows: Mutex<Vec<f32>>,
 }
 
 impl Rotary {
-    /// Pair `i` of a head turns by `frequencies[i]` radians for each position.
+    /// Pair `i` of a head is rotated by `frequencies[i]` radians for each position.
     pub fn new(frequencies: Vec<f32>) -> Self {
-        Self(Arc::new(Table { frequencies, rows: Mutex::default() }))
+        Self(Arc::new(AngleTable { frequencies, rows: Mutex::default() }))
     }
 
     pub(crate) fn head_dim(&self) -> usize {
         2 * self.0.frequencies.len()
     }
 
+    /// Whether both are clones of one value.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -48,7 +50,8 @@ impl Kernels {
                 for (pair, frequency) in rotary.0.frequencies.iter().enumerate() {
                     // The angle is rounded to f32, as it was when the model was trained.
                     let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
-                    (row[pair], row[width / 2 + pair]) = (cosine as f32, sine as f32);
+                    row[pair] = cosine as f32;
+                    row[width / 2 + pair] = sine as f32;
                 }
                 table.extend(row);
             }
@@ -60,20 +63,27 @@ impl Kernels {
         angles
     }
 
-    /// Turns the queries and keys of `qkv`.
+    /// Rotates the queries and keys of `qkv`, and copies its values.
     pub fn rotate(&mut self, qkv: &Tensor, angles: &Tensor, heads: Heads) -> Tensor {
-        self.turn(qkv, angles, heads, 1.0)
+        self.rotate_in_direction(qkv, angles, heads, 1.0)
     }
 
     pub fn rotate_backward(&mut self, dy: &Tensor, angles: &Tensor, heads: Heads) -> Tensor {
-        self.turn(dy, angles, heads, -1.0)
+        self.rotate_in_direction(dy, angles, heads, -1.0)
     }
 
-    fn turn(&mut self, x: &Tensor, angles: &Tensor, heads: Heads, direction: f32) -> Tensor {
+    fn rotate_in_direction(
+        &mut self,
+        x: &Tensor,
+        angles: &Tensor,
+        heads: Heads,
+        direction: f32,
+    ) -> Tensor {
         assert_eq!(x.cols(), heads.qkv_cols());
         assert_eq!(angles.shape(), [x.rows(), heads.head_cols()]);
         let y = self.per_token(self.operands, x.rows(), x.cols());
-        let (count, half) = (x.cols() / heads.head_cols(), heads.head_cols() / QUAD / 2);
+        let count = x.cols() / heads.head_cols();
+        let half = heads.head_cols() / QUAD / 2;
         self.for_each_quad(count.div_ceil(HEADS_PER_INVOCATION) * half, &[x, &y, angles], |rows| {
             Launch::new(ROTARY)
                 .constant("half", half)

@@ -12,17 +12,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Flag, Magnitude, Scale};
 
-/// A tensor that a pass over one layer makes.
+/// Names an f16 tensor that a pass over one layer makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Position {
     pub layer: usize,
-    /// Counted from the start of the pass.
+    /// The number of the operation, counted from the start of the pass.
     pub operation: usize,
-    /// Among the operation's f16 tensors, from 1.
+    /// The number of the tensor among the operation's f16 tensors, from 1.
     pub tensor: usize,
 }
 
-/// What has a scale. The order is that of cause and effect within a step.
+/// Something that has a scale. Sites sort in the order in which a step computes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Site {
     /// The working copy of the parameter with this number.
@@ -69,7 +69,7 @@ impl Scales {
         self.0.get(&site).copied().unwrap_or(0)
     }
 
-    /// Takes the nearest exponent that the site may have.
+    /// Gives the site the exponent nearest to this one that it may have.
     pub fn set(&mut self, site: Site, exponent: i32) {
         match site.bounded(exponent) {
             0 => self.0.remove(&site),
@@ -89,9 +89,9 @@ impl Scales {
 }
 
 /// The pass that is being recorded.
-struct Cursor {
+struct PassCursor {
     site: fn(Position) -> Site,
-    /// Of the last tensor that was allocated.
+    /// The position of the last tensor that was allocated.
     position: Position,
 }
 
@@ -101,10 +101,10 @@ pub struct Sites {
     pub scales: Arc<Scales>,
     /// Whether all tensors but weights report their magnitude, and not only those that overflow.
     pub measures: bool,
-    /// By the number of their flag.
+    /// The sites that have a flag, by the number of that flag.
     known: Arc<Vec<Site>>,
     flags: FxHashMap<Site, Flag>,
-    cursor: Option<Cursor>,
+    cursor: Option<PassCursor>,
 }
 
 impl Sites {
@@ -122,18 +122,20 @@ impl Sites {
         self.known.clone()
     }
 
-    /// Tensors are now those of a pass over `layer`: `Site::Forward` or `Site::Backward`.
+    /// Gives the tensors that follow the sites of a pass over `layer`. `site` is `Site::Forward` or
+    /// `Site::Backward`.
     pub fn begin_pass(&mut self, site: fn(Position) -> Site, layer: usize) {
-        self.cursor = Some(Cursor { site, position: Position { layer, operation: 0, tensor: 0 } });
+        self.cursor =
+            Some(PassCursor { site, position: Position { layer, operation: 0, tensor: 0 } });
     }
 
-    /// Tensors outside a pass have no scale.
+    /// Ends the pass. Tensors that are allocated outside a pass have no scale.
     pub fn end_pass(&mut self) {
         self.cursor = None;
     }
 
     pub fn next_operation(&mut self) {
-        if let Some(Cursor { position, .. }) = &mut self.cursor {
+        if let Some(PassCursor { position, .. }) = &mut self.cursor {
             position.operation += 1;
             position.tensor = 0;
         }
@@ -149,18 +151,20 @@ impl Sites {
 
 /// A scale stays while the largest stored number is from 2^0 up to 2^12. That leaves a factor of 16
 /// above it, and 2^14 below it before numbers start to lose bits.
-const COMFORTABLE: std::ops::Range<i32> = 0..12;
-/// Where the largest number of a tensor that was too large goes. The small ones need the room.
+const SUITABLE_SIZES: std::ops::Range<i32> = 0..12;
+/// When a scale is lowered, the largest stored number becomes about 2 to this power. That is high,
+/// because the small numbers need the room below it.
 const AFTER_LOWERING: i32 = 8;
-/// The same for one that was too small, and may well grow.
+/// When a scale is raised, the largest stored number becomes about 2 to this power. That is lower,
+/// because the tensor may well grow.
 const AFTER_RAISING: i32 = 4;
 
 /// The exponent for a tensor whose largest true value is about 2 to the power `size`. That is
 /// `current` if it will do.
 pub fn suitable_exponent(current: i32, size: i32) -> i32 {
     match size + current {
-        stored if COMFORTABLE.contains(&stored) => current,
-        stored if stored < COMFORTABLE.start => AFTER_RAISING - size,
+        stored if SUITABLE_SIZES.contains(&stored) => current,
+        stored if stored < SUITABLE_SIZES.start => AFTER_RAISING - size,
         _ => AFTER_LOWERING - size,
     }
 }

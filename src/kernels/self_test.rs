@@ -4,6 +4,7 @@
 use super::Kernels;
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Flag, Magnitude, QUAD, Scale};
+use crate::setting::DEVICES;
 
 impl Kernels {
     pub fn prove_overflow_is_seen(&mut self) -> Result<()> {
@@ -22,7 +23,7 @@ impl Kernels {
                 let info = &self.stream.gpu().info;
                 return Err(Error::other(format!(
                     "device {} ({}, {}) misjudges whether {value} overflows, so it cannot train \
-                     safely. Update its driver, or leave it out with --devices",
+                     safely. Update its driver, or leave it out with {DEVICES}",
                     info.index, info.name, info.driver
                 )));
             }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, Mutex};
 
 use super::Kernels;
-use super::tuning::{Job, Tuning, Variant};
+use super::tuning::{Operation, Tuning, Variant};
 use crate::error::Result;
 use crate::gpu::{Adapter, Dtype, Gpu, Limits};
 
@@ -34,7 +34,7 @@ pub fn cramped_gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
-/// Shared, so that each form of a product is checked once for all tests.
+/// A tuning that all tests share, so that each form of a product is checked only once.
 pub fn shared_tuning(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Tuning> {
     static ALL: Mutex<Vec<Arc<Tuning>>> = Mutex::new(Vec::new());
     let mut all = ALL.lock().unwrap();
@@ -47,7 +47,7 @@ pub fn plain_kernels(operands: Dtype) -> Kernels {
     Kernels::new(&shared_tuning(gpu(), operands))
 }
 
-/// Runs `test` in both precisions, on the device as it is and cramped.
+/// Runs `test` in both precisions, on [`gpu`] and on [`cramped_gpu`].
 pub fn each_setup(test: impl Fn(&mut Kernels) -> Result<()>) {
     for gpu in [gpu(), cramped_gpu()] {
         for operands in PRECISIONS {
@@ -57,16 +57,18 @@ pub fn each_setup(test: impl Fn(&mut Kernels) -> Result<()>) {
     }
 }
 
-/// Runs `test` in both precisions with each variant for `jobs`, which share their variants, and
-/// with no other to fall back on.
-pub fn each_variant(jobs: &[Job], test: impl Fn(&mut Kernels, Variant) -> Result<()>) {
+/// Runs `test` in both precisions with each variant of `operations`, which must share their
+/// variants, and with no other to fall back on.
+pub fn each_variant(operations: &[Operation], test: impl Fn(&mut Kernels, Variant) -> Result<()>) {
     for operands in PRECISIONS {
-        for variant in jobs[0].candidates(gpu(), operands) {
+        for variant in operations[0].candidates(gpu(), operands) {
             println!("{operands:?}, {variant}");
             let plain = Tuning::plain(gpu(), operands);
-            let tuning = jobs.iter().fold(plain, |tuning, &job| tuning.trying(job, variant));
+            let tuning = operations
+                .iter()
+                .fold(plain, |tuning, &operation| tuning.with_only(operation, variant));
             let result = test(&mut Kernels::isolated(tuning), variant);
-            if !variant.is_a_guess(&gpu().limits) {
+            if !variant.may_get_wrong_subgroups(&gpu().limits) {
                 result.unwrap();
             }
         }

@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::Model;
 use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::{Error, Result};
-use crate::kernels::{Kernels, Packed, Past};
+use crate::kernels::{Kernels, KvCache, Packed};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sampling {
@@ -44,7 +44,7 @@ pub struct Generator<'a> {
     /// The text so far. `past` holds its keys and values from the token `first` on.
     seen: Vec<u32>,
     first: usize,
-    past: VecDeque<Past>,
+    past: VecDeque<KvCache>,
 }
 
 impl<'a> Generator<'a> {

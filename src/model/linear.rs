@@ -2,7 +2,7 @@
 
 use super::hf::AdapterConfig;
 use super::{Model, ParameterSpec, Role};
-use crate::autograd::{LowRank, Parameter, Tape, Value};
+use crate::autograd::{LowRank, LowRankUp, Parameter, Tape, Value};
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::Axis;
@@ -74,7 +74,8 @@ fn adapt(
         let is_target = config.targets.iter().any(|target| names(target, module));
         downs.extend(is_target.then_some((a, rank)));
         // B starts at zero, so the adapted model starts as its base.
-        up.push((*rows, is_target.then(|| declare(vec![(b, *rows)], rank, 0.0))));
+        let parameter = is_target.then(|| declare(vec![(b, *rows)], rank, 0.0));
+        up.push(LowRankUp { rows: *rows, parameter });
     }
     // The deviation of PEFT's uniform start for A.
     let spread = (3.0 * cols.size() as f32).sqrt().recip();

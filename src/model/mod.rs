@@ -227,14 +227,8 @@ impl Model {
         input: Option<Tensor>,
     ) -> Result<Traced> {
         let layer = &self.layers[layer];
-        Tape::trace(
-            kernels,
-            (weights, &layer.parameters),
-            batch,
-            (input, self.width),
-            &*layer.forward,
-        )
-        .map_err(|error| error.within(&layer.name))
+        Tape::trace(kernels, weights, &layer.parameters, batch, input, self.width, &*layer.forward)
+            .map_err(|error| error.within(&layer.name))
     }
 
     /// Refuses a model that was put together wrongly.

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{Adapter, DeviceInfo, Gpu, Limits, ShaderCode};
 use crate::kernels::KernelMode;
 use crate::kernels::doctor::{Check, Finding, Status};
-use crate::kernels::inventory::Entry;
+use crate::kernels::inventory::InventoryEntry;
 use crate::model::Model;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -199,7 +199,7 @@ impl Doctor<'_> {
         let mut entries = shaders::entries(gpu, &limits, *kernels, jobs)?;
         entries.retain(|entry| entry.label.holds_all(only));
         let task = self.start_task(gpu, entries.len());
-        for Entry { label, launch } in entries {
+        for InventoryEntry { label, launch } in entries {
             let code =
                 if *any_gpu { ShaderCode::for_any_gpu(&launch) } else { gpu.shader_code(&launch) };
             if let (Some(dump), Ok(code)) = (&mut self.dump, &code) {

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Limits, ShaderCode};
-use crate::kernels::inventory::{Entry, Inventory};
-use crate::kernels::{KernelMode, Kernels, Label};
+use crate::kernels::inventory::{Inventory, InventoryEntry};
+use crate::kernels::{KernelLabel, KernelMode, Kernels};
 use crate::model::{Lora, Model};
 
 /// The tokens of a microbatch and of its examples. Attention takes long ones in several launches,
@@ -33,7 +33,7 @@ pub fn entries(
     limits: &Limits,
     mode: KernelMode,
     jobs: &[Model],
-) -> Result<Vec<Entry>> {
+) -> Result<Vec<InventoryEntry>> {
     let passes = |kernels: &mut Kernels| {
         for model in jobs {
             for [tokens, length] in MICROBATCHES {
@@ -55,7 +55,7 @@ pub struct Dump {
 struct Dumped {
     file: String,
     #[serde(flatten)]
-    label: Label,
+    label: KernelLabel,
     device: usize,
 }
 
@@ -74,7 +74,7 @@ impl Dump {
         Ok(Self { folder: folder.into(), index: Vec::new() })
     }
 
-    pub fn add(&mut self, device: usize, label: &Label, code: &ShaderCode) -> Result<()> {
+    pub fn add(&mut self, device: usize, label: &KernelLabel, code: &ShaderCode) -> Result<()> {
         let (extension, bytes) = match code {
             ShaderCode::SpirV(words) => ("spv", bytemuck::cast_slice(words)),
             ShaderCode::Wgsl(text) => ("wgsl", text.as_bytes()),

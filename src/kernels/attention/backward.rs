@@ -1,20 +1,22 @@
 //! Attention's backward pass, in five products. `shaders/attention_common.wgsl` describes them.
 
-use super::{Attended, Block, Pass, Variant};
+use super::{AttentionBlock, AttentionState};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
-use crate::kernels::{Kernels, shader};
+use crate::kernels::Kernels;
+use crate::kernels::shader_files::shader;
+use crate::kernels::variants::{AttentionPass, AttentionVariant};
 
 const DELTA: Shader = shader!("attention_delta" after "rows_common");
 const SUM_HEADS: Shader = shader!("attention_heads" after "quads_common");
 
-/// The gradients of scores that exist at one time, for each token and head. Blocks are as large as
-/// fit into that, so memory grows in a line with the tokens.
+/// How many gradients of scores exist at one time, for each token and head. Blocks are as large as
+/// fits into that, so memory grows linearly with the tokens.
 const SCORES_PER_TOKEN: usize = 512;
 /// A row of those gradients is written in whole runs of this many queries.
 pub const SCORE_RUN: usize = 8;
 
 /// The tensors and the launches of one backward pass.
-pub struct Backward {
+pub struct AttentionBackward {
     d_out: Tensor,
     pub d_qkv: Tensor,
     /// What each query head adds to the gradients of the keys, and then of the values. It is part
@@ -22,28 +24,29 @@ pub struct Backward {
     pub dkv_by_head: Tensor,
     /// Room for the gradients of one block's scores.
     pub score_room: Tensor,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<AttentionBlock>,
 }
 
-impl Backward {
-    /// A row for each of the block's keys, and in it for each head a column for each query.
-    pub fn d_scores(&self, attended: &Attended, block: &Block) -> Tensor {
+impl AttentionBackward {
+    /// The gradients of a block's scores. There is a row for each of its keys, and in it for each
+    /// head a column for each query.
+    pub fn d_scores(&self, attended: &AttentionState, block: &AttentionBlock) -> Tensor {
         let cols = attended.heads.queries * block.queries.len().next_multiple_of(SCORE_RUN);
         self.score_room.flat(&(0..block.keys.len() * cols)).reshaped(block.keys.len())
     }
 
     pub fn launch(
         &self,
-        attended: &Attended,
-        variant: Variant,
-        pass: Pass,
-        block: &Block,
+        attended: &AttentionState,
+        variant: AttentionVariant,
+        pass: AttentionPass,
+        block: &AttentionBlock,
     ) -> Launch {
         let heads = attended.heads.queries;
         let d_scores = self.d_scores(attended, block);
         let launch =
             attended.launch(variant, pass, block).uint("score_quads", d_scores.quads() / heads);
-        if pass == Pass::Queries {
+        if pass == AttentionPass::Queries {
             let dq = self.d_qkv.slice_cols(&(0..self.d_out.cols())).slice_rows(&block.queries);
             return variant.read(launch, "d_scores", d_scores).write("dq", dq);
         }
@@ -58,24 +61,25 @@ impl Backward {
 
 impl Kernels {
     /// The gradient of `qkv`, in f32.
-    pub fn attend_backward(&mut self, attended: &Attended, d_out: &Tensor) -> Tensor {
+    pub fn attend_backward(&mut self, attended: &AttentionState, d_out: &Tensor) -> Tensor {
         let backward = self.lay_out_backward(attended, d_out, usize::MAX);
         self.add_delta_to_stats(attended, &backward.d_out);
         for block in &backward.blocks {
-            self.backward_pass(attended, &backward, Pass::Keys, block);
-            self.backward_pass(attended, &backward, Pass::Queries, block);
+            self.backward_pass(attended, &backward, AttentionPass::Keys, block);
+            self.backward_pass(attended, &backward, AttentionPass::Queries, block);
         }
         self.sum_shared_heads(attended, &backward);
         backward.d_qkv
     }
 
-    /// Room for the results, and blocks of at most `most_tokens` a side.
+    /// Allocates the results, and cuts the work into blocks of at most `most_tokens` a side. No
+    /// pass runs yet.
     pub(in crate::kernels) fn lay_out_backward(
         &mut self,
-        attended: &Attended,
+        attended: &AttentionState,
         d_out: &Tensor,
         most_tokens: usize,
-    ) -> Backward {
+    ) -> AttentionBackward {
         assert_eq!(d_out.shape(), attended.out.shape());
         let heads = attended.heads;
         let tokens = d_out.rows();
@@ -85,29 +89,29 @@ impl Kernels {
             _ => self.per_token(Dtype::F32, tokens, 2 * d_out.cols()),
         };
         let side = self.backward_block(attended).min(most_tokens);
-        Backward {
+        AttentionBackward {
             d_out: self.convert(d_out, self.operands),
             d_qkv,
             dkv_by_head,
             score_room: self.per_token(self.operands, tokens, heads.queries * SCORES_PER_TOKEN),
-            blocks: Block::covering(&attended.tokens.packed, side),
+            blocks: AttentionBlock::covering(&attended.tokens.packed, side),
         }
     }
 
     pub(in crate::kernels) fn backward_pass(
         &mut self,
-        attended: &Attended,
-        backward: &Backward,
-        pass: Pass,
-        block: &Block,
+        attended: &AttentionState,
+        backward: &AttentionBackward,
+        pass: AttentionPass,
+        block: &AttentionBlock,
     ) {
         if let Some(variant) = self.attention_variant(pass, attended, &backward.blocks) {
             self.stream.run(backward.launch(attended, variant, pass, block));
         }
     }
 
-    fn add_delta_to_stats(&mut self, attended: &Attended, d_out: &Tensor) {
-        let Attended { out, stats, heads, .. } = attended;
+    fn add_delta_to_stats(&mut self, attended: &AttentionState, d_out: &Tensor) {
+        let AttentionState { out, stats, heads, .. } = attended;
         self.for_each_row(heads.queries, &[out, d_out, stats], |rows| {
             Launch::new(DELTA)
                 .read("out", out.slice_rows(rows))
@@ -118,8 +122,8 @@ impl Kernels {
 
     pub(in crate::kernels) fn sum_shared_heads(
         &mut self,
-        attended: &Attended,
-        backward: &Backward,
+        attended: &AttentionState,
+        backward: &AttentionBackward,
     ) {
         let heads = attended.heads;
         if heads.sharing() == 1 {
@@ -137,7 +141,7 @@ impl Kernels {
     }
 
     /// The most tokens on each side of a block whose scores fit their room, and one binding.
-    fn backward_block(&self, attended: &Attended) -> usize {
+    fn backward_block(&self, attended: &AttentionState) -> usize {
         let heads = attended.heads;
         let tokens = attended.tokens.count();
         let bound_scores =

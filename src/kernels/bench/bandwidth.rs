@@ -2,92 +2,92 @@
 
 use std::sync::Arc;
 
-use super::{Figure, Speed, best_in_turns};
+use super::figure::{Figure, Speed};
 use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::kernels::head::Logits;
-use crate::kernels::label::Label;
-use crate::kernels::tuning::{Job, Shape, Tuning, Workload};
+use crate::kernels::shader_files::shader;
+use crate::kernels::tuner::{TimedWork, best_seconds};
+use crate::kernels::tuning::{Operation, WorkShape};
 use crate::kernels::{
-    Function, Heads, Kernels, Moments, Norm, Packed, UpdateFactors, UpdateTarget, shader,
+    Function, Heads, KernelLabel, Kernels, Moments, Norm, Packed, Tuning, UpdateFactors,
+    UpdateTarget,
 };
 
 const COPY: Shader = shader!("copy");
-/// About that of a small model.
+/// The width of the rows, which is about that of a small model.
 const WIDTH: usize = 768;
 
 /// A kernel's name, and its work on some rows.
-type Entry = (&'static str, fn(&mut Kernels, usize) -> Workload);
+type NamedWork = (&'static str, fn(&mut Kernels, usize) -> TimedWork);
 
-const ELEMENTWISE: [Entry; 11] = [
+const ELEMENTWISE: [NamedWork; 11] = [
     ("sum", |kernels, rows| {
         let [a, b] = operands(kernels, rows, [WIDTH; 2]);
-        Workload::of(move |kernels| drop(kernels.add(&a, &b)))
+        TimedWork::of(move |kernels| drop(kernels.add(&a, &b)))
     }),
     ("swiglu forward", |kernels, rows| {
         let [x] = operands(kernels, rows, [2 * WIDTH]);
-        Workload::of(move |kernels| drop(kernels.swiglu(&x)))
+        TimedWork::of(move |kernels| drop(kernels.swiglu(&x)))
     }),
     ("swiglu backward", |kernels, rows| {
         let [x, dy] = operands(kernels, rows, [2 * WIDTH, WIDTH]);
-        Workload::of(move |kernels| drop(kernels.swiglu_backward(&x, &dy)))
+        TimedWork::of(move |kernels| drop(kernels.swiglu_backward(&x, &dy)))
     }),
     ("gelu forward", |kernels, rows| {
         let [x] = operands(kernels, rows, [WIDTH]);
-        Workload::of(move |kernels| drop(kernels.map(Function::GELU, &x, WIDTH.into())))
+        TimedWork::of(move |kernels| drop(kernels.map(Function::GELU, &x, WIDTH.into())))
     }),
     ("gelu backward", |kernels, rows| {
         let [x, dy] = operands(kernels, rows, [WIDTH; 2]);
-        Workload::of(move |kernels| {
+        TimedWork::of(move |kernels| {
             drop(kernels.map_backward(Function::GELU, &x, WIDTH.into(), &dy))
         })
     }),
     ("rotary", |kernels, rows| {
         let heads = Heads::new(8, 2, 64);
-        let ([qkv], angles) = (
-            operands(kernels, rows, [heads.qkv_cols()]),
-            kernels.noise(Dtype::F32, rows, heads.dim),
-        );
-        Workload::of(move |kernels| drop(kernels.rotate(&qkv, &angles, heads)))
+        let [qkv] = operands(kernels, rows, [heads.qkv_cols()]);
+        let angles = kernels.noise(Dtype::F32, rows, heads.dim);
+        TimedWork::of(move |kernels| drop(kernels.rotate(&qkv, &angles, heads)))
     }),
     ("gain gradient", |kernels, rows| {
-        let (norm, [dy], stats) = (
-            norm(kernels, rows),
-            operands(kernels, rows, [WIDTH]),
-            kernels.noise(Dtype::F32, rows, QUAD),
-        );
-        Workload::of(move |kernels| drop(kernels.partial_sums(&dy, Some((&norm, &stats)))))
+        let norm = norm(kernels, rows);
+        let [dy] = operands(kernels, rows, [WIDTH]);
+        let stats = kernels.noise(Dtype::F32, rows, QUAD);
+        TimedWork::of(move |kernels| drop(kernels.gain_partial_sums(&dy, &norm, &stats)))
     }),
     ("softmax backward", |kernels, rows| {
-        let (logits, [d_logits]) = (logits(kernels, rows), operands(kernels, rows, [WIDTH]));
-        Workload::of(move |kernels| kernels.score_backward(&logits, 1.0, &d_logits))
+        let logits = logits(kernels, rows);
+        let [d_logits] = operands(kernels, rows, [WIDTH]);
+        TimedWork::of(move |kernels| kernels.score_backward(&logits, 1.0, &d_logits))
     }),
     ("divide", |kernels, rows| {
-        let (gradient, wire) =
-            (flat(kernels, Dtype::F32, rows), flat(kernels, kernels.operands, rows));
-        Workload::of(move |kernels| kernels.pre_divide(&gradient, 0.5, &wire))
+        let gradient = flat(kernels, Dtype::F32, rows);
+        let wire = flat(kernels, kernels.operands, rows);
+        TimedWork::of(move |kernels| kernels.pre_divide(&gradient, 0.5, &wire))
     }),
     ("sgd", |kernels, rows| update(kernels, rows, false)),
     ("adamw", |kernels, rows| update(kernels, rows, true)),
 ];
 
-/// Timed with each way to reduce rows.
-const REDUCTIONS: [Entry; 4] = [
+/// The kernels that are timed with each way to reduce rows.
+const REDUCTIONS: [NamedWork; 4] = [
     ("squared norm", |kernels, rows| {
         let gradients = [flat(kernels, Dtype::F32, rows)];
-        Workload::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
+        TimedWork::of(move |kernels| drop(kernels.squared_norm(&gradients, 1.0)))
     }),
     ("rms norm forward", |kernels, rows| {
-        Workload::new(kernels, Job::Rows, Shape::Rows { rows, width: WIDTH })
+        TimedWork::new(kernels, Operation::Rows, WorkShape::Rows { rows, width: WIDTH })
     }),
     ("rms norm backward", |kernels, rows| {
-        let (norm, [dy]) = (norm(kernels, rows), operands(kernels, rows, [WIDTH]));
+        let norm = norm(kernels, rows);
+        let [dy] = operands(kernels, rows, [WIDTH]);
         let [addend, dx] = [(); 2].map(|()| kernels.noise(Dtype::F32, rows, WIDTH));
-        Workload::of(move |kernels| drop(kernels.norm_backward(&norm, &dy, Some(&addend), &dx)))
+        TimedWork::of(move |kernels| drop(kernels.norm_backward(&norm, &dy, Some(&addend), &dx)))
     }),
     ("softmax forward", |kernels, rows| {
         let logits = logits(kernels, rows);
-        Workload::of(move |kernels| kernels.score(&logits))
+        TimedWork::of(move |kernels| kernels.score(&logits))
     }),
 ];
 
@@ -97,23 +97,26 @@ pub fn measure(
     words: &[String],
     report: &mut dyn FnMut(Figure) -> Result<()>,
 ) -> Result<()> {
-    // Past the caches of a real GPU.
+    // On a real GPU, the tensors must be larger than its caches.
     let rows = if gpu.info.kind == DeviceKind::Software { 2048 } else { 32_768 };
-    let teams = Job::Rows.candidates(gpu, precision);
+    let teams = Operation::Rows.candidates(gpu, precision);
     let with_teams = |entry| teams.iter().map(move |&team| (entry, Some(team)));
     let plain = [("copy", copy as _)].into_iter().chain(ELEMENTWISE).map(|entry| (entry, None));
     for ((kernel, make), team) in plain.chain(REDUCTIONS.into_iter().flat_map(with_teams)) {
-        let label =
-            Label::new(kernel, precision, team.map_or(String::new(), |team| team.to_string()));
+        let label = KernelLabel::new(
+            kernel,
+            precision,
+            team.map_or(String::new(), |team| team.to_string()),
+        );
         if !label.holds_all(words) {
             continue;
         }
-        let tuning =
-            Tuning::plain(gpu, precision).trying(Job::Rows, team.unwrap_or(Job::Rows.plain()));
+        let tuning = Tuning::plain(gpu, precision)
+            .with_only(Operation::Rows, team.unwrap_or(Operation::Rows.plain()));
         let kernels = &mut Kernels::isolated(tuning);
         let both = [make(kernels, rows), copy(kernels, rows)];
         let bytes = both.each_ref().map(|workload| workload.work(kernels).bytes as f64);
-        let seconds = best_in_turns(kernels, &both)?;
+        let seconds = best_seconds(kernels, &both)?;
         let [gb_per_second, copied] = [0, 1].map(|at| bytes[at] / seconds[at] / 1e9);
         let speed = Speed::Bandwidth { gb_per_second, share_of_copy: gb_per_second / copied };
         report(Figure { label, speed })?;
@@ -121,7 +124,7 @@ pub fn measure(
     Ok(())
 }
 
-/// Each of these kernels once, for a dry run.
+/// Launches each of these kernels once, for a dry run.
 pub fn launch_memory_bound(kernels: &mut Kernels) {
     for (_, make) in ELEMENTWISE.into_iter().chain(REDUCTIONS) {
         make(kernels, 1).launch(kernels);
@@ -134,16 +137,16 @@ pub fn launch_memory_bound(kernels: &mut Kernels) {
     }
 }
 
-fn copy(kernels: &mut Kernels, rows: usize) -> Workload {
+fn copy(kernels: &mut Kernels, rows: usize) -> TimedWork {
     let [x, y] = [(); 2].map(|()| flat(kernels, Dtype::F32, rows));
-    Workload::of(move |kernels| {
+    TimedWork::of(move |kernels| {
         kernels.for_each_flat(&x, |rows| {
             Launch::new(COPY).read("x", x.slice_rows(rows)).write("y", y.slice_rows(rows))
         })
     })
 }
 
-fn update(kernels: &mut Kernels, rows: usize, adam: bool) -> Workload {
+fn update(kernels: &mut Kernels, rows: usize, adam: bool) -> TimedWork {
     let [gradient, master, first] = [(); 3].map(|()| flat(kernels, Dtype::F32, rows));
     let moments = adam
         .then(|| Moments { first, second: kernels.stream.zeros(Dtype::F32, master.rows(), QUAD) });
@@ -159,7 +162,7 @@ fn update(kernels: &mut Kernels, rows: usize, adam: bool) -> Workload {
         eps: 1e-8,
         commit: true,
     };
-    Workload::of(move |kernels| kernels.update(&target, &factors))
+    TimedWork::of(move |kernels| kernels.update(&target, &factors))
 }
 
 fn operands<const N: usize>(kernels: &mut Kernels, rows: usize, widths: [usize; N]) -> [Tensor; N] {

@@ -1,23 +1,25 @@
 //! Attention against the CPU.
 
-use super::matrix::{Matrix, packed};
+use super::matrix::{Matrix, add_scaled, dot, packed};
 use super::stress;
 use crate::error::Result;
 use crate::gpu::QUAD;
-use crate::kernels::attention::{Attended, Block, Form, Pass, SCORE_RUN};
+use crate::kernels::attention::{AttentionBlock, AttentionState, SCORE_RUN};
+use crate::kernels::variants::{AttentionForm, AttentionPass};
 use crate::kernels::{Heads, Kernels, Packed};
 
-struct Answer {
+/// The CPU's results.
+struct CpuAttention {
     out: Matrix,
     stats: Matrix,
     d_qkv: Matrix,
 }
 
-/// Hears a query, a key, a head and the gradient of their score.
+/// Is called with a query, a key, a head and the gradient of their score.
 type OnScore<'a> = &'a mut dyn FnMut(usize, usize, usize, f64);
 
-/// With every row of scores written out. Without `d_out`, gradients stay zero.
-fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads) -> Answer {
+/// Attention with every row of scores written out. Without `d_out`, gradients stay zero.
+fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads) -> CpuAttention {
     attention_with_scores(qkv, d_out, batch, heads, &mut |_, _, _, _| {})
 }
 
@@ -27,85 +29,99 @@ fn attention_with_scores(
     batch: &Packed,
     heads: Heads,
     on_score: OnScore,
-) -> Answer {
-    let (width, scale) = (heads.head_cols(), (heads.dim as f64).sqrt().recip());
+) -> CpuAttention {
+    let width = heads.head_cols();
+    let scale = (heads.dim as f64).sqrt().recip();
     let [mut out, mut stats, mut d_qkv] = [heads.queries * width, heads.queries * QUAD, qkv.cols]
         .map(|cols| Matrix::zeros(qkv.rows, cols));
-    let dot = |a: &[f64], b: &[f64]| a[..width].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let add = |sum: &mut [f64], factor: f64, x: &[f64]| {
-        sum[..width].iter_mut().zip(x).for_each(|(sum, x)| *sum += factor * x);
-    };
     for (t, span) in batch.spans().enumerate() {
         for head in 0..heads.queries {
+            // These are the first columns of the head's query, key and value.
             let q = head * width;
             let k = (heads.queries + head / heads.sharing()) * width;
             let v = k + heads.keys * width;
-            let score = |s| (dot(&qkv.row(t)[q..], &qkv.row(s)[k..]) * scale).exp();
-            let scores: Vec<_> = (span.start..=t).map(score).collect();
-            let sum: f64 = scores.iter().sum();
-            let weights = || (span.start..=t).zip(scores.iter().map(|score| score / sum));
-            weights()
-                .for_each(|(s, weight)| add(&mut out.row_mut(t)[q..], weight, &qkv.row(s)[v..]));
+            let query = &qkv.row(t)[q..][..width];
+            let seen = span.start..t + 1;
+            let rows = || qkv.values[seen.start * qkv.cols..].chunks(qkv.cols).take(seen.len());
+            let keys: Vec<_> = rows().map(|row| &row[k..k + width]).collect();
+            let values: Vec<_> = rows().map(|row| &row[v..v + width]).collect();
+
+            let mut weights: Vec<_> =
+                keys.iter().map(|key| (dot(query, key) * scale).exp()).collect();
+            let sum: f64 = weights.iter().sum();
+            let own_out = &mut out.row_mut(t)[q..];
+            for (weight, value) in weights.iter_mut().zip(&values) {
+                *weight /= sum;
+                add_scaled(own_out, *weight, value);
+            }
             stats[(t, head * QUAD)] = sum.log2();
 
-            let Some(d_out) = d_out.map(|d_out| &d_out.row(t)[q..]) else { continue };
-            let mean: f64 =
-                weights().map(|(s, weight)| weight * dot(d_out, &qkv.row(s)[v..])).sum();
+            let Some(d_out) = d_out.map(|d_out| &d_out.row(t)[q..][..width]) else { continue };
+            let d_weights: Vec<_> = values.iter().map(|value| dot(d_out, value)).collect();
+            let mean = dot(&weights, &d_weights);
             stats[(t, head * QUAD + 1)] = mean;
-            for (s, weight) in weights() {
-                let d_score = weight * (dot(d_out, &qkv.row(s)[v..]) - mean);
+            let mut d_query = vec![0.0; width];
+            for (index, s) in seen.clone().enumerate() {
+                let weight = weights[index];
+                let d_score = weight * (d_weights[index] - mean);
                 on_score(t, s, head, d_score);
-                add(&mut d_qkv.row_mut(t)[q..], d_score * scale, &qkv.row(s)[k..]);
-                add(&mut d_qkv.row_mut(s)[k..], d_score * scale, &qkv.row(t)[q..]);
-                add(&mut d_qkv.row_mut(s)[v..], weight, d_out);
+                add_scaled(&mut d_query, d_score * scale, keys[index]);
+                let d_row = d_qkv.row_mut(s);
+                add_scaled(&mut d_row[k..], d_score * scale, query);
+                add_scaled(&mut d_row[v..], weight, d_out);
             }
+            d_qkv.row_mut(t)[q..][..width].copy_from_slice(&d_query);
         }
     }
-    Answer { out, stats, d_qkv }
+    CpuAttention { out, stats, d_qkv }
 }
 
-/// `qkv` and `d_out`.
+/// Random values for `qkv` and `d_out`.
 fn inputs(tokens: usize, heads: Heads) -> [Matrix; 2] {
     let qkv = Matrix::random(tokens, heads.qkv_cols(), 1).times(2.0);
     [qkv, Matrix::random(tokens, heads.query_axis().stored(), 2)]
 }
 
-/// All passes in turn, on examples of these lengths.
+/// Checks all passes together, on examples of these lengths.
 pub fn whole(kernels: &mut Kernels, lengths: &[usize], heads: Heads) -> Result<()> {
     let batch = packed(lengths, 9, 1);
-    let (tokens, [qkv, d_out]) = (kernels.upload_tokens(&batch), inputs(batch.ids().len(), heads));
+    let tokens = kernels.upload_tokens(&batch);
+    let [qkv, d_out] = inputs(batch.ids().len(), heads);
     let answer = attention(&qkv, Some(&d_out), &batch, heads);
-    let (qkv, d_out) = (qkv.operand(kernels), d_out.operand(kernels));
+    let qkv = qkv.operand(kernels);
+    let d_out = d_out.operand(kernels);
     let attended = kernels.attend(&qkv, &tokens, heads);
     answer.out.compare(kernels, "the output", &attended.out)?;
     let gradient = kernels.attend_backward(&attended, &d_out);
     answer.d_qkv.compare(kernels, "the gradient", &gradient)
 }
 
-/// One pass alone, from what the CPU says that the passes before it leave, on a full device.
-pub fn one_pass(kernels: &mut Kernels, form: Form) -> Result<()> {
+/// Checks one pass alone, on enough heads to fill the device. Its inputs are the CPU's results of
+/// the passes before it.
+pub fn one_pass(kernels: &mut Kernels, form: AttentionForm) -> Result<()> {
     let copies = stress::copies(kernels, 64);
-    PassTrial::new(form, copies).run(kernels)
+    PassCheck::new(form, copies).run(kernels)
 }
 
 /// Four query heads on two key heads, with the CPU's answer, and then `copies` of all that.
-struct PassTrial {
-    form: Form,
+struct PassCheck {
+    form: AttentionForm,
     copies: usize,
     batch: Packed,
     qkv: Matrix,
     d_out: Matrix,
-    answer: Answer,
+    answer: CpuAttention,
     /// A row for each key, and in it for each head a column for each query.
     d_scores: Matrix,
 }
 
-impl PassTrial {
+impl PassCheck {
     const QUERY_HEADS: usize = 4;
     const KEY_HEADS: usize = 2;
 
-    fn new(form: Form, copies: usize) -> Self {
-        // Past one workgroup of every variant, with examples that end inside tiles.
+    fn new(form: AttentionForm, copies: usize) -> Self {
+        // These are more tokens than one workgroup of any variant takes, in examples that end
+        // inside tiles.
         let batch = packed(&[21, 1, 53, 6], 9, 1);
         let tokens = batch.ids().len();
         let heads = Heads::new(Self::QUERY_HEADS, Self::KEY_HEADS, form.head_cols);
@@ -113,7 +129,7 @@ impl PassTrial {
         let mut d_scores = Matrix::zeros(tokens, heads.queries * tokens);
         let answer = attention_with_scores(
             &qkv,
-            (form.pass != Pass::Forward).then_some(&d_out),
+            (form.pass != AttentionPass::Forward).then_some(&d_out),
             &batch,
             heads,
             &mut |query, key, head, d_score| d_scores[(key, head * tokens + query)] = d_score,
@@ -133,12 +149,12 @@ impl PassTrial {
         if self.form.in_blocks { 40 } else { usize::MAX }
     }
 
-    /// For a matrix of the query heads alone.
+    /// Repeats the columns of a matrix that has only query heads, once for each copy.
     fn copied(&self, matrix: &Matrix) -> Matrix {
         Matrix::from_fn(matrix.rows, self.copies * matrix.cols, |t, c| matrix[(t, c % matrix.cols)])
     }
 
-    /// For a matrix of queries, keys and values.
+    /// Repeats the queries, the keys and the values of a matrix, each in its own place.
     fn copied_qkv(&self, matrix: &Matrix) -> Matrix {
         let queries = Self::QUERY_HEADS * self.form.head_cols;
         let keys = Self::KEY_HEADS * self.form.head_cols;
@@ -157,12 +173,12 @@ impl PassTrial {
             kernels.lay_out_attention(&qkv, &tokens, self.heads(), self.most_tokens());
         attended.out = stress::with_exponent(attended.out, 5);
         stress::twice(kernels, |kernels| match self.form.pass {
-            Pass::Forward => self.forward(kernels, &attended),
-            Pass::Keys | Pass::Queries => self.backward(kernels, &mut attended),
+            AttentionPass::Forward => self.forward(kernels, &attended),
+            AttentionPass::Keys | AttentionPass::Queries => self.backward(kernels, &mut attended),
         })
     }
 
-    fn forward(&self, kernels: &mut Kernels, attended: &Attended) -> Result<Matrix> {
+    fn forward(&self, kernels: &mut Kernels, attended: &AttentionState) -> Result<Matrix> {
         kernels.forward_pass(attended);
         let out = Matrix::read(kernels, &attended.out)?;
         self.copied(&self.answer.out).compare_with(kernels, "the output", &out)?;
@@ -170,7 +186,7 @@ impl PassTrial {
         Ok(out)
     }
 
-    fn backward(&self, kernels: &mut Kernels, attended: &mut Attended) -> Result<Matrix> {
+    fn backward(&self, kernels: &mut Kernels, attended: &mut AttentionState) -> Result<Matrix> {
         let pass = self.form.pass;
         attended.stats = self.copied(&self.answer.stats).wide(kernels);
         let d_out = stress::scaled_operand(kernels, &self.copied(&self.d_out), -2);
@@ -178,20 +194,20 @@ impl PassTrial {
         backward.score_room = stress::with_exponent(backward.score_room, 7);
         for block in &backward.blocks {
             let d_scores = backward.d_scores(attended, block);
-            if pass == Pass::Queries {
-                // What may be left from other work must not count.
+            if pass == AttentionPass::Queries {
+                // The gaps hold NaN, because whatever other work has left in them must not count.
                 let given = self.with_gaps(block, &self.cpu_d_scores(block), f64::NAN);
                 let stored = given.times(d_scores.scale().factor().into());
                 kernels.stream.upload(&d_scores, &d_scores.dtype().encode(&stored.to_f32()));
             }
             kernels.backward_pass(attended, &backward, pass, block);
-            if pass == Pass::Keys {
+            if pass == AttentionPass::Keys {
                 let found = self.with_gaps(block, &Matrix::read(kernels, &d_scores)?, 0.0);
                 self.cpu_d_scores(block).compare_with(kernels, "the scores' gradient", &found)?;
             }
         }
         let own = match pass {
-            Pass::Keys => {
+            AttentionPass::Keys => {
                 kernels.sum_shared_heads(attended, &backward);
                 self.heads().kv_columns()
             }
@@ -204,21 +220,22 @@ impl PassTrial {
     }
 
     /// The CPU's `d_scores` for a block.
-    fn cpu_d_scores(&self, block: &Block) -> Matrix {
+    fn cpu_d_scores(&self, block: &AttentionBlock) -> Matrix {
         let tokens = self.d_scores.rows;
         let width = block.queries.len().next_multiple_of(SCORE_RUN);
         Matrix::from_fn(block.keys.len(), self.heads().queries * width, |key, col| {
             let head = col / width % Self::QUERY_HEADS;
             let query = block.queries.start + col % width;
-            match block.queries.contains(&query) {
-                true => self.d_scores[(block.keys.start + key, head * tokens + query)],
-                false => 0.0,
+            if block.queries.contains(&query) {
+                self.d_scores[(block.keys.start + key, head * tokens + query)]
+            } else {
+                0.0
             }
         })
     }
 
     /// A block's `d_scores` with `filler` wherever the keys' pass need not write.
-    fn with_gaps(&self, block: &Block, d_scores: &Matrix, filler: f64) -> Matrix {
+    fn with_gaps(&self, block: &AttentionBlock, d_scores: &Matrix, filler: f64) -> Matrix {
         let spans: Vec<_> = self.batch.spans().collect();
         let width = block.queries.len().next_multiple_of(SCORE_RUN);
         Matrix::from_fn(d_scores.rows, d_scores.cols, |row, col| {
@@ -235,7 +252,8 @@ impl PassTrial {
 pub fn in_pieces(kernels: &mut Kernels, heads: Heads) -> Result<()> {
     let qkv = Matrix::random(150, heads.qkv_cols(), 1);
     let whole = attention(&qkv, None, &packed(&[150], 9, 1), heads).out;
-    let (qkv, mut past) = (qkv.operand(kernels), None);
+    let qkv = qkv.operand(kernels);
+    let mut past = None;
     [0..7, 7..8, 8..9, 9..149, 149..150].into_iter().try_for_each(|rows| {
         let tokens = kernels.upload_tokens(&Packed::continuing(rows.start, &vec![0; rows.len()]));
         let out = kernels.attend_on(&qkv.slice_rows(&rows), &tokens, heads, &mut past);
@@ -253,11 +271,11 @@ mod tests {
     use super::super::take_overflow;
     use super::*;
     use crate::gpu::{DeviceKind, Dtype, Limits, translate_for_all_backends};
-    use crate::kernels::attention::Variant;
     use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, plain_kernels};
-    use crate::kernels::tuning::Job;
+    use crate::kernels::tuning::Operation;
+    use crate::kernels::variants::AttentionVariant;
 
-    /// Stored as 32 numbers, which every variant suits.
+    /// A head of this size is stored as 32 numbers, which every variant suits.
     const DIM: usize = 26;
 
     #[test]
@@ -275,7 +293,7 @@ mod tests {
 
     #[test]
     fn every_variant_is_right_on_packed_examples_and_on_a_text_in_pieces() {
-        each_variant(&Pass::ALL.map(Job::Attention), |kernels, _| {
+        each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
             whole(kernels, &[1], Heads::new(1, 1, DIM))?;
             whole(kernels, &[33, 1, 0, 150, 7, 64], Heads::new(6, 2, DIM))?;
             in_pieces(kernels, Heads::new(2, 1, DIM))
@@ -284,9 +302,9 @@ mod tests {
 
     #[test]
     fn every_variant_goes_on_from_earlier_blocks() {
-        each_variant(&Pass::ALL.map(Job::Attention), |kernels, _| {
-            Pass::ALL.into_iter().try_for_each(|pass| {
-                one_pass(kernels, Form { pass, head_cols: 32, in_blocks: true })
+        each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
+            AttentionPass::ALL.into_iter().try_for_each(|pass| {
+                one_pass(kernels, AttentionForm { pass, head_cols: 32, in_blocks: true })
             })
         });
     }
@@ -294,12 +312,13 @@ mod tests {
     #[test]
     fn every_variant_takes_scores_that_rise_far_past_the_range_of_exp() {
         // Each key outscores the one before it by 45, so a query sees only its own value.
-        let (heads, batch) = (Heads::new(1, 1, 32), packed(&[70], 9, 1));
+        let heads = Heads::new(1, 1, 32);
+        let batch = packed(&[70], 9, 1);
         let values = Matrix::random(70, 32, 1);
         let number = |t, c| [8.0, t as f64, values[(t, c % 32)]][c / 32];
-        each_variant(&[Job::Attention(Pass::Forward)], |kernels, _| {
-            let (tokens, qkv) =
-                (kernels.upload_tokens(&batch), Matrix::from_fn(70, 96, number).operand(kernels));
+        each_variant(&[Operation::Attention(AttentionPass::Forward)], |kernels, _| {
+            let tokens = kernels.upload_tokens(&batch);
+            let qkv = Matrix::from_fn(70, 96, number).operand(kernels);
             let out = kernels.attend(&qkv, &tokens, heads).out;
             values.compare(kernels, "the output", &out)
         });
@@ -307,14 +326,16 @@ mod tests {
 
     #[test]
     fn every_variant_reports_a_score_s_gradient_that_overflows_f16() {
-        let (heads, batch) = (Heads::new(1, 1, 32), packed(&[40], 9, 1));
+        let heads = Heads::new(1, 1, 32);
+        let batch = packed(&[40], 9, 1);
         let [qkv, d_out] = inputs(40, heads);
         let qkv = Matrix::from_fn(40, 96, |t, c| qkv[(t, c)] * if c < 64 { 1.0 } else { 512.0 });
         let d_out = d_out.times(1024.0);
         let answer = attention(&qkv, Some(&d_out), &batch, heads);
-        each_variant(&Pass::ALL.map(Job::Attention), |kernels, _| {
-            let (tokens, qkv, d_out) =
-                (kernels.upload_tokens(&batch), qkv.operand(kernels), d_out.operand(kernels));
+        each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
+            let tokens = kernels.upload_tokens(&batch);
+            let qkv = qkv.operand(kernels);
+            let d_out = d_out.operand(kernels);
             let attended = kernels.attend(&qkv, &tokens, heads);
             let gradient = kernels.attend_backward(&attended, &d_out);
             match kernels.operands {
@@ -326,9 +347,9 @@ mod tests {
 
     #[test]
     fn the_check_that_fills_a_gpu_accepts_a_right_pass() {
-        for pass in Pass::ALL {
-            let trial = PassTrial::new(Form { pass, head_cols: 8, in_blocks: true }, 3);
-            trial.run(&mut plain_kernels(Dtype::F16)).unwrap();
+        for pass in AttentionPass::ALL {
+            let check = PassCheck::new(AttentionForm { pass, head_cols: 8, in_blocks: true }, 3);
+            check.run(&mut plain_kernels(Dtype::F16)).unwrap();
         }
     }
 
@@ -336,10 +357,13 @@ mod tests {
     fn the_check_of_a_pass_accepts_the_plain_variant_at_small_and_large_heads() {
         for operands in PRECISIONS {
             for (head_cols, pass) in
-                [8, 128].into_iter().flat_map(|cols| Pass::ALL.map(|pass| (cols, pass)))
+                [8, 128].into_iter().flat_map(|cols| AttentionPass::ALL.map(|pass| (cols, pass)))
             {
-                one_pass(&mut plain_kernels(operands), Form { pass, head_cols, in_blocks: false })
-                    .unwrap();
+                one_pass(
+                    &mut plain_kernels(operands),
+                    AttentionForm { pass, head_cols, in_blocks: false },
+                )
+                .unwrap();
             }
         }
     }
@@ -353,8 +377,9 @@ mod tests {
         // A head of 40 is not whole tiles of 16, and two subgroups share one of 136.
         let mut dims = [32, 40, 136].into_iter().cycle();
         for limits in [on_vulkan, on_metal] {
-            let variants = Variant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
-            for (variant, pass) in variants.into_iter().zip(Pass::ALL.into_iter().cycle()) {
+            let variants = AttentionVariant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
+            for (variant, pass) in variants.into_iter().zip(AttentionPass::ALL.into_iter().cycle())
+            {
                 let dim = dims.nth(pass as usize).filter(|&dim| variant.suits(pass, dim, &limits));
                 let heads = Heads::new(1, 1, dim.unwrap_or(32));
                 let [qkv, d_out] = inputs(8, heads).map(|input| input.operand(kernels));
@@ -362,7 +387,7 @@ mod tests {
                 let backward = kernels.lay_out_backward(&attended, &d_out, 4);
                 let resuming = backward.blocks.last().unwrap();
                 let launch = match pass {
-                    Pass::Forward => attended.forward_launch(variant, resuming),
+                    AttentionPass::Forward => attended.forward_launch(variant, resuming),
                     _ => backward.launch(&attended, variant, pass, resuming),
                 };
                 let bytes = translate_for_all_backends(&launch.source(&limits));
@@ -375,10 +400,10 @@ mod tests {
     fn tensor_cores_take_heads_of_128_within_32_kib_and_of_256_on_nvidia_and_amd() {
         for (head_cols, size, kib) in [(128, 32, 32), (128, 64, 32), (256, 32, 48), (256, 64, 64)] {
             let limits = Limits { workgroup_memory_bytes: kib << 10, ..Limits::of_any_gpu() };
-            let variants = Variant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
-            for pass in Pass::ALL {
-                let serves = |variant: &Variant| {
-                    matches!(*variant, Variant::Cooperative { tile: 16, subgroup, .. } if subgroup == size)
+            let variants = AttentionVariant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
+            for pass in AttentionPass::ALL {
+                let serves = |variant: &AttentionVariant| {
+                    matches!(*variant, AttentionVariant::Cooperative { tile: 16, subgroup, .. } if subgroup == size)
                         && variant.suits(pass, head_cols, &limits)
                 };
                 assert!(variants.iter().any(serves), "{pass:?}, {head_cols}, subgroups of {size}");

@@ -1,4 +1,4 @@
-//! Operations that treat every number alone, against the CPU.
+//! Elementwise operations against the CPU.
 
 use half::f16;
 
@@ -22,34 +22,40 @@ pub fn swiglu(kernels: &mut Kernels) -> Result<()> {
             x[(t, c)] / (1.0 + (-x[(t, c)]).exp()) * x[(t, width + c)]
         })
     };
-    let (mut x, dy) = (Matrix::random(301, 72, 1), Matrix::random(301, 36, 2));
-    // Gates at which a careless exp would overflow.
-    (x[(0, 0)], x[(0, 1)]) = (200.0, -200.0);
-    let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
+    let mut x = Matrix::random(301, 72, 1);
+    let dy = Matrix::random(301, 36, 2);
+    // A careless exp would overflow at these gates.
+    x[(0, 0)] = 200.0;
+    x[(0, 1)] = -200.0;
+    let on_device = x.operand(kernels);
+    let dy_on_device = dy.operand(kernels);
     let y = kernels.swiglu(&on_device);
     swiglu(&x).compare(kernels, "the output", &y)?;
     let dx = kernels.swiglu_backward(&on_device, &dy_on_device);
     numeric_gradient(&x, &dy, swiglu).compare(kernels, "the gradient", &dx)
 }
 
-/// Also far from zero.
+/// GELU and its gradient must be right, also far from zero.
 pub fn gelu(kernels: &mut Kernels) -> Result<()> {
     let bend = |x: f64| ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh();
     let mut x = Matrix::random(50, 12, 1).times(8.0);
-    (x[(0, 0)], x[(1, 0)]) = (2000.0, -2000.0);
-    map(kernels, Function::GELU, (&x, 12.into()), |x, _| 0.5 * x * (1.0 + bend(x)))
+    x[(0, 0)] = 2000.0;
+    x[(1, 0)] = -2000.0;
+    map(kernels, Function::GELU, &x, 12.into(), |x, _| 0.5 * x * (1.0 + bend(x)))
 }
 
-/// `value` takes a number and its column.
+/// Compares `function` with `value`, which takes a number and its column.
 fn map(
     kernels: &mut Kernels,
     function: Function,
-    (x, axis): (&Matrix, Axis),
+    x: &Matrix,
+    axis: Axis,
     value: impl Fn(f64, usize) -> f64,
 ) -> Result<()> {
     let forward = |x: &Matrix| Matrix::from_fn(x.rows, x.cols, |t, c| value(x[(t, c)], c));
     let dy = Matrix::random(x.rows, x.cols, 2);
-    let (on_device, dy_on_device) = (x.operand(kernels), dy.operand(kernels));
+    let on_device = x.operand(kernels);
+    let dy_on_device = dy.operand(kernels);
     let y = kernels.map(function, &on_device, axis);
     forward(x).compare(kernels, "the output", &y)?;
     let dx = kernels.map_backward(function, &on_device, axis, &dy_on_device);
@@ -58,7 +64,8 @@ fn map(
 
 /// Narrowing must round to nearest even, down to subnormals.
 pub fn rounding(kernels: &mut Kernels) -> Result<()> {
-    // Every f16, the point halfway to the next one, and both neighbours of that point.
+    // The inputs are every f16, the point halfway to the next one, and both neighbours of that
+    // point.
     let around = |bits| {
         let [low, high] = [bits, bits + 1].map(|bits| f16::from_bits(bits).to_f32());
         let tie = low.midpoint(high);
@@ -68,7 +75,8 @@ pub fn rounding(kernels: &mut Kernels) -> Result<()> {
     let x = kernels.stream.tensor_from(Dtype::F32, QUAD, &values);
     [Dtype::F16, Dtype::Bf16].into_iter().try_for_each(|dtype| {
         let y = kernels.convert(&x, dtype);
-        let (found, right) = (kernels.stream.read(&y)?, dtype.decode(&dtype.encode(&values)));
+        let found = kernels.stream.read(&y)?;
+        let right = dtype.decode(&dtype.encode(&values));
         (0..values.len()).try_for_each(|at| {
             require(found[at].to_bits() == right[at].to_bits(), || {
                 format!(
@@ -121,9 +129,7 @@ mod tests {
              fn slope(x: vec4<f32>) -> vec4<f32> { return exp(x); }",
         );
         let exp = |x: f64, col| if col % 4 < 3 { x.exp() } else { 0.0 };
-        each_setup(|kernels| {
-            map(kernels, EXP, (&Matrix::random(19, 16, 1), Axis::heads(2, 6)), exp)
-        });
+        each_setup(|kernels| map(kernels, EXP, &Matrix::random(19, 16, 1), Axis::heads(2, 6), exp));
     }
 
     #[test]
@@ -137,13 +143,16 @@ mod tests {
             let value = |t, c| if c % 4 < 3 { a[(t, c)].exp() * (b[(t, c)] + 1.0) } else { 0.0 };
             Matrix::from_fn(a.rows, a.cols, value)
         };
-        let ([a, b, dy], axis) =
-            ([1, 2, 3].map(|seed| Matrix::random(301, 16, seed)), Axis::heads(2, 6));
+        let [a, b, dy] = [1, 2, 3].map(|seed| Matrix::random(301, 16, seed));
+        let axis = Axis::heads(2, 6);
         each_setup(|kernels| {
-            let (both, dy_on_device) = ([a.operand(kernels), b.wide(kernels)], dy.wide(kernels));
-            let y = kernels.zip(BLEND, both.each_ref(), axis);
+            let a_on_device = a.operand(kernels);
+            let b_on_device = b.wide(kernels);
+            let dy_on_device = dy.wide(kernels);
+            let y = kernels.zip(BLEND, &a_on_device, &b_on_device, axis);
             blend(&a, &b).compare(kernels, "the output", &y)?;
-            let [da, db] = kernels.zip_backward(BLEND, both.each_ref(), axis, &dy_on_device);
+            let [da, db] =
+                kernels.zip_backward(BLEND, &a_on_device, &b_on_device, axis, &dy_on_device);
             numeric_gradient(&a, &dy, |a| blend(a, &b)).compare(kernels, "a's gradient", &da)?;
             numeric_gradient(&b, &dy, |b| blend(&a, b)).compare(kernels, "b's gradient", &db)
         });

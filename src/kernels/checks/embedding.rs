@@ -1,6 +1,6 @@
 //! Token embedding against the CPU.
 
-use super::matrix::{Matrix, packed};
+use super::matrix::{Matrix, add_scaled, packed};
 use crate::error::Result;
 use crate::kernels::{Kernels, Packed};
 
@@ -16,7 +16,8 @@ fn look_up(
     table: &Matrix,
     padding_id: Option<u32>,
 ) -> Result<()> {
-    let (ids, tokens) = (batch.ids(), kernels.upload_tokens(batch));
+    let ids = batch.ids();
+    let tokens = kernels.upload_tokens(batch);
     let on_device = table.operand(kernels);
     let y = kernels.embed(&tokens, &on_device);
     Matrix::from_fn(ids.len(), table.cols, |t, c| table[(ids[t] as usize, c)]).compare(
@@ -27,9 +28,10 @@ fn look_up(
 
     let dy = Matrix::random(ids.len(), table.cols, 2);
     let mut expected = Matrix::random(table.rows, table.cols, 3);
-    let (dy_on_device, d_table) = (dy.wide(kernels), expected.wide(kernels));
+    let dy_on_device = dy.wide(kernels);
+    let d_table = expected.wide(kernels);
     for (t, &id) in ids.iter().enumerate().filter(|(_, id)| Some(**id) != padding_id) {
-        (0..table.cols).for_each(|c| expected[(id as usize, c)] += dy[(t, c)]);
+        add_scaled(expected.row_mut(id as usize), 1.0, dy.row(t));
     }
     kernels.embed_backward(&tokens, &dy_on_device, padding_id, &d_table);
     expected.compare(kernels, "the table's gradient", &d_table)
@@ -54,12 +56,15 @@ mod tests {
 
     #[test]
     fn a_table_over_128_mib_works() {
-        let (kernels, rows, cols) = (&mut plain_kernels(Dtype::F32), 50_260, 768);
+        let kernels = &mut plain_kernels(Dtype::F32);
+        let rows = 50_260;
+        let cols = 768;
         let table = kernels.stream.zeros(Dtype::F32, rows, cols);
         assert!(table.bytes() > 128 << 20);
         let mut batch = Packed::default();
         batch.push(&[0, 50_259, 43_690, 43_691], &[None; 4]);
-        let (tokens, dy) = (kernels.upload_tokens(&batch), Matrix::random(4, cols, 1));
+        let tokens = kernels.upload_tokens(&batch);
+        let dy = Matrix::random(4, cols, 1);
         let dy_on_device = dy.wide(kernels);
         kernels.embed_backward(&tokens, &dy_on_device, None, &table);
         let y = kernels.embed(&tokens, &table);

@@ -13,16 +13,18 @@ fn compare_loss(kernels: &mut Kernels, stats: &Tensor, right: f64) -> Result<()>
     })
 }
 
-/// The statistics of logits that come in two blocks, which need both of a team's reductions.
+/// Checks the statistics of logits that come in two blocks, which need both of a team's reductions.
 pub fn softmax(kernels: &mut Kernels) -> Result<()> {
     const IDS: usize = 601;
     let batch = packed(&[61], IDS as u32, 1);
-    let (tokens, targets) = (kernels.upload_tokens(&batch), batch.targets().iter().flatten());
+    let tokens = kernels.upload_tokens(&batch);
+    let targets = batch.targets().iter().flatten();
     let logits = Matrix::padded(tokens.trained.rows(), IDS, 1).times(8.0);
-    let (values, stats) =
-        (logits.wide(kernels), kernels.stream.allocate(Dtype::F32, logits.rows, QUAD));
+    let values = logits.wide(kernels);
+    let stats = kernels.stream.allocate(Dtype::F32, logits.rows, QUAD);
     for cols in [0..588, 588..logits.cols] {
-        let (values, ids) = (values.slice_cols(&cols), cols.start..cols.end.min(IDS));
+        let values = values.slice_cols(&cols);
+        let ids = cols.start..cols.end.min(IDS);
         kernels.score(&Logits {
             values,
             ids,
@@ -32,7 +34,8 @@ pub fn softmax(kernels: &mut Kernels) -> Result<()> {
     }
     let of_token = |(t, &target): (usize, &u32)| {
         let row = &logits.row(t)[..IDS];
-        let (top, right) = (row.iter().copied().fold(f64::MIN, f64::max), row[target as usize]);
+        let top = row.iter().copied().fold(f64::MIN, f64::max);
+        let right = row[target as usize];
         let sum: f64 = row.iter().map(|logit| (logit - top).exp()).sum();
         [top, sum, right, top - right + sum.ln()]
     };
@@ -40,7 +43,7 @@ pub fn softmax(kernels: &mut Kernels) -> Result<()> {
     Matrix { rows: logits.rows, cols: QUAD, values }.compare(kernels, "the statistics", &stats)
 }
 
-/// The loss and both gradients, on `count` tokens of which some have no target.
+/// Checks the loss and both gradients, on `count` tokens of which some have no target.
 pub fn cross_entropy(
     kernels: &mut Kernels,
     count: usize,
@@ -63,7 +66,8 @@ fn cross_entropy_of(
     let x = Matrix::padded(count, width, 1).times(4.0);
     let weight = Matrix::padded(width, vocabulary, 2).transposed().widened_to(x.cols);
     let logits = x.product(&weight.transposed());
-    let (mut loss, mut d_logits) = (0.0, Matrix::zeros(count, weight.rows));
+    let mut loss = 0.0;
+    let mut d_logits = Matrix::zeros(count, weight.rows);
     for (t, target) in batch.targets().iter().enumerate() {
         let Some(target) = target.map(|id| id as usize) else { continue };
         let sum: f64 = logits.row(t)[..vocabulary].iter().map(|logit| logit.exp()).sum();
@@ -101,9 +105,11 @@ fn cross_entropy_of(
 
 /// A summed loss must count trained tokens only.
 pub fn sum_loss(kernels: &mut Kernels) -> Result<()> {
-    let (batch, x) = (packed(&[700], 9, 1), Matrix::padded(700, 30, 1));
+    let batch = packed(&[700], 9, 1);
+    let x = Matrix::padded(700, 30, 1);
     let trained = |t: usize| f64::from(batch.targets()[t].is_some());
-    let (tokens, on_device) = (kernels.upload_tokens(&batch), x.operand(kernels));
+    let tokens = kernels.upload_tokens(&batch);
+    let on_device = x.operand(kernels);
     let stats = kernels.sum_loss(&on_device, &tokens, 0.5);
     let loss = (0..700).map(|t| 0.5 * trained(t) * x.row(t).iter().sum::<f64>()).sum();
     compare_loss(kernels, &stats, loss)?;
@@ -119,7 +125,7 @@ pub fn sum_loss(kernels: &mut Kernels) -> Result<()> {
 mod tests {
     use super::*;
     use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, plain_kernels};
-    use crate::kernels::tuning::Job;
+    use crate::kernels::tuning::Operation;
 
     fn with_targets(count: usize, target: impl Fn(usize) -> Option<u32>) -> Packed {
         let mut batch = Packed::default();
@@ -184,17 +190,19 @@ mod tests {
 
     #[test]
     fn the_inputs_gradient_is_right_however_its_sums_are_split() {
-        each_variant(&[Job::Split], |kernels, _| cross_entropy(kernels, 9, 22, 8192 + 601));
+        each_variant(&[Operation::Split], |kernels, _| cross_entropy(kernels, 9, 22, 8192 + 601));
     }
 
     #[test]
     fn every_team_is_right_at_a_vocabulary_of_151_936() {
-        each_variant(&[Job::Rows], |kernels, _| cross_entropy(kernels, 7, 6, 151_936));
+        each_variant(&[Operation::Rows], |kernels, _| cross_entropy(kernels, 7, 6, 151_936));
     }
 
     #[test]
     fn the_check_of_a_team_accepts_the_plain_one() {
-        PRECISIONS.into_iter().for_each(|operands| softmax(&mut plain_kernels(operands)).unwrap());
+        for operands in PRECISIONS {
+            softmax(&mut plain_kernels(operands)).unwrap();
+        }
     }
 
     #[test]

@@ -13,19 +13,44 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::other(otherwise())) }
 }
 
+/// Whether any flag has been raised since the last call.
 pub fn take_overflow(kernels: &mut Kernels) -> Result<bool> {
     Ok(!pollster::block_on(kernels.stream.take_flags().magnitudes())?.is_empty())
 }
 
 /// Examples of random ids, with about a quarter of the targets masked.
 pub fn packed(lengths: &[usize], vocabulary: u32, seed: u64) -> Packed {
-    let (mut random, mut packed) = (ChaCha8Rng::seed_from_u64(seed), Packed::default());
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    let mut packed = Packed::default();
     for &length in lengths {
         let ids: Vec<_> = (0..length).map(|_| random.random_range(0..vocabulary)).collect();
         let mut target = || random.random_bool(0.75).then(|| random.random_range(0..vocabulary));
         packed.push(&ids, &(0..length).map(|_| target()).collect::<Vec<_>>());
     }
     packed
+}
+
+/// The dot product of two slices of equal length.
+///
+/// This and [`add_scaled`] are the inner loops of the CPU versions. They count by hand, because in
+/// the unoptimised builds that tests use, an iterator is several times slower.
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let mut sum = 0.0;
+    let mut index = 0;
+    while index < a.len() {
+        sum += a[index] * b[index];
+        index += 1;
+    }
+    sum
+}
+
+/// Adds `factor` times `x` to `sum`.
+pub fn add_scaled(sum: &mut [f64], factor: f64, x: &[f64]) {
+    let mut index = 0;
+    while index < x.len() {
+        sum[index] += factor * x[index];
+        index += 1;
+    }
 }
 
 #[derive(Clone)]
@@ -37,7 +62,13 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn from_fn(rows: usize, cols: usize, mut value: impl FnMut(usize, usize) -> f64) -> Self {
-        Self { rows, cols, values: (0..rows * cols).map(|i| value(i / cols, i % cols)).collect() }
+        let mut values = Vec::with_capacity(rows * cols);
+        for row in 0..rows {
+            for col in 0..cols {
+                values.push(value(row, col));
+            }
+        }
+        Self { rows, cols, values }
     }
 
     pub fn zeros(rows: usize, cols: usize) -> Self {
@@ -52,7 +83,7 @@ impl Matrix {
         })
     }
 
-    /// Random, and then zeros up to whole quads.
+    /// Random numbers, with each row padded with zeros to whole quads.
     pub fn padded(rows: usize, cols: usize, seed: u64) -> Self {
         Self::random(rows, cols, seed).widened_to(cols.next_multiple_of(QUAD))
     }
@@ -86,21 +117,27 @@ impl Matrix {
     }
 
     pub fn product(&self, other: &Self) -> Self {
-        let sum = |row, col| (0..self.cols).map(|k| self[(row, k)] * other[(k, col)]).sum();
-        Self::from_fn(self.rows, other.cols, sum)
+        let mut product = Self::zeros(self.rows, other.cols);
+        for row in 0..self.rows {
+            let sums = product.row_mut(row);
+            for (term, &factor) in self.row(row).iter().enumerate() {
+                add_scaled(sums, factor, other.row(term));
+            }
+        }
+        product
     }
 
     pub fn to_f32(&self) -> Vec<f32> {
         self.values.iter().map(|&value| value as f32).collect()
     }
 
-    /// On the device, in the precision of matrix operands.
+    /// Uploads it in the precision of matrix operands.
     pub fn operand(&self, kernels: &mut Kernels) -> Tensor {
         let dtype = kernels.operands;
         kernels.stream.tensor_from(dtype, self.cols, &self.to_f32())
     }
 
-    /// On the device, in f32.
+    /// Uploads it in f32.
     pub fn wide(&self, kernels: &mut Kernels) -> Tensor {
         kernels.stream.tensor_from(Dtype::F32, self.cols, &self.to_f32())
     }
@@ -110,13 +147,14 @@ impl Matrix {
         Ok(Self { rows: tensor.rows(), cols: tensor.cols(), values })
     }
 
-    /// Whether `tensor`, which is `what`, holds this matrix.
+    /// Fails unless `tensor` holds this matrix. `what` names the tensor in the error.
     pub fn compare(&self, kernels: &mut Kernels, what: &str, tensor: &Tensor) -> Result<()> {
         let found = Self::read(kernels, tensor)?;
         self.compare_with(kernels, what, &found)
     }
 
-    /// Every number must agree, to within a few roundings of the largest in its row.
+    /// Fails unless every number agrees, to within a few roundings of the largest in its row, and
+    /// no overflow was reported.
     pub fn compare_with(&self, kernels: &mut Kernels, what: &str, found: &Self) -> Result<()> {
         let shape = [self.rows, self.cols];
         assert_eq!(shape, [found.rows, found.cols]);
@@ -141,12 +179,14 @@ pub fn numeric_gradient(x: &Matrix, dy: &Matrix, forward: impl Fn(&Matrix) -> Ma
     for col in 0..x.cols {
         let [above, below] = [STEP, -STEP].map(|step| {
             let mut moved = x.clone();
-            (0..x.rows).for_each(|row| moved[(row, col)] += step);
+            for row in 0..x.rows {
+                moved[(row, col)] += step;
+            }
             forward(&moved)
         });
         for row in 0..x.rows {
-            let change = |c| (above[(row, c)] - below[(row, c)]) * dy[(row, c)];
-            gradient[(row, col)] = (0..dy.cols).map(change).sum::<f64>() / (2.0 * STEP);
+            let change = dot(above.row(row), dy.row(row)) - dot(below.row(row), dy.row(row));
+            gradient[(row, col)] = change / (2.0 * STEP);
         }
     }
     gradient

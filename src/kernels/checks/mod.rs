@@ -2,6 +2,7 @@
 //! the tuner all use these. An error says what disagreed.
 
 pub mod attention;
+mod case;
 pub mod elementwise;
 pub mod embedding;
 #[cfg(test)]

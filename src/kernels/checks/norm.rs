@@ -2,87 +2,126 @@
 
 use super::matrix::{Matrix, numeric_gradient};
 use crate::error::Result;
-use crate::gpu::QUAD;
+use crate::gpu::{QUAD, Tensor};
 use crate::kernels::{Kernels, Norm};
 
 const EPS: f32 = 1e-2;
 
-/// Each part of each row, before the gain.
+/// Normalises each part of each row, without the gain.
 fn normalise(x: &Matrix, width: usize, centered: bool) -> Matrix {
     let mut y = Matrix::zeros(x.rows, x.cols);
     let stored = width.next_multiple_of(QUAD);
     for (x, y) in x.values.chunks(stored).zip(y.values.chunks_mut(stored)) {
         let mean = if centered { x[..width].iter().sum::<f64>() / width as f64 } else { 0.0 };
         let square = x[..width].iter().map(|x| (x - mean).powi(2)).sum::<f64>() / width as f64;
-        (0..width).for_each(|c| y[c] = (x[c] - mean) / (square + f64::from(EPS)).sqrt());
+        let deviation = (square + f64::from(EPS)).sqrt();
+        for c in 0..width {
+            y[c] = (x[c] - mean) / deviation;
+        }
     }
     y
 }
 
-/// LayerNorm if `centered`, else RMSNorm, with all gradients.
-pub fn norm(
-    kernels: &mut Kernels,
-    tokens: usize,
-    parts: usize,
+/// The inputs of a norm, with the CPU's output and gradients.
+pub struct NormCheck {
     width: usize,
-    centered: bool,
-) -> Result<()> {
-    let rows = |seed| {
-        let by_part = Matrix::padded(tokens * parts, width, seed);
-        Matrix { rows: tokens, cols: by_part.cols * parts, values: by_part.values }
-    };
-    let [x, dy, addend] = [1, 2, 3].map(rows);
-    let [gain, bias, earlier] = [4, 5, 6].map(|seed| Matrix::padded(1, width, seed));
-    let forward = |x: &Matrix| {
-        let (unit, shift) = (normalise(x, width, centered), f64::from(centered));
-        Matrix::from_fn(tokens, x.cols, |t, c| {
-            unit[(t, c)] * gain[(0, c % gain.cols)] + shift * bias[(0, c % gain.cols)]
-        })
-    };
-    let on_device = centered.then(|| bias.wide(kernels));
-    let norm =
-        Norm { x: x.wide(kernels), gain: gain.wide(kernels), bias: on_device, width, eps: EPS };
-    let y = x.operand(kernels);
-    kernels.norm(&norm, &y);
-    forward(&x).compare(kernels, "the output", &y)?;
+    x: Matrix,
+    dy: Matrix,
+    addend: Matrix,
+    gain: Matrix,
+    /// LayerNorm has a bias, and RMSNorm has none.
+    bias: Option<Matrix>,
+    /// What the gradients of the gain and the bias are added to.
+    earlier: Matrix,
+    y: Matrix,
+    dx: Matrix,
+    d_gain: Matrix,
+    d_bias: Matrix,
+}
 
-    let (dy_on_device, addend_on_device, dx) =
-        (dy.operand(kernels), addend.wide(kernels), x.wide(kernels));
-    let stats = kernels.norm_backward(&norm, &dy_on_device, Some(&addend_on_device), &dx);
-    numeric_gradient(&x, &dy, forward).plus(&addend).compare(
-        kernels,
-        "the input's gradient",
-        &dx,
-    )?;
+impl NormCheck {
+    /// LayerNorm if `centered`, else RMSNorm, on rows of `parts` parts of `width` numbers.
+    pub fn new(tokens: usize, parts: usize, width: usize, centered: bool) -> Self {
+        let rows = |seed| {
+            let by_part = Matrix::padded(tokens * parts, width, seed);
+            Matrix { rows: tokens, cols: by_part.cols * parts, values: by_part.values }
+        };
+        let [x, dy, addend] = [1, 2, 3].map(rows);
+        let [gain, bias, earlier] = [4, 5, 6].map(|seed| Matrix::padded(1, width, seed));
+        let forward = |x: &Matrix| {
+            let unit = normalise(x, width, centered);
+            let shift = f64::from(centered);
+            Matrix::from_fn(tokens, x.cols, |t, c| {
+                unit[(t, c)] * gain[(0, c % gain.cols)] + shift * bias[(0, c % gain.cols)]
+            })
+        };
+        let y = forward(&x);
+        let dx = numeric_gradient(&x, &dy, forward).plus(&addend);
 
-    let unit = normalise(&x, width, centered);
-    for normed in [Some((&norm, &stats))].into_iter().chain(centered.then_some(None)) {
-        let (partials, sum) = (kernels.partial_sums(&dy_on_device, normed), earlier.wide(kernels));
-        kernels.sum_rows(&partials, &sum);
-        let term = |at: usize| dy.values[at] * if normed.is_some() { unit.values[at] } else { 1.0 };
-        let column = |_, c| (c..dy.values.len()).step_by(gain.cols).map(term).sum();
-        Matrix::from_fn(1, gain.cols, column).plus(&earlier).compare(
-            kernels,
-            "a vector's gradient",
-            &sum,
-        )?;
+        let column_sums = |term: &dyn Fn(usize) -> f64| {
+            let column = |_, c| (c..dy.values.len()).step_by(gain.cols).map(term).sum();
+            Matrix::from_fn(1, gain.cols, column).plus(&earlier)
+        };
+        let unit = normalise(&x, width, centered);
+        let d_gain = column_sums(&|at| dy.values[at] * unit.values[at]);
+        let d_bias = column_sums(&|at| dy.values[at]);
+        let bias = centered.then_some(bias);
+        Self { width, x, dy, addend, gain, bias, earlier, y, dx, d_gain, d_bias }
     }
-    Ok(())
+
+    pub fn run(&self, kernels: &mut Kernels) -> Result<()> {
+        let norm = Norm {
+            x: self.x.wide(kernels),
+            gain: self.gain.wide(kernels),
+            bias: self.bias.as_ref().map(|bias| bias.wide(kernels)),
+            width: self.width,
+            eps: EPS,
+        };
+        let y = self.x.operand(kernels);
+        kernels.norm(&norm, &y);
+        self.y.compare(kernels, "the output", &y)?;
+
+        let dy = self.dy.operand(kernels);
+        let addend = self.addend.wide(kernels);
+        let dx = self.x.wide(kernels);
+        let stats = kernels.norm_backward(&norm, &dy, Some(&addend), &dx);
+        self.dx.compare(kernels, "the input's gradient", &dx)?;
+
+        let partials = kernels.gain_partial_sums(&dy, &norm, &stats);
+        self.compare_sum(kernels, &partials, &self.d_gain)?;
+        if self.bias.is_some() {
+            let partials = kernels.bias_partial_sums(&dy);
+            self.compare_sum(kernels, &partials, &self.d_bias)?;
+        }
+        Ok(())
+    }
+
+    fn compare_sum(&self, kernels: &mut Kernels, partials: &Tensor, right: &Matrix) -> Result<()> {
+        let sum = self.earlier.wide(kernels);
+        kernels.sum_rows(partials, &sum);
+        right.compare(kernels, "a vector's gradient", &sum)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
     use super::*;
     use crate::kernels::testing::{each_setup, each_variant};
-    use crate::kernels::tuning::Job;
+    use crate::kernels::tuning::Operation;
 
     fn all_shapes(kernels: &mut Kernels) -> Result<()> {
-        for centered in [false, true] {
-            norm(kernels, 1, 1, 5, centered)?;
-            norm(kernels, 333, 1, 38, centered)?;
-            norm(kernels, 2, 1, 1030, centered)?;
-        }
-        norm(kernels, 170, 5, 6, false)
+        static CHECKS: LazyLock<Vec<NormCheck>> = LazyLock::new(|| {
+            let mut checks = vec![NormCheck::new(170, 5, 6, false)];
+            for centered in [false, true] {
+                checks.push(NormCheck::new(1, 1, 5, centered));
+                checks.push(NormCheck::new(333, 1, 38, centered));
+                checks.push(NormCheck::new(2, 1, 1030, centered));
+            }
+            checks
+        });
+        CHECKS.iter().try_for_each(|check| check.run(kernels))
     }
 
     #[test]
@@ -92,6 +131,6 @@ mod tests {
 
     #[test]
     fn every_team_normalises_rows_of_any_width() {
-        each_variant(&[Job::Rows], |kernels, _| all_shapes(kernels));
+        each_variant(&[Operation::Rows], |kernels, _| all_shapes(kernels));
     }
 }

@@ -7,11 +7,12 @@ use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
 
 const ROWS: usize = 20_011;
 
-/// The owner must add its share to what the others sent.
+/// The owner of a gradient must add its own share to the sum that the others sent.
 pub fn divide(kernels: &mut Kernels) -> Result<()> {
     for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
         let [own, other] = [1, 2].map(|seed| Matrix::random(ROWS, QUAD, seed));
-        let (gradient, others) = (own.wide(kernels), other.wide(kernels));
+        let gradient = own.wide(kernels);
+        let others = other.wide(kernels);
         let wire = kernels.stream.allocate(dtype, ROWS, QUAD);
         kernels.pre_divide(&others, 1.5, &wire);
         let sent = dtype.decode(&dtype.encode(&other.times(1.5).to_f32()));
@@ -42,7 +43,7 @@ pub fn squared_norm(kernels: &mut Kernels) -> Result<()> {
     require(kernels.stream.read(&none)?.is_empty(), || "no gradients have squares".into())
 }
 
-/// SGD and AdamW, provisional and committed.
+/// SGD and AdamW must match the CPU, and a provisional update must equal the committed one.
 pub fn update(kernels: &mut Kernels) -> Result<()> {
     let factors = UpdateFactors {
         gradient_factor: 0.125,

@@ -1,10 +1,12 @@
 //! Rotary positions against the CPU.
 
+use std::sync::OnceLock;
+
 use super::matrix::{Matrix, numeric_gradient, packed};
 use crate::error::Result;
 use crate::kernels::{Heads, Kernels, Rotary};
 
-/// Positions must restart with each example, and values must not turn.
+/// Positions must restart with each example, and values must not be rotated.
 pub fn rotate(kernels: &mut Kernels) -> Result<()> {
     let heads = Heads { queries: 3, keys: 1, dim: 10 };
     let frequencies = [1.0, 0.5, 0.125, 0.031_25, 0.001_953_125];
@@ -25,17 +27,20 @@ pub fn rotate(kernels: &mut Kernels) -> Result<()> {
     let tokens = kernels.upload_tokens(&packed(&lengths, 9, 1));
     let angles = kernels.angles(&Rotary::new(frequencies.to_vec()), &tokens);
     let [x, dy] = [1, 2].map(|seed| Matrix::random(tokens.count(), heads.qkv_cols(), seed));
-    let (on_device, dy_on_device) = (x.operand(kernels), dy.wide(kernels));
+    let on_device = x.operand(kernels);
+    let dy_on_device = dy.wide(kernels);
     let y = kernels.rotate(&on_device, &angles, heads);
     rotate(&x).compare(kernels, "the output", &y)?;
     let dx = kernels.rotate_backward(&dy_on_device, &angles, heads);
-    numeric_gradient(&x, &dy, rotate).compare(kernels, "the gradient", &dx)
+    // The inputs are always the same, and this takes far longer than the rest of the check.
+    static GRADIENT: OnceLock<Matrix> = OnceLock::new();
+    GRADIENT.get_or_init(|| numeric_gradient(&x, &dy, rotate)).compare(kernels, "the gradient", &dx)
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn positions_restart_with_each_example_and_values_do_not_turn() {
+    fn positions_restart_with_each_example_and_values_are_not_rotated() {
         crate::kernels::testing::each_setup(super::rotate);
     }
 }

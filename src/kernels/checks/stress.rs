@@ -21,7 +21,8 @@ pub fn twice(
     require(first.values == second.values, || "a second run gave other bits".into())
 }
 
-/// In f16, the tensor stores its true values times two to this power.
+/// Gives an f16 tensor a scale, so that it stores its true values times two to this power. Any
+/// other tensor stays as it is.
 pub fn with_exponent(tensor: Tensor, exponent: i32) -> Tensor {
     match tensor.dtype() {
         Dtype::F16 => tensor.with_scale(Scale::power_of_two(exponent)),
@@ -29,7 +30,7 @@ pub fn with_exponent(tensor: Tensor, exponent: i32) -> Tensor {
     }
 }
 
-/// An operand with the true values `matrix`, which in f16 has such a scale.
+/// An operand with the true values `matrix`. In f16 it has a scale with this exponent.
 pub fn scaled_operand(kernels: &mut Kernels, matrix: &Matrix, exponent: i32) -> Tensor {
     let factor = if kernels.operands == Dtype::F16 { 2_f64.powi(exponent) } else { 1.0 };
     with_exponent(matrix.times(factor).operand(kernels), exponent)

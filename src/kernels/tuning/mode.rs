@@ -1,12 +1,13 @@
-//! The setting `--kernels`.
+//! The setting that asks for tensor cores, or forbids them.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, Variant};
+use super::{Operation, Variant};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu};
-use crate::kernels::matmul::Order;
+use crate::kernels::MatmulOrder;
+use crate::setting::{KERNELS, PRECISION};
 
 /// Whether matrix products and attention run on tensor cores (cooperative matrices).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -23,17 +24,22 @@ pub enum KernelMode {
 }
 
 impl KernelMode {
-    /// The variants that may be used for `job`, the likeliest winners first. Under `Cooperative`
-    /// the others follow, for work that no tensor-core variant can do.
-    pub(crate) fn candidates(self, job: Job, gpu: &Gpu, operands: Dtype) -> Vec<Variant> {
-        let mut all = job.candidates(gpu, operands);
+    /// The variants that may be used for `operation`, the likeliest winners first. Under
+    /// `Cooperative` the plain ones follow, for work that no tensor-core variant can do.
+    pub(crate) fn candidates(
+        self,
+        operation: Operation,
+        gpu: &Gpu,
+        operands: Dtype,
+    ) -> Vec<Variant> {
+        let mut all = operation.candidates(gpu, operands);
         all.retain(|variant| self != Self::Plain || !variant.is_cooperative());
         self.put_in_order(&mut all);
         all
     }
 
-    /// Moves those that must be used first to the front, and otherwise keeps the order.
-    pub(super) fn put_in_order(self, variants: &mut [Variant]) {
+    /// Moves the variants that this mode prefers to the front, and otherwise keeps the order.
+    pub(crate) fn put_in_order(self, variants: &mut [Variant]) {
         variants.sort_by_key(|variant| self == Self::Cooperative && !variant.is_cooperative());
     }
 
@@ -45,24 +51,25 @@ impl KernelMode {
     /// Refuses a device that cannot do as asked.
     pub(crate) fn check(self, gpu: &Gpu, operands: Dtype) -> Result<()> {
         let has_tensor_cores = |operands| {
-            let products = Job::Product(Order::Nt).candidates(gpu, operands);
+            let products = Operation::Product(MatmulOrder::Nt).candidates(gpu, operands);
             products.into_iter().any(Variant::is_cooperative)
         };
         if self != Self::Cooperative || has_tensor_cores(operands) {
             return Ok(());
         }
         let info = &gpu.info;
-        Err(Error::input(match has_tensor_cores(Dtype::F16) {
-            true => format!(
-                "--kernels cooperative needs tensor cores, and those of {info} take f16 but not {}. \
-                 Give --kernels auto, or train with --precision f16",
+        Err(Error::input(if has_tensor_cores(Dtype::F16) {
+            format!(
+                "{KERNELS} cooperative needs tensor cores, and those of {info} take f16 but not {}. \
+                 Give {KERNELS} auto, or train with {PRECISION} f16",
                 operands.name()
-            ),
-            false => format!(
-                "--kernels cooperative needs tensor cores, and {info} has none that Motley can use \
-                 with its driver, {}. Give --kernels auto, or choose another device",
+            )
+        } else {
+            format!(
+                "{KERNELS} cooperative needs tensor cores, and {info} has none that Motley can use \
+                 with its driver, {}. Give {KERNELS} auto, or choose another device",
                 info.driver
-            ),
+            )
         }))
     }
 }

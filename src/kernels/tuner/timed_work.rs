@@ -2,33 +2,42 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Job, Shape};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor, WorkTotals};
-use crate::kernels::attention::Pass;
-use crate::kernels::matmul::{Addend, Order};
-use crate::kernels::{Heads, Kernels, Norm, Packed, blocks};
+use crate::kernels::sizes::blocks;
+use crate::kernels::tuning::{Operation, WorkShape};
+use crate::kernels::variants::AttentionPass;
+use crate::kernels::{Addend, Heads, Kernels, MatmulOrder, Norm, Packed};
 
-/// The shortest stretch worth timing: the wait for a submission must not count for much.
-const STRETCH: Duration = Duration::from_millis(20);
+/// The shortest sample worth timing. In a shorter one, the wait for the submission would count for
+/// too much.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(20);
+/// How many times a benchmark times each kernel. The best time counts.
+pub const SAMPLES: usize = 5;
 /// The rank of a usual adapter, whose gradients are the thinnest.
 const THIN: usize = 16;
 
 /// Some launches, with their tensors.
-pub struct Workload(Box<dyn Fn(&mut Kernels)>);
+pub struct TimedWork(Box<dyn Fn(&mut Kernels)>);
 
-impl Workload {
-    pub fn new(kernels: &mut Kernels, job: Job, shape: Shape) -> Self {
-        match (job, shape) {
-            (Job::Product(order), Shape::Product(sizes)) => Self::product(kernels, order, sizes),
-            (Job::Split, Shape::Product(sizes @ [_, n, k])) => {
-                let both =
-                    [sizes, [THIN, n, k]].map(|sizes| Self::product(kernels, Order::Tn, sizes));
-                Self::of(move |kernels| both.iter().for_each(|product| product.0(kernels)))
+impl TimedWork {
+    pub fn new(kernels: &mut Kernels, operation: Operation, shape: WorkShape) -> Self {
+        match (operation, shape) {
+            (Operation::Product(order), WorkShape::Product(sizes)) => {
+                Self::product(kernels, order, sizes)
+            }
+            (Operation::Split, WorkShape::Product(sizes @ [_, n, k])) => {
+                let both = [sizes, [THIN, n, k]]
+                    .map(|sizes| Self::product(kernels, MatmulOrder::Tn, sizes));
+                Self::of(move |kernels| {
+                    for product in &both {
+                        product.launch(kernels);
+                    }
+                })
             }
             (
-                Job::Attention(pass),
-                Shape::Attention { tokens, length, heads, key_heads, head_size },
+                Operation::Attention(pass),
+                WorkShape::Attention { tokens, length, heads, key_heads, head_size },
             ) => {
                 let mut packed = Packed::default();
                 for example in blocks(tokens, length) {
@@ -36,14 +45,14 @@ impl Workload {
                 }
                 Self::attention(kernels, pass, &packed, Heads::new(heads, key_heads, head_size))
             }
-            (Job::Rows, Shape::Rows { rows, width }) => {
+            (Operation::Rows, WorkShape::Rows { rows, width }) => {
                 let [x, y] =
                     [Dtype::F32, kernels.operands].map(|dtype| kernels.noise(dtype, rows, width));
                 let gain = kernels.noise(Dtype::F32, 1, width);
                 let norm = Norm { x, gain, bias: None, width, eps: 1e-5 };
                 Self::of(move |kernels| kernels.norm(&norm, &y))
             }
-            _ => unreachable!("{shape:?} is no shape of {job}"),
+            _ => unreachable!("{shape:?} is no shape of {operation}"),
         }
     }
 
@@ -51,23 +60,29 @@ impl Workload {
         Self(Box::new(launches))
     }
 
-    fn product(kernels: &mut Kernels, order: Order, sizes @ [m, n, _]: [usize; 3]) -> Self {
+    fn product(kernels: &mut Kernels, order: MatmulOrder, sizes @ [m, n, _]: [usize; 3]) -> Self {
         let operands = kernels.operands;
         let [a, b] = order.operands(sizes).map(|[rows, cols]| kernels.noise(operands, rows, cols));
         let (addend, output) = match order {
-            Order::Tn => (Addend::Output, Dtype::F32),
-            Order::Nt | Order::Nn => (Addend::Nothing, operands),
+            MatmulOrder::Tn => (Addend::Output, Dtype::F32),
+            MatmulOrder::Nt | MatmulOrder::Nn => (Addend::Nothing, operands),
         };
         let c = kernels.stream.zeros(output, m, n);
         Self::of(move |kernels| kernels.matmul(order, &a, &b, addend, &c))
     }
 
-    fn attention(kernels: &mut Kernels, pass: Pass, packed: &Packed, heads: Heads) -> Self {
-        let (tokens, operands) = (kernels.upload_tokens(packed), kernels.operands);
+    fn attention(
+        kernels: &mut Kernels,
+        pass: AttentionPass,
+        packed: &Packed,
+        heads: Heads,
+    ) -> Self {
+        let tokens = kernels.upload_tokens(packed);
+        let operands = kernels.operands;
         let count = tokens.count();
         let qkv = kernels.noise(operands, count, heads.qkv_cols());
         let mut attended = kernels.lay_out_attention(&qkv, &tokens, heads, usize::MAX);
-        if pass == Pass::Forward {
+        if pass == AttentionPass::Forward {
             return Self::of(move |kernels| kernels.forward_pass(&attended));
         }
         attended.stats = kernels.noise(Dtype::F32, count, heads.queries * QUAD);
@@ -92,24 +107,43 @@ impl Workload {
         kernels.stream.take_work()
     }
 
-    /// The time of one run, from the best of some stretches: other work only ever adds time.
-    pub fn seconds(&self, kernels: &mut Kernels, stretches: usize) -> Result<f64> {
-        let (mut runs, mut best, mut timed) = (1, f64::INFINITY, 0);
+    /// The seconds of one run, from the best of `samples` samples, because other programs only ever
+    /// add time. A sample repeats the work until it lasts long enough.
+    pub fn seconds(&self, kernels: &mut Kernels, samples: usize) -> Result<f64> {
+        let mut runs = 1;
+        let mut best = f64::INFINITY;
+        let mut timed = 0;
         kernels.stream.finish()?;
-        while timed < stretches {
+        while timed < samples {
             let start = Instant::now();
-            (0..runs).for_each(|_| self.0(kernels));
+            for _ in 0..runs {
+                self.launch(kernels);
+            }
             kernels.stream.finish()?;
             let took = start.elapsed();
             best = best.min(took.as_secs_f64() / f64::from(runs));
-            if took < STRETCH && runs < 1024 { runs *= 2 } else { timed += 1 }
+            if took < SHORTEST_SAMPLE && runs < 1024 { runs *= 2 } else { timed += 1 }
         }
         Ok(best)
     }
 }
 
+/// The best seconds of each workload. They are timed alternately, so that a busy moment of the
+/// machine affects them all.
+pub fn best_seconds<const N: usize>(
+    kernels: &mut Kernels,
+    all: &[TimedWork; N],
+) -> Result<[f64; N]> {
+    let mut best = [f64::INFINITY; N];
+    for index in (0..N).cycle().take(N * SAMPLES) {
+        best[index] = best[index].min(all[index].seconds(kernels, 1)?);
+    }
+    Ok(best)
+}
+
 impl Kernels {
-    /// Unequal numbers between -1 and 1: zeros would let a GPU run cooler, and so faster.
+    /// A tensor of unequal numbers between -1 and 1. Zeros would let a GPU run cooler, and so
+    /// faster.
     pub(in crate::kernels) fn noise(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
         const PERIOD: usize = 4093;
         let period: Vec<_> = (0..PERIOD).map(|at| (at as f32).powi(2).sin()).collect();

@@ -1,34 +1,76 @@
-//! The ways to compute attention. They agree on what a pass leaves, so each pass has its own.
+//! The ways to compute attention. All leave the same results after each pass, so each pass can have
+//! a variant of its own.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
 use crate::gpu::{DeviceKind, Dtype, Launch, Limits, QUAD, Shader, Tensor};
-use crate::kernels::shader;
+use crate::kernels::Heads;
+use crate::kernels::shader_files::shader;
 
 const REGISTER: Shader = shader!("attention_register" after "attention_common");
 const FORWARD: Shader = shader!("attention_cooperative_forward" after "attention_common", "cooperative_common", "attention_cooperative");
 const KEYS: Shader = shader!("attention_cooperative_keys" after "attention_common", "cooperative_common", "attention_cooperative");
 const QUERIES: Shader = shader!("attention_cooperative_queries" after "attention_common", "cooperative_common", "attention_cooperative");
-pub const SHADERS: [Shader; 4] = [REGISTER, FORWARD, KEYS, QUERIES];
+pub const ATTENTION_SHADERS: [Shader; 4] = [REGISTER, FORWARD, KEYS, QUERIES];
 
 /// The columns of a head whose tiles fit the registers of one subgroup.
 const COLS_PER_SUBGROUP: usize = 128;
-/// A larger workgroup leaves each invocation too few registers for its tiles.
+/// The largest workgroup. A larger one leaves each invocation too few registers for its tiles.
 const MOST_INVOCATIONS: usize = 512;
+
+/// The three launches of attention, as `shaders/attention_common.wgsl` describes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AttentionPass {
+    Forward,
+    Keys,
+    Queries,
+}
+
+impl AttentionPass {
+    pub const ALL: [Self; 3] = [Self::Forward, Self::Keys, Self::Queries];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Queries => "queries",
+            Self::Keys => "keys",
+        }
+    }
+
+    /// The arithmetic for one query and one key over all heads, which is two operations for each
+    /// number in each of the pass's products.
+    pub fn flops_per_score(self, heads: Heads) -> usize {
+        let products = match self {
+            Self::Forward => 2,
+            Self::Keys => 4,
+            Self::Queries => 1,
+        };
+        2 * products * heads.query_axis().stored()
+    }
+}
+
+/// All that makes attention compile to different shaders, besides the variant and the precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionForm {
+    pub pass: AttentionPass,
+    pub head_cols: usize,
+    /// Whether some launches continue from the results of others.
+    pub in_blocks: bool,
+}
 
 /// A shader and its tile sizes. Each shader's header explains the fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "family", rename_all = "lowercase")]
-pub enum Variant {
+pub enum AttentionVariant {
     Register { each: usize, split: usize },
     Cooperative { tile: usize, subgroup: usize, owned: usize, stride: usize, transposes: bool },
 }
 
-impl Variant {
-    /// Suits every head on every device.
+impl AttentionVariant {
+    /// The variant that suits every head on every device.
     pub const PLAIN: Self = Self::Register { each: 1, split: 1 };
     /// The fewest [`owned_tokens`](Self::owned_tokens) of any variant.
     pub const FEWEST_OWNED_TOKENS: usize = 32;
@@ -36,8 +78,8 @@ impl Variant {
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
     pub fn candidates(kind: DeviceKind, limits: &Limits, operands: Dtype) -> Vec<Self> {
         let mut for_gpus = Vec::new();
-        // The tokens that a workgroup owns, and those that it walks in a round. A CPU never gains by
-        // these variants, and takes seconds to compile each.
+        // Each pair is the tokens that a workgroup owns, and those that it walks in a round. A CPU
+        // never gains by these variants, and takes seconds to compile each.
         let shapes: &[_] = match kind {
             DeviceKind::Software => &[(32, 16)],
             _ => &[(64, 32), (32, 32), (64, 64), (64, 16), (32, 16)],
@@ -66,7 +108,7 @@ impl Variant {
     }
 
     /// Whether it can run this pass on heads of `head_cols`.
-    pub fn suits(self, pass: Pass, head_cols: usize, limits: &Limits) -> bool {
+    pub fn suits(self, pass: AttentionPass, head_cols: usize, limits: &Limits) -> bool {
         match self {
             Self::Register { split, .. } => head_cols.is_multiple_of(split * QUAD),
             Self::Cooperative { .. } => {
@@ -76,13 +118,13 @@ impl Variant {
         }
     }
 
-    /// Of a cooperative workgroup.
-    fn invocations(self, pass: Pass, head_cols: usize) -> usize {
+    /// The size of a cooperative variant's workgroup, or 0 for another variant.
+    fn invocations(self, pass: AttentionPass, head_cols: usize) -> usize {
         let Self::Cooperative { tile, subgroup, owned, .. } = self else { return 0 };
         owned / tile * subgroups_per_tile(pass, head_cols) * subgroup
     }
 
-    pub fn workgroup_bytes(self, pass: Pass, head_cols: usize) -> usize {
+    pub fn workgroup_bytes(self, pass: AttentionPass, head_cols: usize) -> usize {
         let Self::Cooperative { tile, owned, stride, transposes, .. } = self else { return 0 };
         let cols = head_cols.next_multiple_of(head_split(head_cols) * tile);
         let padded_f16 = |rows: usize, cols: usize| rows * (cols + 8) * 2;
@@ -92,13 +134,17 @@ impl Variant {
         let products = subgroups_per_tile(pass, head_cols) * owned * (stride + QUAD) * 4;
         products
             + match pass {
-                Pass::Forward => slices_and_weights + (self.invocations(pass, head_cols) + 1) * 4,
-                Pass::Keys => 2 * slices_and_weights + self.invocations(pass, head_cols) * 8,
-                Pass::Queries => right(cols) + right(owned),
+                AttentionPass::Forward => {
+                    slices_and_weights + (self.invocations(pass, head_cols) + 1) * 4
+                }
+                AttentionPass::Keys => {
+                    2 * slices_and_weights + self.invocations(pass, head_cols) * 8
+                }
+                AttentionPass::Queries => right(cols) + right(owned),
             }
     }
 
-    /// Of one workgroup.
+    /// How many tokens one workgroup makes the results for.
     pub fn owned_tokens(self) -> usize {
         match self {
             Self::Register { each, .. } => 32 * each,
@@ -106,7 +152,7 @@ impl Variant {
         }
     }
 
-    pub(super) fn launch(self, pass: Pass, head_cols: usize) -> Launch {
+    pub fn launch(self, pass: AttentionPass, head_cols: usize) -> Launch {
         let family =
             |shader, name| Launch::new(shader).choice("family", name).choice("pass", pass.name());
         match self {
@@ -115,9 +161,9 @@ impl Variant {
             }
             Self::Cooperative { tile, subgroup, owned, stride, transposes } => {
                 let shader = match pass {
-                    Pass::Forward => FORWARD,
-                    Pass::Keys => KEYS,
-                    Pass::Queries => QUERIES,
+                    AttentionPass::Forward => FORWARD,
+                    AttentionPass::Keys => KEYS,
+                    AttentionPass::Queries => QUERIES,
                 };
                 family(shader, "cooperative")
                     .in_short_words()
@@ -137,7 +183,7 @@ impl Variant {
     }
 
     /// Binds an operand as the shader reads it.
-    pub(super) fn read(self, launch: Launch, name: &'static str, operand: Tensor) -> Launch {
+    pub fn read(self, launch: Launch, name: &'static str, operand: Tensor) -> Launch {
         match self {
             Self::Cooperative { transposes: false, .. } => launch.read_pairs(name, operand),
             _ => launch.read(name, operand),
@@ -145,17 +191,17 @@ impl Variant {
     }
 }
 
-/// The subgroups that share the columns of a head.
+/// How many subgroups share the columns of a head.
 fn head_split(head_cols: usize) -> usize {
     head_cols.div_ceil(COLS_PER_SUBGROUP)
 }
 
-/// The subgroups that work on one tile of owned tokens. Keys and values each have their own.
-fn subgroups_per_tile(pass: Pass, head_cols: usize) -> usize {
-    head_split(head_cols) * if pass == Pass::Keys { 2 } else { 1 }
+/// How many subgroups work on one tile of owned tokens. Keys and values each have their own.
+fn subgroups_per_tile(pass: AttentionPass, head_cols: usize) -> usize {
+    head_split(head_cols) * if pass == AttentionPass::Keys { 2 } else { 1 }
 }
 
-impl fmt::Display for Variant {
+impl fmt::Display for AttentionVariant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Register { each, split: 1 } => write!(f, "register {each}"),

@@ -1,68 +1,31 @@
 //! The matrix product: `c = a b + addends`, summed in f32.
 
-mod product;
-mod variant;
-
-pub(super) use product::{Form, Product, Split};
-use serde::{Deserialize, Serialize};
-#[cfg(test)]
-pub(super) use variant::Block;
-pub(super) use variant::{SHADERS, Variant};
-
 use super::Kernels;
+use super::variants::{MOST_ADDENDS, MatmulOrder, MatmulVariant, Product, Split};
 use crate::gpu::{Dtype, Tensor};
 
-/// The tensors that a product can add on its way out: a bias and a residual.
-pub const MOST_ADDENDS: usize = 2;
-
-/// Which operands are transposed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    /// `[M, K]` by `[N, K]`: a layer's output.
-    Nt,
-    /// `[M, K]` by `[K, N]`: its input's gradient.
-    Nn,
-    /// `[K, M]` by `[K, N]`: its weight's gradient.
-    Tn,
-}
-
-impl Order {
-    pub const ALL: [Self; 3] = [Self::Nt, Self::Nn, Self::Tn];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nt => "nt",
-            Self::Nn => "nn",
-            Self::Tn => "tn",
-        }
-    }
-
-    /// What stands for the rows and the columns of `a`, and of `b`.
-    pub(super) fn operands<T: Clone>(self, [m, n, k]: [T; 3]) -> [[T; 2]; 2] {
-        match self {
-            Self::Nt => [[m, k.clone()], [n, k]],
-            Self::Nn => [[m, k.clone()], [k, n]],
-            Self::Tn => [[k.clone(), m], [k, n]],
-        }
-    }
-}
-
-/// What a product is added to on its way out.
+/// What is added to a product as it is stored.
 #[derive(Clone, Copy)]
 pub enum Addend<'a> {
     Nothing,
     /// What `c` holds already.
     Output,
-    /// The same, for an [`Order::Nn`] with few outputs and long sums. It may overwrite this
-    /// contiguous f32 tensor, of the shape of `a`, with partial sums.
+    /// What `c` holds already, for a [`MatmulOrder::Nn`] with few outputs and long sums. The
+    /// product may overwrite this contiguous f32 tensor, of the shape of `a`, with partial sums.
     OutputUsing(&'a Tensor),
-    /// At most [`MOST_ADDENDS`].
+    /// At most [`MOST_ADDENDS`] tensors of the shape of `c`.
     Tensors(&'a [Tensor]),
 }
 
 impl Kernels {
-    pub fn matmul(&mut self, order: Order, a: &Tensor, b: &Tensor, addend: Addend, c: &Tensor) {
+    pub fn matmul(
+        &mut self,
+        order: MatmulOrder,
+        a: &Tensor,
+        b: &Tensor,
+        addend: Addend,
+        c: &Tensor,
+    ) {
         let (accumulate, addends) = match addend {
             Addend::Nothing => (false, Vec::new()),
             Addend::Output | Addend::OutputUsing(_) => (true, Vec::new()),
@@ -71,11 +34,12 @@ impl Kernels {
         assert!(addends.len() <= MOST_ADDENDS && addends.iter().all(|x| x.shape() == c.shape()));
         let [a, b, c] = [a, b, c].map(Tensor::clone);
         let product = Product { order, a, b, c, accumulate, addends, split: None };
-        let (Product { a, b, c, .. }, sizes @ [m, n, k]) = (&product, product.sizes());
+        let Product { a, b, c, .. } = &product;
+        let sizes @ [m, n, k] = product.sizes();
         assert_eq!([a.shape(), b.shape()], order.operands(sizes), "the operands of {order:?}");
         assert!(k > 0 && a.dtype() == self.operands && b.dtype() == self.operands);
 
-        if product.is_summed_in_turns(&self.stream.gpu().limits) && c.dtype() != Dtype::F32 {
+        if product.is_summed_in_passes(&self.stream.gpu().limits) && c.dtype() != Dtype::F32 {
             assert!(!accumulate, "sums are kept in f32");
             let sum = self.per_token(Dtype::F32, m, n);
             self.matmul(order, a, b, addend, &sum);
@@ -95,10 +59,10 @@ impl Kernels {
         }
     }
 
-    /// A product that fits one launch.
-    pub(super) fn multiply(&mut self, variant: Variant, product: &Product) {
+    /// Runs a product that fits one launch.
+    pub(super) fn multiply(&mut self, variant: MatmulVariant, product: &Product) {
         let Some(split) = product.split else {
-            return self.stream.run(variant.launch(product));
+            return self.stream.run(product.launch(variant));
         };
         let [m, n, k] = product.sizes();
         let parts = split.most_parts_within(self.token_capacity).max(k.div_ceil(split.terms));
@@ -108,7 +72,7 @@ impl Kernels {
 
     fn multiply_in_parts(
         &mut self,
-        variant: Variant,
+        variant: MatmulVariant,
         product: &Product,
         split: Split,
         room: &Tensor,
@@ -116,7 +80,7 @@ impl Kernels {
         let [m, n, k] = product.sizes();
         let parts = k.div_ceil(split.terms);
         let partials = room.flat(&(0..parts * m * n)).reshaped(parts * m);
-        self.stream.run(variant.launch_onto(product, partials.clone()));
+        self.stream.run(product.launch_onto(variant, partials.clone()));
         self.sum_rows(&partials.reshaped(parts), &product.c.reshaped(1));
     }
 }

@@ -1,9 +1,9 @@
-//! The numbers and the size of attention's heads.
+//! The number and the size of attention's heads.
 
 use std::ops::Range;
 
+use super::Axis;
 use crate::error::{Error, Result};
-use crate::kernels::Axis;
 
 /// The shape of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Heads {
         Axis::heads(self.keys, self.dim)
     }
 
-    /// The query heads that use each key head.
+    /// How many query heads use each key head.
     pub(crate) fn sharing(self) -> usize {
         self.queries / self.keys
     }
@@ -48,17 +48,18 @@ impl Heads {
 
     pub(crate) fn check(self) -> Result<()> {
         let Self { queries, keys, dim } = self;
-        match queries * dim > 0 && queries.is_multiple_of(keys) && dim.is_multiple_of(2) {
-            true => Ok(()),
-            false => Err(Error::input(format!(
+        if queries * dim > 0 && queries.is_multiple_of(keys) && dim.is_multiple_of(2) {
+            Ok(())
+        } else {
+            Err(Error::input(format!(
                 "attention needs an even head size, and query heads that share the key heads \
                  equally, not {self:?}"
-            ))),
+            )))
         }
     }
 
     /// Where the keys and then the values lie, after the queries.
-    pub(in crate::kernels) fn kv_columns(self) -> Range<usize> {
+    pub(super) fn kv_columns(self) -> Range<usize> {
         self.query_axis().stored()..self.qkv_cols()
     }
 }

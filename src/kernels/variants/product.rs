@@ -2,21 +2,27 @@
 
 use std::ops::Range;
 
-use super::{MOST_ADDENDS, Order, Variant};
-use crate::gpu::{Dtype, Limits, QUAD, Tensor};
-use crate::kernels::blocks;
-use crate::kernels::norm::QUADS_PER_SUM_GROUP;
+use super::{MatmulOrder, MatmulVariant};
+use crate::gpu::{Dtype, Launch, Limits, QUAD, Tensor};
+use crate::kernels::sizes::{QUADS_PER_SUM_GROUP, blocks};
 
+/// How many tensors a product can add as it stores its result: a bias and a residual.
+pub const MOST_ADDENDS: usize = 2;
+const ADDEND_NAMES: [&str; MOST_ADDENDS] = ["addend0", "addend1"];
+
+/// The most parts into which a sum is split.
 const MOST_PARTS: usize = 32;
 /// A shorter part of a sum would cost more to store than to make.
 const FEWEST_SPLIT_TERMS: usize = 256;
 
+/// The tensors of `c = a b + addends`.
 #[derive(Clone)]
 pub struct Product {
-    pub order: Order,
+    pub order: MatmulOrder,
     pub a: Tensor,
     pub b: Tensor,
     pub c: Tensor,
+    /// Whether what `c` holds already is added too.
     pub accumulate: bool,
     pub addends: Vec<Tensor>,
     pub split: Option<Split>,
@@ -25,17 +31,18 @@ pub struct Product {
 /// Parts of the sums that are made side by side, and then added to `c` in a fixed order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Split {
-    /// Of each part: a multiple of [`Split::ROUND_TERMS`].
+    /// The terms in each part, which are a multiple of [`Split::ROUND_TERMS`].
     pub terms: usize,
-    /// For any number of tokens.
+    /// The most parts that this product has for any number of tokens.
     pub most_parts: usize,
 }
 
 impl Split {
-    /// Whole rounds of every variant.
+    /// This many terms are whole rounds of every variant's loop.
     pub const ROUND_TERMS: usize = 64;
 
-    /// Room for these serves every microbatch, and grows with the tokens as the planner expects.
+    /// The most parts for a microbatch of up to `tokens`. Room for that many serves every
+    /// microbatch, and grows with the tokens as the planner expects.
     pub fn most_parts_within(self, tokens: usize) -> usize {
         self.most_parts.min(tokens / FEWEST_SPLIT_TERMS)
     }
@@ -43,8 +50,8 @@ impl Split {
 
 /// All that makes two products compile to different shaders, besides the variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Form {
-    pub order: Order,
+pub struct MatmulForm {
+    pub order: MatmulOrder,
     pub output: Dtype,
     pub accumulate: bool,
     pub addends: [Option<Dtype>; MOST_ADDENDS],
@@ -53,10 +60,10 @@ pub struct Form {
     pub paired: bool,
 }
 
-impl Form {
+impl MatmulForm {
     /// The form in which training uses this order most.
-    pub fn usual(order: Order, variant: Variant, operands: Dtype) -> Self {
-        let accumulate = order == Order::Tn;
+    pub fn usual(order: MatmulOrder, variant: MatmulVariant, operands: Dtype) -> Self {
+        let accumulate = order == MatmulOrder::Tn;
         let output = if accumulate { Dtype::F32 } else { operands };
         let paired = variant.reads_pairs() && operands == Dtype::F16;
         Self { order, output, accumulate, addends: [None; MOST_ADDENDS], split: false, paired }
@@ -64,13 +71,14 @@ impl Form {
 }
 
 impl Product {
+    /// Its m, n and k.
     pub fn sizes(&self) -> [usize; 3] {
-        let k = if self.order == Order::Tn { self.a.rows() } else { self.a.cols() };
+        let k = if self.order == MatmulOrder::Tn { self.a.rows() } else { self.a.cols() };
         [self.c.rows(), self.c.cols(), k]
     }
 
-    pub fn form(&self, variant: Variant) -> Form {
-        Form {
+    pub fn form(&self, variant: MatmulVariant) -> MatmulForm {
+        MatmulForm {
             order: self.order,
             output: self.c.dtype(),
             accumulate: self.accumulate,
@@ -80,20 +88,70 @@ impl Product {
         }
     }
 
-    /// Whether later launches add to the sums of earlier ones. No variant changes that.
-    pub fn is_summed_in_turns(&self, limits: &Limits) -> bool {
-        self.sizes()[2] > self.block_sizes(Variant::Naive, limits)[2]
+    pub fn launch(&self, variant: MatmulVariant) -> Launch {
+        self.launch_onto(variant, self.c.clone())
     }
 
-    /// In blocks that fit the device. Thin ones are split, towards `wanted_groups` workgroups.
-    pub fn blocks(&self, variant: Variant, limits: &Limits, wanted_groups: usize) -> Vec<Self> {
-        let [sizes, block] = [self.sizes(), self.block_sizes(variant, limits)];
+    /// The launch that writes to `c`, which is the product's own output, or room for all parts of a
+    /// product that is split.
+    pub fn launch_onto(&self, variant: MatmulVariant, c: Tensor) -> Launch {
+        let form = self.form(variant);
+        let [m, n, k] = self.sizes();
+        let [rows, cols] = variant.group_tile();
+        let terms = self.split.map_or(k, |split| split.terms);
+        let mut launch = variant.shader(self.a.dtype());
+        let operands = [
+            ("a", &self.a, form.order != MatmulOrder::Tn),
+            ("b", &self.b, form.order == MatmulOrder::Nt),
+        ];
+        for (name, operand, along_k) in operands {
+            let is_transposed =
+                !along_k && matches!(variant, MatmulVariant::Cooperative { transposes: true, .. });
+            launch = if form.paired && !is_transposed {
+                launch.read_pairs(name, operand.clone())
+            } else {
+                launch.read(name, operand.clone())
+            };
+        }
+        for (name, addend) in ADDEND_NAMES.into_iter().zip(&self.addends) {
+            launch = launch.read(name, addend.clone());
+        }
+        launch
+            .choice("order", form.order.name())
+            .constant("accumulate", usize::from(form.accumulate && !form.split))
+            .constant("split", usize::from(form.split))
+            .constant("paired", usize::from(form.paired))
+            .constant("direct", usize::from(c.dtype() == Dtype::F32 && self.addends.is_empty()))
+            .write("c", c)
+            .uint("m", m)
+            .uint("n", n)
+            .uint("k", k)
+            .uint("terms", terms)
+            .groups([n.div_ceil(cols), m.div_ceil(rows), k.div_ceil(terms)])
+            .flops(2 * m * n * k)
+    }
+
+    /// Whether later launches add to the sums of earlier ones. No variant changes that.
+    pub fn is_summed_in_passes(&self, limits: &Limits) -> bool {
+        self.sizes()[2] > self.block_sizes(MatmulVariant::Naive, limits)[2]
+    }
+
+    /// Cuts it into blocks that each fit one launch. The sums of thin blocks are split, until there
+    /// are about `wanted_groups` workgroups.
+    pub fn blocks(
+        &self,
+        variant: MatmulVariant,
+        limits: &Limits,
+        wanted_groups: usize,
+    ) -> Vec<Self> {
+        let sizes = self.sizes();
+        let block = self.block_sizes(variant, limits);
         let [all_m, all_n, all_k] = [0, 1, 2].map(|i| blocks(sizes[i], block[i]));
         let mut all = Vec::new();
         for m in all_m {
             for n in all_n.clone() {
                 for k in all_k.clone() {
-                    let block = self.block([&m, &n, &k]);
+                    let block = self.block(&m, &n, &k);
                     let split =
                         block.split(variant, limits, wanted_groups).filter(|_| self.accumulate);
                     all.push(Self { split, ..block });
@@ -104,7 +162,7 @@ impl Product {
     }
 
     /// The largest m, n and k of one launch.
-    fn block_sizes(&self, variant: Variant, limits: &Limits) -> [usize; 3] {
+    fn block_sizes(&self, variant: MatmulVariant, limits: &Limits) -> [usize; 3] {
         let [rows, cols] = variant.group_tile();
         let mut most = [limits.groups * rows, limits.groups * cols, limits.longest_sum];
         let [[a_rows, _], [b_rows, _]] = self.order.operands([0, 1, 2]);
@@ -122,7 +180,7 @@ impl Product {
     }
 
     /// The product for some rows and columns of `c`, and some of the terms of their sums.
-    fn block(&self, [m, n, k]: [&Range<usize>; 3]) -> Self {
+    fn block(&self, m: &Range<usize>, n: &Range<usize>, k: &Range<usize>) -> Self {
         let cut = |tensor: &Tensor, [rows, cols]: [&Range<usize>; 2]| {
             tensor.slice_rows(rows).slice_cols(cols)
         };
@@ -139,15 +197,22 @@ impl Product {
         }
     }
 
-    /// Long sums make a small output in two places: a weight's gradient sums over the tokens, and
-    /// that of the head's input over the vocabulary.
-    fn split(&self, variant: Variant, limits: &Limits, wanted_groups: usize) -> Option<Split> {
-        let ([m, n, k], [rows, cols]) = (self.sizes(), variant.group_tile());
+    /// How to split its sums, if that is worthwhile. Long sums make a small output in two places: a
+    /// weight's gradient sums over the tokens, and the gradient of the head's input sums over the
+    /// vocabulary.
+    fn split(
+        &self,
+        variant: MatmulVariant,
+        limits: &Limits,
+        wanted_groups: usize,
+    ) -> Option<Split> {
+        let [m, n, k] = self.sizes();
+        let [rows, cols] = variant.group_tile();
         let room_parts = match self.order {
-            Order::Nt => 1,
-            // Their partial sums then fit where the head's logits were.
-            Order::Nn => k / n,
-            Order::Tn => MOST_PARTS,
+            MatmulOrder::Nt => 1,
+            // This many partial sums fit where the head's logits were.
+            MatmulOrder::Nn => k / n,
+            MatmulOrder::Tn => MOST_PARTS,
         };
         let is_gradient = self.accumulate && self.c.dtype() == Dtype::F32;
         let can_be_summed =

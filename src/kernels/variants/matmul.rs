@@ -4,40 +4,39 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MOST_ADDENDS, Order, Product};
-use crate::gpu::{DeviceKind, Dtype, Launch, Limits, QUAD, Shader, Tensor};
-use crate::kernels::shader;
+use super::MatmulOrder;
+use crate::gpu::{DeviceKind, Dtype, Launch, Limits, QUAD, Shader};
+use crate::kernels::shader_files::shader;
 
 const NAIVE: Shader = shader!("matmul_naive" after "matmul_common");
 const REGISTER: Shader = shader!("matmul_register" after "matmul_common");
 const STAGED: Shader = shader!("matmul_staged" after "matmul_common");
 const COOPERATIVE: Shader =
     shader!("matmul_cooperative" after "matmul_common", "cooperative_common");
-pub const SHADERS: [Shader; 3] = [REGISTER, STAGED, COOPERATIVE];
-
-const ADDEND_NAMES: [&str; MOST_ADDENDS] = ["addend0", "addend1"];
+pub const MATMUL_SHADERS: [Shader; 3] = [REGISTER, STAGED, COOPERATIVE];
 
 /// A shader and its tile sizes. Each shader's header explains the fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "family", rename_all = "lowercase")]
-pub enum Variant {
+pub enum MatmulVariant {
     Naive,
     Register { rows: usize, quads: usize, width: usize, height: usize },
     Staged { side: usize, buffers: usize },
-    Cooperative { tile: usize, subgroup: usize, block: Block, transposes: bool },
+    Cooperative { tile: usize, subgroup: usize, block: WorkgroupBlock, transposes: bool },
 }
 
-/// What a workgroup of the cooperative shader makes, and with how much.
+/// The part of the output that a workgroup of the cooperative shader makes, and the subgroups and
+/// staging buffers that it uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Block {
+pub struct WorkgroupBlock {
     pub rows: usize,
     pub cols: usize,
     pub subgroups: usize,
     pub buffers: usize,
 }
 
-impl Block {
-    /// For tiles of `tile`, the likeliest winners first.
+impl WorkgroupBlock {
+    /// The blocks to try with tiles of `tile`, the likeliest winners first.
     fn candidates(kind: DeviceKind, tile: usize) -> Vec<Self> {
         let block = |[down, across]: [usize; 2], subgroups, buffers| Self {
             rows: down * tile,
@@ -46,23 +45,23 @@ impl Block {
             buffers,
         };
         match kind {
-            // A CPU never gains by them, and takes seconds to compile each tile.
+            // A CPU never gains by cooperative variants, and takes seconds to compile each.
             DeviceKind::Software => vec![block([4, 4], 4, 2), block([4, 8], 8, 1)],
             _ => vec![
                 block([8, 8], 4, 2),
-                // Half the sums in a subgroup, so that twice as many subgroups fit a core.
+                // This has half the sums in a subgroup, so that twice as many subgroups fit a core.
                 block([8, 8], 8, 1),
                 block([8, 16], 8, 1),
                 block([8, 8], 4, 1),
-                // For outputs that larger blocks would leave most cores without a share of.
+                // This is for small outputs, where larger blocks would leave most cores idle.
                 block([4, 4], 4, 2),
             ],
         }
     }
 }
 
-impl Variant {
-    /// Quick to compile and fair everywhere.
+impl MatmulVariant {
+    /// The variant that is quick to compile and fairly fast everywhere.
     pub const PLAIN: Self = Self::Register { rows: 8, quads: 1, width: 8, height: 8 };
 
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
@@ -70,15 +69,15 @@ impl Variant {
         kind: DeviceKind,
         limits: &Limits,
         operands: Dtype,
-        order: Order,
+        order: MatmulOrder,
     ) -> Vec<Self> {
         let for_cpus = [(32, 2, 8), (16, 4, 8), (32, 1, 16), (16, 1, 16)]
             .map(|(rows, quads, width)| Self::Register { rows, quads, width, height: 1 });
         let mut for_gpus = Vec::new();
         for (tile, subgroup) in limits.tiles_and_subgroups(operands) {
-            for block in Block::candidates(kind, tile) {
+            for block in WorkgroupBlock::candidates(kind, tile) {
                 let variant = |transposes| Self::Cooperative { tile, subgroup, block, transposes };
-                if order != Order::Nt && limits.can_transpose_tiles(operands) {
+                if order != MatmulOrder::Nt && limits.can_transpose_tiles(operands) {
                     for_gpus.push(variant(true));
                 }
                 for_gpus.push(variant(false));
@@ -109,7 +108,7 @@ impl Variant {
         matches!(self, Self::Cooperative { .. })
     }
 
-    /// In the form that takes most.
+    /// Its workgroup memory, in the form that takes most.
     pub fn workgroup_bytes(self, operands: Dtype) -> usize {
         match self {
             Self::Naive | Self::Register { .. } => 0,
@@ -121,47 +120,8 @@ impl Variant {
         }
     }
 
-    pub fn launch(self, product: &Product) -> Launch {
-        self.launch_onto(product, product.c.clone())
-    }
-
-    /// `c` is the product's own, or room for all parts of one that is split.
-    pub fn launch_onto(self, product: &Product, c: Tensor) -> Launch {
-        let (form, [m, n, k], [rows, cols]) =
-            (product.form(self), product.sizes(), self.group_tile());
-        let terms = product.split.map_or(k, |split| split.terms);
-        let mut launch = self.shader(product.a.dtype());
-        let operands = [
-            ("a", &product.a, form.order != Order::Tn),
-            ("b", &product.b, form.order == Order::Nt),
-        ];
-        for (name, operand, along_k) in operands {
-            let is_transposed =
-                !along_k && matches!(self, Self::Cooperative { transposes: true, .. });
-            launch = match form.paired && !is_transposed {
-                true => launch.read_pairs(name, operand.clone()),
-                false => launch.read(name, operand.clone()),
-            };
-        }
-        for (name, addend) in ADDEND_NAMES.into_iter().zip(&product.addends) {
-            launch = launch.read(name, addend.clone());
-        }
-        launch
-            .choice("order", form.order.name())
-            .constant("accumulate", usize::from(form.accumulate && !form.split))
-            .constant("split", usize::from(form.split))
-            .constant("paired", usize::from(form.paired))
-            .constant("direct", usize::from(c.dtype() == Dtype::F32 && product.addends.is_empty()))
-            .write("c", c)
-            .uint("m", m)
-            .uint("n", n)
-            .uint("k", k)
-            .uint("terms", terms)
-            .groups([n.div_ceil(cols), m.div_ceil(rows), k.div_ceil(terms)])
-            .flops(2 * m * n * k)
-    }
-
-    fn shader(self, operands: Dtype) -> Launch {
+    /// A launch of its shader with its tile sizes, to which nothing is bound yet.
+    pub(super) fn shader(self, operands: Dtype) -> Launch {
         let family = |shader, name| Launch::new(shader).choice("family", name);
         match self {
             Self::Naive => family(NAIVE, "naive").in_short_words(),
@@ -191,7 +151,7 @@ impl Variant {
     }
 }
 
-impl fmt::Display for Variant {
+impl fmt::Display for MatmulVariant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let doubled = |buffers| if buffers == 2 { ", doubled" } else { "" };
         match *self {
@@ -201,7 +161,7 @@ impl fmt::Display for Variant {
             }
             Self::Staged { side, buffers } => write!(f, "staged {side}x{side}{}", doubled(buffers)),
             Self::Cooperative { tile, subgroup, block, transposes } => {
-                let Block { rows, cols, subgroups, buffers } = block;
+                let WorkgroupBlock { rows, cols, subgroups, buffers } = block;
                 write!(f, "cooperative {tile}, {rows}x{cols} in {subgroups}x{subgroup}")?;
                 write!(f, "{}{}", doubled(buffers), if transposes { ", transposing" } else { "" })
             }

@@ -1,0 +1,70 @@
+//! A microbatch on a device, and what its forward pass is for.
+
+use std::collections::VecDeque;
+
+use crate::gpu::Tensor;
+use crate::ids::{Microbatch, Replica, Step};
+use crate::kernels::{Kernels, KvCache, Packed, Rotary, Tokens};
+
+/// What a forward pass is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Train,
+    Evaluate,
+    /// The head gives the last token's logits instead of a loss.
+    Predict,
+}
+
+/// Where in a job a forward pass is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// The step under way, or in an evaluation the last one done.
+    pub step: Step,
+    /// The replica that runs the pass.
+    pub replica: Replica,
+    /// Which of the replica's passes this is.
+    pub microbatch: Microbatch,
+}
+
+/// A microbatch on a device, and what its layers share.
+pub struct Batch {
+    pub tokens: Tokens,
+    pub(super) purpose: Purpose,
+    pub(super) place: Place,
+    angles: Vec<UploadedAngles>,
+    /// For a prediction, the keys and values of the text's earlier tokens, for each use of
+    /// attention in order.
+    pub past: VecDeque<KvCache>,
+    /// The same caches, once this batch's tokens have been added to them.
+    pub present: VecDeque<KvCache>,
+}
+
+/// The cosines and sines of a batch's tokens, which all layers with these frequencies share.
+struct UploadedAngles {
+    rotary: Rotary,
+    angles: Tensor,
+}
+
+impl Batch {
+    pub fn upload(kernels: &mut Kernels, packed: &Packed, purpose: Purpose, place: Place) -> Self {
+        kernels.reserve_tokens(packed.ids().len());
+        Self {
+            tokens: kernels.upload_tokens(packed),
+            purpose,
+            place,
+            angles: Vec::new(),
+            past: VecDeque::new(),
+            present: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Tensor {
+        if let Some(known) = self.angles.iter().find(|known| known.rotary.is(rotary)) {
+            return known.angles.clone();
+        }
+        let angles = kernels.angles(rotary, &self.tokens);
+        self.angles.push(UploadedAngles { rotary: rotary.clone(), angles: angles.clone() });
+        angles
+    }
+}

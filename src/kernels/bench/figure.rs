@@ -1,0 +1,54 @@
+//! A line of the report.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::kernels::KernelLabel;
+
+/// One variant of one kernel.
+#[derive(Debug, Serialize)]
+pub struct Figure {
+    #[serde(flatten)]
+    pub label: KernelLabel,
+    #[serde(flatten)]
+    pub speed: Speed,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Speed {
+    Arithmetic {
+        gflops: f64,
+        times_naive: Option<f64>,
+    },
+    /// The speed of a kernel that is bound by memory, counted in the fewest bytes that it must read
+    /// and write.
+    Bandwidth {
+        gb_per_second: f64,
+        share_of_copy: f64,
+    },
+    /// It gave a wrong answer or did not compile, so training never uses it.
+    Unusable {
+        unusable: String,
+    },
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.label)?;
+        match &self.speed {
+            Speed::Arithmetic { gflops, times_naive } => {
+                write!(f, "{gflops:8.1} GFLOP/s")?;
+                match times_naive {
+                    Some(ratio) => write!(f, "{ratio:7.1}× naive"),
+                    None => Ok(()),
+                }
+            }
+            Speed::Bandwidth { gb_per_second, share_of_copy } => {
+                write!(f, "{gb_per_second:8.1} GB/s   {:7.0}% of a copy", 100.0 * share_of_copy)
+            }
+            Speed::Unusable { .. } => write!(f, "wrong or refused here, so never used"),
+        }
+    }
+}

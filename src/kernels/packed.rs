@@ -1,0 +1,78 @@
+//! A microbatch on the host: examples end to end, with no padding between them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// The word that stands for no id, target or place. Shaders know it by the same name.
+pub(super) const NONE: u32 = u32::MAX;
+
+/// A microbatch on the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Packed {
+    ids: Vec<u32>,
+    targets: Vec<Option<u32>>,
+    examples: Vec<Range<usize>>,
+    /// How many tokens came before these, when one text is generated piece by piece.
+    past: usize,
+}
+
+impl Packed {
+    /// Adds an example in which `inputs[t]` should predict `targets[t]`.
+    pub fn push(&mut self, inputs: &[u32], targets: &[Option<u32>]) {
+        assert_eq!(inputs.len(), targets.len());
+        self.examples.push(self.ids.len()..self.ids.len() + inputs.len());
+        self.ids.extend(inputs);
+        self.targets.extend(targets);
+    }
+
+    /// The next tokens of a text, of which `past` tokens have gone through the model already.
+    pub fn continuing(past: usize, inputs: &[u32]) -> Self {
+        let mut packed = Self { past, ..Self::default() };
+        packed.push(inputs, &vec![None; inputs.len()]);
+        packed
+    }
+
+    pub fn past(&self) -> usize {
+        self.past
+    }
+
+    /// The same examples, with each token's position in its example as its id.
+    pub fn positions(&self) -> Self {
+        let positions =
+            self.examples.iter().flat_map(|example| self.past..self.past + example.len());
+        let ids = positions.map(|position| position as u32).collect();
+        let targets = vec![None; self.ids.len()];
+        Self { ids, targets, ..self.clone() }
+    }
+
+    /// One example that trains nothing, with each id's place in `list` as its id. Ids that are not
+    /// listed get one beyond every table.
+    pub fn places_in(list: &[u32], ids: impl Iterator<Item = u32>) -> Self {
+        let places: HashMap<_, _> = list.iter().copied().zip(0..).collect();
+        Self::continuing(0, &ids.map(|id| *places.get(&id).unwrap_or(&NONE)).collect::<Vec<_>>())
+    }
+
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The largest id among the inputs and the targets.
+    pub fn largest_id(&self) -> u32 {
+        self.ids.iter().chain(self.targets.iter().flatten()).copied().max().unwrap_or(0)
+    }
+
+    pub fn targets(&self) -> &[Option<u32>] {
+        &self.targets
+    }
+
+    pub fn examples(&self) -> &[Range<usize>] {
+        &self.examples
+    }
+
+    /// For each token, the places of its example.
+    pub(super) fn spans(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.examples.iter().flat_map(|example| example.clone().map(move |_| example))
+    }
+}

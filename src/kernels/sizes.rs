@@ -1,0 +1,18 @@
+//! The sizes that several launchers share with their shaders, and cutting work into blocks.
+
+use std::ops::Range;
+
+/// The most rounds that a launcher lets an invocation loop. Mesa 22 silently ends an invocation's
+/// loops after 65,535 rounds in all.
+pub const LOOP_ROUNDS: usize = 32_768;
+/// The size of the workgroup in shaders that have an invocation for each quad.
+pub const QUADS_PER_GROUP: usize = 256;
+/// The invocations that share a run of quads: the lanes of a CPU driver, and 128 bytes on a GPU.
+pub const NEIGHBOURS: usize = 8;
+/// The size of the workgroup in `shaders/sum_rows.wgsl`.
+pub const QUADS_PER_SUM_GROUP: usize = 32;
+
+/// Cuts `0..total` into ranges of at most `step`.
+pub fn blocks(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..total).step_by(step).map(move |start| start..total.min(start.saturating_add(step)))
+}

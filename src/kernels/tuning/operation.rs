@@ -1,0 +1,132 @@
+//! What a device chooses among.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::{DeviceKind, Dtype, Gpu, Limits};
+use crate::kernels::variants::{AttentionPass, AttentionVariant, MatmulOrder, MatmulVariant, Team};
+
+/// A kind of work that can be done in several ways, which differ in speed and in their last bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Product(MatmulOrder),
+    /// Splitting the sums of a thin weight gradient.
+    Split,
+    Attention(AttentionPass),
+    Rows,
+}
+
+/// One way to do the [`Operation`] of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Variant {
+    Product(MatmulVariant),
+    /// Sums are split until there are about this many workgroups.
+    Split(usize),
+    Attention(AttentionVariant),
+    Rows(Team),
+}
+
+impl Operation {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let products = MatmulOrder::ALL.map(Self::Product).into_iter();
+        products
+            .chain([Self::Split])
+            .chain(AttentionPass::ALL.map(Self::Attention))
+            .chain([Self::Rows])
+    }
+
+    /// The variants that `gpu` may be able to run, the likeliest winners first.
+    pub fn candidates(self, gpu: &Gpu, operands: Dtype) -> Vec<Variant> {
+        self.candidates_within(gpu.info.kind, &gpu.limits, operands)
+    }
+
+    /// The candidates of a device that need not be at hand.
+    pub fn candidates_within(
+        self,
+        kind: DeviceKind,
+        limits: &Limits,
+        operands: Dtype,
+    ) -> Vec<Variant> {
+        match self {
+            Self::Product(order) => {
+                let all = MatmulVariant::candidates(kind, limits, operands, order);
+                all.into_iter().map(Variant::Product).collect()
+            }
+            Self::Split => [0, 128, 512, 2048].map(Variant::Split).to_vec(),
+            Self::Attention(_) => {
+                let all = AttentionVariant::candidates(kind, limits, operands);
+                all.into_iter().map(Variant::Attention).collect()
+            }
+            Self::Rows => Team::candidates(kind, limits).into_iter().map(Variant::Rows).collect(),
+        }
+    }
+
+    /// The variant that needs nothing of a device.
+    pub fn plain(self) -> Variant {
+        match self {
+            Self::Product(_) => Variant::Product(MatmulVariant::PLAIN),
+            Self::Split => Variant::Split(0),
+            Self::Attention(_) => Variant::Attention(AttentionVariant::PLAIN),
+            Self::Rows => Variant::Rows(Team::Shared),
+        }
+    }
+}
+
+impl Variant {
+    /// Whether it runs on tensor cores.
+    pub fn is_cooperative(self) -> bool {
+        matches!(
+            self,
+            Self::Product(MatmulVariant::Cooperative { .. })
+                | Self::Attention(AttentionVariant::Cooperative { .. })
+        )
+    }
+
+    /// The subgroup size that a cooperative shader is written for.
+    pub fn subgroup(self) -> Option<usize> {
+        match self {
+            Self::Product(MatmulVariant::Cooperative { subgroup, .. })
+            | Self::Attention(AttentionVariant::Cooperative { subgroup, .. }) => Some(subgroup),
+            _ => None,
+        }
+    }
+
+    /// Whether it needs one of several subgroup sizes that the driver picks from. It may then fail
+    /// its check on a sound device.
+    #[cfg(test)]
+    pub fn may_get_wrong_subgroups(self, limits: &Limits) -> bool {
+        let Some(sizes) = &limits.subgroup_sizes else { return false };
+        match self {
+            Self::Attention(AttentionVariant::Register { split, .. }) => {
+                split > *sizes.start() as usize
+            }
+            _ => self.subgroup().is_some() && sizes.start() < sizes.end(),
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Product(order) => write!(f, "matmul {}", order.name()),
+            Self::Split => write!(f, "thin matmul tn"),
+            Self::Attention(pass) => write!(f, "attention {}", pass.name()),
+            Self::Rows => write!(f, "row reductions"),
+        }
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Product(variant) => variant.fmt(f),
+            Self::Split(0) => write!(f, "whole"),
+            Self::Split(groups) => write!(f, "split towards {groups} workgroups"),
+            Self::Attention(variant) => variant.fmt(f),
+            Self::Rows(team) => team.fmt(f),
+        }
+    }
+}
