@@ -1,18 +1,12 @@
-//! The names of fields: those that Motley reads, and what the user says of others.
+//! The field names that Motley reads, and the user's settings that rename or ignore fields.
 
+use super::row_form::{FORMS, RowForm};
 use crate::error::{Error, Result};
+use crate::setting::COLUMNS;
 
-/// For messages.
-pub const FORMS: &str = "`text`, `messages`, `conversations`, `instruction` and `output`, `prompt` \
-                         and `completion`, or `input_ids`";
-pub const CHAT_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
-pub const ALPACA: [&str; 2] = ["instruction", "output"];
-pub const COMPLETION: [&str; 2] = ["prompt", "completion"];
 /// Data sets and templates use all three for an answer's reasoning.
 pub const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-const OTHER_ROW_FIELDS: [&str; 11] = [
-    "text",
-    "input_ids",
+const OTHER_ROW_FIELDS: [&str; 9] = [
     "labels",
     "attention_mask",
     "position_ids",
@@ -25,7 +19,8 @@ const OTHER_ROW_FIELDS: [&str; 11] = [
 ];
 const MESSAGE_FIELDS: [&str; 4] = ["role", "content", "tool_calls", "weight"];
 
-/// `Input IDs` and `inputIds` are both `input_ids`.
+/// Whether `key` is `name`, apart from case and separators: `Input IDs` and `inputIds` are both
+/// `input_ids`.
 pub fn is_named(key: &str, name: &str) -> bool {
     let letters = |text| {
         let kept = str::chars(text).filter(|c| !c.is_whitespace() && !"_-".contains(*c));
@@ -39,8 +34,8 @@ pub fn is_one_of(key: &str, names: &[&str]) -> bool {
 }
 
 fn is_row_field(name: &str) -> bool {
-    let known = [&CHAT_FIELDS[..], &ALPACA, &COMPLETION, &REASONING, &OTHER_ROW_FIELDS];
-    known.into_iter().any(|names| is_one_of(name, names))
+    let is_of_a_form = RowForm::ALL.iter().any(|form| is_one_of(name, form.fields()));
+    is_of_a_form || is_one_of(name, &REASONING) || is_one_of(name, &OTHER_ROW_FIELDS)
 }
 
 fn is_message_field(name: &str) -> bool {
@@ -61,12 +56,13 @@ struct Renaming {
 }
 
 impl Columns {
-    /// Each of `renamed` is like `prompt=question`.
+    /// Each of `renamed` is Motley's name for a field, `=`, and the file's name, as in
+    /// `prompt=question`.
     pub fn new(renamed: &[String], ignored: &[String]) -> Result<Self> {
         let ignored = ignored.iter().map(|name| name.trim().into()).collect();
         let mut columns = Self { renamed: Vec::new(), ignored };
         for pair in renamed {
-            let refusal = |fault: &str| Error::input(format!("--columns {pair:.80}: {fault}"));
+            let refusal = |fault: &str| Error::input(format!("{COLUMNS} {pair:.80}: {fault}"));
             let names = pair.split_once('=').map(|(left, right)| (left.trim(), right.trim()));
             let Some((read_as, in_file)) = names.filter(|(_, in_file)| !in_file.is_empty()) else {
                 return Err(refusal("write Motley's name and the file's, as in prompt=question"));
@@ -88,7 +84,8 @@ impl Columns {
         Ok(columns)
     }
 
-    /// Any of the names for reasoning stands for all of them.
+    /// Whether the user has left this field out. Ignoring one of the names for reasoning ignores
+    /// all of them.
     pub fn ignores(&self, name: &str) -> bool {
         let is_reasoning = is_one_of(name, &REASONING);
         let covers = |ignored: &String| {
@@ -103,7 +100,7 @@ impl Columns {
         self.resolve(key, all_keys, is_row_field)
     }
 
-    /// The same for a field of a message.
+    /// Like [`in_row`](Self::in_row), for a field of a message.
     pub fn in_message<'a>(&'a self, key: &'a str, all_keys: &[&str]) -> Option<&'a str> {
         self.resolve(key, all_keys, is_message_field)
     }
@@ -124,18 +121,20 @@ impl Columns {
         (!self.ignores(key) && !renamings().any(displaces)).then_some(key)
     }
 
-    /// Whether the user has a row's field `key` read under a name of Motley's.
+    /// Whether the user has renamed the row's field `key`.
     pub fn renames(&self, key: &str) -> bool {
         self.renamed.iter().any(|it| is_row_field(&it.read_as) && is_named(key, &it.in_file))
     }
 
-    /// Refuses a renaming of a field that no row has. `found` are those that some row has.
+    /// Refuses a renaming of a field that no row has. `found` lists the renamed fields that some
+    /// row does have.
     pub fn require_all_found<'a>(&self, found: impl Iterator<Item = &'a str>) -> Result<()> {
         let found: Vec<_> = found.collect();
-        let of_rows = self.renamed.iter().filter(|renaming| !is_message_field(&renaming.read_as));
-        match of_rows.into_iter().find(|renaming| !is_one_of(&renaming.in_file, &found)) {
+        let mut of_rows =
+            self.renamed.iter().filter(|renaming| !is_message_field(&renaming.read_as));
+        match of_rows.find(|renaming| !is_one_of(&renaming.in_file, &found)) {
             Some(Renaming { read_as, in_file }) => Err(Error::input(format!(
-                "--columns {read_as}={in_file:.60}: no row has a field `{in_file:.60}`; check its spelling"
+                "{COLUMNS} {read_as}={in_file:.60}: no row has a field `{in_file:.60}`; check its spelling"
             ))),
             None => Ok(()),
         }
@@ -146,11 +145,9 @@ impl Columns {
         self.in_row(key, &[]).is_some_and(is_row_field)
     }
 
-    /// Whether these columns are enough for one of the forms.
-    pub fn name_a_form(&self, keys: &[&str]) -> bool {
+    /// Whether these columns, after renaming, include all the fields of some form of row.
+    pub fn complete_a_form(&self, keys: &[&str]) -> bool {
         let names: Vec<_> = keys.iter().filter_map(|key| self.in_row(key, keys)).collect();
-        let has = |name: &&str| is_one_of(name, &names);
-        ["text", "input_ids"].iter().chain(&CHAT_FIELDS).any(has)
-            || [ALPACA, COMPLETION].iter().any(|pair| pair.iter().all(has))
+        RowForm::ALL.iter().any(|form| form.is_complete(|name| is_one_of(name, &names)))
     }
 }

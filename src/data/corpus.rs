@@ -4,39 +4,43 @@ use std::ops::Range;
 
 use super::cache::read_failed;
 use super::example::Example;
-use super::store::{Kind, Part, Sequence, Store};
-use super::summary::Counts;
+use super::form::DataForm;
+use super::sequence::Sequence;
+use super::store::{StoredFile, TokenStore};
+use super::summary::ExampleCounts;
 use crate::error::Result;
 
 /// Every example of some files, numbered in file order.
 pub struct Corpus {
-    store: Store,
-    /// For each file, the examples in it and in those before it.
+    store: TokenStore,
+    /// For each file, the number of examples in it and in all files before it.
     ends: Vec<u64>,
     /// For each file, its documents that take several windows, in order.
     long_documents: Vec<Vec<LongDocument>>,
-    /// Opens every window of text, as it opens every prompt that the model will see.
+    /// The tokenizer's start tokens. They open every window of text, because they open every prompt
+    /// that the model will see.
     start: Vec<u32>,
     seq_len: usize,
 }
 
 struct LongDocument {
     row: u64,
+    /// How many ids the document has.
     ids: usize,
     /// Its windows, as indices among the file's examples.
     examples: Range<u64>,
 }
 
-/// An example before it is shifted.
-pub struct Cut {
+/// An example's ids and labels, before they are shifted into inputs and targets.
+pub struct Unshifted {
     pub sequence: Sequence,
     is_truncated: bool,
-    /// The trained tokens that truncation took.
+    /// How many trained tokens were lost to truncation.
     lost_tokens: u64,
 }
 
 impl Corpus {
-    pub fn new(store: Store, start: Vec<u32>, seq_len: usize) -> Result<Self> {
+    pub fn new(store: TokenStore, start: Vec<u32>, seq_len: usize) -> Result<Self> {
         let mut corpus =
             Self { store, ends: Vec::new(), long_documents: Vec::new(), start, seq_len };
         for part in corpus.store.parts() {
@@ -52,8 +56,9 @@ impl Corpus {
         Ok(corpus)
     }
 
-    fn find_long_documents(&self, part: &Part) -> Result<Vec<LongDocument>> {
-        let (mut long, mut examples) = (Vec::new(), 0);
+    fn find_long_documents(&self, part: &StoredFile) -> Result<Vec<LongDocument>> {
+        let mut long = Vec::new();
+        let mut examples = 0;
         if part.found.longest_row <= self.seq_len {
             return Ok(long);
         }
@@ -76,15 +81,16 @@ impl Corpus {
         self.seq_len
     }
 
-    /// One for each file, in order.
-    pub fn parts(&self) -> &[Part] {
+    /// What the store holds of each data file, in order.
+    pub fn parts(&self) -> &[StoredFile] {
         self.store.parts()
     }
 
-    /// The kind of file that the example comes from, and the example.
-    pub fn get(&self, number: u64) -> Result<(Kind, Cut)> {
+    /// Returns the example with this number, and the form of the file that it comes from.
+    pub fn get(&self, number: u64) -> Result<(DataForm, Unshifted)> {
         let file = self.ends.partition_point(|&end| end <= number);
-        let (part, index) = (&self.parts()[file], number - self.numbers(file).start);
+        let part = &self.parts()[file];
+        let index = number - self.numbers(file).start;
         if part.kind.is_stream() {
             return Ok((part.kind, self.window(part, index)?));
         }
@@ -95,7 +101,7 @@ impl Corpus {
                 let window = (index - document.examples.start) as usize;
                 let (opening, ids) = self.document_window(part, document.ids, window);
                 let ids = self.store.row_ids(part, document.row, ids).map_err(read_failed)?;
-                Cut::whole([opening, &ids].concat())
+                Unshifted::whole([opening, &ids].concat())
             }
             before => {
                 let row = before.map_or(index, |long| long.row + 1 + (index - long.examples.end));
@@ -105,14 +111,16 @@ impl Corpus {
         Ok((part.kind, cut))
     }
 
-    /// The wanted examples of one file, in far fewer reads than asking for each.
+    /// Visits the wanted examples of one file in order, with far fewer reads than
+    /// [`get`](Self::get) would need.
     pub fn scan(
         &self,
         file: usize,
         is_wanted: impl Fn(u64) -> bool,
-        mut visit: impl FnMut(Cut) -> Result<()>,
+        mut visit: impl FnMut(Unshifted) -> Result<()>,
     ) -> Result<()> {
-        let (part, numbers) = (&self.parts()[file], self.numbers(file));
+        let part = &self.parts()[file];
+        let numbers = self.numbers(file);
         if part.kind.is_stream() {
             let mut wanted = (0..).zip(numbers).filter(|&(_, number)| is_wanted(number));
             return wanted.try_for_each(|(index, _)| visit(self.window(part, index)?));
@@ -129,7 +137,7 @@ impl Corpus {
             }
             for window in (0..windows).filter(|_| numbers.next().is_some_and(&is_wanted)) {
                 let (opening, ids) = self.document_window(part, row.ids.len(), window);
-                visit(Cut::whole([opening, &row.ids[ids]].concat()))?;
+                visit(Unshifted::whole([opening, &row.ids[ids]].concat()))?;
             }
         }
         Ok(())
@@ -139,55 +147,65 @@ impl Corpus {
         self.ends[..file].last().copied().unwrap_or(0)..self.ends[file]
     }
 
-    /// Ids that were made elsewhere are trained as they stand.
-    fn start_of(&self, part: &Part) -> &[u32] {
+    /// The tokens that open each window of this file. A file of ids gets none: it is trained as it
+    /// stands.
+    fn start_of(&self, part: &StoredFile) -> &[u32] {
         if part.kind.is_ids() { &[] } else { &self.start }
     }
 
-    fn windows_in_stream(&self, part: &Part) -> u64 {
+    fn windows_in_stream(&self, part: &StoredFile) -> u64 {
         let start = self.start_of(part).len() as u64;
         let stride = self.seq_len as u64 - start;
         let rest = part.length % stride;
         part.length / stride + u64::from(rest > 0 && start + rest >= 2)
     }
 
-    fn window(&self, part: &Part, index: u64) -> Result<Cut> {
+    fn window(&self, part: &StoredFile, index: u64) -> Result<Unshifted> {
         let start = self.start_of(part);
         let stride = self.seq_len - start.len();
         let ids = self.store.ids(part, index * stride as u64, stride).map_err(read_failed)?;
-        Ok(Cut::whole([start, &ids].concat()))
+        Ok(Unshifted::whole([start, &ids].concat()))
     }
 
-    /// The new ids in each window of a document after its first. The others are the start token,
-    /// or else the last id of the window before, so that every id is predicted once.
-    fn document_stride(&self, part: &Part) -> usize {
+    /// How many new ids each window of a document has, after the first window. The rest of such a
+    /// window is the start token, or else the last id of the window before, so that every id is
+    /// predicted once.
+    fn document_stride(&self, part: &StoredFile) -> usize {
         self.seq_len - self.start_of(part).len().max(1)
     }
 
-    fn windows_in_row(&self, part: &Part, row: &Sequence) -> usize {
+    fn windows_in_row(&self, part: &StoredFile, row: &Sequence) -> usize {
         let beyond =
             if row.labels.is_none() { row.ids.len().saturating_sub(self.seq_len) } else { 0 };
         1 + beyond.div_ceil(self.document_stride(part))
     }
 
-    /// What opens a window of a document, and which of the document's `ids` follow that.
-    fn document_window(&self, part: &Part, ids: usize, window: usize) -> (&[u32], Range<usize>) {
+    /// For one window of a document of `ids` ids, returns the tokens that open it and the range of
+    /// the document that follows them.
+    fn document_window(
+        &self,
+        part: &StoredFile,
+        ids: usize,
+        window: usize,
+    ) -> (&[u32], Range<usize>) {
         let opening = if window == 0 { &[] } else { self.start_of(part) };
         let end = self.seq_len + window * self.document_stride(part);
         (opening, end - (self.seq_len - opening.len())..end.min(ids))
     }
 
-    fn truncated(&self, mut sequence: Sequence) -> Cut {
+    fn truncated(&self, mut sequence: Sequence) -> Unshifted {
         let is_truncated = sequence.ids.len() > self.seq_len;
         let lost = sequence.labels.iter().flatten().skip(self.seq_len).flatten();
         let lost_tokens = lost.count() as u64;
         sequence.ids.truncate(self.seq_len);
-        sequence.labels.iter_mut().for_each(|labels| labels.truncate(self.seq_len));
-        Cut { sequence, is_truncated, lost_tokens }
+        if let Some(labels) = &mut sequence.labels {
+            labels.truncate(self.seq_len);
+        }
+        Unshifted { sequence, is_truncated, lost_tokens }
     }
 }
 
-impl Cut {
+impl Unshifted {
     fn whole(ids: Vec<u32>) -> Self {
         Self { sequence: Sequence { ids, labels: None }, is_truncated: false, lost_tokens: 0 }
     }
@@ -204,10 +222,10 @@ impl Cut {
         at > 0 && self.sequence.labels.as_ref().is_none_or(|labels| labels[at].is_some())
     }
 
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> ExampleCounts {
         let tokens = self.sequence.ids.len();
         let trained_tokens = (0..tokens).filter(|&at| self.is_trained(at)).count() as u64;
-        Counts {
+        ExampleCounts {
             examples: 1,
             tokens: tokens as u64,
             trained_tokens,

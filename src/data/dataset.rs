@@ -6,62 +6,70 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::cache::Cache;
-use super::corpus::{Corpus, Cut};
+use super::cache::TokenCache;
+use super::corpus::{Corpus, Unshifted};
 use super::example::Example;
-use super::files::Source;
+use super::files::DataFile;
+use super::form::DataForm;
 use super::ingest::Ingest;
 use super::options::ReadOptions;
 use super::order::ExampleOrder;
 use super::preview::Preview;
 use super::selection::Selection;
-use super::store::{Kind, Part};
-use super::summary::{Counts, Summary};
+use super::store::StoredFile;
+use super::summary::{DataSummary, ExampleCounts};
 use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
+use crate::setting::{DATA, EVAL_FRACTION, SEQ_LEN};
 
-/// Keeps the draw of held-out examples apart from the shuffle with the same seed.
+/// Mixed into the seed, so that the held-out examples are drawn independently of the shuffle.
 const SPLIT_SALT: u64 = u64::from_be_bytes(*b"held out");
 
 /// The examples of some files, in file order. Every one has been checked.
 pub struct Dataset {
     corpus: Arc<Corpus>,
-    /// For each file, what it was read as.
+    /// For each file, its form in words.
     forms: Arc<[String]>,
     selection: Selection,
-    summary: Summary,
+    summary: DataSummary,
     fingerprint: String,
 }
 
 impl Dataset {
     /// Reads and checks all of the files, so that no fault in them can end a run halfway.
     pub fn open(files: &[PathBuf], tokenizer: &Tokenizer, options: &ReadOptions) -> Result<Self> {
-        Self::open_with(files, &Ingest::new(tokenizer, options), &Cache::of_user())
+        Self::open_with(files, &Ingest::new(tokenizer, options), &TokenCache::of_user())
     }
 
-    pub(super) fn open_with(files: &[PathBuf], ingest: &Ingest, cache: &Cache) -> Result<Self> {
+    pub(super) fn open_with(
+        files: &[PathBuf],
+        ingest: &Ingest,
+        cache: &TokenCache,
+    ) -> Result<Self> {
         let ReadOptions { seq_len, grows_to, ref columns, .. } = *ingest.options;
         let start = ingest.tokenizer.start().to_vec();
         let shortest = start.len().max(1) + 1;
         if seq_len < shortest {
             return Err(Error::input(format!(
-                "a --seq-len of {seq_len} leaves no token to predict; give at least {shortest}"
+                "a {SEQ_LEN} of {seq_len} leaves no token to predict; give at least {shortest}"
             )));
         }
         if files.is_empty() {
-            return Err(Error::input("there is no data; name a text or JSONL file with --data"));
+            return Err(Error::input(format!(
+                "there is no data; name a text or JSONL file with {DATA}"
+            )));
         }
-        let sources = files.iter().map(|path| Source::detect(path, columns));
+        let sources = files.iter().map(|path| DataFile::detect(path, columns));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let store = cache.store(&sources, ingest)?;
-        // Documents in words go on in further windows, and need no more room.
-        let whole_rows = store.parts().iter().filter(|part| part.kind != Kind::TextRows);
+        // A `text` row goes on in further windows, so only the other rows can raise the length.
+        let whole_rows = store.parts().iter().filter(|part| part.kind != DataForm::TextRows);
         let longest = whole_rows.map(|part| part.found.longest_row).max().unwrap_or(0);
         let seq_len = grows_to.map_or(seq_len, |limit| seq_len.max(longest.min(limit)));
         let corpus = Arc::new(Corpus::new(store, start, seq_len)?);
         let parts = || sources.iter().zip(corpus.parts());
         let forms =
-            parts().map(|(source, part)| form(source, part.kind, ingest.tokenizer)).collect();
+            parts().map(|(source, part)| describe(source, part.kind, ingest.tokenizer)).collect();
         let (mut dataset, counts) = Self::of(&corpus, &forms, Selection::first(corpus.len()))?;
 
         let summary = &mut dataset.summary;
@@ -83,16 +91,18 @@ impl Dataset {
         Ok(dataset)
     }
 
-    /// Counts and hashes the selected examples in one pass. Gives each file's counts too.
+    /// Makes a data set of the selected examples, which it counts and hashes in one pass. Also
+    /// returns the counts of each file.
     fn of(
         corpus: &Arc<Corpus>,
         forms: &Arc<[String]>,
         selection: Selection,
-    ) -> Result<(Self, Vec<Counts>)> {
-        let mut summary = Summary { seq_len: corpus.seq_len(), ..Summary::default() };
-        let (mut hasher, mut of_files) = (Sha256::new(), Vec::new());
+    ) -> Result<(Self, Vec<ExampleCounts>)> {
+        let mut summary = DataSummary { seq_len: corpus.seq_len(), ..DataSummary::default() };
+        let mut hasher = Sha256::new();
+        let mut of_files = Vec::new();
         for (file, form) in forms.iter().enumerate() {
-            let mut counts = Counts::default();
+            let mut counts = ExampleCounts::default();
             let is_selected = |number| selection.contains(number);
             corpus.scan(file, is_selected, |cut| {
                 counts += cut.counts();
@@ -104,31 +114,35 @@ impl Dataset {
             summary.counts += counts;
             of_files.push(counts);
         }
-        let (corpus, forms) = (Arc::clone(corpus), Arc::clone(forms));
+        let corpus = Arc::clone(corpus);
+        let forms = Arc::clone(forms);
         let fingerprint = format!("{:x}", hasher.finalize());
         Ok((Self { corpus, forms, selection, summary, fingerprint }, of_files))
     }
 
-    /// The rest and a held-out `fraction`, drawn by the seed alone. Both keep file order and have
-    /// something to train. Skipped rows and notes stay in the summary of the rest.
+    /// Holds out a `fraction` of the examples, chosen by the seed alone, and returns the rest and
+    /// then the held-out ones. Both keep file order and have something to train. Skipped rows and
+    /// notes stay in the summary of the rest.
     pub fn split(self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
         if !(fraction > 0.0 && fraction < 1.0) {
             return Err(Error::input(format!(
-                "--eval-fraction must be above 0 and below 1, such as 0.05, but is {fraction}"
+                "{EVAL_FRACTION} must be above 0 and below 1, such as 0.05, but is {fraction}"
             )));
         }
-        let Counts { examples, untrained_rows, .. } = self.summary.counts;
+        let ExampleCounts { examples, untrained_rows, .. } = self.summary.counts;
         if examples - untrained_rows < 2 {
-            return Err(Error::input(
+            return Err(Error::input(format!(
                 "only one example has something to train, so none can be held out; add data, or \
-                 leave out --eval-fraction",
-            ));
+                 leave out {EVAL_FRACTION}"
+            )));
         }
         let count = ((examples as f64 * fraction).round() as usize).clamp(1, self.len() - 1);
         let order = ExampleOrder::new(self.len(), Some(seed ^ SPLIT_SALT));
         let drawn = || (0..examples).map(|position| order.index(position));
-        // Each side is sure of the trained example that is nearest to its end of the draw.
-        let (held, kept) = (self.first_trained(drawn())?, self.first_trained(drawn().rev())?);
+        // So that both sides have something to train, the first such example of the draw is always
+        // held out and the last is always kept.
+        let held = self.first_trained(drawn())?;
+        let kept = self.first_trained(drawn().rev())?;
         let others = drawn().filter(|&index| index != held && index != kept);
         let mut indices: Vec<_> = [held].into_iter().chain(others).take(count).collect();
         indices.sort_unstable();
@@ -156,27 +170,29 @@ impl Dataset {
         self.summary.counts.examples as usize
     }
 
-    /// Fails only if the disk does.
+    /// Reads an example. The examples were checked when the files were opened, so this fails only
+    /// on an I/O error.
     pub fn example(&self, index: usize) -> Result<Example> {
         self.cut(index)?.1.example()
     }
 
-    /// The example for people to read, with the tokens after its last trained one.
+    /// Decodes an example for display. Unlike [`example`](Self::example), it keeps the tokens after
+    /// the last trained one.
     pub fn preview(&self, index: usize, tokenizer: &Tokenizer) -> Result<Preview> {
         let (kind, cut) = self.cut(index)?;
         Ok(Preview::new(&cut, kind, tokenizer))
     }
 
-    fn cut(&self, index: usize) -> Result<(Kind, Cut)> {
+    fn cut(&self, index: usize) -> Result<(DataForm, Unshifted)> {
         assert!(index < self.len(), "example {index} of {}", self.len());
         self.corpus.get(self.selection.get(index as u64))
     }
 
-    pub fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &DataSummary {
         &self.summary
     }
 
-    /// The tokenizer's added tokens that its files hold.
+    /// The ids of the tokenizer's added tokens that occur in the files.
     pub fn added_tokens(&self) -> BTreeSet<u32> {
         self.corpus.parts().iter().flat_map(|part| &part.found.added_tokens).copied().collect()
     }
@@ -195,42 +211,52 @@ fn hash(example: &Example, hasher: &mut Sha256) {
     hasher.update(words.as_flattened());
 }
 
-/// What a file was read as, in words.
-fn form(source: &Source, kind: Kind, tokenizer: &Tokenizer) -> String {
-    let format = source.format().map_or(String::new(), |format| format!(" in {format}"));
+/// Says in words what a file was read as.
+fn describe(source: &DataFile, kind: DataForm, tokenizer: &Tokenizer) -> String {
+    let format = source.format_name().map_or(String::new(), |format| format!(" in {format}"));
     let bytes = if tokenizer.is_bytes() && !kind.is_ids() { " as bytes" } else { "" };
     let framing = match kind {
-        Kind::Alpaca | Kind::Completions if tokenizer.has_chat_template() => ", as chats",
-        Kind::Alpaca | Kind::Completions => ", without a chat template",
+        DataForm::Alpaca | DataForm::Completions if tokenizer.has_chat_template() => ", as chats",
+        DataForm::Alpaca | DataForm::Completions => ", without a chat template",
         _ => "",
     };
     format!("{kind}{format}{bytes}{framing}")
 }
 
-fn beyond_the_model(source: &Source, part: &Part, counts: Counts, limit: usize) -> Error {
+fn beyond_the_model(
+    source: &DataFile,
+    part: &StoredFile,
+    counts: ExampleCounts,
+    limit: usize,
+) -> Error {
     Error::input(format!(
         "{}: this row has {} tokens, and the model was made for {limit}. Such rows would lose {} \
-         trained tokens. Shorten them, or cut them knowingly with --seq-len {limit}",
+         trained tokens. Shorten them, or cut them knowingly with {SEQ_LEN} {limit}",
         source.place(part.found.longest_line),
         part.found.longest_row,
         counts.lost_tokens
     ))
 }
 
-fn nothing_to_train(path: &Path, part: &Part, counts: Counts, seq_len: usize) -> Error {
+fn nothing_to_train(
+    path: &Path,
+    part: &StoredFile,
+    counts: ExampleCounts,
+    seq_len: usize,
+) -> Error {
     let cause = match part.kind {
         _ if part.length == 0 => "it is empty; check the path, or leave the file out",
         _ if counts.truncated_rows > 0 => {
-            &format!("every label in each row's first {seq_len} tokens is masked; raise --seq-len")
+            &format!("every label in each row's first {seq_len} tokens is masked; raise {SEQ_LEN}")
         }
-        Kind::IdRows => {
+        DataForm::IdRows => {
             "every row is masked or has fewer than two ids; a row needs a label other than -100 \
              after its first"
         }
-        Kind::Text | Kind::Tokens | Kind::TextRows => {
+        DataForm::Text | DataForm::Tokens | DataForm::TextRows => {
             "it holds no text of two tokens or more; add text, or leave the file out"
         }
-        Kind::Messages | Kind::ShareGpt | Kind::Alpaca | Kind::Completions => {
+        DataForm::Messages | DataForm::ShareGpt | DataForm::Alpaca | DataForm::Completions => {
             "no row has an answer to learn; check that answers have the role `assistant`, and are \
              not empty"
         }

@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn labels_of_another_length_are_refused() {
+    fn labels_of_another_length_are_refused_and_the_message_says_why() {
         let error = Example::with_labels(&[1, 2], &[Some(2)]).unwrap_err();
         assert!(error.to_string().contains("2 ids but 1 labels"), "{error}");
     }

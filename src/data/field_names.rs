@@ -1,6 +1,11 @@
-//! What the name of a field that Motley does not read says about it.
+//! Classifies the fields that Motley does not read by the words in their names.
 
-use super::columns::{CHAT_FIELDS, REASONING, is_one_of};
+use super::columns::{REASONING, is_one_of};
+use super::row_form::CHAT_FIELDS;
+
+/// The names under which OpenAI, axolotl and others say whether an answer is trained or is only
+/// context.
+pub const TRAINING_SWITCHES: [&str; 5] = ["weight", "train", "training", "trainable", "loss"];
 
 #[rustfmt::skip]
 const DESCRIPTIVE: &[&str] = &[
@@ -31,9 +36,9 @@ const OBJECTIONS: &[&str] = &["bad", "wrong", "incorrect", "skip", "ignore", "ex
 const VERDICTS: &[&str] = &["feedback", "verdict", "status", "vote"];
 const QUESTIONS: &[&str] =
     &["prompt", "instruction", "question", "query", "problem", "user", "text", "content", "body"];
-/// What a model wrote.
+/// Names for text that a model wrote.
 const RESPONSES: &[&str] = &["response", "completion", "output", "reply"];
-/// These may also be a reference that a response was judged by.
+/// Names for an answer that may also be a reference, by which a response was judged.
 #[rustfmt::skip]
 const OTHER_ANSWERS: &[&str] = &[
     "responses", "answer", "answers", "outputs", "target", "targets", "solution", "assistant",
@@ -48,16 +53,18 @@ const OTHER_CONTEXT: &[&str] = &[
     "docs", "article", "articles", "paragraph", "paragraphs", "evidence", "retrieved", "transcript",
     "choices", "options", "history", "instructions", "function_calls", "tool_responses",
 ];
-/// They add nothing to the word before them, as in `context_text`.
+/// Words that add nothing to the word before them, as in `context_text`.
 const FILLERS: &[&str] = &["text", "texts", "str", "string", "content", "raw"];
-/// The parts of a tokenized row, and the words for where one lies.
+/// Words for the parts of a tokenized row.
 const PARTS: &[&str] =
     &["prompt", "prefix", "context", "source", "completion", "response", "answer"];
+/// Words for the position or the length of such a part.
 const EXTENTS: &[&str] = &["len", "length", "start", "end", "offset", "tokens"];
 
 pub struct FieldName<'a> {
+    /// The name as the file spells it.
     pub spelled: &'a str,
-    /// `lossMask`, `Loss Mask` and `loss_mask` have the same two.
+    /// Its words in lower case. `lossMask`, `Loss Mask` and `loss_mask` have the same two.
     words: Vec<String>,
 }
 
@@ -92,18 +99,19 @@ impl<'a> FieldName<'a> {
         self.words.last().is_some_and(|last| list.contains(&last.as_str()))
     }
 
-    /// `gold_answer` and `answer_text` are both kinds of `answer`.
+    /// Whether the name's main noun is in `list`: `gold_answer` and `answer_text` are both kinds of
+    /// `answer`.
     fn is_kind_of(&self, list: &[&str]) -> bool {
         let noun = self.words.iter().rfind(|word| !FILLERS.contains(&word.as_str()));
         self.is(list) || noun.is_some_and(|noun| list.contains(&noun.as_str()))
     }
 
-    /// An id, a source, a score or the like.
+    /// Whether the field only describes its row, as an id, a source or a score does.
     pub fn is_descriptive(&self) -> bool {
         self.ends_in(DESCRIPTIVE) || self.starts_with(&["score"])
     }
 
-    /// Whether it is so whatever the field holds, which then need not even be decoded.
+    /// Whether the field is harmless whatever it holds, so that its value need not be decoded.
     pub fn is_always_harmless(&self) -> bool {
         let value_may_matter = self.is(&["source"])
             || self.ends_in(&["meta", "metadata"])
@@ -121,32 +129,33 @@ impl<'a> FieldName<'a> {
         self.ends_in(MASKS)
     }
 
-    /// It says how much of a row is trained, or how.
+    /// Whether the field says how much of a row is trained, or how.
     pub fn is_setting(&self) -> bool {
         self.is_mask() || self.ends_in(WEIGHTS) || self.is(OTHER_SETTINGS)
     }
 
-    /// Such as `image_path`.
+    /// Whether the field points to an image, audio or video, as `image_path` does.
     pub fn locates_media(&self) -> bool {
         self.starts_with(MEDIA) && self.ends_in(LOCATIONS)
     }
 
-    /// It calls its row bad when it is false.
+    /// Whether a false value in this field marks the row as bad.
     pub fn is_approval(&self) -> bool {
         self.ends_in(APPROVALS)
     }
 
-    /// It calls its row bad when it is true.
+    /// Whether a true value in this field marks the row as bad.
     pub fn is_objection(&self) -> bool {
         self.ends_in(OBJECTIONS)
     }
 
-    /// It may do so in words.
+    /// Whether the field may mark its row as bad in words, such as "thumbs down".
     pub fn is_verdict(&self) -> bool {
         self.ends_in(VERDICTS)
     }
 
-    /// Such as `prompt_length`, which tells other trainers which tokens to mask.
+    /// Whether the field gives the extent of a part of the row. Other trainers use `prompt_length`
+    /// and the like to mask tokens.
     pub fn is_extent_of_a_part(&self) -> bool {
         self.has_word(PARTS) && self.has_word(EXTENTS)
     }
@@ -163,7 +172,8 @@ impl<'a> FieldName<'a> {
         self.is_kind_of(RESPONSES) || self.is_kind_of(OTHER_ANSWERS)
     }
 
-    /// What a model must have read, or thought, to give the answer.
+    /// Whether the field holds something that a model must have read, or thought, to give the
+    /// answer.
     pub fn is_context(&self) -> bool {
         let is_choice = self.is(&["a", "b", "c", "d"]) || self.starts_with(&["option", "choice"]);
         is_choice
@@ -172,7 +182,8 @@ impl<'a> FieldName<'a> {
             || self.is(&CHAT_FIELDS)
     }
 
-    /// The field under which any form with an answer would read it.
+    /// The field of Motley's that is meant for this kind of content: `system`, `reasoning` or
+    /// `tools`.
     pub fn field_of_its_kind(&self) -> Option<&'static str> {
         let kinds = [
             (SYSTEM_PROMPTS, "system"),

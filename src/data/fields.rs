@@ -10,11 +10,11 @@ use super::columns::{Columns, is_named};
 use super::files::reason;
 use crate::error::{Error, Result};
 
-/// An object's fields in order, repeats included. Values stay unparsed until they are needed, and
-/// it remembers which were.
+/// A row's fields in order, repeats included. A value is parsed only when it is asked for, and the
+/// row remembers which fields were asked for.
 pub struct Fields<'a> {
     fields: Vec<Field<'a>>,
-    /// The names of those that the user left out.
+    /// The names of the fields that the user left out.
     pub ignored: Vec<String>,
 }
 
@@ -81,7 +81,7 @@ impl<'a> Fields<'a> {
         self.fields.iter().filter(move |field| is_named(&field.name, name))
     }
 
-    /// Null is the same as absent.
+    /// The JSON of each field with this name. A null counts as absent.
     fn matching(&self, name: &str) -> impl Iterator<Item = &'a str> {
         self.named(name).map(|field| field.json).filter(|&json| json != "null")
     }
@@ -90,7 +90,7 @@ impl<'a> Fields<'a> {
         self.matching(name).next().is_some()
     }
 
-    /// Its string, without counting it as read.
+    /// The field's string, without marking the field as read.
     pub fn peek_text(&self, name: &str) -> Option<String> {
         self.matching(name).find_map(|json| serde_json::from_str(json).ok())
     }
@@ -110,6 +110,8 @@ impl<'a> Fields<'a> {
         self.has_list(name) || self.matching(name).any(opens_messages)
     }
 
+    /// The field's JSON, which marks the field as read. Two different values under one name are an
+    /// error.
     pub fn get(&self, name: &str) -> Result<Option<&'a str>> {
         self.named(name).for_each(|field| field.was_read.set(true));
         let mut values = self.matching(name);
@@ -120,7 +122,8 @@ impl<'a> Fields<'a> {
         Ok(first)
     }
 
-    /// A number counts as text, because spreadsheets and pandas turn the answer "42" into one.
+    /// Reads a field as text. A number counts as text, because spreadsheets and pandas turn the
+    /// answer "42" into one.
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         let text = |json: &str| match json.as_bytes()[0] {
             b'-' | b'0'..=b'9' => Ok(json.into()),
@@ -131,7 +134,8 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A list or an object, or a string that spells one in JSON, which is all that a table's cell can hold.
+    /// Reads a list or an object. It may be given as a string of JSON, which is all that a table's
+    /// cell can hold. `of` describes the expected value, for the error.
     pub fn list<T: DeserializeOwned>(&self, name: &str, of: &str) -> Result<Option<T>> {
         let Some(json) = self.get(name)? else { return Ok(None) };
         let (list, advice) = match serde_json::from_str::<String>(json) {
@@ -146,7 +150,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Keys with their JSON.
+/// An object's keys, each with its unparsed JSON. Unlike a map, it keeps repeated keys.
 struct Entries<'a>(Vec<(String, &'a str)>);
 
 impl<'de> Deserialize<'de> for Entries<'de> {

@@ -3,28 +3,31 @@
 use std::ops::Range;
 
 use super::fields::Fields;
-use super::store::Sequence;
+use super::sequence::Sequence;
 use crate::error::{Error, Result};
+use crate::setting::IGNORE_COLUMNS;
 
 /// The label that masks a token, as in PyTorch.
 const MASK: f64 = -100.0;
 
 pub struct IdRow {
-    /// As long as the row's other lists. Its padding is masked.
+    /// The whole row with its padding, which is masked, so that positions agree with the row's
+    /// other lists.
     pub padded: Sequence,
     /// Whether its `labels` leave out any token but padding and the first.
     pub is_masked: bool,
-    /// Where each sequence lies that is packed into it.
+    /// The range of each document that is packed into the row.
     documents: Vec<Range<usize>>,
 }
 
 impl IdRow {
-    /// Each document alone, so that none attends to another.
+    /// Splits the row into its documents, so that none attends to another.
     pub fn unpack(&self) -> Vec<Sequence> {
         let document = |range: &Range<usize>| {
             let ids = self.padded.ids[range.clone()].to_vec();
             let labels = self.padded.labels.as_ref().map(|labels| &labels[range.clone()]);
-            // Labels that only repeat the ids make a document like any other.
+            // Labels that only repeat the ids are dropped, so that the document can be cut into
+            // windows.
             let says_more = |labels: &&[Option<u32>]| {
                 labels.iter().zip(&ids).skip(1).any(|(&label, &id)| label != Some(id))
             };
@@ -35,7 +38,7 @@ impl IdRow {
 }
 
 pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
-    // As floats, which hold every id exactly, because pandas writes 7 as 7.0.
+    // Ids are read as floats, because pandas writes 7 as 7.0. An f64 holds every id exactly.
     let list = |name: &str| fields.list::<Vec<f64>>(name, "flat list of numbers");
     let numbers = list("input_ids")?.unwrap_or_default();
     let beside_ids = |name: &str| match list(name)? {
@@ -84,7 +87,8 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
 
 /// A document starts wherever the position is 0.
 fn runs_of_positions(positions: &[f64], kept: &Range<usize>) -> Result<Vec<Range<usize>>> {
-    let (mut runs, mut start) = (Vec::new(), kept.start);
+    let mut runs = Vec::new();
+    let mut start = kept.start;
     for at in kept.clone() {
         if positions[at] == 0.0 && at > start {
             runs.push(start..at);
@@ -93,7 +97,7 @@ fn runs_of_positions(positions: &[f64], kept: &Range<usize>) -> Result<Vec<Range
         if positions[at] != (at - start) as f64 {
             return Err(Error::input(format!(
                 "`position_ids[{at}]` is {}, but positions must count from 0 in each document; \
-                 mend them, or use --ignore-columns position_ids",
+                 mend them, or use {IGNORE_COLUMNS} position_ids",
                 positions[at]
             )));
         }
@@ -106,7 +110,7 @@ fn runs_of_lengths(lengths: &[f64], kept: &Range<usize>) -> Result<Vec<Range<usi
     let are_counts = lengths.iter().all(|&length| length >= 0.0 && length.fract() == 0.0);
     if !are_counts || lengths.iter().sum::<f64>() != kept.len() as f64 {
         return Err(Error::input(format!(
-            "`seq_lengths` must add up to the row's {} ids; mend it, or use --ignore-columns \
+            "`seq_lengths` must add up to the row's {} ids; mend it, or use {IGNORE_COLUMNS} \
              seq_lengths",
             kept.len()
         )));

@@ -5,56 +5,72 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::files::{self, Form, Place, Reader, Record, Rows, Source, count_lines};
+use super::files::{self, DataFile, FileFormat, MAX_ROW_BYTES, RawRow, RowSource};
+use super::form::DataForm;
 use super::options::ReadOptions;
 use super::row::Row;
-use super::store::{Findings, Kind, Skipped, Writer};
+use super::store::{FileStats, SkippedRows, TokenStoreWriter};
 use super::tokenizer::Tokenizer;
-use super::{MAX_ROW_BYTES, pieces, row};
+use super::{pieces, row};
 use crate::error::{Error, Result};
+use crate::setting::SKIP_BAD_ROWS;
+use crate::text_file::{TextReader, count_lines};
 
-/// Is told how many bytes have been read.
-pub type Progress<'a> = &'a dyn Fn(u64);
+/// A callback that is given the number of bytes read so far.
+pub type OnProgress<'a> = &'a dyn Fn(u64);
 
-/// What every file of a data set is tokenized with.
+/// Tokenizes the files of a data set, all with the same tokenizer and options.
 pub struct Ingest<'a> {
     pub tokenizer: &'a Tokenizer,
     pub options: &'a ReadOptions,
-    /// The text in memory at once. It never changes the result.
+    /// How much text is held in memory at once. It never changes the result.
     pub batch_bytes: usize,
+}
+
+/// A failure to tokenize running text.
+struct TextError {
+    /// A position in the text, on the line that causes the failure.
+    offset: usize,
+    error: Error,
 }
 
 impl<'a> Ingest<'a> {
     pub fn new(tokenizer: &'a Tokenizer, options: &'a ReadOptions) -> Self {
-        // Several pieces for each core, so that few stand idle at the end of a batch.
+        // A batch has several pieces for each core, so that few cores stand idle at its end.
         let batch_bytes = rayon::current_num_threads() * (512 << 10);
         Self { tokenizer, options, batch_bytes }
     }
 
-    /// Writes a whole store, with one part for each source.
-    pub fn write(&self, sources: &[Source], out: &mut dyn Write, progress: Progress) -> Result<()> {
-        let (mut store, mut bytes_before) = (Writer::new(out), 0);
+    /// Tokenizes all of `sources` into one store.
+    pub fn write(
+        &self,
+        sources: &[DataFile],
+        out: &mut dyn Write,
+        progress: OnProgress,
+    ) -> Result<()> {
+        let mut store = TokenStoreWriter::new(out);
+        let mut bytes_before = 0;
         for source in sources {
             let progress = &|bytes| progress(bytes_before + bytes);
-            let mut found = Findings::default();
+            let mut found = FileStats::default();
             let mut push_ids = |ids: &[u32]| {
                 found.added_tokens.extend(self.tokenizer.added_among(ids));
                 store.push_ids(ids)
             };
-            let kind = match source.form {
-                Form::Text => {
-                    self.text(Reader::open(source.path, source.encoding)?, push_ids, progress)?;
-                    Kind::Text
+            let kind = match source.format {
+                FileFormat::Text => {
+                    self.text(TextReader::open(source.path)?, push_ids, progress)?;
+                    DataForm::Text
                 }
-                Form::Tokens(file) => {
+                FileFormat::Tokens(file) => {
                     file.read(source.path, self.options.vocab_size, |ids, bytes_read| {
                         progress(bytes_read);
                         push_ids(ids)
                     })?;
-                    Kind::Tokens
+                    DataForm::Tokens
                 }
-                Form::Rows(container) => {
-                    let mut rows = files::open_rows(source, container, &self.options.columns)?;
+                FileFormat::Rows(format) => {
+                    let mut rows = files::open_rows(source, format, &self.options.columns)?;
                     self.rows(source, &mut *rows, &mut store, &mut found, progress)?
                 }
             };
@@ -66,18 +82,20 @@ impl<'a> Ingest<'a> {
 
     fn text(
         &self,
-        mut reader: Reader,
+        mut reader: TextReader,
         mut push_ids: impl FnMut(&[u32]) -> Result<()>,
-        progress: Progress,
+        progress: OnProgress,
     ) -> Result<()> {
         let checked =
             self.tokenizer.check_vocabulary(self.tokenizer.start(), self.options.vocab_size);
         checked.map_err(|error| error.within(reader.path().display()))?;
         // `text` begins on `first_line`, and `text[..done]` is only there as context.
-        let (mut text, mut done, mut first_line) = (String::new(), 0, 1);
+        let mut text = String::new();
+        let mut done = 0;
+        let mut first_line = 1;
         while !reader.is_finished() {
             reader.read(&mut text, self.batch_bytes)?;
-            let place = |at: usize| Place(reader.path(), first_line + count_lines(&text[..at]));
+            let place = |at: usize| reader.at_line(first_line + count_lines(&text[..at]));
             let pieces = pieces::divide(&text, done, !reader.is_finished(), self.tokenizer);
             done = pieces.last().map_or(done, |piece| piece.end);
             if text.len() - done > MAX_ROW_BYTES {
@@ -87,7 +105,7 @@ impl<'a> Ingest<'a> {
             }
             let encoded: Vec<_> = pieces.into_par_iter().map(|at| self.piece(&text, at)).collect();
             for ids in encoded {
-                push_ids(&ids.map_err(|(at, error)| error.within(place(at)))?)?;
+                push_ids(&ids.map_err(|TextError { offset, error }| error.within(place(offset)))?)?;
             }
             let used_up = pieces::context_start(&text, done);
             first_line += count_lines(text.drain(..used_up).as_str());
@@ -97,8 +115,9 @@ impl<'a> Ingest<'a> {
         Ok(())
     }
 
-    /// An error comes with a position in the line that causes it.
-    fn piece(&self, text: &str, piece: Range<usize>) -> Result<Vec<u32>, (usize, Error)> {
+    /// Tokenizes one piece of `text`. If that fails, it tries each line alone to find the one at
+    /// fault.
+    fn piece(&self, text: &str, piece: Range<usize>) -> Result<Vec<u32>, TextError> {
         let checked = |ids: Result<Vec<u32>>| {
             ids.and_then(|ids| {
                 self.tokenizer.check_vocabulary(&ids, self.options.vocab_size).map(|()| ids)
@@ -108,23 +127,23 @@ impl<'a> Ingest<'a> {
             let mut at = piece.start;
             for line in text[piece.clone()].split_inclusive('\n') {
                 if let Err(error) = checked(self.tokenizer.encode(line)) {
-                    return (at, error);
+                    return TextError { offset: at, error };
                 }
                 at += line.len();
             }
-            (piece.start, error)
+            TextError { offset: piece.start, error }
         })
     }
 
     fn rows(
         &self,
-        source: &Source,
-        rows: &mut dyn Rows,
-        store: &mut Writer,
-        found: &mut Findings,
-        progress: Progress,
-    ) -> Result<Kind> {
-        let tokenize = |Record { line, json }| {
+        source: &DataFile,
+        rows: &mut dyn RowSource,
+        store: &mut TokenStoreWriter,
+        found: &mut FileStats,
+        progress: OnProgress,
+    ) -> Result<DataForm> {
+        let tokenize = |RawRow { line, json }| {
             (line, json.and_then(|json| row::tokenize(&json, self.tokenizer, self.options)))
         };
         let mut first_kind = None;
@@ -135,11 +154,12 @@ impl<'a> Ingest<'a> {
             // Errors are looked at in file order, so that the one reported is always the first.
             for (line, row) in batch.into_par_iter().map(tokenize).collect::<Vec<_>>() {
                 match row {
-                    Ok(Row { unsettled: Some(error), .. }) => {
+                    Ok(Row { field_error: Some(error), .. }) => {
                         return Err(error.within(source.place(line)));
                     }
-                    Ok(Row { kind, sequences, notes, unsettled: None }) => {
-                        // Never skipped: the stray row may well be the first.
+                    Ok(Row { kind, sequences, notes, field_error: None }) => {
+                        // A row of another form is never skipped as bad, because the first row may
+                        // be the odd one.
                         let first = *first_kind.get_or_insert(kind);
                         if kind != first {
                             let fault =
@@ -157,17 +177,20 @@ impl<'a> Ingest<'a> {
                         }
                     }
                     Err(fault) if self.options.skips_bad_rows => {
-                        let first = || Skipped {
+                        let first = || SkippedRows {
                             rows: 0,
                             first_line: line,
                             first_fault: fault.to_string(),
                         };
                         found.skipped.get_or_insert_with(first).rows += 1;
                     }
-                    // Until a row has been good, the fault may be the model's or the whole file's.
+                    // Skipping is suggested only after a good row. Before that, the fault may be
+                    // the model's or the whole file's.
                     Err(fault) if first_kind.is_some() => {
-                        let fault = format!("{fault} (--skip-bad-rows leaves such rows out)");
-                        return Err(Error::input(fault).within(source.place(line)));
+                        let message = format!("{fault} ({SKIP_BAD_ROWS} leaves such rows out)");
+                        return Err(Error::input(message)
+                            .with_source(fault)
+                            .within(source.place(line)));
                     }
                     Err(fault) => return Err(fault.within(source.place(line))),
                 }
@@ -176,17 +199,20 @@ impl<'a> Ingest<'a> {
             progress(rows.bytes_read());
         }
         match (first_kind, &found.skipped) {
-            (None, Some(Skipped { first_line, first_fault, .. })) => Err(Error::input(format!(
-                "every row is bad, and the first is {}: {first_fault}",
-                source.place(*first_line)
-            ))),
-            (kind, _) => Ok(kind.unwrap_or(Kind::IdRows)),
+            (None, Some(SkippedRows { first_line, first_fault, .. })) => {
+                Err(Error::input(format!(
+                    "every row is bad, and the first is {}: {first_fault}",
+                    source.place(*first_line)
+                )))
+            }
+            (kind, _) => Ok(kind.unwrap_or(DataForm::IdRows)),
         }
     }
 
-    /// Whether more rows may follow.
-    fn fill(&self, batch: &mut Vec<Record>, rows: &mut dyn Rows) -> Result<bool> {
-        /// About what a fault takes, so that a file of nothing else is not held whole.
+    /// Fills `batch` with the next rows, and returns whether more rows may follow.
+    fn fill(&self, batch: &mut Vec<RawRow>, rows: &mut dyn RowSource) -> Result<bool> {
+        /// Roughly the memory that a bad row's error takes. Counting it keeps a file of bad rows
+        /// from being held whole.
         const FAULT_BYTES: usize = 256;
         let mut bytes = 0;
         while bytes < self.batch_bytes {

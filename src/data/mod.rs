@@ -20,6 +20,7 @@ mod example;
 mod field_names;
 mod fields;
 mod files;
+mod form;
 mod id_row;
 mod ingest;
 mod notes;
@@ -27,8 +28,11 @@ mod options;
 mod order;
 mod pieces;
 mod preview;
+mod python;
 mod row;
+mod row_form;
 mod selection;
+mod sequence;
 mod store;
 mod summary;
 #[cfg(test)]
@@ -47,6 +51,3 @@ pub use options::ReadOptions;
 pub use order::ExampleOrder;
 pub use preview::Preview;
 pub use tokenizer::Tokenizer;
-
-/// The most text that is held as one unit. A million ids with their labels take a quarter of it.
-const MAX_ROW_BYTES: usize = 64 << 20;

@@ -1,27 +1,29 @@
-//! What the reading of rows has left aside, for the report.
+//! What was left unused while rows were read, for the summary.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-/// Rows may have keys of their own, such as ids, which would fill the memory and the screen.
-const MOST_NAMES: usize = 40;
+/// The most unused fields that are listed. Each row may have keys of its own, which would fill the
+/// memory and the screen.
+const MAX_NAMES: usize = 40;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Notes {
-    /// Those that are harmless, and those that the user left out.
+pub struct RowNotes {
+    /// The fields that were not read, because they are harmless or the user left them out.
     pub unused_fields: BTreeSet<String>,
-    /// Those that the user has renamed, by the file's names.
+    /// The file's names for the fields that the user has renamed.
     pub renamed_fields: BTreeSet<String>,
-    /// Answers whose reasoning the template drops.
+    /// How many answers had their reasoning dropped by the template.
     pub dropped_reasoning: u64,
-    /// They are context only, as they would teach the model to say nothing.
+    /// How many answers were empty. They are not trained, since they would teach the model to say
+    /// nothing.
     pub empty_answers: u64,
 }
 
-impl Notes {
+impl RowNotes {
     pub fn note_unused(&mut self, name: &str) {
-        if self.unused_fields.len() < MOST_NAMES {
+        if self.unused_fields.len() < MAX_NAMES {
             self.unused_fields.insert(format!("{name:.60}"));
         }
     }

@@ -4,7 +4,7 @@ use super::columns::Columns;
 
 #[derive(Clone, Debug)]
 pub struct ReadOptions {
-    /// The most ids in an example, which then has one input fewer.
+    /// The most ids in an example. The last id is only a target, so the model reads one fewer.
     pub seq_len: usize,
     /// The model's limit, if the user chose no length. `seq_len` then grows to the longest row that
     /// cannot be cut into windows, and a row that would lose a trained token is refused.
@@ -12,8 +12,8 @@ pub struct ReadOptions {
     pub vocab_size: usize,
     pub columns: Columns,
     pub skips_bad_rows: bool,
-    /// The only tokens that will stop the trained model, if the result cannot list others. PEFT
-    /// takes them from an adapter's base.
+    /// The tokens that will stop the trained model, if training cannot add to them: PEFT takes an
+    /// adapter's stop tokens from its base. Otherwise this is empty.
     pub fixed_stops: Vec<u32>,
 }
 

@@ -3,9 +3,10 @@
 //! The permutation is written out here, rather than taken from a crate, because a resumed run
 //! depends on it and no random-number crate promises the same shuffle in its next version.
 
-/// Four rounds suffice for wide halves; small data sets have narrow ones, which mix more slowly.
+/// The rounds of the Feistel network. Four suffice for wide halves, but small data sets have narrow
+/// halves, which mix more slowly.
 const ROUNDS: u64 = 8;
-/// Narrower halves reach some permutations much more often than others.
+/// The least width of a half. Narrower halves give some permutations much more often than others.
 const MIN_HALF_BITS: u32 = 4;
 
 /// The order of the examples: a pure function of seed and position, with no table in memory.
@@ -24,7 +25,8 @@ impl ExampleOrder {
 
     /// The example at `position`, which runs on through the epochs.
     pub fn index(&self, position: u64) -> usize {
-        let (epoch, mut index) = (position / self.examples, position % self.examples);
+        let epoch = position / self.examples;
+        let mut index = position % self.examples;
         if let Some(seed) = self.shuffle_seed {
             let key = mix(mix(seed) ^ epoch);
             let bits = u64::BITS - (self.examples - 1).leading_zeros();
@@ -42,9 +44,12 @@ impl ExampleOrder {
 /// A permutation of the numbers of `2 * half_bits` bits, chosen by `key`.
 fn feistel(value: u64, half_bits: u32, key: u64) -> u64 {
     let mask = (1 << half_bits) - 1;
-    let (mut left, mut right) = (value >> half_bits, value & mask);
+    let mut left = value >> half_bits;
+    let mut right = value & mask;
     for round in 0..ROUNDS {
-        (left, right) = (right, left ^ (mix(key ^ (round << 32 | right)) & mask));
+        let mixed = left ^ (mix(key ^ (round << 32 | right)) & mask);
+        left = right;
+        right = mixed;
     }
     left << half_bits | right
 }
@@ -62,7 +67,8 @@ mod tests {
     use super::*;
 
     fn epoch(examples: usize, seed: Option<u64>, epoch: u64) -> Vec<usize> {
-        let (order, length) = (ExampleOrder::new(examples, seed), examples as u64);
+        let order = ExampleOrder::new(examples, seed);
+        let length = examples as u64;
         (epoch * length..(epoch + 1) * length).map(|position| order.index(position)).collect()
     }
 

@@ -12,11 +12,13 @@ use rayon::prelude::*;
 use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
 
-/// Tokenizers take about a hundred times their input in memory, and slow down on long ones.
+/// The usual size of a piece. Tokenizers need about a hundred times their input in memory, and slow
+/// down on long inputs.
 const PIECE_BYTES: usize = 32 << 10;
 /// How far to each side a cut is examined: well beyond any word or token.
 const CONTEXT_BYTES: usize = 256;
-/// Bounds the work on a stretch where the tokenizer accepts no cut.
+/// How many cuts are tried for one piece. It bounds the work on text where the tokenizer accepts no
+/// cut.
 const ATTEMPTS: usize = 32;
 
 /// Divides `text[start..]` into pieces. If more text is to follow, the last piece is left out.
@@ -83,8 +85,8 @@ fn find_cut(text: &str, within: Range<usize>, tokenizer: &Tokenizer) -> Option<u
     word_ends.take(ATTEMPTS).find(|&at| is_harmless(text, at, tokenizer))
 }
 
-/// Within a run of digits, letters or spaces, ids can depend on where the run began, which may be
-/// further back than the context reaches. At its end they cannot.
+/// Whether a word ends at `at`. Within a run of digits, letters or spaces, ids can depend on where
+/// the run began, which may be further back than the context reaches. At the run's end they cannot.
 fn ends_word(text: &str, at: usize) -> bool {
     let (before, after) = text.split_at(at);
     before.chars().next_back().zip(after.chars().next()).is_some_and(|(last, next)| {
@@ -93,9 +95,11 @@ fn ends_word(text: &str, at: usize) -> bool {
     })
 }
 
-/// A tokenizer that fails here fails on the piece too, where the error gets its line.
+/// Whether the text after `cut` leaves the ids before it unchanged. A failure of the tokenizer
+/// counts as yes, because it will recur on the piece, where the error gets its line.
 fn is_harmless(text: &str, cut: usize, tokenizer: &Tokenizer) -> bool {
-    let (start, end) = (context_start(text, cut), text.floor_char_boundary(cut + CONTEXT_BYTES));
+    let start = context_start(text, cut);
+    let end = text.floor_char_boundary(cut + CONTEXT_BYTES);
     match (tokenizer.encode(&text[start..cut]), tokenizer.encode(&text[start..end])) {
         (Ok(before), Ok(across)) => across.starts_with(&before),
         _ => true,
@@ -105,12 +109,14 @@ fn is_harmless(text: &str, cut: usize, tokenizer: &Tokenizer) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::testing::{Family, Folder, prose};
+    use crate::data::testing::{Folder, TokenizerFamily, prose};
 
     #[test]
     fn pieces_give_the_ids_of_the_whole_with_every_family_of_tokenizer() {
         let text = prose(3000) + &"1".repeat(700) + &" ".repeat(700) + &prose(1000);
-        for family in [Family::ByteLevel, Family::Prepending, Family::Metaspace] {
+        for family in
+            [TokenizerFamily::ByteLevel, TokenizerFamily::Prepending, TokenizerFamily::Metaspace]
+        {
             let tokenizer = Folder::new().tokenizer(family);
             let pieces = divide_every(97, &text, 0, false, &tokenizer);
             assert!(pieces.len() > 30, "{family:?} was hardly cut");
@@ -121,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_word_end_inside_a_token_is_not_cut() {
-        let tokenizer = Folder::new().tokenizer(Family::Prepending);
+        let tokenizer = Folder::new().tokenizer(TokenizerFamily::Prepending);
         assert!(!is_harmless("to be to", 2, &tokenizer), "`o▁` is one token");
         assert!(!is_harmless("a</s>b", 4, &tokenizer), "`</s>` is one token");
         assert!(is_harmless("to be to", 5, &tokenizer));
@@ -129,7 +135,8 @@ mod tests {
 
     #[test]
     fn text_without_a_word_end_stays_in_one_piece() {
-        let (text, tokenizer) = ("acgt".repeat(500), Folder::new().tokenizer(Family::ByteLevel));
+        let text = "acgt".repeat(500);
+        let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
         assert_eq!(divide_every(100, &text, 0, false, &tokenizer), vec![0..2000; 1]);
         assert!(divide_every(100, &text, 0, true, &tokenizer).is_empty());
     }

@@ -2,30 +2,32 @@
 
 use serde::Serialize;
 
-use super::corpus::Cut;
-use super::store::Kind;
+use super::corpus::Unshifted;
+use super::form::DataForm;
 use super::tokenizer::Tokenizer;
 
 #[derive(Serialize)]
 pub struct Preview {
     pub input_ids: Vec<u32>,
-    /// As in `input_ids` rows: unshifted, with -100 for a token that is not trained.
+    /// The labels as `input_ids` rows have them: unshifted, with -100 for a token that is not
+    /// trained.
     pub labels: Vec<i64>,
     pub trained_tokens: u64,
     pub truncated: bool,
-    pub spans: Vec<Span>,
+    pub spans: Vec<PreviewSpan>,
 }
 
 #[derive(Serialize)]
-pub struct Span {
-    /// The ids in digits, if there is no tokenizer to read them.
+pub struct PreviewSpan {
+    /// The decoded text, or the ids as numbers if there is no tokenizer to decode them.
     pub text: String,
     pub trained: bool,
 }
 
 impl Preview {
-    pub(super) fn new(cut: &Cut, kind: Kind, tokenizer: &Tokenizer) -> Self {
-        let (ids, counts) = (&cut.sequence.ids, cut.counts());
+    pub(super) fn new(cut: &Unshifted, kind: DataForm, tokenizer: &Tokenizer) -> Self {
+        let ids = &cut.sequence.ids;
+        let counts = cut.counts();
         let label = |at: usize| cut.sequence.labels.as_ref().map_or(Some(ids[at]), |all| all[at]);
         let label = |at| label(at).filter(|_| cut.is_trained(at)).map_or(-100, i64::from);
         let text_up_to = |end: usize| {
@@ -35,15 +37,19 @@ impl Preview {
                 ids[..end].iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
             })
         };
-        // Decoded apart, a span could lose its first space or half a character.
-        let (text, mut start, mut spans) = (text_up_to(ids.len()), 0, Vec::new());
+        // Spans are cut from the whole text, because a span decoded alone could lose its first
+        // space or half a character.
+        let text = text_up_to(ids.len());
+        let mut start = 0;
+        let mut spans = Vec::new();
         let is_last =
             |at: usize| at + 1 == ids.len() || cut.is_trained(at) != cut.is_trained(at + 1);
         for last in (0..ids.len()).filter(|&at| is_last(at)) {
             let same =
                 text.bytes().zip(text_up_to(last + 1).bytes()).take_while(|(a, b)| a == b).count();
             let end = text.floor_char_boundary(same).max(start);
-            spans.push(Span { text: text[start..end].into(), trained: cut.is_trained(last) });
+            spans
+                .push(PreviewSpan { text: text[start..end].into(), trained: cut.is_trained(last) });
             start = end;
         }
         Self {

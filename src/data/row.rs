@@ -1,31 +1,36 @@
-//! What one row asks to be trained on.
+//! Turns one row into tokens and labels, according to its form.
 
 use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::chat::{Chat, Message, Role};
-use super::columns::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, REASONING, is_named};
+use super::chat::{Chat, ChatMessage, ChatRole};
+use super::columns::{REASONING, is_named};
 use super::fields::Fields;
-use super::notes::Notes;
+use super::form::DataForm;
+use super::notes::RowNotes;
 use super::options::ReadOptions;
-use super::store::{Kind, Sequence};
+use super::row_form::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, RowForm};
+use super::sequence::Sequence;
 use super::tokenizer::Tokenizer;
-use super::unused_fields::{self, ADVICE_FOR_PAIRS, Objection, Trained, is_reasoning_switch};
+use super::unused_fields::{self, RefusedField, TrainedContent, is_reasoning_switch};
 use super::{id_row, pieces};
 use crate::error::{Error, Result};
+use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 
-/// About two million tokens. A chat is tokenized whole, in a hundred times its size of memory.
+/// The largest rendered chat, which is about two million tokens. A chat is tokenized whole, which
+/// takes a hundred times its size in memory.
 const MAX_CHAT_BYTES: usize = 8 << 20;
 
 /// A row's tokens, not yet cut to a length.
 pub struct Row {
-    pub kind: Kind,
-    /// One, unless the row is packed from several.
+    pub kind: DataForm,
+    /// The row's one sequence, or several if the row is packed.
     pub sequences: Vec<Sequence>,
-    pub notes: Notes,
-    /// Why one of its fields cannot be passed over. Leaving the row out does not settle that.
-    pub unsettled: Option<Error>,
+    pub notes: RowNotes,
+    /// Set if an unread field could change what is trained. This stops the run even when bad rows
+    /// are skipped.
+    pub field_error: Option<Error>,
 }
 
 pub fn tokenize(json: &str, tokenizer: &Tokenizer, options: &ReadOptions) -> Result<Row> {
@@ -34,63 +39,36 @@ pub fn tokenize(json: &str, tokenizer: &Tokenizer, options: &ReadOptions) -> Res
         fields: &fields,
         tokenizer,
         options,
-        notes: Notes::default(),
-        objections: Vec::new(),
+        notes: RowNotes::default(),
+        refused_fields: Vec::new(),
     };
     fields.ignored.iter().for_each(|name| reader.notes.note_unused(name));
     reader.notes.renamed_fields.extend(fields.renamed().map(String::from));
     let (kind, sequences) = reader.read()?;
-    let unsettled = unused_fields::refusal(&reader.objections);
-    Ok(Row { kind, sequences, notes: reader.notes, unsettled })
+    let field_error = unused_fields::refusal(&reader.refused_fields);
+    Ok(Row { kind, sequences, notes: reader.notes, field_error })
 }
 
-/// The ways in which a row can hold an example. The first that it fits is taken.
-#[derive(Clone, Copy)]
-enum RowForm {
-    Ids,
-    Chat,
-    Alpaca,
-    Completion,
-    Text,
+/// Chooses the form in which to read a row. A form whose fields the user has named comes first.
+fn form_of(fields: &Fields) -> Option<RowForm> {
+    let fits = |form: &RowForm| {
+        let has_a_value = form.fields().iter().any(|name| fields.has(name));
+        // A `text` beside a `role` is one message of a chat, and not a document.
+        let is_lone_message = *form == RowForm::Text && fields.has("role");
+        has_a_value && form.is_complete(|name| fields.mentions(name)) && !is_lone_message
+    };
+    let is_asked_for = |form: &RowForm| form.fields().iter().any(|name| fields.is_asked_for(name));
+    let mut fitting = RowForm::ALL.into_iter().filter(fits);
+    fitting.clone().find(is_asked_for).or(fitting.next())
 }
 
-impl RowForm {
-    /// One whose fields the user has named comes before all others.
-    fn of(fields: &Fields) -> Option<Self> {
-        let all = [Self::Ids, Self::Chat, Self::Alpaca, Self::Completion, Self::Text];
-        let mut fitting = all.into_iter().filter(|form| form.fits(fields));
-        let is_asked_for = |form: &Self| form.fields().iter().any(|name| fields.is_asked_for(name));
-        fitting.clone().find(is_asked_for).or(fitting.next())
-    }
-
-    fn fields(self) -> &'static [&'static str] {
-        match self {
-            Self::Ids => &["input_ids"],
-            Self::Chat => &CHAT_FIELDS,
-            Self::Alpaca => &ALPACA,
-            Self::Completion => &COMPLETION,
-            Self::Text => &["text"],
-        }
-    }
-
-    fn fits(self, fields: &Fields) -> bool {
-        let has_any = self.fields().iter().any(|name| fields.has(name));
-        match self {
-            Self::Ids | Self::Chat => has_any,
-            Self::Alpaca | Self::Completion => {
-                has_any && self.fields().iter().all(|name| fields.mentions(name))
-            }
-            Self::Text => has_any && !fields.has("role"),
-        }
-    }
-}
-
+/// Reads one row, and collects what has to be said about the fields that it does not use.
 struct RowReader<'a> {
     fields: &'a Fields<'a>,
     tokenizer: &'a Tokenizer,
     options: &'a ReadOptions,
-    notes: Notes,
-    objections: Vec<Objection>,
+    notes: RowNotes,
+    refused_fields: Vec<RefusedField>,
 }
 
 /// A sequence, and the text that it was made from.
@@ -100,32 +78,35 @@ struct Tokenized {
 }
 
 impl RowReader<'_> {
-    fn read(&mut self) -> Result<(Kind, Vec<Sequence>)> {
+    fn read(&mut self) -> Result<(DataForm, Vec<Sequence>)> {
         let fields = self.fields;
-        let (kind, mut sequence) = match RowForm::of(fields).ok_or_else(|| no_form(fields))? {
+        let (kind, mut sequence) = match form_of(fields).ok_or_else(|| no_form(fields))? {
             RowForm::Ids => {
                 let row = id_row::read(fields, self.options.vocab_size)?;
-                self.check_unread(Trained::Ids { sequence: &row.padded, is_masked: row.is_masked });
-                return Ok((Kind::IdRows, row.unpack()));
+                self.check_unread(TrainedContent::Ids {
+                    sequence: &row.padded,
+                    is_masked: row.is_masked,
+                });
+                return Ok((DataForm::IdRows, row.unpack()));
             }
             RowForm::Chat => {
                 let name = self.chat_field()?;
                 let messages = self.messages(name)?;
-                let last = messages.last().filter(|last| last.role == Role::Assistant);
+                let last = messages.last().filter(|last| last.role == ChatRole::Assistant);
                 let answer = last.map(|last| last.content.clone());
                 let Tokenized { sequence, text } = self.chat(messages)?;
-                self.check_unread(Trained::Chat { text: &text, answer: answer.as_deref() });
-                (if name == "messages" { Kind::Messages } else { Kind::ShareGpt }, sequence)
+                self.check_unread(TrainedContent::Chat { text: &text, answer: answer.as_deref() });
+                (if name == "messages" { DataForm::Messages } else { DataForm::ShareGpt }, sequence)
             }
-            RowForm::Alpaca => (Kind::Alpaca, self.alpaca()?),
-            RowForm::Completion => (Kind::Completions, self.completion()?),
+            RowForm::Alpaca => (DataForm::Alpaca, self.alpaca()?),
+            RowForm::Completion => (DataForm::Completions, self.completion()?),
             RowForm::Text => {
                 let text = self.required("text")?;
-                self.check_unread(Trained::Document {
+                self.check_unread(TrainedContent::Document {
                     text: &text,
                     field: fields.name_in_file("text"),
                 });
-                (Kind::TextRows, Sequence { ids: self.document(&text)?, labels: None })
+                (DataForm::TextRows, Sequence { ids: self.document(&text)?, labels: None })
             }
         };
         self.end_with_fixed_stop(&mut sequence);
@@ -137,7 +118,7 @@ impl RowReader<'_> {
         let mut names = CHAT_FIELDS.into_iter().filter(|name| self.fields.has(name));
         match (names.next().expect("the row is a chat"), names.next()) {
             (a, Some(b)) if self.fields.get(a)? != self.fields.get(b)? => Err(Error::input(
-                format!("this row has both `{a}` and `{b}`; name one with --ignore-columns"),
+                format!("this row has both `{a}` and `{b}`; name one with {IGNORE_COLUMNS}"),
             )),
             (name, _) => Ok(name),
         }
@@ -153,12 +134,13 @@ impl RowReader<'_> {
         Ok(self.fields.text(name)?.filter(|text| !text.trim().is_empty()))
     }
 
-    fn messages(&self, name: &str) -> Result<Vec<Message>> {
+    fn messages(&self, name: &str) -> Result<Vec<ChatMessage>> {
         let list = self.fields.list(name, "list of messages")?.unwrap_or_default();
-        Message::list(name, list, &self.options.columns)
+        ChatMessage::list(name, list, &self.options.columns)
     }
 
-    /// A whole document: between the start and end tokens, unless it spells them out itself.
+    /// Tokenizes a document between the start and end tokens. Neither is added if the text has it
+    /// already.
     fn document(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = pieces::encode_whole(text, self.tokenizer)?;
         // Framing an empty row would teach the model to stop before it has said anything.
@@ -173,7 +155,7 @@ impl RowReader<'_> {
         Ok(ids)
     }
 
-    fn chat(&mut self, messages: Vec<Message>) -> Result<Tokenized> {
+    fn chat(&mut self, messages: Vec<ChatMessage>) -> Result<Tokenized> {
         let template = self.tokenizer.template()?;
         if messages.is_empty() {
             return Ok(Tokenized { sequence: Sequence::default(), text: String::new() });
@@ -189,14 +171,14 @@ impl RowReader<'_> {
             message.ignored_fields.iter().for_each(|name| self.notes.note_unused(name));
             for (name, value) in message.extra_fields() {
                 self.notes.note_unused(name);
-                let trained = Trained::Message { text: &rendered.text };
-                self.object(name, unused_fields::check(name, value, None, trained));
+                let trained = TrainedContent::Message { text: &rendered.text };
+                self.refuse_field(name, unused_fields::check(name, value, None, trained));
             }
         }
         for (name, value) in chat.variables.iter().filter(|(name, _)| !template.mentions(name)) {
             self.notes.note_unused(name);
-            let trained = Trained::Message { text: &rendered.text };
-            self.object(name, unused_fields::check_text(name, value, trained));
+            let trained = TrainedContent::Message { text: &rendered.text };
+            self.refuse_field(name, unused_fields::check_text(name, value, trained));
         }
         let mut sequence = labelled(&rendered.text, &rendered.answers, self.tokenizer)?;
         // Some templates end a turn only by starting the next, or with plain text.
@@ -205,16 +187,17 @@ impl RowReader<'_> {
         Ok(Tokenized { sequence, text: rendered.text })
     }
 
-    /// Adds what the row gives beside its messages.
-    fn complete(&mut self, mut messages: Vec<Message>) -> Result<Chat> {
-        if messages[0].role != Role::System {
+    /// Makes a chat of the messages and of what the row gives beside them: a system prompt,
+    /// reasoning, tools and template variables.
+    fn complete(&mut self, mut messages: Vec<ChatMessage>) -> Result<Chat> {
+        if messages[0].role != ChatRole::System {
             let system = self.optional("system")?;
-            messages.splice(..0, system.map(|text| Message::new(Role::System, text)));
+            messages.splice(..0, system.map(|text| ChatMessage::new(ChatRole::System, text)));
         }
         let has_reasoning = |name: &&str| {
             self.fields.peek_text(name).is_some_and(|text| !is_reasoning_switch(&text))
         };
-        let last = messages.last_mut().filter(|last| last.role == Role::Assistant);
+        let last = messages.last_mut().filter(|last| last.role == ChatRole::Assistant);
         if let Some(last) = last.filter(|last| last.reasoning_text().is_none())
             && let Some(name) = REASONING.into_iter().find(has_reasoning)
         {
@@ -243,7 +226,10 @@ impl RowReader<'_> {
             let question: Vec<_> = [instruction.clone()].into_iter().chain(input).collect();
             turns.push((question.join("\n\n"), output.clone()));
             let messages = turns.into_iter().flat_map(|(question, answer)| {
-                [Message::new(Role::User, question), Message::new(Role::Assistant, answer)]
+                [
+                    ChatMessage::new(ChatRole::User, question),
+                    ChatMessage::new(ChatRole::Assistant, answer),
+                ]
             });
             self.chat(messages.collect())?
         };
@@ -257,13 +243,16 @@ impl RowReader<'_> {
         let is_list = |name| {
             fields.has_list(name) || fields.has_messages("prompt") && fields.has_messages(name)
         };
-        let turns = |name, role| match is_list(name) {
-            true => self.messages(name),
-            false => Ok(vec![Message::new(role, self.required(name)?)]),
+        let turns = |name, role| {
+            if is_list(name) {
+                self.messages(name)
+            } else {
+                Ok(vec![ChatMessage::new(role, self.required(name)?)])
+            }
         };
-        let mut messages = turns("prompt", Role::User)?;
+        let mut messages = turns("prompt", ChatRole::User)?;
         let question = messages.last().map(|last| last.content.clone()).unwrap_or_default();
-        let completion = turns("completion", Role::Assistant)?;
+        let completion = turns("completion", ChatRole::Assistant)?;
         let answer = completion.last().map(|last| last.content.clone()).unwrap_or_default();
         let tokenized = if self.tokenizer.has_chat_template() || COMPLETION.into_iter().any(is_list)
         {
@@ -277,7 +266,8 @@ impl RowReader<'_> {
         Ok(tokenized.sequence)
     }
 
-    /// For a model without a template: the two texts joined, between the start and end tokens.
+    /// Joins a prompt and its answer between the start and end tokens, for a model without a chat
+    /// template.
     fn plain(&mut self, prompt: &str, answer: &str) -> Result<Tokenized> {
         let system = self.optional("system")?.map_or(String::new(), |system| system + "\n\n");
         let text = [&system, prompt, answer].concat();
@@ -297,7 +287,7 @@ impl RowReader<'_> {
         Ok(Tokenized { sequence, text })
     }
 
-    /// Where the token that ends the row will not stop the model, one that will must follow it.
+    /// If the row ends in a marker that will not stop the trained model, appends a token that will.
     fn end_with_fixed_stop(&self, sequence: &mut Sequence) {
         let is_stop = |at: usize| self.tokenizer.is_added_or_end(sequence.ids[at]);
         if sequence.last_trained().is_some_and(is_stop) {
@@ -308,11 +298,12 @@ impl RowReader<'_> {
     fn check_beside_pair(&mut self, names: [&str; 2], question: &str, answer: &str, text: &str) {
         let fields = self.fields;
         let fields = names.map(|name| fields.name_in_file(name));
-        self.check_unread(Trained::Pair { question, answer, text, fields });
+        self.check_unread(TrainedContent::Pair { question, answer, text, fields });
     }
 
-    /// Accounts for the row's fields that its form has not read.
-    fn check_unread(&mut self, trained: Trained) {
+    /// Notes each field that the row's form has not read, and refuses those that could change what
+    /// is trained.
+    fn check_unread(&mut self, trained: TrainedContent) {
         let fields = self.fields;
         // A number beyond f64 is the only JSON that gets this far and does not parse.
         let parse = |json| serde_json::from_str(json).unwrap_or(Value::Null);
@@ -327,15 +318,17 @@ impl RowReader<'_> {
                 })
             };
             self.notes.note_unused(in_file);
-            self.object(
+            self.refuse_field(
                 in_file,
                 by_own_name.or_else(|| fields.is_asked_for(name).then(by_given_name)?),
             );
         }
     }
 
-    fn object(&mut self, field: &str, reason: Option<String>) {
-        self.objections.extend(reason.map(|reason| Objection { field: field.into(), reason }));
+    fn refuse_field(&mut self, field: &str, reason: Option<String>) {
+        if let Some(reason) = reason {
+            self.refused_fields.push(RefusedField { field: field.into(), reason });
+        }
     }
 }
 
@@ -343,18 +336,21 @@ fn no_form(fields: &Fields) -> Error {
     let names: Vec<_> = fields.names().take(12).collect();
     let mut pairs = [ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
     Error::input(if fields.has("chosen") && fields.has("rejected") {
-        format!("this row is a preference pair. {ADVICE_FOR_PAIRS}, and --ignore-columns rejected")
+        format!(
+            "this row is a preference pair. {}, and {IGNORE_COLUMNS} rejected",
+            unused_fields::advice_for_pairs()
+        )
     } else if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
         format!(
             "this row has `{given}` but no `{missing}` (its fields are {names:?}); name that field \
-             with --columns {missing}=NAME, or remove the row"
+             with {COLUMNS} {missing}=NAME, or remove the row"
         )
     } else if fields.has("role") || fields.has("from") {
         "this row is one message of a chat; give each whole chat as {\"messages\": [...]}".into()
     } else {
         format!(
             "this row has no value for {FORMS} (its fields are {names:?}); say which to read, as \
-             in --columns prompt=question,completion=answer, or remove the row"
+             in {COLUMNS} prompt=question,completion=answer, or remove the row"
         )
     })
 }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-/// Held as runs, so that all but a few of a billion examples take little memory.
+/// A set of examples, held as ranges of their numbers, so that all but a few of a billion examples
+/// take little memory.
 #[derive(Default)]
 pub struct Selection {
     runs: Vec<Range<u64>>,
-    /// For each run, the examples in it and in those before it.
+    /// For each range, the number of examples in it and in all ranges before it.
     ends: Vec<u64>,
 }
 
@@ -28,7 +29,8 @@ impl Selection {
 
     /// The examples that are not at one of the sorted `indices`, and those that are.
     pub fn partition(&self, indices: &[usize]) -> (Self, Self) {
-        let (mut others, mut chosen) = (Self::default(), Self::default());
+        let mut others = Self::default();
+        let mut chosen = Self::default();
         let mut indices = indices.iter().copied().peekable();
         for (index, number) in self.runs.iter().cloned().flatten().enumerate() {
             let side = if indices.next_if_eq(&index).is_some() { &mut chosen } else { &mut others };
@@ -39,7 +41,10 @@ impl Selection {
 
     fn push(&mut self, number: u64) {
         match self.runs.last_mut().zip(self.ends.last_mut()) {
-            Some((run, end)) if run.end == number => (run.end, *end) = (number + 1, *end + 1),
+            Some((run, end)) if run.end == number => {
+                run.end += 1;
+                *end += 1;
+            }
             _ => {
                 self.runs.push(number..number + 1);
                 self.ends.push(self.ends.last().unwrap_or(&0) + 1);

@@ -11,140 +11,75 @@
 //! Numbers are little-endian. Nothing depends on the sequence length, so one store serves any.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::fs::File;
+
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::ops::Range;
 
+use positioned_io::{Cursor, ReadAt, Size};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::SpooledTempFile;
 
-use super::notes::Notes;
+use super::form::DataForm;
+use super::notes::RowNotes;
+use super::sequence::Sequence;
 use crate::error::{Error, Result};
-use crate::file_at::FileAt;
 
 const ID_BYTES: u64 = 4;
 const OFFSET_BYTES: u64 = 8;
 const DIGEST_BYTES: u64 = 32;
-/// A row's length, and whether it has labels.
+/// Each row starts with two words: its length, and whether it has labels.
 const HEADER_WORDS: usize = 2;
 const MASKED: u32 = u32::MAX;
-/// Two million rows' worth; the index of more waits on disk until the tokens are written.
+/// Enough for the index of two million rows. A larger index is kept in a temporary file until the
+/// tokens are written.
 const INDEX_BYTES_IN_MEMORY: usize = 16 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// What a file turned out to hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
-    Text,
-    Tokens,
-    TextRows,
-    IdRows,
-    Messages,
-    ShareGpt,
-    Alpaca,
-    Completions,
-}
-
-impl Kind {
-    /// Whether it is one stream, to be cut into windows, rather than rows.
-    pub fn is_stream(self) -> bool {
-        matches!(self, Self::Text | Self::Tokens)
-    }
-
-    /// Whether the file held ids, so that the tokenizer had no part in it.
-    pub fn is_ids(self) -> bool {
-        matches!(self, Self::Tokens | Self::IdRows)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Text => "running text",
-            Self::Tokens => "tokens",
-            Self::TextRows => "`text` rows",
-            Self::IdRows => "`input_ids` rows",
-            Self::Messages => "`messages` chats",
-            Self::ShareGpt => "ShareGPT chats",
-            Self::Alpaca => "Alpaca rows",
-            Self::Completions => "`prompt`/`completion` rows",
-        })
-    }
-}
-
 /// The bad rows of a file that were left out on request.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Skipped {
+pub struct SkippedRows {
     pub rows: u64,
     pub first_line: u64,
     pub first_fault: String,
 }
 
-/// A row's tokens, unshifted. Without labels, all are trained, and the row is a document that may
-/// be cut into windows.
-#[derive(Default)]
-pub struct Sequence {
-    pub ids: Vec<u32>,
-    pub labels: Option<Vec<Option<u32>>>,
-}
-
-impl Sequence {
-    /// The position of the last token that has a label.
-    pub fn last_trained(&self) -> Option<usize> {
-        match &self.labels {
-            Some(labels) => labels.iter().rposition(Option::is_some),
-            None => self.ids.len().checked_sub(1),
-        }
-    }
-
-    /// Unless the last trained token is one of `stops`, trains the first of them after it.
-    pub fn end_with_one_of(&mut self, stops: &[u32]) {
-        let Some((last, &stop)) = self.last_trained().zip(stops.first()) else { return };
-        if !stops.contains(&self.ids[last]) {
-            self.ids.splice(last + 1.., [stop]);
-            if let Some(labels) = &mut self.labels {
-                labels.splice(last + 1.., [Some(stop)]);
-            }
-        }
-    }
-}
-
-/// What reading a file has found out, besides its tokens.
+/// What was learnt about a file while it was tokenized.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Findings {
-    pub skipped: Option<Skipped>,
-    pub notes: Notes,
-    /// The ids in its longest row, and that row's line.
+pub struct FileStats {
+    pub skipped: Option<SkippedRows>,
+    pub notes: RowNotes,
+    /// The number of ids in the file's longest row.
     pub longest_row: usize,
+    /// The line that the longest row starts on.
     pub longest_line: u64,
-    /// The tokenizer's added tokens that it holds.
+    /// The ids of the tokenizer's added tokens that occur in the file.
     pub added_tokens: BTreeSet<u32>,
 }
 
-/// One file's share of a store.
+/// The part of a store that came from one data file.
 #[derive(Serialize, Deserialize)]
-pub struct Part {
-    pub kind: Kind,
-    /// Ids of a stream, or else rows.
+pub struct StoredFile {
+    pub kind: DataForm,
+    /// The number of ids if the file is one stream, or else the number of rows.
     pub length: u64,
-    pub found: Findings,
+    pub found: FileStats,
     offset: u64,
     first_row: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Contents {
-    parts: Vec<Part>,
+struct TableOfContents {
+    parts: Vec<StoredFile>,
     index_offset: u64,
 }
 
-/// Writes a store front to back. Its errors, and no reader's, are of the kind `Other`.
-pub struct Writer<'a> {
+/// Writes a store front to back. Its errors are of the kind `Other`, which tells them from errors
+/// in the data.
+pub struct TokenStoreWriter<'a> {
     out: BufWriter<Hashing<&'a mut dyn Write>>,
     index: BufWriter<SpooledTempFile>,
-    parts: Vec<Part>,
+    parts: Vec<StoredFile>,
     written: Extent,
     before_part: Extent,
 }
@@ -155,10 +90,10 @@ struct Extent {
     rows: u64,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> TokenStoreWriter<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
         Self {
-            out: BufWriter::with_capacity(BUFFER_BYTES, Hashing(out, Sha256::new())),
+            out: BufWriter::with_capacity(BUFFER_BYTES, Hashing { out, hasher: Sha256::new() }),
             index: BufWriter::new(SpooledTempFile::new(INDEX_BYTES_IN_MEMORY)),
             parts: Vec::new(),
             written: Extent::default(),
@@ -182,15 +117,16 @@ impl<'a> Writer<'a> {
         self.push_ids(&labels.collect::<Vec<_>>())
     }
 
-    /// Makes a part of all that was pushed since the last one.
-    pub fn end_part(&mut self, kind: Kind, found: Findings) {
+    /// Records all that was pushed since the last call as the content of one data file.
+    pub fn end_part(&mut self, kind: DataForm, found: FileStats) {
         let Extent { bytes: offset, rows: first_row } =
             std::mem::replace(&mut self.before_part, self.written);
-        let length = match kind.is_stream() {
-            true => (self.written.bytes - offset) / ID_BYTES,
-            false => self.written.rows - first_row,
+        let length = if kind.is_stream() {
+            (self.written.bytes - offset) / ID_BYTES
+        } else {
+            self.written.rows - first_row
         };
-        self.parts.push(Part { kind, length, found, offset, first_row });
+        self.parts.push(StoredFile { kind, length, found, offset, first_row });
     }
 
     pub fn finish(self) -> Result<()> {
@@ -202,120 +138,96 @@ impl<'a> Writer<'a> {
         index.rewind()?;
         let index_offset = self.written.bytes;
         let contents_offset = index_offset + io::copy(&mut index, &mut self.out)?;
-        serde_json::to_writer(&mut self.out, &Contents { parts: self.parts, index_offset })?;
+        serde_json::to_writer(&mut self.out, &TableOfContents { parts: self.parts, index_offset })?;
         self.out.write_all(&contents_offset.to_le_bytes())?;
-        let Hashing(out, hasher) = self.out.into_inner()?;
+        let Hashing { out, hasher } = self.out.into_inner()?;
         out.write_all(&hasher.finalize())
     }
 }
 
 fn write_failed(cause: io::Error) -> Error {
-    Error::other(format!("cannot write the tokenized data: {cause}"))
+    Error::other(format!("cannot write the tokenized data: {cause}")).with_source(cause)
 }
 
-struct Hashing<W>(W, Sha256);
+/// A writer that hashes all that passes through it.
+struct Hashing<W> {
+    out: W,
+    hasher: Sha256,
+}
 
 impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.0.write(bytes)?;
-        self.1.update(&bytes[..written]);
+        let written = self.out.write(bytes)?;
+        self.hasher.update(&bytes[..written]);
         Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.out.flush()
     }
 }
 
-/// Where a store's bytes are.
-pub enum Medium {
-    Memory(Vec<u8>),
-    File(File),
-}
-
-impl Medium {
-    fn len(&self) -> io::Result<u64> {
-        match self {
-            Self::Memory(bytes) => Ok(bytes.len() as u64),
-            Self::File(file) => Ok(file.metadata()?.len()),
-        }
-    }
-
-    fn at(&self, offset: u64) -> Cursor<'_> {
-        Cursor { medium: self, offset }
-    }
-}
-
-/// Has its own position, so that threads can share one open file without a lock.
-struct Cursor<'a> {
-    medium: &'a Medium,
-    offset: u64,
-}
-
-impl Read for Cursor<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = match self.medium {
-            Medium::Memory(bytes) => {
-                bytes.get(self.offset as usize..).unwrap_or_default().read(buffer)
-            }
-            Medium::File(file) => FileAt { file, offset: self.offset }.read(buffer),
-        }?;
-        self.offset += read as u64;
-        Ok(read)
-    }
-}
+/// A buffer or an open file. It is read by position, so threads can share it without a lock.
+type SharedBytes = dyn ReadAt + Send + Sync;
 
 /// A store whose checksum is right.
-pub struct Store {
-    medium: Medium,
-    contents: Contents,
+pub struct TokenStore {
+    bytes: Box<SharedBytes>,
+    contents: TableOfContents,
 }
 
-impl Store {
-    /// Reads every byte once: a flipped bit would otherwise be trained on, or end a long run.
-    pub fn open(medium: Medium) -> io::Result<Self> {
+impl TokenStore {
+    /// Opens a store and verifies its checksum. A flipped bit would otherwise be trained on, or end
+    /// a long run.
+    pub fn open(bytes: impl ReadAt + Size + Send + Sync + 'static) -> io::Result<Self> {
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "its checksum is wrong");
-        let footer = medium.len()?.checked_sub(OFFSET_BYTES + DIGEST_BYTES).ok_or_else(damaged)?;
-        let digest = sha256(medium.at(0).take(footer + OFFSET_BYTES))?;
-        if digest != read_array(medium.at(footer + OFFSET_BYTES))? {
+        let at = |offset| Cursor::new_pos(&bytes, offset);
+        let size = bytes.size()?.ok_or_else(damaged)?;
+        let footer = size.checked_sub(OFFSET_BYTES + DIGEST_BYTES).ok_or_else(damaged)?;
+        let digest = sha256(at(0).take(footer + OFFSET_BYTES))?;
+        if digest != read_array(at(footer + OFFSET_BYTES))? {
             return Err(damaged());
         }
-        let offset = u64::from_le_bytes(read_array(medium.at(footer))?);
-        let json = medium.at(offset).take(footer.saturating_sub(offset));
+        let offset = u64::from_le_bytes(read_array(at(footer))?);
+        let json = at(offset).take(footer.saturating_sub(offset));
         let contents = serde_json::from_reader(BufReader::new(json))?;
-        Ok(Self { medium, contents })
+        Ok(Self { bytes: Box::new(bytes), contents })
     }
 
-    /// One for each file, in order.
-    pub fn parts(&self) -> &[Part] {
+    fn at(&self, offset: u64) -> impl Read {
+        Cursor::new_pos(&*self.bytes, offset)
+    }
+
+    /// What the store holds of each data file, in order.
+    pub fn parts(&self) -> &[StoredFile] {
         &self.contents.parts
     }
 
     /// `count` ids of a stream from `first` on, or as many as there are.
-    pub fn ids(&self, part: &Part, first: u64, count: usize) -> io::Result<Vec<u32>> {
+    pub fn ids(&self, part: &StoredFile, first: u64, count: usize) -> io::Result<Vec<u32>> {
         let count = (part.length - first).min(count as u64) as usize;
-        read_ids(self.medium.at(part.offset + first * ID_BYTES), count)
+        read_ids(self.at(part.offset + first * ID_BYTES), count)
     }
 
-    pub fn row(&self, part: &Part, row: u64) -> io::Result<Sequence> {
-        read_row(self.medium.at(self.offset_of(part, row)?))
+    pub fn row(&self, part: &StoredFile, row: u64) -> io::Result<Sequence> {
+        read_row(self.at(self.offset_of(part, row)?))
     }
 
-    /// Some ids of a row, which may be a whole book.
-    pub fn row_ids(&self, part: &Part, row: u64, ids: Range<usize>) -> io::Result<Vec<u32>> {
+    /// Reads a range of a row's ids without the rest of the row, which may be a whole book.
+    pub fn row_ids(&self, part: &StoredFile, row: u64, ids: Range<usize>) -> io::Result<Vec<u32>> {
         let first = self.offset_of(part, row)? + (HEADER_WORDS + ids.start) as u64 * ID_BYTES;
-        read_ids(self.medium.at(first), ids.len())
+        read_ids(self.at(first), ids.len())
     }
 
-    fn offset_of(&self, part: &Part, row: u64) -> io::Result<u64> {
+    fn offset_of(&self, part: &StoredFile, row: u64) -> io::Result<u64> {
         crate::faults::before("data: reading", "a row".as_ref())?;
         let entry = self.contents.index_offset + (part.first_row + row) * OFFSET_BYTES;
-        read_array(self.medium.at(entry)).map(u64::from_le_bytes)
+        read_array(self.at(entry)).map(u64::from_le_bytes)
     }
 
     /// All rows in order, in far fewer reads than asking for each.
-    pub fn rows(&self, part: &Part) -> impl Iterator<Item = io::Result<Sequence>> {
-        let mut tokens = BufReader::with_capacity(BUFFER_BYTES, self.medium.at(part.offset));
+    pub fn rows(&self, part: &StoredFile) -> impl Iterator<Item = io::Result<Sequence>> {
+        let mut tokens = BufReader::with_capacity(BUFFER_BYTES, self.at(part.offset));
         (0..part.length).map(move |_| read_row(&mut tokens))
     }
 }
@@ -328,7 +240,8 @@ pub fn sha256(bytes: impl Read) -> io::Result<[u8; 32]> {
 
 fn read_row(mut from: impl Read) -> io::Result<Sequence> {
     let header = read_ids(&mut from, HEADER_WORDS)?;
-    let (length, has_labels) = (header[0] as usize, header[1] != 0);
+    let length = header[0] as usize;
+    let has_labels = header[1] != 0;
     let ids = read_ids(&mut from, length)?;
     let labels = has_labels.then(|| read_ids(&mut from, length)).transpose()?;
     let unmasked = |label| (label != MASKED).then_some(label);

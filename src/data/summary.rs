@@ -1,42 +1,42 @@
-//! What a data set amounts to.
+//! The counts of a data set, and the line that reports them.
 
 use std::fmt;
 
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::notes::Notes;
+use super::notes::RowNotes;
 
 /// The counts of a data set as it will be trained, shown as one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Summary {
-    /// Each form once, in the order of the files.
+pub struct DataSummary {
+    /// The forms of the files in words, without repeats, in the order of the files.
     pub(super) forms: Vec<String>,
     pub(super) seq_len: usize,
     #[serde(flatten)]
-    pub(super) counts: Counts,
+    pub(super) counts: ExampleCounts,
     #[serde(flatten)]
-    pub(super) notes: Notes,
+    pub(super) notes: RowNotes,
     pub(super) skipped_rows: u64,
-    /// Its place, and what is wrong with it.
+    /// Where the first skipped row is, and what is wrong with it.
     pub(super) first_skipped: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Counts {
+pub struct ExampleCounts {
     pub examples: u64,
-    /// After truncation, and with start and end tokens.
+    /// The number of tokens after truncation, start and end tokens included.
     pub tokens: u64,
     pub trained_tokens: u64,
     pub truncated_rows: u64,
-    /// The trained tokens that truncation took.
+    /// How many trained tokens were lost to truncation.
     pub lost_tokens: u64,
     pub untrained_rows: u64,
-    /// The tokens of the longest example.
+    /// The number of tokens in the longest example.
     pub longest: u64,
 }
 
-impl std::ops::AddAssign for Counts {
+impl std::ops::AddAssign for ExampleCounts {
     fn add_assign(&mut self, other: Self) {
         self.examples += other.examples;
         self.tokens += other.tokens;
@@ -48,7 +48,7 @@ impl std::ops::AddAssign for Counts {
     }
 }
 
-impl Summary {
+impl DataSummary {
     pub fn mean_tokens(&self) -> f64 {
         self.counts.tokens as f64 / self.counts.examples as f64
     }
@@ -67,10 +67,11 @@ impl Summary {
     }
 }
 
-impl fmt::Display for Summary {
+impl fmt::Display for DataSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Counts { examples, tokens, trained_tokens, truncated_rows, untrained_rows, .. } =
-            self.counts;
+        let ExampleCounts {
+            examples, tokens, trained_tokens, truncated_rows, untrained_rows, ..
+        } = self.counts;
         write!(
             f,
             "{}: {}, {}, {} trained",
@@ -86,7 +87,7 @@ impl fmt::Display for Summary {
         if untrained_rows > 0 {
             write!(f, "; {} with nothing to train", counted(untrained_rows, "row"))?;
         }
-        let Notes { unused_fields, dropped_reasoning, empty_answers, .. } = &self.notes;
+        let RowNotes { unused_fields, dropped_reasoning, empty_answers, .. } = &self.notes;
         if *empty_answers > 0 {
             write!(f, "; {} not trained", counted(*empty_answers, "empty answer"))?;
         }

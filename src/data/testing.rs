@@ -12,12 +12,12 @@ use crate::error::{ErrorKind, Result};
 
 pub const START: u32 = 0;
 pub const END: u32 = 1;
-/// Holds the ids of every family.
+/// A vocabulary that is large enough for every tokenizer here.
 pub const VOCAB_SIZE: usize = 300;
 
 /// The ways in which real tokenizers treat the edges of a text.
 #[derive(Clone, Copy, Debug)]
-pub enum Family {
+pub enum TokenizerFamily {
     /// As GPT-2 and Qwen: words split by a pattern, and no start token.
     ByteLevel,
     /// As Llama 2: a space before any text, merges across words, and a start token.
@@ -26,7 +26,7 @@ pub enum Family {
     Metaspace,
 }
 
-impl Family {
+impl TokenizerFamily {
     pub fn json(self) -> Value {
         let (alphabet, merges): (Vec<char>, _) = match self {
             Self::ByteLevel => {
@@ -97,7 +97,7 @@ impl Folder {
         path
     }
 
-    pub fn tokenizer(&self, family: Family) -> Tokenizer {
+    pub fn tokenizer(&self, family: TokenizerFamily) -> Tokenizer {
         self.write("tokenizer.json", family.json().to_string());
         self.write("tokenizer_config.json", r#"{"eos_token": "</s>"}"#);
         Tokenizer::open(self.path()).unwrap()
@@ -109,11 +109,13 @@ pub const TEMPLATE: &str = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.co
     {% endfor %}{% if add_generation_prompt %}<|open|>assistant\n{% endif %}";
 
 /// A tokenizer with this template, and with `<|open|>` and `<|close|>` as tokens.
-pub fn chat_tokenizer(family: Family, template: &str) -> Tokenizer {
-    let (folder, mut json) = (Folder::new(), family.json());
+pub fn chat_tokenizer(family: TokenizerFamily, template: &str) -> Tokenizer {
+    let folder = Folder::new();
+    let mut json = family.json();
     for (id, content) in (VOCAB_SIZE - 2..).zip(["<|open|>", "<|close|>"]) {
         let mut token = json["added_tokens"][0].clone();
-        (token["id"], token["content"]) = (id.into(), content.into());
+        token["id"] = id.into();
+        token["content"] = content.into();
         json["model"]["vocab"][content] = id.into();
         json["added_tokens"].as_array_mut().unwrap().push(token);
     }
@@ -134,6 +136,7 @@ pub fn marked(dataset: &Dataset, tokenizer: &Tokenizer) -> Vec<String> {
     (0..dataset.len()).map(text).collect()
 }
 
+/// The tokenizer of a model that has none, whose tokens are bytes.
 pub fn bytes() -> Tokenizer {
     Tokenizer::open(Folder::new().path()).unwrap()
 }
@@ -151,8 +154,10 @@ pub fn prose(bytes: usize) -> String {
     text
 }
 
-pub fn utf16(text: &str, byte_order: fn(u16) -> [u8; 2]) -> Vec<u8> {
-    text.encode_utf16().flat_map(byte_order).collect()
+/// The text as Windows saves UTF-16: little-endian, with one byte-order mark.
+pub fn utf16(text: &str) -> Vec<u8> {
+    let marked = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'));
+    marked.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
 /// A data set of one file, too small to touch the user's cache.
@@ -175,7 +180,7 @@ pub fn open_as(
     Dataset::open(&[folder.write(name, content)], tokenizer, options)
 }
 
-/// As [`open`], as bytes, and with bad rows skipped.
+/// Like [`open`], but with bytes for tokens and with bad rows skipped.
 pub fn open_skipping(name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {
     let options = ReadOptions { skips_bad_rows: true, ..ReadOptions::new(8, VOCAB_SIZE) };
     open_as(name, content, &bytes(), &options)

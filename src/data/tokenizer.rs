@@ -7,9 +7,10 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Token};
 
-use super::chat::{Chat, Message, Role, Template};
+use super::chat::{Chat, ChatMessage, ChatRole, Template};
 use super::tokenizer_settings::{TokenizerSettings, read_object};
 use crate::error::{Error, Result};
+use crate::text_file;
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
 const OTHER_FORMS: [&str; 8] = [
@@ -30,7 +31,7 @@ pub struct Tokenizer {
     end: Option<u32>,
     /// The ids of the tokens that were added to the vocabulary, such as a template's markers, sorted.
     added: Vec<u32>,
-    /// The error waits until a chat turns up, because other data needs no template.
+    /// An error here is reported only when a chat turns up, because other data needs no template.
     template: Result<Option<Template>>,
 }
 
@@ -40,7 +41,8 @@ enum Backend {
         tokenizer: Box<tokenizers::Tokenizer>,
         digest: [u8; 32],
     },
-    /// The error waits until text turns up, because rows of ids need no tokenizer.
+    /// The tokenizer is in a form that Motley does not read. The error is reported only when text
+    /// turns up, because ids need no tokenizer.
     Unreadable(Error),
 }
 
@@ -74,11 +76,13 @@ impl Tokenizer {
 
     fn from_json(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let json = fs::read(&path).map_err(|cause| Error::reading(&path, cause))?;
-        let broken = |cause| Error::reading(&path, format!("{cause}; download or save it again"));
-        let mut tokenizer =
-            tokenizers::Tokenizer::from_bytes(without_bom(&json)).map_err(broken)?;
-        // These are left over from whatever call came before saving; transformers ignores them too.
+        let json = text_file::read(&path)?;
+        let broken = |cause: tokenizers::Error| {
+            Error::reading(&path, format!("{cause}; download or save it again")).with_source(cause)
+        };
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&json).map_err(broken)?;
+        // Padding and truncation are left over from the last call before the file was saved.
+        // transformers ignores them too.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
         let settings = TokenizerSettings::read(folder)?;
         let further_tokens = settings.add_tokens(&mut tokenizer).map_err(broken)?;
@@ -105,15 +109,15 @@ impl Tokenizer {
         self.encode_with(text, true)
     }
 
-    /// Whether the model comes with a chat template, be it a broken one.
+    /// Whether the model comes with a chat template, even a broken one.
     pub fn has_chat_template(&self) -> bool {
         !matches!(self.template, Ok(None))
     }
 
     /// The ids of transformers' `apply_chat_template(messages, add_generation_prompt=True)`.
     pub fn encode_chat_prompt(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
-        let system = system.map(|text| Message::new(Role::System, text));
-        let messages = system.into_iter().chain([Message::new(Role::User, user)]).collect();
+        let system = system.map(|text| ChatMessage::new(ChatRole::System, text));
+        let messages = system.into_iter().chain([ChatMessage::new(ChatRole::User, user)]).collect();
         self.encode(&self.template()?.render_prompt(&Chat::of(messages))?)
     }
 
@@ -178,7 +182,8 @@ impl Tokenizer {
         let encoding = tokenizer.encode(text, false).map_err(failed)?;
         let added_tokens = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let located = |(&id, &(start, end)): (&u32, &(usize, usize))| {
-            // A marker may swallow the white space after it, which does not make it an answer.
+            // An added token may swallow the white space after it. That space is left out of its
+            // range, or the token could count as part of an answer.
             let marker = text.get(start..end).filter(|_| added_tokens.contains_key(&id));
             let marker = marker.map(str::trim_end).filter(|marker| !marker.is_empty());
             (id, start..marker.map_or(end, |marker| start + marker.len()))
@@ -205,7 +210,7 @@ impl Tokenizer {
         self.end
     }
 
-    /// Differs between any two tokenizers that could give different ids.
+    /// A cache key, which differs between any two tokenizers that could give different ids.
     pub(super) fn fingerprint(&self) -> String {
         let backend = match &self.backend {
             Backend::Bytes => "bytes".into(),
@@ -240,9 +245,11 @@ impl Tokenizer {
 
 fn failed(cause: tokenizers::Error) -> Error {
     Error::input(format!("the tokenizer failed: {cause}; check the model's tokenizer.json"))
+        .with_source(cause)
 }
 
-/// Asks the post-processor what it puts before a text, which works for every kind of them.
+/// Finds the start tokens by running the post-processor on a dummy text, which works for every kind
+/// of post-processor.
 fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
     const TEXT: u32 = u32::MAX;
     let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);
@@ -260,8 +267,4 @@ fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
         }
     }
     Ok(None)
-}
-
-fn without_bom(json: &[u8]) -> &[u8] {
-    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }

@@ -16,7 +16,7 @@ const TOKEN_LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_toke
 
 pub struct TokenizerSettings {
     settings: Map<String, Value>,
-    /// `added_tokens.json`: each token with its id.
+    /// The content of `added_tokens.json`: each token with its id.
     older_added_tokens: Map<String, Value>,
 }
 
@@ -49,7 +49,8 @@ impl TokenizerSettings {
         all.filter_map(|(name, token)| Some((name.into(), text_of(token)?.into()))).collect()
     }
 
-    /// Gives `tokenizer` the tokens that only these files name. Returns them.
+    /// Adds to `tokenizer` the tokens that these files name and `tokenizer.json` lacks, and returns
+    /// them.
     pub fn add_tokens(
         &self,
         tokenizer: &mut tokenizers::Tokenizer,

@@ -1,20 +1,21 @@
 //! Whether a field that nothing has read could change what is trained.
 //!
-//! Data sets carry ids, sources and scores, which must not need a flag. But training without a
-//! mask, a weight, a verdict or a second text would silently teach something else.
+//! Data sets carry ids, sources and scores, which should pass without any setting. But to train
+//! without a mask, a weight, a verdict or a second text would silently teach something else.
 
 use serde_json::Value;
 
-use super::field_names::FieldName;
-use super::store::Sequence;
+use super::field_names::{FieldName, TRAINING_SWITCHES};
+use super::sequence::Sequence;
 use super::words::{holds, holds_value};
 use crate::error::Error;
+use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 
 /// A string with this many words is no longer a category or a name.
 const PROSE_WORDS: usize = 6;
-/// The same for scripts without spaces.
+/// In scripts without spaces, a string with this many letters counts as prose.
 const PROSE_CHARACTERS: usize = 24;
-/// What may follow an answer at the end of a text, such as an end token.
+/// How many bytes may follow an answer at the end of a text, for an end token or the like.
 const LONGEST_ENDING: usize = 40;
 #[rustfmt::skip]
 const BAD_VERDICTS: &[&str] = &[
@@ -24,12 +25,18 @@ const BAD_VERDICTS: &[&str] = &[
 /// What data sets put under `reasoning` to say whether the answer has any.
 const REASONING_SWITCHES: &[&str] =
     &["on", "off", "true", "false", "none", "low", "medium", "high"];
-pub const ADVICE_FOR_PAIRS: &str = "Train on the better answer with --columns completion=chosen, or \
-                                    messages=chosen if that is the whole chat";
 
-/// What a row has become without the field.
+/// Tells the user how to train on rows that hold a preference pair.
+pub fn advice_for_pairs() -> String {
+    format!(
+        "Train on the better answer with {COLUMNS} completion=chosen, or messages=chosen if that \
+         is the whole chat"
+    )
+}
+
+/// What a row is trained as, with the field in question left out.
 #[derive(Clone, Copy)]
-pub enum Trained<'a> {
+pub enum TrainedContent<'a> {
     Ids {
         sequence: &'a Sequence,
         /// Whether its own `labels` leave tokens out.
@@ -37,7 +44,7 @@ pub enum Trained<'a> {
     },
     Document {
         text: &'a str,
-        /// The file's name for its field.
+        /// The file's name for the field that holds the document.
         field: &'a str,
     },
     /// A question and its answer, from two fields.
@@ -45,31 +52,33 @@ pub enum Trained<'a> {
         question: &'a str,
         answer: &'a str,
         text: &'a str,
-        /// The file's names for those two.
+        /// The file's names for the fields of the question and the answer.
         fields: [&'a str; 2],
     },
-    /// Given as messages.
+    /// A chat that the row gives as messages.
     Chat {
         text: &'a str,
         /// The last message, if it is an answer.
         answer: Option<&'a str>,
     },
-    /// The field is one of a message's own, or a variable for the template.
+    /// A rendered chat, where the field in question belongs to one message or is a variable for the
+    /// template.
     Message { text: &'a str },
 }
 
-/// A field that cannot be passed over.
-pub struct Objection {
+/// An unread field that could change what is trained.
+pub struct RefusedField {
     pub field: String,
-    /// What it is, and any way on but to ignore it.
+    /// Why it matters, and what the user can do other than ignore it.
     pub reason: String,
 }
 
-/// One error for all of a row's, so that one change of flags settles them.
-pub fn refusal(objections: &[Objection]) -> Option<Error> {
-    let first = objections.first()?;
+/// Makes one error for all refused fields of a row, so that the user can settle them with one
+/// change.
+pub fn refusal(refused_fields: &[RefusedField]) -> Option<Error> {
+    let first = refused_fields.first()?;
     let mut names = Vec::new();
-    for name in objections.iter().map(|objection| format!("{:.60}", objection.field)).take(12) {
+    for name in refused_fields.iter().map(|refused| format!("{:.60}", refused.field)).take(12) {
         if !names.contains(&name) {
             names.push(name);
         }
@@ -79,22 +88,23 @@ pub fn refusal(objections: &[Objection]) -> Option<Error> {
         _ => format!(" Also not read: `{}`.", names[1..].join("`, `")),
     };
     Some(Error::input(format!(
-        "`{}` {}.{others} Leave out knowingly what is not to be read: --ignore-columns {}",
+        "`{}` {}.{others} Leave out knowingly what is not to be read: {IGNORE_COLUMNS} {}",
         names[0],
         first.reason,
         names.join(",")
     )))
 }
 
-/// Why the field could change what is trained, if it could. `chosen` is that field of the same row.
+/// Returns why an unread field could change what is trained, or None if it is harmless. `chosen` is
+/// the value of the row's field `chosen`, if it has one.
 pub fn check(
     name: &str,
     value: &Value,
     chosen: Option<&Value>,
-    trained: Trained,
+    trained: TrainedContent,
 ) -> Option<String> {
     let name = &FieldName::new(name);
-    let is_a_chat = matches!(trained, Trained::Pair { .. } | Trained::Chat { .. });
+    let is_a_chat = matches!(trained, TrainedContent::Pair { .. } | TrainedContent::Chat { .. });
     if name.is_always_harmless() || is_empty(value) {
         None
     } else if calls_row_bad(name, value) {
@@ -107,8 +117,11 @@ pub fn check(
         None
     } else if name.is_half_of_a_pair() {
         let is_trained = chosen.is_some_and(|chosen| is_the_trained_answer(chosen, trained));
-        let advice =
-            if chosen.is_some() { ADVICE_FOR_PAIRS } else { "Only good answers are trained" };
+        let advice = if chosen.is_some() {
+            advice_for_pairs()
+        } else {
+            "Only good answers are trained".into()
+        };
         (!is_trained).then(|| format!("is part of a preference pair. {advice}"))
     } else if name.is_setting() {
         (!is_neutral(name, value, trained)).then(|| not_followed(trained))
@@ -118,27 +131,29 @@ pub fn check(
 }
 
 /// Like [`check`], for a field that can only matter by its text.
-pub fn check_text(name: &str, value: &Value, trained: Trained) -> Option<String> {
+pub fn check_text(name: &str, value: &Value, trained: TrainedContent) -> Option<String> {
     let field = &FieldName::new(name);
     if is_empty(value) || !is_second_text(field, value, trained) {
         return None;
     }
     let name = format!("{name:.60}");
     let advice = match (trained, field.field_of_its_kind()) {
-        (Trained::Document { field: own, .. }, _) if field.is_answer() => {
-            format!("Read it with --columns prompt={own},completion={name}")
+        (TrainedContent::Document { field: own, .. }, _) if field.is_answer() => {
+            format!("Read it with {COLUMNS} prompt={own},completion={name}")
         }
-        (Trained::Document { field: own, .. }, _) => {
-            format!("Read it with --columns, as in --columns prompt={name},completion={own}")
+        (TrainedContent::Document { field: own, .. }, _) => {
+            format!("Read it with {COLUMNS}, as in {COLUMNS} prompt={name},completion={own}")
         }
-        (Trained::Pair { .. } | Trained::Chat { .. }, Some(kind)) if !field.is(&[kind]) => {
-            format!("Read it with --columns {kind}={name}")
+        (TrainedContent::Pair { .. } | TrainedContent::Chat { .. }, Some(kind))
+            if !field.is(&[kind]) =>
+        {
+            format!("Read it with {COLUMNS} {kind}={name}")
         }
-        (Trained::Pair { fields: [question, _], .. }, None) if field.is_answer() => {
-            format!("Train on it with --columns prompt={question},completion={name}")
+        (TrainedContent::Pair { fields: [question, _], .. }, None) if field.is_answer() => {
+            format!("Train on it with {COLUMNS} prompt={question},completion={name}")
         }
-        (Trained::Pair { fields: [question, answer], .. }, None) if value.is_string() => {
-            format!("Read it with --columns instruction={question},input={name},output={answer}")
+        (TrainedContent::Pair { fields: [question, answer], .. }, None) if value.is_string() => {
+            format!("Read it with {COLUMNS} instruction={question},input={name},output={answer}")
         }
         _ => "Put it into a message".into(),
     };
@@ -150,18 +165,18 @@ pub fn is_reasoning_switch(text: &str) -> bool {
     REASONING_SWITCHES.contains(&text.trim().to_lowercase().as_str())
 }
 
-fn not_followed(trained: Trained) -> String {
+fn not_followed(trained: TrainedContent) -> String {
     let other_way = match trained {
-        Trained::Ids { .. } => "Mask tokens with -100 in `labels`",
+        TrainedContent::Ids { .. } => "Mask tokens with -100 in `labels`",
         _ => "Remove the rows that should not be trained",
     };
     format!("could change what is trained, and Motley does not follow it. {other_way}")
 }
 
-/// Also by one of its own fields, as `metadata` may.
+/// Whether the field marks its row as bad, itself or by a field within it, as `metadata` may.
 fn calls_row_bad(name: &FieldName, value: &Value) -> bool {
     let says_so = |name: &FieldName, value: &Value| {
-        // Under this name, 0 is the first of many classes.
+        // A `tag` of 0 is usually the first of many classes, and no verdict.
         let is_class = name.ends_in(&["tag"]) && !name.has_word(&["kto"]) && !value.is_boolean();
         let in_words = value.as_str().filter(|_| name.is_verdict());
         (name.is_approval() && !is_class && truth(value) == Some(false))
@@ -175,9 +190,10 @@ fn calls_row_bad(name: &FieldName, value: &Value) -> bool {
     says_so(name, value) || value.as_object().is_some_and(|all| all.iter().any(inner_says_so))
 }
 
-/// Targets under another name, further ids, or the place where the prompt ends.
-fn could_mask_ids(name: &FieldName, value: &Value, trained: Trained) -> bool {
-    let Trained::Ids { sequence, is_masked: false } = trained else { return false };
+/// Whether a field beside unmasked ids looks like their mask: targets under another name, further
+/// ids, or the position where the prompt ends.
+fn could_mask_ids(name: &FieldName, value: &Value, trained: TrainedContent) -> bool {
+    let TrainedContent::Ids { sequence, is_masked: false } = trained else { return false };
     let Some(items) = value.as_array() else {
         return name.is_extent_of_a_part() && value.as_f64().is_some_and(|extent| extent > 0.0);
     };
@@ -190,40 +206,42 @@ fn could_mask_ids(name: &FieldName, value: &Value, trained: Trained) -> bool {
     is_by_token && !says_nothing && !name.is_setting() && !name.is(&["word_ids"])
 }
 
-/// `source` is where most rows come from, but what a row on translation asks about.
-fn is_source_text(name: &FieldName, value: &Value, trained: Trained) -> bool {
-    matches!(trained, Trained::Pair { .. }) && name.is(&["source"]) && has_prose(value)
+/// Whether this is the text to translate. `source` usually says where a row comes from, but in
+/// translation data it is the question.
+fn is_source_text(name: &FieldName, value: &Value, trained: TrainedContent) -> bool {
+    matches!(trained, TrainedContent::Pair { .. }) && name.is(&["source"]) && has_prose(value)
 }
 
-fn is_the_trained_answer(chosen: &Value, trained: Trained) -> bool {
+fn is_the_trained_answer(chosen: &Value, trained: TrainedContent) -> bool {
     let last = chosen.as_array().and_then(|messages| messages.last()).unwrap_or(chosen);
     let said = [last, &last["content"], &last["value"]].into_iter().find_map(Value::as_str);
     match (trained, said) {
-        (Trained::Pair { answer, .. } | Trained::Chat { answer: Some(answer), .. }, Some(said)) => {
-            said.trim() == answer.trim()
-        }
-        (Trained::Document { text, .. }, Some(said)) => holds(text, said),
+        (
+            TrainedContent::Pair { answer, .. } | TrainedContent::Chat { answer: Some(answer), .. },
+            Some(said),
+        ) => said.trim() == answer.trim(),
+        (TrainedContent::Document { text, .. }, Some(said)) => holds(text, said),
         _ => false,
     }
 }
 
-/// A weight of 1, or a mask that leaves every trained token as it is.
-fn is_neutral(name: &FieldName, value: &Value, trained: Trained) -> bool {
+/// Whether a setting changes nothing: a weight of 1, or a mask that keeps every trained token.
+fn is_neutral(name: &FieldName, value: &Value, trained: TrainedContent) -> bool {
     match (value, trained) {
-        (Value::Array(_), Trained::Ids { .. }) if name.is(&["special_tokens_mask"]) => true,
-        (Value::Array(mask), Trained::Ids { sequence: Sequence { ids, labels }, .. }) => {
+        (Value::Array(_), TrainedContent::Ids { .. }) if name.is(&["special_tokens_mask"]) => true,
+        (Value::Array(mask), TrainedContent::Ids { sequence: Sequence { ids, labels }, .. }) => {
             let is_trained = |at: usize| labels.as_ref().is_none_or(|labels| labels[at].is_some());
             let agrees = |at: usize| !is_trained(at) || truth(&mask[at]) == Some(true);
             mask.len() == ids.len() && (1..ids.len()).all(agrees)
         }
         _ => {
-            let switches = ["weight", "sample_weight", "train", "training", "trainable", "loss"];
-            name.is(&switches) && truth(value) == Some(true)
+            let is_switch = name.is(&TRAINING_SWITCHES) || name.is(&["sample_weight"]);
+            is_switch && truth(value) == Some(true)
         }
     }
 }
 
-fn is_second_text(name: &FieldName, value: &Value, trained: Trained) -> bool {
+fn is_second_text(name: &FieldName, value: &Value, trained: TrainedContent) -> bool {
     let given = value.as_str().unwrap_or_default();
     let is_count = value.is_number() && name.has_word(&["num", "n", "max", "min", "total"]);
     let is_switch = name.field_of_its_kind() == Some("reasoning") && is_reasoning_switch(given);
@@ -231,35 +249,37 @@ fn is_second_text(name: &FieldName, value: &Value, trained: Trained) -> bool {
     match trained {
         _ if value.is_boolean() || is_count || is_switch => false,
         // Tokenized data sets keep the columns that they were made from.
-        Trained::Ids { .. } => false,
-        // So do those that were turned into chats, and they add reference answers and reviews.
-        Trained::Chat { answer: Some(_), .. } if !is_context && !name.is_response() => false,
-        // The same row, rendered for some other model.
-        Trained::Pair { question, answer, .. }
+        TrainedContent::Ids { .. } => false,
+        // Chat data sets keep their original columns too, and add reference answers and reviews.
+        TrainedContent::Chat { answer: Some(_), .. } if !is_context && !name.is_response() => false,
+        // The field holds the same row, rendered for some other model.
+        TrainedContent::Pair { question, answer, .. }
             if (name.is_question() && holds(given, question))
                 || (!is_context && holds(given, question) && holds(given, answer)) =>
         {
             false
         }
-        // The letter of a choice stands in its question too, but not at the end.
-        Trained::Document { text, .. } if name.is_answer() => {
+        // An answer must stand at the end of the document, because the letter of a choice also
+        // stands in its question.
+        TrainedContent::Document { text, .. } if name.is_answer() => {
             let start = text.len().saturating_sub(value.to_string().len() + LONGEST_ENDING);
             let ending = &text[text.floor_char_boundary(start)..];
             !(ending.contains(given.trim()) && holds_value(ending, value, false))
         }
-        Trained::Document { text, .. }
-        | Trained::Pair { text, .. }
-        | Trained::Chat { text, .. }
-        | Trained::Message { text } => {
+        TrainedContent::Document { text, .. }
+        | TrainedContent::Pair { text, .. }
+        | TrainedContent::Chat { text, .. }
+        | TrainedContent::Message { text } => {
             // Objects within a message are logs of how it was sent, with a browser's name or the like.
-            let is_log = matches!(trained, Trained::Message { .. }) && value.is_object();
+            let is_log = matches!(trained, TrainedContent::Message { .. }) && value.is_object();
             let is_named_text = is_context || name.is_answer() || name.is_question();
             (is_named_text || (has_prose(value) && !is_log)) && !reaches(text, value)
         }
     }
 }
 
-/// A lone word must stand there as one: "no" is not in "know".
+/// Whether the value occurs in the trained text. A single word must occur as a whole word: "no" is
+/// not in "know".
 fn reaches(text: &str, value: &Value) -> bool {
     match value.as_str().filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic())) {
         Some(word) => {
@@ -299,7 +319,7 @@ fn is_empty(value: &Value) -> bool {
     }
 }
 
-/// Yes or no, in the spellings of JSON and of spreadsheets.
+/// Reads a value as yes or no, in the spellings of JSON and of spreadsheets.
 pub fn truth(value: &Value) -> Option<bool> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_lowercase);
     match text.trim() {

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use super::chat::python;
+use super::python;
 
-/// Such as `<think>`, which a template may take out of a message and write in its own way.
+/// The longest tag, such as `<think>`, that is disregarded. A template may take tags out of a
+/// message and write them in its own way.
 const LONGEST_TAG: usize = 24;
 
 /// Whether all words of `piece` stand in `text`, in their order.
@@ -29,15 +30,17 @@ pub fn holds_value(text: &str, value: &Value, keys: bool) -> bool {
         Value::Number(_) => holds(text, &python::dumps(value)),
         Value::String(piece) => holds(text, piece),
         Value::Array(items) => items.iter().all(|item| holds_value(text, item, keys)),
-        Value::Object(fields) => fields.iter().all(|(key, value)| match keys {
-            true => holds(text, key) && holds_value(text, value, keys),
-            // Templates have their own words for who speaks.
-            false => ["role", "from", "type"].contains(&&**key) || holds_value(text, value, keys),
+        Value::Object(fields) => fields.iter().all(|(key, value)| {
+            if keys {
+                holds(text, key) && holds_value(text, value, keys)
+            } else {
+                ["role", "from", "type"].contains(&&**key) || holds_value(text, value, keys)
+            }
         }),
     }
 }
 
-/// Without tags, and without the switches that some templates read, such as `/no_think`.
+/// Removes tags, and the switches that some templates read, such as `/no_think`.
 fn without_markup(piece: &str) -> String {
     let mut kept = String::with_capacity(piece.len());
     for run in piece.split_inclusive('>') {

@@ -2,7 +2,8 @@
 
 use super::validate::validate;
 use super::{Action, Schedule};
-use crate::error::{Error, Result};
+use crate::delimited::{self, DELIMITERS};
+use crate::error::Result;
 
 /// Cells that move data or parameters. The executor derives its own transfers from the actions.
 const COMMUNICATION: [&str; 7] =
@@ -21,7 +22,7 @@ pub(super) fn read(text: &str) -> Result<Schedule> {
         if line.trim_start().starts_with('#') || line.starts_with("sep=") {
             continue;
         }
-        let cells = split(line).map_err(|error| error.within(format!("line {line_number}")))?;
+        let cells = split(line);
         if cells.iter().all(str::is_empty) {
             continue;
         }
@@ -45,17 +46,12 @@ fn place(line_number: usize, column: usize) -> String {
     format!("line {line_number}, cell {column}")
 }
 
-fn split(line: &str) -> Result<csv::StringRecord> {
-    // Semicolons come last because an overlap pair holds one whatever the delimiter.
-    let delimiter = b",\t|;".iter().find(|delimiter| line.as_bytes().contains(delimiter));
-    let mut reader = csv::ReaderBuilder::new()
-        .has_headers(false)
-        .delimiter(*delimiter.unwrap_or(&b' '))
-        .trim(csv::Trim::All)
-        .from_reader(line.as_bytes());
-    let mut cells = csv::StringRecord::new();
-    reader.read_record(&mut cells).map_err(|error| Error::input(error.to_string()))?;
-    Ok(cells)
+/// Splits a line at the first of the usual delimiters that it holds, or else at its spaces.
+fn split(line: &str) -> csv::StringRecord {
+    let delimiter = DELIMITERS.into_iter().find(|delimiter| line.as_bytes().contains(delimiter));
+    let mut cells = delimited::cells(line, delimiter.unwrap_or(b' '));
+    cells.trim();
+    cells
 }
 
 /// None for an idle or communication cell, and two for `(0F7;7B3)OVERLAP_F_B`, which runs in that

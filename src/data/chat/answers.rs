@@ -6,21 +6,22 @@
 
 use std::ops::Range;
 
-use super::frame::{Frame, Opening};
+use super::frame::{AnswerFrame, Opening};
 use super::marks::Marks;
-use super::message::{Chat, Role};
+use super::message::{Chat, ChatRole};
 use crate::error::{Error, Result};
 
-pub struct Finder<'a> {
-    pub frame: &'a Frame,
+pub struct AnswerFinder<'a> {
+    pub frame: &'a AnswerFrame,
     pub chat: &'a Chat,
     /// The rendering of `chat`.
     pub text: &'a str,
     pub marks: Option<&'a Marks>,
 }
 
-impl Finder<'_> {
-    /// For each message that is the assistant's, its bytes with what closes it.
+impl AnswerFinder<'_> {
+    /// Returns an entry for each message. For an answer, it is the range of bytes in the text,
+    /// closing marker included.
     pub fn answers(&self) -> Result<Vec<Option<Range<usize>>>> {
         if self.marks.is_none() && self.is_frame_quoted() {
             return Err(Error::input(
@@ -28,9 +29,10 @@ impl Finder<'_> {
                  from the rest; remove the markers",
             ));
         }
-        let (mut answers, mut done) = (Vec::new(), 0);
+        let mut answers = Vec::new();
+        let mut done = 0;
         for (at, message) in self.chat.messages.iter().enumerate() {
-            if message.role != Role::Assistant {
+            if message.role != ChatRole::Assistant {
                 answers.push(None);
                 continue;
             }
@@ -41,17 +43,18 @@ impl Finder<'_> {
         Ok(answers)
     }
 
-    /// `done` is where the answer before it ends.
+    /// Finds the answer that is message number `at`. `done` is where the previous answer ends.
     fn answer(&self, at: usize, done: usize) -> Option<Range<usize>> {
         let messages = &self.chat.messages;
         let before = at.checked_sub(1);
         let from = before.and_then(|before| self.ends_in(before).max()).unwrap_or(0).max(done);
-        let (first_end, last_end) = (self.ends_in(at).min(), self.ends_in(at).max());
+        let first_end = self.ends_in(at).min();
+        let last_end = self.ends_in(at).max();
         let until = (at + 1..messages.len()).find_map(|later| self.ends_in(later).min());
         let text = &self.text[..until.unwrap_or(self.text.len())];
 
         let turn = text.get(from..first_end.unwrap_or(text.len()))?;
-        let follows_tool = before.is_some_and(|before| messages[before].role == Role::Tool);
+        let follows_tool = before.is_some_and(|before| messages[before].role == ChatRole::Tool);
         let after_tool = self.frame.after_tool.iter().filter(|_| follows_tool);
         let mut openings =
             after_tool.chain([&self.frame.after_user]).chain(&self.frame.before_reasoning);
@@ -78,7 +81,7 @@ impl Finder<'_> {
         let number = at + 1;
         let before = at.checked_sub(1).map(|before| self.chat.messages[before].role);
         Error::input(match (before, self.chat.messages[at].calls.is_empty()) {
-            (Some(Role::User | Role::Tool), false) => format!(
+            (Some(ChatRole::User | ChatRole::Tool), false) => format!(
                 "the chat template does not show the `tool_calls` and the `content` of message \
                  {number} as one answer; give only one of them, or use another template"
             ),

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::jinja::Jinja;
-use super::message::{Chat, Message};
+use super::message::{Chat, ChatMessage};
 use super::samples::{ARGUMENT, PARAMETER, Samples, THOUGHT};
 use crate::data::columns::REASONING;
 use crate::error::Result;
@@ -11,7 +11,8 @@ use crate::error::Result;
 #[derive(Clone, Copy)]
 pub struct Dialect {
     reasoning_field: &'static str,
-    /// As OpenAI's API has them. Most templates want an object, and would quote a string.
+    /// Whether arguments are passed as a string of JSON, as in OpenAI's API. Most templates want an
+    /// object, and would quote a string.
     arguments_as_text: bool,
 }
 
@@ -23,7 +24,7 @@ impl Dialect {
             |dialect: Self, chat: &Chat| dialect.render(jinja, chat, false).unwrap_or_default();
         let writes_arguments = |arguments_as_text| {
             let text = text(Self { arguments_as_text, ..Self::USUAL }, &samples.with_call(2));
-            // Neither as Python prints an object, nor as JSON within JSON.
+            // The arguments must not come out as a Python dict, or as JSON escaped within JSON.
             let mangled = [format!("{{'{PARAMETER}': '{ARGUMENT}"), format!("\\\"{ARGUMENT}")];
             text.contains(ARGUMENT) && !mangled.iter().any(|mangled| text.contains(mangled))
         };
@@ -47,7 +48,7 @@ impl Dialect {
         jinja.render(&variables)
     }
 
-    fn spell(self, message: &Message) -> Value {
+    fn spell(self, message: &ChatMessage) -> Value {
         let mut fields = Map::new();
         fields.insert("role".into(), message.role.name().into());
         fields.insert("content".into(), message.content.as_str().into());

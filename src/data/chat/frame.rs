@@ -1,6 +1,6 @@
 //! What a template writes around an answer.
 
-use super::message::{Chat, Message};
+use super::message::{Chat, ChatMessage};
 use super::samples::{
     self, ANSWER, ARGUMENT, LAST_ANSWER, LAST_QUESTION, QUESTION, RESULT, Samples, THOUGHT,
 };
@@ -9,31 +9,34 @@ use crate::error::{Error, Result};
 /// Renders a chat, with a generation prompt or without.
 pub type Render<'a> = &'a dyn Fn(&Chat, bool) -> Result<String>;
 
-pub struct Frame {
+/// The markers that open and close an answer in one template.
+pub struct AnswerFrame {
+    /// What opens an answer that follows a user's message.
     pub after_user: Opening,
-    /// None if the template has no tools.
+    /// What opens an answer that follows a tool's result. None if the template has no tools.
     pub after_tool: Option<Opening>,
-    /// For templates whose usual header already says that no reasoning follows.
+    /// What opens an answer with reasoning. It is needed where the usual header already says that
+    /// no reasoning follows.
     pub before_reasoning: Option<Opening>,
-    /// Such as `<|im_end|>`, after the last answer of a chat.
+    /// What closes the last answer of a chat, such as `<|im_end|>`.
     last_closing: Option<String>,
     /// The token after an earlier answer. It may be the one that starts the next turn.
     earlier_closing: Option<String>,
-    /// Such as `<|call|>`, if calls have a closing of their own.
+    /// What closes a tool call, such as `<|call|>`, if calls have a closing of their own.
     call_closing: Option<String>,
     /// Whether the earlier closing also stands within an answer, after its reasoning.
     closes_reasoning_too: bool,
 }
 
-/// What comes before an answer. No model writes it.
+/// The text before an answer. It belongs to the prompt, so it is not trained.
 pub struct Opening {
-    /// Such as `<|im_start|>assistant\n`.
+    /// The start of the assistant's turn, such as `<|im_start|>assistant\n`.
     pub header: String,
     /// What the generation prompt has beyond that, such as `<think>\n`.
     pub prefill: String,
 }
 
-impl Frame {
+impl AnswerFrame {
     pub fn discover(render: Render, samples: &Samples, added_tokens: &[String]) -> Result<Self> {
         let markers = Markers(added_tokens);
         let whole = render(&samples.plain(4), false)?;
@@ -47,7 +50,8 @@ impl Frame {
 
         let mut last_closing = markers.at_start(last);
         let mut earlier_closing = markers.at_start(earlier);
-        // Where each part of an answer ends alike, a further token ends the whole.
+        // If the reasoning and the answer end in the same token, a further token ends the whole
+        // turn.
         if last_closing.as_ref().is_some_and(closes_reasoning) {
             last_closing = markers.at_end(last);
             earlier_closing = None;
@@ -92,7 +96,7 @@ impl Frame {
         match &self.last_closing {
             Some(closing) if ending.contains(closing) => Ok(None),
             Some(_) => Ok(markers.at_end(ending)),
-            // A turn ends where the next one starts.
+            // This template has no closing token, so a turn ends where the next one starts.
             None => {
                 let answered = render(&samples.with_call(3), false)?;
                 let to_result = between(&answered, ARGUMENT, Some(RESULT))?;
@@ -101,8 +105,8 @@ impl Frame {
         }
     }
 
-    /// What may end this answer, the likeliest first.
-    pub fn closings(&self, answer: &Message) -> impl Iterator<Item = &String> {
+    /// The markers that may close this answer, the likeliest first.
+    pub fn closings(&self, answer: &ChatMessage) -> impl Iterator<Item = &String> {
         let of_call = self.call_closing.iter().filter(|_| !answer.calls.is_empty());
         of_call.chain(&self.last_closing).chain(&self.earlier_closing)
     }
@@ -115,16 +119,20 @@ impl Frame {
 }
 
 impl Opening {
-    /// `chat` ends with the message `said`, and `answered` stands between that and an answer to it.
+    /// Finds an opening from the generation prompt. `chat` ends with a message whose text is
+    /// `said`, and `answered` is what the template writes between that message and an answer to it.
     fn discover(render: Render, chat: &Chat, said: &str, answered: &str) -> Result<Self> {
-        let (asked, prompted) = (render(chat, false)?, render(chat, true)?);
-        let (asked, prompted) = (between(&asked, said, None)?, between(&prompted, said, None)?);
+        let asked = render(chat, false)?;
+        let prompted = render(chat, true)?;
+        let asked = between(&asked, said, None)?;
+        let prompted = between(&prompted, said, None)?;
         // Some templates have no generation prompt. A space belongs to the answer's first token.
         let (lead, prefill) = match common_prefix(prompted, answered) {
             lead if prompted == asked || lead.is_empty() => (answered.trim_end_matches(' '), ""),
             lead => (lead, &prompted[lead.len()..]),
         };
-        // Without the end of the turn before, where that leaves anything: an answer may follow another.
+        // The header leaves out the end of the previous turn, unless nothing would remain, because
+        // an answer may also follow another answer.
         let own = lead.strip_prefix(asked).filter(|own| !own.trim().is_empty());
         Ok(Self { header: own.unwrap_or(lead).into(), prefill: prefill.into() })
     }
@@ -135,11 +143,13 @@ impl Opening {
 struct Markers<'a>(&'a [String]);
 
 impl Markers<'_> {
+    /// The longest added token that `text` starts with.
     fn at_start(self, text: &str) -> Option<String> {
         self.longest(|token| text.trim_start().starts_with(token))
     }
 
-    /// Or else a tag, which may take several tokens.
+    /// The longest added token that `text` ends with, or else a final `<tag>`, which may take
+    /// several tokens.
     fn at_end(self, text: &str) -> Option<String> {
         let text = text.trim_end();
         let tag = || text.rfind('<').filter(|_| text.ends_with('>')).map(|at| text[at..].into());

@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 use serde_json::{Map, Value as Json};
 
-use super::python::{self, JsonLayout};
+use crate::data::python::{self, JsonLayout};
 use crate::error::{Error, Result};
 
 const NAME: &str = "template";
@@ -17,23 +17,24 @@ const NAME: &str = "template";
 /// other data tomorrow, and a run could be neither repeated nor resumed.
 const NOW: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).unwrap().and_time(NaiveTime::MIN);
 
-/// The steps of one rendering, each of which may also make 64 bytes. A template comes with a model,
-/// and so from a stranger. Real ones take some thousands for a usual chat, and one that runs out gets
-/// the next amount.
+/// The limits on the steps of one rendering, where a step may also make 64 bytes. A template comes
+/// with a model, so it is untrusted. Real ones take some thousands of steps for a usual chat. A
+/// rendering that runs out is repeated with the next limit.
 const FUELS: [u64; 3] = [10_000, 250_000, 8_000_000];
 /// With each step, a template can wrap a value in one more list, and dropping that recurses as deep.
 /// Any thread has the stack for the first amount of fuel.
 const STACK_BYTES_PER_STEP: usize = 128;
-/// Enough for macros that walk a tool's parameters, and safe on a thread's small stack.
+/// This depth is enough for macros that walk a tool's parameters, and safe on a thread's small
+/// stack.
 const RECURSION_LIMIT: usize = 200;
-/// Of the lists and objects that a template prints.
+/// How deeply the lists and objects that a template prints may be nested.
 const DEEPEST_VALUE: usize = 64;
 const WIDEST_INDENT: usize = 64;
 
 /// A compiled chat template.
 pub struct Jinja {
-    /// One for each of [`FUELS`].
-    environments: [Environment<'static>; 3],
+    /// An environment for each limit in [`FUELS`].
+    environments: [Environment<'static>; FUELS.len()],
 }
 
 impl Jinja {
@@ -54,7 +55,7 @@ impl Jinja {
         jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
         jinja.add_function("strftime_now", |format: &str| {
-            // A time without a zone prints nothing for one.
+            // Python prints nothing for the zone of a time that has none.
             let format = format.replace("%z", "").replace("%Z", "");
             let mut text = String::new();
             let written = write!(text, "{}", NOW.format(&format));
@@ -90,9 +91,10 @@ impl Jinja {
             }
         };
         for (jinja, fuel) in self.environments.iter().zip(FUELS) {
-            let text = match fuel == FUELS[0] {
-                true => render(jinja)?,
-                false => on_stack_of(fuel as usize * STACK_BYTES_PER_STEP, || render(jinja))?,
+            let text = if fuel == FUELS[0] {
+                render(jinja)?
+            } else {
+                on_stack_of(fuel as usize * STACK_BYTES_PER_STEP, || render(jinja))?
             };
             if let Some(text) = text {
                 return Ok(text);
@@ -107,6 +109,7 @@ fn on_stack_of<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T> + Send) -
         let thread = std::thread::Builder::new().stack_size(bytes).spawn_scoped(scope, work);
         let thread = thread.map_err(|cause| {
             Error::other(format!("cannot start a thread for the chat template: {cause}"))
+                .with_source(cause)
         })?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
@@ -122,7 +125,8 @@ fn reason(cause: &minijinja::Error) -> String {
     cause.line().map_or(what.clone(), |line| format!("its line {line}: {what}"))
 }
 
-/// transformers' `{% generation %}` only marks answers, which are found without it.
+/// Disables transformers' `{% generation %}` tags. They only mark answers, which Motley finds
+/// without them.
 fn without_generation_tags(source: &str) -> String {
     let neutral = |tag: &str| {
         let inside = tag.split_once("%}").map_or("", |(inside, _)| inside);
@@ -159,7 +163,8 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, mini
         if item.len() + key.len() > WIDEST_INDENT {
             return Err(failure("the separators are too long"));
         }
-        (layout.item_separator, layout.key_separator) = (item, key);
+        layout.item_separator = item;
+        layout.key_separator = key;
     }
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
@@ -167,8 +172,8 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, mini
     Ok(if is_ascii { python::ascii_escaped(&json) } else { json })
 }
 
-/// It pays fuel as it goes, because a list that holds another twice, and so on, is small to make
-/// and endless to walk.
+/// Converts a template's value to JSON. This uses up fuel, because a list that holds another twice,
+/// and so on, is cheap to make and takes forever to walk.
 fn as_json(state: &State, value: &Value, depth: usize) -> Result<Json, minijinja::Error> {
     state.consume_fuel(8 + value.as_str().map_or(0, str::len) as u64 / 64)?;
     if depth > DEEPEST_VALUE {

@@ -2,22 +2,23 @@
 
 use serde_json::{Map, Value};
 
-use super::tools::{Call, Tool, unquoted};
+use super::tools::{Tool, ToolCall, unquoted};
 use crate::data::columns::{Columns, REASONING};
+use crate::data::field_names::TRAINING_SWITCHES;
 use crate::data::unused_fields::truth;
 use crate::error::{Error, Result};
+use crate::setting::COLUMNS;
 
-/// What ends the reasoning that a message's content starts with.
+/// The tags that end the reasoning at the start of a message's content.
 const REASONING_ENDS: [&str; 4] = ["</think>", "[/THINK]", "<channel|>", "</seed:think>"];
-/// Each keeps an answer as context only: OpenAI's, axolotl's and others'.
-const SWITCHES: [&str; 5] = ["weight", "train", "training", "trainable", "loss"];
+
 const PART_FIELDS: [&str; 5] = ["type", "text", REASONING[0], REASONING[1], REASONING[2]];
-/// What the template gets from Motley, and no row may replace.
+/// The variables that Motley itself gives the template, which no row may replace.
 const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 #[derive(Clone)]
 pub struct Chat {
-    pub messages: Vec<Message>,
+    pub messages: Vec<ChatMessage>,
     /// The functions that the assistant may call.
     pub tools: Vec<Tool>,
     /// Further variables for the template, such as `enable_thinking`.
@@ -25,12 +26,12 @@ pub struct Chat {
 }
 
 impl Chat {
-    pub fn of(messages: Vec<Message>) -> Self {
+    pub fn of(messages: Vec<ChatMessage>) -> Self {
         Self { messages, tools: Vec::new(), variables: Map::new() }
     }
 
     pub fn new(
-        mut messages: Vec<Message>,
+        mut messages: Vec<ChatMessage>,
         tools: Vec<Value>,
         mut variables: Map<String, Value>,
     ) -> Result<Self> {
@@ -48,7 +49,7 @@ impl Chat {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ChatRole {
     System,
     Developer,
     User,
@@ -56,7 +57,7 @@ pub enum Role {
     Tool,
 }
 
-impl Role {
+impl ChatRole {
     fn parse(name: &str) -> Result<Self> {
         Ok(match name.trim().to_lowercase().as_str() {
             "system" => Self::System,
@@ -85,37 +86,37 @@ impl Role {
 }
 
 #[derive(Clone)]
-pub struct Message {
-    pub role: Role,
+pub struct ChatMessage {
+    pub role: ChatRole,
     pub content: String,
-    /// Given in a field of its own. The content may start with reasoning too.
+    /// Reasoning that was given in a field of its own. The content may start with reasoning too.
     pub reasoning: Option<String>,
-    pub calls: Vec<Call>,
-    /// Only ever true of the assistant's.
+    pub calls: Vec<ToolCall>,
+    /// Whether the message enters the loss. Only the assistant's messages can.
     pub is_trained: bool,
-    /// Such as `tool_call_id`, which are the template's business.
+    /// Further fields, such as `tool_call_id`, which are passed to the template as they are.
     pub other_fields: Map<String, Value>,
-    /// Those that its content's parts have beside their text. No template gets them.
+    /// The fields that the parts of its content have beside their text. No template gets them.
     fields_of_parts: Vec<(String, Value)>,
-    /// The names of those that the user left out.
+    /// The names of the fields that the user left out.
     pub ignored_fields: Vec<String>,
 }
 
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
+impl ChatMessage {
+    pub fn new(role: ChatRole, content: impl Into<String>) -> Self {
         Self {
             role,
             content: content.into(),
             reasoning: None,
             calls: Vec::new(),
-            is_trained: role == Role::Assistant,
+            is_trained: role == ChatRole::Assistant,
             other_fields: Map::new(),
             fields_of_parts: Vec::new(),
             ignored_fields: Vec::new(),
         }
     }
 
-    /// The messages of the field `name`.
+    /// Parses `list`, which is the value of the row's field `name`.
     pub fn list(name: &str, list: Value, columns: &Columns) -> Result<Vec<Self>> {
         let messages = match list {
             Value::Array(messages) => messages,
@@ -159,22 +160,21 @@ impl Message {
         }
 
         let Some(Value::String(role)) = fields.shift_remove("role") else {
-            return Err(Error::input(
-                "this message has no `role`; say who speaks, or name that field with --columns role=NAME",
-            ));
+            return Err(Error::input(format!(
+                "this message has no `role`; say who speaks, or name that field with {COLUMNS} role=NAME"
+            )));
         };
-        // LLaMA-Factory's way to write an assistant's calls.
-        let role = match role.trim().eq_ignore_ascii_case("function_call") {
-            true => {
-                let calls = fields.shift_remove("content");
-                fields.extend(calls.map(|calls| ("tool_calls".into(), calls)));
-                "assistant"
-            }
-            false => &role,
+        // LLaMA-Factory writes an assistant's calls as the content of a message with this role.
+        let role = if role.trim().eq_ignore_ascii_case("function_call") {
+            let calls = fields.shift_remove("content");
+            fields.extend(calls.map(|calls| ("tool_calls".into(), calls)));
+            "assistant"
+        } else {
+            &role
         };
-        let mut message = Self { ignored_fields, ..Self::new(Role::parse(role)?, "") };
+        let mut message = Self { ignored_fields, ..Self::new(ChatRole::parse(role)?, "") };
         if let Some(calls) = fields.shift_remove("tool_calls") {
-            message.calls = Call::list(calls)?;
+            message.calls = ToolCall::list(calls)?;
         }
         if let Some(reasoning) = fields.shift_remove(REASONING[0]) {
             message.reasoning = Some(text_of(&reasoning)?);
@@ -183,10 +183,10 @@ impl Message {
             Some(content) => message.read_content(&content, columns)?,
             None if !message.calls.is_empty() => {}
             None => {
-                return Err(Error::input(
-                    "this message has no `content`; add its text, or name that field with --columns \
-                     content=NAME",
-                ));
+                return Err(Error::input(format!(
+                    "this message has no `content`; add its text, or name that field with {COLUMNS} \
+                     content=NAME"
+                )));
             }
         }
         message.reasoning.take_if(|reasoning| reasoning.trim().is_empty());
@@ -199,11 +199,13 @@ impl Message {
         for part in parts {
             let own_fields = part.as_object().into_iter().flatten();
             for (name, value) in own_fields.filter(|(name, _)| !PART_FIELDS.contains(&&***name)) {
-                match columns.ignores(name) {
-                    true => self.ignored_fields.push(name.clone()),
-                    // What is not an answer is not trained, whatever its parts say.
-                    false if self.role != Role::Assistant && SWITCHES.contains(&&**name) => {}
-                    false => self.fields_of_parts.push((name.clone(), value.clone())),
+                // Only answers are trained, so a switch means nothing in any other message.
+                let is_idle_switch =
+                    self.role != ChatRole::Assistant && TRAINING_SWITCHES.contains(&name.as_str());
+                if columns.ignores(name) {
+                    self.ignored_fields.push(name.clone());
+                } else if !is_idle_switch {
+                    self.fields_of_parts.push((name.clone(), value.clone()));
                 }
             }
             let Some(kind) = REASONING.into_iter().find(|&kind| part["type"] == kind) else {
@@ -221,7 +223,7 @@ impl Message {
     /// The content before and after the tag that ends its reasoning. The first is empty without one.
     pub fn split_content(&self) -> (&str, &str) {
         let split = REASONING_ENDS.iter().find_map(|end| self.content.rsplit_once(end));
-        split.filter(|_| self.role == Role::Assistant).unwrap_or(("", &self.content))
+        split.filter(|_| self.role == ChatRole::Assistant).unwrap_or(("", &self.content))
     }
 
     /// The reasoning that the content starts with, unless that is only its opening tag.
@@ -235,15 +237,16 @@ impl Message {
         self.reasoning.as_deref().or(self.inline_reasoning())
     }
 
-    /// Whether it would teach the model to say nothing.
+    /// Whether this is a trained answer without text or calls, which would teach the model to say
+    /// nothing.
     pub fn is_empty_answer(&self) -> bool {
         self.is_trained && self.calls.is_empty() && self.split_content().1.trim().is_empty()
     }
 
-    /// Its other fields, but for those that tie a tool's result to its call.
+    /// The fields that Motley does not read, except those that tie a tool's result to its call.
     pub fn extra_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
         let is_link =
-            |name: &str| self.role == Role::Tool && ["tool_call_id", "name"].contains(&name);
+            |name: &str| self.role == ChatRole::Tool && ["tool_call_id", "name"].contains(&name);
         let of_parts = self.fields_of_parts.iter().filter(|(_, value)| !value.is_null());
         let own = self.other_fields.iter().filter(move |(name, _)| !is_link(name));
         own.chain(of_parts.map(|(name, value)| (name, value)))
@@ -273,7 +276,7 @@ fn text_of(part: &Value) -> Result<String> {
 /// Removes the fields that say whether the message is trained, and returns what they say.
 fn take_switches(fields: &mut Map<String, Value>) -> Result<bool> {
     let mut is_on = true;
-    for name in SWITCHES {
+    for name in TRAINING_SWITCHES {
         let Some(value) = fields.shift_remove(name) else { continue };
         is_on &= truth(&value).ok_or_else(|| {
             Error::input(format!(

@@ -1,23 +1,26 @@
 //! Chats: their messages, the model's template, and where in its text the answers stand.
 //!
-//! A template is a program that may drop or reshape anything. So it is asked, never assumed:
+//! A template is a program that may drop or reshape anything, so its behaviour is found by running
+//! it:
 //!
-//! 1. `samples` show its `dialect`, and the `frame` that it writes around an answer.
-//! 2. The real chat, rendered again with `marks`, shows where each of its pieces went.
-//! 3. `answers` finds the trained text from those two, and `losses` refuses what did not arrive.
+//! 1. Rendering small `samples` shows the template's `dialect`, and the `frame` of text that it
+//!    writes around an answer.
+//! 2. The real chat is rendered again with `marks`, which show where each of its pieces went.
+//! 3. `answers` finds the trained text from the frame and the marks.
+//! 4. `omissions` refuses a chat of which some piece did not reach the text.
 
 mod answers;
 mod dialect;
 mod frame;
 mod jinja;
-mod losses;
 mod marks;
 mod message;
-pub mod python;
+mod omissions;
+
 mod samples;
 mod sources;
 mod template;
 mod tools;
 
-pub use message::{Chat, Message, Role};
+pub use message::{Chat, ChatMessage, ChatRole};
 pub use template::Template;

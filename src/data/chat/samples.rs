@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::message::{Chat, Message, Role};
-use super::tools::{Call, Tool};
+use super::message::{Chat, ChatMessage, ChatRole};
+use super::tools::{Tool, ToolCall};
 
 pub const QUESTION: &str = "First question";
 pub const ANSWER: &str = "First answer";
@@ -29,10 +29,11 @@ impl Samples<'_> {
     /// The first `count` of a question, a call, its result, an answer, and one more turn.
     pub fn with_call(&self, count: usize) -> Chat {
         let function = json!({"name": FUNCTION, "arguments": {PARAMETER: ARGUMENT}});
-        let call = Call::parse(json!({"id": CALL_ID, "type": "function", "function": function}));
-        let mut calling = Message::new(Role::Assistant, "");
+        let call =
+            ToolCall::parse(json!({"id": CALL_ID, "type": "function", "function": function}));
+        let mut calling = ChatMessage::new(ChatRole::Assistant, "");
         calling.calls.push(call.expect("a valid call"));
-        let mut result = Message::new(Role::Tool, RESULT);
+        let mut result = ChatMessage::new(ChatRole::Tool, RESULT);
         result.other_fields.insert("tool_call_id".into(), CALL_ID.into());
         result.other_fields.insert("name".into(), FUNCTION.into());
         let mut messages = turns();
@@ -49,7 +50,7 @@ impl Samples<'_> {
         })
     }
 
-    fn chat(&self, messages: Vec<Message>) -> Chat {
+    fn chat(&self, messages: Vec<ChatMessage>) -> Chat {
         let property = json!({"type": "string", "description": "What is wanted"});
         let parameters =
             json!({"type": "object", "properties": {PARAMETER: property}, "required": [PARAMETER]});
@@ -61,8 +62,8 @@ impl Samples<'_> {
     }
 }
 
-fn turns() -> Vec<Message> {
-    let roles = [Role::User, Role::Assistant].into_iter().cycle();
+fn turns() -> Vec<ChatMessage> {
+    let roles = [ChatRole::User, ChatRole::Assistant].into_iter().cycle();
     let texts = [QUESTION, ANSWER, LAST_QUESTION, LAST_ANSWER];
-    roles.zip(texts).map(|(role, text)| Message::new(role, text)).collect()
+    roles.zip(texts).map(|(role, text)| ChatMessage::new(role, text)).collect()
 }

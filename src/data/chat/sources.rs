@@ -10,17 +10,21 @@ use crate::error::Result;
 use crate::text_file;
 
 pub const DEFAULT: &str = "default";
-/// Taken for a chat that has tools.
+/// The name of the template for chats that have tools.
 pub const TOOL_USE: &str = "tool_use";
 
 #[derive(Debug)]
-pub struct Source {
+pub struct TemplateSource {
     pub file: PathBuf,
     pub text: String,
 }
 
-/// Those of the two that it has, by name. Any template in a file hides all in the config.
-pub fn find(folder: &Path, settings: &TokenizerSettings) -> Result<BTreeMap<&'static str, Source>> {
+/// Finds the folder's [`DEFAULT`] and [`TOOL_USE`] templates, where it has them. If any template is
+/// in a file of its own, those in the tokenizer's config are disregarded.
+pub fn find(
+    folder: &Path,
+    settings: &TokenizerSettings,
+) -> Result<BTreeMap<&'static str, TemplateSource>> {
     let named_file = |name| folder.join(format!("additional_chat_templates/{name}.jinja"));
     let files = [
         (DEFAULT, folder.join("chat_template.jinja")),
@@ -29,7 +33,7 @@ pub fn find(folder: &Path, settings: &TokenizerSettings) -> Result<BTreeMap<&'st
     ];
     let mut sources = BTreeMap::new();
     for (name, file) in files.into_iter().filter(|(_, file)| file.symlink_metadata().is_ok()) {
-        sources.insert(name, Source { text: text_file::read(&file)?, file });
+        sources.insert(name, TemplateSource { text: text_file::read(&file)?, file });
     }
     if !sources.is_empty() {
         return Ok(sources);
@@ -45,7 +49,7 @@ pub fn find(folder: &Path, settings: &TokenizerSettings) -> Result<BTreeMap<&'st
         if let Some(text) = text.filter(|text| !text.is_empty()) {
             // Jinja reads every kind of line end as a line feed.
             let text = text.replace("\r\n", "\n").replace('\r', "\n");
-            sources.insert(name, Source { file: folder.join(CONFIG), text });
+            sources.insert(name, TemplateSource { file: folder.join(CONFIG), text });
         }
     }
     Ok(sources)

@@ -8,47 +8,49 @@ use std::sync::{Arc, Mutex, OnceLock};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::answers::Finder;
+use super::answers::AnswerFinder;
 use super::dialect::Dialect;
-use super::frame::Frame;
+use super::frame::AnswerFrame;
 use super::jinja::Jinja;
-use super::losses::Audit;
 use super::marks::Marks;
-use super::message::{Chat, Message, Role};
+use super::message::{Chat, ChatMessage, ChatRole};
+use super::omissions::OmissionCheck;
 use super::samples::Samples;
-use super::sources::{self, DEFAULT, Source, TOOL_USE};
+use super::sources::{self, DEFAULT, TOOL_USE, TemplateSource};
 use super::tools::Tool;
 use crate::data::columns::Columns;
 use crate::data::tokenizer_settings::TokenizerSettings;
 use crate::error::{Error, Result};
 use crate::threads::lock;
 
-/// Rows may each have variables of their own.
-const MOST_STYLES: usize = 64;
+/// The most styles that are remembered. A limit is needed because each row may have variables of
+/// its own.
+const MAX_STYLES: usize = 64;
 
-/// Nothing of it is compiled or run until a chat needs it.
+/// A model's chat templates. None is compiled or run until a chat needs it.
 pub struct Template {
-    programs: BTreeMap<&'static str, Program>,
+    programs: BTreeMap<&'static str, TemplateProgram>,
     named_tokens: Vec<(String, String)>,
     added_tokens: Vec<String>,
-    styles: Mutex<HashMap<StyleKey, Result<Arc<Style>>>>,
+    styles: Mutex<HashMap<StyleKey, Result<Arc<TemplateStyle>>>>,
 }
 
-struct Program {
-    source: Source,
+struct TemplateProgram {
+    source: TemplateSource,
     jinja: OnceLock<Result<Jinja>>,
 }
 
-/// All of a chat that can change its style.
+/// The properties of a chat that can change its [`TemplateStyle`].
 #[derive(PartialEq, Eq, Hash)]
 struct StyleKey {
     has_tools: bool,
     variables: Map<String, Value>,
 }
 
-struct Style {
+/// What rendering the samples has shown about how a template works.
+struct TemplateStyle {
     dialect: Dialect,
-    frame: Frame,
+    frame: AnswerFrame,
 }
 
 /// A chat as text, of which no piece is missing.
@@ -56,9 +58,9 @@ pub struct Rendered {
     pub text: String,
     /// The bytes that are trained, in order.
     pub answers: Vec<Range<usize>>,
-    /// What may end the last of those, the likeliest first.
+    /// The markers that may close the last trained answer, the likeliest first.
     pub closings: Vec<String>,
-    /// The answers whose reasoning the template has dropped.
+    /// How many answers had their reasoning dropped by the template.
     pub dropped_reasoning: u64,
 }
 
@@ -71,26 +73,29 @@ impl Template {
     ) -> Result<Option<Self>> {
         let sources = sources::find(folder, settings)?.into_iter();
         let programs: BTreeMap<_, _> = sources
-            .map(|(name, source)| (name, Program { source, jinja: OnceLock::new() }))
+            .map(|(name, source)| (name, TemplateProgram { source, jinja: OnceLock::new() }))
             .collect();
         let named_tokens = settings.named_tokens();
         let has_any = !programs.is_empty();
         Ok(has_any.then(|| Self { programs, named_tokens, added_tokens, styles: Mutex::default() }))
     }
 
-    /// `columns` tell what the user is content to lose.
+    /// Renders a chat and finds its answers. A piece that the template drops is an error, unless
+    /// `columns` ignores it.
     pub fn render(&self, chat: &Chat, columns: &Columns) -> Result<Rendered> {
-        let (jinja, style) = (self.jinja_for(chat)?, self.style_for(chat)?);
+        let jinja = self.jinja_for(chat)?;
+        let style = self.style_for(chat)?;
         let render = |chat: &Chat, prompts| style.dialect.render(jinja, chat, prompts);
-        let text = render(chat, false).map_err(|error| with_contents(error, chat))?;
+        let text = render(chat, false).map_err(|error| with_features_of(error, chat))?;
         let marks = Marks::locate(&render, chat, &text);
-        let audit = Audit { chat, text: &text, marks: marks.as_ref(), columns };
-        // First, because an answer that was dropped cannot be found either.
-        (0..chat.messages.len()).try_for_each(|at| audit.check_call_names(at))?;
-        audit.check_context()?;
-        let finder = Finder { frame: &style.frame, chat, text: &text, marks: marks.as_ref() };
+        let omissions = OmissionCheck { chat, text: &text, marks: marks.as_ref(), columns };
+        // Dropped calls are checked first, because they would otherwise be reported as an answer
+        // that cannot be found.
+        (0..chat.messages.len()).try_for_each(|at| omissions.check_call_names(at))?;
+        omissions.check_context()?;
+        let finder = AnswerFinder { frame: &style.frame, chat, text: &text, marks: marks.as_ref() };
         let answers = finder.answers()?;
-        let dropped_reasoning = audit.check_answers(&answers)?;
+        let dropped_reasoning = omissions.check_answers(&answers)?;
 
         let trained = chat.messages.iter().zip(answers).filter(|(message, _)| message.is_trained);
         let answers = trained.filter_map(|(_, bytes)| bytes).collect();
@@ -112,7 +117,7 @@ impl Template {
         styles.flat_map(|style| style.frame.stops().cloned().collect::<Vec<_>>()).collect()
     }
 
-    /// False if it cannot read a variable of this name.
+    /// Whether the template's source holds this name. If not, it cannot read such a variable.
     pub fn mentions(&self, variable: &str) -> bool {
         self.programs.values().any(|program| program.source.text.contains(variable))
     }
@@ -122,7 +127,7 @@ impl Template {
         Sha256::digest(format!("{:?} {:?}", self.named_tokens, texts.collect::<Vec<_>>())).into()
     }
 
-    fn program_for(&self, chat: &Chat) -> Result<&Program> {
+    fn program_for(&self, chat: &Chat) -> Result<&TemplateProgram> {
         let for_tools = self.programs.get(TOOL_USE).filter(|_| !chat.tools.is_empty());
         for_tools.or(self.programs.get(DEFAULT)).ok_or_else(|| {
             Error::input(
@@ -133,54 +138,58 @@ impl Template {
     }
 
     fn jinja_for(&self, chat: &Chat) -> Result<&Jinja> {
-        let Program { source, jinja } = self.program_for(chat)?;
+        let TemplateProgram { source, jinja } = self.program_for(chat)?;
         let compiled = jinja.get_or_init(|| Jinja::compile(&source.text, &self.named_tokens));
         compiled.as_ref().map_err(|cause| unusable(source, cause))
     }
 
-    fn style_for(&self, chat: &Chat) -> Result<Arc<Style>> {
+    fn style_for(&self, chat: &Chat) -> Result<Arc<TemplateStyle>> {
         let key = StyleKey { has_tools: !chat.tools.is_empty(), variables: chat.variables.clone() };
         let mut styles = lock(&self.styles);
-        if styles.len() >= MOST_STYLES {
+        if styles.len() >= MAX_STYLES {
             styles.clear();
         }
         styles.entry(key).or_insert_with(|| self.discover(chat)).clone()
     }
 
-    fn discover(&self, chat: &Chat) -> Result<Arc<Style>> {
-        let (jinja, samples) = (self.jinja_for(chat)?, Samples(chat));
+    fn discover(&self, chat: &Chat) -> Result<Arc<TemplateStyle>> {
+        let jinja = self.jinja_for(chat)?;
+        let samples = Samples(chat);
         let source = &self.program_for(chat)?.source;
-        // One that never ends should use up its fuel only once.
-        let trial = Dialect::USUAL.render(jinja, &samples.plain(4), false);
-        trial.map_err(|cause| unusable(source, &cause))?;
+        // One sample is rendered first, so that a template that never ends uses up its fuel only
+        // once.
+        let first_rendering = Dialect::USUAL.render(jinja, &samples.plain(4), false);
+        first_rendering.map_err(|cause| unusable(source, &cause))?;
         let dialect = Dialect::discover(jinja, &samples);
         let render = |chat: &Chat, prompts| dialect.render(jinja, chat, prompts);
-        let frame = Frame::discover(&render, &samples, &self.added_tokens);
-        Ok(Arc::new(Style { dialect, frame: frame.map_err(|cause| unusable(source, &cause))? }))
+        let frame = AnswerFrame::discover(&render, &samples, &self.added_tokens);
+        Ok(Arc::new(TemplateStyle {
+            dialect,
+            frame: frame.map_err(|cause| unusable(source, &cause))?,
+        }))
     }
 }
 
-fn unusable(source: &Source, cause: &Error) -> Error {
-    Error::input(format!(
-        "the chat template in {} cannot be used: {cause}; mend it, or give `text` or `input_ids` rows",
-        source.file.display()
-    ))
+fn unusable(source: &TemplateSource, cause: &Error) -> Error {
+    Error::input(format!("the chat template in {} cannot be used: {cause}; mend it, or give `text` or `input_ids` rows", source.file.display())).with_source(cause.clone())
 }
 
-/// A template that takes plain chats and fails on this one objects to something that this has more.
-fn with_contents(error: Error, chat: &Chat) -> Error {
-    let has = |is_it: fn(&Message) -> bool| chat.messages.iter().any(is_it);
+/// Adds to a template's error what the chat has beyond plain messages. The template has rendered
+/// plain chats, so one of those is the likely cause.
+fn with_features_of(error: Error, chat: &Chat) -> Error {
+    let has = |is_it: fn(&ChatMessage) -> bool| chat.messages.iter().any(is_it);
     let kinds = [
-        ("a system message", has(|message| message.role == Role::System)),
+        ("a system message", has(|message| message.role == ChatRole::System)),
         ("reasoning", has(|message| message.reasoning.is_some())),
         ("`tool_calls`", has(|message| !message.calls.is_empty())),
-        ("a tool's result", has(|message| message.role == Role::Tool)),
+        ("a tool's result", has(|message| message.role == ChatRole::Tool)),
         ("`tools`", !chat.tools.is_empty()),
     ];
     let present: Vec<_> =
         kinds.iter().filter(|(_, is_there)| *is_there).map(|kind| kind.0).collect();
-    match present.is_empty() {
-        true => error,
-        false => Error::input(format!("{error}; the chat has {}", present.join(", "))),
+    if present.is_empty() {
+        error
+    } else {
+        Error::input(format!("{error}; the chat has {}", present.join(", ")))
     }
 }

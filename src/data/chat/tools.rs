@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::python;
+use crate::data::python;
 use crate::error::{Error, Result};
 
 /// The keys of a JSON schema under which null is a value.
@@ -12,9 +12,9 @@ const NULLABLE_KEYS: [&str; 3] = ["default", "const", "enum"];
 #[derive(Clone)]
 pub struct Tool(pub Value);
 
-/// One call, in either form too. Its arguments are an object.
+/// A call of a function, also with or without OpenAI's wrapper. Its arguments are an object.
 #[derive(Clone)]
-pub struct Call {
+pub struct ToolCall {
     json: Value,
     /// The arguments as they were spelled, if they came as a string.
     pub spelled_arguments: Option<String>,
@@ -48,7 +48,7 @@ impl Tool {
     }
 }
 
-impl Call {
+impl ToolCall {
     /// The calls in a message's `tool_calls`.
     pub fn list(calls: Value) -> Result<Vec<Self>> {
         match unquoted(calls) {
@@ -94,8 +94,8 @@ impl Call {
         function.get("arguments").unwrap_or(&function["parameters"])
     }
 
-    /// A file that was once a table gives each call the arguments of all, as nulls. Those are the
-    /// nulls that its function does not declare.
+    /// Removes the null arguments that the called function does not declare. A file that was once a
+    /// table gives each call the arguments of all calls, as nulls.
     pub fn remove_padding(&mut self, tools: &[Tool]) {
         let Some(tool) = tools.iter().find(|tool| tool.name() == Some(self.name())) else { return };
         let arguments = function_mut(&mut self.json).get_mut("arguments");
@@ -117,7 +117,8 @@ impl Call {
     }
 }
 
-/// The list or object that a string spells, if it does. Tables store them so.
+/// Parses a string that spells a list or an object in JSON, as tables store them. Any other value
+/// is returned as it is.
 pub fn unquoted(value: Value) -> Value {
     let spelled = value.as_str().filter(|text| text.trim_start().starts_with(['{', '[']));
     spelled.and_then(|text| serde_json::from_str(text).ok()).unwrap_or(value)

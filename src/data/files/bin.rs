@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::path::Path;
 
-use super::reader::read_up_to;
 use crate::error::{Error, Result};
+use crate::text_file::read_up_to;
 
 /// llm.c's header is 256 words: a magic number, a version, the count of tokens, and zeros.
 const HEADER_BYTES: u64 = 1024;
@@ -13,8 +13,8 @@ const MAGIC_16_BITS: u32 = 20_240_520;
 const MAGIC_32_BITS: u32 = 20_240_801;
 const MAGIC_OF_EVALUATION: u32 = 20_240_522;
 const BLOCK_BYTES: usize = 1 << 20;
-/// Less than this says nothing about what a file without a header holds.
-const TELLING_BYTES: usize = 64;
+/// A file without a header needs this many bytes before they show what it holds.
+const MIN_BYTES_TO_JUDGE: usize = 64;
 
 /// How a .bin file is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,8 @@ pub struct TokenFile {
 }
 
 impl TokenFile {
-    /// The layout of a file of `bytes` that begins with `head`.
+    /// Finds the layout of a file that begins with `head` and is `bytes` long. An error says what
+    /// is wrong with the file.
     pub fn detect(head: &[u8], bytes: u64) -> Result<Self, String> {
         let words: Vec<u32> = head.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
         let (id_bytes, count) = match words[..] {
@@ -49,15 +50,16 @@ impl TokenFile {
     }
 
     fn without_header(head: &[u8], words: &[u32], bytes: u64) -> Result<Self, String> {
-        let is_telling = head.len() >= TELLING_BYTES;
-        // Any two letters are an id below 32,768, which no check of the vocabulary would catch.
+        let is_long_enough = head.len() >= MIN_BYTES_TO_JUDGE;
+        // Any two letters read as an id below 32,768, so a text file would pass the check of the
+        // vocabulary.
         let is_text = |text: &str| text.chars().all(|c| !c.is_control() || c.is_whitespace());
         let text = head.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        if is_telling && text.len() + 3 >= head.len() && is_text(text) {
+        if is_long_enough && text.len() + 3 >= head.len() && is_text(text) {
             return Err("it holds text and not tokens; name it .txt, .jsonl or .csv".into());
         }
-        // No vocabulary reaches 2^18 by much, so wide ids leave the upper bits empty.
-        let is_wide = is_telling
+        // No vocabulary is much larger than 2^18, so the upper bits of 32-bit ids are zero.
+        let is_wide = is_long_enough
             && words.iter().all(|&word| word < 1 << 19)
             && words.iter().any(|&word| word as u16 >= 1 << 3);
         let id_bytes = if is_wide { 4 } else { 2 };
@@ -78,7 +80,7 @@ impl TokenFile {
         }
     }
 
-    /// Hands over the ids a block at a time, each with the bytes read so far.
+    /// Calls `take` with each block of ids, and with the number of bytes read so far.
     pub fn read(
         self,
         path: &Path,

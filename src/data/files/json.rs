@@ -5,34 +5,39 @@
 
 use serde_json::value::RawValue;
 
-use super::reader::{Reader, count_lines};
-use super::{Place, Record, Rows, is_fence, too_large};
+use super::rows::{RawRow, RowSource, is_fence, too_large};
 use crate::error::{Error, Result};
+use crate::text_file::{TextReader, count_lines};
 
 pub struct JsonRows {
-    reader: Reader,
+    reader: TextReader,
     max_row_bytes: usize,
     buffer: String,
-    /// How much of the buffer has been used up, and the line that this reaches.
+    /// How many bytes of the buffer have been consumed.
     position: usize,
+    /// The number of the line that `position` is on.
     line: u64,
-    /// How much of that line lies behind, if it is all white space.
+    /// How far into that line `position` is, if the line has only white space before it.
     indent: Option<usize>,
     in_array: bool,
 }
 
-impl Rows for JsonRows {
-    fn next_row(&mut self) -> Result<Option<Record>> {
+impl RowSource for JsonRows {
+    fn next_row(&mut self) -> Result<Option<RawRow>> {
         let Some(first) = self.skip_to_row()? else { return Ok(None) };
         let line = self.line;
-        let json = if first == '{' { self.take_row()? } else { Err(self.no_object()) };
-        if let Err(fault) = &json {
+        let row = if first == '{' {
+            self.take_row()?
+        } else {
+            RawRow { line, json: Err(self.no_object()) }
+        };
+        if let Err(fault) = &row.json {
             // In an array on one line, nothing shows where the next row starts.
             if self.in_array && self.indent.is_none() || !self.skip_broken_row()? {
-                return Err(fault.clone().within(Place(self.reader.path(), line)));
+                return Err(fault.clone().within(self.reader.at_line(line)));
             }
         }
-        Ok(Some(Record { line, json }))
+        Ok(Some(row))
     }
 
     fn bytes_read(&self) -> u64 {
@@ -41,12 +46,13 @@ impl Rows for JsonRows {
 }
 
 impl JsonRows {
-    pub fn new(reader: Reader, max_row_bytes: usize) -> Self {
-        let (buffer, indent) = (String::new(), Some(0));
+    pub fn new(reader: TextReader, max_row_bytes: usize) -> Self {
+        let buffer = String::new();
+        let indent = Some(0);
         Self { reader, max_row_bytes, buffer, position: 0, line: 1, indent, in_array: false }
     }
 
-    /// The first character of the next row, if there is one.
+    /// Moves to the start of the next row, if there is one, and returns its first character.
     fn skip_to_row(&mut self) -> Result<Option<char>> {
         loop {
             let Some(next) = self.rest().chars().next() else {
@@ -77,7 +83,7 @@ impl JsonRows {
         }
     }
 
-    /// Whether there was one.
+    /// Skips a Markdown code fence if one starts here, and returns whether it did.
     fn skip_fence(&mut self) -> Result<bool> {
         let length = self.line_length()?.unwrap_or(0);
         let line = self.rest()[..length].trim_end();
@@ -86,11 +92,14 @@ impl JsonRows {
         Ok(fence.is_some())
     }
 
-    /// The inner error is that of a broken row, which is left where it stands.
-    fn take_row(&mut self) -> Result<Result<String>> {
+    /// Takes the row that starts here. A broken row is returned with its error but is not consumed,
+    /// so the caller must skip it.
+    fn take_row(&mut self) -> Result<RawRow> {
+        let line = self.line;
         loop {
             // Stopping at a brace keeps a number that the buffer cuts short from looking broken.
-            let (rest, finished) = (self.rest(), self.reader.is_finished());
+            let rest = self.rest();
+            let finished = self.reader.is_finished();
             let end = if finished { rest.len() } else { rest.rfind('}').map_or(1, |at| at + 1) };
             let mut values = serde_json::Deserializer::from_str(&rest[..end]).into_iter();
             match values.next().expect("a row starts here") {
@@ -99,15 +108,16 @@ impl JsonRows {
                     self.position += json.len();
                     self.line += count_lines(&json);
                     self.indent = None;
-                    return Ok(Ok(json));
+                    return Ok(RawRow { line, json: Ok(json) });
                 }
                 Err(cause) if finished || !cause.is_eof() => {
-                    // Past the line of the fault, a quote may close a string or open one.
+                    // NaN is replaced only up to the line of the error, because after that line it
+                    // is unknown which text is inside a string.
                     let lines = cause.line() - usize::from(cause.column() == 0);
                     let end = rest[..end].split_inclusive('\n').take(lines).map(str::len).sum();
                     let mended = nulls_for_non_finite(&rest[..end]);
                     if mended == rest[..end] {
-                        return Ok(Err(self.broken(&cause)));
+                        return Ok(RawRow { line, json: Err(self.broken(&cause)) });
                     }
                     self.buffer.replace_range(self.position..self.position + end, &mended);
                 }
@@ -117,8 +127,8 @@ impl JsonRows {
         }
     }
 
-    /// Moves past the row's line, and past the indented lines of a row that has several. False if
-    /// the row's end cannot be told.
+    /// Moves past a broken row: its line, or all of its lines if it is indented over several.
+    /// Returns false if the row's end cannot be found.
     fn skip_broken_row(&mut self) -> Result<bool> {
         let indent = self.indent.replace(0).unwrap_or(0);
         let Some(mut length) = self.line_length()? else { return Ok(false) };
@@ -127,7 +137,8 @@ impl JsonRows {
             self.line += count_lines(&self.rest()[..length]);
             self.position += length;
             let Some(next) = self.line_length()? else { return Ok(false) };
-            let (line, text) = (&self.rest()[..next], self.rest()[..next].trim_start());
+            let line = &self.rest()[..next];
+            let text = self.rest()[..next].trim_start();
             let is_outside = line.len() - text.len() <= indent && text.starts_with(['{', ']']);
             if !is_indented || is_outside || line.is_empty() {
                 return Ok(true);
@@ -136,7 +147,8 @@ impl JsonRows {
         }
     }
 
-    /// What is left of the line, with its end, unless that is more than a row may take.
+    /// The length of the rest of this line, with its line feed. None if that is over the limit of a
+    /// row.
     fn line_length(&mut self) -> Result<Option<usize>> {
         loop {
             match self.rest().find('\n') {
@@ -152,7 +164,8 @@ impl JsonRows {
         &self.buffer[self.position..]
     }
 
-    /// Doubles what is unread, so that all attempts at a long row together cost linear time.
+    /// Doubles the unconsumed text, so that all attempts to parse a long row together take linear
+    /// time.
     fn read_more(&mut self) -> Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.position));
         let held = self.buffer.len();
@@ -182,14 +195,15 @@ impl JsonRows {
     }
 
     fn fault(&self, message: &str) -> Error {
-        Error::input(message).within(Place(self.reader.path(), self.line))
+        Error::input(message).within(self.reader.at_line(self.line))
     }
 }
 
-/// JSON has no NaN or Infinity, but Python writes them, as a rule for a missing value in a field
-/// that is not trained on.
+/// Replaces NaN and Infinity outside strings with null. JSON has neither, but Python writes them,
+/// usually for a missing value in a field that is not trained on.
 fn nulls_for_non_finite(json: &str) -> String {
-    let (mut in_string, mut escaped) = (false, false);
+    let mut in_string = false;
+    let mut escaped = false;
     let is_quote = |c: char| {
         let is_quote = c == '"' && !escaped;
         escaped = c == '\\' && !escaped;
@@ -210,7 +224,7 @@ fn nulls_for_non_finite(json: &str) -> String {
     mended
 }
 
-/// The parser's message without its position, which is not one in the file.
+/// The parser's message without its position, which counts from the row and not from the file.
 pub fn reason(cause: &serde_json::Error) -> String {
     let message = cause.to_string();
     message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason).into()

@@ -13,21 +13,24 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::{Map, Value};
 
-use super::{Record, Rows, Source, too_large};
-use crate::data::MAX_ROW_BYTES;
-use crate::data::columns::{Columns, FORMS};
+use super::detect::DataFile;
+use super::rows::{MAX_ROW_BYTES, RawRow, RowSource, too_large};
+use crate::data::columns::Columns;
 use crate::data::field_names::FieldName;
+use crate::data::row_form::FORMS;
 use crate::error::{Error, Result};
+use crate::setting::COLUMNS;
 
-/// Values that are decoded at once. Each may be a whole book.
+/// How many values are decoded at once. It is small because each value may be a whole book.
 const BATCH_SIZE: usize = 64;
 
 pub struct ParquetRows {
     path: PathBuf,
     rows: RowIter<'static>,
-    /// Columns that are not decoded, because their names tell enough.
+    /// The columns that are not decoded, because the user ignores them or their names show that
+    /// they are harmless.
     unread: Vec<String>,
-    /// The fields that hold JSON as text, each as the names that lead to it.
+    /// The fields that hold JSON as text. Each is given by its path of names from the row.
     json_fields: HashSet<Vec<String>>,
     columns: Columns,
     rows_read: u64,
@@ -35,17 +38,17 @@ pub struct ParquetRows {
 }
 
 impl ParquetRows {
-    pub fn open(source: &Source, columns: &Columns) -> Result<Self> {
+    pub fn open(source: &DataFile, columns: &Columns) -> Result<Self> {
         let path = source.path;
         let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
         let reader = guarded(path, || SerializedFileReader::new(file))?;
         let metadata = reader.metadata();
         let schema = metadata.file_metadata().schema();
         let names: Vec<_> = schema.get_fields().iter().map(|column| column.name()).collect();
-        if !columns.name_a_form(&names) {
+        if !columns.complete_a_form(&names) {
             return Err(Error::input(format!(
                 "{} has the columns {names:?}; Motley reads {FORMS}, so say which is which, as in \
-                 --columns prompt=question,completion=answer",
+                 {COLUMNS} prompt=question,completion=answer",
                 path.display()
             )));
         }
@@ -84,7 +87,7 @@ impl ParquetRows {
     }
 
     fn to_json(&self, row: &Row) -> Result<String> {
-        // They are only named in the report, for which any value does.
+        // An undecoded column is only named in the summary, so any value can stand in for it.
         let mut fields: Map<_, _> =
             self.unread.iter().map(|name| (name.clone(), 0.into())).collect();
         for (name, field) in row.get_column_iter() {
@@ -101,8 +104,8 @@ impl ParquetRows {
         }
     }
 
-    /// `names` lead to the field. The crate's own conversion would give Base64 for text that lacks a
-    /// string annotation.
+    /// Converts a field to JSON. `names` is its path from the row. The crate's own conversion would
+    /// give Base64 for text that lacks a string annotation.
     fn value(&self, field: &Field, names: &mut Vec<String>) -> Result<Value> {
         let text = match field {
             Field::Group(group) => {
@@ -128,7 +131,8 @@ impl ParquetRows {
     }
 }
 
-/// `names` lead to `of`. The two levels that Parquet wraps a list's items in have no names there.
+/// Adds the paths of the JSON-typed fields within `of` to `found`. `names` is the path of `of`
+/// itself. Paths leave out the two levels that Parquet wraps a list's items in.
 fn find_json_fields(of: &Type, names: &mut Vec<String>, found: &mut HashSet<Vec<String>>) {
     let is_wrapper = |level: &Type| level.is_group() && level.get_fields().len() == 1;
     match of.get_basic_info().converted_type() {
@@ -149,13 +153,13 @@ fn find_json_fields(of: &Type, names: &mut Vec<String>, found: &mut HashSet<Vec<
     }
 }
 
-impl Rows for ParquetRows {
-    fn next_row(&mut self) -> Result<Option<Record>> {
+impl RowSource for ParquetRows {
+    fn next_row(&mut self) -> Result<Option<RawRow>> {
         let Some(row) = guarded(&self.path, || self.rows.next().transpose())? else {
             return Ok(None);
         };
         self.rows_read += 1;
-        Ok(Some(Record { line: self.rows_read, json: self.to_json(&row) }))
+        Ok(Some(RawRow { line: self.rows_read, json: self.to_json(&row) }))
     }
 
     fn bytes_read(&self) -> u64 {
@@ -172,7 +176,8 @@ fn unread_codec(compression: Compression) -> Option<&'static str> {
     }
 }
 
-/// The decoder panics on some damaged files, which are bad input all the same.
+/// Runs `decode`, and turns its error or its panic into an input error. The decoder panics on some
+/// damaged files.
 fn guarded<T, E: Display>(path: &Path, decode: impl FnOnce() -> Result<T, E>) -> Result<T> {
     let cause = match catch_unwind(AssertUnwindSafe(decode)) {
         Ok(Ok(value)) => return Ok(value),

@@ -2,37 +2,36 @@
 
 use std::io::{self, Read};
 
-use csv::{ReaderBuilder, StringRecord};
+use csv::StringRecord;
 use serde_json::{Map, Value};
 
-use super::reader::{Reader, count_lines};
-use super::{Place, Record, Rows, is_fence, too_large};
+use super::rows::{RawRow, RowSource, is_fence, too_large};
 use crate::data::columns::Columns;
 use crate::data::field_names::FieldName;
+use crate::delimited::{self, DELIMITERS};
 use crate::error::{Error, Result};
+use crate::text_file::{TextReader, count_lines};
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
-/// The reader lets no NUL through, so with this one every line is a single cell.
+/// Text never holds a NUL, so with this delimiter every line is a single cell.
 const NO_DELIMITER: u8 = 0;
-/// How far down the header is looked for: spreadsheets often put a title above it.
-const MOST_LINES_ABOVE: usize = 20;
+/// How many lines are searched for the header. Spreadsheets often put a title above it.
+const MAX_LINES_ABOVE: usize = 20;
 
 /// Where a table names its columns, and what separates them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Header {
+pub struct TableHeader {
     lines_above: usize,
     delimiter: u8,
 }
 
-impl Header {
-    /// The first line of `head` whose cells name a form of row.
+impl TableHeader {
+    /// Finds the first line of `head` whose cells name the fields of some form of row.
     pub fn find(head: &str, columns: &Columns) -> Option<Self> {
-        let lines = head.lines().take(MOST_LINES_ABOVE).enumerate();
+        let lines = head.lines().take(MAX_LINES_ABOVE).enumerate();
         let mut headers = lines.filter_map(|(lines_above, line)| {
             let names_a_form = |&delimiter: &u8| {
-                let cells = parser(delimiter).from_reader(line.as_bytes()).into_records().next();
-                let cells = cells.and_then(Result::ok).unwrap_or_default();
-                columns.name_a_form(&cells.iter().map(unpadded).collect::<Vec<_>>())
+                let cells = delimited::cells(line, delimiter);
+                columns.complete_a_form(&cells.iter().map(unpadded).collect::<Vec<_>>())
             };
             let delimiter = [NO_DELIMITER].into_iter().chain(DELIMITERS).find(names_a_form)?;
             Some(Self { lines_above, delimiter })
@@ -45,38 +44,39 @@ impl Header {
     }
 }
 
-fn parser(delimiter: u8) -> ReaderBuilder {
-    let mut parser = ReaderBuilder::new();
-    parser.delimiter(delimiter).has_headers(false).flexible(true);
-    parser
-}
-
 pub struct TableRows {
-    parser: csv::Reader<Retained>,
+    parser: csv::Reader<RowBuffer>,
     delimiter: char,
     names: Vec<String>,
-    /// Whether the header has spaces around its names, so that those around cells mean nothing.
+    /// Whether the header has a space after each delimiter. If so, spaces around cells are padding
+    /// and not content.
     is_padded: bool,
     line: u64,
 }
 
-/// A row's first line, and its cells.
-type Cells = (u64, Result<StringRecord>);
+/// A row of the table, split into its cells.
+struct SplitRow {
+    /// The line that the row starts on.
+    line: u64,
+    /// An error here concerns only this row, which can be skipped.
+    cells: Result<StringRecord>,
+}
 
 impl TableRows {
-    pub fn new(mut reader: Reader, header: Header, max_row_bytes: usize) -> Result<Self> {
+    pub fn new(mut reader: TextReader, header: TableHeader, max_row_bytes: usize) -> Result<Self> {
         let mut text = String::new();
         reader.read(&mut text, 1)?;
         let above: usize = text.split_inclusive('\n').take(header.lines_above).map(str::len).sum();
-        let text = Retained { reader, text, used: above, given: above, max_row_bytes, fault: None };
+        let text =
+            RowBuffer { reader, text, used: above, given: above, max_row_bytes, fault: None };
         let mut table = Self {
-            parser: parser(header.delimiter).from_reader(text),
+            parser: delimited::parser(header.delimiter).from_reader(text),
             delimiter: header.delimiter.into(),
             names: Vec::new(),
             is_padded: false,
             line: header.lines_above as u64 + 1,
         };
-        if let Some((line, names)) = table.next_cells()? {
+        if let Some(SplitRow { line, cells: names }) = table.next_cells()? {
             let names = names.map_err(|error| table.at(line, error))?;
             table.is_padded =
                 names.len() > 1 && names.iter().skip(1).all(|name| name.starts_with(' '));
@@ -85,8 +85,9 @@ impl TableRows {
         Ok(table)
     }
 
-    fn next_cells(&mut self) -> Result<Option<Cells>> {
-        let (mut cells, start) = (StringRecord::new(), self.parser.position().byte());
+    fn next_cells(&mut self) -> Result<Option<SplitRow>> {
+        let mut cells = StringRecord::new();
+        let start = self.parser.position().byte();
         let read = self.parser.read_record(&mut cells);
         let length = (self.parser.position().byte() - start) as usize;
         let text = self.parser.get_mut();
@@ -98,23 +99,26 @@ impl TableRows {
         match read {
             Ok(true) => {}
             Ok(false) => return Ok(None),
-            Err(cause) => return Err(self.at(line, Error::input(cause.to_string()))),
+            Err(cause) => {
+                return Err(self.at(line, Error::input(cause.to_string()).with_source(cause)));
+            }
         }
         text.used += length;
         self.line += count_lines(&spelled[..length]);
         let spelled = spelled[..length].trim_matches('\n');
         if is_well_quoted(spelled, &cells, self.delimiter) {
-            return Ok(Some((line, Ok(cells))));
+            return Ok(Some(SplitRow { line, cells: Ok(cells) }));
         }
         let fault = Error::input(
             "a quoted cell is cut off or goes on after its closing quote; close it, and write \
              each \" inside it twice",
         );
-        // Those lines may be rows of their own, which would go uncounted.
+        // The lines that the quote swallowed may be rows of their own. They could not be counted as
+        // skipped, so the error is final.
         if spelled.contains('\n') {
             Err(self.at(line, fault))
         } else {
-            Ok(Some((line, Err(fault))))
+            Ok(Some(SplitRow { line, cells: Err(fault) }))
         }
     }
 
@@ -144,13 +148,13 @@ impl TableRows {
     }
 
     fn at(&self, line: u64, error: Error) -> Error {
-        error.within(Place(self.parser.get_ref().reader.path(), line))
+        error.within(self.parser.get_ref().reader.at_line(line))
     }
 }
 
-impl Rows for TableRows {
-    fn next_row(&mut self) -> Result<Option<Record>> {
-        while let Some((line, cells)) = self.next_cells()? {
+impl RowSource for TableRows {
+    fn next_row(&mut self) -> Result<Option<RawRow>> {
+        while let Some(SplitRow { line, cells }) = self.next_cells()? {
             // Spreadsheets leave empty rows, and joining files repeats the header.
             let is_no_row = |cells: &StringRecord| {
                 cells.iter().all(|cell| cell.trim().is_empty())
@@ -158,7 +162,7 @@ impl Rows for TableRows {
                     || (cells.len() == 1 && is_fence(&cells[0]))
             };
             if !cells.as_ref().is_ok_and(is_no_row) {
-                return Ok(Some(Record {
+                return Ok(Some(RawRow {
                     line,
                     json: cells.and_then(|cells| self.to_json(&cells)),
                 }));
@@ -172,14 +176,15 @@ impl Rows for TableRows {
     }
 }
 
-/// Without the spaces around it, and the quotes that the parser overlooks behind a space.
+/// Removes the spaces around a cell, and the quotes that the parser overlooks after a space.
 fn unpadded(cell: &str) -> &str {
     let bare = cell.trim_start_matches('\u{feff}').trim();
     let inside = bare.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
     inside.filter(|inside| cell.starts_with(' ') && !inside.contains('"')).unwrap_or(bare)
 }
 
-/// The parser accepts any text, so an unclosed quote would silently swallow the rows after it.
+/// Whether `spelled`, the row's text in the file, is a correct way to write `cells`. The parser
+/// accepts any text, so an unclosed quote would silently swallow the rows after it.
 fn is_well_quoted(spelled: &str, cells: &StringRecord, delimiter: char) -> bool {
     let rest = cells.iter().try_fold(spelled, |rest, cell| {
         let rest = match rest.strip_prefix('"') {
@@ -191,19 +196,21 @@ fn is_well_quoted(spelled: &str, cells: &StringRecord, delimiter: char) -> bool 
     rest == Some("")
 }
 
-/// Feeds the parser, and keeps the text of the row that it is in.
-struct Retained {
-    reader: Reader,
+/// Feeds text to the CSV parser, and keeps the text of the current row so that its quotes can be
+/// checked.
+struct RowBuffer {
+    reader: TextReader,
     text: String,
-    /// Where in the text that row starts, and how much the parser has been given.
+    /// Where in `text` the current row starts.
     used: usize,
+    /// How much of `text` the parser has been given.
     given: usize,
     max_row_bytes: usize,
-    /// The reader's error, which would lose its kind on the way through the parser.
+    /// An error from `reader`. It is kept here because the parser passes on only I/O errors.
     fault: Option<Error>,
 }
 
-impl Read for Retained {
+impl Read for RowBuffer {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.given - self.used > self.max_row_bytes {
             return Err(io::Error::other(too_large(self.max_row_bytes) + ", or close its quote"));

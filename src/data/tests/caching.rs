@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use crate::data::ReadOptions;
-use crate::data::cache::Cache;
+use crate::data::cache::TokenCache;
 use crate::data::ingest::Ingest;
 use crate::data::testing::*;
 use crate::data::{Dataset, Example, Tokenizer};
@@ -15,14 +15,14 @@ const ROWS: &str = r#"{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]} {"inpu
 struct Cached {
     folder: Folder,
     files: [PathBuf; 2],
-    cache: Cache,
+    cache: TokenCache,
 }
 
 impl Cached {
     fn new() -> Self {
         let folder = Folder::new();
         let files = [folder.write("a.txt", "to be or not"), folder.write("b.jsonl", ROWS)];
-        let cache = Cache { folder: folder.path().join("cache"), min_bytes: 0 };
+        let cache = TokenCache { folder: folder.path().join("cache"), min_bytes: 0 };
         Self { folder, files, cache }
     }
 
@@ -74,7 +74,7 @@ fn other_content_tokenizers_or_vocabularies_never_share_a_store() {
     let first = cached.examples();
     cached.folder.write("a.txt", "TO be or not");
     assert_ne!(cached.examples(), first);
-    for family in [Family::Prepending, Family::Metaspace] {
+    for family in [TokenizerFamily::Prepending, TokenizerFamily::Metaspace] {
         cached.open(&Folder::new().tokenizer(family), VOCAB_SIZE, 5).unwrap();
     }
     assert_refused(cached.open(&bytes(), 200, 5), &["b.jsonl, line 1:", "vocabulary of 200"]);
@@ -87,7 +87,9 @@ fn a_store_is_not_reused_under_another_chat_template() {
     cached.folder.write("b.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
     let [first, second] = [TEMPLATE.into(), format!("<s>{TEMPLATE}")].map(|template| {
         examples(
-            &cached.open(&chat_tokenizer(Family::ByteLevel, &template), VOCAB_SIZE, 99).unwrap(),
+            &cached
+                .open(&chat_tokenizer(TokenizerFamily::ByteLevel, &template), VOCAB_SIZE, 99)
+                .unwrap(),
         )
     });
     assert_ne!(first, second);
@@ -110,7 +112,8 @@ fn a_store_remembers_skipped_rows_and_never_hides_them_from_a_strict_run() {
 #[test]
 fn a_store_damaged_anywhere_is_made_again() {
     let cached = Cached::new();
-    let (expected, path) = (cached.examples(), &cached.entries()[0]);
+    let expected = cached.examples();
+    let path = &cached.entries()[0];
     let whole = fs::read(path).unwrap();
     for at in (0..whole.len()).step_by(7) {
         let mut flipped = whole.clone();

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use crate::data::testing::*;
 use crate::data::{Dataset, Example};
 use crate::error::Result;
+use crate::setting::{SEQ_LEN, SKIP_BAD_ROWS};
 
 /// Drops the thoughts of all answers but the last, and gives that one thoughts even if empty.
 const THINKING: &str = r#"
@@ -22,19 +23,22 @@ const TOOLS: &str = "{% if tools %}{{ tools | tojson }}{% endif %}\
     {% for call in m.tool_calls or [] %}{{ ' ' if m.content }}{{ call.function | tojson }}{% endfor %}\
     <|close|>{% endfor %}{% if add_generation_prompt %}<|open|>assistant\n{% endif %}";
 
-/// The user and the assistant in turn.
+/// A row in which the user and the assistant speak in turn.
 fn turns(contents: &[&str]) -> Value {
     let turns = ["user", "assistant"].into_iter().cycle().zip(contents);
     json!({"messages": turns.map(|(role, text)| json!({"role": role, "content": text})).collect::<Value>()})
 }
 
 fn open_rows(template: &str, rows: impl ToString) -> Result<Dataset> {
-    open("a.jsonl", rows.to_string(), &chat_tokenizer(Family::ByteLevel, template), 999)
+    open("a.jsonl", rows.to_string(), &chat_tokenizer(TokenizerFamily::ByteLevel, template), 999)
 }
 
 fn trained(template: &str, row: Value) -> String {
-    marked(&open_rows(template, row).unwrap(), &chat_tokenizer(Family::ByteLevel, template))
-        .concat()
+    marked(
+        &open_rows(template, row).unwrap(),
+        &chat_tokenizer(TokenizerFamily::ByteLevel, template),
+    )
+    .concat()
 }
 
 #[test]
@@ -61,7 +65,9 @@ fn the_mask_holds_when_the_template_renders_the_last_turn_differently() {
 
 #[test]
 fn the_ids_are_those_of_the_whole_text_with_no_second_start_token() {
-    for family in [Family::ByteLevel, Family::Prepending, Family::Metaspace] {
+    for family in
+        [TokenizerFamily::ByteLevel, TokenizerFamily::Prepending, TokenizerFamily::Metaspace]
+    {
         let tokenizer = chat_tokenizer(family, &format!("{{{{ bos_token }}}}{TEMPLATE}"));
         let dataset =
             open("a.jsonl", turns(&["to be", "be to"]).to_string(), &tokenizer, 99).unwrap();
@@ -208,18 +214,25 @@ fn a_broken_chat_is_named_with_its_file_and_line() {
         (r#"{"messages": [], "conversations": [{}]}"#.into(), "both"),
     ] {
         let rows = format!("{good}\n{good}\n{row}\n{good}\n");
-        assert_refused(open_rows(TEMPLATE, rows), &["a.jsonl, line 3:", phrase, "--skip-bad-rows"]);
+        assert_refused(
+            open_rows(TEMPLATE, rows),
+            &["a.jsonl, line 3:", phrase, &format!("{SKIP_BAD_ROWS}")],
+        );
     }
 }
 
 #[test]
-fn a_chat_without_an_answer_adds_nothing_and_a_file_of_them_is_refused() {
-    let (asked, answered) = (turns(&["a"]), turns(&["a", "b"]));
+fn a_chat_without_an_answer_adds_nothing_and_a_file_of_them_is_refused_and_the_message_says_why() {
+    let asked = turns(&["a"]);
+    let answered = turns(&["a", "b"]);
     let dataset = open_rows(TEMPLATE, format!("{asked}\n{answered}\n{}", turns(&[]))).unwrap();
     let trained: Vec<_> = examples(&dataset).iter().map(Example::trained_tokens).collect();
     assert_eq!(trained, [0, 2, 0]);
     assert!(dataset.summary().to_string().ends_with("2 trained; 2 rows with nothing to train"));
     assert_refused(open_rows(TEMPLATE, asked), &["a.jsonl has nothing to train on", "`assistant`"]);
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
-    assert_refused(open("a.jsonl", answered.to_string(), &tokenizer, 9), &["raise --seq-len"]);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
+    assert_refused(
+        open("a.jsonl", answered.to_string(), &tokenizer, 9),
+        &[&format!("raise {SEQ_LEN}")],
+    );
 }

@@ -5,11 +5,12 @@ use serde_json::{Value, json};
 use crate::data::testing::*;
 use crate::data::{Columns, Dataset, ReadOptions, Tokenizer};
 use crate::error::Result;
+use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 
 const PROSE: &str = "The tide turns at six in the evening";
 
 fn tokenizer() -> Tokenizer {
-    chat_tokenizer(Family::ByteLevel, TEMPLATE)
+    chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE)
 }
 
 fn columns(renamed: &str, ignored: &str) -> Result<Columns> {
@@ -17,7 +18,7 @@ fn columns(renamed: &str, ignored: &str) -> Result<Columns> {
     Columns::new(&list(renamed), &list(ignored))
 }
 
-/// With bad rows skipped, which must not settle a field.
+/// Opens a data set with bad rows skipped, which must not hide a refused field.
 fn read(name: &str, content: impl ToString, renamed: &str, ignored: &str) -> Result<Dataset> {
     let columns = columns(renamed, ignored)?;
     let options =
@@ -148,7 +149,7 @@ fn a_field_that_could_change_what_is_trained_stops_the_run_until_it_is_ignored()
     ] {
         assert_refused(
             read("a.jsonl", &row, "", ""),
-            &["line 1:", &format!("`{field}`"), "--ignore-columns"],
+            &["line 1:", &format!("`{field}`"), &format!("{IGNORE_COLUMNS}")],
         );
         let summary = read("a.jsonl", &row, "", field).unwrap().summary().to_string();
         assert!(summary.ends_with(&format!("fields not used: {field:?}")), "{summary}");
@@ -172,7 +173,7 @@ fn fields_are_read_under_other_names_in_every_container() {
     }
     assert_refused(
         read("a.csv", "text,response\nTide?,Six.", "", ""),
-        &["`response`", "--columns"],
+        &["`response`", &format!("{COLUMNS}")],
     );
 }
 
@@ -180,7 +181,7 @@ fn fields_are_read_under_other_names_in_every_container() {
 fn the_form_that_the_user_names_comes_before_the_others_of_a_row() {
     let row = json!({"messages": chat(), "problem": "Wind?", "solution": "West."});
     let renamed = "prompt=problem,completion=solution";
-    assert_refused(read("a.jsonl", &row, renamed, ""), &["--ignore-columns messages"]);
+    assert_refused(read("a.jsonl", &row, renamed, ""), &[&format!("{IGNORE_COLUMNS} messages")]);
     let text = marked(&read("a.jsonl", &row, renamed, "messages").unwrap(), &tokenizer()).concat();
     assert!(text.contains("«West.") && !text.contains("Six"), "{text}");
 }
@@ -194,14 +195,14 @@ fn the_advice_of_a_refusal_reads_the_field() {
         ("system_prompt", pair, "system=system_prompt"),
     ] {
         let row = json!({"q": "Tide?", "a": "Six.", field: "At Dover."});
-        assert_refused(read("a.jsonl", &row, renamed, ""), &[&format!("--columns {advice}.")]);
+        assert_refused(read("a.jsonl", &row, renamed, ""), &[&format!("{COLUMNS} {advice}.")]);
         let followed =
             if advice.contains(',') { advice.into() } else { format!("{pair},{advice}") };
         let text = marked(&read("a.jsonl", &row, &followed, "").unwrap(), &tokenizer()).concat();
         assert!(text.contains("At Dover."), "{text}");
     }
     let row = json!({"messages": chat(), "label": 0, "context": "Dover"});
-    assert_refused(read("a.jsonl", row, "", ""), &["--ignore-columns label,context"]);
+    assert_refused(read("a.jsonl", row, "", ""), &[&format!("{IGNORE_COLUMNS} label,context")]);
 }
 
 #[test]
@@ -216,7 +217,7 @@ fn a_renamed_field_must_be_in_some_row() {
 }
 
 #[test]
-fn a_renaming_that_cannot_be_meant_is_refused() {
+fn a_renaming_that_cannot_be_meant_is_refused_and_the_message_says_why() {
     assert_refused(columns("question=prompt", ""), &["no field `question`", "comes first"]);
     assert_refused(columns("prompt", ""), &["prompt=question"]);
     assert_refused(columns("prompt=a,completion=a", ""), &["twice"]);

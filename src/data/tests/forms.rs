@@ -1,5 +1,6 @@
 use crate::data::testing::*;
 use crate::data::{Dataset, ReadOptions};
+use crate::setting::DATA;
 
 fn summary(name: &str, content: &str) -> String {
     open(name, content, &bytes(), 8).unwrap().summary().to_string()
@@ -23,6 +24,7 @@ fn prose_that_resembles_another_form_is_still_text() {
         "\tIndented\n\tlines of\n\ta poem\n",
         "\x1b[1mA\x1b[0m \x1b[1mlog\x1b[0m\x0c\n",
         "PAR1 is a receptor",
+        "|Port|Tide|\n|-|-|\n|Dover|Six|\n",
     ] {
         assert!(summary("a.txt", content).starts_with("running text"), "{content}");
     }
@@ -66,6 +68,8 @@ fn binary_files_are_refused_by_name() {
         ("a.txt", b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("tokens", &small_ids, "binary"),
+        ("tokens", &small_ids, "name it .bin"),
+        ("a.csv", b"t\0e\0x\0t\0\n\0", "UTF-16 without a byte-order mark"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
     ] {
         assert_refused(open(name, content, &bytes(), 8), &[name, phrase]);
@@ -73,10 +77,11 @@ fn binary_files_are_refused_by_name() {
 }
 
 #[test]
-fn what_is_not_a_file_is_refused() {
-    let (folder, options) = (Folder::new(), &ReadOptions::new(8, 256));
+fn what_is_not_a_file_is_refused_and_the_message_says_why() {
+    let folder = Folder::new();
+    let options = &ReadOptions::new(8, 256);
     let open = |files: &[_]| Dataset::open(files, &bytes(), options);
-    assert_refused(open(&[]), &["--data"]);
+    assert_refused(open(&[]), &[&format!("{DATA}")]);
     assert_refused(open(&[folder.path().join("gone.txt")]), &["gone.txt", "check the path"]);
     assert_refused(open(&[folder.path().into()]), &["a folder", "name its files"]);
 }

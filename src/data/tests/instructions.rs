@@ -9,11 +9,9 @@ fn trained(row: Value, tokenizer: &Tokenizer) -> String {
 
 #[test]
 fn with_a_template_instructions_are_chats() {
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
-    let (asked, answered) = (
-        json!([{"role": "user", "content": "Add\n\n1+1"}]),
-        json!([{"role": "assistant", "content": "2"}]),
-    );
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
+    let asked = json!([{"role": "user", "content": "Add\n\n1+1"}]);
+    let answered = json!([{"role": "assistant", "content": "2"}]);
     for row in [
         json!({"instruction": "Add", "input": "1+1", "output": "2", "text": "Q: Add 1+1 A: 2"}),
         json!({"Instruction": "Add\n\n1+1", "input": "", "output": 2, "system": "", "history": []}),
@@ -28,7 +26,7 @@ fn with_a_template_instructions_are_chats() {
 
 #[test]
 fn earlier_answers_are_trained_in_a_history_but_not_in_a_prompt() {
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     let alpaca = json!({"history": [["a", "b"]], "instruction": "c", "output": "d"});
     let alpaca = trained(alpaca, &tokenizer);
     assert!(alpaca.contains("«b<|close|>»") && alpaca.contains("«d<|close|>»"), "{alpaca}");
@@ -40,7 +38,7 @@ fn earlier_answers_are_trained_in_a_history_but_not_in_a_prompt() {
 
 #[test]
 fn without_a_template_alpaca_has_its_usual_wording() {
-    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     assert_eq!(
         trained(json!({"instruction": "Add", "input": "1+1", "output": "2"}), &tokenizer),
         "Below is an instruction that describes a task, paired with an input that provides further \
@@ -53,7 +51,7 @@ fn without_a_template_alpaca_has_its_usual_wording() {
 
 #[test]
 fn without_a_template_a_completion_follows_its_prompt_between_one_start_and_one_end() {
-    let tokenizer = Folder::new().tokenizer(Family::Prepending);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::Prepending);
     let ids = tokenizer.encode_prompt("xy</s>").unwrap();
     let expected =
         Example::with_labels(&ids, &[None, None, None, Some(ids[3]), Some(END)]).unwrap();
@@ -67,12 +65,12 @@ fn without_a_template_a_completion_follows_its_prompt_between_one_start_and_one_
 
 #[test]
 fn a_token_that_joins_prompt_and_completion_is_trained() {
-    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     assert_eq!(trained(json!({"prompt": "Go ", "completion": "to"}), &tokenizer), "Go« to</s>»");
 }
 
 #[test]
-fn a_missing_answer_is_refused_rather_than_taken_from_text() {
+fn a_missing_answer_is_refused_rather_than_taken_from_text_and_the_message_says_why() {
     let row = r#"{"instruction": "a", "output": null, "text": "a"}"#;
     assert_refused(open("a.jsonl", row, &bytes(), 999), &["line 1:", "`output` has no value"]);
     let row = r#"{"prompt": "a", "response": "b"}"#;
@@ -81,7 +79,7 @@ fn a_missing_answer_is_refused_rather_than_taken_from_text() {
 
 #[test]
 fn messages_spelled_in_a_prompt_are_never_trained_as_text() {
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     let row = json!({"prompt": "[{'role': 'user', 'content': 'a'}]", "completion": "b"});
     assert_refused(open("a.jsonl", row.to_string(), &tokenizer, 99), &["`prompt`", "json.dumps"]);
     let extracted = json!({"prompt": "Who?", "completion": r#"[{"role": "cook"}]"#});

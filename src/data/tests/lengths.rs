@@ -4,6 +4,7 @@ use serde_json::json;
 
 use crate::data::testing::*;
 use crate::data::{Example, ReadOptions};
+use crate::setting::SEQ_LEN;
 
 fn following_the_data(limit: usize) -> ReadOptions {
     ReadOptions { grows_to: Some(limit), ..ReadOptions::new(4, VOCAB_SIZE) }
@@ -15,7 +16,7 @@ fn the_length_follows_the_longest_answer_up_to_the_model_s_limit() {
     let dataset = open_as("a.csv", rows, &bytes(), &following_the_data(9)).unwrap();
     assert_eq!(marked(&dataset, &bytes()), ["a«b»", "abcdefg«hi»"]);
     let beyond = open_as("a.csv", rows, &bytes(), &following_the_data(8));
-    assert_refused(beyond, &["line 3: this row has 9 tokens", "--seq-len 8"]);
+    assert_refused(beyond, &["line 3: this row has 9 tokens", &format!("{SEQ_LEN} 8")]);
     let chosen = open("a.csv", rows, &bytes(), 8).unwrap().summary().to_string();
     assert!(
         chosen.ends_with("1 row truncated to 8 tokens, which loses 1 trained token"),
@@ -27,7 +28,7 @@ fn the_length_follows_the_longest_answer_up_to_the_model_s_limit() {
 fn every_token_of_a_long_document_is_predicted_once() {
     let texts = ["ab", "a longer one, to be", "cd", "ef", "the last is long too"];
     let rows: String = texts.iter().map(|text| json!({"text": text}).to_string()).collect();
-    for family in [Family::ByteLevel, Family::Prepending] {
+    for family in [TokenizerFamily::ByteLevel, TokenizerFamily::Prepending] {
         let tokenizer = Folder::new().tokenizer(family);
         let predicted = |examples: &[Example]| -> Vec<_> {
             examples.iter().flat_map(Example::targets).copied().collect()

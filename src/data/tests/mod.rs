@@ -6,7 +6,7 @@ mod columns;
 mod forms;
 mod instructions;
 mod lengths;
-mod losses;
+mod omissions;
 mod parquet;
 mod rows;
 mod skipping;

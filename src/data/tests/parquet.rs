@@ -7,6 +7,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
 use crate::data::testing::*;
+use crate::setting::COLUMNS;
 
 /// Values, with their definition and repetition levels.
 type Column<'a> = (&'a [&'a str], &'a [i16], Option<&'a [i16]>);
@@ -42,7 +43,7 @@ fn chats_are_read_under_every_codec() {
         (&["user", "assistant"], &[4, 4], Some(&[0, 1])),
         (&["é", "b"], &[4, 4], Some(&[0, 1])),
     ];
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     for codec in ["uncompressed", "snappy", "gzip(6)", "zstd(3)"] {
         let file = parquet(fields, &columns, codec.parse().unwrap());
         let dataset = open("train-00000", file, &tokenizer, 99).unwrap();
@@ -62,9 +63,9 @@ fn a_bad_row_is_named_by_its_number_and_text_needs_no_annotation() {
 }
 
 #[test]
-fn other_columns_or_a_cut_off_file_are_refused() {
+fn other_columns_or_a_cut_off_file_are_refused_and_the_message_says_why() {
     let file = parquet("optional binary body;", &[(&["ab"], &[1], None)], Compression::SNAPPY);
-    assert_refused(open("a.parquet", &file, &bytes(), 8), &[r#"["body"]"#, "--columns"]);
+    assert_refused(open("a.parquet", &file, &bytes(), 8), &[r#"["body"]"#, &format!("{COLUMNS}")]);
     for length in [0, 4, file.len() / 2, file.len() - 1] {
         assert_refused(open("a.parquet", &file[..length], &bytes(), 8), &["a.parquet", "cut off"]);
     }
@@ -87,7 +88,7 @@ fn json_fields_are_parsed_and_the_nulls_that_pad_an_object_are_dropped() {
         (&["no JSON"], &[4], Some(&[0])),
     ];
     let tokenizer =
-        chat_tokenizer(Family::ByteLevel, &format!("{{{{ tools | tojson }}}}{TEMPLATE}"));
+        chat_tokenizer(TokenizerFamily::ByteLevel, &format!("{{{{ tools | tojson }}}}{TEMPLATE}"));
     let file = parquet(fields, &columns, Compression::SNAPPY);
     let text = marked(&open("a.parquet", file, &tokenizer, 199).unwrap(), &tokenizer).remove(0);
     let tools = r#"[{"name": "add", "shape": {"x": 1}, "plain": "[1]", "odd": "no JSON"}]"#;

@@ -1,9 +1,10 @@
 use serde_json::json;
 
-use crate::data::Columns;
-use crate::data::files::{JsonRows, Reader, Rows, Source};
+use crate::data::files::{JsonRows, RowSource};
 use crate::data::testing::*;
 use crate::data::{Example, Tokenizer};
+use crate::setting::SEQ_LEN;
+use crate::text_file::TextReader;
 
 const GOOD: &str = r#"{"input_ids": [1, 2]}"#;
 
@@ -17,7 +18,7 @@ fn id_rows_get_no_special_tokens_and_masked_ones_keep_their_place() {
         {"input_ids": [5, 6], "labels": [-100, -100]}
         {"input_ids": []}
         {"input_ids": [2, 3, 4, 5, 6], "labels": [-100, 3, 4, 5, 7]}"#;
-    let tokenizer = Folder::new().tokenizer(Family::Prepending);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::Prepending);
     let dataset = open("a.jsonl", content, &tokenizer, 4).unwrap();
     let masked = Example::with_labels(&[5, 6, 7], &[None, None, Some(9)]).unwrap();
     let empty = Example::new(&[]);
@@ -31,7 +32,7 @@ fn id_rows_get_no_special_tokens_and_masked_ones_keep_their_place() {
 
 #[test]
 fn a_text_row_has_one_start_and_one_end_token() {
-    let tokenizer = Folder::new().tokenizer(Family::Prepending);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::Prepending);
     let content = r#"{"text": "x"} {"text": "<s>x</s>"} {"text": ""}"#;
     let framed = Example::new(&[tokenizer.encode_prompt("x").unwrap(), vec![END]].concat());
     assert_eq!(
@@ -42,7 +43,8 @@ fn a_text_row_has_one_start_and_one_end_token() {
 
 #[test]
 fn a_text_row_of_bytes_ends_with_the_model_s_end_token_if_it_has_one() {
-    let (folder, row) = (Folder::new(), r#"{"text": "ab"}"#);
+    let folder = Folder::new();
+    let row = r#"{"text": "ab"}"#;
     assert_eq!(rows(row), [Example::new(&[97, 98])]);
     let with_end = |id: u32| {
         folder.write("config.json", json!({"eos_token_id": id}).to_string());
@@ -54,14 +56,16 @@ fn a_text_row_of_bytes_ends_with_the_model_s_end_token_if_it_has_one() {
 
 #[test]
 fn a_text_row_longer_than_a_piece_has_the_ids_of_the_whole() {
-    let (tokenizer, text) = (Folder::new().tokenizer(Family::Metaspace), prose(40_000) + "x");
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::Metaspace);
+    let text = prose(40_000) + "x";
     let dataset = open("a.jsonl", json!({"text": text}).to_string(), &tokenizer, 50_000).unwrap();
     assert!(dataset.example(0).unwrap().inputs() == tokenizer.encode_prompt(&text).unwrap());
 }
 
 #[test]
 fn rows_are_the_same_however_they_were_saved() {
-    let (a, b) = (r#"{"input_ids": [1, 2, 3]}"#, r#"{"input_ids": [4, 5]}"#);
+    let a = r#"{"input_ids": [1, 2, 3]}"#;
+    let b = r#"{"input_ids": [4, 5]}"#;
     let expected = [Example::new(&[1, 2, 3]), Example::new(&[4, 5])];
     for saved in [
         format!("{a}\n{b}"),
@@ -77,7 +81,7 @@ fn rows_are_the_same_however_they_were_saved() {
         format!("{a}\n{b}").replace(']', ".0]"),
     ] {
         assert_eq!(rows(&saved), expected, "{saved}");
-        assert_eq!(rows(utf16(&saved, u16::to_le_bytes)), expected, "{saved} in UTF-16");
+        assert_eq!(rows(utf16(&saved)), expected, "{saved} in UTF-16");
     }
 }
 
@@ -142,30 +146,29 @@ fn lines_are_counted_through_indented_rows_and_across_blocks() {
 }
 
 #[test]
-fn a_file_that_ends_early_is_refused() {
+fn a_file_that_ends_early_is_refused_and_the_message_says_why() {
     for content in [format!("[{GOOD},\n{GOOD}"), format!("{GOOD}\n{{\"input_ids\": [1")] {
         assert_refused(open("a.json", content, &bytes(), 8), &["line 2:", "cut off"]);
     }
 }
 
 #[test]
-fn a_row_past_the_limit_is_refused_before_its_end() {
+fn a_row_past_the_limit_is_refused_before_its_end_and_the_message_says_why() {
     let folder = Folder::new();
     let row = format!("{{\"text\": \"{}", "a".repeat(200_000));
     let path = folder.write("a.jsonl", format!("{GOOD}\n{row}\0"));
-    let reader =
-        Reader::open(&path, Source::detect(&path, &Columns::default()).unwrap().encoding).unwrap();
+    let reader = TextReader::open(&path).unwrap();
     let mut rows = JsonRows::new(reader, 70_000);
     rows.next_row().unwrap();
     assert_refused(rows.next_row(), &["line 2:", "larger than the limit", "split"]);
 }
 
 #[test]
-fn a_file_with_nothing_to_train_is_refused() {
+fn a_file_with_nothing_to_train_is_refused_and_the_message_says_why() {
     let masked = r#"{"input_ids": [1, 2, 3], "labels": [1, -100, -100]}"#;
     assert_refused(open("a.jsonl", masked, &bytes(), 8), &["a.jsonl", "every row is masked"]);
     let late = r#"{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}"#;
-    assert_refused(open("a.jsonl", late, &bytes(), 2), &["raise --seq-len"]);
+    assert_refused(open("a.jsonl", late, &bytes(), 2), &[&format!("raise {SEQ_LEN}")]);
     for empty in ["", "\n\n", "[]"] {
         assert_refused(open("a.jsonl", empty, &bytes(), 8), &["a.jsonl", "empty"]);
     }

@@ -1,5 +1,6 @@
 use crate::data::testing::*;
 use crate::data::{Dataset, Example, ReadOptions};
+use crate::setting::EVAL_FRACTION;
 
 /// Row `n` starts with the id `n`, and has `n % 5 + 2` tokens.
 fn row(n: usize) -> String {
@@ -65,9 +66,12 @@ fn a_split_spans_windows_and_rows_of_several_files() {
 }
 
 #[test]
-fn an_impossible_split_is_refused() {
+fn an_impossible_split_is_refused_and_the_message_says_why() {
     for fraction in [0.0, 1.0, -0.1, 5.0, f64::NAN] {
-        assert_refused(numbered(0..9).split(fraction, 0), &["--eval-fraction", "below 1"]);
+        assert_refused(
+            numbered(0..9).split(fraction, 0),
+            &[&format!("{EVAL_FRACTION}"), "below 1"],
+        );
     }
     assert_refused(numbered([1]).split(0.5, 0), &["only one example"]);
 }

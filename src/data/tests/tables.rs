@@ -1,8 +1,9 @@
 use serde_json::json;
 
 use crate::data::Columns;
-use crate::data::files::{Container, Form, Reader, Rows, Source, TableRows};
+use crate::data::files::{DataFile, FileFormat, RowFormat, RowSource, TableRows};
 use crate::data::testing::*;
+use crate::text_file::TextReader;
 
 fn rows(name: &str, content: impl AsRef<[u8]>) -> Vec<String> {
     marked(&open(name, content, &bytes(), 99).unwrap(), &bytes())
@@ -28,7 +29,7 @@ fn tables_are_the_same_however_they_were_saved() {
     ] {
         let expected = ["Say \"é\",\nplease«é»", "2+2=«4»"];
         assert_eq!(rows("a.csv", &saved), expected, "{saved}");
-        assert_eq!(rows("a.csv", utf16(&saved, u16::to_le_bytes)), expected, "{saved} in UTF-16");
+        assert_eq!(rows("a.csv", utf16(&saved)), expected, "{saved} in UTF-16");
     }
 }
 
@@ -40,12 +41,13 @@ fn a_lone_column_needs_no_quotes() {
 #[test]
 fn cells_may_hold_lists_in_json() {
     assert_eq!(rows("a.tsv", "input_ids\tlabels\n[1, 2, 3]\t[-100, -100, 3]"), ["1 2« 3»"]);
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     let cell = |messages: &[(&str, &str)]| {
         let list = messages.iter().map(|(role, content)| json!({"role": role, "content": content}));
         format!("\"{}\"", json!(list.collect::<Vec<_>>()).to_string().replace('"', "\"\""))
     };
-    let (asked, answered) = (("user", "a"), ("assistant", "b"));
+    let asked = ("user", "a");
+    let answered = ("assistant", "b");
     for table in [
         format!("id,messages\n1,{}", cell(&[asked, answered])),
         format!("prompt,completion\n{},{}", cell(&[asked]), cell(&[answered])),
@@ -74,7 +76,7 @@ fn a_broken_row_of_a_table_is_named_with_its_line() {
 }
 
 #[test]
-fn columns_that_leave_a_doubt_are_refused() {
+fn columns_that_leave_a_doubt_are_refused_and_the_message_says_why() {
     assert_refused(open("a.csv", "text,text\nab,cd", &bytes(), 8), &["line 2:", "two columns"]);
     assert_refused(
         open("a.csv", "q,a\nab,cd", &bytes(), 8),
@@ -84,12 +86,11 @@ fn columns_that_leave_a_doubt_are_refused() {
 }
 
 #[test]
-fn an_unclosed_quote_is_refused_at_the_limit_of_a_row() {
+fn an_unclosed_quote_is_refused_at_the_limit_of_a_row_and_the_message_says_why() {
     let folder = Folder::new();
     let path = folder.write("a.csv", format!("text\n\"{}\0", "line\n".repeat(50_000)));
-    let source = Source::detect(&path, &Columns::default()).unwrap();
-    let Form::Rows(Container::Table(header)) = source.form else { panic!("{source:?}") };
-    let mut rows =
-        TableRows::new(Reader::open(&path, source.encoding).unwrap(), header, 70_000).unwrap();
+    let source = DataFile::detect(&path, &Columns::default()).unwrap();
+    let FileFormat::Rows(RowFormat::Table(header)) = source.format else { panic!("{source:?}") };
+    let mut rows = TableRows::new(TextReader::open(&path).unwrap(), header, 70_000).unwrap();
     assert_refused(rows.next_row(), &["line 2:", "larger than the limit", "close its quote"]);
 }

@@ -11,14 +11,15 @@ fn prompt(tokenizer: &Tokenizer, system: Option<&str>) -> String {
 
 #[test]
 fn a_prompt_ends_where_the_answer_starts_and_the_answer_at_a_stop_token() {
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     assert_eq!(
         prompt(&tokenizer, Some("Be kind")),
         "<|open|>system\nBe kind<|close|>\n<|open|>user\nHi<|close|>\n<|open|>assistant\n"
     );
     assert_eq!(tokenizer.stop_tokens(), [END, tokenizer.encode("<|close|>").unwrap()[0]]);
     for closing in ["</s>", "."] {
-        let tokenizer = chat_tokenizer(Family::ByteLevel, &TEMPLATE.replace("<|close|>", closing));
+        let tokenizer =
+            chat_tokenizer(TokenizerFamily::ByteLevel, &TEMPLATE.replace("<|close|>", closing));
         assert_eq!(tokenizer.stop_tokens(), [END]);
     }
 }
@@ -26,7 +27,7 @@ fn a_prompt_ends_where_the_answer_starts_and_the_answer_at_a_stop_token() {
 #[test]
 fn a_template_s_own_file_wins_over_the_default_in_the_config() {
     let folder = Folder::new();
-    folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+    folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
     let named = |name: &str| json!({"name": name, "template": format!("{name}{TEMPLATE}")});
     let config = json!({"chat_template": [named("tool_use"), named("default")]});
     folder.write("tokenizer_config.json", config.to_string());
@@ -59,14 +60,17 @@ fn templates_run_as_they_do_in_transformers() {
             r#"{'a': ["it's", True, None, 1e-07]}"#,
         ),
     ] {
-        let text = prompt(&chat_tokenizer(Family::ByteLevel, &format!("{source}{TEMPLATE}")), None);
+        let text = prompt(
+            &chat_tokenizer(TokenizerFamily::ByteLevel, &format!("{source}{TEMPLATE}")),
+            None,
+        );
         assert_eq!(text.split("<|open|>").next(), Some(expected), "{source}");
     }
 }
 
 #[test]
-fn a_model_without_a_template_refuses_chats() {
-    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+fn a_model_without_a_template_refuses_chats_and_the_message_says_why() {
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     assert!(!tokenizer.has_chat_template());
     assert_eq!(tokenizer.stop_tokens(), [END]);
     let phrases = ["no chat template", "instruct", "chat_template.jinja"];
@@ -75,9 +79,9 @@ fn a_model_without_a_template_refuses_chats() {
 }
 
 #[test]
-fn a_broken_template_refuses_chats_but_not_text() {
+fn a_broken_template_refuses_chats_but_not_text_and_the_message_says_why() {
     for (template, phrase) in [("\n{% for %}", "its line 2"), ("Hello", "leaves messages out")] {
-        let tokenizer = chat_tokenizer(Family::ByteLevel, template);
+        let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, template);
         assert!(tokenizer.has_chat_template());
         assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["tokenizer_config.json", phrase]);
         assert_eq!(open("a.txt", "some text", &tokenizer, 99).unwrap().len(), 1);
@@ -86,8 +90,8 @@ fn a_broken_template_refuses_chats_but_not_text() {
 
 #[test]
 fn a_template_s_objection_is_passed_on() {
-    let objection = "{{ raise_exception('No system role') if messages[0].role == 'system' }}";
-    let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{objection}{TEMPLATE}"));
+    let refused = "{{ raise_exception('No system role') if messages[0].role == 'system' }}";
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, &format!("{refused}{TEMPLATE}"));
     assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["a.jsonl, line 1:", "No system role"]);
 }
 
@@ -108,7 +112,7 @@ fn a_chat_with_tools_takes_the_template_for_them_from_the_config_or_from_a_file(
     let folder = Folder::new();
     let named = json!([{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": with_tools}]);
     folder.write("tokenizer_config.json", json!({"chat_template": named}).to_string());
-    folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+    folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
     assert_eq!(openings(&folder), ["add!", ""]);
     std::fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
     folder.write("additional_chat_templates/tool_use.jinja", format!("file {with_tools}"));
@@ -117,7 +121,7 @@ fn a_chat_with_tools_takes_the_template_for_them_from_the_config_or_from_a_file(
 }
 
 #[test]
-fn a_template_that_never_ends_is_refused_and_costs_plain_text_nothing() {
+fn a_template_that_never_ends_is_refused_and_costs_plain_text_nothing_and_the_message_says_why() {
     let repeated = |first: &str, next: &str, last: &str| {
         format!(
             "{{% set n = namespace(x={first}) %}}{{% for _ in range(100) %}}{{% set n.x = {next} %}}\
@@ -135,7 +139,7 @@ fn a_template_that_never_ends_is_refused_and_costs_plain_text_nothing() {
             .into(),
         format!("{{{{ {}1{} }}}}", "(".repeat(100_000), ")".repeat(100_000)),
     ] {
-        let tokenizer = chat_tokenizer(Family::ByteLevel, &format!("{hostile}{TEMPLATE}"));
+        let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, &format!("{hostile}{TEMPLATE}"));
         assert_eq!(open("a.txt", "some text", &tokenizer, 99).unwrap().len(), 1);
         assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &["cannot be used"]);
     }

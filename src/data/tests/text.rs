@@ -1,7 +1,8 @@
-use crate::data::cache::Cache;
+use crate::data::cache::TokenCache;
 use crate::data::ingest::Ingest;
 use crate::data::testing::*;
 use crate::data::{Dataset, Example, ReadOptions};
+use crate::setting::SEQ_LEN;
 
 fn of_bytes(text: &str) -> Example {
     Example::new(&text.bytes().map(u32::from).collect::<Vec<_>>())
@@ -21,7 +22,7 @@ fn windows_do_not_overlap_and_a_short_last_one_needs_two_tokens() {
 
 #[test]
 fn a_start_token_opens_every_window_and_no_id_goes_untrained() {
-    let tokenizer = Folder::new().tokenizer(Family::Prepending);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::Prepending);
     let ids = tokenizer.encode("uvwxyz").unwrap();
     let dataset = open("a.txt", "uvwxyz", &tokenizer, 4).unwrap();
     let windows = ids.chunks(3).map(|ids| Example::new(&[&[START], ids].concat()));
@@ -44,11 +45,12 @@ fn files_keep_their_order_and_no_window_spans_two() {
 
 #[test]
 fn text_streamed_in_batches_has_the_ids_of_the_whole() {
-    let (folder, text) = (Folder::new(), prose(140_000));
-    let tokenizer = folder.tokenizer(Family::Prepending);
+    let folder = Folder::new();
+    let text = prose(140_000);
+    let tokenizer = folder.tokenizer(TokenizerFamily::Prepending);
     let options = ReadOptions::new(1000, VOCAB_SIZE);
     let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, &options) };
-    let cache = Cache { folder: folder.path().into(), min_bytes: u64::MAX };
+    let cache = TokenCache { folder: folder.path().into(), min_bytes: u64::MAX };
     let dataset = Dataset::open_with(&[folder.write("a.txt", &text)], &ingest, &cache);
     let examples = examples(&dataset.unwrap());
     let ids = examples.iter().flat_map(Example::targets).flatten();
@@ -59,34 +61,36 @@ fn text_streamed_in_batches_has_the_ids_of_the_whole() {
 fn text_is_the_same_however_it_was_saved() {
     let clean = "Première ligne\n\nsecond line\n";
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-    for saved in [windows.clone().into_bytes(), utf16(&windows, u16::to_le_bytes)] {
+    for saved in [windows.clone().into_bytes(), utf16(&windows)] {
         assert_eq!(examples(&open("a.txt", saved, &bytes(), 64).unwrap()), [of_bytes(clean)]);
     }
 }
 
 #[test]
 fn a_byte_outside_the_vocabulary_is_named_with_its_line() {
-    let (folder, tokenizer) = (Folder::new(), bytes());
+    let folder = Folder::new();
+    let tokenizer = bytes();
     let files = [folder.write("a.txt", "plain line\n".repeat(20_000) + "café\nmore\n")];
     let options = ReadOptions::new(8, 128);
     let ingest = Ingest { batch_bytes: 1, ..Ingest::new(&tokenizer, &options) };
-    let cache = Cache { folder: folder.path().into(), min_bytes: u64::MAX };
+    let cache = TokenCache { folder: folder.path().into(), min_bytes: u64::MAX };
     let phrases = ["a.txt, line 20001:", "byte 195", "vocab_size to 256"];
     assert_refused(Dataset::open_with(&files, &ingest, &cache), &phrases);
 }
 
 #[test]
-fn a_tokenizer_larger_than_the_model_is_refused() {
+fn a_tokenizer_larger_than_the_model_is_refused_and_the_message_says_why() {
     let folder = Folder::new();
-    let (tokenizer, files) = (folder.tokenizer(Family::ByteLevel), [folder.write("a", "x\nbe")]);
+    let tokenizer = folder.tokenizer(TokenizerFamily::ByteLevel);
+    let files = [folder.write("a", "x\nbe")];
     let dataset = Dataset::open(&files, &tokenizer, &ReadOptions::new(8, 258));
     assert_refused(dataset, &["line 2:", "\"be\"", "vocabulary of 258"]);
 }
 
 #[test]
-fn too_little_to_predict_is_refused() {
+fn too_little_to_predict_is_refused_and_the_message_says_why() {
     assert_refused(open("a.txt", "", &bytes(), 8), &["a.txt", "empty"]);
     assert_refused(open("a.txt", "\u{feff}", &bytes(), 8), &["a.txt", "empty"]);
     assert_refused(open("a.txt", "a", &bytes(), 8), &["a.txt", "two tokens"]);
-    assert_refused(open("a.txt", "abc", &bytes(), 1), &["--seq-len", "at least 2"]);
+    assert_refused(open("a.txt", "abc", &bytes(), 1), &[&format!("{SEQ_LEN}"), "at least 2"]);
 }

@@ -18,7 +18,7 @@ fn every_layout_gives_the_same_windows_with_no_start_token() {
     // The first id is spelled as gzip's signature.
     let ids: Vec<u32> = [0x8b1f].into_iter().chain(250..289).collect();
     let folder = Folder::new();
-    let tokenizer = folder.tokenizer(Family::Prepending);
+    let tokenizer = folder.tokenizer(TokenizerFamily::Prepending);
     for (content, name) in [
         (narrow(&ids), "a .bin of 16-bit ids"),
         (wide(&ids), "a .bin of 32-bit ids"),
@@ -35,7 +35,7 @@ fn every_layout_gives_the_same_windows_with_no_start_token() {
 }
 
 #[test]
-fn a_damaged_or_foreign_file_of_tokens_is_refused() {
+fn a_damaged_or_foreign_file_of_tokens_is_refused_and_the_message_says_why() {
     for (content, phrase) in [
         (narrow(&[1, 2, 300]), "token 3: the id 300 is outside the model's vocabulary"),
         (vec![1, 0, 2], "no whole number of 16-bit ids"),

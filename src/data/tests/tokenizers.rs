@@ -1,6 +1,8 @@
 use serde_json::json;
 
-use crate::data::testing::{END, Family, Folder, START, assert_refused, bytes, examples, open};
+use crate::data::testing::{
+    END, Folder, START, TokenizerFamily, assert_refused, bytes, examples, open,
+};
 use crate::data::{Example, Tokenizer};
 
 #[test]
@@ -13,16 +15,16 @@ fn a_folder_without_a_tokenizer_reads_bytes() {
 
 #[test]
 fn a_prompt_has_a_start_token_only_if_the_tokenizer_adds_one() {
-    let llama = Folder::new().tokenizer(Family::Prepending);
+    let llama = Folder::new().tokenizer(TokenizerFamily::Prepending);
     assert_eq!(llama.encode_prompt("be").unwrap()[0], START);
-    let gpt2 = Folder::new().tokenizer(Family::ByteLevel);
+    let gpt2 = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     assert!(!gpt2.is_bytes());
     assert_eq!(gpt2.encode_prompt("be to").unwrap().len(), 2);
 }
 
 #[test]
 fn decoding_keeps_special_tokens_and_survives_half_a_character() {
-    let tokenizer = Folder::new().tokenizer(Family::ByteLevel);
+    let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     let ids = tokenizer.encode_prompt("to</s>é").unwrap();
     assert_eq!(tokenizer.decode(&ids).unwrap(), "to</s>é");
     assert_eq!(tokenizer.decode(&ids[..ids.len() - 1]).unwrap(), "to</s>\u{fffd}");
@@ -30,7 +32,8 @@ fn decoding_keeps_special_tokens_and_survives_half_a_character() {
 
 #[test]
 fn saved_truncation_and_padding_are_ignored() {
-    let (folder, mut json) = (Folder::new(), Family::ByteLevel.json());
+    let folder = Folder::new();
+    let mut json = TokenizerFamily::ByteLevel.json();
     json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
     json["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 1,
                              "pad_type_id": 0, "pad_token": "</s>"});
@@ -47,7 +50,7 @@ fn the_end_token_is_found_wherever_a_model_names_it() {
         ("generation_config.json", json!({"eos_token_id": END})),
     ] {
         let folder = Folder::new();
-        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
         folder.write(name, settings.to_string());
         assert_eq!(Tokenizer::open(folder.path()).unwrap().end(), Some(END), "{name}");
     }
@@ -57,11 +60,11 @@ fn the_end_token_is_found_wherever_a_model_names_it() {
 fn the_tokenizer_s_end_token_wins_over_the_model_s() {
     let folder = Folder::new();
     folder.write("config.json", r#"{"eos_token_id": 7}"#);
-    assert_eq!(folder.tokenizer(Family::ByteLevel).end(), Some(END));
+    assert_eq!(folder.tokenizer(TokenizerFamily::ByteLevel).end(), Some(END));
 }
 
 #[test]
-fn another_form_of_tokenizer_refuses_text_but_allows_ids() {
+fn another_form_of_tokenizer_refuses_text_but_allows_ids_and_the_message_says_why() {
     for name in ["tokenizer.model", "vocab.json"] {
         let folder = Folder::new();
         folder.write(name, "");
@@ -87,8 +90,10 @@ fn a_broken_tokenizer_or_a_missing_folder_is_not_taken_for_bytes() {
 
 #[test]
 fn added_tokens_are_found_in_every_file_that_transformers_reads() {
-    let first_free = Family::ByteLevel.json()["model"]["vocab"].as_object().unwrap().len() as u32;
-    let (a, b) = (first_free.to_string(), (first_free + 1).to_string());
+    let first_free =
+        TokenizerFamily::ByteLevel.json()["model"]["vocab"].as_object().unwrap().len() as u32;
+    let a = first_free.to_string();
+    let b = (first_free + 1).to_string();
     let decoder = json!({b: {"content": "<b>"}, a: {"content": "<a>", "special": true}});
     for (name, settings) in [
         ("tokenizer_config.json", json!({"added_tokens_decoder": decoder})),
@@ -103,7 +108,7 @@ fn added_tokens_are_found_in_every_file_that_transformers_reads() {
         ("added_tokens.json", json!({"<b>": first_free + 1, "<a>": first_free})),
     ] {
         let folder = Folder::new();
-        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
         folder.write(name, settings.to_string());
         let ids = Tokenizer::open(folder.path()).unwrap().encode("<a><b>").unwrap();
         assert_eq!(ids, [first_free, first_free + 1], "{settings}");
@@ -117,7 +122,7 @@ fn the_older_map_of_special_tokens_wins_only_over_a_config_without_added_tokens(
         (json!({"eos_token": "</s>", "added_tokens_decoder": {}}), END),
     ] {
         let folder = Folder::new();
-        folder.write("tokenizer.json", Family::ByteLevel.json().to_string());
+        folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
         folder.write("tokenizer_config.json", config.to_string());
         folder.write("special_tokens_map.json", r#"{"eos_token": "<s>"}"#);
         assert_eq!(Tokenizer::open(folder.path()).unwrap().end(), Some(end));

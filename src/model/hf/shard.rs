@@ -8,11 +8,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use positioned_io::ReadAt;
 use safetensors::tensor::Metadata;
 
 use super::files::refuse_lfs_pointer;
 use crate::error::{Error, Result};
-use crate::file_at::FileAt;
+
 use crate::gpu::Dtype;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
@@ -50,7 +51,7 @@ impl Shard {
         let data_start = LENGTH_BYTES + header_bytes;
         let data_bytes = size.checked_sub(data_start).ok_or_else(cut_short)?;
         let mut header = vec![0; header_bytes as usize];
-        FileAt { file: &file, offset: LENGTH_BYTES }.read_exact(&mut header).map_err(unreadable)?;
+        file.read_exact_at(LENGTH_BYTES, &mut header).map_err(unreadable)?;
         // Parsing also checks that the tensors tile the data and that each fits its shape.
         let header: Metadata = serde_json::from_slice(&header)
             .map_err(|cause| broken(&format!("its header is damaged ({cause})")))?;
@@ -72,8 +73,8 @@ impl Shard {
         let mut piece = Vec::new();
         for offset in bytes.clone().step_by(piece_bytes) {
             piece.resize(piece_bytes.min(bytes.end - offset), 0);
-            FileAt { file: &self.file, offset: self.data_start + offset as u64 }
-                .read_exact(&mut piece)
+            self.file
+                .read_exact_at(self.data_start + offset as u64, &mut piece)
                 .map_err(|cause| Error::reading(&self.path, cause))?;
             values.extend(dtype.decode(&piece));
         }

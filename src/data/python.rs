@@ -32,7 +32,7 @@ pub fn dumps(value: &Value) -> String {
     JsonLayout::new(None).dumps(value)
 }
 
-/// What `ensure_ascii` does to JSON.
+/// Escapes all but ASCII characters, as `json.dumps` does with `ensure_ascii`.
 pub fn ascii_escaped(text: &str) -> String {
     let escaped = |unit: u16| match u8::try_from(unit) {
         Ok(byte @ ..0x7f) => char::from(byte).to_string(),

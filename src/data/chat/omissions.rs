@@ -2,30 +2,32 @@
 
 use std::ops::Range;
 
-use super::marks::{Marks, Part, Piece};
-use super::message::{Chat, Message, Role};
-use super::tools::Call;
+use super::marks::{ChatPiece, Marks, MessagePart};
+use super::message::{Chat, ChatMessage, ChatRole};
+use super::tools::ToolCall;
 use crate::data::columns::{Columns, REASONING};
 use crate::data::words::{holds, holds_value};
 use crate::error::{Error, Result};
+use crate::setting::IGNORE_COLUMNS;
 
 const OTHER_TEMPLATE: &str = "put a chat_template.jinja that keeps it in the model's folder";
 
-pub struct Audit<'a> {
+pub struct OmissionCheck<'a> {
     pub chat: &'a Chat,
     /// The rendering of `chat`.
     pub text: &'a str,
-    /// Without them, only the words of each piece are looked for.
+    /// Where each piece stands in `text`. Without marks, only the words of each piece are looked
+    /// for.
     pub marks: Option<&'a Marks>,
     pub columns: &'a Columns,
 }
 
-impl Audit<'_> {
-    /// All that the model only reads: the tools, and the messages that are not its own.
+impl OmissionCheck<'_> {
+    /// Checks all that the model only reads: the tools, and the messages that are not answers.
     pub fn check_context(&self) -> Result<()> {
         let mut start = 0;
         for (at, message) in self.chat.messages.iter().enumerate() {
-            if message.role == Role::Assistant {
+            if message.role == ChatRole::Assistant {
                 continue;
             }
             // Most messages follow the one before, which keeps the search short.
@@ -33,7 +35,7 @@ impl Audit<'_> {
             let end = end.unwrap_or(self.text.len());
             let near = self.text.get(start..end).unwrap_or_default();
             let has_content = self.has_content(at, near) || self.has_content(at, &self.text[..end]);
-            let is_excused = message.role == Role::System && self.columns.ignores("system");
+            let is_excused = message.role == ChatRole::System && self.columns.ignores("system");
             if !has_content && !is_excused {
                 return Err(lost_content(at, message));
             }
@@ -46,14 +48,14 @@ impl Audit<'_> {
     fn check_tools(&self) -> Result<()> {
         for (number, tool) in self.chat.tools.iter().enumerate() {
             let is_shown = match tool.name() {
-                Some(name) => self.has(Piece::ToolName(number), name, self.text),
+                Some(name) => self.has(ChatPiece::ToolName(number), name, self.text),
                 None => holds_value(self.text, &tool.0, false),
             };
             let mut texts = tool.parameter_names().map(String::as_str).chain([tool.description()]);
             if !is_shown || !texts.all(|piece| holds(self.text, piece)) {
                 return Err(Error::input(format!(
                     "the chat template leaves out `tools`, or a part of tool {}; {OTHER_TEMPLATE}, \
-                     or use --ignore-columns tools",
+                     or use {IGNORE_COLUMNS} tools",
                     number + 1
                 )));
             }
@@ -79,7 +81,7 @@ impl Audit<'_> {
             if Some(at) == last && message.is_trained && !self.columns.ignores(REASONING[0]) {
                 return Err(Error::input(format!(
                     "the chat template leaves out the reasoning of message {}, so it would not be \
-                     trained; {OTHER_TEMPLATE}, or use --ignore-columns reasoning",
+                     trained; {OTHER_TEMPLATE}, or use {IGNORE_COLUMNS} reasoning",
                     at + 1
                 )));
             }
@@ -88,9 +90,10 @@ impl Audit<'_> {
         Ok(dropped_reasoning)
     }
 
-    /// Whether a message's calls are shown at all.
+    /// Checks that the name of each of a message's calls reached the text.
     pub fn check_call_names(&self, at: usize) -> Result<()> {
-        let is_shown = |number| self.is_marked(Piece::Message(at, Part::CallName(number)));
+        let is_shown =
+            |number| self.is_marked(ChatPiece::Message(at, MessagePart::CallName(number)));
         if (0..self.chat.messages[at].calls.len()).all(is_shown) {
             Ok(())
         } else {
@@ -98,11 +101,11 @@ impl Audit<'_> {
         }
     }
 
-    /// Whether they stand in `text`, with every argument.
+    /// Checks that a message's calls stand in `text`, with every argument.
     fn check_calls(&self, at: usize, text: &str) -> Result<()> {
-        let has_call = |(number, call): (usize, &Call)| {
+        let has_call = |(number, call): (usize, &ToolCall)| {
             let is_verbatim = call.spelled_arguments.iter().any(|spelled| text.contains(spelled));
-            self.has(Piece::Message(at, Part::CallName(number)), call.name(), text)
+            self.has(ChatPiece::Message(at, MessagePart::CallName(number)), call.name(), text)
                 && (is_verbatim || holds_value(text, call.arguments(), true))
         };
         let mut calls = self.chat.messages[at].calls.iter().enumerate();
@@ -111,24 +114,26 @@ impl Audit<'_> {
 
     fn has_content(&self, at: usize, text: &str) -> bool {
         let said = self.chat.messages[at].split_content().1;
-        said.trim().is_empty() || self.has(Piece::Message(at, Part::Content), said, text)
+        said.trim().is_empty() || self.has(ChatPiece::Message(at, MessagePart::Content), said, text)
     }
 
     fn has_reasoning(&self, at: usize, text: &str) -> bool {
         let message = &self.chat.messages[at];
         let has = |part, reasoning: Option<&str>| {
-            reasoning.is_none_or(|reasoning| self.has(Piece::Message(at, part), reasoning, text))
+            reasoning
+                .is_none_or(|reasoning| self.has(ChatPiece::Message(at, part), reasoning, text))
         };
-        has(Part::Reasoning, message.reasoning.as_deref())
-            && has(Part::InlineReasoning, message.inline_reasoning())
+        has(MessagePart::Reasoning, message.reasoning.as_deref())
+            && has(MessagePart::InlineReasoning, message.inline_reasoning())
     }
 
-    /// The mark shows that the piece's end arrived, and its words that the rest did.
-    fn has(&self, piece: Piece, words: &str, text: &str) -> bool {
+    /// Whether a piece is shown in full. Its mark shows that its end reached the text, and its
+    /// words show that the rest did.
+    fn has(&self, piece: ChatPiece, words: &str, text: &str) -> bool {
         self.is_marked(piece) && holds(text, words)
     }
 
-    fn is_marked(&self, piece: Piece) -> bool {
+    fn is_marked(&self, piece: ChatPiece) -> bool {
         self.marks.is_none_or(|marks| marks.end_of(piece).is_some())
     }
 }
@@ -141,9 +146,9 @@ fn lost_calls(at: usize) -> Error {
     ))
 }
 
-fn lost_content(at: usize, message: &Message) -> Error {
+fn lost_content(at: usize, message: &ChatMessage) -> Error {
     let other_way = match message.role {
-        Role::System => "use --ignore-columns system",
+        ChatRole::System => &format!("use {IGNORE_COLUMNS} system"),
         _ => "change the row",
     };
     Error::input(format!(

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::data::testing::*;
 use crate::data::{Columns, Dataset, ReadOptions};
 use crate::error::Result;
+use crate::setting::IGNORE_COLUMNS;
 
 const CALLS: &str = "{% for c in m.tool_calls or [] %}{{ c.function.name }} \
     {{- c.function.arguments | tojson }}{% endfor %}";
@@ -17,14 +18,21 @@ fn template(turn: &str) -> String {
 fn read(template: &str, row: &Value, ignored: &[String]) -> Result<Dataset> {
     let columns = Columns::new(&[], ignored)?;
     let options = ReadOptions { columns, ..ReadOptions::new(999, VOCAB_SIZE) };
-    open_as("a.jsonl", row.to_string(), &chat_tokenizer(Family::ByteLevel, template), &options)
+    open_as(
+        "a.jsonl",
+        row.to_string(),
+        &chat_tokenizer(TokenizerFamily::ByteLevel, template),
+        &options,
+    )
 }
 
 /// Each stretch that is trained.
 #[track_caller]
 fn trained(template: &str, row: &Value) -> Vec<String> {
-    let text =
-        marked(&read(template, row, &[]).unwrap(), &chat_tokenizer(Family::ByteLevel, template));
+    let text = marked(
+        &read(template, row, &[]).unwrap(),
+        &chat_tokenizer(TokenizerFamily::ByteLevel, template),
+    );
     text.concat().split('«').skip(1).map(|rest| rest.split('»').next().unwrap().into()).collect()
 }
 
@@ -68,14 +76,18 @@ fn reasoning_under_any_name_reaches_a_template_that_reads_any_other() {
 }
 
 #[test]
-fn reasoning_that_is_dropped_is_refused_in_the_last_answer_and_counted_in_earlier_ones() {
+fn reasoning_that_is_dropped_is_refused_in_the_last_answer_and_counted_in_earlier_ones_and_the_message_says_why()
+ {
     let template = template("{{ m.content.split('</think>')[-1] }}");
     for answer in [
         json!({"content": "<think>\nSix.\n</think>Six."}),
         json!({"reasoning": "Six.", "content": "Six."}),
     ] {
         let mut row = answering(answer);
-        assert_refused(read(&template, &row, &[]), &["reasoning of message 2", "--ignore-columns"]);
+        assert_refused(
+            read(&template, &row, &[]),
+            &["reasoning of message 2", &format!("{IGNORE_COLUMNS}")],
+        );
         assert!(read(&template, &row, &["reasoning".into()]).is_ok());
         let later = answering(json!({"content": "<think>\n\n</think>Yes."}))["messages"].take();
         row["messages"].as_array_mut().unwrap().extend(later.as_array().unwrap().clone());
@@ -200,7 +212,7 @@ fn an_answer_is_found_after_a_result_and_a_call_ends_with_its_own_token() {
         trained(&channels, &with_result()),
         [r#"Ask.<|close|>A:look{"at": 1}<|open|>"#, "Six.</s>"]
     );
-    let tokenizer = chat_tokenizer(Family::ByteLevel, &channels);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, &channels);
     assert_eq!(tokenizer.decode(&tokenizer.stop_tokens()).unwrap(), "</s><|open|>");
 }
 
@@ -211,7 +223,7 @@ fn a_row_s_variables_reach_the_template_and_what_they_make_it_prefill_is_not_tra
         .replace("{% endif %}", &format!("{prefill}{{% endif %}}"));
     let mut row = answering(json!({"content": "Six."}));
     row["chat_template_kwargs"] = json!({"brief": true});
-    let tokenizer = chat_tokenizer(Family::ByteLevel, &template);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, &template);
     let text = marked(&read(&template, &row, &[]).unwrap(), &tokenizer).concat();
     assert!(text.ends_with("<hm>«Six.<|close|>»\n"), "{text}");
 }
@@ -219,9 +231,10 @@ fn a_row_s_variables_reach_the_template_and_what_they_make_it_prefill_is_not_tra
 #[test]
 fn empty_answers_are_counted_and_never_trained() {
     let rows = r#"{"prompt": "a", "completion": " "} {"prompt": "a", "completion": "b"}"#;
-    for tokenizer in
-        [chat_tokenizer(Family::ByteLevel, TEMPLATE), Folder::new().tokenizer(Family::ByteLevel)]
-    {
+    for tokenizer in [
+        chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE),
+        Folder::new().tokenizer(TokenizerFamily::ByteLevel),
+    ] {
         let dataset = open("a.jsonl", rows, &tokenizer, 99).unwrap();
         assert_eq!(dataset.example(0).unwrap().trained_tokens(), 0);
         assert!(dataset.summary().to_string().ends_with("1 empty answer not trained"));
@@ -230,7 +243,7 @@ fn empty_answers_are_counted_and_never_trained() {
 
 #[test]
 fn an_adapter_also_learns_the_token_that_stops_its_base() {
-    let tokenizer = chat_tokenizer(Family::ByteLevel, TEMPLATE);
+    let tokenizer = chat_tokenizer(TokenizerFamily::ByteLevel, TEMPLATE);
     let closing = tokenizer.encode("<|close|>").unwrap()[0];
     for (fixed_stops, ending) in
         [(vec![END], "«Six.<|close|></s>»"), (vec![END, closing], "«Six.<|close|>»\n")]
