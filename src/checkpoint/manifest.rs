@@ -1,4 +1,5 @@
-//! `manifest.json`: all of a checkpoint but its tensors, and the proof that those are whole.
+//! `manifest.json`, which holds everything in a checkpoint except its tensors, and the hash of
+//! every file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -17,22 +18,27 @@ use crate::ids::Step;
 
 pub(super) const NAME: &str = "manifest.json";
 const FORMAT: u64 = 2;
+/// Stands in for the manifest's own hash while that is computed.
 const BLANK: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
-/// Where the coordinator stands.
+/// The coordinator's state between two steps.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
+    /// The last step that was completed.
     pub step: Step,
-    /// Taken so far, over all epochs. It says which come next.
+    /// The examples taken so far, over all epochs. This decides which come next.
     pub examples: u64,
-    /// Steps that were applied, which the learning rate follows.
+    /// The steps that were applied and not skipped. The learning rate follows this count.
     pub updates: u64,
+    /// How many steps in a row were skipped without the loss scale getting lower.
     pub futile_skips: u64,
+    /// The state of the loss scaler.
     pub scaler: Vec<f64>,
     /// The exponents of the scales of f16 tensors. Those that are missing are 0.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub scales: StoredScales,
-    /// The types and the layout under which the scales were found. Others have other f16 tensors.
+    /// Describes the precision and the layout under which the scales were found. Another precision
+    /// or layout has other f16 tensors.
     #[serde(default)]
     pub scales_found_under: String,
     /// Up to this step, every step measures all f16 tensors.
@@ -40,13 +46,14 @@ pub struct Counters {
     pub measures_until: Step,
 }
 
-/// All that must not change while a run goes on.
+/// The settings and fingerprints that must not change when a run is resumed, by name.
 pub type Identity = BTreeMap<String, String>;
 
+/// What a run is, as opposed to how far it has come.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInfo {
     pub identity: Identity,
-    /// The settings that the plan came from. While they stay, so does the plan.
+    /// The settings that the plan came from. A resumed run keeps the plan if they are unchanged.
     pub pins: Value,
     pub plan: Value,
     /// The type that the user chose for the result, or else one that keeps what has been learnt.
@@ -58,7 +65,7 @@ pub struct RunInfo {
     pub data_summary: Option<String>,
     #[serde(default)]
     pub held_out_fingerprint: Option<String>,
-    /// Those whose rows an adapter trains.
+    /// The tokens whose rows of the embedding an adapter trains.
     #[serde(default)]
     pub trained_tokens: BTreeSet<u32>,
 }
@@ -66,11 +73,11 @@ pub struct RunInfo {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
     format: u64,
-    /// Of the file's own bytes, with [`BLANK`] in this place.
+    /// The hash of the manifest's own bytes, with [`BLANK`] in this place.
     sha256: String,
     pub counters: Counters,
     pub run: RunInfo,
-    /// Adam's t for each tensor.
+    /// How many updates each tensor has had, which is Adam's t.
     pub updates: BTreeMap<String, u64>,
     /// The SHA-256 of every other file.
     files: BTreeMap<String, String>,
@@ -88,26 +95,28 @@ pub(super) fn write(
     write_file(&folder.join(NAME), text.replacen(BLANK, &hash_of(&text), 1).as_bytes())
 }
 
-/// Damage is an [`ErrorKind::Other`], after which an older checkpoint may do.
+/// Reads the manifest, and checks it and every file against their hashes. A mismatch or a missing
+/// file is [`ErrorKind::Damaged`], after which an older checkpoint may do.
 pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
     let damaged = |cause: &dyn std::fmt::Display| {
-        Error::other(format!("{} is damaged: {cause}", folder.display()))
+        Error::new(ErrorKind::Damaged, format!("{} is damaged: {cause}", folder.display()))
     };
     let unreadable = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => damaged(&format_args!("it has no {NAME}")),
-        // It may well be whole, and must not be passed over for a fault of the moment.
+        // The checkpoint may well be whole, and must not be skipped because of a passing fault.
         _ => Error::reading(folder, cause),
     };
     let text = fs::read(folder.join(NAME)).map_err(unreadable)?;
-    let json: Value = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
+    let malformed = |cause: serde_json::Error| damaged(&cause).with_source(cause);
+    let json: Value = serde_json::from_slice(&text).map_err(malformed)?;
     if let Some(format) = json["format"].as_u64().filter(|&format| format > FORMAT) {
         let newer = format!(
             "{} has format {format}, from a newer Motley. Upgrade to open it",
             folder.display()
         );
-        return Err(Error::new(ErrorKind::Input, newer));
+        return Err(Error::input(newer));
     }
-    let manifest: Manifest = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+    let manifest: Manifest = serde_json::from_value(json).map_err(malformed)?;
     let blanked = String::from_utf8_lossy(&text).replacen(&manifest.sha256, BLANK, 1);
     if manifest.sha256 != hash_of(&blanked) {
         return Err(damaged(&format_args!("its {NAME} has changed")));
@@ -126,7 +135,7 @@ fn hash_of(text: &str) -> String {
     format!("{:x}", Sha256::digest(text))
 }
 
-/// Of all files below the folder.
+/// Hashes all files below the folder, by their relative paths.
 fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
     let mut hashes = BTreeMap::new();
     for entry in own_entries(folder)? {
@@ -141,7 +150,7 @@ fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
     Ok(hashes)
 }
 
-/// Without the hidden files that macOS and NFS put beside ours.
+/// Lists a folder without the hidden files that macOS and NFS add to it.
 fn own_entries(folder: &Path) -> io::Result<Vec<fs::DirEntry>> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     entries.retain(|entry| !entry.file_name().to_string_lossy().starts_with('.'));

@@ -13,7 +13,8 @@ pub fn store_scales(scales: &Scales, model: &Model) -> StoredScales {
     scales.iter().map(|(site, exponent)| (name_of(site, model), exponent)).collect()
 }
 
-/// A name that means nothing here is passed over: the next overflow or measured step finds its scale.
+/// Ignores a name that this model does not have. The next overflow or measured step finds any scale
+/// that is then missing.
 pub fn load_scales(stored: &StoredScales, model: &Model) -> Scales {
     let mut scales = Scales::default();
     for (name, &exponent) in stored {

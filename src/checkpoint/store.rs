@@ -1,5 +1,5 @@
-//! A run's folder of checkpoints. One appears whole or not at all, and goes only once a newer one
-//! is on the disk.
+//! The folder that holds a run's checkpoints. A checkpoint appears in it whole or not at all, and
+//! is removed only once a newer one is on the disk.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,10 +13,16 @@ pub struct Store {
     folder: PathBuf,
 }
 
-/// The newest checkpoint that verifies, and the newer ones that do not, each with why.
+/// The newest checkpoint that verifies, and the newer ones that do not.
 pub struct Found {
     pub checkpoint: Checkpoint,
-    pub damaged: Vec<(PathBuf, Error)>,
+    /// The newest comes first.
+    pub damaged: Vec<DamagedCheckpoint>,
+}
+
+pub struct DamagedCheckpoint {
+    pub folder: PathBuf,
+    pub error: Error,
 }
 
 impl Store {
@@ -34,7 +40,7 @@ impl Store {
         name(2) == Self::NAME && name(1).to_string_lossy().starts_with("step-")
     }
 
-    /// With their steps, newest first.
+    /// Lists the step and the folder of each checkpoint, newest first.
     pub fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
         let entries = match fs::read_dir(&self.folder) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -53,26 +59,30 @@ impl Store {
         Ok(steps)
     }
 
-    /// By its name alone.
+    /// Returns the newest step, going by the folders' names without verifying anything.
     pub fn newest_step(&self) -> Result<Option<u64>> {
         Ok(self.list()?.first().map(|(step, _)| *step))
     }
 
-    /// None only if there is no checkpoint at all.
+    /// Opens the newest checkpoint that is not damaged. Any other failure is returned, so that no
+    /// progress is dropped because of it. The result is `None` only if there is no checkpoint.
     pub fn newest(&self) -> Result<Option<Found>> {
         let mut damaged = Vec::new();
         for (_, folder) in self.list()? {
             match Checkpoint::open(&folder) {
                 Ok(checkpoint) => return Ok(Some(Found { checkpoint, damaged })),
-                Err(error) if error.kind() == ErrorKind::Input => return Err(error),
-                Err(error) => damaged.push((folder, error)),
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    damaged.push(DamagedCheckpoint { folder, error });
+                }
+                Err(error) => return Err(error),
             }
         }
-        damaged.first().map_or(Ok(None), |(_, error)| {
-            Err(Error::input(format!(
-                "{error}, and no older checkpoint is whole either. Restore it from a copy"
-            )))
-        })
+        let Some(DamagedCheckpoint { error, .. }) = damaged.into_iter().next() else {
+            return Ok(None);
+        };
+        let message =
+            format!("{error}, and no older checkpoint is whole either. Restore it from a copy");
+        Err(Error::input(message).with_source(error))
     }
 
     /// Keeps a damaged checkpoint under another name, so that its step can be saved again.

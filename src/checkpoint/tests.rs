@@ -1,9 +1,16 @@
+//! Saving and opening checkpoints, whole and damaged.
+
 use std::fs;
+use std::ops::Range;
+use std::path::Path;
 
 use super::*;
-use crate::error::ErrorKind;
+use crate::autograd::Parameter;
+use crate::error::{ErrorKind, Result};
+use crate::gpu::Dtype;
 use crate::held_folder::HeldFolder;
 use crate::ids::Step;
+use crate::model::Model;
 
 fn model() -> Model {
     let mut model = Model::new(4, 6);
@@ -15,7 +22,8 @@ fn writer(store: &Store, keep: usize) -> Writer {
     Writer { folder: HeldFolder::take(store.folder().parent().unwrap()).unwrap().into(), keep }
 }
 
-/// Two owners' pieces, in which every number tells its step and kind.
+/// Saves the pieces of two owners. Each number is ten times the step, plus 0 in the master weights,
+/// and 1 or 2 in the moments.
 fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
     let piece = |numbers: Range<usize>| {
         let tensor = |kind: u64| Dtype::F32.encode(&[(10 * step + kind) as f32; 4]).into();
@@ -93,7 +101,8 @@ fn a_checkpoint_with_any_file_missing_cut_or_changed_is_passed_over() {
             harm(&run.path().join("checkpoints/step-00000002").join(file));
             let found = store.newest().unwrap().unwrap();
             assert_eq!(found.checkpoint.counters.step, Step(1), "{file}");
-            Store::set_aside(&found.damaged[0].0).unwrap();
+            assert_eq!(found.damaged[0].error.kind(), ErrorKind::Damaged);
+            Store::set_aside(&found.damaged[0].folder).unwrap();
             save(&store, 2, 1).unwrap();
             assert_eq!(names(run.path()), ["step-00000002", "step-00000002.damaged-1"]);
 
@@ -115,11 +124,13 @@ fn what_a_killed_save_left_is_ignored_and_cleared() {
 }
 
 #[test]
-fn a_newer_format_is_refused_rather_than_passed_over() {
+fn a_newer_format_is_not_passed_over_and_the_message_says_so() {
     let run = tempfile::tempdir().unwrap();
     let store = Store::of_run(run.path());
     [1, 2].into_iter().for_each(|step| save(&store, step, 2).unwrap());
     fs::write(run.path().join("checkpoints/step-00000002/manifest.json"), r#"{"format": 3}"#)
         .unwrap();
-    assert!(store.newest().err().unwrap().to_string().contains("newer Motley"));
+    let error = store.newest().err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Input);
+    assert!(error.to_string().contains("newer Motley"));
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Counters, RunInfo, SavedPiece, Store};
+use super::{Counters, RunInfo, SavedPiece, Store, contents};
 use crate::durable;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::events::{self, Warning};
 use crate::held_folder::HeldFolder;
 use crate::model::Model;
 
-/// How often one write follows a folder that is moved under it.
+/// If the run's folder is moved during a write, the write starts again, at most this often.
 const MOST_MOVES: usize = 3;
 
 #[derive(Clone)]
@@ -36,17 +36,17 @@ impl Writer {
             durable::remove_leftovers(store.folder());
             let to = store.folder().join(format!("step-{:08}", counters.step));
             durable::create_folder(&to, |folder| {
-                super::write(folder, model, pieces, counters, run)?;
+                contents::write(folder, model, pieces, counters, run)?;
                 self.folder.confirm(run_folder)
             })
         })?;
-        // One that cannot be removed now is tried again after the next.
+        // A checkpoint that cannot be removed now is tried again after the next save.
         while self.remove_oldest(self.keep).is_some() {}
         Ok(())
     }
 
-    /// Lets `write` put about `bytes` into the run's folder. For want of room it gives up older
-    /// checkpoints, but never the newest.
+    /// Calls `write` to put about `bytes` into the run's folder. If the disk lacks room, older
+    /// checkpoints are removed first, but never the newest.
     pub fn write_with_room(
         &self,
         bytes: u64,
@@ -61,12 +61,13 @@ impl Writer {
             let Err(error) = write(&folder) else { return Ok(()) };
             if self.folder.confirm(&folder).is_err() && moves < MOST_MOVES {
                 moves += 1;
-            } else if !(error.kind() == crate::error::ErrorKind::DiskFull && self.make_room()) {
+            } else if !(error.kind() == ErrorKind::DiskFull && self.make_room()) {
                 return Err(error);
             }
         }
     }
 
+    /// Removes the oldest checkpoint unless it is the only one, and returns whether it did.
     fn make_room(&self) -> bool {
         let removed = self.remove_oldest(1);
         if let Some(step) = removed.filter(|&step| step > 0) {
@@ -75,7 +76,7 @@ impl Writer {
         removed.is_some()
     }
 
-    /// Returns its step, unless there are no more than `keep`.
+    /// Removes the oldest checkpoint if there are more than `keep`, and returns its step.
     fn remove_oldest(&self, keep: usize) -> Option<u64> {
         let run_folder = self.folder.path().ok()?;
         let (step, oldest) =

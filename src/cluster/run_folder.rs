@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Store, WEIGHT_FOLDERS, weights_folder};
+use crate::checkpoint::{Checkpoint, DamagedCheckpoint, Store, WEIGHT_FOLDERS, weights_folder};
 use crate::console;
 use crate::durable;
 use crate::error::{Error, Result};
@@ -73,7 +73,7 @@ impl RunFolder {
     /// The newest checkpoint that verifies.
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
         let Some(found) = Store::of_run(&self.path()?).newest()? else { return Ok(None) };
-        for (damaged, error) in found.damaged {
+        for DamagedCheckpoint { folder: damaged, error } in found.damaged {
             console::warn(format_args!(
                 "{error}. It is set aside, and an older checkpoint is used"
             ));
@@ -197,10 +197,9 @@ pub fn newest_checkpoint(run: &Path) -> Result<Checkpoint> {
         ))
     };
     let found = Store::of_run(run).newest()?.ok_or_else(none)?;
-    found
-        .damaged
-        .iter()
-        .for_each(|(_, error)| console::warn(format_args!("{error}. An older checkpoint is used")));
+    found.damaged.iter().for_each(|DamagedCheckpoint { error, .. }| {
+        console::warn(format_args!("{error}. An older checkpoint is used"))
+    });
     Ok(found.checkpoint)
 }
 

@@ -1,0 +1,85 @@
+//! Opens one checkpoint, and reads the state of parameters from it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::manifest::{self, Counters, RunInfo};
+use crate::autograd::Parameter;
+use crate::error::{Error, Result};
+use crate::model::{Model, hf};
+
+/// The trained weights are in one of these: a whole model, or an adapter.
+pub const WEIGHT_FOLDERS: [&str; 2] = ["model", "adapter"];
+/// The folders of Adam's two moments. A run with SGD has neither.
+pub(super) const MOMENT_FOLDERS: [&str; 2] = ["first", "second"];
+
+/// A checkpoint whose files have been verified.
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    pub counters: Counters,
+    pub run: RunInfo,
+    /// How many updates each tensor has had, which is Adam's t.
+    updates: BTreeMap<String, u64>,
+    /// The files of the master weights, and then those of any moments. This is empty at step 0,
+    /// whose weights follow from the seed.
+    tensors: Vec<hf::Weights>,
+}
+
+impl Checkpoint {
+    /// Whether `folder` has a manifest. Nothing is verified.
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(manifest::NAME).is_file()
+    }
+
+    /// Verifies every file, and opens the tensors. A file that is missing or differs from what was
+    /// written gives `ErrorKind::Damaged`. A file that verifies but cannot be opened does not.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = manifest::read_verified(folder)?;
+        let mut tensors = Vec::new();
+        if let Some(weights) = weights_folder(folder) {
+            if hf::is_adapter(&weights) {
+                tensors.push(hf::AdapterConfig::read(&weights)?.1);
+            } else {
+                tensors.extend(hf::Weights::open(&weights)?);
+            }
+            for moments in
+                MOMENT_FOLDERS.map(|name| folder.join(name)).iter().filter(|path| path.exists())
+            {
+                tensors.extend(hf::Weights::open(moments)?);
+            }
+        }
+        let manifest::Manifest { counters, run, updates, .. } = manifest;
+        Ok(Self { folder: folder.into(), counters, run, updates, tensors })
+    }
+
+    /// Returns the folder of the trained weights, which [`Model::open`] takes.
+    pub fn weights_folder(&self) -> Result<PathBuf> {
+        weights_folder(&self.folder).ok_or_else(|| {
+            Error::input(format!(
+                "{} is the start of its run: nothing has been trained yet",
+                self.folder.display()
+            ))
+        })
+    }
+
+    /// Returns a parameter's master values and moments as a device stores them, and how often it
+    /// has been updated. It is `None` for a frozen parameter, and before the first step.
+    pub fn state_of(
+        &self,
+        model: &Model,
+        parameter: Parameter,
+    ) -> Result<Option<(Vec<Vec<f32>>, u64)>> {
+        let spec = model.spec(parameter);
+        if self.tensors.is_empty() || spec.frozen {
+            return Ok(None);
+        }
+        let values = self.tensors.iter().map(|file| spec.assemble(|name, _| file.read(name)));
+        let updates = spec.names().next().and_then(|name| self.updates.get(name));
+        Ok(Some((values.collect::<Result<_>>()?, updates.copied().unwrap_or(0))))
+    }
+}
+
+/// Finds the folder of the trained weights in a checkpoint, or in a finished run.
+pub fn weights_folder(within: &Path) -> Option<PathBuf> {
+    WEIGHT_FOLDERS.into_iter().map(|name| within.join(name)).find(|path| path.is_dir())
+}
