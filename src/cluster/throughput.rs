@@ -31,7 +31,7 @@ pub fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
     let piece = Piece { parameter: model.matrix("", rows, COLS), numbers: 0..rows * COLS };
     let weight = model.spec(piece.parameter).allocate(kernels, true);
     let mut shards = Shards::new(rule, false);
-    shards.own(kernels, &piece, (&weight, &[], 0), 0.0);
+    shards.own(kernels, &piece, &weight, &[], 0, 0.0);
     let gradients: Vec<_> = shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
     let update = Update { rate: 0.0, gradient_factor: 1.0, unused: Vec::new() };
     let seconds = seconds_per_run(|runs| {

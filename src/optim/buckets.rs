@@ -1,4 +1,4 @@
-//! Which worker owns which numbers.
+//! Groups gradients into buckets that are reduced together, and gives every number an owner.
 //!
 //! Vendors round differently, so replicas that each updated a weight would drift apart. Instead
 //! every number has one owner, which gets its summed gradient and hands out its new value.
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::autograd::Parameter;
 use crate::gpu::QUAD;
 
-/// Some of a parameter's stored numbers.
+/// A range of a parameter's stored numbers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     pub parameter: Parameter,
@@ -21,8 +21,8 @@ pub struct Piece {
 /// Gradients that are reduced together.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bucket {
-    /// The ranks that hold these parameters. For a tied one those are both ends of every replica,
-    /// so one reduction sums over uses and replicas, and its norm is counted once.
+    /// The ranks that hold these parameters. A tied parameter is held by both ends of every
+    /// replica, so one reduction sums over its uses and the replicas, and its norm is counted once.
     pub ring: Vec<usize>,
     /// What each member of the ring owns.
     pub shards: Vec<Vec<Piece>>,
@@ -33,7 +33,7 @@ impl Bucket {
         self.shards.iter().flatten()
     }
 
-    /// The place of `rank` in the ring.
+    /// The index of `rank` in the ring, if it is a member.
     pub fn place(&self, rank: usize) -> Option<usize> {
         self.ring.iter().position(|&member| member == rank)
     }
@@ -43,7 +43,7 @@ impl Bucket {
     }
 }
 
-/// Buckets of at most `most_numbers`, in the order in which a forward pass needs them.
+/// Makes buckets of at most `most_numbers`, in the order in which a forward pass needs them.
 ///
 /// `layers` gives each layer's parameters and the ranks that hold it. No bucket spans layers, so
 /// replicas may cut their pipelines in different places.
@@ -54,9 +54,9 @@ pub fn make_buckets(
 ) -> Vec<Bucket> {
     let mut holders: BTreeMap<Parameter, BTreeSet<usize>> = BTreeMap::new();
     for (parameters, ranks) in layers {
-        parameters
-            .iter()
-            .for_each(|&parameter| holders.entry(parameter).or_default().extend(ranks));
+        for &parameter in *parameters {
+            holders.entry(parameter).or_default().extend(ranks);
+        }
     }
     let mut buckets = Vec::new();
     for (parameters, _) in layers {
@@ -82,13 +82,14 @@ fn quads(pieces: &[Piece]) -> usize {
     pieces.iter().map(|piece| piece.numbers.len() / QUAD).sum()
 }
 
-/// Into `parts` that differ by at most one quad. Some may be empty.
+/// Splits pieces into `parts` whose sizes differ by at most one quad of numbers. Some may be empty.
 fn split(pieces: &[Piece], parts: usize) -> Vec<Vec<Piece>> {
     let boundary = |part: usize| quads(pieces) * part / parts * QUAD;
     let part = |wanted: Range<usize>| {
         let mut at = 0;
         let cut = |piece: &Piece| {
-            let (start, end) = (wanted.start.max(at), wanted.end.min(at + piece.numbers.len()));
+            let start = wanted.start.max(at);
+            let end = wanted.end.min(at + piece.numbers.len());
             let shift = |place: usize| piece.numbers.start + place - at;
             let cut = (start < end).then(|| Piece { numbers: shift(start)..shift(end), ..*piece });
             at += piece.numbers.len();

@@ -9,19 +9,22 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Decay {
-    /// It does not
+    /// The rate stays at its peak
     Constant,
-    /// In a straight line
+    /// The rate falls in a straight line
     Linear,
-    /// Along half a cosine
+    /// The rate falls along half a cosine
     Cosine,
 }
 
+/// A rate that rises in a line to its peak, and then decays towards its floor.
 #[derive(Clone, Copy, Debug)]
 pub struct RateSchedule {
     pub peak: f64,
     pub floor: f64,
+    /// The number of updates until the peak.
     pub warmup: u64,
+    /// The number of updates in the run, including the warm-up.
     pub total: u64,
     pub decay: Decay,
 }

@@ -1,16 +1,17 @@
 //! The loss scale, which lifts small gradients into the range of f16.
 
-/// Chooses the loss scale. A job has one scaler, whatever its layout, and it hears one verdict for
-/// each step that had anything to train on.
+/// Chooses the loss scale. A job has one scaler, whatever its layout. It is updated once for each
+/// step that had anything to train on.
 pub trait LossScaler: Send {
     /// The scale of the next step: finite and above 0. Powers of two add no rounding.
     fn scale(&self) -> f32;
 
-    /// Tells whether the step was skipped, because a gradient overflowed that no scale of its own could
-    /// hold. The logits' gradient has none, and infinity fits none.
+    /// Learns the outcome of a step. `overflow` is true if the step was skipped because a gradient
+    /// overflowed and no scale of that tensor's own could prevent it. That is so for the logits'
+    /// gradient, which has no such scale, and for any gradient that is infinite.
     fn update(&mut self, overflow: bool);
 
-    /// What a checkpoint keeps of it. Only `motley train` has those.
+    /// Returns the state that a checkpoint keeps.
     #[doc(hidden)]
     fn state(&self) -> Vec<f64> {
         Vec::new()
@@ -21,6 +22,7 @@ pub trait LossScaler: Send {
     fn restore(&mut self, _state: &[f64]) {}
 }
 
+/// A loss scale that never changes.
 pub struct FixedScale(pub f32);
 
 impl LossScaler for FixedScale {
@@ -34,13 +36,17 @@ impl LossScaler for FixedScale {
 /// PyTorch's GradScaler, with a floor and Megatron's hysteresis.
 pub struct DynamicScale {
     pub scale: f32,
+    /// The factor by which the scale rises after `growth_interval` steps without an overflow.
     pub growth: f32,
+    /// The factor by which an overflow lowers the scale.
     pub backoff: f32,
     pub growth_interval: u64,
     pub floor: f32,
-    /// The overflows since the last growth at which the scale starts to fall.
+    /// The scale starts to fall at this many overflows since it last grew.
     pub hysteresis: u64,
+    /// The steps since the last overflow or growth.
     pub clean_steps: u64,
+    /// The overflows since the last growth.
     pub overflows: u64,
 }
 
@@ -55,14 +61,16 @@ impl LossScaler for DynamicScale {
 
     fn restore(&mut self, state: &[f64]) {
         if let [scale, clean_steps, overflows] = *state {
-            (self.scale, self.clean_steps, self.overflows) =
-                (scale as f32, clean_steps as u64, overflows as u64);
+            self.scale = scale as f32;
+            self.clean_steps = clean_steps as u64;
+            self.overflows = overflows as u64;
         }
     }
 
     fn update(&mut self, overflow: bool) {
         if overflow {
-            (self.clean_steps, self.overflows) = (0, self.overflows + 1);
+            self.clean_steps = 0;
+            self.overflows += 1;
             if self.overflows >= self.hysteresis {
                 self.scale = (self.scale * self.backoff).max(self.floor);
             }
@@ -70,8 +78,10 @@ impl LossScaler for DynamicScale {
         }
         self.clean_steps += 1;
         if self.clean_steps >= self.growth_interval {
-            (self.clean_steps, self.overflows) = (0, 0);
-            // Gradients of zero never overflow, and would let it grow to infinity.
+            self.clean_steps = 0;
+            self.overflows = 0;
+            // Gradients of zero never overflow, so without a limit the scale would grow to
+            // infinity.
             self.scale = (self.scale * self.growth).min(self.scale.max(2f32.powi(64)));
         }
     }
@@ -81,7 +91,7 @@ impl LossScaler for DynamicScale {
 mod tests {
     use super::*;
 
-    /// The scale after each step, where `x` overflows.
+    /// Returns the scale after each step. In `steps`, `x` is an overflow and `.` a clean step.
     fn scales(hysteresis: u64, steps: &str) -> Vec<f32> {
         let mut scaler = DynamicScale {
             scale: 16.0,

@@ -9,7 +9,7 @@ use crate::autograd::{Parameter, Weight};
 use crate::gpu::{Dtype, FLAG_BUFFERS, QUAD, Scale};
 use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
 
-/// As PyTorch defines them.
+/// The update rules, as PyTorch defines them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Rule {
     AdamW { beta1: f64, beta2: f64, eps: f64 },
@@ -20,32 +20,40 @@ pub enum Rule {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
     pub rate: f64,
-    /// Unscales and clips.
+    /// Multiplies every gradient, to undo the loss scale and to clip.
     pub gradient_factor: f32,
     /// Parameters that no replica used. They get no decay and their moments stand still.
     pub unused: Vec<Parameter>,
 }
 
-struct Owned {
+/// The state of the pieces of one parameter that this worker owns.
+struct OwnedParameter {
     weight_decay: f64,
-    /// Adam's t. It is kept for each parameter, because one may go unused.
+    /// How many updates it has had, which is Adam's t. Parameters differ, because one may go
+    /// unused.
     updates: u64,
-    pieces: Vec<(Piece, UpdateTarget)>,
+    pieces: Vec<OwnedPiece>,
 }
 
-impl Owned {
-    /// That of its working copy, if that is in f16.
+struct OwnedPiece {
+    piece: Piece,
+    target: UpdateTarget,
+}
+
+impl OwnedParameter {
+    /// The scale of its working copy, if that is in f16.
     fn scale(&self) -> Option<Scale> {
-        let working = self.pieces.first()?.1.working.as_ref()?;
+        let working = self.pieces.first()?.target.working.as_ref()?;
         (working.dtype() == Dtype::F16).then(|| working.scale())
     }
 }
 
 pub struct Shards {
     rule: Rule,
-    /// Whether working weights may run ahead of the masters, which then need their own buffers.
+    /// Whether an update may be previewed in the working weights before it is committed. The master
+    /// weights then need buffers of their own, even in f32.
     provisional: bool,
-    owned: BTreeMap<Parameter, Owned>,
+    owned: BTreeMap<Parameter, OwnedParameter>,
 }
 
 impl Shards {
@@ -53,33 +61,39 @@ impl Shards {
         Self { rule, provisional, owned: BTreeMap::new() }
     }
 
-    /// Takes over a piece of `weight`, given all its master values, then its moments if it has any
-    /// yet, and the updates that it has had.
+    /// Becomes the owner of a piece of `weight`. `stored` has the whole parameter's master values,
+    /// and then its moments if it has any yet. `updates` is the number of updates that it has had.
     pub fn own(
         &mut self,
         kernels: &mut Kernels,
         piece: &Piece,
-        (weight, stored, updates): (&Weight, &[Vec<f32>], u64),
+        weight: &Weight,
+        stored: &[Vec<f32>],
+        updates: u64,
         weight_decay: f64,
     ) {
-        let (stream, numbers) = (&mut kernels.stream, &piece.numbers);
+        let stream = &mut kernels.stream;
+        let numbers = &piece.numbers;
         let mut zeros = || stream.zeros(Dtype::F32, numbers.len() / QUAD, QUAD);
         let moments = (self.rule != Rule::Sgd).then(|| Moments { first: zeros(), second: zeros() });
-        let (mut master, mut working) = (weight.working.flat(numbers), None);
+        let mut master = weight.working.flat(numbers);
+        let mut working = None;
         if self.provisional || master.dtype() != Dtype::F32 {
             working = Some(std::mem::replace(&mut master, zeros()));
         }
         let gradient = weight.gradient.as_ref().expect("a weight that is trained").flat(numbers);
-        let owned = Owned { weight_decay, updates, pieces: Vec::new() };
+        let owned = OwnedParameter { weight_decay, updates, pieces: Vec::new() };
         let target = UpdateTarget { gradient, master, working, moments };
         for (tensor, values) in target.state().iter().zip(stored) {
             stream.upload(tensor, bytemuck::cast_slice(&values[numbers.clone()]));
         }
-        self.owned.entry(piece.parameter).or_insert(owned).pieces.push((piece.clone(), target));
+        let pieces = &mut self.owned.entry(piece.parameter).or_insert(owned).pieces;
+        pieces.push(OwnedPiece { piece: piece.clone(), target });
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = &(Piece, UpdateTarget)> {
-        self.owned.values().flat_map(|owned| &owned.pieces)
+    pub fn pieces(&self) -> impl Iterator<Item = (&Piece, &UpdateTarget)> {
+        let pieces = self.owned.values().flat_map(|owned| &owned.pieces);
+        pieces.map(|owned| (&owned.piece, &owned.target))
     }
 
     /// Adam's t for a parameter of which this worker owns a piece.
@@ -101,8 +115,8 @@ impl Shards {
         self.run(kernels, update, false);
     }
 
-    /// Makes the working weights those of the masters again, after a preview that was wrong or under
-    /// a new scale. Any that overflows raises its flag.
+    /// Copies the master weights to the working weights, after a preview that was wrong or under a
+    /// new scale. A weight that overflows f16 raises its flag.
     pub fn restore(&self, kernels: &mut Kernels) {
         for (_, target) in self.pieces() {
             if let Some(working) = &target.working {
@@ -111,11 +125,12 @@ impl Shards {
         }
     }
 
-    /// Has every working weight in f16 report its magnitude. It must not be ahead of its master.
+    /// Makes every working weight in f16 report its magnitude. It writes them anew from the master
+    /// weights, so no preview may be pending.
     pub fn measure(&self, kernels: &mut Kernels) {
         for owned in self.owned.values() {
             let Some(scale) = owned.scale() else { continue };
-            for (_, target) in &owned.pieces {
+            for OwnedPiece { target, .. } in &owned.pieces {
                 let working = target.working.clone().expect("masters are not in f16");
                 let measured = working.with_scale(Scale { measured: true, ..scale });
                 kernels.pre_divide(&target.master, 1.0, &measured);
@@ -123,15 +138,16 @@ impl Shards {
         }
     }
 
-    /// For later writes to the working copy of `parameter`, if this worker owns any of it.
+    /// Sets the scale of later writes to the working copy of `parameter`, if this worker owns any
+    /// of it.
     pub fn set_scale(&mut self, parameter: Parameter, scale: Scale) {
-        for (_, target) in
-            self.owned.get_mut(&parameter).into_iter().flat_map(|own| &mut own.pieces)
-        {
+        let Some(owned) = self.owned.get_mut(&parameter) else { return };
+        for OwnedPiece { target, .. } in &mut owned.pieces {
             target.working = target.working.take().map(|working| working.with_scale(scale));
         }
     }
 
+    /// Applies an update to the master weights, the moments and the working weights.
     pub fn commit(&mut self, kernels: &mut Kernels, update: &Update) {
         self.run(kernels, update, true);
         for (parameter, owned) in &mut self.owned {
@@ -143,7 +159,8 @@ impl Shards {
         let used = self.owned.iter().filter(|(parameter, _)| !update.unused.contains(parameter));
         let mut flagged = 0;
         for (_, owned) in used {
-            // Updates are independent, until a pass has used all the buffers of flags.
+            // Updates are independent and can share a compute pass, until it has used all the
+            // buffers of overflow flags.
             if owned.scale().is_some() {
                 if flagged % FLAG_BUFFERS == 0 {
                     kernels.stream.end_pass();
@@ -165,7 +182,9 @@ impl Shards {
                 eps: eps as f32,
                 commit,
             };
-            owned.pieces.iter().for_each(|(_, target)| kernels.update(target, &factors));
+            for OwnedPiece { target, .. } in &owned.pieces {
+                kernels.update(target, &factors);
+            }
         }
     }
 }

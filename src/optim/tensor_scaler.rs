@@ -14,16 +14,18 @@ use crate::gpu::Magnitude;
 use crate::ids::Step;
 use crate::kernels::{Magnitudes, Scales, Site, suitable_exponent};
 
-/// Tensors are measured in the steps 1, 2, 4 and so on, and then this often. Scales that are in doubt
-/// have this many steps measured in a row.
+/// Tensors are measured in the steps 1, 2, 4 and so on, and then this often. When scales may be
+/// wrong, this many steps in a row are measured.
 const MEASURE_EVERY: u64 = 128;
 /// A tensor whose largest stored number is below 2 to this power has lost too much to be used.
 const UNDERFLOW: i32 = -8;
-/// The magnitudes that a tensor is likely to have if it was computed from clamped numbers.
-const ECHOES: std::ops::RangeInclusive<i32> = 12..=16;
-/// No such tensor underflows if it is lowered by this much without need.
-const MOST_ECHO_LOWERING: i32 = 16;
-/// Of one step. Each cures at least the first overflow, and a few are enough for all.
+/// A tensor that was computed from clamped numbers is likely to have an exponent in this range.
+const AFTER_CLAMPING: std::ops::RangeInclusive<i32> = 12..=16;
+/// Such a tensor is lowered with the one that overflowed, by at most this many powers of two. It
+/// does not underflow even if that turns out to be needless.
+const MOST_LOWERING_AFTER_CLAMPING: i32 = 16;
+/// The most times that one step is run again. Each redo cures at least the first overflow, and a
+/// few are enough for all.
 const MOST_REDOS: u32 = 24;
 
 /// What becomes of an attempt at a step.
@@ -40,11 +42,13 @@ pub enum Review {
 
 #[derive(Default)]
 pub struct TensorScaler {
-    /// As they were when the step began.
+    /// The scales as they were when the step began.
     settled: Arc<Scales>,
+    /// The scales of the next attempt. They differ from the settled ones during a trial.
     current: Arc<Scales>,
-    /// What the workers have.
-    told: Arc<Scales>,
+    /// The scales that were last sent to the workers.
+    sent: Arc<Scales>,
+    /// How often the current step has been run again.
     redos: u32,
     /// Every step up to this one is measured.
     measures_until: Step,
@@ -53,8 +57,13 @@ pub struct TensorScaler {
 impl TensorScaler {
     /// The workers start with `scales`.
     pub fn new(scales: Arc<Scales>, measures_until: Step) -> Self {
-        let (settled, current) = (scales.clone(), scales.clone());
-        Self { settled, current, told: scales, redos: 0, measures_until }
+        Self {
+            settled: scales.clone(),
+            current: scales.clone(),
+            sent: scales,
+            redos: 0,
+            measures_until,
+        }
     }
 
     /// Whether the first attempt at `step` measures all tensors. Later attempts always do.
@@ -68,7 +77,7 @@ impl TensorScaler {
         self.measures_until
     }
 
-    /// For scales that may not suit the steps after `step`.
+    /// Has the steps after `step` measured for a while, because the scales may not suit them.
     pub fn measure_steps_after(&mut self, step: Step) {
         self.measures_until = Step(step.0 + MEASURE_EVERY);
     }
@@ -79,19 +88,20 @@ impl TensorScaler {
         sites.any(|site| self.current.exponent(site) < self.settled.exponent(site))
     }
 
-    /// Those that the next step starts with.
+    /// The scales that the next step starts with.
     pub fn settled(&self) -> &Scales {
         &self.settled
     }
 
-    /// The current scales, unless the workers have them already.
+    /// Returns the current scales if the workers do not have them yet, and counts them as sent.
     pub fn take_news(&mut self) -> Option<Arc<Scales>> {
-        let known = std::mem::replace(&mut self.told, self.current.clone());
+        let known = std::mem::replace(&mut self.sent, self.current.clone());
         (known != self.current).then(|| self.current.clone())
     }
 
-    /// `overflowed` says whether a gradient without a scale of its own did. Only a lower loss scale
-    /// cures that.
+    /// Decides what becomes of an attempt in which the workers saw these magnitudes. `overflowed`
+    /// says whether a gradient without a scale of its own overflowed, which only a lower loss scale
+    /// cures.
     pub fn review(&mut self, seen: &Magnitudes, overflowed: bool) -> Review {
         let is_incurable = |&(&site, &magnitude): &(&Site, &Magnitude)| {
             let is_lowest = self.current.exponent(site) <= *site.exponents().start();
@@ -118,8 +128,8 @@ impl TensorScaler {
         Review::Redo
     }
 
-    /// Ends a step, given what its last attempt saw. The gradients of a `skipped` one say nothing, and
-    /// it must not change how any weight is rounded, so the next step measures in its place.
+    /// Ends a step, given what its last attempt saw. The gradients of a `skipped` step say nothing,
+    /// and it must not change how any weight is rounded, so the next step is measured in its place.
     pub fn settle(&mut self, step: Step, seen: &Magnitudes, skipped: bool) {
         if self.has_lowered() {
             self.measure_steps_after(step);
@@ -129,7 +139,8 @@ impl TensorScaler {
         let is_settled = |site: &Site| !skipped || matches!(site, Site::Forward(_));
         for (&site, magnitude) in seen.iter().filter(|(site, _)| is_settled(site)) {
             let used = self.current.exponent(site);
-            // The sums in a ring are larger than any share that was measured, so what worked stays.
+            // The sums in a ring are larger than the shares that were measured, so a scale that
+            // worked for them is kept.
             let kept =
                 if matches!(site, Site::Wire(_)) { used } else { self.settled.exponent(site) };
             let exponent = suitable_exponent(kept, magnitude.exponent() - used);
@@ -138,21 +149,26 @@ impl TensorScaler {
         self.end_trial();
     }
 
-    /// Goes back to the settled scales. An evaluation ends so, and leaves no trace in training.
+    /// Goes back to the settled scales. An evaluation ends with this, so that it leaves no trace in
+    /// training.
     pub fn end_trial(&mut self) {
         self.current = self.settled.clone();
         self.redos = 0;
     }
 
+    /// Lowers the scales of the tensors that overflowed, and of those that probably would have if
+    /// their input had not been clamped.
     fn lower(&mut self, seen: &Magnitudes) {
         let needed = |magnitude: &Magnitude| -suitable_exponent(0, magnitude.exponent());
-        let for_echoes = seen.values().map(needed).max().unwrap_or(0).min(MOST_ECHO_LOWERING);
+        let after_clamping =
+            seen.values().map(needed).max().unwrap_or(0).min(MOST_LOWERING_AFTER_CLAMPING);
         let current = Arc::make_mut(&mut self.current);
         for (&site, magnitude) in seen {
             let is_computed = !matches!(site, Site::Weight(_));
-            let lowering = match is_computed && ECHOES.contains(&magnitude.exponent()) {
-                true => for_echoes,
-                false => needed(magnitude).max(0),
+            let lowering = if is_computed && AFTER_CLAMPING.contains(&magnitude.exponent()) {
+                after_clamping
+            } else {
+                needed(magnitude).max(0)
             };
             current.set(site, current.exponent(site) - lowering);
         }

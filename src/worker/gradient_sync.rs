@@ -43,7 +43,7 @@ impl GradientSync {
             if matches!(action.work, Work::Input | Work::Backward) {
                 for layer in assignment.layers(action.stage) {
                     for &parameter in &setup.model.layers[layer].parameters {
-                        self.finality.expect(parameter, (layer, action.microbatch));
+                        self.finality.expect(parameter, layer, action.microbatch);
                     }
                 }
             }
@@ -65,7 +65,7 @@ impl GradientSync {
     /// Notes that the backward pass of `microbatch` through `layer` will add nothing more to the
     /// gradient of `parameter`.
     pub fn note_pass_done(&mut self, parameter: Parameter, layer: usize, microbatch: Microbatch) {
-        self.finality.settle(parameter, (layer, microbatch));
+        self.finality.settle(parameter, layer, microbatch);
     }
 
     /// Lets the reductions start that were held back until the end of the backward work.

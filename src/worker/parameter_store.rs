@@ -61,7 +61,7 @@ impl ParameterStore {
         let weight = spec.upload(kernels, parameter, &values.tensors[0], true)?;
         let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
         for piece in context.assignment.owned_pieces(parameter) {
-            self.shards.own(kernels, piece, (&weight, &values.tensors, values.updates), decay);
+            self.shards.own(kernels, piece, &weight, &values.tensors, values.updates, decay);
         }
         self.weights.insert(parameter, weight);
         Ok(())
