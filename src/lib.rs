@@ -56,6 +56,7 @@ mod schedule;
 mod setting;
 mod text_file;
 mod threads;
+mod timeline_svg;
 mod wire;
 mod worker;
 

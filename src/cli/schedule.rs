@@ -4,7 +4,9 @@ use std::num::ParseFloatError;
 
 use crate::cluster::ScheduleSource;
 use crate::error::{Error, Result};
-use crate::schedule::{self, Costs, DeviceCosts, Kind, Schedule, ScheduleChoice, Timeline};
+use crate::schedule::{
+    self, Costs, DeviceCosts, Kind, Schedule, ScheduleChoice, SimulatedTimeline,
+};
 
 const DEFAULT_DEVICES: usize = 4;
 
@@ -34,25 +36,25 @@ pub struct Args {
 
     /// Time of F [default: 1]
     #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
-    forward: Option<List>,
+    forward: Option<NumberList>,
     /// Time of I, the input gradient [default: as F]
     #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
-    backward_input: Option<List>,
+    backward_input: Option<NumberList>,
     /// Time of W, the weight gradient [default: as F]
     #[arg(long, help_heading = COSTS, value_name = "TIME", value_parser = list)]
-    backward_weight: Option<List>,
+    backward_weight: Option<NumberList>,
     /// Delay of a message between two devices
     #[arg(long, help_heading = COSTS, value_name = "TIME", default_value_t = 0.0)]
     latency: f64,
     /// Memory held from F to I [default: 1]
     #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
-    memory_forward: Option<List>,
+    memory_forward: Option<NumberList>,
     /// Memory held from I to W [default: half of --memory-forward]
     #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
-    memory_weight: Option<List>,
+    memory_weight: Option<NumberList>,
     /// The most that a device may hold [default: no limit]
     #[arg(long, help_heading = COSTS, value_name = "SIZE", value_parser = list)]
-    memory_limit: Option<List>,
+    memory_limit: Option<NumberList>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -67,20 +69,20 @@ enum Format {
     Svg,
 }
 
-/// One number for all devices, or one for each. An alias, so that clap takes it as one value.
-type List = Vec<f64>;
+/// One number for all devices, or one for each. It is an alias so that clap takes it as one value.
+type NumberList = Vec<f64>;
 
-fn list(text: &str) -> Result<List, ParseFloatError> {
+fn list(text: &str) -> Result<NumberList, ParseFloatError> {
     text.split(',').map(|number| number.trim().parse()).collect()
 }
 
-/// The text for standard output.
+/// Returns the text for standard output.
 pub fn run(args: Args) -> Result<String> {
     let (name, schedule) = match args.kind.resolve()? {
         ScheduleChoice::Kind(kind) => args.generate(kind)?,
         ScheduleChoice::Given(file, schedule) => args.accept(file, schedule)?,
     };
-    let timeline = Timeline::new(name, &schedule, &args.costs(schedule.devices())?)?;
+    let timeline = SimulatedTimeline::new(name, &schedule, &args.costs(schedule.devices())?)?;
     Ok(match args.format {
         Format::Text => timeline.to_text(),
         Format::Csv => schedule.to_csv(),
@@ -90,6 +92,7 @@ pub fn run(args: Args) -> Result<String> {
 }
 
 impl Args {
+    /// Generates a schedule, and returns it with the name of its kind.
     fn generate(&self, kind: Kind) -> Result<(String, Schedule)> {
         let listed = self.lists().map(|(_, list)| list.len()).find(|&length| length > 1);
         let devices = self.pp.or(listed).unwrap_or(DEFAULT_DEVICES);
@@ -99,6 +102,7 @@ impl Args {
         Ok((chosen.to_string(), schedule))
     }
 
+    /// Takes a schedule from a file, unless the flags give it another size.
     fn accept(&self, file: String, schedule: Schedule) -> Result<(String, Schedule)> {
         for (flag, given, found) in [
             ("pp", self.pp, schedule.devices()),
@@ -114,7 +118,7 @@ impl Args {
     }
 
     /// The cost flags that were given.
-    fn lists(&self) -> impl Iterator<Item = (&str, &List)> {
+    fn lists(&self) -> impl Iterator<Item = (&str, &NumberList)> {
         let flags = [
             ("forward", &self.forward),
             ("backward-input", &self.backward_input),
@@ -138,7 +142,8 @@ impl Args {
         let mut costs =
             Costs { latency: self.latency, barrier: self.barrier, ..Costs::uniform(devices) };
         for (index, device) in costs.devices.iter_mut().enumerate() {
-            let given = |list: &Option<List>| list.as_ref().map(|list| list[index % list.len()]);
+            let given =
+                |list: &Option<NumberList>| list.as_ref().map(|list| list[index % list.len()]);
             let forward = given(&self.forward).unwrap_or(device.forward);
             let memory_forward = given(&self.memory_forward).unwrap_or(device.memory_forward);
             *device = DeviceCosts {
@@ -161,15 +166,18 @@ mod tests {
 
     use super::*;
     use crate::error::ErrorKind;
+    use crate::setting::{
+        BACKWARD_INPUT, BACKWARD_WEIGHT, FORWARD, LATENCY, MEMORY_LIMIT, MEMORY_WEIGHT, PP,
+    };
 
     #[derive(Parser)]
-    struct Command {
+    struct TestCommand {
         #[command(flatten)]
         args: Args,
     }
 
     fn schedule<'a>(words: impl IntoIterator<Item = &'a str>) -> Result<String> {
-        run(Command::parse_from(["schedule"].into_iter().chain(words)).args)
+        run(TestCommand::parse_from(["schedule"].into_iter().chain(words)).args)
     }
 
     fn output(flags: &str) -> String {
@@ -227,7 +235,7 @@ bubble 0.00% by longest span (9), 10.00% by makespan (10); peak memory 3
     }
 
     #[test]
-    fn a_file_is_drawn_and_held_to_the_flags() {
+    fn a_file_is_drawn_and_a_message_names_any_flag_that_it_contradicts() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("r&d.csv");
         std::fs::write(&path, output("--kind gpipe --pp 2 --microbatches 3 --format csv")).unwrap();
@@ -241,7 +249,7 @@ bubble 0.00% by longest span (9), 10.00% by makespan (10); peak memory 3
             ("--pp", "3", "has 2; leave the flag out"),
             ("--microbatches", "4", "has 3; leave the flag out"),
             ("--memory-limit", "2", "at 0F2 device 0 holds 3 of memory"),
-            ("--forward", "nan", "--forward must be a number above 0"),
+            ("--forward", "nan", &format!("{FORWARD} must be a number above 0")),
         ] {
             let error = with(flag, value).unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
@@ -249,19 +257,25 @@ bubble 0.00% by longest span (9), 10.00% by makespan (10); peak memory 3
     }
 
     #[test]
-    fn bad_flags_are_input_errors_that_name_the_flag() {
+    fn bad_flags_are_input_errors_whose_messages_name_the_flag() {
         for (flags, message) in [
-            ("--pp 0", "--pp must be from 1 to 1024, not 0"),
-            ("--pp 4000000000", "--pp must be from 1 to 1024"),
+            ("--pp 0", format!("{PP} must be from 1 to 1024, not 0").as_str()),
+            ("--pp 4000000000", &format!("{PP} must be from 1 to 1024")),
             ("--microbatches 0", "from 1 to 65536 microbatches, not 0"),
             ("--microbatches 4000000000", "from 1 to 65536 microbatches"),
-            ("--forward 0", "--forward must be a number above 0, not 0"),
-            ("--forward 1e300", "--forward must be between 1e-30 and 1e30, not 1e300"),
-            ("--backward-input 1,-1", "--backward-input must be a number, 0 or more, not -1"),
-            ("--backward-weight -1", "--backward-weight must be a number, 0 or more, not -1"),
-            ("--latency -2", "--latency must be a number, 0 or more"),
-            ("--memory-weight inf", "--memory-weight must be between"),
-            ("--memory-limit nan", "--memory-limit must be a number above 0, not NaN"),
+            ("--forward 0", &format!("{FORWARD} must be a number above 0, not 0")),
+            ("--forward 1e300", &format!("{FORWARD} must be between 1e-30 and 1e30, not 1e300")),
+            (
+                "--backward-input 1,-1",
+                &format!("{BACKWARD_INPUT} must be a number, 0 or more, not -1"),
+            ),
+            (
+                "--backward-weight -1",
+                &format!("{BACKWARD_WEIGHT} must be a number, 0 or more, not -1"),
+            ),
+            ("--latency -2", &format!("{LATENCY} must be a number, 0 or more")),
+            ("--memory-weight inf", &format!("{MEMORY_WEIGHT} must be between")),
+            ("--memory-limit nan", &format!("{MEMORY_LIMIT} must be a number above 0, not NaN")),
             ("--pp 3 --forward 1,2", "--forward has 2 numbers, but"),
             ("--forward 1,2 --memory-limit 4,4,4", "--memory-limit has 3 numbers, but"),
             ("--kind zb-h3", "unknown schedule \"zb-h3\"; use one of"),

@@ -148,7 +148,7 @@ pub fn forecast(
     };
     let links =
         devices.iter().map(|from| devices.iter().map(|to| link(from, to)).collect()).collect();
-    let hardware = Hardware { devices, links, doubt: problem::DOUBT };
+    let hardware = Hardware { devices, links, margin_exponent: problem::DOUBT };
     Ok((crate::planner::plan(&workload, &hardware, &settings.pins()?)?.1, operands))
 }
 

@@ -172,7 +172,7 @@ impl Brief<'_> {
         let hardware = Hardware {
             devices: seats.iter().map(profile).collect(),
             links: links.collect(),
-            doubt: DOUBT,
+            margin_exponent: DOUBT,
         };
 
         let most = |layer: usize| {

@@ -29,7 +29,11 @@ pub fn plan(
     may_relax: bool,
 ) -> Result<(Layout, Vec<&'static str>)> {
     let mut error = match Layout::first(hosts, brief) {
-        Err(error) if error.kind() == ErrorKind::Input && may_relax => error,
+        Err(error)
+            if matches!(error.kind(), ErrorKind::Input | ErrorKind::DoesNotFit) && may_relax =>
+        {
+            error
+        }
         pinned => return pinned.map(|layout| (layout, Vec::new())),
     };
     if hosts.memory().is_empty() {

@@ -18,7 +18,7 @@ use crate::checkpoint::{Checkpoint, Counters, RunInfo, Writer};
 use crate::console;
 use crate::data::Dataset;
 use crate::error::{Error, ErrorKind, Result};
-use crate::report::{About, Outputs};
+use crate::report::{Outputs, RunDescription};
 
 /// Trains, and returns the folder of the result. A launcher's other tasks only lend their devices.
 pub fn train(settings: JobSettings) -> Result<Option<PathBuf>> {
@@ -322,7 +322,7 @@ impl Campaign {
 
         let workers = layout.worker_names(model);
         let steps = self.batches.steps();
-        let about = About { title, facts, workers, steps, done, trace: settings.trace };
+        let about = RunDescription { title, facts, workers, steps, done, trace: settings.trace };
         signals::watch()?;
         Ok(Course {
             outputs: Outputs::open(&held, about)?,

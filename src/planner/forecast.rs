@@ -2,23 +2,25 @@
 
 use serde::Serialize;
 
-use super::job::Job;
-use super::layout::{Order, Replica, Scheduled};
-use super::network::Port;
-use super::rehearsal::{Rehearsal, rehearse};
-use super::search::alone;
-use super::text::count;
-use super::weights::Block;
+use super::context::PlanningContext;
+use super::layout::{NamedRows, ProposedReplica, ScheduledLayout};
+use super::network::{LinkLoad, LinkResource};
+use super::parameters::ParameterBlock;
+use super::plural::count;
+use super::search::best_single_device;
+use super::simulate::{SimulatedStep, simulate};
 use crate::planner::Pins;
 use crate::schedule::{ScheduleChoice, StagePlan};
+use crate::setting::{DP, PP};
 
 /// A device that is this many times slower than any in use is left out for that reason.
 const MUCH_SLOWER: f64 = 1.5;
 
-/// Its fields are the JSON of `motley plan`, and its `Display` is the text.
+/// The prediction for a plan. Its fields are the JSON of `motley plan`, and its `Display` is the
+/// text.
 #[derive(Clone, Debug, Serialize)]
 pub struct Forecast {
-    /// Of a steady step, which neither overflows nor clips.
+    /// The time of a steady step, which neither overflows nor clips.
     pub step_seconds: f64,
     pub tokens_per_second: f64,
     pub micro_batch_size: usize,
@@ -28,7 +30,8 @@ pub struct Forecast {
     pub bottleneck: String,
     /// The fastest device that could do the job alone, if any can.
     pub single_device: Option<SingleDevice>,
-    /// The host memory that a checkpoint passes through. The caller, who saves, fills it in.
+    /// The host memory that a checkpoint passes through. The planner leaves this 0, and a caller
+    /// that saves checkpoints fills it in.
     pub checkpoint_bytes: u64,
     /// A sentence for each device that is not used, with the reason.
     pub left_out: Vec<String>,
@@ -44,7 +47,7 @@ pub struct ReplicaForecast {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceForecast {
-    /// Its place among the devices on offer.
+    /// Its index among the devices on offer.
     pub device: usize,
     pub name: String,
     pub stages: Vec<StageForecast>,
@@ -68,53 +71,59 @@ pub struct SingleDevice {
 
 impl Forecast {
     /// `pins` are those that the plan was made with, if it was made just now.
-    pub(super) fn new(job: &Job, scheduled: &Scheduled, pins: Option<&Pins>) -> Self {
-        let (layout, rehearsal) = (&scheduled.layout, rehearse(job, scheduled));
-        let (step_seconds, peaks) = (rehearsal.step_seconds, scheduled.peak_bytes(job));
+    pub(super) fn new(
+        context: &PlanningContext,
+        scheduled: &ScheduledLayout,
+        pins: Option<&Pins>,
+    ) -> Self {
+        let layout = &scheduled.layout;
+        let simulated = simulate(context, scheduled);
+        let step_seconds = simulated.step_seconds;
+        let peaks = scheduled.peak_bytes(context);
         let stage = |stage: &StagePlan| StageForecast {
-            layers: job.workload.layers[stage.layers.clone()]
+            layers: context.workload.layers[stage.layers.clone()]
                 .iter()
                 .map(|own| own.name.clone())
                 .collect(),
             recompute: stage.recompute,
         };
-        let replica = |(replica, order): (&Replica, &Order)| {
+        let replica = |(replica, schedule): (&ProposedReplica, &NamedRows)| {
             let device = |&device: &usize| {
                 let own =
                     (0..replica.stages.len()).filter(|&index| replica.device_of(index) == device);
                 DeviceForecast {
                     device,
-                    name: job.name(device).into(),
+                    name: context.name(device).into(),
                     stages: own.map(|index| stage(&replica.stages[index])).collect(),
                     peak_bytes: peaks[device] as u64,
-                    memory_bytes: job.hardware.devices[device].memory_bytes,
-                    busy_share: rehearsal.busy_seconds[device] / step_seconds,
+                    memory_bytes: context.hardware.devices[device].memory_bytes,
+                    busy_share: simulated.busy_seconds[device] / step_seconds,
                 }
             };
             ReplicaForecast {
                 examples: replica.examples,
                 microbatches: replica.microbatches(layout.micro_batch_size),
-                schedule: order.name.clone(),
+                schedule: schedule.name.clone(),
                 devices: replica.devices.iter().map(device).collect(),
             }
         };
         let used: Vec<_> = layout.devices().collect();
         let left_out =
-            (0..job.devices.len()).filter(|device| !used.contains(device)).map(|device| {
+            (0..context.devices.len()).filter(|device| !used.contains(device)).map(|device| {
                 let reason = pins.map_or("the plan does not use it".into(), |pins| {
-                    why_left_out(job, pins, &used, device)
+                    why_left_out(context, pins, &used, device)
                 });
-                format!("{} is left out: {reason}", label(job, device))
+                format!("{} is left out: {reason}", label(context, device))
             });
         let examples: usize = layout.replicas.iter().map(|replica| replica.examples).sum();
         Self {
             step_seconds,
-            tokens_per_second: examples as f64 * job.mean_tokens / step_seconds,
+            tokens_per_second: examples as f64 * context.mean_tokens / step_seconds,
             micro_batch_size: layout.micro_batch_size,
             barrier: layout.barrier,
-            replicas: layout.replicas.iter().zip(&scheduled.orders).map(replica).collect(),
-            bottleneck: bottleneck(job, &used, &rehearsal),
-            single_device: single_device(job),
+            replicas: layout.replicas.iter().zip(&scheduled.schedules).map(replica).collect(),
+            bottleneck: bottleneck(context, &used, &simulated),
+            single_device: single_device(context),
             checkpoint_bytes: 0,
             left_out: left_out.collect(),
         }
@@ -122,79 +131,77 @@ impl Forecast {
 }
 
 /// A device's name, and its number if others have that name too.
-fn label(job: &Job, device: usize) -> String {
-    let name = job.name(device);
-    let namesakes = job.hardware.devices.iter().filter(|other| other.name == name).count();
+fn label(context: &PlanningContext, device: usize) -> String {
+    let name = context.name(device);
+    let namesakes = context.hardware.devices.iter().filter(|other| other.name == name).count();
     if namesakes > 1 { format!("{name} (device {device})") } else { name.into() }
 }
 
-fn single_device(job: &Job) -> Option<SingleDevice> {
-    let (device, scheduled) = alone(job)?;
-    let step_seconds = rehearse(job, &scheduled).step_seconds;
-    Some(SingleDevice { name: job.name(device).into(), step_seconds })
+fn single_device(context: &PlanningContext) -> Option<SingleDevice> {
+    let (device, scheduled) = best_single_device(context)?;
+    let step_seconds = simulate(context, &scheduled).step_seconds;
+    Some(SingleDevice { name: context.name(device).into(), step_seconds })
 }
 
-fn bottleneck(job: &Job, used: &[usize], rehearsal: &Rehearsal) -> String {
-    let busy = &rehearsal.busy_seconds;
+fn bottleneck(context: &PlanningContext, used: &[usize], simulated: &SimulatedStep) -> String {
+    let busy = &simulated.busy_seconds;
     let device = used.iter().copied().rev().max_by(|&a, &b| busy[a].total_cmp(&busy[b]));
     let device = device.expect("a plan has a device");
-    let on = |host| {
-        let first = used.iter().find(|&&own| job.devices[own].host == host);
-        label(job, *first.expect("only hosts in use send"))
+    let device_on = |host| {
+        let first = used.iter().find(|&&own| context.devices[own].host == host);
+        label(context, *first.expect("only hosts in use send"))
     };
-    let (what, seconds) = match rehearsal
-        .busiest_port
-        .filter(|&(_, seconds)| seconds > busy[device])
-    {
-        None => (format!("{} computes", label(job, device)), busy[device]),
-        Some((Port::Local { from, to }, seconds)) => {
-            (format!("the link from {} to {} is busy", label(job, from), label(job, to)), seconds)
+    let link = simulated.busiest_link.filter(|link| link.seconds > busy[device]);
+    let seconds = link.map_or(busy[device], |link| link.seconds);
+    let what = match link.map(|LinkLoad { resource, .. }| resource) {
+        None => format!("{} computes", label(context, device)),
+        Some(LinkResource::Local { from, to }) => {
+            format!("the link from {} to {} is busy", label(context, from), label(context, to))
         }
-        Some((Port::Out { host }, seconds)) => (format!("the host of {} sends", on(host)), seconds),
-        Some((Port::In { host }, seconds)) => {
-            (format!("the host of {} receives", on(host)), seconds)
-        }
+        Some(LinkResource::Out { host }) => format!("the host of {} sends", device_on(host)),
+        Some(LinkResource::In { host }) => format!("the host of {} receives", device_on(host)),
     };
-    format!("{what} for {:.0}% of a step", 100.0 * seconds / rehearsal.step_seconds)
+    format!("{what} for {:.0}% of a step", 100.0 * seconds / simulated.step_seconds)
 }
 
-fn why_left_out(job: &Job, pins: &Pins, used: &[usize], device: usize) -> String {
+fn why_left_out(context: &PlanningContext, pins: &Pins, used: &[usize], device: usize) -> String {
     let length = match &pins.schedule {
         ScheduleChoice::Given(_, schedule) => Some(schedule.devices()),
         ScheduleChoice::Kind(_) => pins.pp,
     };
-    let own = &job.devices[device];
-    let slowest = used.iter().map(|&other| job.devices[other].speed).fold(f64::INFINITY, f64::min);
-    let parameters = |block: &Block| block.bytes(job.devices.len(), true);
-    let speed: f64 = used.iter().map(|&other| job.devices[other].speed).sum();
-    let saved = job.workload.batch_size as f64 * (speed.recip() - (speed + own.speed).recip());
-    let synced: f64 = job.blocks.iter().map(|block| job.reduced_bytes(block)).sum();
-    let least_bytes = job.parcel_bytes(job.workload.batch_size).min(synced);
+    let own = &context.devices[device];
+    let slowest =
+        used.iter().map(|&other| context.devices[other].speed).fold(f64::INFINITY, f64::min);
+    let parameters = |block: &ParameterBlock| block.bytes(context.devices.len(), true);
+    let speed: f64 = used.iter().map(|&other| context.devices[other].speed).sum();
+    let saved = context.workload.batch_size as f64 * (speed.recip() - (speed + own.speed).recip());
+    let synced: f64 = context.blocks.iter().map(|block| context.reduced_bytes(block)).sum();
+    let least_bytes = context.activation_bytes(context.workload.batch_size).min(synced);
     let sending = |&other: &usize| {
-        job.sending_seconds(other, device, least_bytes) + job.delay_seconds(other, device)
+        context.sending_seconds(other, device, least_bytes) + context.delay_seconds(other, device)
     };
-    let is_cut_off = used.iter().all(|other| sending(other) > saved);
+    let has_slow_link = used.iter().all(|other| sending(other) > saved);
     let link = "its link would cost more time than its work saves";
 
     match (length, pins.dp) {
         (Some(length), Some(dp)) => {
             format!(
-                "--pp {length} with --dp {dp} takes only {}",
+                "{PP} {length} with {DP} {dp} takes only {}",
                 count(used.len(), "device", "devices")
             )
         }
-        (Some(length), None) if job.devices.len() - used.len() < length => {
+        (Some(length), None) if context.devices.len() - used.len() < length => {
             format!("too few devices remain for another pipeline of {length}")
         }
-        _ if job.blocks.iter().all(|block| parameters(block) > own.memory) => {
+        _ if context.blocks.iter().all(|block| parameters(block) > own.memory) => {
             "it has too little memory for any layer".into()
         }
         _ if slowest > MUCH_SLOWER * own.speed => {
-            let effect = if is_cut_off { link } else { "would slow the job or add too little" };
+            let effect = if has_slow_link { link } else { "would slow the job or add too little" };
             let times = slowest / own.speed;
             format!("it is {times:.1} times slower than any device in use, and {effect}")
         }
-        _ if is_cut_off => format!("{link}, and slow the job"),
+        _ if has_slow_link => format!("{link}, and slow the job"),
         _ => "no layout that was tried is clearly faster with it".into(),
     }
 }

@@ -1,31 +1,34 @@
-//! A plan while it is being made, and what follows from it: rings, memory and stage costs.
+//! A plan while it is being made, and what follows from it: rings, memory and the costs of stages.
 
-use super::groups::Groups;
-use super::job::Job;
-use super::span::Span;
-use crate::schedule::costs::{Pipeline, StageCosts};
-use crate::schedule::{Action, Kind, Plan, ReplicaPlan, Rows, Schedule, StagePlan};
+use super::activations::ActivationMemory;
+use super::context::PlanningContext;
+use super::grouping::Grouping;
+use crate::schedule::{
+    Action, ActionRows, Kind, PipelineCosts, Plan, ReplicaPlan, Schedule, StageCosts, StagePlan,
+};
 
-/// Devices go by their place in the list that the planner was offered.
+/// A plan without its schedules. A device is known by its index in the list that the planner was
+/// offered.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Layout {
+pub struct ProposedLayout {
     pub micro_batch_size: usize,
     pub barrier: bool,
-    pub replicas: Vec<Replica>,
+    pub replicas: Vec<ProposedReplica>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Replica {
+pub struct ProposedReplica {
     pub examples: usize,
     pub devices: Vec<usize>,
-    /// `Auto` is any kind with one stage on each device, or else the pinned file.
+    /// The kind of schedule. Here `Auto` stands for any kind with one stage on each device, or for
+    /// the pinned file.
     pub kind: Kind,
-    /// For each stage, its place in `devices`.
+    /// For each stage, the index of its device in `devices`.
     pub placement: Vec<usize>,
     pub stages: Vec<StagePlan>,
 }
 
-impl Replica {
+impl ProposedReplica {
     pub fn device_of(&self, stage: usize) -> usize {
         self.devices[self.placement[stage]]
     }
@@ -39,13 +42,13 @@ impl Replica {
     }
 }
 
-impl Layout {
-    /// In the order of their ranks.
+impl ProposedLayout {
+    /// The devices in use, in the order of their ranks.
     pub fn devices(&self) -> impl Iterator<Item = usize> {
         self.replicas.iter().flat_map(|replica| replica.devices.iter().copied())
     }
 
-    pub fn groups(&self) -> Groups {
+    pub fn groups(&self) -> Grouping {
         self.replicas.iter().map(|replica| replica.devices.clone()).collect()
     }
 
@@ -55,15 +58,16 @@ impl Layout {
     }
 
     /// The examples in a replica's largest microbatch.
-    pub fn size(&self, replica: &Replica) -> usize {
+    pub fn largest_microbatch(&self, replica: &ProposedReplica) -> usize {
         self.micro_batch_size.min(replica.examples)
     }
 
-    /// For each block, the devices that hold it.
-    pub fn rings(&self, job: &Job) -> Vec<Vec<usize>> {
-        job.spend(job.blocks.len() * self.replicas.len());
+    /// Returns the devices that hold each parameter block, which form its ring.
+    pub fn rings(&self, context: &PlanningContext) -> Vec<Vec<usize>> {
+        context.spend_effort(context.blocks.len() * self.replicas.len());
         let ring = |layers: &[usize]| {
-            let (mut ring, mut places) = (Vec::new(), Vec::new());
+            let mut ring = Vec::new();
+            let mut places = Vec::new();
             for replica in &self.replicas {
                 places
                     .extend(layers.iter().map(|&layer| replica.placement[replica.stage_of(layer)]));
@@ -73,72 +77,90 @@ impl Layout {
             }
             ring
         };
-        job.blocks.iter().map(|block| ring(&block.layers)).collect()
+        context.blocks.iter().map(|block| ring(&block.layers)).collect()
     }
 
     /// Whether two devices of one pipeline hold the same trained parameter.
-    pub fn splits_a_tie(&self, job: &Job, rings: &[Vec<usize>]) -> bool {
-        let mut blocks = job.blocks.iter().zip(rings);
+    pub fn splits_a_tied_parameter(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> bool {
+        let mut blocks = context.blocks.iter().zip(rings);
         blocks.any(|(block, ring)| block.trained_numbers > 0.0 && ring.len() > self.replicas.len())
     }
 
     /// For each device, the seconds of the update of the numbers that it owns.
-    pub fn update_seconds(job: &Job, rings: &[Vec<usize>]) -> Vec<f64> {
-        let mut seconds = vec![0.0; job.devices.len()];
-        for (block, ring) in job.blocks.iter().zip(rings) {
+    pub fn update_seconds(context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut seconds = vec![0.0; context.devices.len()];
+        for (block, ring) in context.blocks.iter().zip(rings) {
             let owned = block.trained_numbers / ring.len() as f64;
-            ring.iter().for_each(|&own| seconds[own] += owned * job.devices[own].update_seconds);
+            for &device in ring {
+                seconds[device] += owned * context.devices[device].update_seconds;
+            }
         }
         seconds
     }
 
     /// For each device, the seconds that it spends on sending and receiving what it shares.
-    pub fn exchange_seconds(job: &Job, rings: &[Vec<usize>]) -> Vec<f64> {
-        let mut seconds = vec![0.0; job.devices.len()];
-        for (block, ring) in job.blocks.iter().zip(rings).filter(|(_, ring)| ring.len() > 1) {
-            for &own in ring {
-                seconds[own] += block.trained_numbers * job.devices[own].exchange_seconds;
+    pub fn exchange_seconds(context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut seconds = vec![0.0; context.devices.len()];
+        for (block, ring) in context.blocks.iter().zip(rings).filter(|(_, ring)| ring.len() > 1) {
+            for &device in ring {
+                seconds[device] += block.trained_numbers * context.devices[device].exchange_seconds;
             }
         }
         seconds
     }
 
     /// For each device, the memory that no schedule changes: parameters, and room for a pass to run.
-    pub fn standing_bytes(&self, job: &Job, rings: &[Vec<usize>]) -> Vec<f64> {
-        let mut bytes = vec![0.0_f64; job.devices.len()];
+    pub fn fixed_bytes(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut bytes = vec![0.0_f64; context.devices.len()];
         for replica in &self.replicas {
             for (index, stage) in replica.stages.iter().enumerate() {
-                let span = Span::of(job.workload, stage.layers.clone(), stage.recompute);
+                let activations =
+                    ActivationMemory::of(context.workload, stage.layers.clone(), stage.recompute);
                 let reserve = &mut bytes[replica.device_of(index)];
-                *reserve = reserve.max(span.reserve_bytes(job.most_tokens(self.size(replica))));
+                *reserve = reserve.max(
+                    activations
+                        .reserve_bytes(context.most_tokens(self.largest_microbatch(replica))),
+                );
             }
         }
-        for (block, ring) in job.blocks.iter().zip(rings) {
-            ring.iter().for_each(|&holder| bytes[holder] += block.bytes(ring.len(), self.barrier));
+        for (block, ring) in context.blocks.iter().zip(rings) {
+            for &holder in ring {
+                bytes[holder] += block.bytes(ring.len(), self.barrier);
+            }
         }
         bytes
     }
 
-    /// A replica as the schedule generators see it, with the memory that `standing_bytes` leaves.
-    pub fn pipeline(&self, job: &Job, replica: &Replica, standing_bytes: &[f64]) -> Pipeline {
-        job.spend(3 * job.layers());
-        let size = self.size(replica);
+    /// Describes a replica to the schedule generators, with the memory that `fixed_bytes` leaves.
+    pub fn pipeline(
+        &self,
+        context: &PlanningContext,
+        replica: &ProposedReplica,
+        fixed_bytes: &[f64],
+    ) -> PipelineCosts {
+        context.spend_effort(3 * context.layers());
+        let size = self.largest_microbatch(replica);
         let crossing = |from, to| {
-            job.delay_seconds(from, to) + job.sending_seconds(from, to, job.parcel_bytes(size))
+            context.delay_seconds(from, to)
+                + context.sending_seconds(from, to, context.activation_bytes(size))
         };
         let costs = |(index, stage): (usize, &StagePlan)| {
-            let own = replica.device_of(index);
+            let device = replica.device_of(index);
             let next = replica.device_of((index + 1).min(replica.stages.len() - 1));
-            let span = Span::of(job.workload, stage.layers.clone(), stage.recompute);
+            let activations =
+                ActivationMemory::of(context.workload, stage.layers.clone(), stage.recompute);
             StageCosts::new(
                 replica.placement[index],
-                job.passes(own, stage.layers.clone(), stage.recompute).map(|pass| pass.of(size)),
-                [span.forward_bytes, span.weight_bytes].map(|bytes| bytes * job.most_tokens(size)),
-                crossing(own, next).midpoint(crossing(next, own)),
+                context
+                    .passes(device, stage.layers.clone(), stage.recompute)
+                    .map(|pass| pass.of(size)),
+                [activations.forward_bytes, activations.weight_bytes]
+                    .map(|bytes| bytes * context.most_tokens(size)),
+                crossing(device, next).midpoint(crossing(next, device)),
             )
         };
-        let room = |&device: &usize| job.devices[device].memory - standing_bytes[device];
-        Pipeline {
+        let room = |&device: &usize| context.devices[device].memory - fixed_bytes[device];
+        PipelineCosts {
             stages: replica.stages.iter().enumerate().map(costs).collect(),
             memory_limits: replica.devices.iter().map(room).collect(),
             microbatches: replica.microbatches(self.micro_batch_size).max(1),
@@ -147,68 +169,71 @@ impl Layout {
     }
 }
 
-/// A replica's schedule.
+/// A replica's schedule before it is validated, with the name of its kind or file.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct NamedRows {
     pub name: String,
-    pub rows: Rows,
+    pub rows: ActionRows,
 }
 
-impl Order {
-    /// What really runs when there are only so many microbatches.
-    pub fn rows_for(&self, microbatches: usize) -> Rows {
+impl NamedRows {
+    /// The rows without the actions of microbatches beyond the first `microbatches`.
+    pub fn rows_for(&self, microbatches: usize) -> ActionRows {
         let runs = |action: &Action| action.microbatch.0 < microbatches;
         self.rows.iter().map(|row| row.iter().copied().filter(runs).collect()).collect()
     }
 }
 
+/// A layout with its schedules, which is all that a plan holds.
 #[derive(Clone, Debug)]
-pub struct Scheduled {
-    pub layout: Layout,
-    /// For each replica.
-    pub orders: Vec<Order>,
+pub struct ScheduledLayout {
+    pub layout: ProposedLayout,
+    /// The schedule of each replica.
+    pub schedules: Vec<NamedRows>,
 }
 
-impl Scheduled {
+impl ScheduledLayout {
     pub fn from_plan(plan: &Plan) -> Self {
-        let replica = |replica: &ReplicaPlan| Replica {
+        let replica = |replica: &ReplicaPlan| ProposedReplica {
             examples: replica.examples,
             devices: replica.ranks.iter().map(|&rank| plan.devices[rank]).collect(),
             kind: Kind::Auto,
-            placement: replica.schedule.placement.clone(),
+            placement: replica.schedule.placement().to_vec(),
             stages: replica.stages.clone(),
         };
-        let order = |replica: &ReplicaPlan| Order {
+        let schedule = |replica: &ReplicaPlan| NamedRows {
             name: replica.kind.clone(),
-            rows: replica.schedule.rows.clone(),
+            rows: replica.schedule.rows().to_vec(),
         };
         let Plan { micro_batch_size, barrier, ref replicas, .. } = *plan;
-        let orders = replicas.iter().map(order).collect();
+        let schedules = replicas.iter().map(schedule).collect();
         let replicas = replicas.iter().map(replica).collect();
-        Self { layout: Layout { micro_batch_size, barrier, replicas }, orders }
+        Self { layout: ProposedLayout { micro_batch_size, barrier, replicas }, schedules }
     }
 
     pub fn into_plan(self) -> Plan {
-        let (devices, mut ranks) = (self.layout.devices().collect(), 0..);
-        let Layout { micro_batch_size, barrier, replicas } = self.layout;
-        let replica = |(replica, order): (Replica, Order)| ReplicaPlan {
+        let devices = self.layout.devices().collect();
+        let mut ranks = 0..;
+        let ProposedLayout { micro_batch_size, barrier, replicas } = self.layout;
+        let replica = |(replica, schedule): (ProposedReplica, NamedRows)| ReplicaPlan {
             examples: replica.examples,
             ranks: ranks.by_ref().take(replica.devices.len()).collect(),
             stages: replica.stages,
-            kind: order.name,
-            schedule: Schedule::new(order.rows).expect("generated schedules are valid"),
+            kind: schedule.name,
+            schedule: Schedule::new(schedule.rows).expect("generated schedules are valid"),
         };
-        let replicas = replicas.into_iter().zip(self.orders).map(replica).collect();
+        let replicas = replicas.into_iter().zip(self.schedules).map(replica).collect();
         Plan { devices, micro_batch_size, barrier, replicas }
     }
 
-    /// For each device, the most that it holds at any time.
-    pub fn peak_bytes(&self, job: &Job) -> Vec<f64> {
+    /// For each device, the most memory that it holds at any time.
+    pub fn peak_bytes(&self, context: &PlanningContext) -> Vec<f64> {
         let layout = &self.layout;
-        let mut bytes = layout.standing_bytes(job, &layout.rings(job));
-        for (replica, order) in layout.replicas.iter().zip(&self.orders) {
-            let pipeline = layout.pipeline(job, replica, &bytes);
-            for (&device, row) in replica.devices.iter().zip(order.rows_for(pipeline.microbatches))
+        let mut bytes = layout.fixed_bytes(context, &layout.rings(context));
+        for (replica, schedule) in layout.replicas.iter().zip(&self.schedules) {
+            let pipeline = layout.pipeline(context, replica, &bytes);
+            for (&device, row) in
+                replica.devices.iter().zip(schedule.rows_for(pipeline.microbatches))
             {
                 bytes[device] += pipeline.peak_memory(&row);
             }

@@ -4,28 +4,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::schedule::ScheduleChoice;
 
-/// One step of a job.
+/// The work of one training step.
 #[derive(Clone, Debug)]
 pub struct Workload {
-    /// The embedding first and the head last.
+    /// The model's layers, with the embedding first and the head last.
     pub layers: Vec<LayerSize>,
     /// A parameter that several layers list is tied.
     pub parameters: Vec<ParameterSize>,
     pub batch_size: usize,
-    /// Tokens in a typical example, for time.
+    /// The tokens in a typical example, which decide the time of a step.
     pub mean_tokens: f64,
-    /// Tokens in the longest example, for memory.
+    /// The tokens in the longest example, which decide the memory that is needed.
     pub most_tokens: usize,
-    /// For each token, what crosses a cut in each direction. A recomputed layer keeps only this.
+    /// The bytes for each token that go from one stage to the next, in each direction. A recomputed
+    /// layer keeps only this much.
     pub boundary_bytes: u64,
-    /// For each number of a gradient that is reduced.
+    /// The bytes that are sent for each number of a gradient that is reduced.
     pub wire_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
 pub struct LayerSize {
     pub name: String,
-    /// Places in `Workload::parameters`.
+    /// The layer's parameters, as indices into `Workload::parameters`.
     pub parameters: Vec<usize>,
     pub memory: LayerMemory,
 }
@@ -33,17 +34,17 @@ pub struct LayerSize {
 /// What a layer needs besides its parameters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerMemory {
-    /// For each token, held from F to I.
+    /// The bytes for each token that are held from F to I.
     pub forward_bytes: u64,
-    /// For each token, held from I to W.
+    /// The bytes for each token that are held from I to W.
     pub weight_bytes: u64,
-    /// For each token, needed only while one of its passes runs.
+    /// The bytes for each token that are needed only while one of the layer's passes runs.
     pub scratch_bytes: u64,
     pub workspace: Workspace,
 }
 
 impl LayerMemory {
-    /// Enough for either.
+    /// Returns the larger of the two in every field.
     pub fn covering(self, other: Self) -> Self {
         Self {
             forward_bytes: self.forward_bytes.max(other.forward_bytes),
@@ -63,12 +64,12 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// For a microbatch of `tokens`.
+    /// The bytes that a microbatch of `tokens` needs.
     pub fn bytes(self, tokens: u64) -> u64 {
         self.token_bytes * tokens.min(self.most_tokens)
     }
 
-    /// Enough for either.
+    /// Returns the larger of the two in every field.
     pub fn covering(self, other: Self) -> Self {
         Self {
             token_bytes: self.token_bytes.max(other.token_bytes),
@@ -77,16 +78,18 @@ impl Workspace {
     }
 }
 
-/// Bytes for each of `numbers`. The ranks that hold a parameter reduce its gradient in a ring,
-/// share its state equally, and gather its working weights.
+/// A parameter's count of numbers, and the bytes that each number takes. The ranks that hold a
+/// parameter reduce its gradient in a ring, share its state equally, and gather its working
+/// weights.
 #[derive(Clone, Copy, Debug)]
 pub struct ParameterSize {
     pub numbers: u64,
     pub working_bytes: u64,
-    /// 0 if it is frozen.
+    /// This is 0 if the parameter is frozen.
     pub gradient_bytes: u64,
-    /// Master weights and moments, with a barrier and without.
+    /// The master weight and the moments, under an optimizer barrier.
     pub state_bytes: u64,
+    /// The same without a barrier, when the master weight always needs a copy of its own.
     pub state_bytes_without_barrier: u64,
 }
 
@@ -100,14 +103,14 @@ pub struct PassTime {
 #[derive(Clone, Debug)]
 pub struct DeviceProfile {
     pub name: String,
-    /// What the job may take. None where nobody knows.
+    /// The memory that the job may take, or `None` if that is unknown.
     pub memory_bytes: Option<u64>,
-    /// F, I and W of each layer.
+    /// The times of F, I and W of each layer.
     pub layers: Vec<[PassTime; 3]>,
-    /// For the norm and the update of one number.
+    /// The time of the gradient norm and the update, for each number that the device owns.
     pub update_seconds: f64,
-    /// For each trained number that it shares with others: its part in the reduction and the gather.
-    /// A ring of any size takes one division, one download and one upload.
+    /// The device's own time in the reduction and the gather, for each trained number that it
+    /// shares with others. In a ring of any size that is one division, one download and one upload.
     pub exchange_seconds: f64,
     /// Devices with the same number are on one host.
     pub host: usize,
@@ -123,17 +126,20 @@ pub struct LinkProfile {
 #[derive(Clone, Debug)]
 pub struct Hardware {
     pub devices: Vec<DeviceProfile>,
-    /// From each device to each device.
+    /// `links[from][to]` is the link from one device to another.
     pub links: Vec<Vec<LinkProfile>>,
-    /// A device that is n times slower than the best one that could do the job alone, or else the
-    /// fastest, is planned for as if its passes took n to this power as long as these say.
-    pub doubt: f64,
+    /// Gives slow devices a margin against errors of measurement. If a device is n times slower
+    /// than the reference, the search multiplies its times by n to this power. The reference is the
+    /// best device that could do the job alone, or else the fastest.
+    pub margin_exponent: f64,
 }
 
-/// None leaves the choice to the planner.
+/// The choices that the user has fixed. `None` leaves a choice to the planner.
 #[derive(Clone, Debug)]
 pub struct Pins {
+    /// The number of devices in each pipeline.
     pub pp: Option<usize>,
+    /// The number of replicas.
     pub dp: Option<usize>,
     pub micro_batch_size: Option<usize>,
     pub schedule: ScheduleChoice,

@@ -1,64 +1,23 @@
-//! Where to cut one pipeline, and which of its stages recompute.
+//! Chooses where to cut one pipeline into stages, and which of them recompute.
 
-use super::job::Job;
-use super::span::Span;
-use super::weights::Block;
-use crate::schedule::{Rows, StagePlan, Work};
+use super::activations::ActivationMemory;
+use super::context::PlanningContext;
+use super::in_flight::PeakInFlight;
+use super::parameters::ParameterBlock;
+use crate::schedule::StagePlan;
 
-/// How many microbatches a stage holds at its two fullest moments, as (F to I, I to W): when it has
-/// the most of the first sort, and when it has the most of the second.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Holding([(usize, usize); 2]);
-
-impl Holding {
-    pub fn forwards(count: usize) -> Self {
-        Self([(count, 0); 2])
-    }
-
-    /// For each stage of a schedule.
-    pub fn along(rows: &Rows, stages: usize, microbatches: usize) -> Vec<Self> {
-        let (mut peaks, mut held) = (vec![Self::default(); stages], vec![(0, 0); stages]);
-        for action in rows.iter().flatten().filter(|action| action.microbatch.0 < microbatches) {
-            let (now, Self([first, second])) =
-                (&mut held[action.stage.0], &mut peaks[action.stage.0]);
-            *now = match action.work {
-                Work::Forward => (now.0 + 1, now.1),
-                Work::Input => (now.0 - 1, now.1 + 1),
-                Work::Weight => (now.0, now.1 - 1),
-                Work::Backward => (now.0 - 1, now.1),
-            };
-            *first = (*first).max(*now);
-            if (now.1, now.0) > (second.1, second.0) {
-                *second = *now;
-            }
-        }
-        peaks
-    }
-
-    pub fn window(self) -> usize {
-        self.0[0].0
-    }
-
-    fn bytes(self, span: &Span) -> f64 {
-        let at = |(forwards, weights): (usize, usize)| {
-            forwards as f64 * span.forward_bytes + weights as f64 * span.weight_bytes
-        };
-        at(self.0[0]).max(at(self.0[1]))
-    }
-}
-
-/// How hard a split is on its devices. Less is better, field by field.
+/// The load that a split puts on its devices. Less is better, and earlier fields count first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct Strain {
-    /// Summed over the devices.
+pub struct SplitLoad {
+    /// The memory that the devices lack, summed over them.
     pub missing_bytes: f64,
     /// The slowest device's time for a microbatch.
     longest: f64,
-    /// Evens out the others.
+    /// The sum of the squares of the devices' times, which evens out all but the slowest.
     squares: f64,
 }
 
-impl Strain {
+impl SplitLoad {
     const WORST: Self = Self { missing_bytes: f64::INFINITY, longest: 0.0, squares: 0.0 };
 
     fn of(bytes: f64, memory: f64, seconds: f64) -> Self {
@@ -78,73 +37,83 @@ impl Strain {
     }
 }
 
-/// One pipeline's side of the problem.
+/// Splits the model's layers among the stages of one pipeline.
 pub struct Splitter<'a> {
-    pub job: &'a Job<'a>,
+    pub context: &'a PlanningContext<'a>,
     pub devices: &'a [usize],
+    /// For each stage, the index of its device in `devices`.
     pub placement: &'a [usize],
-    pub holdings: &'a [Holding],
-    /// Examples in a microbatch.
+    /// For each stage, the microbatches that it must have room for.
+    pub in_flight: &'a [PeakInFlight],
+    /// The examples in a microbatch.
     pub size: usize,
     pub replicas: usize,
     pub barrier: bool,
+    /// Whether to recompute, if the user has pinned that.
     pub recompute: Option<bool>,
 }
 
 impl Splitter<'_> {
-    /// The first layer of each stage, and then the number of layers.
+    /// Returns the best cuts found: the first layer of each stage, and then the number of layers.
     pub fn cuts(&self) -> Vec<usize> {
         let cuts = self.cut_exactly();
         if self.placement.len() > self.devices.len() { self.even_out(cuts) } else { cuts }
     }
 
-    /// The best cuts if each device has one stage, by dynamic programming. Stages that share a
-    /// device each get an equal part of its time and memory.
+    /// Finds the best cuts by dynamic programming. They are exact if each device has one stage.
+    /// Stages that share a device each get an equal part of its time and memory.
     fn cut_exactly(&self) -> Vec<usize> {
-        let (job, stages, layers) = (self.job, self.placement.len(), self.job.layers());
+        let context = self.context;
+        let stages = self.placement.len();
+        let layers = context.layers();
         let mut own_bytes = vec![0.0; layers];
-        for block in job.blocks.iter().filter(|block| !block.is_tied()) {
+        for block in context.blocks.iter().filter(|block| !block.is_tied()) {
             own_bytes[block.layers[0]] = block.bytes(self.replicas, self.barrier);
         }
-        let tied: Vec<_> = job.blocks.iter().filter(|block| block.is_tied()).collect();
-        let tokens = job.most_tokens(self.size);
+        let tied: Vec<_> = context.blocks.iter().filter(|block| block.is_tied()).collect();
+        let tokens = context.most_tokens(self.size);
 
-        // best[stages so far][layers so far] holds the strain, and where the last stage starts.
-        let mut best = vec![vec![(Strain::WORST, 0); layers + 1]; stages + 1];
-        best[0][0].0 = Strain::default();
+        // `best[s][l]` is the least load with which `s` stages hold the first `l` layers, and the
+        // first layer of the last of those stages.
+        let mut best = vec![vec![(SplitLoad::WORST, 0); layers + 1]; stages + 1];
+        best[0][0].0 = SplitLoad::default();
         for (stage, &place) in self.placement.iter().enumerate() {
-            let device = &job.devices[self.devices[place]];
-            let sharers = self.placement.iter().filter(|&&other| other == place).count() as f64;
+            let device = &context.devices[self.devices[place]];
+            let stage_count = self.placement.iter().filter(|&&other| other == place).count() as f64;
             let last_end = layers - (stages - 1 - stage);
             for end in if stage + 1 == stages { layers } else { stage + 1 }..=last_end {
-                let mut spans = [false, true].map(Span::empty);
-                let (mut parameters, mut forward, mut backward) = (0.0, 0.0, 0.0);
+                let mut activations_by_recompute = [false, true].map(ActivationMemory::empty);
+                let mut parameters = 0.0;
+                let mut forward = 0.0;
+                let mut backward = 0.0;
                 for start in (stage..end).rev() {
-                    job.spend(1);
+                    context.spend_effort(1);
                     let [f, i, w] = device.passes[start];
                     forward += f.of(self.size);
                     backward += (i + w).of(self.size);
                     parameters += own_bytes[start];
-                    spans.iter_mut().for_each(|span| span.prepend(job.workload, start));
+                    activations_by_recompute
+                        .iter_mut()
+                        .for_each(|activations| activations.prepend(context.workload, start));
                     let holds = |layer| (start..end).contains(&layer);
                     let shared: f64 = tied.iter().map(|block| self.block_bytes(block, holds)).sum();
-                    let strain = |recompute: bool| {
-                        let span = &spans[usize::from(recompute)];
-                        let held =
-                            tokens * self.holdings[stage].bytes(span) + span.reserve_bytes(tokens);
+                    let load = |recompute: bool| {
+                        let activations = &activations_by_recompute[usize::from(recompute)];
+                        let held = tokens * self.in_flight[stage].bytes(activations)
+                            + activations.reserve_bytes(tokens);
                         let seconds = forward * if recompute { 2.0 } else { 1.0 } + backward;
-                        Strain::of(
+                        SplitLoad::of(
                             parameters + shared + held,
-                            device.memory / sharers,
-                            seconds * sharers,
+                            device.memory / stage_count,
+                            seconds * stage_count,
                         )
                     };
                     let own = match self.recompute {
-                        Some(pinned) => strain(pinned),
-                        None if strain(true) < strain(false) => strain(true),
-                        None => strain(false),
+                        Some(pinned) => load(pinned),
+                        None if load(true) < load(false) => load(true),
+                        None => load(false),
                     };
-                    // A longer stage only strains its device more.
+                    // A longer stage only loads its device more.
                     if own > best[stage + 1][end].0 {
                         break;
                     }
@@ -156,13 +125,15 @@ impl Splitter<'_> {
             }
         }
         let mut cuts = vec![layers; stages + 1];
-        (0..stages).rev().for_each(|stage| cuts[stage] = best[stage + 1][cuts[stage + 1]].1);
+        for stage in (0..stages).rev() {
+            cuts[stage] = best[stage + 1][cuts[stage + 1]].1;
+        }
         cuts
     }
 
-    /// What a device that `holds` some layers has of a block. One that it holds only in part has a
-    /// second holder in this pipeline.
-    fn block_bytes(&self, block: &Block, holds: impl Fn(usize) -> bool) -> f64 {
+    /// The memory that a block takes on a device that `holds` some layers. If the device has only
+    /// some of the block's layers, the block has a second holder in this pipeline.
+    fn block_bytes(&self, block: &ParameterBlock, holds: impl Fn(usize) -> bool) -> f64 {
         match block.layers.iter().filter(|&&layer| holds(layer)).count() {
             0 => 0.0,
             count if count == block.layers.len() => block.bytes(self.replicas, self.barrier),
@@ -170,39 +141,40 @@ impl Splitter<'_> {
         }
     }
 
-    /// Hands layers from the most strained device to others for as long as that helps.
+    /// Moves layers from the most loaded device to others for as long as that helps.
     fn even_out(&self, mut cuts: Vec<usize>) -> Vec<usize> {
         let stages = self.placement.len();
         let total =
-            |strains: &[Strain]| strains.iter().copied().fold(Strain::default(), Strain::and);
-        let mut strains = self.weigh(&cuts).1;
-        for _ in 0..self.job.layers() {
-            let worse = |a: usize, b: usize| if strains[b] > strains[a] { b } else { a };
-            let worst = (0..strains.len()).fold(0, worse);
+            |loads: &[SplitLoad]| loads.iter().copied().fold(SplitLoad::default(), SplitLoad::and);
+        let mut loads = self.evaluate(&cuts).1;
+        for _ in 0..self.context.layers() {
+            let worse = |a: usize, b: usize| if loads[b] > loads[a] { b } else { a };
+            let worst = (0..loads.len()).fold(0, worse);
             let givers = (0..stages).filter(|&stage| self.placement[stage] == worst);
             let mut moves = givers.flat_map(|from| (0..stages).map(move |to| (from, to)));
             let better = moves.find_map(|(from, to)| {
-                let moved = hand_over(&cuts, from, to)?;
-                let after = self.weigh(&moved).1;
-                (total(&after) < total(&strains)).then_some((moved, after))
+                let moved = move_layer(&cuts, from, to)?;
+                let after = self.evaluate(&moved).1;
+                (total(&after) < total(&loads)).then_some((moved, after))
             });
-            let Some(better) = better else { break };
-            (cuts, strains) = better;
+            let Some((better_cuts, better_loads)) = better else { break };
+            cuts = better_cuts;
+            loads = better_loads;
         }
         cuts
     }
 
-    /// The stages between `cuts`, recomputing where their device is short of memory otherwise, and
-    /// the strain on each device.
-    pub fn weigh(&self, cuts: &[usize]) -> (Vec<StagePlan>, Vec<Strain>) {
-        let job = self.job;
-        job.spend(2 * job.layers());
+    /// Returns the stages between `cuts`, and the load on each device. A stage recomputes if its
+    /// device is short of memory otherwise.
+    pub fn evaluate(&self, cuts: &[usize]) -> (Vec<StagePlan>, Vec<SplitLoad>) {
+        let context = self.context;
+        context.spend_effort(2 * context.layers());
         let recompute = self.recompute == Some(true);
         let mut stages: Vec<_> =
             cuts.windows(2).map(|cut| StagePlan { layers: cut[0]..cut[1], recompute }).collect();
         let place_of = |layer| self.placement[cuts.partition_point(|&cut| cut <= layer) - 1];
         let mut parameters = vec![0.0; self.devices.len()];
-        for block in &job.blocks {
+        for block in &context.blocks {
             for (index, &layer) in block.layers.iter().enumerate() {
                 let place = place_of(layer);
                 if block.layers[..index].iter().all(|&earlier| place_of(earlier) != place) {
@@ -210,42 +182,46 @@ impl Splitter<'_> {
                 }
             }
         }
-        let tokens = job.most_tokens(self.size);
-        let weigh_device = |(place, parameters): (usize, f64)| {
+        let tokens = context.most_tokens(self.size);
+        let device_load = |(place, parameters): (usize, f64)| {
             let own = || (0..self.placement.len()).filter(|&stage| self.placement[stage] == place);
-            let strain_of = |stages: &[StagePlan]| {
-                let (mut held, mut reserve, mut seconds) = (0.0, 0.0_f64, 0.0);
+            let load_of = |stages: &[StagePlan]| {
+                let mut held = 0.0;
+                let mut reserve = 0.0_f64;
+                let mut seconds = 0.0;
                 for stage in own() {
                     let StagePlan { ref layers, recompute } = stages[stage];
-                    let span = Span::of(job.workload, layers.clone(), recompute);
-                    let [f, i, w] = job.passes(self.devices[place], layers.clone(), recompute);
-                    held += self.holdings[stage].bytes(&span);
-                    reserve = reserve.max(span.reserve_bytes(tokens));
+                    let activations =
+                        ActivationMemory::of(context.workload, layers.clone(), recompute);
+                    let [f, i, w] = context.passes(self.devices[place], layers.clone(), recompute);
+                    held += self.in_flight[stage].bytes(&activations);
+                    reserve = reserve.max(activations.reserve_bytes(tokens));
                     seconds += (f + i + w).of(self.size);
                 }
                 let bytes = parameters + tokens * held + reserve;
-                Strain::of(bytes, job.devices[self.devices[place]].memory, seconds)
+                SplitLoad::of(bytes, context.devices[self.devices[place]].memory, seconds)
             };
-            let mut strain = strain_of(&stages);
+            let mut load = load_of(&stages);
             // Earlier stages hold more microbatches, so they save more.
             for stage in own() {
-                if self.recompute.is_none() && strain.missing_bytes > 0.0 {
+                if self.recompute.is_none() && load.missing_bytes > 0.0 {
                     stages[stage].recompute = true;
-                    match strain_of(&stages) {
-                        lighter if lighter < strain => strain = lighter,
+                    match load_of(&stages) {
+                        lighter if lighter < load => load = lighter,
                         _ => stages[stage].recompute = false,
                     }
                 }
             }
-            strain
+            load
         };
-        let strains = parameters.into_iter().enumerate().map(weigh_device).collect();
-        (stages, strains)
+        let loads = parameters.into_iter().enumerate().map(device_load).collect();
+        (stages, loads)
     }
 }
 
-/// The cuts with one layer less in `from` and one more in `to`, if `from` can spare one.
-pub fn hand_over(cuts: &[usize], from: usize, to: usize) -> Option<Vec<usize>> {
+/// Returns the cuts with one layer less in the stage `from` and one more in `to`, if `from` can
+/// spare one.
+pub fn move_layer(cuts: &[usize], from: usize, to: usize) -> Option<Vec<usize>> {
     (from != to && cuts[from + 1] - cuts[from] > 1).then(|| {
         let mut cuts = cuts.to_vec();
         for cut in &mut cuts[from.min(to) + 1..=from.max(to)] {

@@ -6,11 +6,9 @@ use bytesize::ByteSize;
 
 use super::forecast::{DeviceForecast, Forecast, SingleDevice, StageForecast};
 
-pub fn count(number: usize, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
-}
+use super::plural::count;
 
-/// Three significant digits, or all before the point.
+/// Writes three significant digits, or all the digits before the point if those are more.
 fn figure(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{value:.decimals$}")
@@ -74,7 +72,8 @@ impl fmt::Display for Forecast {
             if self.barrier { "on" } else { "off" }
         )?;
         self.write_replicas(f)?;
-        let (seconds, tokens) = (figure(self.step_seconds), figure(self.tokens_per_second));
+        let seconds = figure(self.step_seconds);
+        let tokens = figure(self.tokens_per_second);
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
         writeln!(f, "bottleneck: {}", self.bottleneck)?;
         if self.checkpoint_bytes > 0 {

@@ -1,8 +1,8 @@
-//! A run so far, from its first step on, however often it was resumed.
+//! The figures of a run from its first step on, including those from before a resume.
 
 use std::collections::BTreeSet;
 
-use super::metrics::Line;
+use super::metrics::MetricsLine;
 use super::series::Series;
 use crate::ids::Step;
 
@@ -13,26 +13,27 @@ pub struct History {
     pub grad_norm: Series,
     pub lr: Series,
     pub loss_scale: Series,
-    /// The loss scale of the skipped steps alone.
+    /// The loss scale, with a point only at each skipped step.
     pub skips: Series,
     pub tokens_per_second: Series,
-    /// Of step 1.
+    /// The loss of step 1.
     pub first_loss: Option<f64>,
-    /// Before step 1.
+    /// The validation loss before step 1.
     pub first_validation_loss: Option<f64>,
+    /// The steps after which the validation loss was computed.
     pub evaluated: BTreeSet<Step>,
     pub last_step: u64,
     pub tokens: u64,
-    /// Of steps alone, without evaluations and pauses.
+    /// The time spent in steps, without evaluations and pauses.
     pub seconds: f64,
 }
 
 impl History {
-    pub fn push(&mut self, line: Line<'_>) {
+    pub fn push(&mut self, line: MetricsLine<'_>) {
         let step = line.step().0;
         self.last_step = step;
         match line {
-            Line::Step(record) => {
+            MetricsLine::Step(record) => {
                 let scale = f64::from(record.loss_scale);
                 if step == 1 {
                     self.first_loss = record.loss;
@@ -46,7 +47,7 @@ impl History {
                 self.tokens += record.tokens;
                 self.seconds += record.seconds;
             }
-            Line::Evaluation(evaluation) => {
+            MetricsLine::Evaluation(evaluation) => {
                 if step == 0 {
                     self.first_validation_loss = evaluation.loss;
                 }

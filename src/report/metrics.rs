@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::events::StepRecord;
 use crate::ids::Step;
 
+/// The validation loss after a step.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: Step,
@@ -17,14 +18,15 @@ pub struct Evaluation {
     pub loss: Option<f64>,
 }
 
+/// One line of `metrics.jsonl`.
 #[derive(Clone, Copy, Serialize)]
 #[serde(untagged)]
-pub enum Line<'a> {
+pub enum MetricsLine<'a> {
     Step(&'a StepRecord),
     Evaluation(Evaluation),
 }
 
-impl Line<'_> {
+impl MetricsLine<'_> {
     pub fn step(self) -> Step {
         match self {
             Self::Step(record) => record.step,
@@ -35,23 +37,26 @@ impl Line<'_> {
 
 pub struct Metrics {
     file: File,
-    /// The bytes of whole lines in the file.
+    /// The number of bytes in the file's complete lines.
     length: u64,
-    /// The lines that found no room yet.
+    /// Lines that could not be written yet, as on a full disk.
     unwritten: Vec<u8>,
 }
 
 impl Metrics {
-    /// Keeps the lines of the steps up to `done`, and shows each of them to `replay`.
+    /// Opens the file, and cuts off the lines of steps after `done`, or all lines if that is
+    /// `None`. Each line that stays is passed to `replay`.
     pub fn open(
         path: &Path,
         done: Option<Step>,
-        mut replay: impl FnMut(Line<'_>),
+        mut replay: impl FnMut(MetricsLine<'_>),
     ) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        let (mut reader, mut text) = (BufReader::new(&file), Vec::new());
-        let (mut read, mut length) = (0, 0);
+        let mut reader = BufReader::new(&file);
+        let mut text = Vec::new();
+        let mut read = 0;
+        let mut length = 0;
         while let Some(done) = done {
             text.clear();
             read += reader.read_until(b'\n', &mut text)? as u64;
@@ -59,22 +64,23 @@ impl Metrics {
                 break;
             }
             let record = serde_json::from_slice(&text).ok();
-            let evaluation = || serde_json::from_slice(&text).ok().map(Line::Evaluation);
-            match record.as_ref().map(Line::Step).or_else(evaluation) {
+            let evaluation = || serde_json::from_slice(&text).ok().map(MetricsLine::Evaluation);
+            match record.as_ref().map(MetricsLine::Step).or_else(evaluation) {
                 Some(line) if line.step() > done => break,
                 Some(line) => replay(line),
-                // Not ours to judge. It stays only if a line that stays follows it.
+                // Motley did not write this line. It stays only if a later line stays.
                 None => continue,
             }
             length = read;
         }
-        // Lines are in order, so one truncation does it: atomic, and possible on a full disk.
+        // Lines are in the order of their steps, so one truncation is enough. That is atomic, and
+        // works on a full disk.
         file.set_len(length)?;
         Ok(Self { file, length, unwritten: Vec::new() })
     }
 
     /// A line that cannot be written now goes out with the next one.
-    pub fn append(&mut self, line: Line<'_>) -> io::Result<()> {
+    pub fn append(&mut self, line: MetricsLine<'_>) -> io::Result<()> {
         serde_json::to_writer(&mut self.unwritten, &line).expect("a line is plain data");
         self.unwritten.push(b'\n');
         self.flush()
@@ -86,11 +92,11 @@ impl Metrics {
         crate::durable::sync(&self.file)
     }
 
-    /// In one write, so that a reader does not see half a line.
+    /// Writes all waiting lines in one call, so that a reader does not see half a line.
     fn flush(&mut self) -> io::Result<()> {
         self.file.seek(SeekFrom::Start(self.length))?;
         if let Err(cause) = self.file.write_all(&self.unwritten) {
-            // Should this fail too, the next write covers the part that got through.
+            // If the truncation fails too, the next write overwrites the partial line.
             _ = self.file.set_len(self.length);
             return Err(cause);
         }
@@ -105,8 +111,8 @@ mod tests {
 
     use super::*;
 
-    fn evaluation(step: u64) -> Line<'static> {
-        Line::Evaluation(Evaluation { step: Step(step), loss: Some(1.5) })
+    fn evaluation(step: u64) -> MetricsLine<'static> {
+        MetricsLine::Evaluation(Evaluation { step: Step(step), loss: Some(1.5) })
     }
 
     fn text(steps: &[u64]) -> String {
@@ -138,7 +144,7 @@ mod tests {
         for tail in ["", "{\"step\":3,\"ev", text(&[3]).trim_end(), "\0\0\0\n"] {
             fs::write(&path, kept.clone() + tail).unwrap();
             let mut replayed = Vec::new();
-            let replay = |line: Line<'_>| replayed.push(line.step().0);
+            let replay = |line: MetricsLine<'_>| replayed.push(line.step().0);
             Metrics::open(&path, Some(Step(3)), replay).unwrap().append(evaluation(3)).unwrap();
             assert_eq!(fs::read_to_string(&path).unwrap(), kept.clone() + &text(&[3]));
             assert_eq!(replayed, [1, 2]);

@@ -1,5 +1,6 @@
-//! What a run tells people and their tools.
+//! The files and messages through which people and their tools follow a run.
 
+mod description;
 mod history;
 mod metrics;
 mod outputs;
@@ -12,4 +13,5 @@ mod tests;
 mod trace;
 mod usage;
 
-pub use outputs::{About, OUTPUT_NAMES, Outputs};
+pub use description::RunDescription;
+pub use outputs::{OUTPUT_NAMES, Outputs};

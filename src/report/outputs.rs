@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::description::RunDescription;
 use super::history::History;
-use super::metrics::{Evaluation, Line, Metrics};
+use super::metrics::{Evaluation, Metrics, MetricsLine};
 use super::page::{Page, Phase};
 use super::progress::Progress;
-use super::tensorboard::Events;
+use super::tensorboard::EventFile;
 use super::trace::{self, Trace};
-use super::usage::Usage;
+use super::usage::TimeUsage;
 use crate::console::note;
 use crate::error::{Error, Result};
 use crate::events::StepRecord;
@@ -26,19 +27,6 @@ const TRACE: &str = "trace.json";
 
 /// What [`Outputs`] makes in a run folder.
 pub const OUTPUT_NAMES: [&str; 4] = [METRICS, EVENTS, PAGE, TRACE];
-
-/// The run that is watched.
-pub struct About {
-    pub title: String,
-    /// Labelled lines for the report: the model, the data, the plan.
-    pub facts: Vec<(String, String)>,
-    /// The names of the ranks.
-    pub workers: Vec<String>,
-    pub steps: u64,
-    /// The step of the checkpoint that it resumes from, which may be 0.
-    pub done: Option<u64>,
-    pub trace: bool,
-}
 
 /// A stream that ends at its first failure, because nothing after a torn record can be read.
 struct Expendable<T> {
@@ -74,11 +62,11 @@ pub struct Outputs {
     /// For messages. The file stays open wherever its folder goes.
     metrics_path: PathBuf,
     metrics: Metrics,
-    events: Expendable<Events>,
+    events: Expendable<EventFile>,
     trace: Option<Expendable<Trace>>,
     page: Page,
     history: History,
-    usage: Usage,
+    usage: TimeUsage,
     progress: Progress,
     /// Whether the last write failed, so that one outage is one warning.
     are_metrics_failing: bool,
@@ -87,10 +75,10 @@ pub struct Outputs {
 
 impl Outputs {
     /// What the folder holds of steps after `about.done` is dropped.
-    pub fn open(held: &Arc<HeldFolder>, about: About) -> Result<Self> {
+    pub fn open(held: &Arc<HeldFolder>, about: RunDescription) -> Result<Self> {
         let folder = held.path()?;
         let progress = Progress::new(about.done.unwrap_or(0), about.steps);
-        let mut events = Expendable::create(folder.join(EVENTS), Events::create);
+        let mut events = Expendable::create(folder.join(EVENTS), EventFile::create);
         let mut history = History::default();
 
         // Lines hold no time of day, so earlier steps are laid end to end from the run's start.
@@ -103,7 +91,7 @@ impl Outputs {
             events.write(|events| events.append(line, at));
         });
         let metrics = metrics.map_err(|cause| Error::writing(&path, cause))?;
-        events.write(Events::flush);
+        events.write(EventFile::flush);
 
         let trace = about.trace.then(|| {
             let path = trace::free_path(folder.join(TRACE));
@@ -115,7 +103,7 @@ impl Outputs {
             metrics,
             events,
             trace,
-            usage: Usage::new(&about.workers),
+            usage: TimeUsage::new(&about.workers),
             page: Page::new(about),
             history,
             progress,
@@ -140,12 +128,12 @@ impl Outputs {
         if let Some(trace) = &mut self.trace {
             trace.write(|trace| trace.step(record));
         }
-        self.append(Line::Step(record));
+        self.append(MetricsLine::Step(record));
     }
 
     pub fn evaluation(&mut self, step: Step, loss: f64) {
         note(format_args!("step {step}  validation loss {loss:.4}"));
-        self.append(Line::Evaluation(Evaluation { step, loss: Some(loss) }));
+        self.append(MetricsLine::Evaluation(Evaluation { step, loss: Some(loss) }));
     }
 
     /// Whether `metrics.jsonl` has a validation loss for `step`, from before a resume or since.
@@ -191,7 +179,7 @@ impl Outputs {
         synced
     }
 
-    fn append(&mut self, line: Line<'_>) {
+    fn append(&mut self, line: MetricsLine<'_>) {
         let written = self.metrics.append(line);
         if let Some(cause) = new_failure(written, &mut self.are_metrics_failing) {
             let error = Error::writing(&self.metrics_path, cause);

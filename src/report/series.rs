@@ -1,11 +1,11 @@
 //! A quantity over any number of steps, in bounded memory and without losing a spike.
 
-/// About one for each pixel or two of a chart.
-const MOST_BUCKETS: usize = 500;
+/// A chart has one or two pixels for each of this many bins.
+const MOST_BINS: usize = 500;
 
-/// The values of some neighbouring steps.
+/// A summary of the values of some neighbouring steps.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bucket {
+pub struct Bin {
     pub first_step: u64,
     pub last_step: u64,
     pub lowest: f64,
@@ -14,7 +14,7 @@ pub struct Bucket {
     sum: f64,
 }
 
-impl Bucket {
+impl Bin {
     pub fn mean(&self) -> f64 {
         self.sum / self.count as f64
     }
@@ -37,44 +37,52 @@ impl Bucket {
 
 #[derive(Default)]
 pub struct Series {
-    buckets: Vec<Bucket>,
-    /// A bucket holds the steps that agree in all but this many of their low bits.
+    bins: Vec<Bin>,
+    /// A bin holds the steps that agree in all but this many of their low bits.
     halvings: u32,
     latest: Option<f64>,
 }
 
 impl Series {
-    /// Steps come in order. A value that is missing or not finite leaves no point.
+    /// Adds the value of a step, which must not be earlier than the last. A value that is missing
+    /// or not finite leaves no point.
     pub fn push(&mut self, step: u64, value: impl Into<Option<f64>>) {
         let Some(value) = value.into().filter(|value| value.is_finite()) else { return };
         self.latest = Some(value);
-        let (first_step, last_step, lowest, highest) = (step, step, value, value);
-        self.absorb(Bucket { first_step, last_step, lowest, highest, count: 1, sum: value });
-        while self.buckets.len() > MOST_BUCKETS {
+        self.absorb(Bin {
+            first_step: step,
+            last_step: step,
+            lowest: value,
+            highest: value,
+            count: 1,
+            sum: value,
+        });
+        while self.bins.len() > MOST_BINS {
             self.halvings += 1;
-            std::mem::take(&mut self.buckets).into_iter().for_each(|bucket| self.absorb(bucket));
+            std::mem::take(&mut self.bins).into_iter().for_each(|bin| self.absorb(bin));
         }
     }
 
-    pub fn buckets(&self) -> &[Bucket] {
-        &self.buckets
+    pub fn bins(&self) -> &[Bin] {
+        &self.bins
     }
 
-    /// All its values as one bucket.
-    pub fn whole(&self) -> Option<Bucket> {
-        self.buckets.iter().copied().reduce(Bucket::joined)
+    /// Sums up the whole series as one bin.
+    pub fn whole(&self) -> Option<Bin> {
+        self.bins.iter().copied().reduce(Bin::joined)
     }
 
     pub fn latest(&self) -> Option<f64> {
         self.latest
     }
 
-    fn absorb(&mut self, bucket: Bucket) {
-        match self.buckets.last_mut() {
-            Some(last) if (last.first_step ^ bucket.first_step) >> self.halvings == 0 => {
-                *last = last.joined(bucket);
+    /// Appends a bin, or joins it to the last one if both cover the same range of steps.
+    fn absorb(&mut self, bin: Bin) {
+        match self.bins.last_mut() {
+            Some(last) if (last.first_step ^ bin.first_step) >> self.halvings == 0 => {
+                *last = last.joined(bin);
             }
-            _ => self.buckets.push(bucket),
+            _ => self.bins.push(bin),
         }
     }
 }
@@ -94,8 +102,8 @@ mod tests {
             };
             series.push(step, value);
         }
-        assert!((MOST_BUCKETS / 2..=MOST_BUCKETS).contains(&series.buckets().len()));
-        let at = |step| series.buckets().iter().find(|bucket| bucket.last_step >= step).unwrap();
+        assert!((MOST_BINS / 2..=MOST_BINS).contains(&series.bins().len()));
+        let at = |step| series.bins().iter().find(|bin| bin.last_step >= step).unwrap();
         assert_eq!((at(123_457).highest, at(876_543).lowest), (90.0, 0.5));
         assert_eq!((at(500_000).lowest, at(500_000).highest), (2.0, 2.0));
         assert_eq!(series.whole().unwrap().count, 1_000_000);
@@ -107,6 +115,6 @@ mod tests {
         for (step, value) in (1..).zip([Some(3.0), None, Some(f64::NAN), Some(f64::INFINITY)]) {
             series.push(step, value);
         }
-        assert_eq!((series.buckets().len(), series.latest()), (1, Some(3.0)));
+        assert_eq!((series.bins().len(), series.latest()), (1, Some(3.0)));
     }
 }

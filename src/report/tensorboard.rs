@@ -1,4 +1,4 @@
-//! Event files for TensorBoard: TFRecord frames round `tensorflow.Event` messages.
+//! Event files for TensorBoard, which hold `tensorflow.Event` messages in TFRecord frames.
 //!
 //! A resumed run replaces its file with one rebuilt from `metrics.jsonl`. So every reader sees each
 //! step once, and what a crash or a full disk cost the old file comes back.
@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use crc::{CRC_32_ISCSI, Crc};
 use prost::Message;
 
-use super::metrics::Line;
+use super::metrics::MetricsLine;
 
 /// TensorBoard looks for this in a name, and reads files in the order of their names.
 const PREFIX: &str = "events.out.tfevents.";
@@ -19,7 +19,7 @@ const SUFFIX: &str = ".motley";
 const SESSION_START: i32 = 1;
 
 #[derive(Message)]
-struct Event {
+struct EventMessage {
     #[prost(double, tag = "1")]
     wall_time: f64,
     #[prost(uint64, tag = "2")]
@@ -27,13 +27,13 @@ struct Event {
     #[prost(string, optional, tag = "3")]
     file_version: Option<String>,
     #[prost(message, optional, tag = "5")]
-    summary: Option<Summary>,
+    summary: Option<SummaryMessage>,
     #[prost(message, optional, tag = "7")]
     session_log: Option<SessionLog>,
 }
 
 #[derive(Message)]
-struct Summary {
+struct SummaryMessage {
     #[prost(message, repeated, tag = "1")]
     values: Vec<Scalar>,
 }
@@ -42,7 +42,7 @@ struct Summary {
 struct Scalar {
     #[prost(string, tag = "1")]
     tag: String,
-    /// Optional, because protobuf would leave out a plain zero.
+    /// This is optional because protobuf would leave out a plain zero.
     #[prost(float, optional, tag = "2")]
     simple_value: Option<f32>,
 }
@@ -53,9 +53,9 @@ struct SessionLog {
     status: i32,
 }
 
-pub struct Events(BufWriter<File>);
+pub struct EventFile(BufWriter<File>);
 
-impl Events {
+impl EventFile {
     /// Starts a file in `folder`, in place of any that an earlier start of this run left.
     pub fn create(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
@@ -63,7 +63,8 @@ impl Events {
             let entry = entry?;
             let is_ours = |name: &str| name.starts_with(PREFIX) && name.ends_with(SUFFIX);
             if entry.file_name().to_str().is_some_and(is_ours) {
-                // Emptied, because an open TensorBoard may stop for good at a file that is gone.
+                // The old file is emptied and not removed, because an open TensorBoard may stop
+                // reading for good when a file disappears.
                 File::create(entry.path())?;
             }
         }
@@ -71,32 +72,32 @@ impl Events {
         let file = File::create_new(folder.join(format!("{PREFIX}{wall_time:.6}{SUFFIX}")))?;
         let mut events = Self(BufWriter::new(file));
         let file_version = Some("brain.Event:2".into());
-        events.frame(&Event { wall_time, file_version, ..Event::default() })?;
-        // Makes a TensorBoard that is already open forget the file before this one.
+        events.frame(&EventMessage { wall_time, file_version, ..EventMessage::default() })?;
+        // A new session makes a TensorBoard that is already open forget the earlier file.
         let session_log = Some(SessionLog { status: SESSION_START });
-        events.frame(&Event { wall_time, session_log, ..Event::default() })?;
+        events.frame(&EventMessage { wall_time, session_log, ..EventMessage::default() })?;
         Ok(events)
     }
 
-    pub fn append(&mut self, line: Line<'_>, at: SystemTime) -> io::Result<()> {
+    pub fn append(&mut self, line: MetricsLine<'_>, at: SystemTime) -> io::Result<()> {
         let scalars: &[_] = match line {
-            Line::Step(record) => &[
+            MetricsLine::Step(record) => &[
                 ("train/loss", record.loss),
                 ("train/grad_norm", record.grad_norm),
                 ("train/lr", Some(record.lr)),
                 ("train/loss_scale", Some(record.loss_scale.into())),
                 ("train/tokens_per_second", Some(record.tokens_per_second)),
             ],
-            Line::Evaluation(evaluation) => &[("eval/loss", evaluation.loss)],
+            MetricsLine::Evaluation(evaluation) => &[("eval/loss", evaluation.loss)],
         };
         let known = scalars.iter().filter_map(|&(tag, value)| {
             Some(Scalar { tag: tag.into(), simple_value: Some(value? as f32) })
         });
-        self.frame(&Event {
+        self.frame(&EventMessage {
             wall_time: unix_seconds(at),
             step: line.step().0,
-            summary: Some(Summary { values: known.collect() }),
-            ..Event::default()
+            summary: Some(SummaryMessage { values: known.collect() }),
+            ..EventMessage::default()
         })
     }
 
@@ -104,7 +105,7 @@ impl Events {
         self.0.flush()
     }
 
-    fn frame(&mut self, event: &Event) -> io::Result<()> {
+    fn frame(&mut self, event: &EventMessage) -> io::Result<()> {
         let data = event.encode_to_vec();
         for part in [&(data.len() as u64).to_le_bytes()[..], &data] {
             self.0.write_all(part)?;
@@ -123,7 +124,7 @@ fn unix_seconds(at: SystemTime) -> f64 {
     at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
-/// The steps and values under `tag`, in all files of `folder`.
+/// Reads the steps and values under `tag` from all files of `folder`.
 #[cfg(test)]
 pub fn read(folder: &Path, tag: &str) -> Vec<(u64, f32)> {
     let mut points = Vec::new();
@@ -132,7 +133,7 @@ pub fn read(folder: &Path, tag: &str) -> Vec<(u64, f32)> {
         let mut rest = &bytes[..];
         while let Some(length) = rest.first_chunk() {
             let end = 12 + u64::from_le_bytes(*length) as usize;
-            let event = Event::decode(&rest[12..end]).unwrap();
+            let event = EventMessage::decode(&rest[12..end]).unwrap();
             let scalars = event.summary.into_iter().flat_map(|summary| summary.values);
             let tagged = scalars.filter(|scalar| scalar.tag == tag);
             points.extend(tagged.map(|scalar| (event.step, scalar.simple_value.unwrap())));
@@ -153,8 +154,8 @@ mod tests {
     #[test]
     fn a_record_has_the_bytes_that_tensorboards_own_writer_gives() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut events = Events(BufWriter::new(file.reopen().unwrap()));
-        let line = Line::Evaluation(Evaluation { step: Step(300), loss: Some(0.0) });
+        let mut events = EventFile(BufWriter::new(file.reopen().unwrap()));
+        let line = MetricsLine::Evaluation(Evaluation { step: Step(300), loss: Some(0.0) });
         events.append(line, UNIX_EPOCH + Duration::from_secs(1)).unwrap();
         events.flush().unwrap();
         let bytes = fs::read(file.path()).unwrap();

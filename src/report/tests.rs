@@ -5,28 +5,34 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::{About, OUTPUT_NAMES, Outputs, tensorboard};
+use super::{OUTPUT_NAMES, Outputs, RunDescription, tensorboard};
 use crate::events::StepRecord;
 use crate::events::{Activity, Span, WorkerStats};
 use crate::ids::Step;
 
-fn about(done: Option<u64>) -> About {
-    let (title, workers) = ("tales".into(), vec!["worker 0".into()]);
-    About { title, facts: Vec::new(), workers, steps: 6, done, trace: true }
+fn description(done: Option<u64>) -> RunDescription {
+    let workers = vec!["worker 0".into()];
+    RunDescription {
+        title: "tales".into(),
+        facts: Vec::new(),
+        workers,
+        steps: 6,
+        done,
+        trace: true,
+    }
 }
 
-fn open(folder: &Path, about: About) -> crate::Result<Outputs> {
-    Outputs::open(&crate::held_folder::HeldFolder::take(folder)?.into(), about)
+fn open(folder: &Path, description: RunDescription) -> crate::Result<Outputs> {
+    Outputs::open(&crate::held_folder::HeldFolder::take(folder)?.into(), description)
 }
 
 fn record(step: u64, loss: Option<f64>) -> StepRecord {
-    let (step, skipped) = (Step(step), loss.is_none());
     let plain = StepRecord { loss_scale: 1.0, tokens: 100, seconds: 0.5, ..StepRecord::default() };
-    StepRecord { step, loss, grad_norm: loss, skipped, ..plain }
+    StepRecord { step: Step(step), loss, grad_norm: loss, skipped: loss.is_none(), ..plain }
 }
 
-/// A worker's forward passes, of a millisecond each, from now on.
-fn report(passes: u64) -> WorkerStats {
+/// Returns the stats of a worker that runs forward passes of a millisecond each, starting now.
+fn worker_stats(passes: u64) -> WorkerStats {
     let now = Instant::now();
     let spans = (0..passes).map(|pass| {
         let [start, end] = [pass, pass + 1].map(|at| now + Duration::from_millis(at));
@@ -35,10 +41,10 @@ fn report(passes: u64) -> WorkerStats {
     WorkerStats { spans: spans.collect(), ..WorkerStats::default() }
 }
 
-/// Evaluates after every second step.
+/// Reports these steps, and an evaluation after every second one.
 fn train(outputs: &mut Outputs, steps: RangeInclusive<u64>, loss: f64) {
     for step in steps {
-        outputs.step(&StepRecord { workers: vec![report(2)], ..record(step, Some(loss)) });
+        outputs.step(&StepRecord { workers: vec![worker_stats(2)], ..record(step, Some(loss)) });
         if step % 2 == 0 {
             outputs.evaluation(Step(step), loss);
         }
@@ -61,11 +67,12 @@ fn metrics(folder: &Path, key: &str) -> Vec<(u64, f32)> {
 #[test]
 fn a_resumed_run_has_each_step_once_everywhere() {
     let folder = tempfile::tempdir().unwrap();
-    let (folder, events) = (folder.path(), folder.path().join("tensorboard"));
-    train(&mut open(folder, about(None)).unwrap(), 1..=5, 3.0);
+    let folder = folder.path();
+    let events = folder.join("tensorboard");
+    train(&mut open(folder, description(None)).unwrap(), 1..=5, 3.0);
     let first_trace = read(folder, "trace.json");
 
-    let mut outputs = open(folder, about(Some(2))).unwrap();
+    let mut outputs = open(folder, description(Some(2))).unwrap();
     assert_eq!([1, 2, 4].map(|step| outputs.has_evaluation(Step(step))), [false, true, false]);
     train(&mut outputs, 3..=6, 1.0);
     let losses = [(1, 3.0), (2, 3.0), (3, 1.0), (4, 1.0), (5, 1.0), (6, 1.0)];
@@ -90,11 +97,11 @@ fn a_resumed_run_has_each_step_once_everywhere() {
 #[test]
 fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number() {
     let folder = tempfile::tempdir().unwrap();
-    let mut outputs = open(folder.path(), about(None)).unwrap();
+    let mut outputs = open(folder.path(), description(None)).unwrap();
     outputs.evaluation(Step(0), f64::NAN);
     train(&mut outputs, 1..=2, 3.0);
     drop(outputs);
-    assert!(open(folder.path(), about(Some(0))).unwrap().has_evaluation(Step(0)));
+    assert!(open(folder.path(), description(Some(0))).unwrap().has_evaluation(Step(0)));
     assert_eq!(read(folder.path(), "metrics.jsonl"), "{\"step\":0,\"eval_loss\":null}\n");
 }
 
@@ -102,7 +109,7 @@ fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number()
 fn a_run_with_little_or_nothing_to_show_has_a_page() {
     for (losses, empty_charts) in [(&[][..], 5), (&[None], 2), (&[Some(0.0)], 0)] {
         let folder = tempfile::tempdir().unwrap();
-        let mut outputs = open(folder.path(), about(None)).unwrap();
+        let mut outputs = open(folder.path(), description(None)).unwrap();
         assert!(read(folder.path(), "report.html").contains(">running<"));
         losses.iter().for_each(|&loss| outputs.step(&record(1, loss)));
         outputs.finish().unwrap();
@@ -110,17 +117,19 @@ fn a_run_with_little_or_nothing_to_show_has_a_page() {
         let page = read(folder.path(), "report.html");
         assert!(page.contains(">stopped<") && !page.contains("NaN"));
         assert_eq!(page.matches("No values").count(), empty_charts);
-        // With the folder's lock.
+        // The one further file is the folder's lock.
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), OUTPUT_NAMES.len() + 1);
     }
 }
 
 #[test]
 fn users_text_stays_text() {
-    let (folder, text) = (tempfile::tempdir().unwrap(), || String::from("\"><img>{{ 6 * 7 }}"));
-    let (facts, workers) = (vec![(text(), text())], vec![text()]);
-    let about = About { title: text(), facts, workers, ..about(None) };
-    let mut outputs = open(folder.path(), about).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let text = || String::from("\"><img>{{ 6 * 7 }}");
+    let facts = vec![(text(), text())];
+    let workers = vec![text()];
+    let description = RunDescription { title: text(), facts, workers, ..description(None) };
+    let mut outputs = open(folder.path(), description).unwrap();
     train(&mut outputs, 1..=1, 3.0);
     outputs.finish().unwrap();
 
@@ -133,12 +142,12 @@ fn users_text_stays_text() {
 fn the_page_of_a_long_run_on_many_workers_is_small_and_shows_a_spike() {
     let folder = tempfile::tempdir().unwrap();
     let workers = (0..32).map(|rank| format!("worker {rank}")).collect();
-    let about = About { workers, steps: 5000, trace: false, ..about(None) };
-    let mut outputs = open(folder.path(), about).unwrap();
+    let description = RunDescription { workers, steps: 5000, trace: false, ..description(None) };
+    let mut outputs = open(folder.path(), description).unwrap();
     for step in 1..5000 {
         outputs.step(&record(step, Some(if step == 1234 { 77.0 } else { 2.0 })));
     }
-    let workers = vec![report(1000); 32];
+    let workers = vec![worker_stats(1000); 32];
     outputs.step(&StepRecord { workers, ..record(5000, Some(2.0)) });
     outputs.finish().unwrap();
 
@@ -153,7 +162,7 @@ fn a_run_outlives_outputs_that_cannot_be_written_and_the_page_comes_back() {
     let folder = folder.path();
     fs::write(folder.join("tensorboard"), "in the way").unwrap();
     fs::create_dir(folder.join("report.html")).unwrap();
-    let mut outputs = open(folder, about(None)).unwrap();
+    let mut outputs = open(folder, description(None)).unwrap();
     train(&mut outputs, 1..=6, 3.0);
     assert!(!folder.join("report.html.partial").exists());
 

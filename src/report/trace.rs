@@ -12,11 +12,14 @@ use crate::events::{Activity, Span};
 
 pub struct Trace {
     file: BufWriter<File>,
+    /// The time that the trace calls 0.
     origin: Instant,
+    /// How many events have been written.
     events: u64,
 }
 
-/// `first`, or if an earlier start of the run took that, `trace-2.json` and so on beside it.
+/// Returns `first`, or if an earlier start of the run took that name, the first free one of
+/// `trace-2.json`, `trace-3.json` and so on.
 pub fn free_path(first: PathBuf) -> PathBuf {
     let numbered = (2..).map(|number| first.with_file_name(format!("trace-{number}.json")));
     let mut paths = std::iter::once(first.clone()).chain(numbered);
@@ -24,7 +27,8 @@ pub fn free_path(first: PathBuf) -> PathBuf {
 }
 
 impl Trace {
-    /// `workers` are the names of the ranks. A trace that is never finished opens too.
+    /// Starts a trace of the workers with these names. Perfetto opens it even if it is never
+    /// finished.
     pub fn create(path: &Path, workers: &[String]) -> Result<Self> {
         let file = BufWriter::new(File::create_new(path)?);
         let mut trace = Self { file, origin: Instant::now(), events: 0 };
@@ -49,18 +53,19 @@ impl Trace {
     fn span(&mut self, pid: usize, span: &Span, record: &StepRecord) -> Result<()> {
         let [start, end] = [span.start, span.end]
             .map(|at| at.saturating_duration_since(self.origin).as_micros() as u64);
-        let (name, args) = (&span.name, json!({ "step": record.step }));
+        let name = &span.name;
         let track = match span.activity {
             Activity::Compute => {
+                let args = json!({ "step": record.step });
                 let event = json!({ "ph": "X", "name": name, "pid": pid, "tid": pid, "ts": start, "dur": end - start, "args": args });
                 return self.event(event);
             }
             Activity::Send => "send",
             Activity::Sync => "sync",
         };
-        // Transfers overlap without nesting, which only async events may.
-        let (id, args) =
-            (json!({ "local": self.events }), json!({ "step": record.step, "what": name }));
+        // Transfers overlap without nesting, which the format allows only for async events.
+        let id = json!({ "local": self.events });
+        let args = json!({ "step": record.step, "what": name });
         self.event(json!({ "ph": "b", "cat": track, "name": track, "id2": id, "pid": pid, "ts": start, "args": args }))?;
         self.event(
             json!({ "ph": "e", "cat": track, "name": track, "id2": id, "pid": pid, "ts": end }),

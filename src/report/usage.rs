@@ -8,51 +8,59 @@ use bytesize::ByteSize;
 use crate::events::StepRecord;
 use crate::events::{Activity, Span};
 
-#[derive(Clone, Default)]
-pub struct Account {
+/// One worker's totals over all steps so far.
+#[derive(Default)]
+pub struct WorkerUsage {
+    pub name: String,
+    /// The seconds in which its device was at work.
     pub computing: f64,
-    /// Only while it did not compute: a hidden transfer costs nothing.
+    /// The seconds in which it sent and did not compute. A transfer that is hidden costs nothing.
     pub sending: f64,
     /// The most that it had allocated at the end of a step.
     pub bytes: u64,
 }
 
-pub struct Usage {
-    workers: Vec<(String, Account)>,
+pub struct TimeUsage {
+    workers: Vec<WorkerUsage>,
+    /// The time of all steps so far.
     seconds: f64,
-    /// What lies before this is not part of a step: an evaluation, say.
+    /// Work before this time, such as an evaluation, is not part of a step.
     since: Instant,
 }
 
-impl Usage {
+impl TimeUsage {
     pub fn new(workers: &[String]) -> Self {
-        let workers = workers.iter().map(|name| (name.clone(), Account::default())).collect();
+        let named = |name: &String| WorkerUsage { name: name.clone(), ..WorkerUsage::default() };
+        let workers = workers.iter().map(named).collect();
         Self { workers, seconds: 0.0, since: Instant::now() }
     }
 
-    /// Steps start again now, after a pause.
+    /// Notes that steps start again now, after a pause.
     pub fn resume(&mut self) {
         self.since = Instant::now();
     }
 
     pub fn step(&mut self, record: &StepRecord) {
         self.seconds += record.seconds;
-        for ((_, account), report) in self.workers.iter_mut().zip(&record.workers) {
+        for (worker, stats) in self.workers.iter_mut().zip(&record.workers) {
             let computing = covered(
-                report.spans.iter().filter(|span| span.activity == Activity::Compute),
+                stats.spans.iter().filter(|span| span.activity == Activity::Compute),
                 self.since,
             );
-            account.computing += computing;
-            account.sending += covered(report.spans.iter(), self.since) - computing;
-            account.bytes = account.bytes.max(report.allocated_bytes);
+            worker.computing += computing;
+            worker.sending += covered(stats.spans.iter(), self.since) - computing;
+            worker.bytes = worker.bytes.max(stats.allocated_bytes);
         }
     }
 
-    /// Each worker's name and account, and the seconds that it waited. Empty before a step.
-    pub fn workers(&self) -> impl Iterator<Item = (&str, &Account, f64)> {
-        self.workers.iter().filter(|_| self.seconds > 0.0).map(|(name, account)| {
-            (name.as_str(), account, (self.seconds - account.computing - account.sending).max(0.0))
-        })
+    /// The workers by rank, or none before the first step.
+    pub fn workers(&self) -> impl Iterator<Item = &WorkerUsage> {
+        self.workers.iter().filter(|_| self.seconds > 0.0)
+    }
+
+    /// The seconds of the steps in which a worker neither computed nor sent.
+    pub fn waiting(&self, worker: &WorkerUsage) -> f64 {
+        (self.seconds - worker.computing - worker.sending).max(0.0)
     }
 }
 
@@ -68,10 +76,12 @@ fn covered<'a>(spans: impl Iterator<Item = &'a Span>, mut since: Instant) -> f64
     spans.into_iter().map(new_part).sum()
 }
 
-impl fmt::Display for Usage {
+impl fmt::Display for TimeUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "computing    sending    waiting      memory")?;
-        for (name, Account { computing, sending, bytes }, waiting) in self.workers() {
+        for worker in self.workers() {
+            let WorkerUsage { name, computing, sending, bytes } = worker;
+            let waiting = self.waiting(worker);
             let memory = ByteSize(*bytes).to_string();
             write!(
                 f,
@@ -91,7 +101,7 @@ mod tests {
 
     #[test]
     fn a_transfer_counts_only_where_no_compute_hides_it() {
-        let mut usage = Usage::new(&["a".into()]);
+        let mut usage = TimeUsage::new(&["a".into()]);
         let at = |seconds| usage.since + Duration::from_secs(seconds);
         let span = |(activity, start, end)| Span {
             activity,

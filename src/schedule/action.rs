@@ -8,6 +8,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::error::{Error, Result};
 use crate::ids::{Microbatch, Stage};
 
+/// Each device's actions in order. Unlike a `Schedule`, they are not known to be valid.
+pub type ActionRows = Vec<Vec<Action>>;
+
 /// Which pass an action runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -34,7 +37,8 @@ impl Work {
         }
     }
 
-    /// Where this comes in a microbatch's visit to a stage. B takes the place of I.
+    /// The position of this pass among those of one microbatch on one stage: 0 for F, 1 for I or B,
+    /// and 2 for W.
     pub(crate) fn phase(self) -> usize {
         match self {
             Work::Forward => 0,
@@ -57,12 +61,12 @@ pub struct Action {
 }
 
 impl Action {
-    /// In the order of the notation.
+    /// Takes its arguments in the order of the notation, as in `2F0`.
     pub fn new(stage: usize, work: Work, microbatch: usize) -> Self {
         Self { stage: Stage(stage), work, microbatch: Microbatch(microbatch) }
     }
 
-    /// Other work on the same stage and microbatch.
+    /// The action with another pass, on the same stage and microbatch.
     pub(crate) fn with(self, work: Work) -> Self {
         Self { work, ..self }
     }
@@ -100,7 +104,7 @@ impl FromStr for Action {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // Parsed as u32 so that counts derived from the numbers cannot overflow.
+        // The numbers are parsed as u32, so that counts derived from them cannot overflow.
         let number = |digits: &str| digits.parse::<u32>().ok().map(|number| number as usize);
         let upper = text.to_ascii_uppercase();
         let read_as = |work: Work| {

@@ -4,8 +4,9 @@ use super::{Kind, Schedule};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ScheduleChoice {
+    /// A family of schedules, of which the planner generates one.
     Kind(Kind),
-    /// From a file, whose name is kept for people. It fixes the devices and stages of a replica,
-    /// and the most microbatches.
+    /// The name of a file, for messages, and the schedule in it. That fixes the devices and stages
+    /// of a replica, and the most microbatches.
     Given(String, Schedule),
 }

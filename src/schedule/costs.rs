@@ -2,25 +2,30 @@
 
 use super::{Action, Work};
 use crate::error::{Error, Result};
+use crate::setting::{
+    BACKWARD_INPUT, BACKWARD_WEIGHT, FORWARD, LATENCY, MEMORY_FORWARD, MEMORY_LIMIT, MEMORY_WEIGHT,
+    Setting,
+};
 
-/// Wide enough for any unit, and narrow enough that sums and ratios stay finite.
+/// Costs must lie in this range, which is wide enough for any unit, and narrow enough that sums and
+/// ratios stay finite.
 const SMALLEST_COST: f64 = 1e-30;
 const LARGEST_COST: f64 = 1e30;
 
 /// A sum of memory may pass its limit by this share, so that 3 × 0.1 fits in 0.3.
 const ROUNDING: f64 = 1e-10;
 
-/// One device's whole share of one microbatch. Several stages on a device split it evenly.
+/// What one microbatch costs on one device. Several stages on the device split this evenly.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeviceCosts {
     pub forward: f64,
     pub backward_input: f64,
     pub backward_weight: f64,
-    /// Held from F to I.
+    /// The memory that is held from F to I.
     pub memory_forward: f64,
-    /// Held from I to W.
+    /// The memory that is held from I to W.
     pub memory_weight: f64,
-    /// May be infinite.
+    /// The most memory that the device may hold. It may be infinite.
     pub memory_limit: f64,
 }
 
@@ -36,7 +41,8 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// Equal devices without limits, latency or a barrier, on which F, I and W take equally long.
+    /// Describes equal devices without limits, latency or a barrier, on which F, I and W take
+    /// equally long.
     pub fn uniform(devices: usize) -> Self {
         let device = DeviceCosts {
             forward: 1.0,
@@ -49,54 +55,56 @@ impl Costs {
         Self { devices: vec![device; devices], latency: 0.0, barrier: false }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let require = |name: &str, value: f64, least: f64, most: f64| {
+    /// Refuses a cost that is out of range, and names its setting.
+    pub(super) fn check(&self) -> Result<()> {
+        let require = |setting: Setting, value: f64, least: f64, most: f64| {
             let wanted = match value {
                 _ if (least..=most).contains(&value) => return Ok(()),
                 _ if value > 0.0 => format!("between {least:e} and {most:e}"),
                 _ if least > 0.0 => "a number above 0".into(),
                 _ => "a number, 0 or more".into(),
             };
-            Err(Error::input(format!("--{name} must be {wanted}, not {value:?}")))
+            Err(Error::input(format!("{setting} must be {wanted}, not {value:?}")))
         };
         for device in &self.devices {
-            require("forward", device.forward, SMALLEST_COST, LARGEST_COST)?;
+            require(FORWARD, device.forward, SMALLEST_COST, LARGEST_COST)?;
             // A first stage has no input gradient, and a frozen one no weight gradient.
-            require("backward-input", device.backward_input, 0.0, LARGEST_COST)?;
-            require("backward-weight", device.backward_weight, 0.0, LARGEST_COST)?;
-            require("memory-forward", device.memory_forward, 0.0, LARGEST_COST)?;
-            require("memory-weight", device.memory_weight, 0.0, LARGEST_COST)?;
-            require("memory-limit", device.memory_limit, SMALLEST_COST, f64::INFINITY)?;
+            require(BACKWARD_INPUT, device.backward_input, 0.0, LARGEST_COST)?;
+            require(BACKWARD_WEIGHT, device.backward_weight, 0.0, LARGEST_COST)?;
+            require(MEMORY_FORWARD, device.memory_forward, 0.0, LARGEST_COST)?;
+            require(MEMORY_WEIGHT, device.memory_weight, 0.0, LARGEST_COST)?;
+            require(MEMORY_LIMIT, device.memory_limit, SMALLEST_COST, f64::INFINITY)?;
         }
-        require("latency", self.latency, 0.0, LARGEST_COST)
+        require(LATENCY, self.latency, 0.0, LARGEST_COST)
     }
 }
 
-/// Costs laid out by stage: all that the simulator and the search know of the hardware.
+/// The costs of each stage, which are all that the simulator and the search know of the hardware.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Pipeline {
+pub struct PipelineCosts {
     pub stages: Vec<StageCosts>,
-    /// For each device.
+    /// The most memory that each device may hold.
     pub memory_limits: Vec<f64>,
     pub microbatches: usize,
     pub barrier: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct StageCosts {
+pub struct StageCosts {
     pub device: usize,
     /// The time of each `Work`.
     durations: [f64; 4],
     /// The memory that each `Work` takes, or frees if negative.
     growths: [f64; 4],
-    /// Of a message to or from the next stage.
+    /// The delay of a message to or from the next stage.
     delay: f64,
 }
 
 impl StageCosts {
-    /// From the times of F, I and W, and the memory held from F to I and from I to W.
+    /// `times` are those of F, I and W. `memory` is what is held from F to I, and from I to W.
     pub fn new(device: usize, times: [f64; 3], memory: [f64; 2], delay: f64) -> Self {
-        let ([forward, input, weight], [until_input, until_weight]) = (times, memory);
+        let [forward, input, weight] = times;
+        let [until_input, until_weight] = memory;
         Self {
             device,
             durations: [forward, input, weight, input + weight],
@@ -114,13 +122,16 @@ impl StageCosts {
     }
 }
 
-impl Pipeline {
+impl PipelineCosts {
     /// `placement` gives the device of each stage.
     pub fn new(costs: &Costs, placement: &[usize], microbatches: usize) -> Self {
-        let mut sharers = vec![0.0; costs.devices.len()];
-        placement.iter().for_each(|&device| sharers[device] += 1.0);
+        let mut stage_counts = vec![0.0; costs.devices.len()];
+        for &device in placement {
+            stage_counts[device] += 1.0;
+        }
         let stage_on = |(stage, &device): (usize, &usize)| {
-            let (whole, part) = (&costs.devices[device], |cost: f64| cost / sharers[device]);
+            let whole = &costs.devices[device];
+            let part = |cost: f64| cost / stage_counts[device];
             let crosses = placement.get(stage + 1).is_some_and(|&next| next != device);
             StageCosts::new(
                 device,
@@ -168,7 +179,7 @@ impl Pipeline {
         3 * self.stages.len() * self.microbatches
     }
 
-    /// An action's place in such a table. I and B share one.
+    /// An action's index in such a table. I and B share one.
     pub fn slot(&self, action: Action) -> usize {
         (3 * action.stage.0 + action.work.phase()) * self.microbatches + action.microbatch.0
     }
@@ -176,7 +187,9 @@ impl Pipeline {
     /// The sum of `cost` over the stages of each device.
     pub fn per_device(&self, cost: impl Fn(&StageCosts) -> f64) -> Vec<f64> {
         let mut sums = vec![0.0; self.devices()];
-        self.stages.iter().for_each(|stage| sums[stage.device] += cost(stage));
+        for stage in &self.stages {
+            sums[stage.device] += cost(stage);
+        }
         sums
     }
 

@@ -3,19 +3,20 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Action, Rows, Work};
+use super::{Action, ActionRows, Work};
 
-pub(super) fn gpipe(devices: usize, microbatches: usize) -> Rows {
+pub(super) fn gpipe(devices: usize, microbatches: usize) -> ActionRows {
     (0..devices).map(|stage| one_stage(stage, microbatches, microbatches)).collect()
 }
 
-pub(super) fn one_f_one_b(devices: usize, microbatches: usize) -> Rows {
+pub(super) fn one_f_one_b(devices: usize, microbatches: usize) -> ActionRows {
     (0..devices).map(|stage| one_stage(stage, microbatches, devices - stage)).collect()
 }
 
-/// ZB-H1 at depth 1 and ZB-H2 at depth 2. Each stage runs `depth` more forwards ahead than the
-/// next one, and puts off `depth` fewer weight gradients, so that all hold equally many microbatches.
-pub(super) fn zero_bubble(devices: usize, microbatches: usize, depth: usize) -> Rows {
+/// Makes ZB-H1 at depth 1, and ZB-H2 at depth 2. Each stage runs `depth` more forwards ahead than
+/// the next one, and defers `depth` fewer weight gradients, so that all hold equally many
+/// microbatches.
+pub(super) fn zero_bubble(devices: usize, microbatches: usize, depth: usize) -> ActionRows {
     let row = |stage: usize| {
         let ahead = 1 + depth * (devices - 1 - stage);
         split_backwards(&one_stage(stage, microbatches, ahead), depth * stage)
@@ -24,7 +25,7 @@ pub(super) fn zero_bubble(devices: usize, microbatches: usize, depth: usize) -> 
 }
 
 /// Microbatches go round in groups, each through a device's first stage and then its second.
-pub(super) fn interleaved(devices: usize, microbatches: usize) -> Rows {
+pub(super) fn interleaved(devices: usize, microbatches: usize) -> ActionRows {
     // A group smaller than the pipeline would starve it, so a remainder is shared among the groups.
     let count = (microbatches / devices).max(1);
     let boundary = |group: usize| (group * microbatches).div_ceil(count);
@@ -42,28 +43,33 @@ pub(super) fn interleaved(devices: usize, microbatches: usize) -> Rows {
     (0..devices).map(row).collect()
 }
 
-/// The order of ZB-V's forwards and backwards; the search splits off each W.
+/// Makes the order of ZB-V's forwards and backwards. The search then splits off each W.
 ///
 /// It is laid out as if `spare` more devices stood evenly between the real ones, which hides that
 /// much latency. Without them it needs the memory of 1F1B, and each adds one microbatch.
-pub(super) fn v_shape(devices: usize, microbatches: usize, spare: usize) -> Rows {
+pub(super) fn v_shape(devices: usize, microbatches: usize, spare: usize) -> ActionRows {
     let length = devices + spare;
     let row = |device: usize| {
         let position = device + spare * device / (devices - 1).max(1);
-        let (down, up) = (device, 2 * devices - 1 - device);
+        // The device's stage on the way down the V, and its stage on the way back up.
+        let down = device;
+        let up = 2 * devices - 1 - device;
         let [f_down, f_up] = [down, up].map(|stage| (stage, Work::Forward));
         let [b_down, b_up] = [down, up].map(|stage| (stage, Work::Backward));
-        let turns = [
+        let phases = [
             [f_down].repeat(2 * (length - position) - 1),
             [f_up, f_down].repeat(position),
             [f_up, b_up].repeat(length - position),
             [f_down, b_down, f_up, b_up].repeat(microbatches),
         ];
-        let mut waiting = HashMap::new();
-        let take = |turn: (usize, Work)| {
-            waiting.entry(turn).or_insert_with(|| passes(turn.0, turn.1, 0..microbatches)).next()
+        let mut remaining = HashMap::new();
+        let take = |(stage, work): (usize, Work)| {
+            remaining
+                .entry((stage, work))
+                .or_insert_with(|| passes(stage, work, 0..microbatches))
+                .next()
         };
-        turns.into_iter().flatten().filter_map(take).collect()
+        phases.into_iter().flatten().filter_map(take).collect()
     };
     (0..devices).map(row).collect()
 }
@@ -77,7 +83,7 @@ fn passes(stage: usize, work: Work, microbatches: Range<usize>) -> impl Iterator
     microbatches.map(move |microbatch| Action::new(stage, work, microbatch))
 }
 
-/// `ahead` forwards, then a backward and a forward in turn.
+/// Makes a row of `ahead` forwards, followed by a backward and a forward in turn.
 fn alternate(
     mut forwards: impl Iterator<Item = Action>,
     backwards: impl Iterator<Item = Action>,

@@ -1,16 +1,18 @@
-//! From a kind and costs to a schedule that fits.
+//! Generates a schedule of a given kind that fits the memory limits.
 
-use super::costs::Pipeline;
+use super::costs::PipelineCosts;
 use super::search::{FULL_EFFORT, search};
-use super::simulate::{Simulator, faster};
-use super::{Costs, Kind, Rows, Schedule, Work, fixed};
+use super::simulate::{is_faster, step_time};
+use super::{ActionRows, Costs, Kind, Schedule, Work, fixed};
 use crate::error::{Error, Result};
+use crate::setting::PP;
 
 /// Both bounds are far beyond any real job, and keep a mistyped number from exhausting the host.
 pub const MAX_DEVICES: usize = 1024;
-pub(crate) const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
+pub const MAX_DEVICES_TIMES_MICROBATCHES: usize = 1 << 18;
 
-/// A schedule inside every memory limit, and its kind, which for `Auto` is the one that won.
+/// Returns a schedule that keeps every memory limit, and its kind. For `Auto`, that is the kind
+/// that was chosen.
 ///
 /// The same arguments give the same schedule on every host.
 pub fn generate(kind: Kind, microbatches: usize, costs: &Costs) -> Result<(Kind, Schedule)> {
@@ -24,36 +26,37 @@ pub fn generate(kind: Kind, microbatches: usize, costs: &Costs) -> Result<(Kind,
 /// Refuses a pipeline that is empty or absurdly large.
 pub fn check_size(devices: usize, microbatches: usize) -> Result<()> {
     if !(1..=MAX_DEVICES).contains(&devices) {
-        return Err(Error::input(format!("--pp must be from 1 to {MAX_DEVICES}, not {devices}")));
+        return Err(Error::input(format!("{PP} must be from 1 to {MAX_DEVICES}, not {devices}")));
     }
     let most = MAX_DEVICES_TIMES_MICROBATCHES / devices;
     if !(1..=most).contains(&microbatches) {
         return Err(Error::input(format!(
-            "with --pp {devices} a step takes from 1 to {most} microbatches, not {microbatches}"
+            "with {PP} {devices} a step takes from 1 to {most} microbatches, not {microbatches}"
         )));
     }
     Ok(())
 }
 
-struct Candidate {
+struct TimedRows {
     kind: Kind,
-    rows: Rows,
+    rows: ActionRows,
     step_time: f64,
 }
 
-fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<Candidate> {
-    let pipeline = Pipeline::new(costs, &kind.placement(costs.devices.len()), microbatches);
+fn build(kind: Kind, microbatches: usize, costs: &Costs) -> Result<TimedRows> {
+    let pipeline = PipelineCosts::new(costs, &kind.placement(costs.devices.len()), microbatches);
     if kind == Kind::Auto {
         check_one_microbatch_fits(&pipeline)?;
         return fastest(microbatches, costs);
     }
-    let rows = order(kind, &pipeline, FULL_EFFORT)?;
-    let step_time = Simulator::default().run(&pipeline, &rows).expect("generators never deadlock");
-    Ok(Candidate { kind, rows, step_time })
+    let rows = generate_rows(kind, &pipeline, FULL_EFFORT)?;
+    let step_time = step_time(&pipeline, &rows).expect("generators never deadlock");
+    Ok(TimedRows { kind, rows, step_time })
 }
 
-/// A kind's order whatever the costs. For a search it is the one to start from.
-pub(crate) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
+/// Returns a kind's order without looking at costs. For a kind that is searched, it is the order
+/// that the search starts from.
+pub fn fixed_rows(kind: Kind, devices: usize, microbatches: usize) -> ActionRows {
     match kind {
         Kind::Auto | Kind::OneFOneB | Kind::Zb => fixed::one_f_one_b(devices, microbatches),
         Kind::GPipe => fixed::gpipe(devices, microbatches),
@@ -64,15 +67,18 @@ pub(crate) fn plain(kind: Kind, devices: usize, microbatches: usize) -> Rows {
     }
 }
 
-/// A named kind's order on a pipeline that has its placement, inside the memory limits.
-pub(crate) fn order(kind: Kind, pipeline: &Pipeline, effort: usize) -> Result<Rows> {
+/// Returns the order of a kind other than `Auto`, if it keeps the memory limits. The stages of
+/// `pipeline` must be placed as the kind places them. `effort` bounds a search.
+pub fn generate_rows(kind: Kind, pipeline: &PipelineCosts, effort: usize) -> Result<ActionRows> {
     check_one_microbatch_fits(pipeline)?;
-    let plain = |kind| plain(kind, pipeline.devices(), pipeline.microbatches);
+    let rows_of = |kind| fixed_rows(kind, pipeline.devices(), pipeline.microbatches);
     let rows = match kind {
         // 1F1B is here for the case in which W would keep more than there is room for.
-        Kind::Zb => search(pipeline, &[Kind::OneFOneB, Kind::ZbH1, Kind::ZbH2].map(plain), effort),
+        Kind::Zb => {
+            search(pipeline, &[Kind::OneFOneB, Kind::ZbH1, Kind::ZbH2].map(rows_of), effort)
+        }
         Kind::ZbV => search(pipeline, &v_shapes(pipeline), effort),
-        _ => plain(kind),
+        _ => rows_of(kind),
     };
     if let Some((device, needed)) = pipeline.overflow(&rows) {
         return Err(Error::input(format!(
@@ -84,9 +90,11 @@ pub(crate) fn order(kind: Kind, pipeline: &Pipeline, effort: usize) -> Result<Ro
     Ok(rows)
 }
 
-/// The plain V, and deeper ones that hide the latency and uneven times if there is memory for them.
-fn v_shapes(pipeline: &Pipeline) -> Vec<Rows> {
-    let (devices, microbatches) = (pipeline.devices(), pipeline.microbatches);
+/// Returns the plain V, and deeper ones that hide latency and uneven times if there is memory for
+/// them.
+fn v_shapes(pipeline: &PipelineCosts) -> Vec<ActionRows> {
+    let devices = pipeline.devices();
+    let microbatches = pipeline.microbatches;
     let forward =
         pipeline.stages.iter().map(|stage| stage.duration(Work::Forward)).fold(0.0, f64::max);
     let way_down: f64 = (0..devices).map(|stage| pipeline.delay_after(stage)).sum();
@@ -98,16 +106,16 @@ fn v_shapes(pipeline: &Pipeline) -> Vec<Rows> {
     spares.into_iter().map(|spare| fixed::v_shape(devices, microbatches, spare)).collect()
 }
 
-fn fastest(microbatches: usize, costs: &Costs) -> Result<Candidate> {
+fn fastest(microbatches: usize, costs: &Costs) -> Result<TimedRows> {
     let named = Kind::ALL.into_iter().filter(|&kind| kind != Kind::Auto);
     let fitting = named.filter_map(|kind| build(kind, microbatches, costs).ok());
     let winner = fitting
-        .reduce(|best, next| if faster(next.step_time, best.step_time) { next } else { best });
+        .reduce(|best, next| if is_faster(next.step_time, best.step_time) { next } else { best });
     // `zb` fits whenever one microbatch does, and otherwise says what is short.
     winner.map_or_else(|| build(Kind::Zb, microbatches, costs), Ok)
 }
 
-fn check_one_microbatch_fits(pipeline: &Pipeline) -> Result<()> {
+fn check_one_microbatch_fits(pipeline: &PipelineCosts) -> Result<()> {
     let needs = pipeline.per_device(|stage| stage.growth(Work::Forward));
     match needs.iter().enumerate().find(|&(device, &needed)| !pipeline.fits(device, needed)) {
         None => Ok(()),

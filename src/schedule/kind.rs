@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::error::{Error, Result};
 
 /// A family of schedules. The zero-bubble ones are from Qi et al., arXiv 2401.10241.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// The fastest of the others that fits.
     Auto,
@@ -16,7 +16,7 @@ pub enum Kind {
     OneFOneB,
     /// 1F1B over two laps of the devices.
     Interleaved,
-    /// 1F1B with W put off to fill gaps, in the same memory.
+    /// 1F1B with W deferred to fill gaps, in the same memory.
     ZbH1,
     /// Twice the forwards in flight, which leaves no gaps when F, I and W take equally long.
     ZbH2,
@@ -39,7 +39,7 @@ impl Kind {
         Kind::ZbV,
     ];
 
-    /// For `Auto`, the least that it needs.
+    /// The stages on each device. `Auto` may choose one or two, and gives 1 here.
     pub fn stages_per_device(self) -> usize {
         match self {
             Kind::Interleaved | Kind::ZbV => 2,
@@ -48,7 +48,7 @@ impl Kind {
     }
 
     /// The device of each stage.
-    pub(crate) fn placement(self, devices: usize) -> Vec<usize> {
+    pub fn placement(self, devices: usize) -> Vec<usize> {
         let lap = 0..devices;
         match self {
             Kind::Interleaved => lap.clone().chain(lap).collect(),

@@ -8,14 +8,15 @@ use super::Schedule;
 use crate::error::{Error, Result};
 use crate::ids::{Replica, Stage};
 
-/// A worker is known by its rank, its place in `devices`.
+/// A worker is known by its rank, which is its index in `devices`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
-    /// For each rank, its place in the list of devices that the planner was offered.
+    /// For each rank, the index of its device in the list that the planner was offered.
     pub devices: Vec<usize>,
     pub micro_batch_size: usize,
-    /// Whether a step waits for the last one's verdict before its first forward pass.
+    /// Whether a step waits for the last step's overflow flag and gradient norm before its first
+    /// forward pass.
     pub barrier: bool,
     pub replicas: Vec<ReplicaPlan>,
 }
@@ -23,14 +24,15 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReplicaPlan {
-    /// Its share of a full batch. May be 0.
+    /// The replica's share of a full batch, which may be 0.
     pub examples: usize,
     /// The rank behind each device of the schedule.
     pub ranks: Vec<usize>,
     pub stages: Vec<StagePlan>,
     /// What the schedule is called, for people.
     pub kind: String,
-    /// For a full share. With fewer microbatches, the actions of the missing ones are left out.
+    /// The schedule for a full share. With fewer microbatches, the actions of the missing ones are
+    /// left out.
     pub schedule: Schedule,
 }
 
@@ -77,10 +79,11 @@ impl Plan {
             .collect()
     }
 
-    /// How many of `examples`, at most a full batch, each replica takes. Nobody gets more than a
-    /// full share, and a short batch is spread in proportion.
+    /// Returns how many of `examples` each replica takes. There may be at most a full batch. No
+    /// replica gets more than its full share, and a short batch is spread in proportion.
     pub fn shares(&self, examples: usize) -> Vec<usize> {
-        let (full, mut before) = (self.batch_size(), 0);
+        let full = self.batch_size();
+        let mut before = 0;
         assert!(examples <= full);
         let share = |replica: &ReplicaPlan| {
             let start = (before * examples).div_ceil(full);
@@ -102,7 +105,7 @@ impl Plan {
         ranks.sort_unstable();
         require(ranks.into_iter().eq(0..self.devices.len()), "each rank must be in one replica")?;
         for ReplicaPlan { examples, ranks, stages, schedule, .. } in &self.replicas {
-            let suits = (schedule.devices(), schedule.stages()) == (ranks.len(), stages.len());
+            let suits = schedule.devices() == ranks.len() && schedule.stages() == stages.len();
             require(suits, "a schedule has other devices or stages than its replica")?;
             let enough = schedule.microbatches() >= examples.div_ceil(self.micro_batch_size);
             require(enough, "a schedule has too few microbatches for its replica's share")?;

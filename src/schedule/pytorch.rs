@@ -1,7 +1,8 @@
 //! The CSV format of `torch.distributed.pipelining`.
 
-use super::validate::validate;
-use super::{Action, Schedule};
+use std::fmt;
+
+use super::{Action, ActionRows};
 use crate::delimited::{self, DELIMITERS};
 use crate::error::Result;
 
@@ -9,14 +10,29 @@ use crate::error::Result;
 const COMMUNICATION: [&str; 7] =
     ["SEND_F", "RECV_F", "SEND_B", "RECV_B", "UNSHARD", "RESHARD", "REDUCE_GRAD"];
 
-pub(super) fn write(schedule: &Schedule) -> String {
-    let line = |row: &Vec<Action>| row.iter().map(Action::to_string).collect::<Vec<_>>().join(",");
-    schedule.rows.iter().map(|row| line(row) + "\n").collect()
+/// Where a cell stands in a file. Both numbers count from 1.
+#[derive(Clone, Copy)]
+pub(super) struct CellPosition {
+    line: usize,
+    cell: usize,
 }
 
-pub(super) fn read(text: &str) -> Result<Schedule> {
+impl fmt::Display for CellPosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}, cell {}", self.line, self.cell)
+    }
+}
+
+pub(super) fn write(rows: &[Vec<Action>]) -> String {
+    let line = |row: &Vec<Action>| row.iter().map(Action::to_string).collect::<Vec<_>>().join(",");
+    rows.iter().map(|row| line(row) + "\n").collect()
+}
+
+/// Returns each device's actions, not yet validated, and the position of each in the text.
+pub(super) fn read(text: &str) -> Result<(ActionRows, Vec<Vec<CellPosition>>)> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let (mut rows, mut places) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut positions = Vec::new();
     for (line_number, line) in (1..).zip(text.split(['\n', '\r'])) {
         // `sep=;` is how a file tells Excel its delimiter.
         if line.trim_start().starts_with('#') || line.starts_with("sep=") {
@@ -26,24 +42,19 @@ pub(super) fn read(text: &str) -> Result<Schedule> {
         if cells.iter().all(str::is_empty) {
             continue;
         }
-        let (mut row, mut row_places) = (Vec::new(), Vec::new());
-        for (column, cell) in (1..).zip(&cells) {
+        let mut row = Vec::new();
+        let mut row_positions = Vec::new();
+        for (cell_number, cell) in (1..).zip(&cells) {
+            let position = CellPosition { line: line_number, cell: cell_number };
             for action in actions_in(cell) {
-                row.push(action.map_err(|error| error.within(place(line_number, column)))?);
-                row_places.push((line_number, column));
+                row.push(action.map_err(|error| error.within(position))?);
+                row_positions.push(position);
             }
         }
         rows.push(row);
-        places.push(row_places);
+        positions.push(row_positions);
     }
-    validate(rows, |device, index| {
-        let (line_number, column) = places[device][index];
-        place(line_number, column)
-    })
-}
-
-fn place(line_number: usize, column: usize) -> String {
-    format!("line {line_number}, cell {column}")
+    Ok((rows, positions))
 }
 
 /// Splits a line at the first of the usual delimiters that it holds, or else at its spaces.
@@ -54,8 +65,8 @@ fn split(line: &str) -> csv::StringRecord {
     cells
 }
 
-/// None for an idle or communication cell, and two for `(0F7;7B3)OVERLAP_F_B`, which runs in that
-/// order because a device has one queue.
+/// Returns no action for an idle or communication cell, and two for `(0F7;7B3)OVERLAP_F_B`. Those
+/// run in that order, because a device has one queue.
 fn actions_in(cell: &str) -> impl Iterator<Item = Result<Action>> {
     cell.split(';').filter_map(|part| {
         // The reader leaves quotes in place when a space precedes them.

@@ -7,7 +7,8 @@ use rand_chacha::ChaCha8Rng;
 use super::{Action, Schedule, Work};
 
 impl Schedule {
-    /// Any placement of the stages, any order of the microbatches, and any mix of I, W and B.
+    /// Makes a schedule with a random placement of the stages, a random order of the microbatches,
+    /// and a random mix of I, W and B.
     pub fn random(devices: usize, stages: usize, microbatches: usize, seed: u64) -> Schedule {
         assert!(stages >= devices, "every device needs a stage");
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
@@ -21,8 +22,8 @@ impl Schedule {
             (0..microbatches).map(|k| Action::new(0, Work::Forward, k)).collect();
         while !ready.is_empty() {
             let mut action = ready.swap_remove(rng.random_range(0..ready.len()));
-            let turn = (action.work == Work::Forward).then(|| action.with(Work::Input));
-            ready.extend(action.consumer(stages).or(turn));
+            let own_backward = (action.work == Work::Forward).then(|| action.with(Work::Input));
+            ready.extend(action.consumer(stages).or(own_backward));
             if action.work == Work::Input {
                 if rng.random_ratio(1, 3) {
                     action.work = Work::Backward;

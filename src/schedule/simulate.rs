@@ -1,30 +1,30 @@
-//! When each action runs: as soon as its device is free and its data has arrived.
+//! Simulates a schedule. Each action runs as soon as its device is free and its data has arrived.
 
 use super::Action;
-use super::costs::Pipeline;
+use super::costs::PipelineCosts;
 
 /// When each action ends, as far as is known.
 #[derive(Debug, Default)]
-pub(crate) struct Ends(Vec<f64>);
+pub(super) struct EndTimes(Vec<f64>);
 
-impl Ends {
+impl EndTimes {
     /// Forgets every action.
-    pub fn reset(&mut self, pipeline: &Pipeline) {
+    pub fn reset(&mut self, pipeline: &PipelineCosts) {
         self.0.clear();
         self.0.resize(pipeline.slots(), f64::INFINITY);
     }
 
-    pub fn set(&mut self, pipeline: &Pipeline, action: Action, time: f64) {
+    pub fn set(&mut self, pipeline: &PipelineCosts, action: Action, time: f64) {
         self.0[pipeline.slot(action)] = time;
     }
 
-    /// Infinite until the action has run.
-    pub fn get(&self, pipeline: &Pipeline, action: Action) -> f64 {
+    /// When an action ends. This is infinite until it has run.
+    pub fn get(&self, pipeline: &PipelineCosts, action: Action) -> f64 {
         self.0[pipeline.slot(action)]
     }
 
     /// When an action's data arrives from the neighbouring stage; infinite until it is sent.
-    pub fn arrival(&self, pipeline: &Pipeline, action: Action) -> f64 {
+    pub fn arrival(&self, pipeline: &PipelineCosts, action: Action) -> f64 {
         match action.producer(pipeline.stages.len()) {
             Some(producer) => self.get(pipeline, producer) + pipeline.delay(producer, action),
             None => 0.0,
@@ -34,36 +34,45 @@ impl Ends {
 
 /// How far a device has come.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Progress {
+pub(super) struct DeviceProgress {
     /// How many of its actions have run.
     pub done: usize,
-    /// When the first began.
+    /// When its first action began.
     pub start: f64,
-    /// When the last ended.
+    /// When its latest action ended.
     pub end: f64,
+    /// Whether its next action needs data that has not been sent.
     waiting: bool,
+}
+
+/// Where an action stands in the rows of a schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct RowIndex {
+    pub device: usize,
+    pub index: usize,
 }
 
 /// Times schedules in one visit to each action. It keeps its buffers, so that a search can run it
 /// thousands of times without allocating.
 #[derive(Debug, Default)]
-pub(crate) struct Simulator {
-    pub ends: Ends,
-    pub devices: Vec<Progress>,
-    /// Every action as (device, index in its row), each after all that it waits for.
-    pub order: Vec<(usize, usize)>,
+pub(super) struct Simulator {
+    pub ends: EndTimes,
+    pub devices: Vec<DeviceProgress>,
+    /// Every action, each after all that it waits for.
+    pub order: Vec<RowIndex>,
     runnable: Vec<usize>,
 }
 
 impl Simulator {
-    /// The time of a step, or `None` for a deadlock, which leaves `devices` where they stuck.
+    /// Returns the time of a step, or `None` for a deadlock. `devices` then says where each is
+    /// stuck.
     ///
     /// The rows must keep F, I and W of each stage and microbatch in that order.
-    pub fn run(&mut self, pipeline: &Pipeline, rows: &[Vec<Action>]) -> Option<f64> {
+    pub fn run(&mut self, pipeline: &PipelineCosts, rows: &[Vec<Action>]) -> Option<f64> {
         self.ends.reset(pipeline);
         self.order.clear();
         self.devices.clear();
-        self.devices.resize(rows.len(), Progress::default());
+        self.devices.resize(rows.len(), DeviceProgress::default());
         self.runnable.extend(0..rows.len());
         while let Some(device) = self.runnable.pop() {
             self.advance(pipeline, device, &rows[device]);
@@ -73,7 +82,7 @@ impl Simulator {
     }
 
     /// Runs a device until it needs data that has not been sent.
-    fn advance(&mut self, pipeline: &Pipeline, device: usize, row: &[Action]) {
+    fn advance(&mut self, pipeline: &PipelineCosts, device: usize, row: &[Action]) {
         let mut progress = self.devices[device];
         while let Some(&action) = row.get(progress.done) {
             let start = self.ends.arrival(pipeline, action).max(progress.end);
@@ -86,7 +95,7 @@ impl Simulator {
             }
             progress.end = start + pipeline.duration(action);
             self.ends.set(pipeline, action, progress.end);
-            self.order.push((device, progress.done));
+            self.order.push(RowIndex { device, index: progress.done });
             progress.done += 1;
             if let Some(consumer) = action.consumer(pipeline.stages.len()) {
                 let receiver = pipeline.device(consumer);
@@ -98,7 +107,7 @@ impl Simulator {
         self.devices[device] = progress;
     }
 
-    /// From the first action of any device to the last of any.
+    /// The time from the first action of any device to the last of any.
     pub fn makespan(&self) -> f64 {
         self.devices.iter().map(|device| device.end).fold(0.0, f64::max)
     }
@@ -109,7 +118,12 @@ impl Simulator {
     }
 }
 
+/// The time of a step in which the devices follow these rows, or `None` if they deadlock.
+pub fn step_time(pipeline: &PipelineCosts, rows: &[Vec<Action>]) -> Option<f64> {
+    Simulator::default().run(pipeline, rows)
+}
+
 /// Whether a step time beats another by more than the rounding of their sums.
-pub(crate) fn faster(time: f64, than: f64) -> bool {
+pub fn is_faster(time: f64, than: f64) -> bool {
     time < than * (1.0 - 1e-9)
 }

@@ -1,18 +1,26 @@
-//! The only way to make a `Schedule`: every fault is refused with the cell that has it.
+//! Checks that rows of actions are a whole step that cannot deadlock. Every error names the cell at
+//! fault.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::costs::Pipeline;
-use super::simulate::Simulator;
-use super::{Action, Costs, Rows, Schedule, Work};
+use super::costs::PipelineCosts;
+use super::simulate::{RowIndex, Simulator};
+use super::{Action, ActionRows, Costs, Work};
 use crate::error::{Error, Result};
 use crate::ids::Stage;
 
-/// A device, and an index in its row.
-type Cell = (usize, usize);
+/// What valid rows say about their pipeline.
+pub(super) struct Dimensions {
+    /// The device of each stage.
+    pub placement: Vec<usize>,
+    pub microbatches: usize,
+}
 
 /// `locate` says where a device's n-th action stands in whatever the user wrote.
-pub(super) fn validate(rows: Rows, locate: impl Fn(usize, usize) -> String) -> Result<Schedule> {
+pub(super) fn validate(
+    rows: &ActionRows,
+    locate: impl Fn(usize, usize) -> String,
+) -> Result<Dimensions> {
     if rows.is_empty() {
         return Err(Error::input(
             "the schedule is empty; give each device a row of actions, such as 0F0,0B0",
@@ -22,49 +30,54 @@ pub(super) fn validate(rows: Rows, locate: impl Fn(usize, usize) -> String) -> R
         return Err(Error::input(format!("device {device} has no F, I, W or B; remove its row")));
     }
     let mut validator =
-        Validator { rows: &rows, locate: &locate, seen: HashMap::new(), homes: BTreeMap::new() };
-    let cells = || rows.iter().enumerate().flat_map(|(d, row)| (0..row.len()).map(move |i| (d, i)));
+        Validator { rows, locate: &locate, seen: HashMap::new(), first_cells: BTreeMap::new() };
+    let cells = || {
+        rows.iter()
+            .enumerate()
+            .flat_map(|(device, row)| (0..row.len()).map(move |index| RowIndex { device, index }))
+    };
     cells().try_for_each(|cell| validator.record(cell))?;
-    cells().try_for_each(|cell| validator.check_visit(cell))?;
+    cells().try_for_each(|cell| validator.check_passes(cell))?;
     let placement = validator.placement()?;
     let highest = cells().max_by_key(|&cell| validator.action(cell).microbatch);
     let microbatches = validator.microbatches(highest.expect("a row has an action"))?;
     validator.check_progress(&placement, microbatches)?;
-    Ok(Schedule { rows, placement, microbatches })
+    Ok(Dimensions { placement, microbatches })
 }
 
 struct Validator<'a> {
-    rows: &'a Rows,
+    rows: &'a ActionRows,
     locate: &'a dyn Fn(usize, usize) -> String,
-    /// Maps rather than tables, so that a mistyped number cannot ask for gigabytes.
-    seen: HashMap<Action, Cell>,
+    /// The cell of each action. It is a map and not a table, so that a mistyped number cannot ask
+    /// for gigabytes.
+    seen: HashMap<Action, RowIndex>,
     /// The first cell of each stage.
-    homes: BTreeMap<Stage, Cell>,
+    first_cells: BTreeMap<Stage, RowIndex>,
 }
 
 impl Validator<'_> {
-    fn action(&self, (device, index): Cell) -> Action {
+    fn action(&self, RowIndex { device, index }: RowIndex) -> Action {
         self.rows[device][index]
     }
 
-    fn describe(&self, cell: Cell) -> String {
-        format!("{} ({})", self.action(cell), (self.locate)(cell.0, cell.1))
+    fn describe(&self, cell: RowIndex) -> String {
+        format!("{} ({})", self.action(cell), (self.locate)(cell.device, cell.index))
     }
 
-    fn refuse<T>(&self, cell: Cell, fault: String) -> Result<T> {
+    fn refuse<T>(&self, cell: RowIndex, fault: String) -> Result<T> {
         Err(Error::input(format!("{} {fault}", self.describe(cell))))
     }
 
-    fn find(&self, action: Action, works: &[Work]) -> Option<Cell> {
+    fn find(&self, action: Action, works: &[Work]) -> Option<RowIndex> {
         works.iter().find_map(|&work| self.seen.get(&action.with(work)).copied())
     }
 
-    /// No work is done twice, and no stage is on two devices.
-    fn record(&mut self, cell: Cell) -> Result<()> {
+    /// Notes a cell, and checks that no work is done twice and that no stage is on two devices.
+    fn record(&mut self, cell: RowIndex) -> Result<()> {
         let action = self.action(cell);
-        let home = *self.homes.entry(action.stage).or_insert(cell);
-        if home.0 != cell.0 {
-            let first = self.describe(home);
+        let first_cell = *self.first_cells.entry(action.stage).or_insert(cell);
+        if first_cell.device != cell.device {
+            let first = self.describe(first_cell);
             return self
                 .refuse(cell, format!("is not on the device of {first}; keep a stage in one row"));
         }
@@ -82,8 +95,8 @@ impl Validator<'_> {
         Ok(())
     }
 
-    /// A microbatch's visit to a stage is F and B, or F, I and W, in that order.
-    fn check_visit(&self, cell: Cell) -> Result<()> {
+    /// Checks that a microbatch's passes on a stage are F and B, or F, I and W, in that order.
+    fn check_passes(&self, cell: RowIndex) -> Result<()> {
         let action = self.action(cell);
         let (before, after): (Option<Work>, &[Work]) = match action.work {
             Work::Forward => (None, &[Work::Input, Work::Backward]),
@@ -108,24 +121,25 @@ impl Validator<'_> {
         Ok(())
     }
 
-    /// Stages are numbered from 0 without a gap.
+    /// Returns the device of each stage, and checks that stages are numbered from 0 without a gap.
     fn placement(&self) -> Result<Vec<usize>> {
-        let place = |(expected, (stage, &home)): (usize, (&Stage, &Cell))| {
+        let place = |(expected, (stage, &first_cell)): (usize, (&Stage, &RowIndex))| {
             if stage.0 == expected {
-                return Ok(home.0);
+                return Ok(first_cell.device);
             }
             self.refuse(
-                home,
+                first_cell,
                 format!("needs stage {expected}, which is missing; number stages from 0"),
             )
         };
-        self.homes.iter().enumerate().map(place).collect()
+        self.first_cells.iter().enumerate().map(place).collect()
     }
 
-    /// Every stage takes every microbatch up to the one in `highest`.
-    fn microbatches(&self, highest: Cell) -> Result<usize> {
+    /// Returns the number of microbatches, and checks that every stage takes all of them up to the
+    /// one in `highest`.
+    fn microbatches(&self, highest: RowIndex) -> Result<usize> {
         let count = self.action(highest).microbatch.0 + 1;
-        let mut forwards = (0..self.homes.len())
+        let mut forwards = (0..self.first_cells.len())
             .flat_map(|stage| (0..count).map(move |k| Action::new(stage, Work::Forward, k)));
         match forwards.find(|forward| !self.seen.contains_key(forward)) {
             None => Ok(count),
@@ -136,14 +150,15 @@ impl Validator<'_> {
         }
     }
 
-    /// No devices wait for each other in a circle.
+    /// Checks that no devices wait for each other in a circle.
     fn check_progress(&self, placement: &[usize], microbatches: usize) -> Result<()> {
-        let pipeline = Pipeline::new(&Costs::uniform(self.rows.len()), placement, microbatches);
+        let pipeline =
+            PipelineCosts::new(&Costs::uniform(self.rows.len()), placement, microbatches);
         let mut simulator = Simulator::default();
         if simulator.run(&pipeline, self.rows).is_some() {
             return Ok(());
         }
-        let stuck_at = |device: usize| (device, simulator.devices[device].done);
+        let stuck_at = |device: usize| RowIndex { device, index: simulator.devices[device].done };
         let awaited_by = |device: usize| {
             let producer = self.action(stuck_at(device)).producer(placement.len());
             let producer = producer.expect("only data can hold a device up");
@@ -153,16 +168,19 @@ impl Validator<'_> {
             };
             self.find(producer, works).expect("no action is missing")
         };
-        // Following the waits once for every device leaves behind those that only watch the circle.
+        // A stuck device may wait for the circle without being part of it. Following the waits as
+        // many times as there are devices always ends inside the circle.
         let stuck =
-            (0..self.rows.len()).find(|&device| stuck_at(device).1 < self.rows[device].len());
-        let first =
-            self.rows.iter().fold(stuck.expect("a device is stuck"), |d, _| awaited_by(d).0);
+            (0..self.rows.len()).find(|&device| stuck_at(device).index < self.rows[device].len());
+        let first = self
+            .rows
+            .iter()
+            .fold(stuck.expect("a device is stuck"), |device, _| awaited_by(device).device);
         let mut message = format!("deadlock: {}", self.describe(stuck_at(first)));
         let mut device = first;
         loop {
             let awaited = awaited_by(device);
-            device = awaited.0;
+            device = awaited.device;
             message += &format!(" waits for {}", self.action(awaited));
             if awaited != stuck_at(device) {
                 message += &format!(", which stands behind {}", self.describe(stuck_at(device)));

@@ -154,7 +154,7 @@ fn predict(model: &Model, settings: &Settings, layout: &Layout, rate: Option<f64
     let hardware = Hardware {
         devices: (0..DEVICES).map(device).collect(),
         links: vec![vec![link; DEVICES]; DEVICES],
-        doubt: 0.0,
+        margin_exponent: 0.0,
     };
     let workload = problem::workload(
         model,

@@ -3,6 +3,7 @@
 use super::*;
 use crate::planner::forecast;
 use crate::schedule::{Costs, generate};
+use crate::setting::{DP, PP};
 
 fn gain(forecast: &Forecast) -> f64 {
     forecast.single_device.as_ref().unwrap().step_seconds / forecast.step_seconds
@@ -55,7 +56,7 @@ fn equal_devices_get_equal_shares_even_if_some_get_none() {
 }
 
 #[test]
-fn a_device_that_would_slow_the_job_is_left_out_and_named() {
+fn a_device_that_would_slow_the_job_is_left_out_and_the_text_says_why() {
     let model = model(6, 8);
     let (plan, forecast) =
         planned(&model, &cluster(&model, &[1.0, 100.0, 1.0], FAST_LINK), &free());
@@ -79,11 +80,11 @@ fn a_device_five_times_slower_still_helps_in_a_pipeline() {
 }
 
 #[test]
-fn a_slow_device_keeps_time_to_spare_when_timings_are_in_doubt() {
+fn a_slow_device_keeps_time_to_spare_under_a_margin() {
     let model = model(12, 120);
     let exact = cluster(&model, &[1.0, 5.0], FAST_LINK);
-    let doubted = Hardware { doubt: 0.1, ..exact.clone() };
-    let [tight, loose] = [&exact, &doubted].map(|own| planned(&model, own, &pinned(1, 2)));
+    let with_margin = Hardware { margin_exponent: 0.1, ..exact.clone() };
+    let [tight, loose] = [&exact, &with_margin].map(|own| planned(&model, own, &pinned(1, 2)));
     assert_eq!([shares(&tight.0), shares(&loose.0)], [[100, 20], [103, 17]]);
     assert_eq!(loose.1.step_seconds, forecast(&model, &exact, &loose.0).step_seconds);
 
@@ -94,9 +95,9 @@ fn a_slow_device_keeps_time_to_spare_when_timings_are_in_doubt() {
 }
 
 #[test]
-fn doubt_leaves_equal_devices_their_equal_shares() {
+fn a_margin_leaves_equal_devices_their_equal_shares() {
     let model = model(6, 12);
-    let hardware = Hardware { doubt: 0.1, ..cluster(&model, &[1.0; 3], FAST_LINK) };
+    let hardware = Hardware { margin_exponent: 0.1, ..cluster(&model, &[1.0; 3], FAST_LINK) };
     assert_eq!(shares(&planned(&model, &hardware, &pinned(1, 3)).0), [4; 3]);
 }
 
@@ -145,7 +146,8 @@ fn a_tied_embedding_on_a_slow_link_stays_on_one_device() {
 #[test]
 fn the_barrier_goes_only_if_that_gains_and_fits() {
     let model = model(4, 8);
-    let (hardware, pins) = (cluster(&model, &[1.0; 4], FAST_LINK), pinned(4, 1));
+    let hardware = cluster(&model, &[1.0; 4], FAST_LINK);
+    let pins = pinned(4, 1);
     assert!(!planned(&model, &hardware, &pins).0.barrier);
     assert!(planned(&model, &with_memory(hardware.clone(), &[20]), &pins).0.barrier);
     assert!(
@@ -244,7 +246,8 @@ fn the_text_shows_the_whole_plan() {
     let model = model(4, 4);
     let hardware = with_memory(cluster(&model, &[1.0; 3], FAST_LINK), &[50]);
     let text = planned(&model, &hardware, &of_kind(Kind::OneFOneB, pinned(2, 1))).1.to_string();
-    let expected = "\
+    let expected = format!(
+        "\
 2 devices in 1 replica, microbatches of 1, optimizer barrier on
 
 replica 0: 4 examples in 4 microbatches, schedule 1f1b
@@ -255,7 +258,8 @@ replica 0: 4 examples in 4 microbatches, schedule 1f1b
 predicted step: 0.0300 s, 13333 tokens/s
 bottleneck: gpu 0 computes for 80% of a step
 best single device: none can hold the model
-gpu 2 is left out: --pp 2 with --dp 1 takes only 2 devices
-";
+gpu 2 is left out: {PP} 2 with {DP} 1 takes only 2 devices
+"
+    );
     assert_eq!(text, expected);
 }

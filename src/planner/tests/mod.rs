@@ -15,8 +15,8 @@ use crate::schedule::{Kind, Plan, ScheduleChoice, Work};
 const MB: u64 = 1_000_000;
 const FAST_LINK: f64 = 1e12;
 
-/// Equal layers of a million numbers, which with their gradients and moments take 16 MB. An example
-/// keeps 1 MB in each.
+/// Makes a model of equal layers of a million numbers, which with their gradients and moments take
+/// 16 MB. An example keeps 1 MB in each.
 fn model(layers: usize, batch_size: usize) -> Workload {
     let layer = |index| LayerSize {
         name: format!("layer {index}"),
@@ -51,7 +51,8 @@ fn tied(mut workload: Workload) -> Workload {
     workload
 }
 
-/// A host for each device. At a slowness of 1, an example takes 1 ms in each pass of each layer.
+/// Makes devices that are each on a host of their own. At a slowness of 1, an example takes 1 ms in
+/// each pass of each layer.
 fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hardware {
     let device = |(host, slowness): (usize, &f64)| DeviceProfile {
         name: format!("gpu {host}"),
@@ -68,7 +69,7 @@ fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hard
     Hardware {
         devices: slowness.iter().enumerate().map(device).collect(),
         links: vec![vec![link; slowness.len()]; slowness.len()],
-        doubt: 0.0,
+        margin_exponent: 0.0,
     }
 }
 
@@ -98,7 +99,7 @@ fn of_kind(kind: Kind, pins: Pins) -> Pins {
     Pins { schedule: ScheduleChoice::Kind(kind), ..pins }
 }
 
-/// Plans, and holds the plan to all that is promised of any.
+/// Makes a plan, and checks everything that is promised of any plan.
 fn planned(workload: &Workload, hardware: &Hardware, pins: &Pins) -> (Plan, Forecast) {
     let (plan, forecast) = plan(workload, hardware, pins).unwrap();
     check(workload, hardware, pins, &plan, &forecast);
@@ -144,7 +145,7 @@ fn check(workload: &Workload, hardware: &Hardware, pins: &Pins, plan: &Plan, for
     }
 }
 
-/// A rank's peak memory, by following its actions layer by layer as the executor does.
+/// Computes a rank's peak memory by following its actions layer by layer, as the executor does.
 fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
     let mut held = 0;
     for (index, size) in workload.parameters.iter().enumerate() {
@@ -159,7 +160,8 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
         }
     }
     let (replica, device) = plan.place_of(rank);
-    let (replica, mut peak) = (&plan.replicas[replica.0], held);
+    let replica = &plan.replicas[replica.0];
+    let mut peak = held;
     for action in replica.schedule.actions(device) {
         let left = replica.examples.saturating_sub(action.microbatch.0 * plan.micro_batch_size);
         let tokens = (left.min(plan.micro_batch_size) * workload.most_tokens) as u64;

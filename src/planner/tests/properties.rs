@@ -1,4 +1,5 @@
-//! Random jobs, held to their pins, their memory, the schedule simulator and brute force.
+//! Random jobs, whose plans are checked against their pins, their memory, the schedule simulator
+//! and a brute-force search.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -6,13 +7,11 @@ use proptest::{collection, option, sample};
 
 use super::*;
 use crate::error::ErrorKind;
-use crate::planner::job::Job;
-use crate::planner::layout::Scheduled;
-use crate::planner::rehearsal::rehearse;
+use crate::planner::context::PlanningContext;
+use crate::planner::layout::ScheduledLayout;
+use crate::planner::simulate::simulate;
 use crate::planner::{check_feasible, forecast};
-use crate::schedule::costs::Pipeline;
-use crate::schedule::simulate::Simulator;
-use crate::schedule::{Costs, ReplicaPlan, StagePlan, generate};
+use crate::schedule::{Costs, PipelineCosts, ReplicaPlan, StagePlan, generate, step_time};
 
 fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
@@ -41,7 +40,8 @@ prop_compose! {
             let pass = |weight: f64| PassTime { fixed_seconds, token_seconds: 1e-5 * weight * slowness };
             device.layers = layers.iter().map(|&(weight, _)| [pass(weight); 3]).collect();
             device.exchange_seconds = 1e-9 * slowness;
-            (device.memory_bytes, device.host) = (memory.map(|megabytes| megabytes * MB), host);
+            device.memory_bytes = memory.map(|megabytes| megabytes * MB);
+            device.host = host;
         }
         (if is_tied { tied(workload) } else { workload }, hardware)
     }
@@ -88,7 +88,9 @@ fn all_plans(workload: &Workload, devices: usize) -> Vec<Plan> {
         };
         splits(workload.layers.len(), ranks.len()).into_iter().map(replica).collect()
     };
-    let (mut plans, mut unfinished) = (Vec::new(), vec![(Vec::new(), 0, workload.batch_size)]);
+    let mut plans = Vec::new();
+    // Each entry has some replicas, the ranks that they take, and the examples that are left.
+    let mut unfinished = vec![(Vec::new(), 0, workload.batch_size)];
     while let Some((replicas, ranks, left)) = unfinished.pop() {
         for (end, examples) in
             (ranks + 1..=devices).flat_map(|end| (1..=left).map(move |share| (end, share)))
@@ -116,24 +118,27 @@ proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn every_plan_keeps_its_pins_and_fits(
+    fn every_plan_keeps_its_pins_and_fits_and_a_message_blames_memory_only_if_that_is_short(
         (mut workload, hardware) in any_job(4, 7),
         pins in any_pins(),
         token_bytes in 0..30_000_u64,
         most_tokens in 50..400_u64,
     ) {
         workload.layers.last_mut().unwrap().memory.workspace = Workspace { token_bytes, most_tokens };
-        let hardware = Hardware { doubt: 0.1, ..hardware };
+        let hardware = Hardware { margin_exponent: 0.1, ..hardware };
         match plan(&workload, &hardware, &pins) {
             Ok((plan, predicted)) => {
                 check(&workload, &hardware, &pins, &plan, &predicted);
                 prop_assert_eq!(forecast(&workload, &hardware, &plan).step_seconds, predicted.step_seconds);
             }
             Err(error) => {
-                prop_assert_eq!(error.kind(), ErrorKind::Input);
                 let unlimited = vec![None; hardware.devices.len()];
                 let is_memory = check_feasible(&workload, &unlimited, &pins).is_ok();
                 prop_assert_eq!(is_memory, error.to_string().contains("too large"));
+                // Only what no number of devices could run may be a wrong input.
+                let plenty_would_do = check_feasible(&workload, &[None; 64], &pins).is_ok();
+                let is_wrong_input = error.kind() == ErrorKind::Input && !plenty_would_do;
+                prop_assert!(error.kind() == ErrorKind::DoesNotFit || is_wrong_input, "{error}");
             }
         }
     }
@@ -144,11 +149,11 @@ proptest! {
 
     #[test]
     fn the_search_comes_close_to_brute_force((workload, hardware) in any_job(3, 5)) {
-        let job = Job::new(&workload, &hardware);
+        let context = PlanningContext::new(&workload, &hardware);
         let seconds = |plan: &Plan| {
-            let scheduled = Scheduled::from_plan(plan);
-            let fits = scheduled.peak_bytes(&job).iter().zip(&job.devices).all(|(&peak, own)| peak <= own.memory);
-            fits.then(|| rehearse(&job, &scheduled).step_seconds)
+            let scheduled = ScheduledLayout::from_plan(plan);
+            let fits = scheduled.peak_bytes(&context).iter().zip(&context.devices).all(|(&peak, own)| peak <= own.memory);
+            fits.then(|| simulate(&context, &scheduled).step_seconds)
         };
         let best = all_plans(&workload, hardware.devices.len()).iter().filter_map(seconds).reduce(f64::min);
         let pins = Pins { micro_batch_size: Some(1), barrier: Some(true), recompute: Some(false), ..free() };
@@ -160,14 +165,14 @@ proptest! {
 
     #[test]
     fn a_margin_never_makes_a_plan_slower_than_one_device((workload, hardware) in any_job(3, 5)) {
-        if let Ok((_, predicted)) = plan(&workload, &Hardware { doubt: 0.5, ..hardware }, &free()) {
+        if let Ok((_, predicted)) = plan(&workload, &Hardware { margin_exponent: 0.5, ..hardware }, &free()) {
             let alone = predicted.single_device.as_ref().map_or(f64::INFINITY, |own| own.step_seconds);
             prop_assert!(predicted.step_seconds <= 1.03 * alone, "{predicted}");
         }
     }
 
     #[test]
-    fn on_free_links_a_rehearsal_agrees_with_the_schedule_simulator(
+    fn on_free_links_the_step_simulator_agrees_with_the_schedule_simulator(
         kind in sample::select(&Kind::ALL[1..]),
         devices in 1..4_usize,
         batch in 1..9_usize,
@@ -176,9 +181,10 @@ proptest! {
         let hardware = cluster(&workload, &vec![1.0; devices], f64::INFINITY);
         let pins = Pins { micro_batch_size: Some(1), barrier: Some(true), ..pinned(devices, 1) };
         let (plan, predicted) = planned(&workload, &hardware, &of_kind(kind, pins));
-        let (schedule, costs) = (&plan.replicas[0].schedule, Costs { barrier: true, ..Costs::uniform(devices) });
-        let pipeline = Pipeline::new(&costs, &schedule.placement, batch);
-        let units = Simulator::default().run(&pipeline, &schedule.rows).unwrap();
+        let schedule = &plan.replicas[0].schedule;
+        let costs = Costs { barrier: true, ..Costs::uniform(devices) };
+        let pipeline = PipelineCosts::new(&costs, schedule.placement(), batch);
+        let units = step_time(&pipeline, schedule.rows()).unwrap();
         prop_assert!((predicted.step_seconds - units * 1e-3 * kind.stages_per_device() as f64).abs() < 1e-7);
     }
 }

@@ -1,22 +1,23 @@
-//! Quantities over the steps.
+//! The report's charts, each of which shows a quantity over the steps.
 
 use indicatif::HumanCount;
 use minijinja::{Value, context};
 
-use super::axis::Axis;
+use super::axis::ChartAxis;
 use super::format::number;
 use crate::report::history::History;
-use crate::report::series::{Bucket, Series};
+use crate::report::series::{Bin, Series};
 
 /// Values further apart than this factor would flatten each other on a linear axis.
 const WIDEST_LINEAR_RATIO: f64 = 40.0;
-/// More points than this are a line alone.
+/// A series with more points than this is drawn as a line without dots.
 const MOST_DOTS: usize = 40;
-/// The strips of a chart that show their values under the pointer.
+/// A chart is cut into at most this many strips, each of which shows its values under the pointer.
 const MOST_READINGS: usize = 100;
 
 #[derive(Clone, Copy)]
-enum Scale {
+enum AxisScale {
+    /// Covers just the values, logarithmically if they are far apart.
     Fitted,
     FromZero,
     PowersOfTwo,
@@ -30,84 +31,84 @@ enum Overlay<'a> {
 }
 
 pub fn all(history: &History) -> Value {
-    let steps = Axis::up_to(history.last_step as f64, 1.0);
-    let (validation, skips) =
-        (Overlay::Validation(&history.validation_loss), Overlay::Skips(&history.skips));
-    let charts = [
-        ("Loss", &history.loss, Scale::Fitted, Some(validation)),
-        ("Gradient norm", &history.grad_norm, Scale::Fitted, None),
-        ("Learning rate", &history.lr, Scale::FromZero, None),
-        ("Loss scale", &history.loss_scale, Scale::PowersOfTwo, Some(skips)),
-        ("Tokens a second", &history.tokens_per_second, Scale::FromZero, None),
-    ];
-    let chart = |(title, series, scale, overlay)| {
+    let steps = ChartAxis::up_to(history.last_step as f64, 1.0);
+    let chart = |title: &str, series, scale, overlay| {
         context! { title, plot => plot(&steps, series, scale, overlay) }
     };
-    charts.into_iter().map(chart).collect()
+    let validation = Overlay::Validation(&history.validation_loss);
+    let skips = Overlay::Skips(&history.skips);
+    Value::from_iter([
+        chart("Loss", &history.loss, AxisScale::Fitted, Some(validation)),
+        chart("Gradient norm", &history.grad_norm, AxisScale::Fitted, None),
+        chart("Learning rate", &history.lr, AxisScale::FromZero, None),
+        chart("Loss scale", &history.loss_scale, AxisScale::PowersOfTwo, Some(skips)),
+        chart("Tokens a second", &history.tokens_per_second, AxisScale::FromZero, None),
+    ])
 }
 
-/// None if there is no point to draw.
+/// Returns what the template needs to draw a series, or `None` if it has no point.
 fn plot(
-    steps: &Axis,
+    steps: &ChartAxis,
     series: &Series,
-    scale: Scale,
+    scale: AxisScale,
     overlay: Option<Overlay<'_>>,
 ) -> Option<Value> {
     let other = overlay.map(|(Overlay::Validation(other) | Overlay::Skips(other))| other);
-    let whole =
-        [series].into_iter().chain(other).filter_map(Series::whole).reduce(Bucket::joined)?;
-    let (low, high) = (whole.lowest, whole.highest);
+    let whole = [series].into_iter().chain(other).filter_map(Series::whole).reduce(Bin::joined)?;
+    let Bin { lowest: low, highest: high, .. } = whole;
     let values = match scale {
-        Scale::PowersOfTwo if low > 0.0 => Axis::logarithmic(low, high, 2.0),
-        Scale::Fitted if low > 0.0 && high > low * WIDEST_LINEAR_RATIO => {
-            Axis::logarithmic(low, high, 10.0)
+        AxisScale::PowersOfTwo if low > 0.0 => ChartAxis::logarithmic(low, high, 2.0),
+        AxisScale::Fitted if low > 0.0 && high > low * WIDEST_LINEAR_RATIO => {
+            ChartAxis::logarithmic(low, high, 10.0)
         }
-        Scale::FromZero => Axis::linear(0.0, high),
-        _ => Axis::linear(low, high),
+        AxisScale::FromZero => ChartAxis::linear(0.0, high),
+        _ => ChartAxis::linear(low, high),
     };
-    let frame = Frame { steps, values: &values };
-    // Only of points that are drawn as dots: more would cover the readings under them.
+    let paths = PathBuilder { steps, values: &values };
+    // Validation losses get readings only while they are few enough to be dots. More would cover
+    // the readings of the training loss.
     let validation_readings = match overlay {
-        Some(Overlay::Validation(other)) if has_dots(other) => Some(frame.readings(other)),
+        Some(Overlay::Validation(other)) if has_dots(other) => Some(paths.readings(other)),
         _ => None,
     };
-    let overlay = overlay.filter(|_| other.is_some_and(|other| !other.buckets().is_empty()));
+    let overlay = overlay.filter(|_| other.is_some_and(|other| !other.bins().is_empty()));
     let overlay = overlay.map(|overlay| match overlay {
-        Overlay::Validation(other) => frame.curve("validation", other),
-        Overlay::Skips(other) => frame.marks("skipped", other),
+        Overlay::Validation(other) => paths.curve("validation", other),
+        Overlay::Skips(other) => paths.marks("skipped", other),
     });
     Some(context! {
         x_ticks => steps.ticks(),
         y_ticks => values.ticks(),
         is_logarithmic => values.is_logarithmic,
         is_thinned => is_thinned(series),
-        layers => Value::from_iter([frame.curve("training", series)].into_iter().chain(overlay)),
-        readings => frame.readings(series),
+        layers => Value::from_iter([paths.curve("training", series)].into_iter().chain(overlay)),
+        readings => paths.readings(series),
         validation_readings,
     })
 }
 
 fn has_dots(series: &Series) -> bool {
-    series.buckets().len() <= MOST_DOTS
+    series.bins().len() <= MOST_DOTS
 }
 
+/// Whether any point of the series stands for several steps.
 fn is_thinned(series: &Series) -> bool {
-    series.buckets().iter().any(|bucket| bucket.count > 1)
+    series.bins().iter().any(|bin| bin.count > 1)
 }
 
 /// Makes SVG paths in a square of 100, with y upwards.
-struct Frame<'a> {
-    steps: &'a Axis,
-    values: &'a Axis,
+struct PathBuilder<'a> {
+    steps: &'a ChartAxis,
+    values: &'a ChartAxis,
 }
 
-impl Frame<'_> {
-    /// A line through the means, in a band from the lowest values to the highest.
+impl PathBuilder<'_> {
+    /// Draws a line through the means, inside a band from the lowest values to the highest.
     fn curve(&self, kind: &str, series: &Series) -> Value {
-        let buckets = series.buckets();
-        let means = || buckets.iter().map(|bucket| self.point(bucket, bucket.mean()));
-        let top = buckets.iter().map(|bucket| self.point(bucket, bucket.highest));
-        let bottom = buckets.iter().rev().map(|bucket| self.point(bucket, bucket.lowest));
+        let bins = series.bins();
+        let means = || bins.iter().map(|bin| self.point(bin, bin.mean()));
+        let top = bins.iter().map(|bin| self.point(bin, bin.highest));
+        let bottom = bins.iter().rev().map(|bin| self.point(bin, bin.lowest));
         context! {
             kind,
             band => is_thinned(series).then(|| top.chain(bottom).collect::<Vec<_>>().join(" ")),
@@ -117,34 +118,36 @@ impl Frame<'_> {
     }
 
     fn marks(&self, kind: &str, series: &Series) -> Value {
-        let points = series.buckets().iter().map(|bucket| self.point(bucket, bucket.highest));
+        let points = series.bins().iter().map(|bin| self.point(bin, bin.highest));
         context! { kind, band => (), line => (), dots => dots(points) }
     }
 
+    /// Makes the texts that appear under the pointer, each with the strip that it belongs to.
     fn readings(&self, series: &Series) -> Value {
-        let buckets = series.buckets();
-        let strips = buckets.chunks(buckets.len().div_ceil(MOST_READINGS).max(1));
-        let strips = strips.filter_map(|strip| strip.iter().copied().reduce(Bucket::joined));
-        let reading = |strip: Bucket| {
-            let (first, last) = (HumanCount(strip.first_step), HumanCount(strip.last_step));
+        let bins = series.bins();
+        let strips = bins.chunks(bins.len().div_ceil(MOST_READINGS).max(1));
+        let strips = strips.filter_map(|strip| strip.iter().copied().reduce(Bin::joined));
+        let reading = |strip: Bin| {
+            let first = HumanCount(strip.first_step);
+            let last = HumanCount(strip.last_step);
             let [mean, low, high] = [strip.mean(), strip.lowest, strip.highest].map(number);
             let text = match strip.count {
                 1 => format!("step {first}: {mean}"),
                 _ => format!("steps {first} to {last}: mean {mean}, from {low} to {high}"),
             };
-            let left = self.steps.place(strip.first_step as f64 - 0.5).max(0.0);
-            let right = self.steps.place(strip.last_step as f64 + 0.5).min(100.0);
+            let left = self.steps.position(strip.first_step as f64 - 0.5).max(0.0);
+            let right = self.steps.position(strip.last_step as f64 + 0.5).min(100.0);
             context! { text, left, right }
         };
         strips.map(reading).collect()
     }
 
-    fn point(&self, bucket: &Bucket, value: f64) -> String {
-        format!("{},{}", self.steps.place(bucket.middle_step()), self.values.place(value))
+    fn point(&self, bin: &Bin, value: f64) -> String {
+        format!("{},{}", self.steps.position(bin.middle_step()), self.values.position(value))
     }
 }
 
-/// Strokes of no length, whose round caps stay round however the square is stretched.
+/// Draws dots as strokes of no length, whose round caps stay round however the square is stretched.
 fn dots(points: impl Iterator<Item = String>) -> String {
     points.map(|point| format!("M{point}h0")).collect()
 }

@@ -2,7 +2,7 @@
 
 use indicatif::HumanCount;
 
-/// To about four digits, and short enough for an axis.
+/// Writes about four digits, which is short enough for an axis.
 pub fn number(value: f64) -> String {
     let trimmed = |value: f64, decimals: usize| {
         format!("{value:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
@@ -35,7 +35,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-/// To two decimals, which is finer than a pixel.
+/// Returns `part` in percent of `whole`, to two decimals, which is finer than a pixel.
 pub fn percent(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { (1e4 * part / whole).round() / 100.0 } else { 0.0 }
 }

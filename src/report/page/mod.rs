@@ -1,6 +1,7 @@
 //! `report.html`: one file, with no script and no outside resource.
 //!
-//! The code here decides what stands where, in percent of a drawing. The template has all markup.
+//! The code here computes the figures and their positions, in percent of a drawing. The template
+//! has all markup but the timeline's.
 
 mod axis;
 mod chart;
@@ -15,16 +16,18 @@ use bytesize::ByteSize;
 use indicatif::HumanCount;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
-use super::About;
+use super::description::RunDescription;
 use super::history::History;
-use super::usage::Usage;
+use super::usage::TimeUsage;
 use format::{duration, number, percent};
-use timeline::Timeline;
+use timeline::MeasuredTimeline;
 
+/// The least time between two writes of the page.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(10);
-/// So that one stalled write does not freeze the page for hours.
+/// The pause has a limit, so that one stalled write does not freeze the page for hours.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// Keeps the page to a thousandth of the run's time, on a slow disk too.
+/// The pause is this many times as long as the last write took, so that the page costs a thousandth
+/// of the run's time, on a slow disk too.
 const PAUSE_PER_COST: u32 = 1000;
 
 #[derive(Clone, Copy)]
@@ -34,35 +37,37 @@ pub enum Phase {
 }
 
 pub struct Page {
-    about: About,
-    pub timeline: Timeline,
+    description: RunDescription,
+    pub timeline: MeasuredTimeline,
+    /// When the page should next be written.
     due: Instant,
 }
 
 impl Page {
-    pub fn new(about: About) -> Self {
-        Self { about, timeline: Timeline::new(), due: Instant::now() }
+    pub fn new(description: RunDescription) -> Self {
+        Self { description, timeline: MeasuredTimeline::new(), due: Instant::now() }
     }
 
     pub fn is_due(&self) -> bool {
         Instant::now() >= self.due
     }
 
-    /// A reader sees the old page or the new one, never a part.
+    /// Replaces the page. A reader sees the old page or the new one, never a part.
     pub fn write(
         &mut self,
         path: &Path,
         history: &History,
-        usage: &Usage,
+        usage: &TimeUsage,
         phase: Phase,
     ) -> io::Result<()> {
-        // One fixed name, so that killed runs leave no heap of drafts.
-        let (start, draft) = (Instant::now(), path.with_extension("html.partial"));
+        let start = Instant::now();
+        // The name is fixed, so that killed runs leave at most one unfinished file.
+        let partial = path.with_extension("html.partial");
         let html = self.render(history, usage, phase).map_err(io::Error::other);
-        let written = html.and_then(|html| fs::write(&draft, html));
-        let replaced = written.and_then(|()| fs::rename(&draft, path));
+        let written = html.and_then(|html| fs::write(&partial, html));
+        let replaced = written.and_then(|()| fs::rename(&partial, path));
         if replaced.is_err() {
-            _ = fs::remove_file(&draft);
+            _ = fs::remove_file(&partial);
         }
         let pause = start.elapsed() * PAUSE_PER_COST;
         self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
@@ -72,10 +77,10 @@ impl Page {
     fn render(
         &self,
         history: &History,
-        usage: &Usage,
+        usage: &TimeUsage,
         phase: Phase,
     ) -> Result<String, minijinja::Error> {
-        let About { title, facts, workers, steps, done, .. } = &self.about;
+        let RunDescription { title, facts, workers, steps, done, .. } = &self.description;
         let status = match phase {
             Phase::Running => "running",
             Phase::Ended if history.last_step < *steps => "stopped",
@@ -97,7 +102,7 @@ impl Page {
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
         templates.add_template("report.css", include_str!("report.css"))?;
-        // The name's ending is what turns escaping on.
+        // The `.html` at the end of the template's name turns escaping on.
         templates.render_named_str("report.html", include_str!("report.html"), page)
     }
 }
@@ -119,15 +124,16 @@ fn figures(history: &History) -> Value {
         .collect()
 }
 
-fn time_of_workers(usage: &Usage) -> Value {
-    let rows = usage.workers().map(|(name, account, waiting)| {
+fn time_of_workers(usage: &TimeUsage) -> Value {
+    let rows = usage.workers().map(|worker| {
+        let waiting = usage.waiting(worker);
         let parts =
-            [("computing", account.computing), ("sending", account.sending), ("waiting", waiting)];
+            [("computing", worker.computing), ("sending", worker.sending), ("waiting", waiting)];
         let total = parts.iter().map(|(_, seconds)| seconds).sum();
         let parts = parts.map(|(kind, seconds)| {
             context! { kind, share => percent(seconds, total), time => duration(seconds) }
         });
-        context! { name, parts, memory => ByteSize(account.bytes).to_string() }
+        context! { name => &worker.name, parts, memory => ByteSize(worker.bytes).to_string() }
     });
     rows.collect()
 }

@@ -9,10 +9,10 @@ use std::ops::RangeInclusive;
 
 use rand::Rng;
 
-use super::Best;
-use crate::schedule::costs::Pipeline;
-use crate::schedule::simulate::{Simulator, faster};
-use crate::schedule::{Action, Rows};
+use super::best::BestSchedule;
+use crate::schedule::costs::PipelineCosts;
+use crate::schedule::simulate::{RowIndex, Simulator, is_faster};
+use crate::schedule::{Action, ActionRows};
 
 /// How many places an action may move. A steady round of two stages has six actions.
 const REACH: usize = 8;
@@ -20,16 +20,16 @@ const REACH: usize = 8;
 /// For how many moves an action stays where it was put. It varies, to break cycles.
 const TENURE: RangeInclusive<u32> = 4..=12;
 
-pub fn polish(pipeline: &Pipeline, best: &mut Best, moves: usize, rng: &mut impl Rng) {
-    let mut walk = Walk::new(pipeline, best.rows.clone());
-    for turn in 0..moves {
+pub fn polish(pipeline: &PipelineCosts, best: &mut BestSchedule, moves: usize, rng: &mut impl Rng) {
+    let mut search = TabuSearch::new(pipeline, best.rows.clone());
+    for iteration in 0..moves {
         if best.is_optimal() {
             return;
         }
-        let Some(chosen) = walk.choose(turn, best.step_time, rng) else { return };
-        let until = turn + rng.random_range(TENURE) as usize;
-        if let Some(step_time) = walk.make(chosen, until) {
-            best.offer(step_time, || walk.rows.clone());
+        let Some(chosen) = search.choose(iteration, best.step_time, rng) else { return };
+        let until = iteration + rng.random_range(TENURE) as usize;
+        if let Some(step_time) = search.make(chosen, until) {
+            best.offer(step_time, || search.rows.clone());
         }
     }
 }
@@ -53,52 +53,62 @@ impl Move {
     }
 }
 
-/// What the walk knows about one action.
+/// Actions of the critical path that follow each other in one device's row.
+struct CriticalBlock {
+    device: usize,
+    first: usize,
+    last: usize,
+}
+
+/// What the search knows about one action.
 #[derive(Clone, Copy, Default)]
-struct Note {
+struct ActionInfo {
+    /// Its index in its device's row.
     index: usize,
     /// The longest path from its start to the end of the step.
     tail: f64,
-    /// What its device holds after it.
+    /// The memory that its device holds after it.
     memory: f64,
-    /// The turn from which it may move again.
+    /// The iteration from which it may move again.
     free_from: usize,
 }
 
-struct Walk<'a> {
-    pipeline: &'a Pipeline,
-    rows: Rows,
+struct TabuSearch<'a> {
+    pipeline: &'a PipelineCosts,
+    rows: ActionRows,
     simulator: Simulator,
-    notes: Vec<Note>,
+    infos: Vec<ActionInfo>,
 }
 
-impl<'a> Walk<'a> {
-    fn new(pipeline: &'a Pipeline, rows: Rows) -> Self {
-        let notes = vec![Note::default(); pipeline.slots()];
-        let mut walk = Self { pipeline, rows, simulator: Simulator::default(), notes };
-        (0..pipeline.devices()).for_each(|device| walk.note_row(device));
-        walk.retime().expect("the search starts from a schedule that runs");
-        walk
+impl<'a> TabuSearch<'a> {
+    fn new(pipeline: &'a PipelineCosts, rows: ActionRows) -> Self {
+        let infos = vec![ActionInfo::default(); pipeline.slots()];
+        let mut search = Self { pipeline, rows, simulator: Simulator::default(), infos };
+        (0..pipeline.devices()).for_each(|device| search.index_row(device));
+        search.retime().expect("the search starts from a schedule that runs");
+        search
     }
 
-    fn note(&self, action: Action) -> &Note {
-        &self.notes[self.pipeline.slot(action)]
+    fn info(&self, action: Action) -> &ActionInfo {
+        &self.infos[self.pipeline.slot(action)]
     }
 
-    fn note_row(&mut self, device: usize) {
+    fn index_row(&mut self, device: usize) {
         let row = &self.rows[device];
         for (index, memory) in self.pipeline.memory_along(row).enumerate() {
-            let note = &mut self.notes[self.pipeline.slot(row[index])];
-            (note.index, note.memory) = (index, memory);
+            let info = &mut self.infos[self.pipeline.slot(row[index])];
+            info.index = index;
+            info.memory = memory;
         }
     }
 
+    /// Simulates the rows and updates every tail. Returns the step time, or `None` for a deadlock.
     fn retime(&mut self) -> Option<f64> {
         let step_time = self.simulator.run(self.pipeline, &self.rows)?;
-        for &(device, index) in self.simulator.order.iter().rev() {
+        for &RowIndex { device, index } in self.simulator.order.iter().rev() {
             let action = self.rows[device][index];
             let rest = self.tail_after(device, index).max(self.tail_of_consumer(action));
-            self.notes[self.pipeline.slot(action)].tail = self.pipeline.duration(action) + rest;
+            self.infos[self.pipeline.slot(action)].tail = self.pipeline.duration(action) + rest;
         }
         Some(step_time)
     }
@@ -109,10 +119,11 @@ impl<'a> Walk<'a> {
         self.simulator.ends.get(self.pipeline, self.rows[device][before])
     }
 
-    /// A span leaves out the time before the device's first action, hence a negative last tail.
+    /// The tail of the device's next action. Without a barrier the time before a device's first
+    /// action does not count, so the tail after its last one is negative.
     fn tail_after(&self, device: usize, index: usize) -> f64 {
         match self.rows[device].get(index + 1) {
-            Some(&next) => self.note(next).tail,
+            Some(&next) => self.info(next).tail,
             None if self.pipeline.barrier => 0.0,
             None => -self.simulator.devices[device].start,
         }
@@ -120,20 +131,21 @@ impl<'a> Walk<'a> {
 
     fn tail_of_consumer(&self, action: Action) -> f64 {
         match action.consumer(self.pipeline.stages.len()) {
-            Some(consumer) => self.pipeline.delay(action, consumer) + self.note(consumer).tail,
+            Some(consumer) => self.pipeline.delay(action, consumer) + self.info(consumer).tail,
             None => f64::NEG_INFINITY,
         }
     }
 
-    /// The blocks of one critical path as (device, first index, last index), last block first.
-    fn critical_blocks(&self, rng: &mut impl Rng) -> Vec<(usize, usize, usize)> {
+    /// Returns the blocks of one critical path, the last block first.
+    fn critical_blocks(&self, rng: &mut impl Rng) -> Vec<CriticalBlock> {
         let last_of = |device: usize| self.rows[device].len() - 1;
         let time = |d: usize| self.simulator.devices[d].end + self.tail_after(d, last_of(d));
         let step_time = (0..self.rows.len()).map(time).fold(0.0, f64::max);
         let critical: Vec<_> =
-            (0..self.rows.len()).filter(|&d| !faster(time(d), step_time)).collect();
+            (0..self.rows.len()).filter(|&d| !is_faster(time(d), step_time)).collect();
         let mut device = critical[rng.random_range(0..critical.len() as u32) as usize];
-        let (mut index, mut last) = (last_of(device), last_of(device));
+        let mut last = last_of(device);
+        let mut index = last;
         let mut blocks = Vec::new();
         loop {
             let action = self.rows[device][index];
@@ -141,22 +153,24 @@ impl<'a> Walk<'a> {
             let free = self.end_before(device, index);
             match action.producer(self.pipeline.stages.len()) {
                 Some(producer) if arrival > free || (arrival == free && rng.random()) => {
-                    blocks.push((device, index, last));
-                    (device, index) = (self.pipeline.device(producer), self.note(producer).index);
+                    blocks.push(CriticalBlock { device, first: index, last });
+                    device = self.pipeline.device(producer);
+                    index = self.info(producer).index;
                     last = index;
                 }
                 _ if index > 0 => index -= 1,
                 _ => break,
             }
         }
-        blocks.push((device, 0, last));
+        blocks.push(CriticalBlock { device, first: 0, last });
         blocks
     }
 
     /// The most promising move that is not tabu, or failing that any move.
-    fn choose(&self, turn: usize, best_time: f64, rng: &mut impl Rng) -> Option<Move> {
-        let mut chosen = (None, (true, f64::INFINITY));
-        for (device, first, last) in self.critical_blocks(rng) {
+    fn choose(&self, iteration: usize, best_time: f64, rng: &mut impl Rng) -> Option<Move> {
+        let mut chosen = None;
+        let mut chosen_key = (true, f64::INFINITY);
+        for CriticalBlock { device, first, last } in self.critical_blocks(rng) {
             let row = &self.rows[device];
             let to_front = (first + 1..=last.min(first + REACH)).map(|from| (from, first));
             let to_back = (first.max(last.saturating_sub(REACH))..last).map(|from| (from, last));
@@ -164,19 +178,22 @@ impl<'a> Walk<'a> {
             for (from, to) in to_front.chain(to_back.filter(|_| last + 1 < row.len())) {
                 let candidate = Move { device, from, to };
                 let Some(estimate) = self.estimate(candidate) else { continue };
-                let tabu = self.note(row[from]).free_from > turn && !faster(estimate, best_time);
+                let tabu =
+                    self.info(row[from]).free_from > iteration && !is_faster(estimate, best_time);
                 let key = (tabu, if tabu { rng.random() } else { estimate });
-                if key < chosen.1 {
-                    chosen = (Some(candidate), key);
+                if key < chosen_key {
+                    chosen = Some(candidate);
+                    chosen_key = key;
                 }
             }
         }
-        chosen.0
+        chosen
     }
 
     /// The longest path through the reordered actions, or `None` if the move is not allowed.
     fn estimate(&self, candidate: Move) -> Option<f64> {
-        let (pipeline, device) = (self.pipeline, candidate.device);
+        let pipeline = self.pipeline;
+        let device = candidate.device;
         let (first, last) = candidate.range().into_inner();
         let row = &self.rows[device];
         let moved = row[candidate.from];
@@ -193,7 +210,7 @@ impl<'a> Walk<'a> {
         candidate.shift(actions);
 
         let mut clock = self.end_before(device, first);
-        let mut memory = self.note(row[first - 1]).memory;
+        let mut memory = self.info(row[first - 1]).memory;
         let mut longest = 0.0_f64;
         for &action in &*actions {
             memory += pipeline.growth(action);
@@ -207,14 +224,15 @@ impl<'a> Walk<'a> {
         Some(longest.max(clock + self.tail_after(device, last)))
     }
 
-    /// The new step time. A move that deadlocks is taken back, and is tabu all the same.
+    /// Makes a move, keeps it tabu up to the iteration `until`, and returns the new step time. A
+    /// move that deadlocks is taken back, and is tabu all the same.
     fn make(&mut self, chosen: Move, until: usize) -> Option<f64> {
         let Move { device, from, to } = chosen;
         let row = &mut self.rows[device];
-        self.notes[self.pipeline.slot(row[from])].free_from = until;
+        self.infos[self.pipeline.slot(row[from])].free_from = until;
         if from.abs_diff(to) == 1 {
             // Moving the neighbour would undo the swap.
-            self.notes[self.pipeline.slot(row[to])].free_from = until;
+            self.infos[self.pipeline.slot(row[to])].free_from = until;
         }
         chosen.shift(&mut row[chosen.range()]);
         let step_time = self.retime();
@@ -222,7 +240,7 @@ impl<'a> Walk<'a> {
             Move { device, from: to, to: from }.shift(&mut self.rows[device][chosen.range()]);
             self.retime();
         }
-        self.note_row(device);
+        self.index_row(device);
         step_time
     }
 }

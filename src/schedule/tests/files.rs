@@ -53,7 +53,7 @@ fn the_file_decides_the_placement() {
 }
 
 #[test]
-fn each_fault_is_refused_with_its_cell() {
+fn the_message_for_each_fault_names_its_cell() {
     for (text, message) in [
         ("\n,,\n", "the schedule is empty"),
         ("0F0,0B0\n1UNSHARD", "device 1 has no F, I, W or B"),
@@ -85,7 +85,7 @@ fn each_fault_is_refused_with_its_cell() {
 }
 
 #[test]
-fn a_deadlock_names_the_circle_and_not_those_that_wait_for_it() {
+fn the_message_for_a_deadlock_names_the_circle_and_not_those_that_wait_for_it() {
     let text = "0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n2F0,2F1,2B0,2B1";
     assert_eq!(
         Schedule::from_csv(text).unwrap_err().to_string(),
@@ -95,7 +95,7 @@ fn a_deadlock_names_the_circle_and_not_those_that_wait_for_it() {
 }
 
 #[test]
-fn a_stored_schedule_is_rows_of_strings_and_is_validated() {
+fn a_stored_schedule_is_rows_of_strings_and_the_message_for_a_bad_one_names_the_cell() {
     let schedule = Schedule::from_csv("0F0,0B0\n1F0,1B0").unwrap();
     assert_eq!(serde_json::to_string(&schedule).unwrap(), r#"[["0F0","0B0"],["1F0","1B0"]]"#);
     let error = serde_json::from_str::<Schedule>(r#"[["0B0","0F0"]]"#).unwrap_err();
@@ -114,8 +114,8 @@ proptest! {
     }
 
     #[test]
-    fn losing_any_action_is_noticed(seed: u64, device in 0..3_usize, pick: prop::sample::Index) {
-        let mut rows = Schedule::random(3, 4, 3, seed).rows;
+    fn losing_any_action_gives_a_message_that_names_it(seed: u64, device in 0..3_usize, pick: prop::sample::Index) {
+        let mut rows = Schedule::random(3, 4, 3, seed).rows().to_vec();
         let index = pick.index(rows[device].len());
         let lost = rows[device].remove(index).to_string();
         let error = Schedule::new(rows).unwrap_err().to_string();
@@ -123,12 +123,12 @@ proptest! {
     }
 
     #[test]
-    fn any_swap_runs_or_is_refused_with_a_cell(seed: u64, picks: [prop::sample::Index; 2]) {
-        let mut rows = Schedule::random(3, 5, 3, seed).rows;
+    fn any_swap_runs_or_gives_a_message_with_a_cell(seed: u64, picks: [prop::sample::Index; 2]) {
+        let mut rows = Schedule::random(3, 5, 3, seed).rows().to_vec();
         let [one, other] = picks.map(|pick| pick.index(rows[0].len()));
         rows[0].swap(one, other);
         match Schedule::new(rows.clone()) {
-            Ok(schedule) => prop_assert_eq!(schedule.rows, rows),
+            Ok(schedule) => prop_assert_eq!(schedule.rows(), rows),
             Err(error) => prop_assert!(error.to_string().contains("(device 0, cell "), "{error}"),
         }
     }

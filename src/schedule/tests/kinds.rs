@@ -44,7 +44,10 @@ fn every_kind_works_at_every_small_size() {
 
 #[test]
 fn idle_time_and_memory_match_the_closed_forms() {
-    let (p, m, [f, i, w]) = (4.0, 12.0, [10.0, 12.0, 8.0]);
+    // The letters are those of the paper: p devices, m microbatches, and the times of F, I and W.
+    let p = 4.0;
+    let m = 12.0;
+    let [f, i, w] = [10.0, 12.0, 8.0];
     let costs = equal(4, [f, i, w], 0.0, f64::INFINITY);
     for (kind, idle, memory) in [
         (Kind::GPipe, (p - 1.0) * (f + i + w), m),
@@ -92,7 +95,7 @@ fn auto_takes_the_simplest_of_the_fastest() {
 }
 
 #[test]
-fn too_little_memory_names_the_device_and_the_fix() {
+fn the_message_for_too_little_memory_names_the_device_and_the_fix() {
     let mut costs = Costs::uniform(3);
     costs.devices[1].memory_limit = 1.5;
     let error = generate(Kind::OneFOneB, 4, &costs).unwrap_err();
@@ -104,7 +107,7 @@ fn too_little_memory_names_the_device_and_the_fix() {
 }
 
 #[test]
-fn kinds_read_as_they_print() {
+fn kinds_read_as_they_print_and_the_message_for_an_unknown_one_lists_them() {
     for kind in Kind::ALL {
         assert_eq!(kind.to_string().parse(), Ok(kind));
     }

@@ -1,4 +1,5 @@
-//! Tests of the module through its front door, and a second simulator to hold the first to.
+//! Shared helpers of the schedule tests, and a second, slow simulator that the real one is compared
+//! with.
 
 mod files;
 mod kinds;
@@ -9,7 +10,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::costs::Pipeline;
+use super::costs::PipelineCosts;
 use super::simulate::Simulator;
 use super::{Action, Costs, DeviceCosts, Kind, Schedule, Work, generate};
 use crate::ids::Stage;
@@ -19,7 +20,7 @@ fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..defaults }
 }
 
-/// Equal devices, from the times of F, I and W and a limit in microbatches.
+/// Describes equal devices, from the times of F, I and W and a memory limit in microbatches.
 fn equal(devices: usize, [forward, input, weight]: [f64; 3], latency: f64, limit: f64) -> Costs {
     let device = DeviceCosts {
         forward,
@@ -32,8 +33,8 @@ fn equal(devices: usize, [forward, input, weight]: [f64; 3], latency: f64, limit
     Costs { devices: vec![device; devices], latency, ..Costs::uniform(devices) }
 }
 
-/// Unequal devices with room for at least one microbatch. Some gradients are free, and some W keep
-/// more than their F did.
+/// Generates unequal devices with room for at least one microbatch. Some gradients take no time,
+/// and some W keep more memory than their F did.
 fn any_costs(devices: impl Strategy<Value = usize>) -> impl Strategy<Value = Costs> {
     let or_zero = |most: f64| prop_oneof![1 => Just(0.0), 6 => 0.1..most];
     let room = prop_oneof![Just(1.0), 1.0..12.0, Just(f64::INFINITY)];
@@ -58,15 +59,15 @@ fn any_costs(devices: impl Strategy<Value = usize>) -> impl Strategy<Value = Cos
 }
 
 fn step_time(schedule: &Schedule, costs: &Costs) -> f64 {
-    let pipeline = Pipeline::new(costs, &schedule.placement, schedule.microbatches);
-    Simulator::default().run(&pipeline, &schedule.rows).unwrap()
+    let pipeline = PipelineCosts::new(costs, schedule.placement(), schedule.microbatches());
+    Simulator::default().run(&pipeline, schedule.rows()).unwrap()
 }
 
 fn time_of(kind: Kind, microbatches: usize, costs: &Costs) -> f64 {
     step_time(&generate(kind, microbatches, costs).unwrap().1, costs)
 }
 
-/// The step time and each device's peak memory, straight from the definitions.
+/// Computes the step time and each device's peak memory straight from the definitions.
 fn reference(schedule: &Schedule, costs: &Costs) -> (f64, Vec<f64>) {
     let mut sent: HashMap<(usize, bool, usize), f64> = HashMap::new();
     let mut spans = vec![(0.0, 0.0); schedule.devices()];
@@ -74,12 +75,15 @@ fn reference(schedule: &Schedule, costs: &Costs) -> (f64, Vec<f64>) {
     // Each sweep settles at least one more action, and the last changes nothing.
     loop {
         let before = sent.clone();
-        for (device, row) in schedule.rows.iter().enumerate() {
+        for (device, row) in schedule.rows().iter().enumerate() {
             let cost = costs.devices[device];
-            let sharers = schedule.placement.iter().filter(|&&home| home == device).count() as f64;
-            let (mut clock, mut memory) = (0.0_f64, 0.0);
+            let stage_count =
+                schedule.placement().iter().filter(|&&home| home == device).count() as f64;
+            let mut clock = 0.0_f64;
+            let mut memory = 0.0;
             for (index, action) in row.iter().enumerate() {
-                let (stage, microbatch) = (action.stage.0, action.microbatch.0);
+                let stage = action.stage.0;
+                let microbatch = action.microbatch.0;
                 let (time, growth) = match action.work {
                     Work::Forward => (cost.forward, cost.memory_forward),
                     Work::Input => (cost.backward_input, cost.memory_weight - cost.memory_forward),
@@ -90,18 +94,19 @@ fn reference(schedule: &Schedule, costs: &Costs) -> (f64, Vec<f64>) {
                 };
                 let forward = action.work == Work::Forward;
                 let source = if forward { stage.wrapping_sub(1) } else { stage + 1 };
-                let talks = action.work != Work::Weight;
-                if let Some(end) = sent.get(&(source, forward, microbatch)).filter(|_| talks) {
-                    let remote = schedule.placement[source] != device;
+                let communicates = action.work != Work::Weight;
+                if let Some(end) = sent.get(&(source, forward, microbatch)).filter(|_| communicates)
+                {
+                    let remote = schedule.placement()[source] != device;
                     clock = clock.max(end + if remote { costs.latency } else { 0.0 });
                 }
                 if index == 0 {
                     spans[device].0 = if costs.barrier { 0.0 } else { clock };
                 }
-                clock += time / sharers;
-                memory += growth / sharers;
+                clock += time / stage_count;
+                memory += growth / stage_count;
                 peaks[device] = peaks[device].max(memory);
-                if talks {
+                if communicates {
                     sent.insert((stage, forward, microbatch), clock);
                 }
             }
@@ -126,7 +131,7 @@ proptest! {
     }
 
     #[test]
-    fn every_kind_fits_or_says_so_and_auto_is_the_fastest(
+    fn auto_is_the_fastest_and_every_kind_fits_or_its_message_names_the_fix(
         costs in any_costs(1..=4_usize), microbatches in 1..8_usize,
     ) {
         let auto = time_of(Kind::Auto, microbatches, &costs);
@@ -153,7 +158,7 @@ proptest! {
 fn random_schedules_mix_all_work_and_reorder_microbatches() {
     let schedule = Schedule::random(2, 5, 8, 3);
     assert_eq!((schedule.devices(), schedule.stages(), schedule.microbatches()), (2, 5, 8));
-    let first_stage = || schedule.rows.iter().flatten().filter(|action| action.stage == Stage(0));
+    let first_stage = || schedule.rows().iter().flatten().filter(|action| action.stage == Stage(0));
     assert!(Work::ALL.iter().all(|&work| first_stage().any(|action| action.work == work)));
     let forwards = first_stage().filter(|action| action.work == Work::Forward);
     assert!(!forwards.map(|action| action.microbatch).is_sorted());

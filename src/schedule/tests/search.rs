@@ -4,9 +4,9 @@
 use proptest::prelude::*;
 
 use super::{any_costs, equal, reference, seeded, step_time, time_of};
-use crate::schedule::costs::Pipeline;
-use crate::schedule::search::floor;
+use crate::schedule::costs::PipelineCosts;
 use crate::schedule::simulate::Simulator;
+use crate::schedule::step_time_lower_bound;
 use crate::schedule::{Action, Costs, Kind, Schedule, Work, generate};
 
 /// Every row for one stage that takes the microbatches in order.
@@ -28,7 +28,7 @@ fn all_rows(stage: usize, microbatches: usize, done: [usize; 3]) -> Vec<Vec<Acti
 }
 
 fn optimum_on_two_devices(microbatches: usize, costs: &Costs) -> f64 {
-    let pipeline = Pipeline::new(costs, &[0, 1], microbatches);
+    let pipeline = PipelineCosts::new(costs, &[0, 1], microbatches);
     let [firsts, seconds] = [0, 1].map(|stage| all_rows(stage, microbatches, [0; 3]));
     let pairs = firsts.iter().flat_map(|a| seconds.iter().map(|b| [a.clone(), b.clone()]));
     let mut simulator = Simulator::default();
@@ -41,21 +41,22 @@ proptest! {
 
     #[test]
     fn the_search_finds_the_optimum_of_a_tiny_pipeline(costs in any_costs(Just(2))) {
-        let (found, optimum) = (time_of(Kind::Zb, 3, &costs), optimum_on_two_devices(3, &costs));
+        let found = time_of(Kind::Zb, 3, &costs);
+        let optimum = optimum_on_two_devices(3, &costs);
         prop_assert!(found <= optimum + 1e-6, "{found} against {optimum}");
     }
 
     #[test]
-    fn no_schedule_beats_the_floor(
+    fn no_schedule_beats_the_lower_bound(
         costs in any_costs(1..=4_usize), spare in 0..3_usize, microbatches in 1..4_usize, seed: u64,
     ) {
         // A span can be cut short by beginning with a late microbatch, which the search never does.
         let costs = Costs { barrier: costs.barrier || microbatches > 1, ..costs };
         let devices = costs.devices.len();
         let schedule = Schedule::random(devices, devices + spare, microbatches, seed);
-        let floor = floor(&Pipeline::new(&costs, &schedule.placement, microbatches));
+        let bound = step_time_lower_bound(&PipelineCosts::new(&costs, schedule.placement(), microbatches));
         let time = step_time(&schedule, &costs);
-        prop_assert!(floor <= time + 1e-9, "{floor} against {time}");
+        prop_assert!(bound <= time + 1e-9, "{bound} against {time}");
     }
 }
 

@@ -1,16 +1,17 @@
 //! A timeline for the terminal.
 
-use super::{Timeline, Track, figure};
+use super::step::{DeviceTimeline, SimulatedTimeline};
+use crate::timeline_svg::without_rounding_noise;
 
 /// With the device's number in front, a row fits in 120 columns.
 const MAX_COLUMNS: usize = 112;
 
-impl Timeline {
+impl SimulatedTimeline {
     pub fn to_text(&self) -> String {
         let (columns, numbered) = self.text_scale();
         let mut lines = vec![self.heading(), String::new()];
-        for (device, track) in self.devices.iter().enumerate() {
-            lines.push(format!("{device:>4} |{}|", self.text_row(track, columns, numbered)));
+        for (device, timeline) in self.devices.iter().enumerate() {
+            lines.push(format!("{device:>4} |{}|", self.text_row(timeline, columns, numbered)));
         }
         let mut key = "F forward, I input gradient, W weight gradient, B both, . idle".to_owned();
         if self.stages > self.devices.len() {
@@ -22,7 +23,7 @@ impl Timeline {
         lines.join("\n") + "\n"
     }
 
-    /// The width of a row, and whether every action has room for its microbatch.
+    /// Returns the columns of a row, and whether every action has room for its microbatch's number.
     fn text_scale(&self) -> (usize, bool) {
         let units = self.shortest_actions_in_step();
         let label = 1 + self.microbatch_digits();
@@ -34,18 +35,18 @@ impl Timeline {
         fitting.unwrap_or((MAX_COLUMNS, false))
     }
 
-    fn text_row(&self, track: &Track, columns: usize, numbered: bool) -> String {
+    fn text_row(&self, timeline: &DeviceTimeline, columns: usize, numbered: bool) -> String {
         let column = |time: f64| (time / self.makespan * columns as f64).round() as usize;
         let mut row = String::new();
-        for bar in &track.actions {
-            let width = column(bar.end) - column(bar.start);
-            let mut letter = bar.action.work.letter();
-            if track.is_alternate(bar.action) {
+        for timed in &timeline.actions {
+            let width = column(timed.end) - column(timed.start);
+            let mut letter = timed.action.work.letter();
+            if timeline.is_on_alternate_stage(timed.action) {
                 letter.make_ascii_lowercase();
             }
-            row += &".".repeat(column(bar.start) - row.len());
+            row += &".".repeat(column(timed.start) - row.len());
             row += &if numbered {
-                format!("{:width$.width$}", format!("{letter}{}", bar.action.microbatch))
+                format!("{:width$.width$}", format!("{letter}{}", timed.action.microbatch))
             } else {
                 letter.to_string().repeat(width)
             };
@@ -55,9 +56,10 @@ impl Timeline {
 
     fn table(&self) -> Vec<String> {
         let mut rows = vec![["device", "stages", "busy", "span", "peak memory"].map(String::from)];
-        for (device, track) in self.devices.iter().enumerate() {
-            let stages: Vec<_> = track.stages.iter().map(ToString::to_string).collect();
-            let [busy, span, memory] = [track.busy, track.span, track.peak_memory].map(figure);
+        for (device, timeline) in self.devices.iter().enumerate() {
+            let stages: Vec<_> = timeline.stages.iter().map(ToString::to_string).collect();
+            let [busy, span, memory] =
+                [timeline.busy, timeline.span, timeline.peak_memory].map(without_rounding_noise);
             rows.push([device.to_string(), stages.join(","), busy, span, memory]);
         }
         let widths: [usize; 5] = std::array::from_fn(|column| {

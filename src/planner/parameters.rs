@@ -8,50 +8,55 @@ use crate::planner::Workload;
 
 /// The parameters that exactly the same layers use, and which therefore have the same holders.
 #[derive(Clone, Debug, Default)]
-pub struct Block {
-    /// In order. There are several if it is tied.
+pub struct ParameterBlock {
+    /// The layers that use it, in order. There are several if it is tied.
     pub layers: Vec<usize>,
-    /// Working weights and gradients, which every holder has in full.
+    /// The bytes of the working weights and gradients, which every holder has in full.
     pub copy_bytes: f64,
-    /// Without a barrier and with one. The holders share it.
-    state_bytes: [f64; 2],
+    /// The bytes of the optimizer's state, which the holders share.
+    state_bytes_with_barrier: f64,
+    state_bytes_without_barrier: f64,
     pub trained_numbers: f64,
-    /// The working weights that an update changes.
+    /// The bytes of the working weights that an update changes, and that the holders then gather.
     pub gathered_bytes: f64,
 }
 
-impl Block {
+impl ParameterBlock {
     pub fn is_tied(&self) -> bool {
         self.layers.len() > 1
     }
 
     pub fn state_bytes(&self, barrier: bool) -> f64 {
-        self.state_bytes[usize::from(barrier)]
+        if barrier { self.state_bytes_with_barrier } else { self.state_bytes_without_barrier }
     }
 
-    /// What it takes on each of its holders.
+    /// The memory that it takes on each of its holders.
     pub fn bytes(&self, holders: usize, barrier: bool) -> f64 {
         self.copy_bytes + (self.state_bytes(barrier) / holders as f64).ceil()
     }
 }
 
-/// In the order in which a forward pass first needs them.
-pub fn blocks(workload: &Workload) -> Vec<Block> {
+/// Returns the model's blocks, in the order in which a forward pass first needs them.
+pub fn blocks(workload: &Workload) -> Vec<ParameterBlock> {
     let mut users = vec![Vec::new(); workload.parameters.len()];
     for (index, layer) in workload.layers.iter().enumerate() {
-        layer.parameters.iter().for_each(|&parameter| users[parameter].push(index));
+        for &parameter in &layer.parameters {
+            users[parameter].push(index);
+        }
     }
-    let mut blocks = BTreeMap::<_, Block>::new();
+    let mut blocks = BTreeMap::<_, ParameterBlock>::new();
     for (size, mut layers) in workload.parameters.iter().zip(users) {
         layers.dedup();
         if layers.is_empty() {
             continue;
         }
-        let block = blocks.entry(layers.clone()).or_insert(Block { layers, ..Block::default() });
+        let block = blocks
+            .entry(layers.clone())
+            .or_insert(ParameterBlock { layers, ..ParameterBlock::default() });
         let bytes = |each: u64| size.numbers as f64 * each as f64;
         block.copy_bytes += bytes(size.working_bytes) + bytes(size.gradient_bytes);
-        block.state_bytes[0] += bytes(size.state_bytes_without_barrier);
-        block.state_bytes[1] += bytes(size.state_bytes);
+        block.state_bytes_without_barrier += bytes(size.state_bytes_without_barrier);
+        block.state_bytes_with_barrier += bytes(size.state_bytes);
         if size.gradient_bytes > 0 {
             block.trained_numbers += size.numbers as f64;
             block.gathered_bytes += bytes(size.working_bytes);

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use crate::planner::{Workload, Workspace};
 
-/// It grows towards the front, the way that a backward pass goes through it.
+/// What a run of layers needs for each token. Layers are added from the last to the first, in the
+/// order in which a backward pass goes through them.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Span {
+pub struct ActivationMemory {
     recompute: bool,
-    /// Held from F to I.
+    /// The bytes that are held from F to I.
     pub forward_bytes: f64,
-    /// Held from I to W.
+    /// The bytes that are held from I to W.
     pub weight_bytes: f64,
     /// The most that F, B or W needs beyond the higher of what is held before and after it.
     passing_bytes: f64,
@@ -19,15 +20,17 @@ pub struct Span {
     workspace: Workspace,
 }
 
-impl Span {
+impl ActivationMemory {
     pub fn empty(recompute: bool) -> Self {
         Self { recompute, ..Self::default() }
     }
 
     pub fn of(workload: &Workload, layers: Range<usize>, recompute: bool) -> Self {
-        let mut span = Self::empty(recompute);
-        layers.rev().for_each(|layer| span.prepend(workload, layer));
-        span
+        let mut activations = Self::empty(recompute);
+        for layer in layers.rev() {
+            activations.prepend(workload, layer);
+        }
+        activations
     }
 
     pub fn prepend(&mut self, workload: &Workload, layer: usize) {
@@ -35,7 +38,8 @@ impl Span {
         let scratch = size.scratch_bytes as f64;
         let running = size.forward_bytes.max(size.weight_bytes) as f64 + scratch;
         let kept = if self.recompute { workload.boundary_bytes } else { size.forward_bytes };
-        // While this layer runs, what the later ones keep for their I is not there.
+        // While this layer runs, the later layers hold nothing for their I: in F they have not run
+        // yet, and in a backward pass they are done.
         self.forward_bytes += kept as f64;
         self.passing_bytes = self.passing_bytes.max(running - self.forward_bytes).max(scratch);
         self.input_bytes = self.input_bytes.max(running + self.weight_bytes - self.forward_bytes);

@@ -1,0 +1,398 @@
+//! Turns a grouping of devices into whole layouts, and estimates their step times by a formula.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+
+use super::context::PlanningContext;
+use super::grouping::Grouping;
+use super::in_flight::PeakInFlight;
+use super::layout::{ProposedLayout, ProposedReplica};
+use super::network::{LinkResource, RingHop, hops};
+use super::shares::{ReplicaTiming, shares};
+use super::split::{Splitter, cuts_of};
+use crate::planner::Pins;
+use crate::schedule::{
+    Kind, MAX_DEVICES_TIMES_MICROBATCHES, Schedule, ScheduleChoice, Work, fixed_rows,
+};
+
+/// The factor by which each complication must shorten a step to be worth having. Without a barrier,
+/// forward passes are redone whenever gradients are clipped. A larger microbatch takes memory and
+/// lengthens a redo. Every device is one more that can fail.
+const NO_BARRIER_PENALTY: f64 = 1.02;
+const DOUBLE_MICROBATCH_PENALTY: f64 = 1.005;
+const DEVICE_PENALTY: f64 = 1.0005;
+const TWO_STAGES_PENALTY: f64 = 1.002;
+const RECOMPUTE_PENALTY: f64 = 1.002;
+
+/// The choices that are made for all replicas at once.
+#[derive(Clone, Copy, Debug)]
+pub struct LayoutOptions {
+    pub kind: Kind,
+    pub barrier: bool,
+    pub micro_batch_size: usize,
+    /// The most microbatches on a stage that the split leaves room for.
+    pub window: usize,
+}
+
+/// A layout, with estimates of its cost and of the memory that it lacks.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub options: LayoutOptions,
+    pub layout: ProposedLayout,
+    /// The memory that the devices lack, summed over them. It is 0 if the layout fits.
+    pub missing_bytes: f64,
+    /// The shortfall of the device that lacks most.
+    pub worst_shortfall: Shortfall,
+    /// The step time, raised for each complication.
+    pub cost: f64,
+}
+
+/// The memory that a device lacks.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    pub device: usize,
+    pub bytes: f64,
+}
+
+impl Candidate {
+    /// Orders candidates from best to worst. One that fits comes before any that does not.
+    pub fn compare(&self, other: &Self) -> std::cmp::Ordering {
+        self.missing_bytes.total_cmp(&other.missing_bytes).then(self.cost.total_cmp(&other.cost))
+    }
+}
+
+/// All that decides how many microbatches a schedule keeps in flight.
+#[derive(PartialEq, Eq, Hash)]
+struct ScheduleShape {
+    kind: Kind,
+    devices: usize,
+    microbatches: usize,
+}
+
+pub struct CandidateBuilder<'a> {
+    pub context: &'a PlanningContext<'a>,
+    pub pins: &'a Pins,
+    in_flight_cache: RefCell<HashMap<ScheduleShape, Rc<[PeakInFlight]>>>,
+}
+
+impl<'a> CandidateBuilder<'a> {
+    pub fn new(context: &'a PlanningContext<'a>, pins: &'a Pins) -> Self {
+        Self { context, pins, in_flight_cache: RefCell::default() }
+    }
+
+    fn pinned_schedule(&self) -> Option<&Schedule> {
+        match &self.pins.schedule {
+            ScheduleChoice::Given(_, schedule) => Some(schedule),
+            ScheduleChoice::Kind(_) => None,
+        }
+    }
+
+    /// Whether the schedule will be searched for, and so adapts to the memory that there is.
+    fn is_searched(&self, kind: Kind) -> bool {
+        self.pinned_schedule().is_none() && matches!(kind, Kind::Auto | Kind::Zb | Kind::ZbV)
+    }
+
+    /// Raises a layout's step time by the penalty of each complication that it has.
+    pub fn cost(&self, layout: &ProposedLayout, seconds: f64) -> f64 {
+        let two_stages = |replica: &ProposedReplica| replica.stages.len() > replica.devices.len();
+        let complications = [
+            (NO_BARRIER_PENALTY, u32::from(!layout.barrier)),
+            (DOUBLE_MICROBATCH_PENALTY, layout.micro_batch_size.ilog2()),
+            (DEVICE_PENALTY, layout.devices().count() as u32),
+            (TWO_STAGES_PENALTY, u32::from(layout.replicas.iter().any(two_stages))),
+            (RECOMPUTE_PENALTY, u32::from(layout.recomputed_layers() > 0)),
+        ];
+        let factors =
+            complications.into_iter().flat_map(|(penalty, n)| (0..n).map(move |_| penalty));
+        seconds * factors.product::<f64>()
+    }
+
+    /// Returns, for each placement of stages, the best candidate with a barrier and the best
+    /// without.
+    pub fn candidates(&self, groups: &Grouping) -> Vec<Candidate> {
+        let kinds = match self.pins.schedule {
+            ScheduleChoice::Kind(Kind::Auto)
+                if groups.iter().any(|group| self.suits_two_stages(group)) =>
+            {
+                vec![Kind::Auto, Kind::ZbV, Kind::Interleaved]
+            }
+            ScheduleChoice::Kind(kind) => vec![kind],
+            ScheduleChoice::Given(..) => vec![Kind::Auto],
+        };
+        let mut candidates = Vec::new();
+        for kind in kinds {
+            let Some(first) = self.best_size(groups, kind) else { continue };
+            if self.pins.barrier.is_none() && first.missing_bytes == 0.0 {
+                candidates.extend(
+                    self.candidate(groups, LayoutOptions { barrier: false, ..first.options }),
+                );
+            }
+            candidates.push(first);
+        }
+        candidates
+    }
+
+    /// Whether two stages on each device are possible and of any use.
+    fn suits_two_stages(&self, group: &[usize]) -> bool {
+        (2..=self.context.layers() / 2).contains(&group.len())
+    }
+
+    /// The microbatch sizes to try, smallest first.
+    pub fn sizes(&self, groups: &Grouping) -> Vec<usize> {
+        let batch = self.context.workload.batch_size;
+        let longest = groups.iter().map(Vec::len).max().unwrap_or(1);
+        let least = match self.pinned_schedule() {
+            Some(schedule) => batch.div_ceil(groups.len() * schedule.microbatches()),
+            None => batch.div_ceil(MAX_DEVICES_TIMES_MICROBATCHES / longest),
+        };
+        match self.pins.micro_batch_size {
+            Some(pinned) => (pinned >= least).then_some(pinned).into_iter().collect(),
+            None if self.pinned_schedule().is_some() => vec![least],
+            None => {
+                let double = |&size: &usize| (size < batch).then(|| (2 * size).min(batch));
+                std::iter::successors(Some(least), double).collect()
+            }
+        }
+    }
+
+    /// Tries ever larger microbatches, which save fixed costs. It stops once bubbles or memory cost
+    /// more than that saves.
+    fn best_size(&self, groups: &Grouping, kind: Kind) -> Option<Candidate> {
+        let barrier = self.pins.barrier.unwrap_or(true);
+        let mut best: Option<Candidate> = None;
+        for micro_batch_size in self.sizes(groups) {
+            let options = LayoutOptions { kind, barrier, micro_batch_size, window: usize::MAX };
+            match (self.best_window(groups, options), &best) {
+                (Some(candidate), Some(best)) if candidate.compare(best).is_ge() => break,
+                (Some(candidate), _) => best = Some(candidate),
+                (None, _) => {}
+            }
+        }
+        best
+    }
+
+    /// Tries ever fewer microbatches in flight. Where memory is short, that may cost less than
+    /// recomputing.
+    fn best_window(&self, groups: &Grouping, options: LayoutOptions) -> Option<Candidate> {
+        let mut best = self.candidate(groups, options)?;
+        let longest = best.layout.replicas.iter().map(|replica| replica.stages.len()).max()?;
+        let mut window = longest;
+        while self.is_searched(options.kind)
+            && window > 1
+            && (best.missing_bytes > 0.0
+                || self.pins.recompute.is_none() && best.layout.recomputed_layers() > 0)
+        {
+            window /= 2;
+            match self.candidate(groups, LayoutOptions { window, ..options }) {
+                Some(leaner) if leaner.compare(&best).is_lt() => best = leaner,
+                _ if best.missing_bytes == 0.0 => break,
+                _ => {}
+            }
+        }
+        Some(best)
+    }
+
+    /// Cuts each pipeline and shares out the batch. Returns `None` if the options do not suit the
+    /// grouping.
+    pub fn candidate(&self, groups: &Grouping, options: LayoutOptions) -> Option<Candidate> {
+        let context = self.context;
+        let LayoutOptions { barrier, micro_batch_size, .. } = options;
+        let batch = context.workload.batch_size;
+        let most = self
+            .pinned_schedule()
+            .map_or(batch, |schedule| schedule.microbatches().saturating_mul(micro_batch_size));
+        if micro_batch_size < *self.sizes(groups).first()? {
+            return None;
+        }
+        let ideal: Vec<_> = groups
+            .iter()
+            .map(|group| ReplicaTiming::ideal(context, group, micro_batch_size))
+            .collect();
+        let replica = |(devices, examples): (&Vec<usize>, usize)| {
+            let free = self.pins.schedule == ScheduleChoice::Kind(Kind::Auto);
+            let kind =
+                if free && !self.suits_two_stages(devices) { Kind::Auto } else { options.kind };
+            let placement = self.pinned_schedule().map_or_else(
+                || kind.placement(devices.len()),
+                |schedule| schedule.placement().to_vec(),
+            );
+            // Even a replica that looks too slow for any example is cut as if it had one.
+            let examples = examples.max(1);
+            let mut replica = ProposedReplica {
+                examples,
+                devices: devices.clone(),
+                kind,
+                placement,
+                stages: Vec::new(),
+            };
+            self.cut(&mut replica, groups.len(), options, None);
+            replica
+        };
+        let guessed = shares(&ideal, batch, most);
+        let replicas = groups.iter().zip(guessed.iter().copied()).map(replica).collect();
+        let layout = ProposedLayout { micro_batch_size, barrier, replicas };
+
+        let rings = layout.rings(context);
+        if self.pins.barrier.is_none()
+            && !barrier
+            && layout.splits_a_tied_parameter(context, &rings)
+        {
+            return None;
+        }
+        let (timings, hidden) = self.timings(&layout, &rings, options);
+        let with_shares = |shares: Vec<usize>| {
+            let mut layout = layout.clone();
+            let mut missing = Vec::new();
+            for (replica, examples) in layout.replicas.iter_mut().zip(shares) {
+                replica.examples = examples;
+                let cuts = cuts_of(&replica.stages);
+                missing.extend(self.cut(replica, groups.len(), options, Some(cuts)));
+            }
+            let cost = self.cost(&layout, self.seconds(&layout, &rings, &timings, hidden));
+            let missing_bytes = missing.iter().sum();
+            let shortfalls =
+                layout.devices().zip(missing).map(|(device, bytes)| Shortfall { device, bytes });
+            let worst_shortfall =
+                shortfalls.max_by(|a, b| a.bytes.total_cmp(&b.bytes)).expect("a device");
+            Candidate { options, layout, missing_bytes, worst_shortfall, cost }
+        };
+        context.spend_effort(32 * groups.len());
+        let timed = with_shares(shares(&timings, batch, most));
+        // The cuts were made for the guessed shares, and a larger one may need more memory.
+        let fallback = (timed.missing_bytes > 0.0).then(|| with_shares(guessed));
+        let candidate = std::iter::once(timed).chain(fallback).min_by(Candidate::compare)?;
+        let idles = candidate.layout.replicas.iter().any(|replica| replica.examples == 0);
+        (!idles || self.pins.dp.is_some()).then_some(candidate)
+    }
+
+    /// Gives a replica the stages between `cuts`, or else the best ones. Returns the bytes that
+    /// each of its devices lacks.
+    pub fn cut(
+        &self,
+        replica: &mut ProposedReplica,
+        replicas: usize,
+        options: LayoutOptions,
+        cuts: Option<Vec<usize>>,
+    ) -> Vec<f64> {
+        let splitter = Splitter {
+            context: self.context,
+            devices: &replica.devices,
+            placement: &replica.placement,
+            in_flight: &self.in_flight(replica, options),
+            size: options.micro_batch_size.min(replica.examples),
+            replicas,
+            barrier: options.barrier,
+            recompute: self.pins.recompute,
+        };
+        let (stages, loads) = splitter.evaluate(&cuts.unwrap_or_else(|| splitter.cuts()));
+        replica.stages = stages;
+        loads.iter().map(|load| load.missing_bytes).collect()
+    }
+
+    /// The microbatches that each stage of a replica must have room for.
+    fn in_flight(&self, replica: &ProposedReplica, options: LayoutOptions) -> Rc<[PeakInFlight]> {
+        let devices = replica.devices.len();
+        let stages = replica.placement.len();
+        let count = replica.microbatches(options.micro_batch_size).max(1);
+        if replica.kind == Kind::GPipe {
+            return vec![PeakInFlight::forwards(count); stages].into();
+        }
+        // Every other generated kind reaches its peak within four microbatches for each device.
+        let enough =
+            if self.pinned_schedule().is_some() { count } else { 4 * devices + count % devices };
+        let count = count.min(enough);
+        let along = || {
+            self.context.spend_effort(stages * count);
+            match self.pinned_schedule() {
+                Some(schedule) => PeakInFlight::along(schedule.rows(), stages, count).into(),
+                None => {
+                    PeakInFlight::along(&fixed_rows(replica.kind, devices, count), stages, count)
+                        .into()
+                }
+            }
+        };
+        let mut known = self.in_flight_cache.borrow_mut();
+        let full = known
+            .entry(ScheduleShape { kind: replica.kind, devices, microbatches: count })
+            .or_insert_with(along);
+        if !self.is_searched(replica.kind) || options.window >= stages {
+            return full.clone();
+        }
+        full.iter().map(|peak| PeakInFlight::forwards(peak.window().min(options.window))).collect()
+    }
+
+    /// Returns each replica's timing, and the seconds of gradient syncing that can hide behind
+    /// other work: a device's own copies, one F and one W.
+    fn timings(
+        &self,
+        layout: &ProposedLayout,
+        rings: &[Vec<usize>],
+        options: LayoutOptions,
+    ) -> (Vec<ReplicaTiming>, f64) {
+        let mut hidden = f64::INFINITY;
+        let fixed_bytes = layout.fixed_bytes(self.context, rings);
+        let exchanges = ProposedLayout::exchange_seconds(self.context, rings);
+        let timing = |replica: &ProposedReplica| {
+            let pipeline = layout.pipeline(self.context, replica, &fixed_bytes);
+            let fixed = (!self.is_searched(replica.kind)).then(|| self.in_flight(replica, options));
+            let timing = ReplicaTiming::of(
+                self.context,
+                replica,
+                &pipeline,
+                fixed.as_deref(),
+                layout.micro_batch_size,
+            );
+            let passes = pipeline
+                .per_device(|stage| stage.duration(Work::Forward) + stage.duration(Work::Weight));
+            let exchange = replica.devices.iter().map(|&own| exchanges[own]).fold(0.0, f64::max);
+            hidden = hidden.min(exchange + passes.into_iter().fold(0.0, f64::max));
+            timing.with_overhead(exchange)
+        };
+        (layout.replicas.iter().map(timing).collect(), hidden)
+    }
+
+    /// Estimates a step: the slowest replica, the update, and the syncing that is not hidden.
+    fn seconds(
+        &self,
+        layout: &ProposedLayout,
+        rings: &[Vec<usize>],
+        timings: &[ReplicaTiming],
+        hidden: f64,
+    ) -> f64 {
+        let context = self.context;
+        let mut loads = BTreeMap::<LinkResource, f64>::new();
+        let mut occupy = |from, to, bytes| {
+            let seconds = context.sending_seconds(from, to, bytes);
+            LinkResource::between(context, from, to).fold(0.0_f64, |most, resource| {
+                let load = loads.entry(resource).or_default();
+                *load += seconds;
+                most.max(*load)
+            })
+        };
+        let mut syncing = 0.0_f64;
+        for (block, ring) in context.blocks.iter().zip(rings) {
+            context.spend_effort(2 * ring.len());
+            for RingHop { from, to, bytes } in
+                hops(ring, context.reduced_bytes(block) + block.gathered_bytes)
+            {
+                let delays = 2.0 * (ring.len() - 1) as f64 * context.delay_seconds(from, to);
+                syncing = syncing.max(occupy(from, to, bytes) + delays);
+            }
+        }
+        let mut sending = 0.0_f64;
+        let mut computing = 0.0_f64;
+        for (replica, timing) in layout.replicas.iter().zip(timings) {
+            computing = computing.max(timing.seconds(replica.examples));
+            for stage in 1..replica.stages.len() {
+                let before = replica.device_of(stage - 1);
+                let own = replica.device_of(stage);
+                let bytes = context.activation_bytes(replica.examples);
+                sending = sending.max(occupy(before, own, bytes)).max(occupy(own, before, bytes));
+            }
+        }
+        let update = ProposedLayout::update_seconds(context, rings).into_iter().fold(0.0, f64::max);
+        let updates = if layout.barrier { update } else { 2.0 * update };
+        (computing + (syncing - hidden).max(0.0)).max(sending) + updates
+    }
+}

@@ -1,0 +1,186 @@
+//! The workload and the hardware in the form that the search computes with, and a counter of the
+//! search's own effort.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use super::parameters::{ParameterBlock, blocks};
+use crate::planner::{Hardware, Workload};
+
+/// Every time and rate is brought into this range, so that sums and ratios stay finite.
+const SMALLEST: f64 = 1e-15;
+const LARGEST: f64 = 1e15;
+
+fn clamped(value: f64) -> f64 {
+    if value.is_nan() { LARGEST } else { value.clamp(SMALLEST, LARGEST) }
+}
+
+/// The time of some work on a microbatch, as a linear function of its examples.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LinearTime {
+    pub fixed: f64,
+    pub per_example: f64,
+}
+
+impl LinearTime {
+    pub fn of(self, examples: usize) -> f64 {
+        self.fixed + self.per_example * examples as f64
+    }
+}
+
+impl std::ops::Add for LinearTime {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { fixed: self.fixed + other.fixed, per_example: self.per_example + other.per_example }
+    }
+}
+
+/// A device's profile, converted from tokens to examples of the mean length.
+pub struct DeviceModel {
+    /// The times of F, I and W of each layer.
+    pub passes: Vec<[LinearTime; 3]>,
+    /// The examples a second that it would take through the whole model, if it had the memory.
+    pub speed: f64,
+    /// Its memory in bytes, which is infinite if it is unknown.
+    pub memory: f64,
+    pub update_seconds: f64,
+    pub exchange_seconds: f64,
+    pub host: usize,
+}
+
+pub struct PlanningContext<'a> {
+    pub workload: &'a Workload,
+    pub hardware: &'a Hardware,
+    pub devices: Vec<DeviceModel>,
+    pub blocks: Vec<ParameterBlock>,
+    pub mean_tokens: f64,
+    /// For each device, the first one that could take its place in any layout. That may be itself.
+    pub first_equivalent: Vec<usize>,
+    /// The effort spent so far. A unit is about one layer looked at, or one action placed.
+    effort: Cell<usize>,
+}
+
+impl<'a> PlanningContext<'a> {
+    pub fn new(workload: &'a Workload, hardware: &'a Hardware) -> Self {
+        let mean_tokens = clamped(workload.mean_tokens);
+        let typical = workload.batch_size.div_ceil(hardware.devices.len()).clamp(1, 4);
+        let devices = hardware.devices.iter().map(|profile| {
+            let passes = profile.layers.iter().map(|passes| {
+                passes.map(|pass| LinearTime {
+                    fixed: clamped(pass.fixed_seconds),
+                    per_example: clamped(pass.token_seconds * mean_tokens),
+                })
+            });
+            let passes: Vec<_> = passes.collect();
+            let seconds: f64 = passes.iter().flatten().map(|pass| pass.of(typical)).sum();
+            DeviceModel {
+                passes,
+                speed: typical as f64 / seconds,
+                memory: profile.memory_bytes.map_or(f64::INFINITY, |bytes| bytes as f64),
+                update_seconds: clamped(profile.update_seconds),
+                exchange_seconds: clamped(profile.exchange_seconds),
+                host: profile.host,
+            }
+        });
+        let devices: Vec<_> = devices.collect();
+        let equivalent =
+            |own| (0..own).find(|&other| are_interchangeable(hardware, own, other)).unwrap_or(own);
+        let first_equivalent = (0..devices.len()).map(equivalent).collect();
+        let blocks = blocks(workload);
+        Self {
+            workload,
+            hardware,
+            devices,
+            blocks,
+            mean_tokens,
+            first_equivalent,
+            effort: Cell::new(0),
+        }
+    }
+
+    /// Makes the devices that are slower than `speed` look slower still. A device that has too much
+    /// work delays the whole step, and one that has too little wastes only its own small part. So
+    /// the two risks are even only where a slow device has time to spare.
+    pub fn with_margin(mut self, speed: f64) -> Self {
+        for device in &mut self.devices {
+            let margin = (speed / device.speed).max(1.0).powf(self.hardware.margin_exponent);
+            for pass in device.passes.iter_mut().flatten() {
+                pass.fixed *= margin;
+                pass.per_example *= margin;
+            }
+            device.speed /= margin;
+        }
+        self
+    }
+
+    pub fn layers(&self) -> usize {
+        self.workload.layers.len()
+    }
+
+    pub fn name(&self, device: usize) -> &str {
+        &self.hardware.devices[device].name
+    }
+
+    /// The times of F, I and W of a stage. One that recomputes runs F again in its I.
+    pub fn passes(&self, device: usize, layers: Range<usize>, recompute: bool) -> [LinearTime; 3] {
+        let add = |sum: [LinearTime; 3], layer: &[LinearTime; 3]| {
+            [0, 1, 2].map(|pass| sum[pass] + layer[pass])
+        };
+        let [forward, input, weight] =
+            self.devices[device].passes[layers].iter().fold([LinearTime::default(); 3], add);
+        [forward, if recompute { forward + input } else { input }, weight]
+    }
+
+    /// The tokens that a microbatch must have room for.
+    pub fn most_tokens(&self, examples: usize) -> f64 {
+        examples as f64 * self.workload.most_tokens as f64
+    }
+
+    /// The bytes that a microbatch sends from one stage to the next, in each direction.
+    pub fn activation_bytes(&self, examples: usize) -> f64 {
+        examples as f64 * self.mean_tokens * self.workload.boundary_bytes as f64
+    }
+
+    /// The bytes of a block's gradients as they are sent.
+    pub fn reduced_bytes(&self, block: &ParameterBlock) -> f64 {
+        block.trained_numbers * self.workload.wire_bytes as f64
+    }
+
+    /// For how long some bytes occupy a link.
+    pub fn sending_seconds(&self, from: usize, to: usize, bytes: f64) -> f64 {
+        if from == to {
+            0.0
+        } else {
+            bytes / clamped(self.hardware.links[from][to].bytes_per_second)
+        }
+    }
+
+    pub fn delay_seconds(&self, from: usize, to: usize) -> f64 {
+        if from == to { 0.0 } else { clamped(self.hardware.links[from][to].delay_seconds) }
+    }
+
+    pub fn spend_effort(&self, effort: usize) {
+        self.effort.set(self.effort.get().saturating_add(effort));
+    }
+
+    /// Returns a function that is true until `effort` more has been spent.
+    pub fn effort_budget(&self, effort: usize) -> impl Fn() -> bool {
+        let end = self.effort.get().saturating_add(effort);
+        move || self.effort.get() < end
+    }
+}
+
+fn are_interchangeable(hardware: &Hardware, one: usize, other: usize) -> bool {
+    let Hardware { devices, links, .. } = hardware;
+    let a = &devices[one];
+    let b = &devices[other];
+    let looks_the_same_from = |third: usize| {
+        let host = devices[third].host;
+        (links[one][third], links[third][one], a.host == host)
+            == (links[other][third], links[third][other], b.host == host)
+    };
+    (a.memory_bytes, a.update_seconds, a.exchange_seconds, &a.layers)
+        == (b.memory_bytes, b.update_seconds, b.exchange_seconds, &b.layers)
+        && (0..devices.len()).filter(|third| ![one, other].contains(third)).all(looks_the_same_from)
+}
