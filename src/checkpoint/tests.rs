@@ -134,3 +134,15 @@ fn a_newer_format_is_not_passed_over_and_the_message_says_so() {
     assert_eq!(error.kind(), ErrorKind::Input);
     assert!(error.to_string().contains("newer Motley"));
 }
+
+#[test]
+fn a_tensor_file_that_verifies_but_does_not_open_is_refused_rather_than_passed_over() {
+    let run = tempfile::tempdir().unwrap();
+    let store = Store::of_run(run.path());
+    save(&store, 1, 2).unwrap();
+    let newest = run.path().join("checkpoints/step-00000002");
+    fs::create_dir_all(newest.join("model")).unwrap();
+    fs::write(newest.join("model/model.safetensors"), "not a tensor file").unwrap();
+    manifest::write(&newest, Counters::default(), RunInfo::default(), Default::default()).unwrap();
+    assert_eq!(store.newest().err().map(|error| error.kind()), Some(ErrorKind::Input));
+}
