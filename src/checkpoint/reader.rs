@@ -22,7 +22,7 @@ pub struct Checkpoint {
     updates: BTreeMap<String, u64>,
     /// The files of the master weights, and then those of any moments. This is empty at step 0,
     /// whose weights follow from the seed.
-    tensors: Vec<hf::Weights>,
+    tensors: Vec<hf::StoredWeights>,
 }
 
 impl Checkpoint {
@@ -40,12 +40,12 @@ impl Checkpoint {
             if hf::is_adapter(&weights) {
                 tensors.push(hf::AdapterConfig::read(&weights)?.1);
             } else {
-                tensors.extend(hf::Weights::open(&weights)?);
+                tensors.extend(hf::StoredWeights::open(&weights)?);
             }
             for moments in
                 MOMENT_FOLDERS.map(|name| folder.join(name)).iter().filter(|path| path.exists())
             {
-                tensors.extend(hf::Weights::open(moments)?);
+                tensors.extend(hf::StoredWeights::open(moments)?);
             }
         }
         let manifest::Manifest { counters, run, updates, .. } = manifest;

@@ -46,8 +46,9 @@ pub fn run(args: Args) -> Result<()> {
     let adapter = Some(Path::new(&name)).filter(|folder| hf::is_adapter(folder));
     let base =
         adapter.map(hf::AdapterConfig::read).transpose()?.and_then(|(config, _)| config.base);
-    let folder = hf::locate_without_weights(base.as_ref().unwrap_or(&name))?;
-    let options = read_options(&hf::Config::read(&folder)?, args.seq_len, adapter.is_some())?;
+    let folder = crate::model::locate_without_weights(base.as_ref().unwrap_or(&name))?;
+    let options =
+        read_options(&crate::model::Config::read(&folder)?, args.seq_len, adapter.is_some())?;
     let tokenizer =
         Tokenizer::open(adapter.filter(|own| hf::holds_tokenizer(own)).unwrap_or(&folder))?;
     let options = args.rows.apply_to(options)?;

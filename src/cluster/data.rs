@@ -6,8 +6,8 @@ use super::Settings;
 use super::resolve::{check_seq_len, default_seq_len};
 use crate::data::{Dataset, Example, ExampleOrder, ReadOptions, Tokenizer};
 use crate::error::{Error, Result};
+use crate::model::Config;
 use crate::model::Model;
-use crate::model::hf::Config;
 use crate::threads::lock;
 
 /// `seq_len` is the user's, if any.

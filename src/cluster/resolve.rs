@@ -6,8 +6,7 @@ use super::{LossScale, Optimizer, Settings};
 use crate::console;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
-use crate::model::Model;
-use crate::model::hf::{Config, Family};
+use crate::model::{Config, Model};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
 use crate::planner::Pins;
 use crate::threads::lock;
@@ -24,10 +23,10 @@ pub(super) fn check_seq_len(config: &Config, seq_len: usize) -> Result<()> {
         let beyond = format!(
             "--seq-len {seq_len} is beyond the {most} positions that the model was made for"
         );
-        match config.family {
-            Family::Gpt2 => return Err(Error::input(format!("{beyond}. Lower it"))),
-            _ => console::warn(beyond),
+        if config.has_learned_positions {
+            return Err(Error::input(format!("{beyond}. Lower it")));
         }
+        console::warn(beyond);
     }
     Ok(())
 }

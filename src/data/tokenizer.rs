@@ -8,8 +8,10 @@ use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Token};
 
 use super::chat::{Chat, ChatMessage, ChatRole, Template};
-use super::tokenizer_settings::{TokenizerSettings, read_object};
+use super::tokenizer_settings::TokenizerSettings;
 use crate::error::{Error, Result};
+use crate::model::hf::names::{CONFIG, END_TOKENS, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::model::hf::{self, JsonFile};
 use crate::text_file;
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
@@ -21,7 +23,7 @@ const OTHER_FORMS: [&str; 8] = [
     "vocab.json",
     "vocab.txt",
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
 ];
 
 /// A model's tokenizer, or bytes for a model that has none.
@@ -52,7 +54,7 @@ impl Tokenizer {
         fs::read_dir(model_folder).map_err(|cause| Error::reading(model_folder, cause))?;
         // A link whose target is gone, as an interrupted download leaves it, counts as present.
         let holds = |name: &str| model_folder.join(name).symlink_metadata().is_ok();
-        if holds("tokenizer.json") {
+        if holds(TOKENIZER) {
             return Self::from_json(model_folder);
         }
         let backend = match OTHER_FORMS.into_iter().find(|name| holds(name)) {
@@ -75,7 +77,7 @@ impl Tokenizer {
     }
 
     fn from_json(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
+        let path = folder.join(TOKENIZER);
         let json = text_file::read(&path)?;
         let broken = |cause: tokenizers::Error| {
             Error::reading(&path, format!("{cause}; download or save it again")).with_source(cause)
@@ -227,7 +229,7 @@ impl Tokenizer {
         let Some(&id) = ids.iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
         let outside = format!("outside the model's vocabulary of {vocab_size}");
         Err(Error::input(if Some(id) == self.end {
-            format!("the end token {id} is {outside}; correct the model's eos_token_id")
+            format!("the end token {id} is {outside}; correct the model's {END_TOKENS}")
         } else if self.is_bytes() {
             format!(
                 "the model has no tokenizer, so text is read as bytes, and byte {id} is \
@@ -257,13 +259,13 @@ fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32
     Ok(framed.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
 }
 
-/// `generation_config.json` lists all that end a sample, and its first need not end a document.
+/// The first end token in the model's config, or else in its generation config. That order matters:
+/// the generation config lists all tokens that end a sample, and its first need not end a document.
 fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
-    for file in ["config.json", "generation_config.json"] {
-        if let Some(ids) = read_object(folder, file)?.get("eos_token_id")
-            && let Some(id) = ids.as_u64().or(ids[0].as_u64())
-        {
-            return Ok(id.try_into().ok());
+    for file in [CONFIG, GENERATION_CONFIG] {
+        let ids = hf::end_token_ids(&JsonFile::read_or_empty(&folder.join(file))?)?;
+        if let Some(id) = ids.and_then(|ids| u32::try_from(*ids.first()?).ok()) {
+            return Ok(Some(id));
         }
     }
     Ok(None)

@@ -5,10 +5,10 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use crate::error::{Error, Result};
-use crate::text_file;
+use crate::error::Result;
+use crate::model::hf::JsonFile;
+use crate::model::hf::names::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 
-pub const CONFIG: &str = "tokenizer_config.json";
 const DECODER: &str = "added_tokens_decoder";
 const NAMED_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
@@ -22,12 +22,13 @@ pub struct TokenizerSettings {
 
 impl TokenizerSettings {
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut settings = read_object(folder, CONFIG)?;
+        let read = |name| JsonFile::read_or_empty(&folder.join(name)).map(|file| file.fields);
+        let mut settings = read(TOKENIZER_CONFIG)?;
         let mut older_added_tokens = Map::new();
         // The older files count only where the config does not list the added tokens itself.
         if !settings.contains_key(DECODER) {
-            settings.extend(read_object(folder, "special_tokens_map.json")?);
-            older_added_tokens = read_object(folder, "added_tokens.json")?;
+            settings.extend(read(SPECIAL_TOKENS)?);
+            older_added_tokens = read(ADDED_TOKENS)?;
         }
         Ok(Self { settings, older_added_tokens })
     }
@@ -97,13 +98,4 @@ fn described(token: &Value) -> Option<AddedToken> {
     let normalized = token["normalized"].as_bool().unwrap_or(plain.normalized);
     let stripped = plain.lstrip(is_on("lstrip")).rstrip(is_on("rstrip"));
     Some(stripped.single_word(is_on("single_word")).normalized(normalized))
-}
-
-/// Empty if the file is not there.
-pub fn read_object(folder: &Path, name: &str) -> Result<Map<String, Value>> {
-    let path = folder.join(name);
-    if !path.exists() {
-        return Ok(Map::new());
-    }
-    serde_json::from_str(&text_file::read(&path)?).map_err(|cause| Error::reading(&path, cause))
 }

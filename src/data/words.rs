@@ -34,6 +34,7 @@ pub fn holds_value(text: &str, value: &Value, keys: bool) -> bool {
             if keys {
                 holds(text, key) && holds_value(text, value, keys)
             } else {
+                // Templates have their own words for who speaks.
                 ["role", "from", "type"].contains(&&**key) || holds_value(text, value, keys)
             }
         }),

@@ -1,10 +1,11 @@
-//! An opened model as it travels to another host, for `#[serde(with)]`: its layers, without weights
-//! or files.
+//! Sends an opened model to another host, through `#[serde(with)]`. Only its config and its
+//! adapter's travel, and the other host builds the layers from those, without weights or files.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Model;
-use super::hf::{AdapterConfig, Config};
+use super::config::Config;
+use super::hf::AdapterConfig;
 
 pub fn serialize<S: Serializer>(model: &Model, to: S) -> Result<S::Ok, S::Error> {
     let origin = model.origin.as_ref().expect("only an opened model leaves its process");

@@ -1,4 +1,5 @@
-//! A model's passes on a dry stream, which shows the shaders and the shapes that a job needs.
+//! Runs a model on a stream that only records launches, to find the shaders and shapes that a job
+//! needs.
 
 use std::collections::HashSet;
 
@@ -8,7 +9,8 @@ use crate::error::Result;
 use crate::kernels::{Kernels, Packed};
 
 impl Model {
-    /// F, I and W of one layer of each shape, on `tokens` tokens in examples of `length`.
+    /// Runs the forward and both backward passes of one layer of each shape, on `tokens` tokens in
+    /// examples of `length`.
     pub(crate) fn dry_run(
         &self,
         kernels: &mut Kernels,
@@ -28,11 +30,6 @@ impl Model {
             }
         }
         Ok(())
-    }
-
-    /// The longest example that it is made for.
-    pub(crate) fn most_positions(&self) -> usize {
-        self.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions)
     }
 
     fn shapes_of(&self, layer: &Layer) -> Vec<[usize; 2]> {

@@ -11,12 +11,13 @@ use super::Model;
 use crate::autograd::{Batch, Place, Purpose, Weights};
 use crate::error::{Error, Result};
 use crate::kernels::{Kernels, KvCache, Packed};
+use crate::setting::{TEMPERATURE, TOP_P};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sampling {
-    /// 0 always takes the likeliest token.
+    /// At 0, the likeliest token is always taken.
     pub temperature: f64,
-    /// Only the likeliest tokens that together have this chance are drawn from.
+    /// Only the likeliest tokens whose probabilities add up to this are drawn from.
     pub top_p: f64,
     pub seed: u64,
 }
@@ -25,10 +26,10 @@ impl Sampling {
     pub fn check(self) -> Result<()> {
         match self {
             Self { temperature, .. } if !(0.0..=1e6).contains(&temperature) => {
-                Err(Error::input(format!("--temperature must be 0 or more, not {temperature}")))
+                Err(Error::input(format!("{TEMPERATURE} must be 0 or more, not {temperature}")))
             }
             Self { top_p, .. } if !(top_p > 0.0 && top_p <= 1.0) => {
-                Err(Error::input(format!("--top-p must be above 0 and at most 1, not {top_p}")))
+                Err(Error::input(format!("{TOP_P} must be above 0 and at most 1, not {top_p}")))
             }
             _ => Ok(()),
         }
@@ -41,9 +42,11 @@ pub struct Generator<'a> {
     weights: Weights,
     sampling: Sampling,
     random: ChaCha8Rng,
-    /// The text so far. `past` holds its keys and values from the token `first` on.
+    /// The tokens that the model has read.
     seen: Vec<u32>,
+    /// The index in `seen` of the first token that is still in the model's window.
     first: usize,
+    /// The keys and values of the tokens from `first` on.
     past: VecDeque<KvCache>,
 }
 
@@ -69,8 +72,8 @@ impl<'a> Generator<'a> {
         })
     }
 
-    /// Draws the token that follows `text`, which is not empty, among the first `ids`. Keys and
-    /// values are kept, so a text that goes on from the last one costs only its new tokens.
+    /// Draws the token that follows `text`, which must not be empty, from the ids below `ids`. Keys
+    /// and values are kept, so a text that goes on from the last one costs only its new tokens.
     pub fn next_token(&mut self, text: &[u32], ids: usize) -> Result<u32> {
         // A model's last position never had a target, so it was never trained.
         let window = self
@@ -80,22 +83,27 @@ impl<'a> Generator<'a> {
             .map_or(usize::MAX, |origin| origin.config.max_positions.max(3) - 1);
         let goes_on = text.len() > self.seen.len() && text.starts_with(&self.seen);
         if !goes_on || text.len() - self.first > window {
-            // Positions are part of the keys. Half a window leaves room before they are made anew.
+            // Keys depend on their positions, so moving the window means computing them all again.
+            // Keeping only half a window makes that rare.
             let kept = if self.seen.is_empty() { window } else { window / 2 };
             self.first = if text.len() > window { text.len() - kept } else { 0 };
-            (self.seen, self.past) = (text[..self.first].to_vec(), VecDeque::new());
+            self.seen = text[..self.first].to_vec();
+            self.past = VecDeque::new();
         }
         let packed = Packed::continuing(self.seen.len() - self.first, &text[self.seen.len()..]);
         let mut batch =
             Batch::upload(&mut self.kernels, &packed, Purpose::Predict, Place::default());
         batch.past = std::mem::take(&mut self.past);
-        let (mut rows, mut logits) = (None, None);
+        let mut rows = None;
+        let mut logits = None;
         for layer in 0..self.model.layers.len() {
             let traced =
                 self.model.forward(layer, &mut self.kernels, &self.weights, &mut batch, rows)?;
-            (rows, logits) = (traced.output, traced.logits);
+            rows = traced.output;
+            logits = traced.logits;
         }
-        (self.seen, self.past) = (text.to_vec(), batch.present);
+        self.seen = text.to_vec();
+        self.past = batch.present;
         let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;
         let flags = self.kernels.stream.take_flags();
         let logits = self.kernels.stream.read(&logits)?;
@@ -139,7 +147,8 @@ mod tests {
     #[test]
     fn top_p_keeps_the_likeliest_tokens_in_their_proportions() {
         let logits = [0.1_f32, 0.6, 0.3].map(f32::ln);
-        let (random, mut counts) = (&mut ChaCha8Rng::seed_from_u64(1), [0; 3]);
+        let random = &mut ChaCha8Rng::seed_from_u64(1);
+        let mut counts = [0; 3];
         let sampling = Sampling { temperature: 1.0, top_p: 0.8, seed: 0 };
         (0..3000).for_each(|_| counts[draw(&logits, sampling, random) as usize] += 1);
         assert!(counts[0] == 0 && (1900..2100).contains(&counts[1]), "{counts:?}");

@@ -10,12 +10,13 @@ use super::Model;
 use super::hf::BaseIdentity;
 use crate::error::Result;
 
-/// Of each matrix, for the hash that is quick.
+/// How many numbers of each matrix the cheap hash reads.
 const FIRST_NUMBERS: usize = 1024;
-/// The whole hash is made of those of pieces, which bounds its memory.
+/// The hash of all weights is a hash of the hashes of pieces of this size, which bounds its memory.
 const PIECE_NUMBERS: usize = 1 << 20;
 
 impl Model {
+    /// What a checkpoint stores to make sure that it is resumed with the same model.
     pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
         let tensors: BTreeMap<_, _> =
             self.parameters.iter().flat_map(|spec| spec.tensors()).collect();
@@ -24,7 +25,7 @@ impl Model {
         // Checkpoints hold all weights of a full tune, so the rest of its base does not matter.
         let mut identity = match &self.adapter {
             Some(adapter) => adapter.config.base_identity.clone(),
-            None => self.quick_identity()?,
+            None => self.cheap_identity()?,
         };
         identity.insert("shapes".into(), format!("{shapes:x}"));
         identity.insert("adapter-scale".into(), scale.to_string());
@@ -37,15 +38,15 @@ impl Model {
 
     /// All that an adapter on this model depends on. It reads every weight.
     pub(super) fn base_identity(&self) -> Result<BaseIdentity> {
-        let mut identity = self.quick_identity()?;
+        let mut identity = self.cheap_identity()?;
         identity.insert("base-weights".into(), self.hash_of_all_weights()?);
         Ok(identity)
     }
 
-    fn quick_identity(&self) -> Result<BaseIdentity> {
+    fn cheap_identity(&self) -> Result<BaseIdentity> {
         let mut identity = vec![("base", self.hash_of_first_numbers()?)];
         if let Some(config) = self.origin.as_ref().map(|origin| &origin.config) {
-            // Rounded, because platforms differ in the last bit of a power.
+            // The sum is rounded, because platforms differ in the last bit of a power.
             let turning = config.rotary_frequencies.iter().filter(|&&frequency| frequency > 0.0);
             let rotary = turning.fold(0.0, |sum, &frequency| sum + f64::from(frequency).ln());
             identity.extend([
@@ -71,7 +72,8 @@ impl Model {
         Ok(format!("{:x}", hash.finalize()))
     }
 
-    /// Of their values, so that another type or other shards with the same ones change nothing.
+    /// Hashes the weights' values, so that the same values in another type or in other shards give
+    /// the same hash.
     fn hash_of_all_weights(&self) -> Result<String> {
         let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
         let tensors = self.base_tensors();

@@ -38,7 +38,7 @@ impl Linear {
         Self { matrix, rows: model.spec(matrix).rows(), bias, adapter }
     }
 
-    /// With a `residual`, the result is added to it, in f32.
+    /// Applies the layer to `x`. If there is a `residual`, the result is added to it, in f32.
     pub fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
         let change = self
             .adapter
@@ -52,35 +52,39 @@ impl Linear {
 }
 
 /// Whether a target names this module, as PEFT decides it.
-pub fn names(target: &str, module: &str) -> bool {
+pub fn is_target_of(target: &str, module: &str) -> bool {
     module.strip_suffix(target).is_some_and(|before| before.is_empty() || before.ends_with('.'))
 }
 
+/// Declares the adapter's matrices for those of `modules` that it targets. None if it targets none.
 fn adapt(
     model: &mut Model,
     config: &AdapterConfig,
     modules: &[(String, Axis)],
     cols: Axis,
 ) -> Option<LowRank> {
-    let mut declare = |parts, cols, spread| {
+    let mut declare = |parts, cols, init_std| {
         let parameter = model.declare(ParameterSpec::new(Role::Matrix, parts, cols));
         let spec = &mut model.parameters[parameter.0];
-        (spec.frozen, spec.spread) = (false, spread);
+        spec.frozen = false;
+        spec.init_std = init_std;
         parameter
     };
-    let (rank, mut downs, mut up) = (Axis::from(config.rank), Vec::new(), Vec::new());
+    let rank = Axis::from(config.rank);
+    let mut downs = Vec::new();
+    let mut up = Vec::new();
     for (module, rows) in modules {
         let [a, b] = AdapterConfig::tensor_names(module);
-        let is_target = config.targets.iter().any(|target| names(target, module));
+        let is_target = config.targets.iter().any(|target| is_target_of(target, module));
         downs.extend(is_target.then_some((a, rank)));
         // B starts at zero, so the adapted model starts as its base.
         let parameter = is_target.then(|| declare(vec![(b, *rows)], rank, 0.0));
         up.push(LowRankUp { rows: *rows, parameter });
     }
-    // The deviation of PEFT's uniform start for A.
-    let spread = (3.0 * cols.size() as f32).sqrt().recip();
+    // This is the standard deviation of the uniform distribution that PEFT draws A from.
+    let init_std = (3.0 * cols.size() as f32).sqrt().recip();
     (!downs.is_empty()).then(|| LowRank {
-        down: declare(downs, cols, spread),
+        down: declare(downs, cols, init_std),
         up,
         scale: config.scale(),
     })

@@ -10,6 +10,7 @@ use crate::autograd::{Parameter, Weight};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Magnitude, Scale};
 use crate::kernels::{Axis, Kernels, Site, suitable_exponent};
+use crate::setting::PRECISION;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -25,28 +26,36 @@ pub enum Role {
 #[derive(Clone, Debug)]
 pub struct ParameterSpec {
     pub role: Role,
-    /// 1 for a vector.
+    /// The number of columns, which is 1 for a vector.
     pub cols: Axis,
     pub frozen: bool,
     /// Whether files hold a matrix as `[cols, rows]`, as GPT-2's do.
     pub transposed: bool,
-    /// The deviation of a matrix's random start.
-    pub spread: f32,
+    /// The standard deviation of a matrix's random initial values.
+    pub init_std: f32,
     /// A row that starts from zeros: that of the padding token.
     pub zero_row: Option<usize>,
-    parts: Vec<(String, Axis)>,
+    parts: Vec<StackedTensor>,
+}
+
+/// One of the named tensors that make up a parameter.
+#[derive(Clone, Debug)]
+struct StackedTensor {
+    name: String,
+    rows: Axis,
 }
 
 impl ParameterSpec {
     pub fn new(role: Role, parts: Vec<(String, Axis)>, cols: Axis) -> Self {
-        Self { role, cols, frozen: false, transposed: false, spread: 0.02, zero_row: None, parts }
+        let parts = parts.into_iter().map(|(name, rows)| StackedTensor { name, rows }).collect();
+        Self { role, cols, frozen: false, transposed: false, init_std: 0.02, zero_row: None, parts }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.parts.iter().map(|(name, _)| name.as_str())
+        self.parts.iter().map(|part| part.name.as_str())
     }
 
-    /// For messages.
+    /// The names of its tensors in one string, for messages.
     pub fn name(&self) -> String {
         self.names().collect::<Vec<_>>().join(" + ")
     }
@@ -56,7 +65,7 @@ impl ParameterSpec {
     }
 
     fn stacked_rows(&self) -> Option<Axis> {
-        let mut axes = self.parts.iter().map(|(_, rows)| *rows);
+        let mut axes = self.parts.iter().map(|part| part.rows);
         let first = axes.next()?;
         axes.try_fold(first, Axis::then)
     }
@@ -73,7 +82,7 @@ impl ParameterSpec {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
-        self.parts.iter().map(|(name, rows)| match self.role {
+        self.parts.iter().map(|StackedTensor { name, rows }| match self.role {
             Role::Matrix if self.transposed => (name.clone(), vec![self.cols.size(), rows.size()]),
             Role::Matrix => (name.clone(), vec![rows.size(), self.cols.size()]),
             Role::Gain | Role::Bias => (name.clone(), vec![rows.size()]),
@@ -88,7 +97,7 @@ impl ParameterSpec {
         }
     }
 
-    /// The stored numbers for each of its rows.
+    /// How many numbers a device stores for each row.
     fn stride(&self) -> usize {
         if self.role == Role::Matrix { self.cols.stored() } else { 1 }
     }
@@ -104,8 +113,9 @@ impl ParameterSpec {
 
     /// The stored numbers that belong to the tensor `name`, padding included.
     pub fn stored_range(&self, name: &str) -> Range<usize> {
-        let (width, mut start) = (self.stride(), 0);
-        for (own, rows) in &self.parts {
+        let width = self.stride();
+        let mut start = 0;
+        for StackedTensor { name: own, rows } in &self.parts {
             let end = start + rows.stored() * width;
             if own == name {
                 return start..end;
@@ -117,8 +127,11 @@ impl ParameterSpec {
 
     /// Where the numbers of the tensor `name` are stored, row by row.
     fn runs(&self, name: &str) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (cols, stride, start) = (self.cols, self.stride(), self.stored_range(name).start);
-        let rows = self.parts.iter().find(|(own, _)| own == name).map_or(0.into(), |part| part.1);
+        let cols = self.cols;
+        let stride = self.stride();
+        let start = self.stored_range(name).start;
+        let rows =
+            self.parts.iter().find(|part| part.name == name).map_or(0.into(), |part| part.rows);
         let stored_rows = rows.run_starts().flat_map(move |first| first..first + rows.used());
         stored_rows.flat_map(move |row| {
             let starts = cols.run_starts().map(move |col| start + row * stride + col);
@@ -126,13 +139,14 @@ impl ParameterSpec {
         })
     }
 
-    /// The stored form, from each tensor's values, which `read` gives by name and count.
+    /// Builds the values that a device stores, padding included. `read` is given each tensor's name
+    /// and size, and returns its values.
     pub fn assemble(
         &self,
         mut read: impl FnMut(&str, usize) -> Result<Vec<f32>>,
     ) -> Result<Vec<f32>> {
         let mut stored = vec![0.0; self.stored_len()];
-        for (name, rows) in &self.parts {
+        for StackedTensor { name, rows } in &self.parts {
             let values = read(name, rows.size() * self.cols.size())?;
             let values =
                 if self.transposed { transpose(&values, self.cols.size()) } else { values };
@@ -143,19 +157,19 @@ impl ParameterSpec {
         Ok(stored)
     }
 
-    /// The tensor `name` out of the stored form.
+    /// Takes the tensor `name` out of the values that a device stores.
     pub fn extract(&self, name: &str, stored: &[f32]) -> Vec<f32> {
         let values: Vec<_> = self.runs(name).flat_map(|run| &stored[run]).copied().collect();
         if self.transposed { transpose(&values, values.len() / self.cols.size()) } else { values }
     }
 
     pub fn random_values(&self, name: &str, count: usize, seed: u64) -> Vec<f32> {
-        if self.role != Role::Matrix || self.spread == 0.0 {
+        if self.role != Role::Matrix || self.init_std == 0.0 {
             return vec![f32::from(self.role == Role::Gain); count];
         }
         let key = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(name).finalize();
         let normal = ChaCha8Rng::from_seed(key.into()).sample_iter(rand_distr::StandardNormal);
-        let mut values: Vec<f32> = normal.take(count).map(|x: f32| x * self.spread).collect();
+        let mut values: Vec<f32> = normal.take(count).map(|x: f32| x * self.init_std).collect();
         if let Some(row) =
             self.zero_row.and_then(|row| values.chunks_mut(self.cols.size()).nth(row))
         {
@@ -164,9 +178,11 @@ impl ParameterSpec {
         values
     }
 
-    /// Zeros on a device, with room for a gradient if the job `trains` and it is not frozen.
+    /// Allocates the parameter on a device, filled with zeros. It gets a gradient if the job
+    /// `trains` and it is not frozen.
     pub fn allocate(&self, kernels: &mut Kernels, trains: bool) -> Weight {
-        let ([rows, cols], dtype) = (self.stored_shape(), self.working_dtype(kernels.operands));
+        let [rows, cols] = self.stored_shape();
+        let dtype = self.working_dtype(kernels.operands);
         let working = kernels.stream.zeros(dtype, rows, cols);
         let gradient =
             (trains && !self.frozen).then(|| kernels.stream.zeros(Dtype::F32, rows, cols));
@@ -178,8 +194,9 @@ impl ParameterSpec {
         Weight { rows, cols, working, gradient }
     }
 
-    /// The same, holding the stored form. In f16, a weight that is trained takes the job's scale for
-    /// `parameter`, which follows it as it changes, and any other the scale that suits its values.
+    /// Allocates the parameter and fills it with `stored`. In f16, a trained weight takes the job's
+    /// scale for `parameter`, which follows the weight as it changes. Any other weight takes the
+    /// scale that suits its values.
     pub fn upload(
         &self,
         kernels: &mut Kernels,
@@ -201,23 +218,25 @@ impl ParameterSpec {
     }
 
     fn fitting_scale(&self, site: Site, values: &[f32]) -> Result<Scale> {
-        // Bits are ordered as the numbers are, and unlike `max` they do not pass over a NaN.
+        // The bits of non-negative floats are ordered as the numbers are, and unlike `f32::max`
+        // they do not pass over a NaN.
         let bits = values.iter().map(|value| value.abs().to_bits());
         let largest = f32::from_bits(bits.max().unwrap_or(0));
         let exponent = site.bounded(suitable_exponent(0, Magnitude::of(largest).exponent()));
         let scale = Scale::power_of_two(exponent);
-        match Magnitude::of(largest * scale.factor()).overflows() {
-            false => Ok(scale),
-            true => Err(Error::input(format!(
+        if Magnitude::of(largest * scale.factor()).overflows() {
+            Err(Error::input(format!(
                 "{} holds {largest:e}, too large for f16 under any scale. The model has diverged, or \
-                 needs --precision f32",
+                 needs {PRECISION} f32",
                 self.name()
-            ))),
+            )))
+        } else {
+            Ok(scale)
         }
     }
 }
 
-/// Of a matrix with `rows`.
+/// Transposes a row-major matrix that has `rows` rows.
 pub fn transpose(values: &[f32], rows: usize) -> Vec<f32> {
     let cols = values.len() / rows;
     (0..cols).flat_map(|col| values[col..].iter().step_by(cols).copied()).collect()

@@ -1,14 +1,15 @@
-//! What trained weights must be like to be delivered, and the type that keeps what they have learnt.
+//! Checks a run's final weights, and chooses a type for them that keeps what they have learnt.
 
 use super::Model;
-use super::hf::{Weights, rounded};
+use super::hf::{StoredWeights, rounded};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::setting::LR;
 
 /// The most that rounding may add to a tensor, as a share of the length of its change. Errors that
 /// are unrelated to the gradient cost about the square of this share of the gain.
 const TOLERATED_ERROR: f64 = 0.1;
-/// No model that works holds such a number, though its norms may still give a finite loss.
+/// A larger weight means that training has diverged, even if the norms still give a finite loss.
 const LARGEST_WEIGHT: f32 = 1e9;
 
 impl Model {
@@ -25,9 +26,11 @@ impl Model {
     }
 }
 
-/// f16 is not tried for a bf16 model: tools compute in a model's type, and such models overflow it.
+/// Returns the type of `start` if rounding to it keeps the change of every tensor, or else f32. f16
+/// is not tried for a bf16 model, because tools compute in a model's type and such models overflow
+/// f16.
 pub(super) fn dtype_that_keeps_changes(
-    start: &Weights,
+    start: &StoredWeights,
     mut tensors: Vec<(String, Vec<usize>)>,
     mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
 ) -> Result<Dtype> {
@@ -35,10 +38,11 @@ pub(super) fn dtype_that_keeps_changes(
     if dtype == Dtype::F32 {
         return Ok(dtype);
     }
-    // The norms' gains are the cheapest to try, and the first to fail.
+    // Small tensors are tried first: the norms' gains are the cheapest to fetch, and the likeliest
+    // to fail.
     tensors.sort_by_key(|(_, shape)| shape.iter().product::<usize>());
     for (name, _) in tensors {
-        // What it started from may have gone, which is no reason to fail a save.
+        // The base model's files may have gone, which is no reason to fail a save.
         let Ok(before) = start.read(&name) else { return Ok(Dtype::F32) };
         if !keeps_change(dtype, &before, &fetch(&name)?) {
             return Ok(Dtype::F32);
@@ -48,7 +52,8 @@ pub(super) fn dtype_that_keeps_changes(
 }
 
 fn keeps_change(dtype: Dtype, before: &[f32], after: &[f32]) -> bool {
-    let (mut change, mut error) = (0.0, 0.0);
+    let mut change = 0.0;
+    let mut error = 0.0;
     for (&before, &after) in before.iter().zip(after) {
         change += f64::from(after - before).powi(2);
         error += f64::from(rounded(dtype, after) - after).powi(2);
@@ -57,11 +62,11 @@ fn keeps_change(dtype: Dtype, before: &[f32], after: &[f32]) -> bool {
 }
 
 /// Passes on a tensor of a result, unless it shows that training has diverged.
-pub fn sane(name: &str, values: Vec<f32>) -> Result<Vec<f32>> {
+pub fn refuse_diverged(name: &str, values: Vec<f32>) -> Result<Vec<f32>> {
     match values.iter().find(|value| value.abs() > LARGEST_WEIGHT) {
         None => Ok(values),
         Some(value) => Err(Error::diverged(format!(
-            "training has diverged: {name} holds {value:e}, so no result is written. Lower --lr"
+            "training has diverged: {name} holds {value:e}, so no result is written. Lower {LR}"
         ))),
     }
 }

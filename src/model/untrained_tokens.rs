@@ -1,20 +1,22 @@
 //! Tokens whose rows a base model has never trained.
 //!
-//! Such rows are zero, or all alike: each has only ever been pushed away from every text. No adapter
-//! on a frozen head can then choose one of them over the others, so it must train those rows too.
+//! Such rows are zero, or all alike, because pretraining only ever lowered their logits. An adapter
+//! on a frozen head cannot then prefer one of them to the others, so it must train those rows too.
 
 use std::collections::BTreeSet;
 
 use super::Model;
-use super::hf::Weights;
+use super::hf::StoredWeights;
 use crate::error::Result;
 
-/// Rows from all over the table, which show how far apart trained ones lie.
+/// How many rows are sampled from all over the table, to learn how far apart trained rows lie.
 const SAMPLED_ROWS: usize = 256;
-/// Vocabularies end in padding, and the tokens that they reserve lie close to those in use.
+/// How many rows on each side of a token, and at the end of the table, it is compared with.
+/// Vocabularies end in padding, and their reserved tokens lie next to the markers that are in use.
 const NEIGHBOURS: u32 = 64;
-/// As a share of the usual distance from the mean row. SmolLM2's unused markers are within 0.03 of
-/// another row, and its rarest trained ones 0.33 from any.
+/// Two rows are alike if their distance is at most this share of the median distance from the mean
+/// row. SmolLM2's unused markers are within 0.03 of another row, and its rarest trained tokens are
+/// 0.33 from any.
 const ALIKE: f32 = 0.15;
 
 impl Model {
@@ -53,7 +55,7 @@ impl Model {
 }
 
 pub fn read_rows(
-    weights: &Weights,
+    weights: &StoredWeights,
     table: &str,
     ids: &[u32],
     width: usize,

@@ -16,7 +16,6 @@ mod jinja;
 mod marks;
 mod message;
 mod omissions;
-
 mod samples;
 mod sources;
 mod template;

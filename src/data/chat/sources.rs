@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::data::tokenizer_settings::{CONFIG, TokenizerSettings};
+use crate::data::tokenizer_settings::TokenizerSettings;
 use crate::error::Result;
+use crate::model::hf::names::{CHAT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_CONFIG};
 use crate::text_file;
 
 pub const DEFAULT: &str = "default";
@@ -25,9 +26,9 @@ pub fn find(
     folder: &Path,
     settings: &TokenizerSettings,
 ) -> Result<BTreeMap<&'static str, TemplateSource>> {
-    let named_file = |name| folder.join(format!("additional_chat_templates/{name}.jinja"));
+    let named_file = |name| folder.join(format!("{NAMED_TEMPLATES}/{name}.jinja"));
     let files = [
-        (DEFAULT, folder.join("chat_template.jinja")),
+        (DEFAULT, folder.join(CHAT_TEMPLATE)),
         (DEFAULT, named_file(DEFAULT)),
         (TOOL_USE, named_file(TOOL_USE)),
     ];
@@ -49,7 +50,7 @@ pub fn find(
         if let Some(text) = text.filter(|text| !text.is_empty()) {
             // Jinja reads every kind of line end as a line feed.
             let text = text.replace("\r\n", "\n").replace('\r', "\n");
-            sources.insert(name, TemplateSource { file: folder.join(CONFIG), text });
+            sources.insert(name, TemplateSource { file: folder.join(TOKENIZER_CONFIG), text });
         }
     }
     Ok(sources)

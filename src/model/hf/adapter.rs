@@ -8,17 +8,19 @@ use serde_json::{Value, json};
 
 use super::export::{NamedShape, write_shard};
 use super::hub::split_revision;
-use super::json::{JsonObject, read_text};
-use super::{Companions, Weights};
+use super::json_file::JsonFile;
+use super::numbers::{Positive, UpTo};
+use super::{Companions, StoredWeights};
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
-/// A [`BaseIdentity`]. It lies beside PEFT's files, since PEFT warns of keys that it does not know.
+/// The file that holds the [`BaseIdentity`]. It is separate from PEFT's config, since PEFT warns of
+/// keys that it does not know.
 const BASE_IDENTITY: &str = "base.json";
-/// What the first release wrote instead: the value of its key `base`.
+/// The file that Motley 0.1 wrote instead. It holds only the identity's `base` value.
 const BASE_HASH: &str = "base.sha256";
 const TOKENS: &str = "trainable_token_indices";
 const ROWS: &str = ".token_adapter.trainable_tokens_delta";
@@ -54,7 +56,7 @@ const UNDERSTOOD: [&str; 23] = [
 /// The ways to start an adapter that leave its base as it is.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
-/// What tells the model that an adapter was trained on from others.
+/// Hashes and settings that tell an adapter's base model from any other.
 pub type BaseIdentity = BTreeMap<String, String>;
 
 /// For the embedding and the head, each by the last part of its name, the tokens whose rows the
@@ -65,16 +67,43 @@ pub type TrainedTokens = BTreeMap<String, Vec<u32>>;
 pub struct AdapterConfig {
     /// The hub id, with any revision, or the folder of the model that it changes.
     pub base: Option<String>,
-    /// Tells whether that name still means the same model. Empty unless Motley wrote the adapter.
+    /// Shows whether `base` still names the same model. It is empty unless Motley wrote the
+    /// adapter.
     pub base_identity: BaseIdentity,
     pub tokens: TrainedTokens,
     pub rank: usize,
     pub alpha: f64,
     /// Whether alpha is divided by the root of the rank instead of the rank.
     pub rank_stabilised: bool,
-    /// Names of linear layers, whole or from some dot on.
+    /// The linear layers to adapt, each by its whole name or by the part after some dot.
     pub targets: Vec<String>,
     pub notices: Vec<String>,
+}
+
+/// The keys of `adapter_config.json` that Motley reads.
+#[derive(Deserialize)]
+struct PeftKeys {
+    peft_type: Option<String>,
+    task_type: Option<String>,
+    base_model_name_or_path: Option<String>,
+    revision: Option<String>,
+    r: Option<UpTo<{ 1 << 16 }>>,
+    lora_alpha: Option<Positive>,
+    lora_dropout: Option<f64>,
+    use_rslora: Option<bool>,
+    bias: Option<String>,
+    /// Either a boolean or the name of a method.
+    init_lora_weights: Option<Value>,
+    trainable_token_indices: Option<TokenIndices>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list of token ids, or such a list for each table")]
+enum TokenIndices {
+    /// The tokens of the embedding.
+    List(Vec<u32>),
+    /// The tokens of each table, by the end of its module's name.
+    ByModule(BTreeMap<String, Vec<u32>>),
 }
 
 pub fn is_adapter(folder: &Path) -> bool {
@@ -83,36 +112,21 @@ pub fn is_adapter(folder: &Path) -> bool {
 
 /// The type of the weights in the folder of a model or an adapter, if it can be read.
 pub fn dtype_in(folder: &Path) -> Option<Dtype> {
-    let weights = match is_adapter(folder) {
-        true => AdapterConfig::read(folder).ok()?.1,
-        false => Weights::open(folder).ok()??,
+    let weights = if is_adapter(folder) {
+        AdapterConfig::read(folder).ok()?.1
+    } else {
+        StoredWeights::open(folder).ok()??
     };
     Some(weights.dtype())
 }
 
 impl AdapterConfig {
-    /// The targets are those of the stored tensors, whatever pattern once chose them.
-    pub fn read(folder: &Path) -> Result<(Self, Weights)> {
-        let json = JsonObject::read(&folder.join(CONFIG))?;
-        if json.text("peft_type")? != Some("LORA") {
-            return Err(json.invalid("peft_type", r#"Motley supports only "LORA""#));
-        }
-        let is_set = |value: &Value| ![json!(false), json!([]), json!({})].contains(value);
-        let mut others = json.fields().keys().filter(|key| !UNDERSTOOD.contains(&key.as_str()));
-        if let Some(key) = others.find(|key| json.get(key).is_some_and(is_set)) {
-            return Err(json.invalid(key, "Motley supports only plain LoRA of one rank"));
-        }
-        if json.text("task_type")?.is_some_and(|task| task != "CAUSAL_LM") {
-            return Err(json.invalid("task_type", r#"Motley supports only "CAUSAL_LM""#));
-        }
-        if json.text("bias")?.is_some_and(|bias| bias != "none") {
-            return Err(json.invalid("bias", "Motley keeps the base model's biases frozen"));
-        }
-        let start = json.get("init_lora_weights").and_then(Value::as_str);
-        if start.is_some_and(|start| !PLAIN_STARTS.contains(&start.to_lowercase().as_str())) {
-            let problem = "that may change the base weights; have PEFT convert it to plain LoRA";
-            return Err(json.invalid("init_lora_weights", problem));
-        }
+    /// Reads an adapter's folder. The targets are taken from the stored tensors, whatever pattern
+    /// once chose them.
+    pub fn read(folder: &Path) -> Result<(Self, StoredWeights)> {
+        let json = JsonFile::read(&folder.join(CONFIG))?;
+        let keys: PeftKeys = json.parse()?;
+        refuse_unsupported(&json, &keys)?;
         let file = folder.join(WEIGHTS);
         if !file.exists() {
             return Err(Error::input(format!(
@@ -120,21 +134,18 @@ impl AdapterConfig {
                 file.display()
             )));
         }
-        let weights = Weights::from_files(folder, vec![file])?;
+        let weights = StoredWeights::from_files(folder, vec![file])?;
         let module = |name: &str| {
             Some(name.strip_prefix("base_model.model.")?.strip_suffix(".lora_A.weight")?.to_owned())
         };
-        let rank = json.typed("r", "an integer from 1 to 65536", |r| {
-            r.as_u64().filter(|r| (1..=1 << 16).contains(r))
-        })?;
-        let dropout = json.number("lora_dropout")?.filter(|&rate| rate != 0.0);
+        let dropout = keys.lora_dropout.filter(|&rate| rate != 0.0);
         let config = Self {
-            base: base_of(&json)?,
+            base: base_of(&keys),
             base_identity: read_base_identity(folder)?,
-            tokens: read_tokens(&json, &weights)?,
-            rank: rank.unwrap_or(8) as usize,
-            alpha: json.positive("lora_alpha")?.unwrap_or(8.0),
-            rank_stabilised: json.flag("use_rslora")? == Some(true),
+            tokens: read_tokens(&json, &keys, &weights)?,
+            rank: keys.r.map_or(8, UpTo::get),
+            alpha: keys.lora_alpha.map_or(8.0, Positive::get),
+            rank_stabilised: keys.use_rslora == Some(true),
             targets: weights.names().filter_map(module).collect(),
             notices: dropout
                 .map(|rate| format!("{CONFIG} has lora_dropout {rate}; Motley applies no dropout"))
@@ -155,50 +166,83 @@ impl AdapterConfig {
         ["A", "B"].map(|half| format!("base_model.model.{module}.lora_{half}.weight"))
     }
 
-    /// The name of the trained rows of the embedding or the head. Despite it, they are whole rows.
+    /// The name of the tensor with the trained rows of the embedding or the head. Although PEFT
+    /// calls it a delta, it holds whole rows.
     pub fn rows_name(module: &str) -> String {
         format!("base_model.model.{module}{ROWS}")
     }
 }
 
-fn base_of(json: &JsonObject) -> Result<Option<String>> {
-    let Some(name) = json.text("base_model_name_or_path")? else { return Ok(None) };
-    Ok(Some(match json.text("revision")? {
+/// Refuses all but plain LoRA on a causal language model whose base weights stay as they are.
+fn refuse_unsupported(json: &JsonFile, keys: &PeftKeys) -> Result<()> {
+    if keys.peft_type.as_deref() != Some("LORA") {
+        return Err(json.invalid("peft_type", r#"Motley supports only "LORA""#));
+    }
+    let unset = [json!(null), json!(false), json!([]), json!({})];
+    let mut others = json.fields.iter().filter(|(key, _)| !UNDERSTOOD.contains(&key.as_str()));
+    if let Some((key, _)) = others.find(|(_, value)| !unset.contains(value)) {
+        return Err(json.invalid(key, "Motley supports only plain LoRA of one rank"));
+    }
+    if keys.task_type.as_deref().is_some_and(|task| task != "CAUSAL_LM") {
+        return Err(json.invalid("task_type", r#"Motley supports only "CAUSAL_LM""#));
+    }
+    if keys.bias.as_deref().is_some_and(|bias| bias != "none") {
+        return Err(json.invalid("bias", "Motley keeps the base model's biases frozen"));
+    }
+    let start = keys.init_lora_weights.as_ref().and_then(Value::as_str);
+    if start.is_some_and(|start| !PLAIN_STARTS.contains(&start.to_lowercase().as_str())) {
+        let problem = "that may change the base weights; have PEFT convert it to plain LoRA";
+        return Err(json.invalid("init_lora_weights", problem));
+    }
+    Ok(())
+}
+
+fn base_of(keys: &PeftKeys) -> Option<String> {
+    let name = keys.base_model_name_or_path.as_ref()?;
+    Some(match &keys.revision {
         Some(revision) if !Path::new(name).is_dir() => format!("{name}@{revision}"),
-        _ => name.into(),
-    }))
+        _ => name.clone(),
+    })
 }
 
 fn read_base_identity(folder: &Path) -> Result<BaseIdentity> {
     let file = folder.join(BASE_IDENTITY);
     if file.exists() {
-        return serde_json::from_str(&read_text(&file)?)
-            .map_err(|cause| Error::reading(&file, cause));
+        return JsonFile::read(&file)?.parse();
     }
     let hash = std::fs::read_to_string(folder.join(BASE_HASH)).ok();
     Ok(hash.map(|hash| ("base".into(), hash.trim().into())).into_iter().collect())
 }
 
-/// PEFT has a list for the embedding, or one for each module by the end of its name.
-fn read_tokens(json: &JsonObject, weights: &Weights) -> Result<TrainedTokens> {
+/// Finds the token ids for each table whose trained rows are among the stored `weights`.
+fn read_tokens(json: &JsonFile, keys: &PeftKeys, weights: &StoredWeights) -> Result<TrainedTokens> {
     let mut tokens = TrainedTokens::new();
     for module in weights.names().filter_map(|name| name.strip_suffix(ROWS)) {
-        let ids = json.typed(TOKENS, "a list of different token ids for each table", |given| {
-            let ids = match given {
-                Value::Object(lists) => lists.iter().find(|(end, _)| module.ends_with(*end))?.1,
-                list => list,
-            };
-            let ids: Vec<u32> = serde_json::from_value(ids.clone()).ok()?;
-            (!ids.is_empty() && BTreeSet::from_iter(&ids).len() == ids.len()).then_some(ids)
-        })?;
+        let ids = match &keys.trainable_token_indices {
+            None => return Err(json.invalid(TOKENS, "rows are stored")),
+            Some(TokenIndices::List(ids)) => Some(ids),
+            Some(TokenIndices::ByModule(lists)) => {
+                lists.iter().find(|(end, _)| module.ends_with(*end)).map(|(_, ids)| ids)
+            }
+        };
+        let are_different = |ids: &&Vec<u32>| BTreeSet::from_iter(*ids).len() == ids.len();
+        let Some(ids) = ids.filter(|ids| !ids.is_empty()).filter(are_different) else {
+            return Err(
+                json.invalid(TOKENS, "must be a list of different token ids for each table")
+            );
+        };
         let kind = module.rsplit('.').next().unwrap_or(module);
-        tokens.insert(kind.into(), ids.ok_or_else(|| json.invalid(TOKENS, "rows are stored"))?);
+        tokens.insert(kind.into(), ids.clone());
     }
-    let is_listed = json.get(TOKENS).is_some_and(|given| ![json!([]), json!({})].contains(given));
-    match is_listed && tokens.is_empty() {
-        true => Err(json.invalid(TOKENS, format!("{WEIGHTS} holds no such rows"))),
-        false => Ok(tokens),
+    let is_listed = match &keys.trainable_token_indices {
+        None => false,
+        Some(TokenIndices::List(ids)) => !ids.is_empty(),
+        Some(TokenIndices::ByModule(lists)) => !lists.is_empty(),
+    };
+    if is_listed && tokens.is_empty() {
+        return Err(json.invalid(TOKENS, format!("{WEIGHTS} holds no such rows")));
     }
+    Ok(tokens)
 }
 
 /// Writes a new folder that PEFT loads, with the tokenizer of `source`. `transposed`
@@ -206,7 +250,8 @@ fn read_tokens(json: &JsonObject, weights: &Weights) -> Result<TrainedTokens> {
 pub fn export_adapter(
     to: &Path,
     source: &Companions,
-    (config, transposed): (&AdapterConfig, bool),
+    config: &AdapterConfig,
+    transposed: bool,
     dtype: Dtype,
     tensors: &[NamedShape],
     fetch: impl FnMut(&str) -> Result<Vec<f32>>,

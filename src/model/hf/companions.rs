@@ -6,35 +6,33 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::Config;
 use super::dtype::torch_name;
-use super::files::{
-    COMPANIONS, CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, is_named_template, names_in,
-};
-use super::json::{JsonObject, read_text};
+use super::files::{is_named_template, names_in};
+use super::json_file::{JsonFile, read_text};
+use super::names::{COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES};
 use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 
-const STOPS: &str = "eos_token_id";
-
-/// Held in memory, so that a run can be saved after its source folder has gone.
+/// A model's small files. They are held in memory, so that a run can be saved after its source
+/// folder has gone.
 #[derive(Clone, Default)]
 pub struct Companions {
     config: Map<String, Value>,
-    /// By their paths within the folder.
+    /// The contents of all files but `config.json`, by their paths within the folder.
     others: BTreeMap<String, Vec<u8>>,
 }
 
 impl Companions {
     pub fn read(folder: &Path) -> Result<Self> {
-        let config = JsonObject::read(&folder.join(CONFIG))?.fields().clone();
+        let config = JsonFile::read(&folder.join(CONFIG))?.fields;
         Ok(Self { config, others: read_others(folder)? })
     }
 
-    /// Spells out what transformers has defaults for, and other tools need.
-    pub fn complete(&mut self, config: &Config) {
-        for (key, value) in config.family.essential_settings(config) {
+    /// Gives each of `keys` its value, unless the config sets it. Other tools need these keys, for
+    /// which transformers has defaults.
+    pub fn fill_in_config(&mut self, keys: Vec<(&str, Value)>) {
+        for (key, value) in keys {
             if self.config.get(key).is_none_or(|given| given.is_null() || *given == json!([])) {
                 self.config.insert(key.into(), value);
             }
@@ -60,13 +58,13 @@ impl Companions {
             None => of_config.collect(),
         };
         let listed = if let [only] = stops { json!(only) } else { json!(stops) };
-        if generation.insert(STOPS.into(), listed.clone()) != Some(listed) {
+        if generation.insert(END_TOKENS.into(), listed.clone()) != Some(listed) {
             let text = format!("{:#}\n", Value::from(generation));
             self.others.insert(GENERATION_CONFIG.into(), text.into());
         }
     }
 
-    /// What they take on the disk, about.
+    /// Roughly how many bytes the files take on disk.
     pub fn bytes(&self) -> u64 {
         self.others.values().map(|content| content.len() as u64).sum()
     }
@@ -100,9 +98,10 @@ fn read_others(folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
             continue;
         }
         // JSON becomes plain UTF-8, the only form that transformers reads.
-        let content = match name.ends_with(".json") {
-            true => read_text(&path)?.into_bytes(),
-            false => fs::read(&path).map_err(|cause| Error::reading(&path, cause))?,
+        let content = if name.ends_with(".json") {
+            read_text(&path)?.into_bytes()
+        } else {
+            fs::read(&path).map_err(|cause| Error::reading(&path, cause))?
         };
         others.insert(name, content);
     }

@@ -9,13 +9,14 @@ use serde_json::json;
 
 use super::companions::Companions;
 use super::dtype::{encode_finite, to_safetensors, torch_name};
-use super::files::{WEIGHTS, WEIGHTS_INDEX};
+use super::names::{WEIGHTS, WEIGHTS_INDEX};
 use super::shard::PIECE_ELEMENTS;
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 
-/// Bounds the memory of tools that load a file whole, and fits every common file system.
+/// The size of a shard. It bounds the memory of tools that load a file whole, and fits every common
+/// file system.
 const SHARD_BYTES: usize = 2_000_000_000;
 
 pub(super) type NamedShape = (String, Vec<usize>);
@@ -62,14 +63,17 @@ fn write_weights(
     write_json(&folder.join(WEIGHTS_INDEX), &json!({"metadata": totals, "weight_map": places}))
 }
 
-/// Runs of tensors with at most `limit` elements; a larger tensor stands alone.
+/// Splits the tensors into shards of at most `limit` elements. A larger tensor gets a shard of its
+/// own.
 fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
     let mut shards = Vec::new();
-    let (mut start, mut held) = (0, 0);
+    let mut start = 0;
+    let mut held = 0;
     for (index, tensor) in tensors.iter().enumerate() {
         if index > start && held + elements(tensor) > limit {
             shards.push(&tensors[start..index]);
-            (start, held) = (index, 0);
+            start = index;
+            held = 0;
         }
         held += elements(tensor);
     }
@@ -77,7 +81,8 @@ fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
     shards
 }
 
-/// Streams one file: the safetensors crate's writer reorders tensors, and its source cannot fail.
+/// Streams one safetensors file. The crate's own writer is not used, because it reorders tensors
+/// and its source of data cannot fail.
 pub(super) fn write_shard(
     path: &Path,
     dtype: Dtype,
@@ -127,7 +132,8 @@ fn does_not_fit(name: &str, value: f32, dtype: Dtype) -> Error {
     }
 }
 
-fn elements((_, shape): &NamedShape) -> usize {
+fn elements(tensor: &NamedShape) -> usize {
+    let (_, shape) = tensor;
     shape.iter().product()
 }
 
@@ -139,9 +145,9 @@ mod tests {
 
     use safetensors::SafeTensors;
 
-    use super::super::Weights;
-    use super::super::files::{CONFIG, GENERATION_CONFIG, TOKENIZER};
-    use super::super::json::JsonObject;
+    use super::super::StoredWeights;
+    use super::super::json_file::JsonFile;
+    use super::super::names::{CONFIG, GENERATION_CONFIG, TOKENIZER};
     use super::super::testing::{assert_fails, assert_refused, folder_with, names_in, shapes};
     use super::*;
     use crate::error::ErrorKind;
@@ -160,7 +166,7 @@ mod tests {
             let to = parent.path().join("new/model");
             export(&to, None, dtype, &tensors, |_| Ok(values.to_vec())).unwrap();
             assert_eq!(names_in(&parent.path().join("new")), ["model"]);
-            let weights = Weights::open(&to).unwrap().unwrap();
+            let weights = StoredWeights::open(&to).unwrap().unwrap();
             assert_eq!(weights.check(&tensors), Ok(()));
             assert_eq!((weights.dtype(), weights.read("w")), (dtype, Ok(values.to_vec())));
             let file = fs::read(to.join(WEIGHTS)).unwrap();
@@ -182,12 +188,12 @@ mod tests {
         };
         write_weights(folder.path(), Dtype::F32, &tensors, 16, fetch).unwrap();
         assert_eq!(fetched, ["z", "b", "y", "a"]);
-        let index = JsonObject::read(&folder.path().join(WEIGHTS_INDEX)).unwrap();
+        let index = JsonFile::read(&folder.path().join(WEIGHTS_INDEX)).unwrap();
         let shard = |number| format!("model-0000{number}-of-00003.safetensors");
         let places = json!({"z": shard(1), "b": shard(2), "y": shard(2), "a": shard(3)});
-        assert_eq!(index.fields()["weight_map"], places);
-        assert_eq!(index.fields()["metadata"]["total_size"], 56);
-        let weights = Weights::open(folder.path()).unwrap().unwrap();
+        assert_eq!(index.fields["weight_map"], places);
+        assert_eq!(index.fields["metadata"]["total_size"], 56);
+        let weights = StoredWeights::open(folder.path()).unwrap().unwrap();
         assert_eq!(weights.check(&tensors), Ok(()));
         assert_eq!(weights.read("y"), Ok(vec![2.0; 2]));
     }
@@ -218,7 +224,8 @@ mod tests {
     #[test]
     fn nothing_is_replaced_even_if_it_appears_meanwhile() {
         let parent = folder_with(&[("taken/notes", "mine")]);
-        let (taken, late) = (parent.path().join("taken"), parent.path().join("late"));
+        let taken = parent.path().join("taken");
+        let late = parent.path().join("late");
         assert_refused(export_one(&taken, None, Dtype::F32, 1.0), "already exists");
         let interloper = |_: &Path| fs::create_dir(&late).map_err(|e| Error::writing(&late, e));
         assert_refused(create_folder(&late, interloper), "already exists");

@@ -1,40 +1,22 @@
-//! The names of a model folder's files, and which of them hold the weights.
+//! Which files of a model's folder hold its weights.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::json::JsonObject;
+use serde::Deserialize;
+
+use super::json_file::JsonFile;
+use super::names::{TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
-
-pub const CONFIG: &str = "config.json";
-pub const GENERATION_CONFIG: &str = "generation_config.json";
-pub const TOKENIZER: &str = "tokenizer.json";
-pub const WEIGHTS: &str = "model.safetensors";
-pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-
-/// Optional files that go wherever the model goes: down from the hub, and into an export.
-pub const COMPANIONS: [&str; 10] = [
-    GENERATION_CONFIG,
-    TOKENIZER,
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-];
-
-/// A folder of further chat templates, which go with the model too.
-pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
+use crate::setting::ADAPTER;
 
 pub const HOW_TO_CONVERT: &str = "load the model with transformers and call save_pretrained()";
 
 /// The safetensors files of the model in `folder`; empty only if it has no weights of any kind.
 pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    // By name, so that a dangling link is an error later instead of a start from random weights.
+    // Files are looked for by name, so that a dangling link is an error later instead of a start
+    // from random weights.
     let names = names_in(folder)?;
     let holds = |wanted: &str| names.iter().any(|name| name == wanted);
     if holds(WEIGHTS) {
@@ -68,26 +50,35 @@ pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The files that a weights index points to, which all lie beside it.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    let index = JsonObject::read(index)?;
-    let places = index.object("weight_map")?.filter(|places| !places.fields().is_empty());
-    let places = places.ok_or_else(|| index.invalid("weight_map", "must list the tensors"))?;
-    let shard_of = |tensor: &String| match places.text(tensor)? {
-        Some(name) if Path::new(name).file_name().is_some_and(|last| last == name) => {
-            Ok(name.to_owned())
-        }
-        _ => Err(places.invalid(tensor, "must be the name of a file in the same folder")),
-    };
-    places.fields().keys().map(shard_of).collect()
+    #[derive(Deserialize)]
+    struct IndexKeys {
+        weight_map: Option<BTreeMap<String, String>>,
+    }
+    let index = JsonFile::read(index)?;
+    let shards = index.parse::<IndexKeys>()?.weight_map.unwrap_or_default();
+    if shards.is_empty() {
+        return Err(index.invalid("weight_map", "must list the tensors"));
+    }
+    if let Some((tensor, _)) = shards.iter().find(|(_, shard)| !is_file_name(shard)) {
+        let problem = "must be the name of a file in the same folder";
+        return Err(index.invalid_in("weight_map", tensor, problem));
+    }
+    Ok(shards.into_values().collect())
+}
+
+/// Whether `name` is a bare file name, which cannot lead out of its folder.
+fn is_file_name(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|last| last == name)
 }
 
 /// Whether PEFT would take the tokenizer in an adapter's folder instead of its base's.
 pub fn holds_tokenizer(folder: &Path) -> bool {
-    folder.join("tokenizer_config.json").exists()
+    folder.join(TOKENIZER_CONFIG).exists()
 }
 
-/// Whether `name` can be that of a file in [`NAMED_TEMPLATES`].
+/// Whether `name` can be that of a file in the folder of further chat templates.
 pub fn is_named_template(name: &str) -> bool {
-    name.ends_with(".jinja") && Path::new(name).file_name().is_some_and(|last| last == name)
+    name.ends_with(".jinja") && is_file_name(name)
 }
 
 /// What to say about a file that holds weights in a form that cannot be loaded.
@@ -95,7 +86,9 @@ pub fn unusable_weights(name: &str) -> Option<String> {
     let name = name.to_ascii_lowercase();
     let has_part = |parts: &[&str]| name.split('.').skip(1).any(|part| parts.contains(&part));
     if name.starts_with("adapter_model.") {
-        Some("is a PEFT adapter, not a whole model; name its base model, and this folder with --adapter".into())
+        Some(format!(
+            "is a PEFT adapter, not a whole model; name its base model, and this folder with {ADAPTER}"
+        ))
     } else if name.contains(".safetensors") {
         Some(format!(
             "is not part of a whole model: that needs {WEIGHTS}, or shards with {WEIGHTS_INDEX}; \
@@ -113,15 +106,6 @@ pub fn unusable_weights(name: &str) -> Option<String> {
     }
 }
 
-/// Refuses the stand-in that `git clone` leaves for a large file when Git LFS is not installed.
-pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
-    if start.starts_with(b"version https://git-lfs") {
-        let advice = "it is only a Git LFS pointer; run `git lfs pull` in its folder";
-        return Err(Error::reading(path, advice));
-    }
-    Ok(())
-}
-
 /// The sorted names of a folder's entries.
 pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
@@ -135,6 +119,7 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::names::CONFIG;
     use super::super::testing::{assert_refused, folder_with};
     use super::*;
 

@@ -1,28 +1,31 @@
-//! Hugging Face model folders: finding one, reading its config and weights, and writing one.
+//! The files of Hugging Face model folders: finding a folder, reading its files, and writing one.
+//! What the keys of `config.json` mean is left to `families`.
 //!
 //! transformers is the specification. A folder means here what it means there, or is refused.
 
 mod adapter;
 mod companions;
-mod config;
 mod dtype;
+mod end_tokens;
 mod export;
-mod family;
 mod files;
 mod hub;
-mod json;
-mod rotary;
+mod json_file;
+mod lfs;
+pub mod names;
+mod numbers;
 mod shard;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 mod weights;
 
 pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
 pub use companions::Companions;
-pub use config::{Config, stops_in};
 pub use dtype::rounded;
+pub use end_tokens::{end_token_ids, stops_in};
 pub use export::export;
-pub use family::Family;
 pub use files::holds_tokenizer;
 pub use hub::{locate, locate_without_weights};
-pub use weights::Weights;
+pub use json_file::JsonFile;
+pub use numbers::{Positive, UpTo};
+pub use weights::StoredWeights;

@@ -11,13 +11,12 @@ use std::time::SystemTime;
 use positioned_io::ReadAt;
 use safetensors::tensor::Metadata;
 
-use super::files::refuse_lfs_pointer;
+use super::lfs::refuse_lfs_pointer;
 use crate::error::{Error, Result};
-
 use crate::gpu::Dtype;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
-/// The format's own limit.
+/// The largest header that the safetensors format allows.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Tensors are converted in pieces, so that none is in memory twice.
 pub const PIECE_ELEMENTS: usize = 1 << 18;
@@ -28,7 +27,7 @@ pub struct Shard {
     path: PathBuf,
     file: File,
     data_start: u64,
-    /// When it was opened.
+    /// The file's modification time when it was opened.
     modified: Option<SystemTime>,
 }
 
@@ -98,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_of_any_other_length_is_refused() {
+    fn a_file_of_any_other_length_is_refused_and_the_message_says_why() {
         let folder = folder_with(&[]);
         let path = folder.path().join("shard");
         write_vectors(&path, &[("a", &[1.0, 2.0])]);

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use safetensors::tensor::TensorInfo;
 
 use super::dtype::{from_safetensors, to_safetensors};
-use super::files::{self, CONFIG};
+use super::files;
+use super::names::CONFIG;
 use super::shard::Shard;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -19,19 +20,20 @@ const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_
 
 /// The safetensors of a model folder. Only headers are held, so each worker reads what it needs.
 #[derive(Debug)]
-pub struct Weights {
+pub struct StoredWeights {
     folder: PathBuf,
     shards: Vec<Shard>,
-    tensors: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, StoredTensor>,
 }
 
 #[derive(Debug)]
-struct Tensor {
+struct StoredTensor {
+    /// The index of the file that holds it.
     shard: usize,
     info: TensorInfo,
 }
 
-impl Weights {
+impl StoredWeights {
     /// Reads the headers. Gives `None` only if the folder holds no weights of any kind.
     pub fn open(folder: &Path) -> Result<Option<Self>> {
         let files = files::weight_files(folder)?;
@@ -44,7 +46,7 @@ impl Weights {
         for path in files {
             let (shard, header) = Shard::open(&path)?;
             for (name, info) in header.tensors() {
-                let tensor = Tensor { shard: shards.len(), info: info.clone() };
+                let tensor = StoredTensor { shard: shards.len(), info: info.clone() };
                 if let Some(twin) = tensors.insert(name.clone(), tensor) {
                     return Err(Error::input(format!(
                         "{name} is in both {} and {}; download or copy the model again",
@@ -116,14 +118,14 @@ impl Weights {
         Ok(())
     }
 
-    /// The format of most elements.
+    /// The format that most of the stored elements have.
     pub fn dtype(&self) -> Dtype {
         let elements = |&dtype: &Dtype| -> usize {
             let stored = self.tensors.values().map(|tensor| &tensor.info);
             let stored = stored.filter(|info| info.dtype == to_safetensors(dtype));
             stored.map(|info| info.shape.iter().product::<usize>()).sum()
         };
-        // Reversed, because the last of equals wins and f32 loses nothing.
+        // The list is reversed so that f32, which loses nothing, wins a tie.
         Dtype::ALL.into_iter().rev().max_by_key(elements).unwrap_or(Dtype::F32)
     }
 
@@ -132,10 +134,11 @@ impl Weights {
         self.read_part(name, 0..usize::MAX)
     }
 
-    /// As many of those as it has.
+    /// Reads a range of a tensor's values. The range may reach beyond the tensor's end.
     pub fn read_part(&self, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
-        let Tensor { shard, info } = self.find(name)?;
-        let (shard, (start, end)) = (&self.shards[*shard], info.data_offsets);
+        let StoredTensor { shard, info } = self.find(name)?;
+        let shard = &self.shards[*shard];
+        let (start, end) = info.data_offsets;
         let dtype = self.dtype_of(name, info)?;
         let offset =
             |element: usize| start + element.saturating_mul(dtype.bytes()).min(end - start);
@@ -152,7 +155,7 @@ impl Weights {
         }
     }
 
-    fn find(&self, name: &str) -> Result<&Tensor> {
+    fn find(&self, name: &str) -> Result<&StoredTensor> {
         // Some writers keep a tied matrix under the head's name alone, and transformers takes it.
         let head = || self.tensors.get(HEAD).filter(|_| EMBEDDINGS.contains(&name));
         let tensor = self.tensors.get(name).or_else(head);
@@ -193,22 +196,22 @@ mod tests {
     use safetensors::tensor::TensorView;
     use tempfile::TempDir;
 
-    use super::super::files::{WEIGHTS, WEIGHTS_INDEX};
+    use super::super::names::{WEIGHTS, WEIGHTS_INDEX};
     use super::super::shard::PIECE_ELEMENTS;
     use super::super::testing::{assert_refused, folder_with, shapes, write_vectors};
     use super::*;
 
     const INDEX: &str = r#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#;
 
-    fn stored(vectors: &[(&str, &[f32])]) -> (Weights, TempDir) {
+    fn stored(vectors: &[(&str, &[f32])]) -> (StoredWeights, TempDir) {
         let folder = folder_with(&[]);
         write_vectors(&folder.path().join(WEIGHTS), vectors);
-        (Weights::open(folder.path()).unwrap().unwrap(), folder)
+        (StoredWeights::open(folder.path()).unwrap().unwrap(), folder)
     }
 
     #[test]
     fn a_config_alone_has_no_weights() {
-        assert!(Weights::open(folder_with(&[(CONFIG, "{}")]).path()).unwrap().is_none());
+        assert!(StoredWeights::open(folder_with(&[(CONFIG, "{}")]).path()).unwrap().is_none());
     }
 
     #[test]
@@ -217,7 +220,7 @@ mod tests {
         let folder = folder_with(&[(WEIGHTS_INDEX, INDEX)]);
         write_vectors(&folder.path().join("1.safetensors"), &[("a", &[1.0, 2.0])]);
         write_vectors(&folder.path().join("2.safetensors"), &[("b", &[3.0]), ("c", &long)]);
-        let weights = &Weights::open(folder.path()).unwrap().unwrap();
+        let weights = &StoredWeights::open(folder.path()).unwrap().unwrap();
         thread::scope(|scope| {
             for (name, values) in [("a", &[1.0, 2.0][..]), ("b", &[3.0]), ("c", &long)] {
                 scope.spawn(move || assert!(weights.read(name).unwrap() == values, "{name}"));
@@ -226,12 +229,12 @@ mod tests {
     }
 
     #[test]
-    fn a_tensor_in_two_shards_is_refused() {
+    fn a_tensor_in_two_shards_is_refused_and_the_message_says_why() {
         let folder = folder_with(&[(WEIGHTS_INDEX, INDEX)]);
         for shard in ["1.safetensors", "2.safetensors"] {
             write_vectors(&folder.path().join(shard), &[("a", &[1.0])]);
         }
-        assert_refused(Weights::open(folder.path()), "a is in both");
+        assert_refused(StoredWeights::open(folder.path()), "a is in both");
     }
 
     #[test]
@@ -248,9 +251,10 @@ mod tests {
 
     #[test]
     fn a_tied_matrix_may_be_stored_under_either_name_or_equally_under_both() {
-        let (tied, untied) =
-            (shapes(&[(EMBEDDING, &[1])]), shapes(&[(EMBEDDING, &[1]), (HEAD, &[1])]));
-        let (embedding, head) = ((EMBEDDING, &[4.0][..]), (HEAD, &[4.0][..]));
+        let tied = shapes(&[(EMBEDDING, &[1])]);
+        let untied = shapes(&[(EMBEDDING, &[1]), (HEAD, &[1])]);
+        let embedding = (EMBEDDING, &[4.0][..]);
+        let head = (HEAD, &[4.0][..]);
         for vectors in [&[embedding][..], &[head], &[embedding, head]] {
             let (weights, _folder) = stored(vectors);
             assert_eq!(weights.check(&tied), Ok(()));
@@ -263,7 +267,7 @@ mod tests {
     }
 
     #[test]
-    fn the_dtype_is_that_of_most_elements_and_integers_are_refused() {
+    fn the_dtype_is_that_of_most_elements_and_integers_are_refused_and_the_message_says_why() {
         use safetensors::Dtype::{BF16, F32, I8};
         let view = |dtype, elements, bytes| TensorView::new(dtype, vec![elements], bytes).unwrap();
         let views = [
@@ -275,13 +279,13 @@ mod tests {
         let folder = folder_with(&[]);
         fs::write(folder.path().join(WEIGHTS), safetensors::serialize(views, None).unwrap())
             .unwrap();
-        let weights = Weights::open(folder.path()).unwrap().unwrap();
+        let weights = StoredWeights::open(folder.path()).unwrap().unwrap();
         assert_eq!(weights.dtype(), Dtype::Bf16);
         assert_refused(weights.check(&shapes(&[("packed", &[9])])), "packed is stored as I8");
     }
 
     #[test]
-    fn values_that_are_not_finite_are_refused_by_tensor() {
+    fn values_that_are_not_finite_are_refused_by_tensor_and_the_message_says_why() {
         let (weights, _folder) = stored(&[("a", &[0.0, f32::NAN]), ("b", &[f32::NEG_INFINITY])]);
         assert_refused(weights.read("a"), "element 1 of a is NaN");
         assert_refused(weights.read("b"), "element 0 of b is -inf");

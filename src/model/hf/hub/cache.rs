@@ -17,16 +17,17 @@ use std::os::unix::fs::symlink;
 use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
-use super::super::files::{self, CONFIG, TOKENIZER};
+use super::super::files;
+use super::super::names::{CONFIG, TOKENIZER};
 use super::name::is_commit;
 use crate::error::{Error, Result};
 
-pub struct Cache {
+pub struct HubCache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
+impl HubCache {
     pub fn new(root: &Path, id: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
@@ -63,13 +64,14 @@ impl Cache {
     /// Makes a blob the file `name` of a snapshot.
     pub fn link(&self, hash: &str, commit: &str, name: &str) -> Result<()> {
         let link = self.snapshot(commit).join(name);
-        // Made aside and renamed, so that readers never find the file missing.
-        let aside = self.snapshot(commit).join(format!(".{hash}.link"));
+        // The link is made under another name and then renamed, so that readers never find the file
+        // missing.
+        let temporary = self.snapshot(commit).join(format!(".{hash}.link"));
         create_parent(&link)?;
-        let _ = fs::remove_file(&aside);
+        let _ = fs::remove_file(&temporary);
         let to_model: PathBuf = std::iter::repeat_n("..", 2 + name.matches('/').count()).collect();
-        symlink(to_model.join("blobs").join(hash), &aside)
-            .and_then(|()| fs::rename(&aside, &link))
+        symlink(to_model.join("blobs").join(hash), &temporary)
+            .and_then(|()| fs::rename(&temporary, &link))
             // Without links, as on Windows by default, Python too keeps the file itself there.
             .or_else(|_| fs::rename(self.blobs().join(hash), &link))
             .map_err(|cause| unwritable(&link, cause))
@@ -105,6 +107,7 @@ pub fn create_parent(path: &Path) -> Result<()> {
 
 pub fn unwritable(path: &Path, cause: io::Error) -> Error {
     Error::writing(path, format!("{cause}; HF_HUB_CACHE moves the cache elsewhere"))
+        .with_source(cause)
 }
 
 /// Replaces a small file in one step, unless it has this content already.
@@ -114,12 +117,13 @@ fn store(path: &Path, content: &str) -> Result<()> {
     }
     create_parent(path)?;
     let folder = path.parent().expect("cache files lie in folders");
-    // Opened by us, because a temporary file would be private to this user.
+    // The file is created here with the usual permissions, because `tempfile` would make it private
+    // to this user.
     tempfile::Builder::new()
-        .make_in(folder, |aside| fs::File::create_new(aside))
-        .and_then(|mut aside| {
-            aside.write_all(content.as_bytes())?;
-            aside.persist(path).map(drop).map_err(io::Error::from)
+        .make_in(folder, |temporary| fs::File::create_new(temporary))
+        .and_then(|mut temporary| {
+            temporary.write_all(content.as_bytes())?;
+            temporary.persist(path).map(drop).map_err(io::Error::from)
         })
         .map_err(|cause| unwritable(path, cause))
 }

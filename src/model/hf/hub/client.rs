@@ -1,4 +1,5 @@
-//! The hub's HTTP interface. A failure that may pass is a fault; any other is an input error.
+//! The hub's HTTP interface. A failure that may pass has the kind `Fault`, and is retried. Any
+//! other has the kind `Input`.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -15,18 +16,19 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, ResponseExt};
 
-use super::super::files::{NAMED_TEMPLATES, is_named_template};
+use super::super::files::is_named_template;
+use super::super::names::NAMED_TEMPLATES;
 use super::name::{HubName, is_commit, is_hash};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use crate::error::{Error, Result};
 
-/// Short, because a user without a network waits this long for the cached copy.
+/// This is short, because a user without a network waits this long for the cached copy.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// The hub's rate limits are for five minutes at a time.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const MOST_PAGES: usize = 100;
+const MAX_PAGES: usize = 100;
 
 /// The top-level files of one commit, and its named chat templates.
 pub struct Listing {
@@ -64,16 +66,16 @@ impl<'a> Checksum<'a> {
 }
 
 /// Asks the hub about one model.
-pub struct Client<'a> {
-    pub settings: &'a Settings,
+pub struct HubClient<'a> {
+    pub settings: &'a HubSettings,
     pub name: &'a HubName,
     agent: Agent,
-    /// What the hub has last asked for before the next request.
+    /// How long the hub's last refusal asked us to wait before the next request.
     asked_pause: Cell<Duration>,
 }
 
-impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, name: &'a HubName) -> Self {
+impl<'a> HubClient<'a> {
+    pub fn new(settings: &'a HubSettings, name: &'a HubName) -> Self {
         // rustls objects that ring has no post-quantum key exchange; aws-lc is a far heavier build.
         #[allow(deprecated)]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -89,13 +91,15 @@ impl<'a> Client<'a> {
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            // For each read, since a large file on a slow line has no sensible total.
+            // The timeout applies to each read, since a large file on a slow line has no sensible
+            // total.
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
         Self { settings, name, agent: config.build().into(), asked_pause: Cell::default() }
     }
 
-    /// Pins the revision to a commit, so that a push meanwhile cannot mix two versions.
+    /// Lists the model's files. The revision is first resolved to a commit, so that a push
+    /// meanwhile cannot mix two versions.
     pub fn list(&self) -> Result<Listing> {
         #[derive(Deserialize)]
         struct Revision {
@@ -121,12 +125,13 @@ impl<'a> Client<'a> {
 
     fn list_folder(&self, mut url: String) -> Result<BTreeMap<String, RemoteFile>> {
         let mut files = BTreeMap::new();
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let response = self.get(&url, 0)?;
             let next = header(&response, "Link").and_then(next_page).map(String::from);
             let page: Vec<RemoteFile> = self.json(response)?;
             files.extend(page.into_iter().map(|file| (file.name.clone(), file)));
-            // Only the query, because a mirror passes on links to the hub that it stands for.
+            // Only the link's query is used, because a mirror passes on links that point to the
+            // real hub.
             let Some((_, query)) = next.as_deref().and_then(|next| next.split_once('?')) else {
                 return Ok(files);
             };
@@ -153,7 +158,8 @@ impl<'a> Client<'a> {
     pub fn open(&self, commit: &str, file: &str, from: u64) -> Result<(impl Read + use<>, u64)> {
         let parts: Vec<_> =
             file.split('/').map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect();
-        let (endpoint, id) = (&self.settings.endpoint, &self.name.id);
+        let endpoint = &self.settings.endpoint;
+        let id = &self.name.id;
         let response =
             self.get(&format!("{endpoint}/{id}/resolve/{commit}/{}", parts.join("/")), from)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
@@ -176,7 +182,7 @@ impl<'a> Client<'a> {
     fn get(&self, url: &str, from: u64) -> Result<Response<Body>> {
         self.settings.proxy.clone()?;
         let mut request = self.agent.get(url);
-        // Sizes and ranges count the stored bytes.
+        // Compression is refused, because sizes and ranges count the stored bytes.
         request = request.header("Accept-Encoding", "identity");
         if let Some(token) = &self.settings.token {
             request = request.header("Authorization", format!("Bearer {token}"));
@@ -193,9 +199,11 @@ impl<'a> Client<'a> {
     }
 
     fn refusal(&self, response: &Response<Body>) -> Error {
-        let (host, id, status) = (&self.settings.host, &self.name.id, response.status());
+        let host = &self.settings.host;
+        let id = &self.name.id;
+        let status = response.status();
         let code = header(response, "X-Error-Code");
-        let answerer = response.get_uri();
+        let responder = response.get_uri();
         match (code, status.as_u16()) {
             (Some("GatedRepo"), _) => self.gated(),
             (Some("RevisionNotFound"), _) => Error::input(format!(
@@ -203,13 +211,13 @@ impl<'a> Client<'a> {
                 self.name.revision
             )),
             // The model exists, and its link to the file has run out or is blocked on the way.
-            (None, 401 | 403 | 404) if !answerer.path().contains("/api/models/") => {
+            (None, 401 | 403 | 404) if !responder.path().contains("/api/models/") => {
                 Error::fault(format!(
                     "the file store {} answers {status}; check that your network or proxy allows it",
-                    answerer.host().unwrap_or(host)
+                    responder.host().unwrap_or(host)
                 ))
             }
-            // To strangers the hub does not tell a private model from a missing one.
+            // Without access, a private model looks the same as a missing one.
             (_, 401 | 403 | 404) => Error::input(format!(
                 "{host} offers no model {} ({status}); check the spelling; if it is private, {}",
                 self.name,
@@ -249,7 +257,7 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// From `Retry-After: 30`, or from `RateLimit: "api";r=0;t=30`.
+/// Reads how long to wait from `Retry-After: 30`, or from `RateLimit: "api";r=0;t=30`.
 fn asked_pause(response: &Response<Body>) -> Option<Duration> {
     let limit = || {
         let is_limited = response.status() == StatusCode::TOO_MANY_REQUESTS;
@@ -259,7 +267,8 @@ fn asked_pause(response: &Response<Body>) -> Option<Duration> {
     header(response, "Retry-After").or_else(limit)?.trim().parse().ok().map(Duration::from_secs)
 }
 
-/// From a header such as `<https://…>; rel="next", <https://…>; rel="last"`.
+/// Reads the next page's address from a header such as `<https://…>; rel="next", <https://…>;
+/// rel="last"`.
 fn next_page(links: &str) -> Option<&str> {
     links.split('<').find_map(|link| {
         let (url, parameters) = link.split_once('>')?;

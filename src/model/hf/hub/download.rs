@@ -8,21 +8,26 @@ use std::time::{Duration, Instant};
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::cache::{Cache, create_parent, unwritable};
-use super::client::{Checksum, Client, RemoteFile};
+use super::cache::{HubCache, create_parent, unwritable};
+use super::client::{Checksum, HubClient, RemoteFile};
 use super::progress::DownloadProgress;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Warning};
 
-/// Failures in a row, with no new bytes between them, that end a download.
+/// A download ends after this many failures in a row with no new bytes between them.
 pub const ATTEMPTS: u32 = 4;
 const BUFFER_BYTES: usize = 1 << 16;
-const LOCK_POLL: Duration = Duration::from_millis(100);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Another process gets this many of our timeouts to show progress: it too retries and hashes.
 const LOCK_TIMEOUTS: u32 = 10;
 
 /// Makes sure that the commit's snapshot holds `file`.
-pub fn download(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile) -> Result<()> {
+pub fn download(
+    client: &HubClient,
+    cache: &HubCache,
+    commit: &str,
+    file: &RemoteFile,
+) -> Result<()> {
     let in_snapshot = cache.snapshot(commit).join(&file.name);
     let is_whole = |path: &Path| file_size(path) == Some(file.size);
     if is_whole(&in_snapshot) {
@@ -50,13 +55,15 @@ pub fn download(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile)
     cache.link(hash, commit, &file.name)
 }
 
-/// Repeats `attempt` after faults, for as long as `progress` keeps reaching new heights.
+/// Repeats `attempt` after faults, up to [`ATTEMPTS`] times. The count starts again whenever
+/// `progress` returns more than it has before.
 pub fn retry<T>(
-    client: &Client,
+    client: &HubClient,
     progress: impl Fn() -> u64,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let (mut failures, mut furthest) = (0, progress());
+    let mut failures = 0;
+    let mut furthest = progress();
     loop {
         let fault = match attempt() {
             Err(error) if error.kind() == ErrorKind::Fault => error,
@@ -79,9 +86,9 @@ pub fn retry<T>(
     }
 }
 
-fn append_rest(client: &Client, commit: &str, file: &RemoteFile, partial: &Path) -> Result<()> {
+fn append_rest(client: &HubClient, commit: &str, file: &RemoteFile, partial: &Path) -> Result<()> {
     let failed = |cause| unwritable(partial, cause);
-    // Not opened for appending, because Windows cannot shorten such a file.
+    // The file is not opened for appending, because Windows cannot shorten such a file.
     let output = File::options().create(true).write(true).truncate(false).open(partial);
     let mut output = output.map_err(failed)?;
     let held = output.metadata().map_err(failed)?.len();
@@ -126,11 +133,12 @@ fn verify(partial: &Path, size: u64, checksum: Checksum) -> Result<()> {
 }
 
 /// Takes the lock that Python takes, waiting while its holder adds bytes to the cache.
-fn lock(cache: &Cache, hash: &str, name: &str, patience: Duration) -> Result<File> {
+fn lock(cache: &HubCache, hash: &str, name: &str, timeout: Duration) -> Result<File> {
     let path = cache.lock(hash);
     create_parent(&path)?;
     let file = File::create(&path).map_err(|cause| unwritable(&path, cause))?;
-    let (mut seen_bytes, mut last_change) = (None, Instant::now());
+    let mut seen_bytes = None;
+    let mut last_change = Instant::now();
     // Where the file system has no locks we go on without, and the checksum still guards the blob.
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if seen_bytes.is_none() {
@@ -140,13 +148,13 @@ fn lock(cache: &Cache, hash: &str, name: &str, patience: Duration) -> Result<Fil
         let bytes: u64 = blobs.filter_map(|blob| file_size(&blob.path())).sum();
         if seen_bytes.replace(bytes) != Some(bytes) {
             last_change = Instant::now();
-        } else if last_change.elapsed() >= patience {
+        } else if last_change.elapsed() >= timeout {
             return Err(Error::fault(format!(
                 "another process holds {} but downloads nothing; end it and try again",
                 path.display()
             )));
         }
-        thread::sleep(LOCK_POLL);
+        thread::sleep(LOCK_POLL_INTERVAL);
     }
     Ok(file)
 }

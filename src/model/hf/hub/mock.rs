@@ -1,4 +1,4 @@
-//! A hub on loopback, with the real one's redirects and a poor network's mishaps.
+//! A hub on loopback, with the real one's redirects and a poor network's failures.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Write};
@@ -12,7 +12,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::{Value, json};
 
 use super::download::hex;
-use super::settings::Settings;
+use super::settings::HubSettings;
 
 pub const ID: &str = "acme/tiny";
 const FILES_PER_PAGE: usize = 2;
@@ -20,7 +20,7 @@ const MAX_REQUESTS: usize = 200;
 
 /// What goes wrong with one request for a safetensors file.
 #[derive(Clone, Copy)]
-pub enum Mishap {
+pub enum MockFailure {
     /// Hang up after this many bytes.
     Cut(usize),
     /// Keep the connection open and silent after this many bytes.
@@ -28,19 +28,19 @@ pub enum Mishap {
     Corrupt,
     IgnoreRange,
     Busy,
-    /// Too many requests, for this many seconds.
+    /// Answer "too many requests", and ask for a pause of this many seconds.
     Limited(u64),
-    /// As a file store answers a link that has run out.
+    /// Answer as a file store does to a link that has expired.
     Forbidden,
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct MockState {
     pub commit: String,
     pub files: BTreeMap<String, String>,
     /// Makes the model gated.
     pub required_token: Option<String>,
-    pub mishaps: VecDeque<Mishap>,
+    pub failures: VecDeque<MockFailure>,
     /// Hang up on every request.
     pub down: bool,
     pub requests: usize,
@@ -52,7 +52,7 @@ pub struct State {
 
 pub struct MockHub {
     address: SocketAddr,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<MockState>>,
     server: Option<JoinHandle<()>>,
 }
 
@@ -61,8 +61,11 @@ impl MockHub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let files = files.iter().map(|&(name, content)| (name.into(), content.into())).collect();
-        let state =
-            Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let state = Arc::new(Mutex::new(MockState {
+            commit: "a".repeat(40),
+            files,
+            ..MockState::default()
+        }));
         let shared = Arc::clone(&state);
         let server = thread::spawn(move || {
             for stream in listener.incoming().take(MAX_REQUESTS) {
@@ -76,15 +79,15 @@ impl MockHub {
         Self { address, state, server: Some(server) }
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, MockState> {
         self.state.lock().unwrap()
     }
 
-    pub fn settings(&self, home: &Path) -> Settings {
+    pub fn settings(&self, home: &Path) -> HubSettings {
         let endpoint =
             |name: &str| (name == "HF_ENDPOINT").then(|| format!("http://{}", self.address));
-        let settings = Settings::from_variables(endpoint, Some(home)).unwrap();
-        Settings { cache: home.to_owned(), retry_pause: Duration::ZERO, ..settings }
+        let settings = HubSettings::from_variables(endpoint, Some(home)).unwrap();
+        HubSettings { cache: home.to_owned(), retry_pause: Duration::ZERO, ..settings }
     }
 }
 
@@ -101,7 +104,7 @@ impl Drop for MockHub {
     }
 }
 
-impl State {
+impl MockState {
     fn serve(&mut self, stream: TcpStream) {
         stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
@@ -164,20 +167,23 @@ impl State {
 
     fn send_file(&mut self, stream: TcpStream, name: &str, from: usize) {
         self.downloads.push((name.to_owned(), from));
-        let mishap = self.mishaps.pop_front_if(|_| name.ends_with(".safetensors"));
-        let (whole, rest) = (&self.files[name], &self.files[name][from..]);
+        let failure = self.failures.pop_front_if(|_| name.ends_with(".safetensors"));
+        let whole = &self.files[name];
+        let rest = &self.files[name][from..];
         let status = if from > 0 { "206 Partial Content" } else { "200 OK" };
-        match mishap {
+        match failure {
             None => respond(&stream, status, rest.len(), rest),
-            Some(Mishap::Cut(bytes)) => respond(&stream, status, rest.len(), &rest[..bytes]),
-            Some(Mishap::Stall(bytes)) => {
+            Some(MockFailure::Cut(bytes)) => respond(&stream, status, rest.len(), &rest[..bytes]),
+            Some(MockFailure::Stall(bytes)) => {
                 respond(&stream, status, rest.len(), &rest[..bytes]);
                 self.stalled.push(stream);
             }
-            Some(Mishap::Corrupt) => respond(&stream, status, rest.len(), &"?".repeat(rest.len())),
-            Some(Mishap::IgnoreRange) => respond(&stream, "200 OK", whole.len(), whole),
-            Some(Mishap::Busy) => respond(&stream, "503 Service Unavailable", 0, ""),
-            Some(Mishap::Limited(seconds)) => {
+            Some(MockFailure::Corrupt) => {
+                respond(&stream, status, rest.len(), &"?".repeat(rest.len()))
+            }
+            Some(MockFailure::IgnoreRange) => respond(&stream, "200 OK", whole.len(), whole),
+            Some(MockFailure::Busy) => respond(&stream, "503 Service Unavailable", 0, ""),
+            Some(MockFailure::Limited(seconds)) => {
                 respond(
                     &stream,
                     &format!("429 Too Many Requests\r\nRetry-After: {seconds}"),
@@ -185,7 +191,7 @@ impl State {
                     "",
                 );
             }
-            Some(Mishap::Forbidden) => respond(&stream, "403 Forbidden", 0, ""),
+            Some(MockFailure::Forbidden) => respond(&stream, "403 Forbidden", 0, ""),
         }
     }
 }

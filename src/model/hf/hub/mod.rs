@@ -18,37 +18,45 @@ mod tests;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::cache::Cache;
-use self::client::{Client, Listing};
+use self::cache::HubCache;
+use self::client::{HubClient, Listing};
 use self::download::{download, retry};
 use self::name::HubName;
-use self::settings::Settings;
-use super::Config;
-use super::files::{
-    self, COMPANIONS, CONFIG, HOW_TO_CONVERT, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX,
-};
+use self::settings::HubSettings;
+use super::files::{self, HOW_TO_CONVERT};
+use super::names::{COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 
+/// Refuses a model by the config in the given folder. It is called before any weights are fetched,
+/// so that gigabytes are not downloaded for nothing.
+type ConfigCheck = fn(&Path) -> Result<()>;
+
 /// The folder of a model: `model` itself if it is one, or else a snapshot of the hub's `id` or
 /// `id@revision` in the cache that Python's `huggingface_hub` uses. A snapshot always has weights.
-pub fn locate(model: &str) -> Result<PathBuf> {
-    locate_with(model, Settings::from_environment)
+pub fn locate(model: &str, check_config: ConfigCheck) -> Result<PathBuf> {
+    locate_with(model, check_config, HubSettings::from_environment)
 }
 
-/// The same for one who needs only the config and the tokenizer.
-pub fn locate_without_weights(model: &str) -> Result<PathBuf> {
-    locate_with(model, || Ok(Settings { weights: false, ..Settings::from_environment()? }))
+/// Like [`locate`], but downloads only the config and the tokenizer.
+pub fn locate_without_weights(model: &str, check_config: ConfigCheck) -> Result<PathBuf> {
+    locate_with(model, check_config, || {
+        Ok(HubSettings { weights: false, ..HubSettings::from_environment()? })
+    })
 }
 
-/// A model's name and its revision apart, as PEFT stores them. A folder has no revision.
+/// Splits `id@revision` into its two parts, as PEFT stores them. A folder has no revision.
 pub fn split_revision(model: &str) -> (&str, Option<&str>) {
     let parts = model.split_once('@').filter(|_| HubName::parse(model).is_some());
     parts.map_or((model, None), |(id, revision)| (id, Some(revision)))
 }
 
 /// Takes the settings lazily, so that a fault in them does not keep anyone from a local folder.
-fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Result<PathBuf> {
+fn locate_with(
+    model: &str,
+    check_config: ConfigCheck,
+    settings: impl FnOnce() -> Result<HubSettings>,
+) -> Result<PathBuf> {
     let path = Path::new(model);
     match path.metadata() {
         Ok(found) if found.is_dir() => return Ok(path.to_owned()),
@@ -69,7 +77,7 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
         )));
     };
     let settings = settings()?;
-    let cache = Cache::new(&settings.cache, &name.id);
+    let cache = HubCache::new(&settings.cache, &name.id);
     let cached = cache.whole_snapshot(&name.revision, settings.weights);
     if settings.offline {
         return cached.ok_or_else(|| {
@@ -81,39 +89,41 @@ fn locate_with(model: &str, settings: impl FnOnce() -> Result<Settings>) -> Resu
         });
     }
 
-    let client = Client::new(&settings, &name);
+    let client = HubClient::new(&settings, &name);
     let Some(cached) = cached else {
         let listing = retry(&client, || 0, || client.list());
-        return fetch(
-            &client,
-            &cache,
-            &listing.map_err(|error| not_found(path, error))?,
-            settings.weights,
-        );
+        let listing = listing.map_err(|error| not_found(path, error))?;
+        return fetch(&client, &cache, &listing, check_config);
     };
-    client.list().and_then(|listing| fetch(&client, &cache, &listing, settings.weights)).or_else(
-        |error| {
-            events::warn(Warning::CachedModelUsed { model: name.to_string(), cause: error });
-            Ok(cached)
-        },
-    )
+    let updated = client.list().and_then(|listing| fetch(&client, &cache, &listing, check_config));
+    updated.or_else(|error| {
+        events::warn(Warning::CachedModelUsed { model: name.to_string(), cause: error });
+        Ok(cached)
+    })
 }
 
 /// `runs/tuned` is a valid hub id, but beside a folder `runs` it is more likely a mistyped path.
 fn not_found(path: &Path, from_hub: Error) -> Error {
     let model = path.display();
-    match path.parent() {
+    let error = match path.parent() {
         Some(parent) if parent.is_dir() || parent == Path::new("") => Error::input(format!(
             "there is no folder {model}. As a hub id it fails too: {from_hub}"
         )),
         _ => Error::new(from_hub.kind(), format!("{model} is not a folder, and {from_hub}")),
-    }
+    };
+    error.with_source(from_hub)
 }
 
 /// Completes the listed commit's snapshot with the files that training needs.
-fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Result<PathBuf> {
+fn fetch(
+    client: &HubClient,
+    cache: &HubCache,
+    listing: &Listing,
+    check_config: ConfigCheck,
+) -> Result<PathBuf> {
     let Listing { commit, files: offered } = listing;
-    let (model, snapshot) = (client.name, cache.snapshot(commit));
+    let model = client.name;
+    let snapshot = cache.snapshot(commit);
     let get = |name: &str| match offered.get(name) {
         Some(file) => download(client, cache, commit, file),
         None => Err(Error::input(format!("{model} lacks {name}, so it is not a whole model"))),
@@ -127,8 +137,7 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Re
         }));
     }
     get(CONFIG)?;
-    // Before gigabytes are fetched for nothing.
-    Config::read(&snapshot).map_err(|error| error.within(model))?;
+    check_config(&snapshot).map_err(|error| error.within(model))?;
     for name in COMPANIONS {
         if offered.contains_key(name) { get(name) } else { cache.record_absence(commit, name) }?;
     }
@@ -136,8 +145,9 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Re
         .keys()
         .filter(|name| name.starts_with(NAMED_TEMPLATES))
         .try_for_each(|name| get(name))?;
-    if !weights {
-        // Unless that would hide an older copy that has weights.
+    if !client.settings.weights {
+        // The revision is moved to this snapshot, unless that would hide an older copy that has
+        // weights.
         if cache.whole_snapshot(&model.revision, true).is_none() {
             cache.record_revision(&model.revision, commit)?;
         }
@@ -149,7 +159,8 @@ fn fetch(client: &Client, cache: &Cache, listing: &Listing, weights: bool) -> Re
         get(WEIGHTS_INDEX)?;
         files::shard_names(&snapshot.join(WEIGHTS_INDEX))?.iter().try_for_each(|name| get(name))?;
     }
-    // Last, so that an interrupted update leaves the revision on its older, whole snapshot.
+    // The revision is recorded last, so that an interrupted update leaves it on its older, whole
+    // snapshot.
     cache.record_revision(&model.revision, commit)?;
     Ok(snapshot)
 }

@@ -2,7 +2,7 @@
 
 use crate::events::{LongTask, TaskProgress};
 
-/// Smaller files arrive before anyone wonders.
+/// Smaller files arrive so quickly that their progress is not reported.
 const SILENT_BELOW_BYTES: u64 = 1 << 20;
 
 pub struct DownloadProgress {

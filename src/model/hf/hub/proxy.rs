@@ -5,7 +5,8 @@ use ureq::{Proxy, ProxyProtocol};
 
 use crate::error::{Error, Result};
 
-/// `scheme` and `host` are the hub's. `variable` gives None for one that is empty.
+/// Chooses the proxy for a hub at `scheme` and `host`. `variable` looks up an environment variable,
+/// and returns None for an empty one.
 pub fn choose(
     variable: impl Fn(&str) -> Option<String>,
     scheme: &str,
@@ -45,7 +46,8 @@ pub fn choose(
     if let Some(password) = given.password() {
         proxy = proxy.password(password);
     }
-    // For each request, because files come from other hosts than the hub.
+    // The exceptions are checked for each request, because files come from other hosts than the
+    // hub.
     for domain in domains {
         proxy = match domain {
             "" => proxy.no_proxy("*"),

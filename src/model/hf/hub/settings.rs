@@ -10,11 +10,11 @@ use ureq::http::Uri;
 use crate::error::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// Long enough for a mirror that fetches a file before it answers.
+/// The default is long enough for a mirror that fetches a file before it answers.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where the hub and the cache are. Not `Debug`, to keep the token out of logs.
-pub struct Settings {
+pub struct HubSettings {
     /// An HTTP address without a final slash.
     pub endpoint: String,
     /// The endpoint's host, for messages: the whole address may hold a password.
@@ -22,9 +22,9 @@ pub struct Settings {
     pub cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
-    /// False fetches only the config and the tokenizer.
+    /// Whether to fetch the weights. If not, only the config and the tokenizer are fetched.
     pub weights: bool,
-    /// An error waits until the network is needed.
+    /// An error here is reported only when the network is needed.
     pub proxy: Result<Option<Proxy>>,
     /// How long the hub may stay silent.
     pub timeout: Duration,
@@ -32,7 +32,7 @@ pub struct Settings {
     pub retry_pause: Duration,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn from_environment() -> Result<Self> {
         Self::from_variables(|name| env::var(name).ok(), env::home_dir().as_deref())
     }
@@ -114,9 +114,9 @@ mod tests {
     use super::super::super::testing::{assert_refused, folder_with};
     use super::*;
 
-    fn settings(variables: &[(&str, &str)], home: &Path) -> Result<Settings> {
+    fn settings(variables: &[(&str, &str)], home: &Path) -> Result<HubSettings> {
         let lookup = |name: &str| Some(variables.iter().find(|pair| pair.0 == name)?.1.to_owned());
-        Settings::from_variables(lookup, Some(home))
+        HubSettings::from_variables(lookup, Some(home))
     }
 
     #[test]
@@ -130,7 +130,7 @@ mod tests {
                 home.path().join(place)
             );
         }
-        assert_refused(Settings::from_variables(|_| None, None), "set HF_HOME");
+        assert_refused(HubSettings::from_variables(|_| None, None), "set HF_HOME");
     }
 
     #[test]

@@ -1,28 +1,19 @@
 //! A stock model's embedding or head: a row for each token, of which an adapter may train some.
 
+use super::config::Config;
+use super::definition::TableNames;
 use super::hf::AdapterConfig;
 use super::{Model, ParameterSpec, Role};
 use crate::autograd::{Parameter, Tape, TokenRows, Value};
 use crate::error::Result;
 
 #[derive(Clone)]
-pub struct Table {
+pub struct TokenTable {
     matrix: Parameter,
     trained_rows: Option<TokenRows>,
 }
 
-/// What a model remembers of one.
-#[derive(Clone)]
-pub struct TableNames {
-    /// Of its tensor, such as `model.embed_tokens.weight`.
-    pub tensor: String,
-    /// The last part of its module's, such as `embed_tokens`.
-    pub kind: String,
-    /// Of the tensor for an adapter's rows.
-    pub rows: String,
-}
-
-impl Table {
+impl TokenTable {
     /// Declares the rows of `matrix` that the model's adapter trains.
     pub fn new(model: &mut Model, matrix: Parameter) -> Self {
         let tensor = model.spec(matrix).name();
@@ -39,6 +30,15 @@ impl Table {
         });
         model.tables.push(TableNames { tensor, kind, rows });
         Self { matrix, trained_rows }
+    }
+
+    /// The model's output head: `embedding` itself if the two are tied, or else a new matrix.
+    pub fn head(model: &mut Model, config: &Config, embedding: Self) -> Self {
+        if config.tied {
+            return embedding;
+        }
+        let matrix = model.matrix("lm_head.weight", config.vocab_size, config.hidden_size);
+        Self::new(model, matrix)
     }
 
     pub fn parameters(&self) -> Vec<Parameter> {

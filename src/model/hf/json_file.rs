@@ -1,0 +1,135 @@
+//! A model's JSON files, read into derived structs, with errors that name the file and the key.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::lfs::refuse_lfs_pointer;
+use crate::error::{Error, Result};
+
+/// A file that holds one JSON object.
+pub struct JsonFile {
+    path: PathBuf,
+    pub fields: Map<String, Value>,
+}
+
+impl JsonFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        match serde_json::from_str(&text) {
+            Ok(Value::Object(fields)) => Ok(Self { path: path.to_owned(), fields }),
+            Ok(_) => Err(Error::reading(path, "it must hold one JSON object, in braces")),
+            Err(_) if text.trim().is_empty() => Err(Error::reading(path, "it is empty")),
+            Err(cause) => {
+                let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+                let line = shortened(line.trim().to_owned());
+                let fault = format!("it is not valid JSON: {cause}: `{line}`");
+                Err(Error::reading(path, fault).with_source(cause))
+            }
+        }
+    }
+
+    /// Reads an optional file. If it does not exist, the result has no fields.
+    pub fn read_or_empty(path: &Path) -> Result<Self> {
+        if path.exists() {
+            Self::read(path)
+        } else {
+            Ok(Self { path: path.to_owned(), fields: Map::new() })
+        }
+    }
+
+    /// Deserialises the keys that `T` has. Several structs may each take their keys from one file.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_path_to_error::deserialize(&self.fields)
+            .map_err(|cause| self.refusal(cause.to_string()).with_source(cause))
+    }
+
+    /// An error that reads "FILE: KEY is VALUE, but `problem`".
+    pub fn invalid(&self, key: &str, problem: impl Display) -> Error {
+        self.invalid_value(key, self.fields.get(key), problem)
+    }
+
+    /// Like [`invalid`](Self::invalid), for a key of the object that `section` holds.
+    pub fn invalid_in(&self, section: &str, key: &str, problem: impl Display) -> Error {
+        let value = self.fields.get(section).and_then(|section| section.get(key));
+        self.invalid_value(&format!("{section}.{key}"), value, problem)
+    }
+
+    fn invalid_value(&self, key: &str, value: Option<&Value>, problem: impl Display) -> Error {
+        let value = shortened(value.map_or("missing".into(), Value::to_string));
+        self.refusal(format!("{key} is {value}, but {problem}"))
+    }
+
+    /// An error about the file as a whole.
+    pub fn refusal(&self, problem: impl Into<String>) -> Error {
+        Error::input(problem).within(self.path.display())
+    }
+}
+
+fn shortened(mut quote: String) -> String {
+    const LONGEST: usize = 80;
+    if let Some((cut, _)) = quote.char_indices().nth(LONGEST) {
+        quote.replace_range(cut.., "...");
+    }
+    quote
+}
+
+/// Reads a small text file, and refuses a Git LFS pointer in its place.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = crate::text_file::read(path)?;
+    refuse_lfs_pointer(path, text.as_bytes())?;
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_refused, folder_with};
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<JsonFile> {
+        let folder = folder_with(&[]);
+        let path = folder.path().join("settings.json");
+        std::fs::write(&path, bytes).unwrap();
+        JsonFile::read(&path)
+    }
+
+    #[test]
+    fn every_encoding_that_editors_write_gives_the_same_value() {
+        let text = "\u{feff}{\r\n\"name\": \"é\"\r\n}\r\n";
+        for bytes in [
+            text.as_bytes().to_vec(),
+            text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ] {
+            assert_eq!(read(&bytes).unwrap().fields["name"], "é");
+        }
+    }
+
+    #[test]
+    fn a_broken_file_is_refused_with_the_cause_and_the_message_says_why() {
+        assert_refused(read(b"{\n\"a\": 1,\n}"), "trailing comma at line 3");
+        assert_refused(read(b""), "it is empty");
+        assert_refused(read(b"{\n  // a note\n}"), "line 2 column 3: `// a note`");
+        assert_refused(read(b"[{}]"), "one JSON object");
+        assert_refused(read(b"{\"a\": \"\xe9\"}"), "save it as UTF-8");
+        assert_refused(read(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull");
+    }
+
+    #[test]
+    fn a_wrong_type_is_named_with_its_place_and_value() {
+        #[derive(serde::Deserialize)]
+        struct Outer {
+            outer: Inner,
+        }
+        #[derive(serde::Deserialize)]
+        struct Inner {
+            size: Option<i64>,
+        }
+        let size = |json: &[u8]| read(json)?.parse().map(|keys: Outer| keys.outer.size);
+        let message = r#"settings.json: outer.size: invalid type: string "8", expected i64"#;
+        assert_refused(size(br#"{"outer": {"size": "8"}}"#), message);
+        assert_eq!(size(br#"{"outer": {"size": null}}"#), Ok(None));
+    }
+}

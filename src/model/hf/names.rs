@@ -1,0 +1,31 @@
+//! The names that transformers gives to a model's files, and to keys that several of them have.
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// Optional files that go wherever the model goes: down from the hub, and into an export.
+pub const COMPANIONS: [&str; 10] = [
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    "tokenizer.model",
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    "vocab.json",
+    "merges.txt",
+    CHAT_TEMPLATE,
+    "chat_template.json",
+];
+
+/// A folder of further chat templates, which go with the model too.
+pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
+
+/// The key in [`CONFIG`] and [`GENERATION_CONFIG`] for the tokens that end generation.
+pub const END_TOKENS: &str = "eos_token_id";

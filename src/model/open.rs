@@ -1,0 +1,130 @@
+//! Opening a model from a Hugging Face folder.
+
+use crate::setting::{ADAPTER, BASE, MODEL};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::config::Config;
+use super::hf::{self, AdapterConfig};
+use super::origin::{LoraAdapter, Origin};
+use super::{Model, families};
+use crate::error::{Error, ErrorKind, Result};
+
+impl Model {
+    /// Opens a Hugging Face folder or hub id. A folder without weights gives a model with random
+    /// ones, and the folder of a PEFT adapter gives its base model with the adapter.
+    pub fn open(name: impl AsRef<Path>) -> Result<Self> {
+        Self::open_on(&name.as_ref().to_string_lossy(), None)
+    }
+
+    /// Like [`open`](Self::open). If `name` is an adapter, `base` overrides the base model that it
+    /// names.
+    pub(crate) fn open_on(name: &str, base: Option<&str>) -> Result<Self> {
+        if !hf::is_adapter(name.as_ref()) {
+            if base.is_some() {
+                return Err(Error::input(format!("{BASE} is for an adapter, and {name} is none")));
+            }
+            return Self::open_base(name);
+        }
+        let named = AdapterConfig::read(name.as_ref())?.0.base;
+        let refusal = |fault: &str| {
+            Error::input(format!(
+                "the adapter in {name} {fault}. Name its base: with {BASE} to export or generate, \
+                 and with {MODEL} beside {ADAPTER} to train"
+            ))
+        };
+        let base =
+            base.or(named.as_deref()).ok_or_else(|| refusal("does not name its base model"))?;
+        let model = Self::open_base(base).map_err(|error| match error.kind() {
+            ErrorKind::Input => {
+                refusal(&format!("cannot have its base: {error}")).with_source(error)
+            }
+            _ => error,
+        })?;
+        model.with_adapter(name)
+    }
+
+    fn open_base(name: &str) -> Result<Self> {
+        let folder = hf::locate(name, check_config)?;
+        let absolute = std::path::absolute(name).ok().filter(|path| path.is_dir());
+        let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
+        let config = Config::read(&folder)?;
+        let weights = hf::StoredWeights::open(&folder)?.map(Arc::new);
+        let mut companions = hf::Companions::read(&folder)?;
+        companions.fill_in_config(families::keys_for_export(&config));
+        let companions = Arc::new(companions);
+        let model = Self::build(Origin { name, folder, config, companions, weights }, None);
+        if let Some(weights) = model.stored_weights() {
+            weights.check(&model.tensors())?;
+        }
+        Ok(model)
+    }
+
+    /// Makes a model of your own start from the safetensors in `folder`, such as those that
+    /// [`Trainer::export`](crate::Trainer::export) writes. Call it once all layers are added.
+    pub fn with_weights(self, folder: impl AsRef<Path>) -> Result<Self> {
+        if self.origin.is_some() {
+            return Err(Error::input("an opened model takes the weights of its own folder"));
+        }
+        let folder = folder.as_ref();
+        let missing = || Error::reading(folder, "it has no safetensors");
+        let weights = hf::StoredWeights::open(folder)?.ok_or_else(missing)?;
+        weights.check(&self.tensors())?;
+        Ok(Self { own_weights: Some(Arc::new(weights)), ..self })
+    }
+
+    /// Builds a stock model from its config alone, without stored weights or a tokenizer.
+    pub(super) fn without_files(config: Config, adapter: Option<AdapterConfig>) -> Self {
+        let origin = Origin {
+            name: String::new(),
+            folder: PathBuf::new(),
+            config,
+            companions: Arc::default(),
+            weights: None,
+        };
+        let adapter = adapter.map(|config| LoraAdapter { config, weights: None });
+        Self::build(origin, adapter)
+    }
+
+    /// Builds the layers of a stock model, with the adapter's parameters if there is one.
+    pub(super) fn build(origin: Origin, adapter: Option<LoraAdapter>) -> Self {
+        let config = origin.config.clone();
+        let mut model = Self {
+            origin: Some(origin),
+            adapter,
+            ..Self::new(config.vocab_size, config.hidden_size)
+        };
+        families::add_layers(&mut model, &config);
+        model
+    }
+
+    /// A Llama of 4.5 million parameters with random weights, for a benchmark that needs no file.
+    pub(crate) fn small() -> Self {
+        let config = Config {
+            model_type: "llama".into(),
+            vocab_size: 2048,
+            hidden_size: 256,
+            intermediate_size: 768,
+            layers: 4,
+            heads: 4,
+            kv_heads: 4,
+            head_dim: 64,
+            max_positions: 512,
+            norm_eps: 1e-5,
+            init_std: 0.02,
+            rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
+            ..Config::default()
+        };
+        Self::without_files(config, None)
+    }
+}
+
+/// Returns the folder of a model, for a caller that needs only its config and its tokenizer. From
+/// the hub, no weights are downloaded.
+pub fn locate_without_weights(name: &str) -> Result<PathBuf> {
+    hf::locate_without_weights(name, check_config)
+}
+
+fn check_config(folder: &Path) -> Result<()> {
+    Config::read(folder).map(drop)
+}

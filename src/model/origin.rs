@@ -1,0 +1,28 @@
+//! What an opened model keeps of its folder and of its adapter.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::config::Config;
+use super::hf::{AdapterConfig, Companions, StoredWeights};
+
+/// The Hugging Face folder that a model was opened from.
+#[derive(Clone)]
+pub struct Origin {
+    /// A name that opens the model again from any working folder: a hub id, or an absolute path.
+    pub name: String,
+    /// The folder that holds its tokenizer: the model's own, or its adapter's.
+    pub folder: PathBuf,
+    pub config: Config,
+    pub companions: Arc<Companions>,
+    /// None if the model starts from random weights, or came from another host.
+    pub weights: Option<Arc<StoredWeights>>,
+}
+
+/// A model's LoRA adapter.
+#[derive(Clone)]
+pub struct LoraAdapter {
+    pub config: AdapterConfig,
+    /// None if the adapter is new, or came from another host.
+    pub(super) weights: Option<Arc<StoredWeights>>,
+}
