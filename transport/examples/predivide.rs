@@ -88,7 +88,8 @@ fn describe(outcome: &Outcome) -> String {
 #[tokio::main]
 async fn main() -> Result<()> {
     println!("The mean of {REPLICAS} replicas' gradients, summed in f16\n");
-    let (large, tiny) = (format!("near {LARGE}"), format!("near {TINY:e}"));
+    let large = format!("near {LARGE}");
+    let tiny = format!("near {TINY:e}");
     println!("{:<12}{:>6}{:>6}   {large:<16}{tiny}", "divide", "pre", "post");
     for (name, divisors) in [
         ("afterwards", Divisors::with_pre(REPLICAS, 1.0)),

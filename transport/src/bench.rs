@@ -1,5 +1,6 @@
 //! Benchmarks of the collectives. It is public only for `motley bench`.
 
+use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,9 +10,9 @@ use tokio::sync::Barrier;
 
 use crate::{Dtype, Error, Node, NodeSettings, Reduced, Result, Secret, Tag, quic};
 
-/// Rounds that are not timed, while MTU discovery and the congestion window settle.
+/// These rounds are not timed, while MTU discovery and the congestion window settle.
 const WARM_UP_ROUNDS: usize = 2;
-/// Odd, so that the median is a round that happened.
+/// The number is odd, so that the median is a round that happened.
 const TIMED_ROUNDS: usize = 15;
 
 /// What [`all_reduce`] measured.
@@ -46,22 +47,24 @@ pub fn all_reduce(ranks: usize, bytes: usize, settings: &NodeSettings) -> Result
         Ok((runtime, node))
     };
     let (runtimes, nodes): (Vec<_>, Vec<_>) = (0..ranks).map(host).collect::<Result<_>>()?;
-    let (expected, barrier) = (ramp(bytes, ranks * (ranks + 1) / 2), Barrier::new(ranks));
+    let expected = ramp(bytes, ranks * (ranks + 1) / 2);
+    let barrier = Barrier::new(ranks);
     let rounds = thread::scope(|scope| {
-        let start = |(rank, runtime): (usize, Runtime)| {
+        let mut threads = Vec::new();
+        for (rank, runtime) in runtimes.into_iter().enumerate() {
             let rounds = time_rounds(rank, &nodes, &expected, &barrier);
-            scope.spawn(move || runtime.block_on(rounds))
-        };
-        let threads: Vec<_> = runtimes.into_iter().enumerate().map(start).collect();
+            threads.push(scope.spawn(move || runtime.block_on(rounds)));
+        }
         threads
             .into_iter()
-            .map(|own| own.join().expect("no rank panics"))
+            .map(|thread| thread.join().expect("no rank panics"))
             .collect::<Result<Vec<_>>>()
     })?;
 
     let time = |round: usize| {
-        let (starts, ends): (Vec<_>, Vec<_>) = rounds.iter().map(|own| own[round]).unzip();
-        ends.into_iter().max().zip(starts.into_iter().min()).map(|(end, start)| end - start)
+        let first_start = rounds.iter().map(|of_rank| of_rank[round].start).min()?;
+        let last_end = rounds.iter().map(|of_rank| of_rank[round].end).max()?;
+        Some(last_end - first_start)
     };
     let mut times: Vec<Duration> = (WARM_UP_ROUNDS..rounds[0].len()).filter_map(time).collect();
     times.sort();
@@ -70,35 +73,39 @@ pub fn all_reduce(ranks: usize, bytes: usize, settings: &NodeSettings) -> Result
     Ok(AllReduceFigures { ranks, bytes, seconds, bus_gb_per_second: bus_bytes / seconds / 1e9 })
 }
 
-/// When each round starts and ends on one rank.
+/// Returns when each round starts and ends on one rank.
 async fn time_rounds(
     rank: usize,
     nodes: &[Node],
     expected: &Bytes,
     barrier: &Barrier,
-) -> Result<Vec<(Instant, Instant)>> {
-    let mesh = quic::one_rank_each(nodes, rank).await?;
+) -> Result<Vec<Range<Instant>>> {
+    let mesh = quic::mesh_with_one_rank_per_node(nodes, rank).await?;
     let ring = mesh.ring(&Vec::from_iter(0..nodes.len()));
-    // A rank that fails closes the mesh, and comes to no more barriers.
-    let (link, never) = (mesh.link(rank), Tag { channel: 1, round: 0, index: 0 });
-    let meet = async || {
+    // A rank that fails closes the mesh and never reaches the barrier. So the others also wait on a tag
+    // that nobody sends, because that wait fails when the mesh is closed.
+    let link = mesh.link(rank);
+    let unused_tag = Tag { channel: 1, round: 0, index: 0 };
+    let wait_for_all = async || {
         tokio::select! {
             _ = barrier.wait() => Ok(()),
-            failure = link.recv(never) => failure.map(drop),
+            failure = link.recv(unused_tag) => failure.map(drop),
         }
     };
-    let (own, mut tensor, mut rounds) =
-        (ramp(expected.len(), rank + 1), BytesMut::new(), Vec::new());
+    let addend = ramp(expected.len(), rank + 1);
+    let mut tensor = BytesMut::new();
+    let mut rounds = Vec::new();
     for round in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
         // Each rank gives its tensor up, as with the in-place all-reduce of NCCL or Gloo.
         tensor.clear();
-        tensor.extend_from_slice(&own);
-        meet().await?;
-        let (tag, start) = (Tag { channel: 0, round: round as u64, index: 0 }, Instant::now());
+        tensor.extend_from_slice(&addend);
+        wait_for_all().await?;
+        let tag = Tag { channel: 0, round: round as u64, index: 0 };
+        let start = Instant::now();
         let Reduced { sum, overflow } = ring.all_reduce(tag, Dtype::F32, tensor.freeze()).await?;
-        rounds.push((start, Instant::now()));
+        rounds.push(start..Instant::now());
         // Until all are done, this thread is needed to send what the others still lack.
-        meet().await?;
+        wait_for_all().await?;
         if overflow || sum != expected {
             mesh.close("a sum is wrong");
             return Err(Error::WrongSum { rank });
@@ -108,7 +115,7 @@ async fn time_rounds(
     Ok(rounds)
 }
 
-/// Small whole numbers, which sum exactly. The period is prime, so a misplaced slice shows.
+/// Makes small whole numbers in f32, which sum exactly. The period is prime, so a misplaced slice shows.
 fn ramp(bytes: usize, slope: usize) -> Bytes {
     let period: Vec<u8> =
         (0..251).flat_map(|index| ((index * slope) as f32).to_le_bytes()).collect();

@@ -62,7 +62,7 @@ pub enum Error {
         /// The addresses, each with what came back from it, if anything did.
         tried: String,
     },
-    /// A text is not a whole [`Ticket`](crate::Ticket).
+    /// A text is not a complete [`Ticket`](crate::Ticket).
     #[error("this is not a whole ticket")]
     Ticket,
     /// The peer sent something that the protocol does not allow.

@@ -1,15 +1,16 @@
 //! Links and ring collectives between the ranks of a job, in memory or over QUIC.
 //!
 //! A [`Mesh`] is one rank's view of the job. It hands out a [`Link`] to each peer, for tagged
-//! messages, and a [`Ring`] over any set of members, for collectives. Across hosts, each has
-//! a [`Node`], and all share a [`Secret`].
+//! messages, and a [`Ring`] over any set of members, for collectives. In a job of several hosts,
+//! each host has a [`Node`], and all share a [`Secret`].
 //!
 //! ```
 //! use motley_transport::{Bytes, Dtype, Mesh, Tag};
 //!
 //! # #[tokio::main] async fn main() -> motley_transport::Result<()> {
 //! let meshes = Mesh::quic_loopback(2).await?;
-//! let (first, second) = (meshes[0].ring(&[0, 1]), meshes[1].ring(&[0, 1]));
+//! let first = meshes[0].ring(&[0, 1]);
+//! let second = meshes[1].ring(&[0, 1]);
 //! let tag = Tag { channel: 0, round: 1, index: 0 };
 //! let bytes = |value: f32| Bytes::copy_from_slice(&value.to_le_bytes());
 //!
@@ -21,18 +22,19 @@
 //! # Ok(()) }
 //! ```
 
+mod backend;
 #[doc(hidden)]
 pub mod bench;
 mod buffer;
 mod divisors;
 mod dtype;
 mod error;
-mod lanes;
+mod keyed_queues;
 mod link;
+mod link_end;
 mod memory;
 mod mesh;
 mod message;
-mod port;
 mod quic;
 mod ring;
 mod secret;
@@ -54,8 +56,8 @@ pub use secret::Secret;
 pub use tag::Tag;
 pub use ticket::Ticket;
 
-/// Locks are taken during unwinding too, where a second panic would abort the process, and a rank
-/// that panics must still be able to tell its peers that it has left.
+/// Locks a mutex even if it is poisoned. A rank that panics takes locks while it unwinds, to tell its
+/// peers that it has left, and a second panic there would abort the process.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

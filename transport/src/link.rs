@@ -4,26 +4,29 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::message::Message;
-use crate::port::Route;
-use crate::tag::{Key, Scope};
-use crate::{Mesh, Result, Tag};
+use crate::backend::MeshHandle;
+use crate::link_end::Duplex;
+use crate::message::ChunkedMessage;
+use crate::tag::{MessageKey, TagScope};
+use crate::{Result, Tag};
 
-/// A two-way connection to one peer, from [`Mesh::link`].
+/// A two-way connection to one peer, from [`Mesh::link`](crate::Mesh::link).
 ///
 /// Messages of one tag arrive in order, and no tag ever waits for another to be received.
 #[derive(Clone)]
 pub struct Link {
-    /// Also keeps this rank in the job for as long as the link lives.
-    mesh: Mesh,
+    /// This also keeps the rank in the job for as long as the link lives.
+    mesh: MeshHandle,
     peer: usize,
-    scope: Scope,
-    route: Route,
+    scope: TagScope,
+    duplex: Duplex,
 }
 
 impl Link {
-    pub(crate) fn new(mesh: Mesh, peer: usize, scope: Scope, route: Route) -> Self {
-        Self { mesh, peer, scope, route }
+    pub(crate) fn new(mesh: MeshHandle, peer: usize, scope: TagScope) -> Self {
+        mesh.assert_has_rank(peer);
+        let duplex = mesh.backend.duplex(peer);
+        Self { mesh, peer, scope, duplex }
     }
 
     /// The rank at the other end.
@@ -37,16 +40,18 @@ impl Link {
     /// this tag yet to receive. Concurrent sends of one tag go in the order they were first
     /// polled. A send that is cancelled has sent nothing.
     pub async fn send(&self, tag: Tag, payload: Bytes) -> Result<()> {
-        self.route.send(Key { scope: self.scope, tag }, payload, self.mesh.throttle()).await
+        let key = MessageKey { scope: self.scope, tag };
+        self.duplex.send(key, payload, self.mesh.throttle.as_deref()).await
     }
 
     /// Waits for the next message of `tag`. A receive that is cancelled has taken nothing.
     pub async fn recv(&self, tag: Tag) -> Result<Bytes> {
-        self.recv_parts(tag).await.map(Message::join)
+        self.recv_chunks(tag).await.map(ChunkedMessage::join)
     }
 
-    pub(crate) async fn recv_parts(&self, tag: Tag) -> Result<Message> {
-        self.route.recv(Key { scope: self.scope, tag }).await
+    /// Receives a message without copying its chunks into one buffer.
+    pub(crate) async fn recv_chunks(&self, tag: Tag) -> Result<ChunkedMessage> {
+        self.duplex.recv(MessageKey { scope: self.scope, tag }).await
     }
 }
 

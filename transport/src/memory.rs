@@ -1,76 +1,77 @@
-//! Ranks in one process, whose ports deliver straight into one another.
+//! The backend for ranks in one process, whose link ends deliver straight into one another.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
-use crate::Error;
-use crate::mesh::Carrier;
-use crate::port::{Port, Route};
+use crate::backend::MeshBackend;
+use crate::link_end::{Duplex, LinkEnd};
+use crate::{Error, lock};
 
-pub(crate) fn carriers(ranks: usize) -> Vec<MemoryCarrier> {
-    let hub = Hub { ports: vec![HashMap::new(); ranks], left: vec![false; ranks], closed: None };
-    let hub = Arc::new(Mutex::new(hub));
-    (0..ranks).map(|rank| MemoryCarrier { rank, hub: hub.clone() }).collect()
+/// Makes a backend for each rank of a new mesh.
+pub(crate) fn backends(ranks: usize) -> Vec<MemoryBackend> {
+    let mesh = Arc::new(Mutex::new(MemoryMesh {
+        ends: vec![HashMap::new(); ranks],
+        has_left: vec![false; ranks],
+        closed: None,
+    }));
+    (0..ranks).map(|rank| MemoryBackend { rank, mesh: mesh.clone() }).collect()
 }
 
-pub(crate) struct MemoryCarrier {
+pub(crate) struct MemoryBackend {
     rank: usize,
-    hub: Arc<Mutex<Hub>>,
+    mesh: Arc<Mutex<MemoryMesh>>,
 }
 
-/// Locked to make or end links, never to send.
-struct Hub {
-    /// `ports[peer][rank]` is the port through which `rank` talks to `peer`. Ports are made on
-    /// first use: a ring of a thousand ranks needs two thousand, not a million.
-    ports: Vec<HashMap<usize, Arc<Port>>>,
-    left: Vec<bool>,
+/// The state that all ranks share. It is locked to make or end links, and never to send.
+struct MemoryMesh {
+    /// `ends[peer][rank]` is the end that `rank` has of its link to `peer`. Ends are made on first
+    /// use, because a ring of a thousand ranks needs two thousand of them and not a million.
+    ends: Vec<HashMap<usize, Arc<LinkEnd>>>,
+    has_left: Vec<bool>,
     closed: Option<Error>,
 }
 
-impl Hub {
-    fn port(&mut self, rank: usize, peer: usize) -> Arc<Port> {
-        let port = self.ports[peer].entry(rank).or_insert_with(|| {
-            let port = Port::default();
+impl MemoryMesh {
+    fn end(&mut self, rank: usize, peer: usize) -> Arc<LinkEnd> {
+        let end = self.ends[peer].entry(rank).or_insert_with(|| {
+            let end = LinkEnd::default();
             if let Some(error) = &self.closed {
-                port.abort(error);
-            } else if self.left[peer] {
-                port.disconnect(&Error::Left { peer });
+                end.abort(error);
+            } else if self.has_left[peer] {
+                end.disconnect(&Error::Left { peer });
             }
-            Arc::new(port)
+            Arc::new(end)
         });
-        port.clone()
+        end.clone()
     }
 }
 
-impl MemoryCarrier {
-    fn hub(&self) -> MutexGuard<'_, Hub> {
-        crate::lock(&self.hub)
-    }
-}
-
-impl Carrier for MemoryCarrier {
-    fn route(&self, peer: usize) -> Route {
-        let mut hub = self.hub();
-        Route { near: hub.port(self.rank, peer), far: hub.port(peer, self.rank) }
+impl MeshBackend for MemoryBackend {
+    fn duplex(&self, peer: usize) -> Duplex {
+        let mut mesh = lock(&self.mesh);
+        Duplex { local: mesh.end(self.rank, peer), remote: mesh.end(peer, self.rank) }
     }
 
     fn close(&self, reason: &str) {
-        let mut hub = self.hub();
-        if hub.closed.is_none() {
+        let mut mesh = lock(&self.mesh);
+        if mesh.closed.is_none() {
             let error = Error::Closed { rank: self.rank, reason: reason.to_owned() };
-            hub.ports.iter().flat_map(HashMap::values).for_each(|port| port.abort(&error));
-            hub.closed = Some(error);
+            for end in mesh.ends.iter().flat_map(HashMap::values) {
+                end.abort(&error);
+            }
+            mesh.closed = Some(error);
         }
     }
 }
 
-impl Drop for MemoryCarrier {
+impl Drop for MemoryBackend {
     fn drop(&mut self) {
-        let mut hub = self.hub();
-        hub.left[self.rank] = true;
-        if hub.closed.is_none() {
-            let error = Error::Left { peer: self.rank };
-            hub.ports[self.rank].values().for_each(|port| port.disconnect(&error));
+        let mut mesh = lock(&self.mesh);
+        mesh.has_left[self.rank] = true;
+        if mesh.closed.is_none() {
+            for end in mesh.ends[self.rank].values() {
+                end.disconnect(&Error::Left { peer: self.rank });
+            }
         }
     }
 }

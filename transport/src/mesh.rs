@@ -3,20 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::port::Route;
-use crate::tag::Scope;
+use crate::backend::{MeshBackend, MeshHandle};
+use crate::tag::TagScope;
 use crate::throttle::Throttle;
-use crate::{Link, Result, Ring, memory, quic};
-
-/// What carries one rank's messages. Dropping it leaves the job, after delivering what was sent.
-pub(crate) trait Carrier: Send + Sync {
-    fn route(&self, peer: usize) -> Route;
-    /// Aborts every port of every rank. The first reason wins.
-    fn close(&self, reason: &str);
-    fn received_bytes(&self) -> u64 {
-        0
-    }
-}
+use crate::{Link, Ring, memory};
 
 /// One rank's links to its peers.
 ///
@@ -24,45 +14,33 @@ pub(crate) trait Carrier: Send + Sync {
 /// still receive all that it sent, provided that its runtime goes on running, and then get
 /// [`Error::Left`](crate::Error::Left).
 #[derive(Clone)]
-pub struct Mesh {
-    rank: usize,
-    ranks: usize,
-    carrier: Arc<dyn Carrier>,
-    throttle: Option<Arc<Throttle>>,
-}
+pub struct Mesh(MeshHandle);
 
 impl Mesh {
     /// A mesh for each of `ranks` ranks in this process. Messages pass by reference.
     pub fn in_memory(ranks: usize) -> Vec<Mesh> {
-        let mesh = |(rank, carrier)| Self::new(rank, ranks, carrier);
-        memory::carriers(ranks).into_iter().enumerate().map(mesh).collect()
+        let backends = memory::backends(ranks).into_iter().enumerate();
+        backends.map(|(rank, backend)| Self::new(rank, ranks, backend)).collect()
     }
 
-    /// A mesh for each of `ranks` ranks, each with its own [`Node`](crate::Node) on 127.0.0.1.
-    ///
-    /// The ranks authenticate one another with a secret made for this job alone. The
-    /// connections run on the calling tokio runtime.
-    pub async fn quic_loopback(ranks: usize) -> Result<Vec<Mesh>> {
-        quic::loopback(ranks).await
-    }
-
-    pub(crate) fn new(rank: usize, ranks: usize, carrier: impl Carrier + 'static) -> Self {
-        Self { rank, ranks, carrier: Arc::new(carrier), throttle: None }
+    pub(crate) fn new(rank: usize, ranks: usize, backend: impl MeshBackend + 'static) -> Self {
+        Self(MeshHandle { rank, ranks, backend: Arc::new(backend), throttle: None })
     }
 
     /// Makes the links and rings taken from the result share one rate limit, as if they left
-    /// through one slow network card. For benchmarks.
+    /// through one slow network card. This is meant for benchmarks.
     ///
     /// # Panics
     /// If the rate is not positive.
     #[must_use]
     pub fn throttled(self, bytes_per_second: f64) -> Mesh {
-        Mesh { throttle: Some(Arc::new(Throttle::new(bytes_per_second))), ..self }
+        let throttle = Some(Arc::new(Throttle::new(bytes_per_second)));
+        Mesh(MeshHandle { throttle, ..self.0 })
     }
 
-    /// This rank, from 0.
+    /// This rank, counted from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.0.rank
     }
 
     /// The link to `peer`. A rank's link to itself receives what it sends.
@@ -70,7 +48,7 @@ impl Mesh {
     /// # Panics
     /// If the job has no such rank.
     pub fn link(&self, peer: usize) -> Link {
-        self.scoped_link(peer, Scope::POINT_TO_POINT)
+        Link::new(self.0.clone(), peer, TagScope::POINT_TO_POINT)
     }
 
     /// The ring of `members`, which every one of them must list in the same order.
@@ -78,13 +56,7 @@ impl Mesh {
     /// # Panics
     /// Unless the members are distinct ranks of the job, with this one among them.
     pub fn ring(&self, members: &[usize]) -> Ring {
-        let mut listed = vec![false; self.ranks];
-        for &member in members {
-            assert!(member < self.ranks, "no rank {member} in a job of {}", self.ranks);
-            assert!(!listed[member], "rank {member} is twice in the ring {members:?}");
-            listed[member] = true;
-        }
-        Ring::new(self.clone(), members)
+        Ring::new(self.0.clone(), members)
     }
 
     /// Stops the whole job: every pending and later operation, on every rank, fails with
@@ -92,27 +64,18 @@ impl Mesh {
     ///
     /// Closing a closed mesh does nothing, so the first reason stands.
     pub fn close(&self, reason: &str) {
-        self.carrier.close(reason);
+        self.0.backend.close(reason);
     }
 
-    /// What the ranks of this node have had from the network in this mesh: a sign of life during a
-    /// long message.
+    /// How many bytes the ranks of this node have received from the network in this mesh. It grows
+    /// while a long message arrives, and so tells a slow link from a dead one.
     pub fn received_bytes(&self) -> u64 {
-        self.carrier.received_bytes()
-    }
-
-    pub(crate) fn scoped_link(&self, peer: usize, scope: Scope) -> Link {
-        assert!(peer < self.ranks, "no rank {peer} in a job of {}", self.ranks);
-        Link::new(self.clone(), peer, scope, self.carrier.route(peer))
-    }
-
-    pub(crate) fn throttle(&self) -> Option<&Throttle> {
-        self.throttle.as_deref()
+        self.0.backend.received_bytes()
     }
 }
 
 impl fmt::Debug for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Mesh(rank {} of {})", self.rank, self.ranks)
+        self.0.fmt(f)
     }
 }

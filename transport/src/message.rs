@@ -1,46 +1,47 @@
-//! A message in the parts in which it arrived, so that a ring copies it once, to where it belongs.
+//! A message that is kept in the chunks in which it arrived. A ring can then copy it just once, straight
+//! to its destination.
 
 use std::collections::VecDeque;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::buffer::Buffer;
+use crate::buffer::SliceBuffer;
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Message {
-    /// None is empty.
-    parts: VecDeque<Bytes>,
+pub(crate) struct ChunkedMessage {
+    /// No chunk is empty.
+    chunks: VecDeque<Bytes>,
     len: usize,
 }
 
-impl Message {
-    pub fn push(&mut self, part: Bytes) {
-        if !part.is_empty() {
-            self.len += part.len();
-            self.parts.push_back(part);
+impl ChunkedMessage {
+    pub fn push(&mut self, chunk: Bytes) {
+        if !chunk.is_empty() {
+            self.len += chunk.len();
+            self.chunks.push_back(chunk);
         }
     }
 
-    pub fn copy(self) -> Buffer {
-        let mut buffer = Buffer::with_capacity(self.len);
+    pub fn copy(self) -> SliceBuffer {
+        let mut buffer = SliceBuffer::with_capacity(self.len);
         buffer.put(self);
         buffer
     }
 
-    /// It is copied only if it is in several parts.
+    /// Returns the message in one piece. It is copied only if it has several chunks.
     pub fn join(mut self) -> Bytes {
-        match self.parts.len() {
-            0 | 1 => self.parts.pop_front().unwrap_or_default(),
+        match self.chunks.len() {
+            0 | 1 => self.chunks.pop_front().unwrap_or_default(),
             _ => self.copy().freeze(),
         }
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = &Bytes> {
-        self.parts.iter()
+    pub fn chunks(&self) -> impl Iterator<Item = &Bytes> {
+        self.chunks.iter()
     }
 }
 
-impl From<Bytes> for Message {
+impl From<Bytes> for ChunkedMessage {
     fn from(whole: Bytes) -> Self {
         let mut message = Self::default();
         message.push(whole);
@@ -48,20 +49,22 @@ impl From<Bytes> for Message {
     }
 }
 
-impl Buf for Message {
+impl Buf for ChunkedMessage {
     fn remaining(&self) -> usize {
         self.len
     }
 
     fn chunk(&self) -> &[u8] {
-        self.parts.front().map_or(&[], |part| part)
+        self.chunks.front().map_or(&[], |chunk| chunk)
     }
 
     fn advance(&mut self, mut count: usize) {
         self.len -= count;
-        while let Some(part) = self.parts.pop_front_if(|part| part.len() <= count) {
-            count -= part.len();
+        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.len() <= count) {
+            count -= chunk.len();
         }
-        self.parts.front_mut().into_iter().for_each(|part| part.advance(count));
+        if let Some(chunk) = self.chunks.front_mut() {
+            chunk.advance(count);
+        }
     }
 }

@@ -7,7 +7,7 @@ use ring::rand::{self, SystemRandom};
 use ring::{hmac, pbkdf2};
 
 /// Anyone who can reach a node can test guesses against its certificate offline, so each guess is
-/// made dear. Changing this or the salt would lock older releases out without telling them why.
+/// made slow. Changing this or the salt would lock older releases out without telling them why.
 const STRETCHING_ROUNDS: NonZeroU32 = NonZeroU32::new(600_000).unwrap();
 const SALT: &[u8] = b"motley job secret";
 
@@ -16,19 +16,21 @@ const SALT: &[u8] = b"motley job secret";
 pub struct Secret(pub(crate) [u8; 32]);
 
 impl Secret {
-    /// A new random one.
+    /// Makes a random secret.
     pub fn generate() -> Self {
         Self(random())
     }
 
-    /// The same on every host that is given the same phrase. It takes about a tenth of a second.
+    /// Derives a secret from a phrase, with the same result on every host. This takes about a tenth of
+    /// a second.
     pub fn from_phrase(phrase: &str) -> Self {
-        let (mut key, phrase) = ([0; 32], phrase.as_bytes());
+        let mut key = [0; 32];
+        let phrase = phrase.as_bytes();
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, STRETCHING_ROUNDS, SALT, phrase, &mut key);
         Self(key)
     }
 
-    /// A key that tells nothing of the secret, or of the key for another purpose.
+    /// Derives a key that tells nothing of the secret, or of the key for another purpose.
     pub(crate) fn key_for(&self, purpose: &str) -> [u8; 32] {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), purpose.as_bytes());
         tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")

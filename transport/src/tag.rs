@@ -13,14 +13,15 @@ pub struct Tag {
     pub index: u64,
 }
 
-/// Who a tag belongs to, so that rings and plain messages can share a link and still reuse tags.
+/// The namespace of a tag. Each ring has its own and plain messages have another, so all of them can
+/// share a link and still use the same tags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Scope(pub u64);
+pub(crate) struct TagScope(pub u64);
 
-impl Scope {
+impl TagScope {
     pub const POINT_TO_POINT: Self = Self(0);
 
-    /// An FNV-1a hash of the members: unlike std's hasher, it is the same in every build.
+    /// The scope is an FNV-1a hash of the members. Unlike std's hasher, it is the same in every build.
     pub fn of_ring(members: &[usize]) -> Self {
         let bytes = members.iter().flat_map(|&rank| (rank as u64).to_le_bytes());
         Self(bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
@@ -31,14 +32,14 @@ impl Scope {
 
 /// The unit of ordering and of flow control on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
-    pub scope: Scope,
+pub(crate) struct MessageKey {
+    pub scope: TagScope,
     pub tag: Tag,
 }
 
 #[cfg(test)]
-impl Key {
+impl MessageKey {
     pub fn numbered(index: u64) -> Self {
-        Self { scope: Scope(1), tag: Tag { channel: 2, round: 3, index } }
+        Self { scope: TagScope(1), tag: Tag { channel: 2, round: 3, index } }
     }
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
+use crate::lock;
+
 /// Timers fire up to this late. A sender may make up that much, or short messages would fall far
 /// below the rate.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
@@ -20,8 +22,8 @@ impl Throttle {
         Self { bytes_per_second, busy_until: Mutex::new(None) }
     }
 
-    /// Waits until `bytes` would have left, after everything that was passed before them.
-    pub async fn pass(&self, bytes: usize) {
+    /// Waits until `bytes` would have left, after everything that was sent before them.
+    pub async fn delay(&self, bytes: usize) {
         let done = self.reserve(Duration::from_secs_f64(bytes as f64 / self.bytes_per_second));
         if done > Instant::now() {
             sleep_until(done).await;
@@ -29,7 +31,7 @@ impl Throttle {
     }
 
     fn reserve(&self, duration: Duration) -> Instant {
-        let mut busy_until = self.busy_until.lock().expect("no panic under this lock");
+        let mut busy_until = lock(&self.busy_until);
         let now = Instant::now();
         let start = busy_until.filter(|&until| until + TIMER_SLACK >= now).unwrap_or(now);
         *busy_until.insert(start + duration)

@@ -16,9 +16,9 @@ const CHECKSUM_BYTES: usize = 4;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Ticket {
-    /// It makes its holder a member of the job.
+    /// The secret, which makes its holder a member of the job.
     pub secret: Secret,
-    /// Not all of them need work from everywhere.
+    /// The addresses of the first node. From any one host, only some of them may be reachable.
     pub addresses: Vec<SocketAddr>,
 }
 
@@ -31,7 +31,8 @@ impl Ticket {
         Self { secret, addresses }
     }
 
-    /// Its text, which no shell needs quoted. This is not `Display`, so that no log gets it by chance.
+    /// Returns the text of the ticket, which needs no quoting in a shell. A ticket has no `Display`, so
+    /// that its secret cannot reach a log by accident.
     pub fn reveal(&self) -> String {
         let mut bytes = self.secret.0.to_vec();
         for address in &self.addresses {
@@ -101,7 +102,8 @@ mod tests {
 
         #[test]
         fn a_ticket_that_is_cut_or_mistyped_is_refused(ticket in ticket(), at: usize) {
-            let (text, at) = (ticket.reveal(), at % ticket.reveal().len());
+            let text = ticket.reveal();
+            let at = at % text.len();
             let other = if &text[at..=at] == "A" { "Q" } else { "A" };
             for damaged in [&text[..at], &format!("{}{other}{}", &text[..at], &text[at + 1..])] {
                 prop_assert_eq!(damaged.parse::<Ticket>().err(), Some(Error::Ticket));

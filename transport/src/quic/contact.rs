@@ -5,77 +5,64 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::carrier::{self, Peer};
-use super::handshake::{Line, Purpose};
-use super::silence::Gauge;
-use super::{Node, NodeId};
-use crate::{Link, Mesh, Result, lock};
+use super::backend::{self, RankConnection};
+use super::handshake::NodeConnection;
+use super::node_id::NodeId;
+use super::silence::SharedDuration;
+use crate::{Link, Mesh, Result};
 
-const WAITING_CALLS: usize = 64;
-
-/// A link to another host, on a connection of its own, where no tensor can hold a message up.
-/// Dropping its last clone hangs up, after delivering what was sent.
+/// A link to another host. It has a connection of its own, so no tensor can hold its messages up.
+/// Dropping its last clone ends the connection, after delivering what was sent.
 #[derive(Clone, Debug)]
 pub struct Contact {
     link: Link,
     node: NodeId,
     address: SocketAddr,
-    silence: Gauge,
+    silence: SharedDuration,
 }
 
-/// Those who call a node, from [`Node::listen`].
+/// The hosts that call a node, from [`Node::listen`](crate::Node::listen).
 #[derive(Debug)]
-pub struct Calls(mpsc::Receiver<Result<Contact>>);
-
-impl Node {
-    /// Takes calls from now on. Only the last result of this gets them.
-    pub fn listen(&self) -> Calls {
-        let (sender, calls) = mpsc::channel(WAITING_CALLS);
-        *lock(&self.switchboard.calls) = Some(sender);
-        Calls(calls)
-    }
-
-    /// Calls the node that listens at any of `addresses`, trying them all at once and over again.
-    pub async fn call(&self, addresses: &[SocketAddr], patience: Duration) -> Result<Contact> {
-        let line = self.dial(addresses, None, Purpose::Contact, patience).await?;
-        Ok(Contact::new(line, &self.switchboard.silence_limit))
-    }
-}
+pub struct Calls(pub(super) mpsc::Receiver<Result<Contact>>);
 
 impl Calls {
-    /// The next caller, or why it was [refused](crate::Error::Refused). None once the node is gone.
+    /// Waits for the next caller, and returns a contact with it or why it was
+    /// [refused](crate::Error::Refused). Returns `None` once the node is gone.
     pub async fn next(&mut self) -> Option<Result<Contact>> {
         self.0.recv().await
     }
 }
 
 impl Contact {
-    /// It is a mesh of two, in which the caller is rank 1.
-    pub(super) fn new(line: Line, silence_limit: &Gauge) -> Self {
-        let (node, address, silence) = (line.theirs.node, line.address(), Gauge::default());
-        let own = usize::from(line.connection.side().is_client());
-        let peer = Peer { own, rank: 1 - own, line, silence: silence.clone() };
-        let carrier = carrier::start(&[own], vec![peer], silence_limit).remove(0);
-        Self { link: Mesh::new(own, 2, carrier).link(1 - own), node, address, silence }
+    /// A contact is a mesh of two ranks, in which the caller is rank 1.
+    pub(super) fn new(connection: NodeConnection, silence_limit: &SharedDuration) -> Self {
+        let node = connection.peer_greeting.node;
+        let address = connection.address();
+        let silence = SharedDuration::default();
+        let own = usize::from(connection.quic.side().is_client());
+        let peer = 1 - own;
+        let connection = RankConnection { own, peer, connection, silence: silence.clone() };
+        let backend = backend::start(&[own], vec![connection], silence_limit).remove(0);
+        Self { link: Mesh::new(own, 2, backend).link(peer), node, address, silence }
     }
 
-    /// For messages to the other host and from it.
+    /// The link for messages to and from the other host.
     pub fn link(&self) -> &Link {
         &self.link
     }
 
-    /// The other host.
+    /// The id of the other host.
     pub fn node(&self) -> NodeId {
         self.node
     }
 
-    /// Where that host is reached from here.
+    /// The address at which the other host is reached from here.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// For how long nothing has come from it, while this host was running. A healthy one is heard
-    /// twice a second.
+    /// For how long nothing has come from the other host, counting only the time in which this
+    /// process was running. A healthy host is heard twice a second.
     pub fn silence(&self) -> Duration {
         self.silence.get()
     }

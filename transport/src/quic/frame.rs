@@ -13,20 +13,21 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::Tag;
 use crate::buffer::SLICE_BYTES;
-use crate::message::Message;
-use crate::port::{Sink, WINDOW_BYTES};
-use crate::tag::{Key, Scope};
+use crate::link_end::{MessageSink, WINDOW_BYTES};
+use crate::message::ChunkedMessage;
+use crate::tag::{MessageKey, TagScope};
 
 const HEADER_BYTES: usize = 33;
 
-/// The most that one key sends before the next one's turn. A ring's slice fits in one frame.
+/// The most that one key sends before the next key gets to send. A ring's slice fits in one frame.
 const MAX_PART_BYTES: u32 = SLICE_BYTES as u32;
 
-/// A part keeps its whole batch of packets in memory, so messages shorter than one are copied out.
+/// The size of a batch of received packets. A chunk keeps its whole batch in memory, so a message that
+/// is shorter than a batch is copied out of it.
 const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum FrameKind {
     /// A part of a message, with more to come.
     Part = 0,
     LastPart = 1,
@@ -35,14 +36,14 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Header {
-    kind: Kind,
-    key: Key,
+struct FrameHeader {
+    kind: FrameKind,
+    key: MessageKey,
     bytes: u32,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum Malformed {
+pub(super) enum MalformedFrame {
     #[error("a frame of unknown kind {0}")]
     UnknownKind(u8),
     #[error("a frame of {bytes} bytes, over the limit of {limit}")]
@@ -51,9 +52,9 @@ pub(super) enum Malformed {
     Truncated,
 }
 
-impl Header {
+impl FrameHeader {
     fn encode(self) -> Bytes {
-        let Key { scope, tag } = self.key;
+        let MessageKey { scope, tag } = self.key;
         let mut out = Vec::with_capacity(HEADER_BYTES);
         out.put_u8(self.kind as u8);
         out.put_u64_le(scope.0);
@@ -64,83 +65,98 @@ impl Header {
         out.into()
     }
 
-    fn decode(mut input: &[u8]) -> Result<Self, Malformed> {
+    fn decode(mut input: &[u8]) -> Result<Self, MalformedFrame> {
         let (kind, limit) = match input.get_u8() {
-            0 => (Kind::Part, MAX_PART_BYTES),
-            1 => (Kind::LastPart, MAX_PART_BYTES),
-            2 => (Kind::Credit, WINDOW_BYTES),
-            other => return Err(Malformed::UnknownKind(other)),
+            0 => (FrameKind::Part, MAX_PART_BYTES),
+            1 => (FrameKind::LastPart, MAX_PART_BYTES),
+            2 => (FrameKind::Credit, WINDOW_BYTES),
+            other => return Err(MalformedFrame::UnknownKind(other)),
         };
-        let scope = Scope(input.get_u64_le());
-        let (channel, round, index) = (input.get_u32_le(), input.get_u64_le(), input.get_u64_le());
-        let key = Key { scope, tag: Tag { channel, round, index } };
+        let scope = TagScope(input.get_u64_le());
+        let channel = input.get_u32_le();
+        let round = input.get_u64_le();
+        let index = input.get_u64_le();
+        let key = MessageKey { scope, tag: Tag { channel, round, index } };
         match input.get_u32_le() {
-            bytes if bytes > limit => Err(Malformed::TooLong { bytes, limit }),
+            bytes if bytes > limit => Err(MalformedFrame::TooLong { bytes, limit }),
             bytes => Ok(Self { kind, key, bytes }),
         }
     }
 }
 
-pub(super) fn credit(key: Key, bytes: u32) -> Bytes {
-    Header { kind: Kind::Credit, key, bytes }.encode()
+pub(super) fn credit(key: MessageKey, bytes: u32) -> Bytes {
+    FrameHeader { kind: FrameKind::Credit, key, bytes }.encode()
 }
 
-/// Cuts messages into frames. Keys take turns, so a long message does not hold up a short one.
+/// Cuts messages into frames. It serves the keys round-robin, so a long message does not hold up a
+/// short one.
 #[derive(Default)]
-pub(super) struct Encoder {
-    unsent: HashMap<Key, VecDeque<Bytes>>,
-    turns: VecDeque<Key>,
+pub(super) struct FrameEncoder {
+    unsent: HashMap<MessageKey, VecDeque<Bytes>>,
+    /// The keys that have unsent messages, in the order in which they will be served.
+    ready_keys: VecDeque<MessageKey>,
 }
 
-impl Encoder {
-    pub fn push(&mut self, key: Key, payload: Bytes) {
+impl FrameEncoder {
+    pub fn push(&mut self, key: MessageKey, payload: Bytes) {
         let messages = self.unsent.entry(key).or_default();
         if messages.is_empty() {
-            self.turns.push_back(key);
+            self.ready_keys.push_back(key);
         }
         messages.push_back(payload);
     }
 
-    /// The next frame's header and body. The body is a view of the message, not a copy.
+    /// Returns the next frame's header and body. The body is a view of the message, not a copy.
     pub fn next_frame(&mut self) -> Option<[Bytes; 2]> {
-        let key = self.turns.pop_front()?;
+        let key = self.ready_keys.pop_front()?;
         let Entry::Occupied(mut messages) = self.unsent.entry(key) else {
-            unreachable!("a key has a turn only while it has messages");
+            unreachable!("a key is ready only while it has messages");
         };
         let message = &mut messages.get_mut()[0];
         let body = message.split_to(message.len().min(MAX_PART_BYTES as usize));
-        let kind = if message.is_empty() { Kind::LastPart } else { Kind::Part };
-        if kind == Kind::LastPart {
+        let kind = if message.is_empty() { FrameKind::LastPart } else { FrameKind::Part };
+        if kind == FrameKind::LastPart {
             messages.get_mut().pop_front();
         }
         if messages.get().is_empty() {
             messages.remove();
         } else {
-            self.turns.push_back(key);
+            self.ready_keys.push_back(key);
         }
-        Some([Header { kind, key, bytes: body.len() as u32 }.encode(), body])
+        Some([FrameHeader { kind, key, bytes: body.len() as u32 }.encode(), body])
     }
 }
 
 /// Turns a stream, in pieces of any size, back into messages and credits. It only keeps what has
-/// arrived, so no claim by the peer makes it allocate anything.
+/// arrived, so a length that the peer announces never makes it allocate.
 #[derive(Default)]
-pub(super) struct Decoder {
+pub(super) struct FrameDecoder {
     header: Vec<u8>,
-    /// The frame whose body is being read, with the bytes that it still lacks.
-    body: Option<(Header, Message)>,
-    /// Messages between two of their frames.
-    unfinished: HashMap<Key, Message>,
+    /// The frame whose body is being read.
+    body: Option<PartialFrame>,
+    /// The messages of which some frames have come, but not the last.
+    unfinished: HashMap<MessageKey, ChunkedMessage>,
 }
 
-impl Decoder {
-    pub fn feed(&mut self, mut input: Bytes, sink: &impl Sink) -> Result<(), Malformed> {
+struct PartialFrame {
+    header: FrameHeader,
+    missing_bytes: usize,
+    /// What has come of the frame's message, in this frame and in earlier ones.
+    message: ChunkedMessage,
+}
+
+impl FrameDecoder {
+    pub fn feed(
+        &mut self,
+        mut input: Bytes,
+        sink: &impl MessageSink,
+    ) -> Result<(), MalformedFrame> {
         loop {
-            if let Some((header, message)) = &mut self.body {
-                let part = input.split_to(input.len().min(header.bytes as usize));
-                header.bytes -= part.len() as u32;
-                message.push(part);
-                if header.bytes > 0 {
+            if let Some(frame) = &mut self.body {
+                let chunk = input.split_to(input.len().min(frame.missing_bytes));
+                frame.missing_bytes -= chunk.len();
+                frame.message.push(chunk);
+                if frame.missing_bytes > 0 {
                     return Ok(());
                 }
                 self.finish_body(sink);
@@ -150,27 +166,28 @@ impl Decoder {
             if self.header.len() < HEADER_BYTES {
                 return Ok(());
             }
-            let header = Header::decode(&self.header)?;
+            let header = FrameHeader::decode(&self.header)?;
             self.header.clear();
             match header.kind {
-                Kind::Credit => sink.credit(header.key, header.bytes),
-                Kind::Part | Kind::LastPart => {
-                    self.body =
-                        Some((header, self.unfinished.remove(&header.key).unwrap_or_default()));
+                FrameKind::Credit => sink.credit(header.key, header.bytes),
+                FrameKind::Part | FrameKind::LastPart => {
+                    let message = self.unfinished.remove(&header.key).unwrap_or_default();
+                    let missing_bytes = header.bytes as usize;
+                    self.body = Some(PartialFrame { header, missing_bytes, message });
                 }
             }
         }
     }
 
     /// Checks that the stream may end here.
-    pub fn finish(self) -> Result<(), Malformed> {
+    pub fn finish(self) -> Result<(), MalformedFrame> {
         let clean = self.header.is_empty() && self.body.is_none() && self.unfinished.is_empty();
-        clean.then_some(()).ok_or(Malformed::Truncated)
+        clean.then_some(()).ok_or(MalformedFrame::Truncated)
     }
 
-    fn finish_body(&mut self, sink: &impl Sink) {
-        let (header, message) = self.body.take().expect("a body is being read");
-        if header.kind == Kind::Part {
+    fn finish_body(&mut self, sink: &impl MessageSink) {
+        let PartialFrame { header, message, .. } = self.body.take().expect("a body is being read");
+        if header.kind == FrameKind::Part {
             self.unfinished.insert(header.key, message);
         } else if message.remaining() < BATCH_BYTES {
             sink.deliver(header.key, message.copy().freeze().into());
@@ -192,55 +209,58 @@ mod tests {
     const PART: usize = MAX_PART_BYTES as usize;
 
     #[derive(Default)]
-    struct Record {
-        messages: Mutex<Vec<(Key, Bytes)>>,
-        credits: Mutex<Vec<(Key, u32)>>,
+    struct RecordingSink {
+        messages: Mutex<Vec<(MessageKey, Bytes)>>,
+        credits: Mutex<Vec<(MessageKey, u32)>>,
     }
 
-    impl Sink for Record {
-        fn deliver(&self, key: Key, payload: Message) {
+    impl MessageSink for RecordingSink {
+        fn deliver(&self, key: MessageKey, payload: ChunkedMessage) {
             self.messages.lock().unwrap().push((key, payload.join()));
         }
-        fn credit(&self, key: Key, bytes: u32) {
+        fn credit(&self, key: MessageKey, bytes: u32) {
             self.credits.lock().unwrap().push((key, bytes));
         }
     }
 
-    fn encode(messages: &[(Key, Bytes)]) -> Vec<u8> {
-        let mut encoder = Encoder::default();
+    fn encode(messages: &[(MessageKey, Bytes)]) -> Vec<u8> {
+        let mut encoder = FrameEncoder::default();
         messages.iter().for_each(|(key, payload)| encoder.push(*key, payload.clone()));
         let frames: Vec<_> = std::iter::from_fn(|| encoder.next_frame()).flatten().collect();
         assert!(encoder.unsent.is_empty());
         frames.concat()
     }
 
-    fn decode(stream: &[u8], piece_bytes: usize) -> Result<Record, Malformed> {
-        let (mut decoder, record) = (Decoder::default(), Record::default());
+    fn decode(stream: &[u8], piece_bytes: usize) -> Result<RecordingSink, MalformedFrame> {
+        let mut decoder = FrameDecoder::default();
+        let record = RecordingSink::default();
         stream
             .chunks(piece_bytes)
             .try_for_each(|piece| decoder.feed(Bytes::copy_from_slice(piece), &record))?;
         decoder.finish().map(|()| record)
     }
 
-    fn key() -> impl Strategy<Value = Key> {
-        any::<(u64, u32, u64, u64)>().prop_map(|(scope, channel, round, index)| Key {
-            scope: Scope(scope),
+    fn key() -> impl Strategy<Value = MessageKey> {
+        any::<(u64, u32, u64, u64)>().prop_map(|(scope, channel, round, index)| MessageKey {
+            scope: TagScope(scope),
             tag: Tag { channel, round, index },
         })
     }
 
     /// A few messages on a few keys, each a different stretch of one pattern.
-    fn messages(length: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<(Key, Bytes)>> {
+    fn messages(
+        length: impl Strategy<Value = usize>,
+    ) -> impl Strategy<Value = Vec<(MessageKey, Bytes)>> {
         let pattern = Bytes::from((0..=250).collect::<Vec<u8>>().repeat(3 * PART / 250));
         let message = move |(index, start, length): (u64, usize, usize)| {
-            (Key::numbered(index), pattern.slice(start..start + length))
+            (MessageKey::numbered(index), pattern.slice(start..start + length))
         };
         vec((0..3u64, 0..250usize, length).prop_map(message), 1..6)
     }
 
-    fn comes_back(mut sent: Vec<(Key, Bytes)>, piece_bytes: usize) -> bool {
+    fn round_trips(mut sent: Vec<(MessageKey, Bytes)>, piece_bytes: usize) -> bool {
         let mut got = decode(&encode(&sent), piece_bytes).unwrap().messages.into_inner().unwrap();
-        // A stable sort: only the order within a key is promised.
+        // The sort is stable, because only the order within a key is promised.
         sent.sort_by_key(|(key, _)| key.tag.index);
         got.sort_by_key(|(key, _)| key.tag.index);
         got == sent
@@ -251,7 +271,7 @@ mod tests {
 
         #[test]
         fn short_messages_survive_any_split(sent in messages(0..50usize), piece in 1..100usize) {
-            prop_assert!(comes_back(sent, piece));
+            prop_assert!(round_trips(sent, piece));
         }
 
         #[test]
@@ -259,7 +279,7 @@ mod tests {
             sent in messages(prop_oneof![0..2usize, PART - 1..PART + 2, 2 * PART..2 * PART + 2]),
             piece in 5000..2 * PART,
         ) {
-            prop_assert!(comes_back(sent, piece));
+            prop_assert!(round_trips(sent, piece));
         }
 
         #[test]
@@ -274,16 +294,16 @@ mod tests {
 
         #[test]
         fn an_overlong_frame_is_refused_unread(key in key(), bytes in MAX_PART_BYTES + 1..) {
-            let header = Header { kind: Kind::Part, key, bytes }.encode();
-            let refusal = Malformed::TooLong { bytes, limit: MAX_PART_BYTES };
+            let header = FrameHeader { kind: FrameKind::Part, key, bytes }.encode();
+            let refusal = MalformedFrame::TooLong { bytes, limit: MAX_PART_BYTES };
             prop_assert_eq!(decode(&header, HEADER_BYTES).err(), Some(refusal));
         }
 
         #[test]
         fn a_cut_within_a_message_is_noticed(payload in vec(any::<u8>(), 0..50), cut: usize) {
-            let stream = encode(&[(Key::numbered(0), payload.into())]);
+            let stream = encode(&[(MessageKey::numbered(0), payload.into())]);
             let kept = &stream[..1 + cut % (stream.len() - 1)];
-            prop_assert_eq!(decode(kept, 7).err(), Some(Malformed::Truncated));
+            prop_assert_eq!(decode(kept, 7).err(), Some(MalformedFrame::Truncated));
         }
 
         #[test]
@@ -294,16 +314,16 @@ mod tests {
             let mut stream = encode(&sent);
             let length = stream.len();
             damage.into_iter().for_each(|(at, byte)| stream[at % length] = byte);
-            let mut decoder = Decoder::default();
-            let _ = decoder.feed(stream.into(), &Record::default());
-            prop_assert!(decoder.body.is_none_or(|(_, message)| message.remaining() <= length));
+            let mut decoder = FrameDecoder::default();
+            let _ = decoder.feed(stream.into(), &RecordingSink::default());
+            prop_assert!(decoder.body.is_none_or(|frame| frame.message.remaining() <= length));
         }
     }
 
     #[test]
     fn a_short_message_overtakes_a_long_one_of_another_key() {
-        let long = (Key::numbered(0), Bytes::from(vec![1; 2 * PART]));
-        let short = (Key::numbered(1), Bytes::from_static(b"short"));
+        let long = (MessageKey::numbered(0), Bytes::from(vec![1; 2 * PART]));
+        let short = (MessageKey::numbered(1), Bytes::from_static(b"short"));
         let got = decode(&encode(&[long.clone(), short.clone()]), PART).unwrap();
         assert!(got.messages.into_inner().unwrap() == [short, long]);
     }

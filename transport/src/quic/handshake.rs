@@ -1,129 +1,160 @@
-//! From a TLS connection to a known node of our own release, and what it has called for.
+//! The handshake that follows TLS. It tells each side who the other is, and the called side what the
+//! connection is for.
 //!
-//! Both sides send a [`Greeting`] and judge the other's. The caller may have tried several addresses
-//! of one node, so it gives its [`Purpose`] only on the connection that it keeps.
+//! Both sides send a [`Greeting`] and check the other's. The caller may have tried several addresses
+//! of one node, so it sends its [`ConnectionPurpose`] only on the connection that it keeps.
 
 use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut};
 use quinn::{Connection, ConnectionError, RecvStream, SendStream};
 
-use super::NodeId;
+use super::node_id::NodeId;
 
-/// Raised with every change to the handshake, to frames, or to the messages of a collective.
+/// Raise this with every change to the handshake, to frames, or to the messages of a collective.
 pub(super) const PROTOCOL_VERSION: u32 = 1;
 pub(super) const RELEASE_BYTES: usize = 64;
 
-/// Every version of the protocol must start it with the version.
+/// The first message in each direction. In every version of the protocol, it must start with the
+/// version.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Greeting {
     pub version: u32,
     pub node: NodeId,
+    /// Whether the node listens for contacts.
     pub takes_calls: bool,
     pub release: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Purpose {
+pub(super) enum ConnectionPurpose {
     Contact,
     Measure,
-    Mesh(Wire),
+    Mesh(MeshConnectionId),
 }
 
-/// One connection of a mesh.
+/// Names a connection by its mesh, and by the two ranks that it joins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Wire {
+pub(super) struct MeshConnectionId {
     pub session: u64,
     pub caller: u32,
     pub called: u32,
 }
 
-/// Why a handshake failed, in words that are true on both sides.
+/// Why a handshake failed. Its text calls the other side "it", and so suits either side.
 #[derive(Debug, PartialEq)]
-pub(super) enum Failure {
-    /// Trying again will not help.
+pub(super) enum HandshakeError {
+    /// The two nodes do not accept each other, so trying again will not help.
     Refused(String),
+    /// Another attempt may succeed.
     Broken(String),
 }
 
-/// An authenticated connection and its two streams.
-pub(super) struct Line {
-    pub theirs: Greeting,
-    pub connection: Connection,
-    pub messages: (SendStream, RecvStream),
-    pub credits: (SendStream, RecvStream),
+/// The two halves of a bidirectional stream.
+pub(super) struct BiStream {
+    pub send: SendStream,
+    pub recv: RecvStream,
 }
 
-impl Line {
-    pub async fn initiate(connection: Connection, ours: &Greeting) -> Result<Self, Failure> {
-        // A stream appears at the peer with its first byte or a later stream's, so greet on the last.
-        let streams = (connection.open_bi().await?, connection.open_bi().await?);
-        Self::greet(connection, streams, ours).await
+impl From<(SendStream, RecvStream)> for BiStream {
+    fn from((send, recv): (SendStream, RecvStream)) -> Self {
+        Self { send, recv }
+    }
+}
+
+/// An authenticated connection to another node, with its two streams.
+pub(super) struct NodeConnection {
+    pub peer_greeting: Greeting,
+    pub quic: Connection,
+    pub messages: BiStream,
+    /// This stream carries the handshake before it carries credits.
+    pub credits: BiStream,
+}
+
+impl NodeConnection {
+    /// The caller's side of the greeting.
+    pub async fn initiate(quic: Connection, ours: &Greeting) -> Result<Self, HandshakeError> {
+        // The peer sees a stream only once bytes arrive on it, or on one that was opened after it.
+        // So the greeting goes on the stream that is opened last.
+        let messages = quic.open_bi().await?.into();
+        let credits = quic.open_bi().await?.into();
+        Self::greet(quic, messages, credits, ours).await
     }
 
-    pub async fn respond(connection: Connection, ours: &Greeting) -> Result<Self, Failure> {
-        let streams = (connection.accept_bi().await?, connection.accept_bi().await?);
-        Self::greet(connection, streams, ours).await
+    /// The called node's side of the greeting.
+    pub async fn respond(quic: Connection, ours: &Greeting) -> Result<Self, HandshakeError> {
+        let messages = quic.accept_bi().await?.into();
+        let credits = quic.accept_bi().await?.into();
+        Self::greet(quic, messages, credits, ours).await
     }
 
     async fn greet(
-        connection: Connection,
-        (messages, mut credits): ((SendStream, RecvStream), (SendStream, RecvStream)),
+        quic: Connection,
+        messages: BiStream,
+        mut credits: BiStream,
         ours: &Greeting,
-    ) -> Result<Self, Failure> {
-        credits.0.write_all(&ours.encode()).await.map_err(|error| ended(&connection, error))?;
-        let version = u32::from_le_bytes(read(&connection, &mut credits.1).await?);
+    ) -> Result<Self, HandshakeError> {
+        credits
+            .send
+            .write_all(&ours.encode())
+            .await
+            .map_err(|error| stream_failed(&quic, error))?;
+        let version = u32::from_le_bytes(read(&quic, &mut credits.recv).await?);
         let reason = if version == ours.version {
-            let theirs = Greeting::decode(version, read(&connection, &mut credits.1).await?);
+            let theirs = Greeting::decode(version, read(&quic, &mut credits.recv).await?);
             if theirs.release == ours.release {
-                return Ok(Self { theirs, connection, messages, credits });
+                return Ok(Self { peer_greeting: theirs, quic, messages, credits });
             }
             format!("it runs {} and this host runs {}", theirs.release, ours.release)
         } else {
             format!("it speaks protocol version {version} and this host version {}", ours.version)
         };
-        // Hanging up would discard our greeting, from which the other side learns the same.
-        _ = credits.0.finish();
-        _ = credits.0.stopped().await;
-        Err(Failure::Refused(format!("{reason}. Run one release on all hosts")))
+        // The other side needs our greeting to find the same difference, and closing the connection
+        // at once would discard it.
+        _ = credits.send.finish();
+        _ = credits.send.stopped().await;
+        Err(HandshakeError::Refused(format!("{reason}. Run one release on all hosts")))
     }
 
-    pub async fn give(&mut self, purpose: Purpose) -> Result<(), Failure> {
-        let written = self.credits.0.write_all(&purpose.encode()).await;
-        written.map_err(|error| ended(&self.connection, error))
+    pub async fn send_purpose(&mut self, purpose: ConnectionPurpose) -> Result<(), HandshakeError> {
+        let written = self.credits.send.write_all(&purpose.encode()).await;
+        written.map_err(|error| stream_failed(&self.quic, error))
     }
 
-    pub async fn purpose(&mut self) -> Result<Purpose, Failure> {
-        Purpose::decode(read(&self.connection, &mut self.credits.1).await?)
-            .ok_or_else(|| Failure::Refused("it called for an unknown purpose".into()))
+    pub async fn receive_purpose(&mut self) -> Result<ConnectionPurpose, HandshakeError> {
+        ConnectionPurpose::decode(read(&self.quic, &mut self.credits.recv).await?)
+            .ok_or_else(|| HandshakeError::Refused("it called for an unknown purpose".into()))
     }
 
     pub fn address(&self) -> SocketAddr {
-        canonical(self.connection.remote_address())
+        canonical(self.quic.remote_address())
     }
 }
 
-/// A socket for both families sees IPv4 addresses in IPv6's form.
+/// Turns an IPv4-mapped IPv6 address, as a dual-stack socket reports it, back into an IPv4 address.
 pub(super) fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
 }
 
 async fn read<const N: usize>(
-    connection: &Connection,
+    quic: &Connection,
     stream: &mut RecvStream,
-) -> Result<[u8; N], Failure> {
+) -> Result<[u8; N], HandshakeError> {
     let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).await.map_err(|error| ended(connection, error))?;
+    stream.read_exact(&mut bytes).await.map_err(|error| stream_failed(quic, error))?;
     Ok(bytes)
 }
 
-/// A stream's own error leaves out why its connection ended.
-fn ended(connection: &Connection, error: impl ToString) -> Failure {
-    connection.close_reason().map_or_else(|| Failure::Broken(error.to_string()), Failure::from)
+/// Prefers the reason why the connection ended, which a stream's own error leaves out.
+fn stream_failed(quic: &Connection, error: impl ToString) -> HandshakeError {
+    match quic.close_reason() {
+        Some(reason) => reason.into(),
+        None => HandshakeError::Broken(error.to_string()),
+    }
 }
 
-impl From<ConnectionError> for Failure {
+impl From<ConnectionError> for HandshakeError {
     fn from(error: ConnectionError) -> Self {
         const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
         let code = match &error {
@@ -131,9 +162,10 @@ impl From<ConnectionError> for Failure {
             ConnectionError::ConnectionClosed(close) => close.error_code.into(),
             _ => 0,
         };
-        match TLS_ALERTS.contains(&code) {
-            true => Self::Refused("its secret is not the one that this host has".into()),
-            false => Self::Broken(error.to_string()),
+        if TLS_ALERTS.contains(&code) {
+            Self::Refused("its secret is not the one that this host has".into())
+        } else {
+            Self::Broken(error.to_string())
         }
     }
 }
@@ -150,32 +182,35 @@ impl Greeting {
 
     fn decode(version: u32, bytes: [u8; 9 + RELEASE_BYTES]) -> Self {
         let mut bytes = &bytes[..];
-        let (node, takes_calls) = (NodeId(bytes.get_u64_le()), bytes.get_u8() != 0);
+        let node = NodeId(bytes.get_u64_le());
+        let takes_calls = bytes.get_u8() != 0;
         let release = String::from_utf8_lossy(bytes).trim_end_matches('\0').into();
         Self { version, node, takes_calls, release }
     }
 }
 
-impl Purpose {
+impl ConnectionPurpose {
     fn encode(self) -> Vec<u8> {
-        let none = Wire { session: 0, caller: 0, called: 0 };
-        let (kind, wire) = match self {
+        let none = MeshConnectionId { session: 0, caller: 0, called: 0 };
+        let (kind, id) = match self {
             Self::Contact => (0, none),
             Self::Measure => (1, none),
-            Self::Mesh(wire) => (2, wire),
+            Self::Mesh(id) => (2, id),
         };
         let mut bytes = vec![kind];
-        bytes.put_u64_le(wire.session);
-        bytes.put_u32_le(wire.caller);
-        bytes.put_u32_le(wire.called);
+        bytes.put_u64_le(id.session);
+        bytes.put_u32_le(id.caller);
+        bytes.put_u32_le(id.called);
         bytes
     }
 
     fn decode(bytes: [u8; 17]) -> Option<Self> {
         let mut bytes = &bytes[..];
-        let (kind, session) = (bytes.get_u8(), bytes.get_u64_le());
-        let wire = Wire { session, caller: bytes.get_u32_le(), called: bytes.get_u32_le() };
-        [Self::Contact, Self::Measure, Self::Mesh(wire)].get(usize::from(kind)).copied()
+        let kind = bytes.get_u8();
+        let session = bytes.get_u64_le();
+        let id =
+            MeshConnectionId { session, caller: bytes.get_u32_le(), called: bytes.get_u32_le() };
+        [Self::Contact, Self::Measure, Self::Mesh(id)].get(usize::from(kind)).copied()
     }
 }
 
@@ -198,15 +233,16 @@ mod tests {
             let greeting = Greeting { version: 7, node: NodeId(node), takes_calls, release };
             let bytes = greeting.encode();
             prop_assert_eq!(Greeting::decode(7, bytes[4..].try_into().unwrap()), greeting);
-            let mesh = Purpose::Mesh(Wire { session, caller, called });
-            for purpose in [Purpose::Contact, Purpose::Measure, mesh] {
-                prop_assert_eq!(Purpose::decode(purpose.encode().try_into().unwrap()), Some(purpose));
+            let mesh = ConnectionPurpose::Mesh(MeshConnectionId { session, caller, called });
+            for purpose in [ConnectionPurpose::Contact, ConnectionPurpose::Measure, mesh] {
+                let bytes = purpose.encode().try_into().unwrap();
+                prop_assert_eq!(ConnectionPurpose::decode(bytes), Some(purpose));
             }
         }
 
         #[test]
         fn only_known_purposes_decode(bytes: [u8; 17]) {
-            prop_assert_eq!(Purpose::decode(bytes).is_some(), bytes[0] < 3);
+            prop_assert_eq!(ConnectionPurpose::decode(bytes).is_some(), bytes[0] < 3);
         }
     }
 }

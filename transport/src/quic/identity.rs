@@ -1,5 +1,7 @@
-//! Who belongs to a job: whoever can sign as its certificate authority, whose key is made from the
-//! secret. Each node certifies a fresh key of its own, and rustls's stock verifiers do the rest.
+//! The certificates by which nodes recognise the members of their job.
+//!
+//! The job has a certificate authority, whose key is derived from the secret. Each node uses that key
+//! to certify a fresh key of its own, and rustls's stock verifiers check the certificates.
 
 use std::error::Error as StdError;
 use std::sync::Arc;
@@ -17,7 +19,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::Secret;
 
-/// The version is not in here but in the greeting, where a refusal can name both sides' versions.
+/// The ALPN name. The version is in the greeting instead, so that a refusal can name both versions.
 const APPLICATION_PROTOCOL: &[u8] = b"motley";
 
 /// The name in every node's certificate. It is never looked up, and its top-level domain is reserved.
@@ -29,13 +31,13 @@ const PKCS8_HEADER: [u8; 16] = [
 ];
 
 /// What one node needs to prove that it is a member, and to recognise the others.
-pub(super) struct Identity {
+pub(super) struct TlsIdentity {
     pub root: CertificateDer<'static>,
     certificate: CertificateDer<'static>,
     key: PrivateKeyDer<'static>,
 }
 
-impl Identity {
+impl TlsIdentity {
     /// rcgen's default validity spans millennia, so a host's wrong clock does not lock it out.
     pub fn new(secret: &Secret) -> Result<Self, rcgen::Error> {
         let document = [&PKCS8_HEADER[..], &secret.key_for("certificate authority")].concat();
@@ -58,12 +60,12 @@ impl Identity {
         })
     }
 
-    /// TLS 1.3 settings under which both sides must show a certificate from the job's authority.
+    /// Makes TLS 1.3 settings under which both sides must show a certificate from the job's authority.
     pub fn tls(&self) -> Result<(QuicServerConfig, QuicClientConfig), Box<dyn StdError>> {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![
-                // First because it is the fastest on CPUs with AES instructions.
+                // AES comes first because it is the fastest on CPUs with AES instructions.
                 ring::cipher_suite::TLS13_AES_128_GCM_SHA256,
                 ring::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
             ],

@@ -1,29 +1,38 @@
-//! Hosts joined by QUIC.
+//! Hosts that are joined by QUIC.
 //!
-//! A `node` is a host's one UDP socket. It `dial`s others, and its `switchboard` answers them. After
-//! the `handshake` a connection becomes a `contact` between two hosts, a `path` being measured, or
-//! part of the `wiring` of a mesh. All three then run on a `carrier`.
+//! A `node` is a host's one UDP socket. It connects to other nodes through `dial`, and its `acceptor`
+//! takes their connections. After the `handshake`, a connection serves one of three purposes:
+//!
+//! - a `contact`, which carries the control messages of two hosts,
+//! - the measurement of a `path`, or
+//! - the traffic between two ranks of a mesh, which `mesh_setup` puts together.
+//!
+//! In all three cases the `backend` runs the connection, `streams` reads and writes it, and `frame`
+//! gives the format of its bytes.
 
-mod carrier;
+mod acceptor;
+mod backend;
+mod close_message;
+mod config;
 mod contact;
 mod dial;
 mod frame;
 mod handshake;
 mod identity;
+mod loopback;
+mod mesh_setup;
 mod node;
-mod notice;
+mod node_id;
 mod path;
-mod pump;
 mod silence;
-mod switchboard;
-mod tuning;
-mod wiring;
+mod streams;
 
 pub use contact::{Calls, Contact};
-pub use node::{Node, NodeId, NodeSettings};
+pub(crate) use loopback::{LOOPBACK, mesh_with_one_rank_per_node};
+pub use mesh_setup::Place;
+pub use node::{Node, NodeSettings};
+pub use node_id::NodeId;
 pub use path::Path;
-pub use wiring::Place;
-pub(crate) use wiring::{LOOPBACK, loopback, one_rank_each};
 
 #[cfg(test)]
 mod tests;

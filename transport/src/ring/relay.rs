@@ -5,20 +5,20 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use tokio::sync::mpsc;
 
-use super::Ring;
+use super::member::Ring;
 use crate::buffer::SLICE_BYTES;
-use crate::message::Message;
+use crate::message::ChunkedMessage;
 use crate::{Result, Tag};
 
-/// The slices of one shard that travel together, so that one is summed while others move.
+/// How many slices of one shard travel together, so that one is summed while others move.
 const BATCH_SLICES: usize = 4;
 
-/// The slices that may wait between receiving and sending. With room for two batches, a member
-/// stops receiving only when its sender is a whole hop behind its upstream's. So the sender that
-/// is furthest behind is never kept waiting, and the ring cannot deadlock.
+/// How many slices may wait in a member between being received and being sent on. With room for two
+/// batches, a member stops receiving only when its own sending is a whole hop behind that of the
+/// previous member. So the member that is furthest behind can always send, and there is no deadlock.
 const QUEUE_SLICES: usize = 2 * BATCH_SLICES;
 
-/// A part of a shard, at one point of its journey.
+/// A part of a shard, as it crosses one link of the ring.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Slice {
     pub shard: usize,
@@ -28,21 +28,21 @@ pub(super) struct Slice {
 }
 
 impl Ring {
-    /// Starts shard `first`, whose parts `source` gives, on its way, and passes on the others.
+    /// Sends shard `first`, whose bytes `source` gives, and forwards the shards that arrive.
     ///
     /// `visit` sees each slice that arrives, in order within its shard, and returns what to send
-    /// on. Shard `first + 1` ends its journey here, so nothing of it is sent on.
+    /// on. Shard `first + 1` ends its round here, so nothing of it is sent on.
     pub(super) async fn relay(
         &self,
         tag: Tag,
         lengths: &[usize],
         first: usize,
         source: impl Fn(Range<usize>) -> Bytes,
-        mut visit: impl FnMut(&Slice, Message) -> Message,
+        mut visit: impl FnMut(&Slice, ChunkedMessage) -> ChunkedMessage,
     ) -> Result<()> {
         let (forward, mut forwarded) = mpsc::channel(QUEUE_SLICES);
         let send = async {
-            for slice in itinerary(lengths, first) {
+            for slice in slice_order(lengths, first) {
                 let payload = match slice.hop {
                     0 => source(slice.range),
                     _ => forwarded.recv().await.expect("the sender outlives both halves"),
@@ -52,11 +52,14 @@ impl Ring {
             Ok(())
         };
         let receive = async {
-            for slice in itinerary(lengths, self.before(first, 1)) {
-                let payload = self.previous.recv_parts(tag).await?;
+            for slice in slice_order(lengths, self.before(first, 1)) {
+                let payload = self.previous.recv_chunks(tag).await?;
                 if payload.remaining() != slice.range.len() {
-                    let (got, due) = (payload.remaining(), slice.range.len());
-                    return Err(self.violation(format!("a slice of {got} bytes instead of {due}")));
+                    return Err(self.protocol_error(format!(
+                        "a slice of {} bytes instead of {}",
+                        payload.remaining(),
+                        slice.range.len()
+                    )));
                 }
                 let payload = visit(&slice, payload);
                 if slice.hop + 2 < self.size {
@@ -73,7 +76,7 @@ impl Ring {
 ///
 /// Every shard's first batch goes all the way round before any second batch starts, which keeps
 /// what is in flight independent of the shards' lengths. Empty shards cost nothing.
-fn itinerary(lengths: &[usize], first: usize) -> impl Iterator<Item = Slice> {
+fn slice_order(lengths: &[usize], first: usize) -> impl Iterator<Item = Slice> {
     const BATCH_BYTES: usize = BATCH_SLICES * SLICE_BYTES;
     let size = lengths.len();
     let longest = lengths.iter().copied().max().unwrap_or(0);
@@ -103,9 +106,10 @@ mod tests {
     /// How many slices two members of three take in while the third never shows up.
     async fn slices_taken_in(shard_bytes: usize) -> usize {
         let meshes = Mesh::in_memory(3);
-        let (tag, source) =
-            (Tag { channel: 0, round: 0, index: 0 }, Bytes::from(vec![0; shard_bytes]));
-        let (taken, lengths) = (AtomicUsize::new(0), [shard_bytes; 3]);
+        let tag = Tag { channel: 0, round: 0, index: 0 };
+        let source = Bytes::from(vec![0; shard_bytes]);
+        let taken = AtomicUsize::new(0);
+        let lengths = [shard_bytes; 3];
         let relays = meshes[..2].iter().map(async |mesh| {
             let count = |_: &Slice, payload| {
                 taken.fetch_add(1, Ordering::Relaxed);

@@ -4,19 +4,19 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use motley_transport::{Dtype, Error};
 
-use crate::{Carrier, MIB, pattern, tag};
+use crate::{MIB, MeshKind, pattern, tag};
 
-on_every_carrier!(
+on_every_kind_of_mesh!(
     what_was_sent_outlives_its_sender,
     leaving_fails_a_waiting_send,
     a_link_keeps_its_rank_in_the_job,
     closing_fails_every_rank_with_the_first_reason,
     the_reason_gets_through_a_saturated_link,
-    a_missing_member_fails_the_whole_ring,
+    a_missing_member_is_named_in_the_error_of_the_whole_ring,
 );
 
-async fn what_was_sent_outlives_its_sender(carrier: Carrier) {
-    let mut meshes = carrier.meshes(2).await;
+async fn what_was_sent_outlives_its_sender(kind: MeshKind) {
+    let mut meshes = kind.meshes(2).await;
     let sender = meshes.pop().unwrap();
     sender.link(0).send(tag(0), pattern(0, 20 * MIB)).await.unwrap();
     drop(sender);
@@ -28,8 +28,8 @@ async fn what_was_sent_outlives_its_sender(carrier: Carrier) {
     assert!(matches!(link.send(tag(0), Bytes::new()).await, Err(Error::Left { peer: 1, .. })));
 }
 
-async fn leaving_fails_a_waiting_send(carrier: Carrier) {
-    let mut meshes = carrier.meshes(2).await;
+async fn leaving_fails_a_waiting_send(kind: MeshKind) {
+    let mut meshes = kind.meshes(2).await;
     let link = meshes[0].link(1);
     link.send(tag(0), pattern(0, 4 * MIB)).await.unwrap();
     let mut waiting = Box::pin(link.send(tag(0), Bytes::new()));
@@ -38,17 +38,21 @@ async fn leaving_fails_a_waiting_send(carrier: Carrier) {
     assert!(matches!(waiting.await, Err(Error::Left { peer: 1, .. })));
 }
 
-async fn a_link_keeps_its_rank_in_the_job(carrier: Carrier) {
-    let meshes = carrier.meshes(2).await;
-    let (sender, receiver) = (meshes[0].link(1), meshes[1].link(0));
+async fn a_link_keeps_its_rank_in_the_job(kind: MeshKind) {
+    let meshes = kind.meshes(2).await;
+    let sender = meshes[0].link(1);
+    let receiver = meshes[1].link(0);
     drop(meshes);
     sender.send(tag(0), pattern(0, 9)).await.unwrap();
     assert_eq!(receiver.recv(tag(0)).await, Ok(pattern(0, 9)));
 }
 
-async fn closing_fails_every_rank_with_the_first_reason(carrier: Carrier) {
-    let mut meshes = carrier.meshes(3).await;
-    let closed = |error: Error| error.to_string() == "rank 2 closed the mesh: out of memory";
+async fn closing_fails_every_rank_with_the_first_reason(kind: MeshKind) {
+    let mut meshes = kind.meshes(3).await;
+    let closed = |error: Error| match error {
+        Error::Closed { rank: 2, reason, .. } => reason == "out of memory",
+        _ => false,
+    };
     let links = [meshes[2].link(0), meshes[0].link(2), meshes[0].link(1), meshes[1].link(0)];
     let pending = links.map(|link| tokio::spawn(async move { link.recv(tag(0)).await }));
 
@@ -64,9 +68,10 @@ async fn closing_fails_every_rank_with_the_first_reason(carrier: Carrier) {
     assert!(meshes[1].ring(&[1]).all_gather(tag(1), Bytes::new()).await.is_err_and(closed));
 }
 
-async fn the_reason_gets_through_a_saturated_link(carrier: Carrier) {
-    let meshes = carrier.meshes(2).await;
-    let (sender, receiver) = (meshes[0].link(1), meshes[1].link(0));
+async fn the_reason_gets_through_a_saturated_link(kind: MeshKind) {
+    let meshes = kind.meshes(2).await;
+    let sender = meshes[0].link(1);
+    let receiver = meshes[1].link(0);
     sender.send(tag(0), pattern(0, 64 * MIB)).await.unwrap();
     sender.send(tag(1), Bytes::new()).await.unwrap();
     receiver.recv(tag(1)).await.unwrap();
@@ -78,8 +83,8 @@ async fn the_reason_gets_through_a_saturated_link(carrier: Carrier) {
     assert!(matches!(error, Error::Closed { rank: 0, reason: heard, .. } if heard == reason));
 }
 
-async fn a_missing_member_fails_the_whole_ring(carrier: Carrier) {
-    let results = carrier
+async fn a_missing_member_is_named_in_the_error_of_the_whole_ring(kind: MeshKind) {
+    let results = kind
         .on_ring(5, async |rank, ring| match rank {
             3 => None,
             _ => Some(ring.all_reduce(tag(0), Dtype::F32, vec![0; 400].into()).await),
@@ -92,9 +97,17 @@ async fn a_missing_member_fails_the_whole_ring(carrier: Carrier) {
 }
 
 #[tokio::test]
+async fn the_wording_of_a_close_names_the_rank_and_its_reason() {
+    let meshes = MeshKind::Memory.meshes(3).await;
+    meshes[2].close("out of memory");
+    let error = meshes[0].link(1).recv(tag(0)).await.unwrap_err();
+    assert_eq!(error.to_string(), "rank 2 closed the mesh: out of memory");
+}
+
+#[tokio::test]
 async fn no_task_outlives_a_mesh_however_it_ends() {
     for closers in 0..3 {
-        let meshes = Carrier::Quic.meshes(3).await;
+        let meshes = MeshKind::Quic.meshes(3).await;
         meshes[..closers].iter().for_each(|mesh| mesh.close("done"));
     }
     let metrics = tokio::runtime::Handle::current().metrics();

@@ -7,9 +7,9 @@ use futures_util::future::try_join_all;
 use motley_transport::Mesh;
 use tokio::time::Instant;
 
-use crate::{Carrier, MIB, pattern, tag};
+use crate::{MIB, MeshKind, pattern, tag};
 
-on_every_carrier!(
+on_every_kind_of_mesh!(
     messages_of_any_size_arrive_whole_and_in_order,
     unclaimed_tags_block_no_other,
     sends_that_wait_keep_their_order,
@@ -17,9 +17,9 @@ on_every_carrier!(
     a_rank_can_send_to_itself,
 );
 
-async fn messages_of_any_size_arrive_whole_and_in_order(carrier: Carrier) {
+async fn messages_of_any_size_arrive_whole_and_in_order(kind: MeshKind) {
     let lengths = [0, 1, MIB - 1, MIB, 0, MIB + 1, 200 * MIB + 3, 5];
-    let meshes = carrier.meshes(2).await;
+    let meshes = kind.meshes(2).await;
     let send = async {
         for (seed, length) in lengths.into_iter().enumerate() {
             meshes[0].link(1).send(tag(0), pattern(seed, length)).await.unwrap();
@@ -34,9 +34,10 @@ async fn messages_of_any_size_arrive_whole_and_in_order(carrier: Carrier) {
     tokio::join!(send, receive);
 }
 
-async fn unclaimed_tags_block_no_other(carrier: Carrier) {
-    let meshes = carrier.meshes(2).await;
-    let (sender, receiver) = (meshes[0].link(1), meshes[1].link(0));
+async fn unclaimed_tags_block_no_other(kind: MeshKind) {
+    let meshes = kind.meshes(2).await;
+    let sender = meshes[0].link(1);
+    let receiver = meshes[1].link(0);
     // Tag 0's window is full, and the rest are more than QUIC's windows and streams could hold.
     sender.send(tag(0), pattern(0, 5 * MIB)).await.unwrap();
     let stuck = tokio::spawn({
@@ -54,9 +55,10 @@ async fn unclaimed_tags_block_no_other(carrier: Carrier) {
     assert_eq!(receiver.recv(tag(0)).await.unwrap(), pattern(1, 1));
 }
 
-async fn sends_that_wait_keep_their_order(carrier: Carrier) {
-    let meshes = carrier.meshes(2).await;
-    let (sender, receiver) = (meshes[0].link(1), meshes[1].link(0));
+async fn sends_that_wait_keep_their_order(kind: MeshKind) {
+    let meshes = kind.meshes(2).await;
+    let sender = meshes[0].link(1);
+    let receiver = meshes[1].link(0);
     let message = |seed| pattern(seed, if seed % 2 == 0 { 3 * MIB } else { 9 });
     let sends = try_join_all((0..12).map(|seed| sender.send(tag(0), message(seed))));
     let receives = try_join_all((0..12).map(|_| receiver.recv(tag(0))));
@@ -64,8 +66,8 @@ async fn sends_that_wait_keep_their_order(carrier: Carrier) {
     assert!(received.into_iter().eq((0..12).map(message)));
 }
 
-async fn a_cancelled_receive_loses_nothing(carrier: Carrier) {
-    let meshes = carrier.meshes(2).await;
+async fn a_cancelled_receive_loses_nothing(kind: MeshKind) {
+    let meshes = kind.meshes(2).await;
     let receiver = meshes[1].link(0);
     assert_eq!(receiver.recv(tag(0)).now_or_never(), None);
     meshes[0].link(1).send(tag(0), pattern(0, 3 * MIB)).await.unwrap();
@@ -78,8 +80,8 @@ async fn a_cancelled_receive_loses_nothing(carrier: Carrier) {
     assert!(message == pattern(0, 3 * MIB));
 }
 
-async fn a_rank_can_send_to_itself(carrier: Carrier) {
-    let link = carrier.meshes(2).await[1].link(1);
+async fn a_rank_can_send_to_itself(kind: MeshKind) {
+    let link = kind.meshes(2).await[1].link(1);
     link.send(tag(0), pattern(0, 9)).await.unwrap();
     assert_eq!(link.recv(tag(0)).await.unwrap(), pattern(0, 9));
 }
@@ -88,7 +90,8 @@ async fn a_rank_can_send_to_itself(carrier: Carrier) {
 async fn a_ranks_links_share_its_throttle() {
     let meshes = Mesh::in_memory(3);
     let slow = meshes[0].clone().throttled(1000.0);
-    let (first, second) = (slow.link(1), slow.link(2));
+    let first = slow.link(1);
+    let second = slow.link(2);
     let start = Instant::now();
     tokio::try_join!(first.send(tag(0), pattern(0, 3000)), second.send(tag(1), pattern(1, 2000)))
         .unwrap();

@@ -3,19 +3,19 @@
 use bytes::Bytes;
 use motley_transport::{Mesh, Ring, Tag};
 
-/// Makes three tests of each `async fn(Carrier)`.
-macro_rules! on_every_carrier {
+/// Makes a test of each `async fn(MeshKind)` for each kind of mesh.
+macro_rules! on_every_kind_of_mesh {
     ($($test:ident),+ $(,)?) => {
-        on_every_carrier!(@in memory, Memory, $($test),+);
-        on_every_carrier!(@in quic, Quic, $($test),+);
-        on_every_carrier!(@in two_nodes, TwoNodes, $($test),+);
+        on_every_kind_of_mesh!(@in memory, Memory, $($test),+);
+        on_every_kind_of_mesh!(@in quic, Quic, $($test),+);
+        on_every_kind_of_mesh!(@in two_nodes, TwoNodes, $($test),+);
     };
-    (@in $module:ident, $carrier:ident, $($test:ident),+) => {
+    (@in $module:ident, $kind:ident, $($test:ident),+) => {
         mod $module {
             $(
                 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
                 async fn $test() {
-                    crate::without_hanging(super::$test(crate::Carrier::$carrier)).await;
+                    crate::without_hanging(super::$test(crate::MeshKind::$kind)).await;
                 }
             )+
         }
@@ -31,13 +31,15 @@ mod scaling;
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
-enum Carrier {
+enum MeshKind {
     Memory,
+    /// Every rank has a node of its own.
     Quic,
+    /// The ranks are spread over two nodes, so some talk through memory and some over QUIC.
     TwoNodes,
 }
 
-impl Carrier {
+impl MeshKind {
     async fn meshes(self, ranks: usize) -> Vec<Mesh> {
         match self {
             Self::Memory => Mesh::in_memory(ranks),

@@ -5,9 +5,9 @@ use futures_util::future::try_join_all;
 use half::{bf16, f16};
 use motley_transport::{Dtype, Error, Reduced, bench};
 
-use crate::{Carrier, MIB, pattern, tag};
+use crate::{MIB, MeshKind, pattern, tag};
 
-on_every_carrier!(
+on_every_kind_of_mesh!(
     shards_are_summed_in_ring_order_with_a_rounding_at_each_hop,
     owners_can_leave_out_their_addend,
     long_and_unequal_shards_pipeline,
@@ -16,8 +16,8 @@ on_every_carrier!(
     one_bad_value_raises_every_members_flag,
     a_bad_value_is_flagged_even_where_nothing_is_added,
     rings_and_buckets_share_links_and_tags,
-    members_that_disagree_get_an_error,
-    invalid_input_fails_the_other_members_too,
+    members_that_disagree_get_an_error_that_names_the_difference,
+    invalid_input_fails_the_other_members_too_in_the_same_words,
 );
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
@@ -51,7 +51,8 @@ fn addend(dtype: Dtype, rank: usize, shard: usize, count: usize) -> Bytes {
 
 fn reduced(sum: Bytes, overflow: bool) -> Reduced {
     let mut reduced = Reduced::default();
-    (reduced.sum, reduced.overflow) = (sum, overflow);
+    reduced.sum = sum;
+    reduced.overflow = overflow;
     reduced
 }
 
@@ -64,10 +65,10 @@ fn sum_in_order(dtype: Dtype, addends: impl Iterator<Item = Bytes>) -> Reduced {
     reduced(addends.reduce(add).unwrap_or_default(), false)
 }
 
-async fn check_reduce_scatter(carrier: Carrier, owners_add: bool) {
+async fn check_reduce_scatter(kind: MeshKind, owners_add: bool) {
     let counts = [7, 0, 1, 2500, 6];
     for (ranks, dtype) in (1..=5).flat_map(|ranks| DTYPES.map(|dtype| (ranks, dtype))) {
-        let results = carrier.on_ring(ranks, |rank, ring| async move {
+        let results = kind.on_ring(ranks, |rank, ring| async move {
             let mut shards: Vec<_> =
                 (0..ranks).map(|i| addend(dtype, rank, i, counts[i])).collect();
             if owners_add {
@@ -84,21 +85,21 @@ async fn check_reduce_scatter(carrier: Carrier, owners_add: bool) {
     }
 }
 
-async fn shards_are_summed_in_ring_order_with_a_rounding_at_each_hop(carrier: Carrier) {
-    check_reduce_scatter(carrier, true).await;
+async fn shards_are_summed_in_ring_order_with_a_rounding_at_each_hop(kind: MeshKind) {
+    check_reduce_scatter(kind, true).await;
 }
 
-async fn owners_can_leave_out_their_addend(carrier: Carrier) {
-    check_reduce_scatter(carrier, false).await;
+async fn owners_can_leave_out_their_addend(kind: MeshKind) {
+    check_reduce_scatter(kind, false).await;
 }
 
-async fn long_and_unequal_shards_pipeline(carrier: Carrier) {
+async fn long_and_unequal_shards_pipeline(kind: MeshKind) {
     const COUNTS: [usize; 4] = [9 * MIB / 4 + 1, 0, MIB / 4, 5 * MIB / 4 - 1];
     fn ramp(slope: usize, shard: usize) -> Bytes {
         let period = encode(Dtype::F32, (0..251).map(|i| ((i + shard) * slope) as f32));
         Bytes::from(period.repeat(COUNTS[shard].div_ceil(251))).slice(..4 * COUNTS[shard])
     }
-    let results = carrier.on_ring(4, async |rank, ring| {
+    let results = kind.on_ring(4, async |rank, ring| {
         let shards = (0..4).map(|shard| ramp(1 << rank, shard)).collect();
         let mine = ring.reduce_scatter(tag(0), Dtype::F32, shards).await.unwrap();
         ring.all_gather(tag(0), mine.sum).await.unwrap()
@@ -107,10 +108,10 @@ async fn long_and_unequal_shards_pipeline(carrier: Carrier) {
     assert!(results.await.iter().all(|gathered| *gathered == expected));
 }
 
-async fn all_gather_takes_any_lengths(carrier: Carrier) {
+async fn all_gather_takes_any_lengths(kind: MeshKind) {
     const LENGTHS: [usize; 5] = [3, 0, 21 * MIB + 1, 13 * MIB, 0];
     for ranks in [1, 2, 5] {
-        let results = carrier.on_ring(ranks, async |rank, ring| {
+        let results = kind.on_ring(ranks, async |rank, ring| {
             ring.all_gather(tag(0), pattern(rank, LENGTHS[rank])).await.unwrap()
         });
         let expected: Vec<_> = (0..ranks).map(|rank| pattern(rank, LENGTHS[rank])).collect();
@@ -118,11 +119,11 @@ async fn all_gather_takes_any_lengths(carrier: Carrier) {
     }
 }
 
-async fn all_reduce_gives_every_member_the_same_bits(carrier: Carrier) {
+async fn all_reduce_gives_every_member_the_same_bits(kind: MeshKind) {
     for (ranks, count) in [(1, 5), (2, 0), (4, 1), (4, 6), (4, 7), (3, 3001)] {
         for dtype in DTYPES {
             let values = move |rank| addend(dtype, rank, 0, count);
-            let results = carrier.on_ring(ranks, |rank, ring| async move {
+            let results = kind.on_ring(ranks, |rank, ring| async move {
                 ring.all_reduce(tag(0), dtype, values(rank)).await.unwrap()
             });
             let shard_bytes = count.div_ceil(ranks) * dtype.bytes();
@@ -137,10 +138,10 @@ async fn all_reduce_gives_every_member_the_same_bits(carrier: Carrier) {
     }
 }
 
-async fn one_bad_value_raises_every_members_flag(carrier: Carrier) {
+async fn one_bad_value_raises_every_members_flag(kind: MeshKind) {
     for (dtype, bad) in DTYPES.into_iter().zip([f32::NAN, f32::INFINITY, f32::NEG_INFINITY]) {
         for culprit in 0..3 {
-            let results = carrier.on_ring(3, |rank, ring| async move {
+            let results = kind.on_ring(3, |rank, ring| async move {
                 let values = [if rank == culprit { bad } else { 0.0 }, rank as f32, 1.0];
                 ring.all_reduce(tag(0), dtype, encode(dtype, values)).await.unwrap()
             });
@@ -152,22 +153,22 @@ async fn one_bad_value_raises_every_members_flag(carrier: Carrier) {
     }
 }
 
-async fn a_bad_value_is_flagged_even_where_nothing_is_added(carrier: Carrier) {
+async fn a_bad_value_is_flagged_even_where_nothing_is_added(kind: MeshKind) {
     let infinity = || encode(Dtype::F16, [f32::INFINITY]);
     let clamped = reduced(encode(Dtype::F16, [65504.0]), true);
-    let alone = carrier.on_ring(1, |_, ring| async move {
+    let alone = kind.on_ring(1, |_, ring| async move {
         ring.reduce_scatter(tag(0), Dtype::F16, vec![infinity()]).await.unwrap()
     });
     assert_eq!(alone.await[0], clamped);
-    let pair = carrier.on_ring(2, |_, ring| async move {
+    let pair = kind.on_ring(2, |_, ring| async move {
         let shards = vec![infinity(), Bytes::new()];
         ring.reduce_scatter_others(tag(0), Dtype::F16, shards).await.unwrap()
     });
     assert_eq!(pair.await, [clamped, reduced(Bytes::new(), false)]);
 }
 
-async fn rings_and_buckets_share_links_and_tags(carrier: Carrier) {
-    let meshes = carrier.meshes(3).await;
+async fn rings_and_buckets_share_links_and_tags(kind: MeshKind) {
+    let meshes = kind.meshes(3).await;
     meshes[0].link(1).send(tag(0), pattern(0, 9)).await.unwrap();
     let mut collectives = Vec::new();
     for mesh in &meshes {
@@ -176,7 +177,8 @@ async fn rings_and_buckets_share_links_and_tags(carrier: Carrier) {
             // Each rank starts the buckets in a different order.
             for bucket in (0..20).map(|i| (i + 7 * mesh.rank()) % 20) {
                 let data = move |rank| pattern(rank + 3 * bucket, 100 * members.len() + members[0]);
-                let (ring, mine) = (mesh.ring(members), data(mesh.rank()));
+                let ring = mesh.ring(members);
+                let mine = data(mesh.rank());
                 collectives.push(tokio::spawn(async move {
                     let gathered = ring.all_gather(tag(bucket), mine).await.unwrap();
                     assert!(gathered.into_iter().eq(members.iter().copied().map(data)));
@@ -188,12 +190,12 @@ async fn rings_and_buckets_share_links_and_tags(carrier: Carrier) {
     assert_eq!(meshes[1].link(0).recv(tag(0)).await, Ok(pattern(0, 9)));
 }
 
-async fn members_that_disagree_get_an_error(carrier: Carrier) {
+async fn members_that_disagree_get_an_error_that_names_the_difference(kind: MeshKind) {
     let zeros = |bytes| Bytes::from(vec![0; bytes]);
     for (dtype, bytes, clue) in
         [(Dtype::Bf16, 16, "in bf16"), (Dtype::F16, 14, "for shard 3"), (Dtype::F16, 0, "shard 0")]
     {
-        let results = carrier.on_ring(4, |rank, ring| async move {
+        let results = kind.on_ring(4, |rank, ring| async move {
             let (dtype, bytes) = if rank == 2 { (dtype, bytes) } else { (Dtype::F16, 16) };
             ring.all_reduce(tag(0), dtype, zeros(bytes)).await.unwrap_err().to_string()
         });
@@ -202,14 +204,14 @@ async fn members_that_disagree_get_an_error(carrier: Carrier) {
     }
 
     // The owner cannot see this disagreement about its shard, but must not be given a sum.
-    let results = carrier.on_ring(3, |rank, ring| async move {
+    let results = kind.on_ring(3, |rank, ring| async move {
         let shards = vec![zeros(4 * rank), zeros(4), zeros(4)];
         ring.reduce_scatter_others(tag(0), Dtype::F32, shards).await
     });
     let error = results.await.remove(0).unwrap_err().to_string();
     assert!(error.contains("rank 1 has 4 bytes for shard 0 where this rank has 8"), "{error}");
 
-    let results = carrier.on_ring(2, |rank, ring| async move {
+    let results = kind.on_ring(2, |rank, ring| async move {
         match rank {
             0 => ring.all_gather(tag(0), zeros(8)).await.unwrap_err(),
             _ => ring.all_reduce(tag(0), Dtype::F32, zeros(8)).await.unwrap_err(),
@@ -218,9 +220,9 @@ async fn members_that_disagree_get_an_error(carrier: Carrier) {
     assert!(results.await.iter().all(|error| error.to_string().contains("all_gather")));
 }
 
-async fn invalid_input_fails_the_other_members_too(carrier: Carrier) {
+async fn invalid_input_fails_the_other_members_too_in_the_same_words(kind: MeshKind) {
     for (lengths, clue) in [(&[4][..], "1 shards for a ring of 2"), (&[4, 3], "shard 1 has 3")] {
-        let results = carrier.on_ring(2, |rank, ring| async move {
+        let results = kind.on_ring(2, |rank, ring| async move {
             let lengths = if rank == 0 { lengths } else { &[4, 4] };
             let shards = lengths.iter().map(|&length| vec![0; length].into()).collect();
             ring.reduce_scatter(tag(0), Dtype::F32, shards).await.unwrap_err()
@@ -233,9 +235,10 @@ async fn invalid_input_fails_the_other_members_too(carrier: Carrier) {
 
 #[tokio::test]
 async fn all_reduce_reuses_a_buffer_that_was_given_up_and_spares_a_shared_one() {
-    let results = Carrier::Memory.on_ring(2, async |rank, ring| {
+    let results = MeshKind::Memory.on_ring(2, async |rank, ring| {
         let values = encode(Dtype::F32, [rank as f32 + 1.0; 8]);
-        let (address, kept) = (values.as_ptr().addr(), (rank == 0).then(|| values.clone()));
+        let address = values.as_ptr().addr();
+        let kept = (rank == 0).then(|| values.clone());
         let sum = ring.all_reduce(tag(0), Dtype::F32, values).await.unwrap().sum;
         assert_eq!(decode(Dtype::F32, &sum), [3.0; 8]);
         assert!(kept.is_none_or(|kept| decode(Dtype::F32, &kept) == [1.0; 8]));

@@ -4,19 +4,19 @@ use motley_transport::{Divisors, Dtype};
 
 use self::predivide::{LARGE, Outcome, REPLICAS, TINY, average};
 use crate::rings::{decode, encode};
-use crate::{Carrier, tag};
+use crate::{MeshKind, tag};
 
 #[path = "../../examples/predivide.rs"]
 #[expect(dead_code, reason = "the example's printing is not called from here")]
 mod predivide;
 
-on_every_carrier!(four_ranks_average_30000_and_overflow_on_50000);
+on_every_kind_of_mesh!(four_ranks_average_30000_and_overflow_on_50000);
 
 /// Undivided, both sums would overflow. The second still does, and that must be flagged.
-async fn four_ranks_average_30000_and_overflow_on_50000(carrier: Carrier) {
+async fn four_ranks_average_30000_and_overflow_on_50000(kind: MeshKind) {
     let Divisors { pre, post } = Divisors::for_replicas(4);
     for (gradient, mean) in [(30000.0, Some(30000.0)), (50000.0, None)] {
-        let results = carrier.on_ring(4, |_, ring| async move {
+        let results = kind.on_ring(4, |_, ring| async move {
             let addend = encode(Dtype::F16, [gradient / pre; 5]);
             ring.all_reduce(tag(0), Dtype::F16, addend).await.unwrap()
         });

@@ -1,4 +1,4 @@
-//! What neighbours tell each other before the data of a collective.
+//! The header that a member sends to the next one before the data of a collective.
 
 use std::fmt;
 
@@ -8,15 +8,15 @@ use crate::Dtype;
 
 /// A collective, with all that its members must agree on apart from lengths.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Operation {
+pub(super) enum Collective {
     ReduceScatter(Dtype),
     ReduceScatterOthers(Dtype),
     AllReduce(Dtype),
     AllGather,
 }
 
-impl Operation {
-    /// An operation's position here is its code on the wire.
+impl Collective {
+    /// A collective's position in this list is its code on the wire.
     const ALL: [Self; 10] = [
         Self::AllGather,
         Self::ReduceScatter(Dtype::F32),
@@ -31,7 +31,7 @@ impl Operation {
     ];
 }
 
-impl fmt::Display for Operation {
+impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ReduceScatter(dtype) => write!(f, "reduce_scatter in {dtype}"),
@@ -43,28 +43,30 @@ impl fmt::Display for Operation {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Terms {
-    pub operation: Operation,
-    /// Whether a member has seen an overflow. Used only while gathering an all-reduce.
+pub(super) struct CollectiveHeader {
+    pub collective: Collective,
+    /// Whether a member has seen an overflow. Only the gathering half of an all-reduce uses it.
     pub overflow: bool,
-    /// In bytes: of every shard before a reduction, of one shard before a gather.
+    /// Lengths in bytes. A reduction lists those of all shards, and a gather that of one shard.
     pub lengths: Vec<usize>,
 }
 
-impl Terms {
+impl CollectiveHeader {
     pub fn encode(&self) -> Bytes {
-        let code = Operation::ALL.iter().position(|&known| known == self.operation);
-        let mut bytes = vec![code.expect("every operation is listed") as u8, self.overflow.into()];
-        self.lengths.iter().for_each(|&length| bytes.put_u64_le(length as u64));
+        let code = Collective::ALL.iter().position(|&known| known == self.collective);
+        let mut bytes = vec![code.expect("every collective is listed") as u8, self.overflow.into()];
+        for &length in &self.lengths {
+            bytes.put_u64_le(length as u64);
+        }
         bytes.into()
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let operation = *Operation::ALL.get(usize::from(bytes.try_get_u8().ok()?))?;
+        let collective = *Collective::ALL.get(usize::from(bytes.try_get_u8().ok()?))?;
         let overflow = *[false, true].get(usize::from(bytes.try_get_u8().ok()?))?;
         let (lengths, []) = bytes.as_chunks() else { return None };
         let lengths = lengths.iter().map(|&length| u64::from_le_bytes(length).try_into().ok());
-        Some(Self { operation, overflow, lengths: lengths.collect::<Option<_>>()? })
+        Some(Self { collective, overflow, lengths: lengths.collect::<Option<_>>()? })
     }
 }
 
@@ -79,19 +81,19 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn terms_survive_the_wire(
-            operation in proptest::sample::select(&Operation::ALL[..]),
+        fn headers_survive_the_wire(
+            collective in proptest::sample::select(&Collective::ALL[..]),
             overflow: bool,
             lengths in vec(any::<usize>(), 0..9),
         ) {
-            let terms = Terms { operation, overflow, lengths };
-            prop_assert_eq!(Terms::decode(&terms.encode()), Some(terms));
+            let header = CollectiveHeader { collective, overflow, lengths };
+            prop_assert_eq!(CollectiveHeader::decode(&header.encode()), Some(header));
         }
 
         #[test]
         fn only_what_could_have_been_encoded_decodes(bytes in vec(0..2u8, 0..20), code in 0..20u8) {
             let bytes = [&[code], &bytes[..]].concat();
-            prop_assert!(Terms::decode(&bytes).is_none_or(|terms| terms.encode() == bytes));
+            prop_assert!(CollectiveHeader::decode(&bytes).is_none_or(|header| header.encode() == bytes));
         }
     }
 }
