@@ -1,5 +1,6 @@
-// What all variants of attention share: causal, grouped-query, over packed examples. A workgroup
-// owns some tokens of one query head, and walks those of the other side.
+// What all variants of attention share. Attention is causal and grouped-query, over packed
+// examples. A workgroup "owns" some tokens of one query head, which means that it makes their
+// results. It "walks" the tokens of the other side, which means that it loops over them.
 //
 // pass       owns     walks    products                        makes
 // "forward"  queries  keys     scores, out                     out, stats
@@ -10,7 +11,7 @@
 // pass leaves the gradient of a block's scores in memory instead, which spares two products.
 //
 // A launch covers a block of `queries` from `first_query` and one of `keys` from `first_key`. With
-// `resume` it goes on from what other blocks left; without, every query must see a key.
+// `resume` it continues from what other blocks left. Without, every query must see a key.
 //
 // q, out, d_out  [queries, heads D]; a head is `head_quads` quads
 // k, v           [keys, D heads / sharing]; `sharing` query heads use each
@@ -32,8 +33,8 @@ enable f16;
 
 const HEAD = {{ head_quads }}u;
 
-// The walked tokens that an owned one meets, as (first, past the last). Neither end ever falls
-// from one owned token to the next. All masking and skipping follows from this.
+// The walked tokens that an owned one is paired with, as (first, past the last). Neither end ever
+// falls from one owned token to the next. All masking and skipping follows from this.
 fn window_of(token: u32) -> vec2<u32> {
     let example = load_spans(token, 0u);
 {% if pass == "keys" %}
@@ -46,13 +47,13 @@ fn window_of(token: u32) -> vec2<u32> {
     return min(max(places, first) - first, vec2({{ walked }}));
 }
 
-// All that `count` owned tokens meet.
+// The same range for `count` owned tokens together.
 fn window_of_all(first: u32, count: u32) -> vec2<u32> {
     let last = {{ owned }} - 1u;
     return vec2(window_of(min(first, last)).x, window_of(min(first + count - 1u, last)).y);
 }
 
-// What a workgroup walks. The rest is masked for each of its tokens, and is skipped.
+// The tokens that a workgroup walks. The rest are masked for each of its tokens, and are skipped.
 fn walk_of(first: u32, count: u32) -> vec2<u32> {
     let window = window_of_all(first, count);
 {% if pass == "keys" %}
@@ -67,7 +68,7 @@ fn is_within(window: vec2<u32>, token: u32) -> bool {
 }
 
 {% if pass != "queries" %}
-// What turns the product of a stored query and key into a score, as a power of two.
+// The factor that turns the product of a stored query and key into a score, in base 2.
 fn to_score() -> f32 {
     return args.scale * 1.4426950408889634 * (unscale_q() * unscale_k());
 }

@@ -8,30 +8,31 @@
 // weigh     each invocation turns some quads of one token's products into `weights`
 // gather    the weights by the "right" slice, onto the sums
 //
-// Slices are fetched a round ahead and staged during the second phase, so two barriers do. With
-// `transposes`, the right slice is transposed on the way. Registers hold at most 128 columns of a
-// head, so `split` subgroups share a wider one. A head is staged with zeros up to whole tiles.
-// No driver with a limit on loops has cooperative matrices.
+// Slices are fetched a round ahead and staged during the second phase, so two barriers are enough.
+// With `transposes`, the right slice is transposed while it is staged. Registers hold at most 128
+// columns of a head, so `split` subgroups share a wider one. A head is padded with zeros to whole
+// tiles. Loops may be long, because no driver with a limit on loops has cooperative matrices.
 {% set roles = 2 if pass == "keys" else 1 %}
 {% set row_tiles = owned_tokens // tile %}
 {% set own_cols = (4 * head_quads + split * tile - 1) // (split * tile) * tile %}
 {% set depths = range(0, own_cols, tile) %}
 {% set cols = split * own_cols %}
-// In slots: from one row to the next, and of a whole slice.
+// These sizes are counted in slots: from one row to the next, and of a whole slice.
 {% set left_pitch = (cols + padding) // 8 %}
 {% set right_pitch = (stride + padding) // 8 if transposes else left_pitch %}
 {% set left_slots = stride * left_pitch %}
 {% set right_slots = (cols if transposes else stride) * right_pitch %}
 {% set product_pitch = stride // 4 + 1 %}
 {% set weight_pitch = (stride + padding) // 4 %}
-// The invocations that work on one owned token.
+// How many invocations work on one owned token.
 {% set share = invocations // owned_tokens %}
 
 const OWNED = {{ owned_tokens }}u;
 const STRIDE = {{ stride }}u;
 const SHARE = {{ share }}u;
 
-// [role][piece of the head][owned token][quad]. Sums also leave through it.
+// This is indexed as [role][piece of the head][owned token][quad]. The sums also pass through it on
+// their way out.
 {{ sum_array("products", roles * split * owned_tokens * product_pitch) }}
 
 fn product_slot(region: u32, row: u32, quad: u32) -> u32 {
@@ -83,7 +84,7 @@ fn fetch_{{ name }}(piece: u32, first: u32, start: u32, quads: u32) -> Piece_{{ 
   {% endcall %}
 {% endmacro %}
 
-// Where a subgroup and an invocation stand, and sums of zero.
+// Declares the positions of this subgroup and this invocation, and the sums, which start at zero.
 {% macro begin() %}
     let head = group.y;
     let kv_head = head / args.sharing;
@@ -105,7 +106,7 @@ fn fetch_{{ name }}(piece: u32, first: u32, start: u32, quads: u32) -> Piece_{{ 
   {% endfor %}
 {% endmacro %}
 
-// Runs its body for each `quad` of a round that this invocation has of its token.
+// Runs its body for each `quad` of this invocation's share of its token's products in a round.
 {% macro each_own_quad() %}
   {% for first in range(0, stride // 4, share) %}
     {% if first + share > stride // 4 %}if part < {{ stride // 4 - first }}u {% endif %}{
@@ -115,7 +116,8 @@ fn fetch_{{ name }}(piece: u32, first: u32, start: u32, quads: u32) -> Piece_{{ 
   {% endfor %}
 {% endmacro %}
 
-// Takes the owned tokens into tiles, through the left slices. There is a fetcher for each role.
+// Loads the owned tokens into tiles, by way of the left slices. Each role has its own fetch
+// function.
 {% macro keep(names, head) %}
   {% for d in depths %}
     var kept{{ d }} = {{ matrix }}<f16, A>();
@@ -150,7 +152,8 @@ fn fetch_{{ name }}(piece: u32, first: u32, start: u32, quads: u32) -> Piece_{{ 
   {% endfor %}
 {% endmacro %}
 
-// Its body loads the tile `weight` for the walked tokens from a number on, which it takes.
+// Adds the weights times the right slice to the sums. Its body is given the number of a walked
+// token, and loads the tile `weight` for the tokens from there on.
 {% macro gather(right) %}
   {% for k in range(0, stride, tile) %}
     {
@@ -212,7 +215,7 @@ fn are_within(window: vec2<u32>, first: u32) -> vec4<bool> {
     return first - window.x + vec4(0u, 1u, 2u, 3u) < vec4(window.y - window.x);
 }
 
-// For numbers within the range of f16.
+// Packs a quad as f16. Its numbers must be within the range of f16.
 fn bits_as_f16(numbers: vec4<f32>) -> vec2<u32> {
     return vec2(bitcast<u32>(vec2<f16>(numbers.xy)), bitcast<u32>(vec2<f16>(numbers.zw)));
 }

@@ -1,12 +1,13 @@
-// Attention's forward pass on cooperative matrices, in one walk. attention_cooperative.wgsl has the
-// parts.
+// Attention's forward pass on cooperative matrices, in one walk over the keys. Its building blocks
+// are in attention_cooperative.wgsl.
 //
-// Each query's weights are taken against a ceiling, which is one of its scores. Tiles have no element
-// access, so scaling the sums down to a higher ceiling takes them through workgroup memory. It is
-// therefore put off until a score passes its ceiling by GROWTH, which after a query's first keys is
-// rare. The inner loop runs the rounds between two such moments.
+// Each query's weights are computed relative to a ceiling, which is one of its scores. Tiles have
+// no element access, so scaling the sums down to a higher ceiling takes them through workgroup
+// memory. It is therefore put off until a score passes its ceiling by GROWTH, which after a query's
+// first keys is rare. The inner loop runs the rounds between two such moments.
 
-// Powers of two. Weights are lifted out of the subnormals of f16, and stay at or below 2^15.
+// These are exponents of two. Weights are lifted out of the subnormals of f16, and stay at or below
+// 2^15.
 const GROWTH = 8.0;
 const LIFT = 7.0;
 // The score of a key that is not seen: far below even the first ceiling.
@@ -77,7 +78,8 @@ fn scale_products(slot: u32, factor: f32) {
     loop {
         var weighed = vec2(0.0);
         var is_outgrown = false;
-        // A round gathers the weights of the one before it, so that they can be made again first.
+        // A round gathers the weights of the round before it, so that those can first be made again
+        // under a higher ceiling.
         loop {
             if first > walk.x {
                 {{ gather_weights(left_slots ~ "u") }}

@@ -1,19 +1,21 @@
-// The gradients of keys and values on cooperative matrices. attention_cooperative.wgsl has the
-// parts. Subgroups have one of two roles, so that none needs registers for both gradients:
+// The gradients of keys and values on cooperative matrices. The building blocks are in
+// attention_cooperative.wgsl. Subgroups have one of two roles, so that none needs registers for
+// both gradients:
 //
 // role  keeps  multiplies by  gathers            onto
 // 0     k      q              d_scores by q      dk
 // 1     v      d_out          weights by d_out   dv
 //
-// Unless it is transposed, the right slice is the left one, and two places take turns to hold it.
+// Unless it is transposed, the right slice is the same as the left one, and two buffers hold it
+// alternately.
 
 // Weights are at most 1, and this power of two keeps the small ones out of the subnormals of f16.
 const LIFT = 14.0;
 
 {{ operand_array("slices", 2 * (left_slots + right_slots), 8) }}
 {{ operand_array("weights", 2 * owned_tokens * weight_pitch, 4) }}
-// Those of a round's queries, lifted and scaled as they are used. All invocations store some, though
-// only the first STRIDE count, so that the fetch is not behind a branch.
+// The statistics of a round's queries, lifted and scaled as they are used. All invocations store
+// some, though only the first STRIDE count, so that the fetch is not behind a branch.
 var<workgroup> statistics: array<vec2<f32>, {{ invocations }}>;
 
 {{ slice("left", "slices", stride, cols, false) }}
@@ -36,7 +38,7 @@ var<workgroup> statistics: array<vec2<f32>, {{ invocations }}>;
   {% endfor %}
     workgroupBarrier();
 
-    // From a true d_score, times a lifted weight, to a stored one.
+    // This factor turns a true d_score, times a lifted weight, into a stored one.
     let to_stored = exp2(-LIFT) / unscale_d_scores();
     let to_d_weight = to_stored * unscale_d_out() * unscale_v();
     let own_d_scores = args.d_scores_offset + token * args.d_scores_stride + head * args.score_quads;
@@ -80,7 +82,8 @@ var<workgroup> statistics: array<vec2<f32>, {{ invocations }}>;
         workgroupBarrier();
         {{ gather_weights("right + role * " ~ right_slots ~ "u") }}
     }
-    // As store_d_scores would have, which rounds in slow integer arithmetic.
+    // This reports the magnitude as store_d_scores would. That function is avoided, because it
+    // rounds in slow integer arithmetic.
     largest_stored_d_scores = bitcast<u32>(largest);
 
     let factors = vec2(args.scale * (unscale_d_scores() * unscale_q()), exp2(-LIFT) * unscale_d_out());

@@ -1,5 +1,5 @@
-// The gradient of the queries on cooperative matrices: d_scores by k. attention_cooperative.wgsl has
-// the parts. The weights come from memory, so a round only gathers.
+// The gradient of the queries on cooperative matrices, which is d_scores times k. The building
+// blocks are in attention_cooperative.wgsl. The weights come from memory, so a round only gathers.
 {% set score_pitch = ((stride if transposes else owned_tokens) + padding) // 8 %}
 {% set score_slots = (owned_tokens if transposes else stride) * score_pitch %}
 {% set score_turns = turns(stride, owned_tokens, transposes) %}
@@ -10,7 +10,7 @@
 {{ head_fetcher("k", "k", "right", walked) }}
 {{ fetcher("scores", "d_scores", "scores", owned_tokens, transposes, walked, false) }}
 
-// Zeros in place of what the keys' pass may not have written.
+// This gives zeros in place of what the keys' pass may not have written.
 fn only_seen(bits: Piece_scores, window: vec2<u32>, key: u32) -> Piece_scores {
 {% if transposes %}
     return Piece_scores({% for i in range(piece_rows(stride, owned_tokens, true) | int) %}select(vec2(0u), bits[{{ i }}], is_within(window, key + {{ i }}u)), {% endfor %});

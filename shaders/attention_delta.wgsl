@@ -1,4 +1,5 @@
-// For each query and head, out . d_out: what the softmax's gradient takes from every score's.
+// Computes out . d_out for each query and head. The softmax's gradient subtracts that from the
+// gradient of every weight.
 //
 // out, d_out  [T, heads D]
 // stats       [T, heads], whose second number this sets

@@ -4,12 +4,13 @@
 // serves every lane. `split` neighbours in a subgroup share a head, each with every split-th quad
 // of it, because a GPU has too few registers for a whole one.
 // In the queries' pass, which is a plain product, an invocation keeps four tokens instead.
-// queries, keys <= 60000, for Mesa 22 ends loops early
+// A launch has at most 60,000 queries and keys, because Mesa 22 ends longer loops early.
 {% set quads = range(0, head_quads, split) %}
 {% set mine = range(each) %}
 
 const OWNED = {{ 32 * each }}u;
-// Weights are taken against a ceiling this far above a score, so that few later scores pass it.
+// Weights are computed relative to a ceiling this far above a score, so that few later scores pass
+// it.
 const HEADROOM = 4.0;
 
 fn whole_head(part: vec4<f32>) -> f32 {
@@ -56,7 +57,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     {% endfor %}
   {% endfor %}
   {% if resume and split > 1 %}
-    // All who share a token read its statistics before one of them replaces those.
+    // All invocations that share a token read its statistics before one of them replaces those.
     workgroupBarrier();
   {% endif %}
 
@@ -100,7 +101,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let to_d_weight = unscale_d_out() * unscale_v();
   {% for e in mine %}
     {% for tensor in ["k", "v"] %}{{ load_head(tensor ~ e, tensor, "token" ~ e, "kv_head") }}{% endfor %}
-    // Of the last four queries.
+    // These are the gradients of the scores of the last four queries.
     var d_scores{{ e }} = vec4(0.0);
     {% for d in quads %}
     var dk{{ e }}_{{ d }} = vec4(0.0);

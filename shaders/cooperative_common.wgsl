@@ -7,7 +7,8 @@
 // a slot of eight. Metal loads tiles only from arrays of single numbers.
 {% set matrix = "coop_mat" ~ tile ~ "x" ~ tile %}
 {% set operand_bytes = 2 if operands == "f16" else 4 %}
-// The numbers of one load from a tensor, and those that pad a staged row against bank conflicts.
+// How many numbers one load from a tensor gives, and how many pad a staged row against bank
+// conflicts.
 {% set run = 8 if paired else 4 %}
 {% set padding = 8 %}
 
@@ -62,7 +63,7 @@ var<workgroup> {{ name }}: {% if on_vulkan %}array<vec4<f32>, {{ slots }}>{% els
   {{ rows // piece_rows(rows, cols, transposed) | int * cols // (4 if transposed else run) }}
 {%- endmacro %}
 
-// The most pieces that fall to one invocation.
+// The most pieces that one invocation moves.
 {% macro turns(rows, cols, transposed) -%}
   {{ (pieces(rows, cols, transposed) | int + invocations - 1) // invocations }}
 {%- endmacro %}
@@ -74,7 +75,7 @@ var<workgroup> {{ name }}: {% if on_vulkan %}array<vec4<f32>, {{ slots }}>{% els
   {% set pitch = ((rows if transposed else cols) + padding) // run %}
 alias Piece_{{ name }} = {{ "array<vec2<u32>, " ~ height ~ ">" if transposed else "vec" ~ run * operand_bytes // 4 ~ "<u32>" }};
 
-// As (row, quad). Neighbours fill one staged row.
+// Where a piece starts, as (row, quad). Neighbouring invocations fill one staged row.
 fn place_in_{{ name }}(piece: u32) -> vec2<u32> {
   {% if transposed %}
     return vec2(piece % {{ across }}u * {{ height }}u, piece / {{ across }}u);
@@ -98,9 +99,9 @@ fn stage_{{ name }}(first_slot: u32, piece: u32, bits: Piece_{{ name }}) {
 }
 {% endmacro %}
 
-// Runs its body for each `piece` that falls to this invocation. The body takes the turn's number.
-// Those left without a piece skip `staging`, but fetch one all the same: behind a branch, compilers
-// wait for a fetch at once.
+// Runs its body for each `piece` that this invocation moves, and gives it the piece's number among
+// those. An invocation that is left without a piece skips `staging`, but fetches one all the same,
+// because compilers wait at once for a fetch that is behind a branch.
 {% macro each_piece(rows, cols, transposed, staging=false) %}
   {% set count = pieces(rows, cols, transposed) | int %}
   {% for first in range(0, count, invocations) %}
@@ -112,10 +113,11 @@ fn stage_{{ name }}(first_slot: u32, piece: u32, bits: Piece_{{ name }}) {
   {% endfor %}
 {% endmacro %}
 
-// The head of `main`, which leaves `group`, `index`, `subgroup` and `lane`. wgpu cannot pin the
-// subgroup size, so where the driver has several, there is a variant for each, and a wrong one says so.
-// Where it has one, as NVIDIA's, the shader does without subgroup builtins: that driver has
-// crashed on modules with both those and cooperative matrices.
+// The start of `main`, which declares `group`, `index`, `subgroup` and `lane`. wgpu cannot pin the
+// subgroup size, so where the driver has several, there is a variant for each, and a variant that
+// gets the wrong size raises a flag. Where the driver has only one, as NVIDIA's does, the shader
+// uses no subgroup builtins, because that driver has crashed on modules with both those and
+// cooperative matrices.
 {% macro entry() %}
 // Control flow around tiles is the same for a whole subgroup, which naga cannot see.
 @diagnostic(off, derivative_uniformity)

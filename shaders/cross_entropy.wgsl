@@ -46,7 +46,7 @@ fn reduce_row(team: Team, only_part: u32) {
 }
 
 {% else %}
-// Eight neighbouring places share a run of 64 of the row's `row_quads`.
+// Eight neighbouring invocations share a run of 64 of the row's `row_quads`.
 fn visit(row: u32, place: u32) {
     let stats = load_stats(row, 0u);
     let share = 1.0 / stats.y;

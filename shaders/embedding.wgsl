@@ -5,11 +5,11 @@
 // table    [ids, C] f32 or f16        y        [T, C] in any precision
 // dy       [T, C]                     d_table  [ids, C] f32, added to
 // The row of `padding_id` gets no gradient, as in PyTorch.
-// T <= 32768, for Mesa 22 ends loops early
+// T is at most 32,768, because Mesa 22 ends longer loops early.
 
 fn visit(row: u32, quad: u32) {
     let token = load_tokens(row, 0u);
-    // Places before a window wrap round to large numbers, so one comparison does for both ends.
+    // Places before a window wrap round to large numbers, so one comparison tests both ends.
     let entry = token.x - args.first_id;
     if entry >= args.ids {
         return;
@@ -17,7 +17,8 @@ fn visit(row: u32, quad: u32) {
 {% if pass == "forward" %}
     store_y(row, quad, load_table(entry, quad));
 {% else %}
-    // The first place with an id sums all of them in order: no atomics, and the bits repeat.
+    // The first place with an id sums all places with that id in order. That needs no atomics, so
+    // the bits repeat.
     if token.z - args.first_row < args.rows || token.x == args.padding_id {
         return;
     }

@@ -6,7 +6,7 @@
 
 alias Row = mat4x4<f32>;
 
-// In numbers.
+// These are counted in numbers, and not in elements of the array.
 struct Place {
     first: u32,
     row_step: u32,

@@ -4,7 +4,7 @@
 const TWICE_ROOT_2_OVER_PI = 1.5957691216057308;
 const CUBIC = 0.044715;
 
-// Out there the sigmoid is 0 or 1 already, and x cubed could overflow.
+// Beyond this bound the sigmoid is 0 or 1 already, and x cubed could overflow.
 fn bounded(x: vec4<f32>) -> vec4<f32> {
     return clamp(x, vec4(-12.0), vec4(12.0));
 }

@@ -8,7 +8,8 @@
 // a, b              f32 or f16
 // c                 [M, N] f32 or f16; with `accumulate` it is its own addend
 // addend0, addend1  [M, N], optional: a residual, or a bias whose rows are all the same
-// m, n, k           any size, but a row is whole quads. k <= 8192, for Mesa 22 ends loops early
+// m, n, k           any size, but a row is whole quads. On a CPU k <= 8192, because Mesa 22 ends
+//                   longer loops early
 //
 // With `split`, the workgroups of each z sum only `terms` of k, a multiple of 64, into M rows of c
 // that are theirs alone. That fills a device when M and N are small.
@@ -20,7 +21,7 @@ enable wgpu_cooperative_matrix;
 {% if operands == "f16" %}enable f16;{% endif %}
 {% endif %}
 
-// The first term that a part sums, and past its last.
+// The terms that a part sums, as (first, past the last).
 fn terms_of(part: u32) -> vec2<u32> {
 {% if split %}
     return vec2(part * args.terms, min((part + 1u) * args.terms, args.k));

@@ -89,7 +89,7 @@ fn origin_of(group: vec2<u32>) -> vec2<u32> {
     return vec2(place / height, band + place % height) * vec2({{ cols }}u, {{ rows }}u);
 }
 
-// The same for a subgroup, within that block.
+// The first column and row of a subgroup's tiles, within its workgroup's block.
 fn corner_of(subgroup: u32) -> vec2<u32> {
     return vec2(subgroup / 2u * {{ tiles_across * tile }}u, subgroup % 2u * {{ tiles_down * tile }}u);
 }
@@ -176,7 +176,8 @@ fn corner_of(subgroup: u32) -> vec2<u32> {
     }
 {% endif %}
 
-    // Each subgroup finishes by itself. A loop, so that the code for a tile exists once.
+    // Each subgroup stores its own sums. This is a loop, so that the code for a tile exists only
+    // once.
     let own_results = subgroup * {{ tile_quads }}u;
     for (var done = 0u; done < {{ tiles_down * tiles_across }}u; done++) {
         switch done {

@@ -31,7 +31,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) 
   {% endif %}
 {% endfor %}
 
-        // A branch for every four rows also keeps a CPU's compiler from mixing, and spilling, them all.
+        // A branch for every four rows also keeps a CPU's compiler from interleaving all rows,
+        // which would spill registers.
 {% for first in range(0, rows - 3, 4) %}
         if first_row + {{ first }}u < args.m {
   {% for i in range(4) %}

@@ -1,4 +1,4 @@
-// The product through workgroup memory, as real GPUs like it. Shapes are in matmul_common.wgsl.
+// The product through workgroup memory, which suits real GPUs. Shapes are in matmul_common.wgsl.
 //
 // 16 by 16 invocations make a square of c with `side` 64 or 128, walking k in slices of `depth`.
 // A slice of each operand is 128 blocks of 4 by 4 numbers, so every invocation stages one block.
@@ -8,7 +8,7 @@
 {% set depth = 2048 // side %}
 {% set each = side // 64 %}
 
-// [buffer][operand][k][quad along m or n]
+// This is indexed as [buffer][operand][k][quad along m or n].
 var<workgroup> slices: array<vec4<f32>, {{ buffers * 2 * depth * quads }}>;
 
 // Where this invocation's block lies in its slice, as (quad along m or n, quad along k).
@@ -22,7 +22,7 @@ fn block_of(index: u32) -> vec2<u32> {
 }
 
 {% for name, along_k, extent in [("a", a_along_k, "args.m"), ("b", b_along_k, "args.n")] %}
-// The operand as if it went on with zeros in every direction.
+// Loads from the operand as if it were padded with zeros in every direction.
 fn padded_{{ name }}(row: u32, quad: u32) -> vec4<f32> {
     let rows = {{ extent if along_k else "args.k" }};
     let quads = {{ "args.k" if along_k else extent }} / 4u;

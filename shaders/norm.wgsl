@@ -21,7 +21,8 @@ fn reduce_row(team: Team, part: u32) {
     let first = part * args.quads;
     var mean = 0.0;
 {% if centered %}
-    // A pass of its own, because the mean square less the squared mean would cancel.
+    // The variance takes a pass of its own, because subtracting the squared mean from the mean
+    // square would lose precision.
     var sum = vec4(0.0);
     {% call each_quad(4) %}
         sum += load_x(row, first + quad);

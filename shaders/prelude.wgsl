@@ -21,7 +21,8 @@ struct Args {
     {{ tensor.name }}_offset: u32,
     {{ tensor.name }}_stride: u32,
   {% if tensor.dtype == "f16" %}
-    // From the top: whether it is measured, the 8 exponent bits of 1 / scale, and its flag.
+    // From the highest bit down, this holds whether the tensor is measured, the 8 exponent bits of
+    // 1 / scale, and its flag.
     {{ tensor.name }}_scale: u32,
   {% endif %}
 {% endfor %}
@@ -35,7 +36,7 @@ const LOWEST = -1e38;
 const NONE = 0xffffffffu;
 const LARGEST_F16 = 0x477fe000u;
 
-// For what has no scale: it raises flag 0.
+// The packed scale of a tensor that has none. It raises flag 0.
 var<private> overflowed: bool;
 
 // The bits of |value|, which are ordered as the numbers are. Infinity and NaN lie above all others.
@@ -58,7 +59,8 @@ fn narrow_f16(value: vec4<f32>) -> vec2<u32> {
     let smallest_normal = vec4(0x38800000u);
     let bits = min(magnitude_of(value), vec4(LARGEST_F16));
     let normal = (bits - 0x38000000u + 0xfffu + ((bits >> vec4(13u)) & vec4(1u))) >> vec4(13u);
-    // Adding 2^23 puts a whole number into the low bits, exactly, for far less than a conversion.
+    // Adding 2^23 puts a whole number into the low bits exactly, and is much cheaper than a
+    // conversion.
     let steps = round(bitcast<vec4<f32>>(bits) * 16777216.0);
     let subnormal = bitcast<vec4<u32>>(steps + 8388608.0) - 0x4b000000u;
     return pack_signed(value, select(normal, subnormal, bits < smallest_normal));
@@ -134,7 +136,8 @@ fn scale_{{ name }}() -> f32 {
     return bitcast<f32>(0x7f000000u - (args.{{ name }}_scale & 0x7f800000u));
 }
 
-// A shader that narrows by itself must show these numbers, already scaled, before it clamps them.
+// A shader that narrows numbers by itself must pass them to this function, already scaled, before
+// it clamps them.
 fn note_stored_{{ name }}(scaled: vec4<f32>) {
     let bits = magnitude_of(scaled);
     largest_stored_{{ name }} = max(max(max(largest_stored_{{ name }}, bits.x), bits.y), max(bits.z, bits.w));

@@ -1,11 +1,12 @@
-// Rotary positions: turns each pair (i, i + D/2) of every query and key head, and copies the
+// Rotary positions. This rotates each pair (i, i + D/2) of every query and key head, and copies the
 // values. The backward pass is the same with `direction` -1.
 //
-// x, y    [T, heads D] in any precision; the first `turned_heads` turn. Half a head is `half` quads
+// x, y    [T, heads D] in any precision; the first `turned_heads` are rotated.
+//         Half a head is `half` quads
 // angles  [T, D] f32: each token's cosines, then its sines. They come from the host, because
 //         WGSL bounds the error of sin and cos only within one turn
 
-// An invocation turns the same quad of pairs in `each` heads, with one load of its angles.
+// An invocation rotates the same quad of pairs in `each` heads, with one load of its angles.
 fn visit(row: u32, place: u32) {
     let first_head = place / {{ half }}u * {{ each }}u;
     let pair = place % {{ half }}u;

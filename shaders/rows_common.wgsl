@@ -6,7 +6,7 @@
 // "shared"    `lanes` neighbours, through workgroup memory
 // "subgroup"  a subgroup, of whatever size the driver picks. A workgroup takes `group_rows` rows
 //
-// rows, quads  of one part; z counts the parts of a row
+// `rows` and `quads` give the size of one part. The workgroup's z counts the parts of a row.
 
 struct Team {
     // A team past the last row repeats it, and must write nothing.
@@ -69,7 +69,7 @@ fn main(
 ) {
     let first = group.x * {{ group_rows }}u;
 {% if team == "subgroup" %}
-    // Counted, because a subgroup need not be full.
+    // The lanes are counted, because a subgroup need not be full.
     let lane = subgroupExclusiveAdd(1u);
     let lanes = subgroupAdd(1u);
     for (var row = first + subgroup; row < min(first + {{ group_rows }}u, args.rows); row += subgroups) {
