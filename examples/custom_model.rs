@@ -17,7 +17,8 @@ fn model() -> Model {
     model.input_layer("embedding", &[table], move |tape| tape.embed(table, None));
 
     let heads = Heads::new(4, 2, 12);
-    let (q, k) = (heads.query_axis(), heads.key_axis());
+    let q = heads.query_axis();
+    let k = heads.key_axis();
     let qkv = model.stack(&[("q", q), ("k", k), ("v", k)], WIDTH);
     let out = model.matrix("out", WIDTH, q);
     model.layer("attention", &[qkv, out], move |tape, x| {
@@ -64,9 +65,13 @@ fn example(start: usize) -> Example {
 fn main() -> Result<()> {
     let mut settings = Settings::default();
     settings.devices = vec![0; 4];
-    (settings.pp, settings.dp) = (Some(2), Some(2));
-    (settings.steps, settings.seq_len, settings.lr) = (Some(30), Some(12), Some(0.02));
-    (settings.precision, settings.initial_loss_scale) = (Precision::F16, 1024.0);
+    settings.pp = Some(2);
+    settings.dp = Some(2);
+    settings.steps = Some(30);
+    settings.seq_len = Some(12);
+    settings.lr = Some(0.02);
+    settings.precision = Precision::F16;
+    settings.initial_loss_scale = 1024.0;
 
     let mut trainer = Trainer::new(model(), &settings)?;
     trainer.set_gradient_hook(|gradients| {

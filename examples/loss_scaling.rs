@@ -24,19 +24,23 @@ impl LossScaler for Falling {
 
 fn main() -> Result<()> {
     let mut settings = Settings::default();
-    (settings.devices, settings.pp) = (vec![0, 0], Some(2));
-    (settings.steps, settings.precision) = (Some(8), Precision::F16);
+    settings.devices = vec![0, 0];
+    settings.pp = Some(2);
+    settings.steps = Some(8);
+    settings.precision = Precision::F16;
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;
     let mut trainer = Trainer::new(model, &settings)?;
     trainer.set_scaler(Falling(2f32.powi(32)))?;
 
-    let (mut weights, mut skips) = (trainer.weight_hash()?, 0);
+    let mut weights = trainer.weight_hash()?;
+    let mut skips = 0;
     for batch in data.batches().take(8) {
         let record = trainer.step(&batch?)?;
         let before = std::mem::replace(&mut weights, trainer.weight_hash()?);
         let verdict = if record.skipped { "skipped" } else { "applied" };
-        let (step, power) = (record.step, record.loss_scale.log2());
+        let step = record.step;
+        let power = record.loss_scale.log2();
         println!("step {step}: scale 2^{power}, {verdict}, weights {weights:.8}");
         assert_eq!(weights == before, record.skipped);
         skips += usize::from(record.skipped);

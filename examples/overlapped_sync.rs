@@ -9,12 +9,17 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/quickstart")
 
 fn train(grad_sync: GradSync) -> Result<String> {
     let mut settings = Settings::default();
-    (settings.devices, settings.dp, settings.transport) = (vec![0, 0], Some(2), Transport::Quic);
-    (settings.steps, settings.micro_batch_size) = (Some(10), Some(2));
-    (settings.precision, settings.grad_sync) = (Precision::F32, grad_sync);
+    settings.devices = vec![0, 0];
+    settings.dp = Some(2);
+    settings.transport = Transport::Quic;
+    settings.steps = Some(10);
+    settings.micro_batch_size = Some(2);
+    settings.precision = Precision::F32;
+    settings.grad_sync = grad_sync;
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;
-    let (mut trainer, mut fastest) = (Trainer::new(model, &settings)?, f64::INFINITY);
+    let mut trainer = Trainer::new(model, &settings)?;
+    let mut fastest = f64::INFINITY;
     trainer.train(data.batches(), |record| {
         fastest = fastest.min(record.seconds);
         Ok(())

@@ -8,7 +8,8 @@ fn main() -> Result<()> {
     // A driver that crashes while it compiles a shader then costs only that shader.
     motley::isolate_shader_compiler();
     let mut settings = Settings::default();
-    (settings.steps, settings.lr) = (Some(40), Some(6e-3));
+    settings.steps = Some(40);
+    settings.lr = Some(6e-3);
     // A hub id works too. This folder has no weights, so they start random.
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;

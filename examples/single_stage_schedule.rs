@@ -21,9 +21,12 @@ fn weights_last(stages: usize) -> Result<Schedule> {
 fn train(schedule: Schedule) -> Result<f64> {
     print!("{}", schedule.to_csv());
     let mut settings = Settings::default();
-    (settings.devices, settings.dp) = (vec![0; schedule.devices()], Some(1));
-    (settings.batch_size, settings.micro_batch_size) = (2 * MICROBATCHES, Some(2));
-    (settings.steps, settings.precision) = (Some(5), Precision::F32);
+    settings.devices = vec![0; schedule.devices()];
+    settings.dp = Some(1);
+    settings.batch_size = 2 * MICROBATCHES;
+    settings.micro_batch_size = Some(2);
+    settings.steps = Some(5);
+    settings.precision = Precision::F32;
     settings.schedule = schedule.into();
     let model = Model::open(format!("{FOLDER}/model"))?;
     let data = Data::open(&[format!("{FOLDER}/train.txt")], &model, &settings)?;
@@ -33,7 +36,8 @@ fn train(schedule: Schedule) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    let (alone, pipelined) = (train(weights_last(1)?)?, train(weights_last(3)?)?);
+    let alone = train(weights_last(1)?)?;
+    let pipelined = train(weights_last(3)?)?;
     assert!((pipelined / alone - 1.0).abs() < 1e-5, "the schedule changed the result");
     Ok(())
 }

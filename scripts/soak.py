@@ -29,7 +29,7 @@ JOB = (
 CLUSTER = (
     "--hosts 3 --pp 2 --dp 2 --listen 127.0.0.1:0 --host-timeout 3 --checkpoint-every 2 --resume"
 )
-GUESTS = ["join run/ticket --devices 0", "join run/ticket --devices 0,0"]
+AGENTS = ["join run/ticket --devices 0", "join run/ticket --devices 0,0"]
 HANG_SECONDS = 180
 TOLERANCE = 0.002
 RETRY_CODE = 75
@@ -137,7 +137,7 @@ def main() -> None:
     run = folder / "run"
     print(f"logs are in {folder}", flush=True)
 
-    lines = [f"{JOB} {CLUSTER} --out run --steps 1000000", *GUESTS]
+    lines = [f"{JOB} {CLUSTER} --out run --steps 1000000", *AGENTS]
     hosts = [Host(motley, line, folder / f"host-{at}.log") for at, line in enumerate(lines)]
     try:
         break_a_run(hosts, run, arguments.kills, arguments.seed)

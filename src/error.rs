@@ -132,6 +132,11 @@ impl Error {
     pub(crate) fn with_advice(self, advice: impl fmt::Display) -> Self {
         Self { message: format!("{}. {advice}", self.message), ..self }
     }
+
+    /// Adds a line, for a message that may have several already.
+    pub(crate) fn with_line(self, line: impl fmt::Display) -> Self {
+        Self { message: format!("{}\n{line}", self.message), ..self }
+    }
 }
 
 impl PartialEq for Error {

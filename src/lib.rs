@@ -1,6 +1,9 @@
 //! Motley trains transformer language models on whatever GPUs people have: NVIDIA, AMD, Intel and
 //! Apple, with a graphics driver as the only prerequisite.
 //!
+//! A [`Run`] does all that `motley train` does, and an [`Agent`] what `motley join` does. A [`Trainer`]
+//! lets a program take its own steps, on one host:
+//!
 //! ```no_run
 //! use motley::{Data, Lora, Model, Settings, Trainer};
 //!
@@ -27,16 +30,19 @@
 //! | Learning rate | [`Trainer::set_learning_rate`] |
 //! | Pipeline schedule | [`Schedule`] |
 //!
-//! Some types implement traits of clap and serde for Motley's own command line and messages. Those
+//! The library prints nothing. Progress and warnings are [`Event`]s, which go to a run's
+//! [own sink](Run::on_event) or else to that of the [process](set_event_sink).
+//!
+//! Some types implement serde's traits for Motley's own files and messages. Those
 //! are not part of the API, except that a [`StepRecord`] is written as a line of `metrics.jsonl`.
-//! Downloads and tuning report their progress on standard error.
 
 mod autograd;
+mod bench;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod cluster;
-mod console;
+mod config;
 mod data;
 mod delimited;
 mod durable;
@@ -50,28 +56,38 @@ mod ids;
 mod kernels;
 mod model;
 mod optim;
+mod placement;
 mod planner;
+mod profile;
 mod report;
+mod run;
 mod schedule;
 mod setting;
+mod stop;
 mod text_file;
 mod threads;
 mod timeline_svg;
+mod train;
 mod wire;
 mod worker;
 
 pub use autograd::{Parameter, Place, Tape, Value};
-pub use cluster::{
-    Data, Float, Gradients, LossScale, Optimizer, Precision, ScheduleSource, Settings, Switch,
-    Trainer, Transport,
+pub use cluster::Agent;
+pub use config::{
+    HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
+    RunSettings, ScheduleSource, Settings, Switch, Transport,
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
-pub use events::{Event, LongTask, StepRecord, Warning, set_event_sink};
+pub use events::{Event, LongTask, StepRecord, Subject, Warning, set_event_sink};
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};
+pub use motley_transport::Dtype as Float;
 pub use optim::{Decay, LossScaler};
+pub use run::{Run, RunOutcome};
 pub use schedule::{Action, Schedule, Work};
+pub use stop::StopToken;
+pub use train::{Data, Gradients, Trainer};
 pub use worker::GradSync;

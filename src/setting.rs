@@ -29,11 +29,16 @@ impl Setting {
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match SPELLING.get() {
-            Some(spell) => spell(self.0, f),
-            None => write!(f, "`{}`", self.0),
-        }
+        spell(self.0).fmt(f)
     }
+}
+
+/// Spells the setting whose field has this name.
+pub fn spell(field: &str) -> impl fmt::Display {
+    fmt::from_fn(move |f| match SPELLING.get() {
+        Some(spell) => spell(field, f),
+        None => write!(f, "`{field}`"),
+    })
 }
 
 macro_rules! settings {
@@ -55,6 +60,7 @@ settings! {
     BETA1 = "beta1",
     BETA2 = "beta2",
     BUCKET_SIZE = "bucket_size",
+    CHECKPOINT_EVERY = "checkpoint_every",
     CLIP_NORM = "clip_norm",
     CLUSTER = "cluster",
     COLUMNS = "columns",
@@ -68,6 +74,7 @@ settings! {
     EVAL_EVERY = "eval_every",
     EVAL_FRACTION = "eval_fraction",
     FORWARD = "forward",
+    GRAD_SYNC = "grad_sync",
     HOST_TIMEOUT = "host_timeout",
     HOSTS = "hosts",
     IGNORE_COLUMNS = "ignore_columns",
@@ -105,6 +112,7 @@ settings! {
     PREDIVIDE_FACTOR = "predivide_factor",
     RECOMPUTE = "recompute",
     RESUME = "resume",
+    SAVE_DTYPE = "save_dtype",
     SCHEDULE = "schedule",
     SECRET_FILE = "secret_file",
     SEED = "seed",

@@ -37,3 +37,10 @@ pub async fn blocking<T: Send + 'static>(
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Runs a task on this thread, with that runtime's timers and sockets. It too works inside a caller's.
+pub fn block_on<T>(task: impl Future<Output = T>) -> T {
+    let _inside = runtime().enter();
+    // A caller's task has a budget of polls, which nothing would renew while it is blocked here.
+    pollster::block_on(tokio::task::unconstrained(task))
+}

@@ -53,8 +53,9 @@ pub type Identity = BTreeMap<String, String>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInfo {
     pub identity: Identity,
-    /// The settings that the plan came from. A resumed run keeps the plan if they are unchanged.
-    pub pins: Value,
+    /// The settings and hosts that the plan came from. A resumed run keeps the plan if they are unchanged.
+    #[serde(rename = "pins")]
+    pub plan_inputs: Value,
     pub plan: Value,
     /// The type that the user chose for the result, or else one that keeps what has been learnt.
     /// Format 1 has neither this nor the fields below.

@@ -2,8 +2,11 @@
 
 use serde_json::json;
 
-use super::{print, print_json};
-use crate::cluster::{Precision, Settings, bench, default_device, open_device};
+use super::choices;
+use super::console::{print, print_json};
+use crate::bench;
+use crate::cluster::{default_device, open_device};
+use crate::config::{Precision, Settings};
 use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
 use crate::kernels::bench::measure;
@@ -23,6 +26,7 @@ pub enum Command {
         #[arg(
             long,
             default_value = "auto",
+            value_parser = choices::kernels(),
             hide_possible_values = true,
             value_name = "auto|cooperative|plain"
         )]
@@ -52,10 +56,10 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u32).range(2..=10_000))]
         steps: u32,
         /// Of matrix operands
-        #[arg(long, default_value = "auto", value_parser = Precision::parser())]
+        #[arg(long, default_value = "auto", value_parser = choices::precision(), ignore_case = true)]
         precision: Precision,
         /// Whether products and attention run on tensor cores
-        #[arg(long, default_value = "auto")]
+        #[arg(long, default_value = "auto", value_parser = choices::kernels())]
         kernels: KernelMode,
         /// Print JSON
         #[arg(long)]
@@ -129,7 +133,8 @@ fn kernels(
     if !size.is_multiple_of(8) {
         return Err(Error::input(format!("--size must be a multiple of 8, not {size}")));
     }
-    let (gpu, mut figures) = (open_device(device)?, Vec::new());
+    let gpu = open_device(device)?;
+    let mut figures = Vec::new();
     if !json {
         print(format_args!(
             "{} ({}), products of {size}×{size}×{size}\n",
@@ -155,7 +160,8 @@ fn all_reduce(ranks: usize, bytes: usize, mtu: Option<u16>, json: bool) -> Resul
         return Err(Error::input(format!("--bytes must be a multiple of 4, not {bytes}")));
     }
     let figures = bench::all_reduce(ranks, bytes, mtu)?;
-    let (seconds, rate) = (figures.seconds, figures.bus_gb_per_second);
+    let seconds = figures.seconds;
+    let rate = figures.bus_gb_per_second;
     match json {
         true => print_json(
             &json!({ "ranks": ranks, "bytes": bytes, "seconds": seconds, "bus_gb_per_second": rate }),

@@ -3,13 +3,17 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
+use clap::ArgMatches;
 use serde_json::json;
 
-use super::{print, print_json};
-use crate::cluster::{RowSettings, read_options, weights_in};
+use super::console::{print, print_json};
+use super::flags::RowFlags;
+use crate::config::RowSettings;
 use crate::data::{Dataset, Preview, Tokenizer};
 use crate::error::{Error, Result};
-use crate::model::hf;
+use crate::model::{Config, hf, locate_without_weights};
+use crate::run::weights_in;
+use crate::train::read_options;
 
 /// Brackets that no chat template uses, so that they can be told from the text without colour.
 const MARKS: [&str; 2] = ["⟦", "⟧"];
@@ -30,13 +34,13 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
     #[command(flatten)]
-    rows: RowSettings,
+    rows: RowFlags,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     // A mistyped name should not cost a download.
     for file in &args.files {
         file.metadata()
@@ -46,12 +50,12 @@ pub fn run(args: Args) -> Result<()> {
     let adapter = Some(Path::new(&name)).filter(|folder| hf::is_adapter(folder));
     let base =
         adapter.map(hf::AdapterConfig::read).transpose()?.and_then(|(config, _)| config.base);
-    let folder = crate::model::locate_without_weights(base.as_ref().unwrap_or(&name))?;
-    let options =
-        read_options(&crate::model::Config::read(&folder)?, args.seq_len, adapter.is_some())?;
+    let folder = locate_without_weights(base.as_ref().unwrap_or(&name))?;
+    let mut rows = RowSettings::default();
+    args.rows.apply_to(&mut rows, given);
+    let options = read_options(&Config::read(&folder)?, args.seq_len, &rows, adapter.is_some())?;
     let tokenizer =
         Tokenizer::open(adapter.filter(|own| hf::holds_tokenizer(own)).unwrap_or(&folder))?;
-    let options = args.rows.apply_to(options)?;
     let data = Dataset::open(&args.files, &tokenizer, &options)?;
     options.columns.require_all_found(data.summary().renamed_fields())?;
 
@@ -67,7 +71,8 @@ pub fn run(args: Args) -> Result<()> {
         print(marked(number, &preview?, marks))?;
     }
     let summary = data.summary();
-    let (mean, most) = (summary.mean_tokens(), summary.most_tokens());
+    let mean = summary.mean_tokens();
+    let most = summary.most_tokens();
     print(format_args!("{summary}\nTokens in an example: {mean:.0} on average, {most} at most\n"))
 }
 
@@ -78,7 +83,8 @@ fn wants_colour() -> bool {
 }
 
 fn marked(number: usize, preview: &Preview, [open, close]: [&str; 2]) -> String {
-    let (tokens, trained) = (preview.input_ids.len(), preview.trained_tokens);
+    let tokens = preview.input_ids.len();
+    let trained = preview.trained_tokens;
     let cut = if preview.truncated { ", truncated" } else { "" };
     let mut out =
         format!("Example {number}: {tokens} tokens, {trained} {open}trained{close}{cut}\n");

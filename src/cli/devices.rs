@@ -2,8 +2,7 @@
 
 use bytesize::ByteSize;
 
-use super::{print, print_json};
-use crate::console;
+use super::console::{self, print, print_json};
 use crate::error::Result;
 use crate::gpu::{Adapter, DeviceInfo, UnseenCard};
 

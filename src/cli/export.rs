@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use crate::cluster::{self, Float};
-use crate::console;
+use super::choices;
+use super::console;
 use crate::error::Result;
+use crate::gpu::Dtype;
+use crate::run;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,12 +22,12 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     base: Option<String>,
     /// By default the source's type if that keeps what was learnt, or else f32
-    #[arg(long, value_parser = cluster::float_parser())]
-    dtype: Option<Float>,
+    #[arg(long, value_parser = choices::dtype())]
+    dtype: Option<Dtype>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let step = cluster::export(&args.run, &args.to, args.base.as_deref(), args.dtype, args.merge)?;
+    let step = run::export(&args.run, &args.to, args.base.as_deref(), args.dtype, args.merge)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
     console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())

@@ -1,11 +1,13 @@
 //! `motley generate`.
 
-use super::print;
-use crate::cluster::{inference_kernels, weights_in};
+use super::choices;
+use super::console::print;
+use crate::cluster::inference_kernels;
 use crate::data::Tokenizer;
 use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
 use crate::model::{Generator, Model, Sampling, hf};
+use crate::run::weights_in;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     device: Option<usize>,
     /// Whether products run on tensor cores. Sampling is in f32, which few of them take
-    #[arg(long, default_value = "auto")]
+    #[arg(long, default_value = "auto", value_parser = choices::kernels())]
     kernels: KernelMode,
 }
 

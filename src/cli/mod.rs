@@ -1,23 +1,28 @@
 //! Arguments and printing, nothing else. It is public only for the binary.
 
 mod bench;
-mod config;
+mod choices;
+mod console;
 mod data;
 mod devices;
 mod doctor;
+mod event_printer;
 mod export;
+mod flags;
 mod generate;
 mod join;
 mod schedule;
+mod step_progress;
+mod task_bar;
 mod train;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::console;
-use crate::error::{Error, ErrorKind, Result};
+use self::console::print;
+use self::event_printer::EventPrinter;
+use crate::error::{ErrorKind, Result};
 
 /// Train transformer language models on whatever GPUs you have
 #[derive(Parser)]
@@ -33,7 +38,7 @@ enum Command {
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Train(Box<train::Args>),
     /// Lend this host's GPUs to a job on another
-    Join(crate::cluster::JoinSettings),
+    Join(join::Args),
     /// Show the layout that `train` would choose, and why
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Plan(Box<train::PlanArgs>),
@@ -63,10 +68,8 @@ enum Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     crate::setting::spell_with(|field, f| write!(f, "--{}", field.replace('_', "-")));
-    crate::events::set_event_sink(|event| match event {
-        crate::Event::TaskAdvanced { .. } | crate::Event::TaskFinished => {}
-        event => console::note(event),
-    });
+    let printer = EventPrinter::default();
+    crate::events::set_event_sink(move |event| printer.print(event));
     crate::gpu::silence_device_selection();
     crate::gpu::isolate_shader_compiler();
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -89,14 +92,15 @@ fn shortened(line: &str) -> String {
 
 fn run() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().collect();
-    crate::cluster::refuse_misplaced_ticket(&arguments)?;
-    let arguments = config::expand(&Cli::command(), arguments)?;
-    let cli = Cli::from_arg_matches(&Cli::command().get_matches_from(arguments));
-    match cli.unwrap_or_else(|error| error.exit()).command {
-        Command::Train(args) => train::train(*args),
-        Command::Join(args) => join::run(&args),
-        Command::Plan(args) => train::plan(*args),
-        Command::Data(args) => data::run(args),
+    join::refuse_misplaced_ticket(&arguments)?;
+    let matches = Cli::command().get_matches_from(arguments);
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (_, given) = matches.subcommand().expect("clap asks for a command");
+    match cli.command {
+        Command::Train(args) => train::train(&args, given),
+        Command::Join(args) => join::run(&args, given),
+        Command::Plan(args) => train::plan(&args, given),
+        Command::Data(args) => data::run(&args, given),
         Command::Generate(args) => generate::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Devices(args) => devices::run(&args),
@@ -111,15 +115,17 @@ fn run() -> Result<()> {
     }
 }
 
-/// To standard output, at once. A reader that has gone, such as `head`, ends the command quietly.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    let mut out = std::io::stdout().lock();
-    match write!(out, "{text}").and_then(|()| out.flush()) {
-        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
-        written => written.map_err(|cause| Error::other(format!("cannot print: {cause}"))),
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value).expect("plain data") + "\n")
+    #[test]
+    fn every_setting_that_a_message_can_name_is_a_flag() {
+        let cli = Cli::command();
+        let flags = cli.get_subcommands().flat_map(clap::Command::get_arguments);
+        let flags: Vec<_> = flags.filter_map(clap::Arg::get_long).collect();
+        for setting in crate::setting::ALL {
+            assert!(flags.contains(&&*setting.name().replace('_', "-")), "{setting}");
+        }
+    }
 }

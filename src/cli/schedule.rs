@@ -2,7 +2,7 @@
 
 use std::num::ParseFloatError;
 
-use crate::cluster::ScheduleSource;
+use crate::config::ScheduleSource;
 use crate::error::{Error, Result};
 use crate::schedule::{
     self, Costs, DeviceCosts, Kind, Schedule, ScheduleChoice, SimulatedTimeline,

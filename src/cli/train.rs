@@ -2,10 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::{print, print_json};
-use crate::cluster::{self, Job, JobSettings, run_of};
-use crate::console;
+use clap::ArgMatches;
+
+use super::console::{note, print, print_json};
+use super::flags::TrainFlags;
+use crate::config::{CONFIG, ConfigFile, RunSettings, run_of};
 use crate::error::Result;
+use crate::run::{self, Run, RunOutcome};
+use crate::stop::StopToken;
 
 #[derive(clap::Args)]
 #[group(id = "train")]
@@ -14,7 +18,7 @@ pub struct Args {
     #[arg(value_name = "CONFIG.toml")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    settings: JobSettings,
+    flags: TrainFlags,
 }
 
 #[derive(clap::Args)]
@@ -26,27 +30,54 @@ pub struct PlanArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    job: Args,
+    train: Args,
 }
 
-pub fn train(mut args: Args) -> Result<()> {
-    // A stored config names no folder, so that a run that was copied or moved resumes in place.
-    if args.settings.resume && args.settings.out.is_none() {
-        args.settings.out = args.config.as_deref().and_then(run_of);
-    }
-    if let Some(result) = cluster::train(args.settings)? {
-        console::note(format_args!("Saved the result to {}", result.display()));
+pub fn train(args: &Args, given: &ArgMatches) -> Result<()> {
+    let run = Run::new(args.settings(given)?).with_stop_token(StopToken::on_signals());
+    if let RunOutcome::Trained { result, .. } = run.train()? {
+        note(format_args!("Saved the result to {}", result.display()));
     }
     Ok(())
 }
 
-pub fn plan(args: PlanArgs) -> Result<()> {
-    let (forecast, operands) = Job::new(args.job.settings)?.forecast(args.cluster.as_deref())?;
+pub fn plan(args: &PlanArgs, given: &ArgMatches) -> Result<()> {
+    let (forecast, operands) =
+        run::forecast(&args.train.settings(given)?, args.cluster.as_deref())?;
     if args.json {
         let mut json = serde_json::json!(forecast);
         json["precision"] = operands.name().into();
         print_json(&json)
     } else {
         print(format_args!("{}, {}\n", operands.name(), forecast.to_string().trim_end()))
+    }
+}
+
+impl Args {
+    /// A flag wins over the named config file, and that over the stored settings of a resumed run.
+    fn settings(&self, given: &ArgMatches) -> Result<RunSettings> {
+        let named = self.config.as_deref().map(ConfigFile::read).transpose()?;
+        let layered = |base: &RunSettings, file: Option<&ConfigFile>| -> Result<_> {
+            let mut settings = file.map_or_else(|| Ok(base.clone()), |file| file.apply_to(base))?;
+            self.flags.apply_to(&mut settings, given);
+            Ok(settings)
+        };
+        let asked = layered(&RunSettings::default(), named.as_ref())?;
+        if !asked.resume {
+            return Ok(asked);
+        }
+        // A stored config names no folder, so that a run that was copied or moved resumes in place.
+        let out = asked.out.clone().or_else(|| self.config.as_deref().and_then(run_of));
+        let stored_file = out.as_ref().map(|run| run.join(CONFIG));
+        let Some(stored_file) = stored_file.filter(|file| file.exists() && run_of(file).is_some())
+        else {
+            return Ok(asked);
+        };
+        let is_stored_file =
+            |named: &PathBuf| same_file::is_same_file(named, &stored_file).unwrap_or(false);
+        let named = named.filter(|_| !self.config.as_ref().is_some_and(is_stored_file));
+        let stored = RunSettings::from_file(&stored_file)?;
+        let kept = stored.without_superseded(&layered(&stored, named.as_ref())?);
+        Ok(RunSettings { out, resume: true, ..layered(&kept, named.as_ref())? })
     }
 }

@@ -3,45 +3,58 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::hosts::{self, Peer};
+use super::offer::Machine;
+use super::peer::{COORDINATOR_ID, Peer};
 use crate::gpu::DeviceInfo;
 use crate::kernels::{Choice, Tuning};
+use crate::profile::Measurements;
 
 #[derive(Clone)]
 pub enum Device {
-    Here(Arc<Tuning>),
-    There { peer: Arc<Peer>, info: Arc<DeviceInfo>, choices: Vec<Choice> },
+    Local(Arc<Tuning>),
+    Remote { peer: Arc<Peer>, info: Arc<DeviceInfo>, choices: Vec<Choice> },
+}
+
+/// A device on which the planner may put one worker.
+pub struct OfferedDevice {
+    pub device: Device,
+    pub measurements: Measurements,
+    /// What that worker may take, if it is known.
+    pub memory_bytes: Option<u64>,
+    /// Whether that comes out of the host's own memory, as for an integrated GPU.
+    pub shares_host_memory: bool,
 }
 
 impl Device {
-    pub fn here(&self) -> Option<&Arc<Tuning>> {
-        if let Self::Here(tuning) = self { Some(tuning) } else { None }
+    pub fn local(&self) -> Option<&Arc<Tuning>> {
+        if let Self::Local(tuning) = self { Some(tuning) } else { None }
     }
 
+    /// Its host, unless that is the coordinator.
     pub fn peer(&self) -> Option<&Arc<Peer>> {
-        if let Self::There { peer, .. } = self { Some(peer) } else { None }
+        if let Self::Remote { peer, .. } = self { Some(peer) } else { None }
     }
 
-    /// The coordinator is host 0.
-    pub fn host(&self) -> usize {
-        self.peer().map_or(0, |peer| peer.id)
+    pub fn host_id(&self) -> usize {
+        self.peer().map_or(COORDINATOR_ID, |peer| peer.id)
     }
 
-    pub fn machine(&self) -> &hosts::Machine {
-        self.peer().map_or(hosts::Machine::own(), |peer| &peer.machine)
+    pub fn machine(&self) -> &Machine {
+        self.peer().map_or(Machine::own(), |peer| &peer.offer.machine)
     }
 
     pub fn info(&self) -> &DeviceInfo {
         match self {
-            Self::Here(tuning) => &tuning.gpu().info,
-            Self::There { info, .. } => info,
+            Self::Local(tuning) => &tuning.gpu().info,
+            Self::Remote { info, .. } => info,
         }
     }
 
+    /// The kernel variants that it runs.
     pub fn choices(&self) -> &[Choice] {
         match self {
-            Self::Here(tuning) => tuning.choices(),
-            Self::There { choices, .. } => choices,
+            Self::Local(tuning) => tuning.choices(),
+            Self::Remote { choices, .. } => choices,
         }
     }
 
@@ -53,13 +66,15 @@ impl Device {
 
 impl From<Arc<Tuning>> for Device {
     fn from(tuning: Arc<Tuning>) -> Self {
-        Self::Here(tuning)
+        Self::Local(tuning)
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.info().fmt(f)?;
-        self.peer().map_or(Ok(()), |peer| write!(f, " of {}", peer.name))
+        match self.peer() {
+            Some(peer) => write!(f, "{} of {}", self.info(), peer.name),
+            None => self.info().fmt(f),
+        }
     }
 }

@@ -1,62 +1,40 @@
-//! Who takes part in a job, and the coordinator that leads them through it.
+//! The hosts of a run. Each is a process, and the one that holds the run is the coordinator.
 //!
-//! `job` is what a run is made of, and `run` takes it from files to a model folder. `muster` chooses
-//! each `layout` for the `hosts` that are there, from the `problem` and their `profile`. A `course`
-//! is the run under one layout. `trainer` is the coordinator's side of a step, `judge` its decision,
-//! and `crew` starts and watches the `workers`.
+//! On the coordinator, the `listener` lets hosts in, and each becomes a `peer`. `hosts` lists them
+//! with their devices, and `routes` finds the paths between them. `membership` decides, without any
+//! I/O, what the run does as they come and go.
+//!
+//! Every other host runs an `agent`, which keeps in touch while `agent_tasks` does the work.
+//! `message` has all that the two sides say. A host finds its run through a `ticket` or a `launcher`.
+//! Its `offer` has the `local_devices` that a scheduler leaves `visible`, and the hosts of one
+//! machine each get an `allotment` of those and of their memory.
 
-mod alarm;
-mod batches;
-pub mod bench;
-mod course;
-mod crew;
-mod data;
-mod deal;
-mod described;
+mod addresses;
+mod agent;
+mod agent_tasks;
+mod allotment;
 mod device;
-mod disk_space;
-mod export;
-mod gradients;
-mod host_memory;
 mod hosts;
-mod identity;
-mod job;
-mod job_settings;
-mod judge;
-mod layout;
-mod muster;
-mod plan_file;
-mod policy;
-mod precision;
-mod problem;
-mod profile;
-mod rack;
-mod relax;
-mod resolve;
-mod run;
-mod run_folder;
-mod saver;
-mod schedule_source;
-mod settings;
-mod signals;
-pub mod stored_settings;
-#[cfg(test)]
-mod tests;
-mod throughput;
-mod trainer;
-mod trial;
+mod launcher;
+mod listener;
+mod local_devices;
+pub mod membership;
+mod message;
+mod offer;
+mod peer;
+mod remote_workers;
+mod routes;
+mod ticket;
+mod visible;
 
-pub use data::{Data, read_options};
-pub use export::export;
-pub use gradients::Gradients;
-pub use hosts::{JoinSettings, default_device, join, refuse_misplaced as refuse_misplaced_ticket};
-pub use job::Job;
-pub use job_settings::{JobSettings, RowSettings};
-pub use motley_transport::Dtype as Float;
-pub use rack::{inference_kernels, open_device};
-pub use run::train;
-pub use run_folder::{CONFIG, run_of, weights_in};
-pub use schedule_source::ScheduleSource;
-pub(crate) use settings::float_parser;
-pub use settings::{LossScale, Optimizer, Precision, Settings, Switch, Transport};
-pub use trainer::Trainer;
+pub use agent::Agent;
+pub use device::{Device, OfferedDevice};
+pub use hosts::{Admit, Host, Hosts, HostsSignature};
+pub use launcher::Launcher;
+pub use listener::Listener;
+pub use local_devices::{default_device, inference_kernels, open_device};
+pub use offer::Machine;
+pub use peer::Peer;
+pub use remote_workers::RemoteStart;
+pub use routes::wire_times;
+pub use ticket::TICKET;

@@ -1,12 +1,16 @@
 //! All that can happen, each with its sentence.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use derive_more::Display;
+use itertools::Itertools;
 
+use super::step_record::StepRecord;
 use super::warning::Warning;
+use crate::setting;
 
 /// Something that has happened. It displays as the line that `motley` prints for it.
 #[derive(Clone, Debug, Display)]
@@ -32,9 +36,153 @@ pub enum Event {
     /// Another process is downloading the same file.
     #[display("waiting for another process that is downloading {file}")]
     WaitingForDownload { file: String },
+
+    /// A scheduler's variable leaves this process only some of its host's GPUs.
+    #[display("{variable} allots {allotted} of {present} GPUs")]
+    GpusAllotted { variable: String, allotted: usize, present: usize },
+    /// Other programs hold so much of a device's memory that a plan gets less than usual.
+    #[display(
+        "Other programs leave {} of the memory of {device}, so a plan may take {}",
+        ByteSize(*free_bytes),
+        ByteSize(*budget_bytes)
+    )]
+    DeviceShared { device: String, free_bytes: u64, budget_bytes: u64 },
+    /// A device that had stopped finishing its work does so again.
+    #[display("{device} works again")]
+    DeviceResumed { device: String },
+
+    /// A resumed run has another value for a setting, which is named by its field.
+    #[display("Changed: {} was {was} and is {now}", setting::spell(setting))]
+    SettingChanged { setting: String, was: String, now: String },
+    /// A resumed run has accepted other data.
+    #[display("Changed: the data, so the examples from here on are others")]
+    DataChanged,
+    /// A resumed run has other held-out data.
+    #[display("Changed: the held-out data, so earlier validation losses do not compare")]
+    HeldOutDataChanged,
+    /// A resumed run takes its model from its own checkpoint.
+    #[display(
+        "The model that the run started from has gone or changed, so its checkpoint stands in"
+    )]
+    BaseModelReplaced,
+    /// One part of the run in words, as its report shows it too.
+    #[display("{subject}: {description}")]
+    Described { subject: Subject, description: String },
+
+    /// The planner has chosen the precision.
+    #[display("Precision: {precision}, since {reason}")]
+    PrecisionChosen { precision: String, reason: String },
+    /// A checkpoint's plan no longer suits, so the bits of the run may differ from here on.
+    #[display("The devices or the layout flags have changed, so the job is planned afresh")]
+    Replanning,
+    /// A stored plan names kernels of another release.
+    #[display(
+        "The plan names kernels that are no longer offered, so they are tuned again. Its layout \
+         stays, and results may differ in their last bits"
+    )]
+    KernelsRetuned,
+    /// Which device does what under a new plan, or why one is left out.
+    #[display("{details}")]
+    PlanExplained { details: String },
+
+    /// The run writes to this folder.
+    #[display("Run folder: {}", folder.display())]
+    RunFolderOpened { folder: PathBuf },
     /// Somebody has moved the run's folder, and the run has followed it.
     #[display("The run's folder has moved to {}", to.display())]
     RunFolderMoved { to: PathBuf },
+    /// The workers have loaded the checkpoint of this step.
+    #[display("Resuming after step {step}")]
+    Resumed { step: u64 },
+    /// Training starts, or starts again under another layout, with `done` of its `steps` behind it.
+    #[display("Training from step {done} to step {steps}")]
+    TrainingStarted { done: u64, steps: u64 },
+    /// A step has ended. After a lost host, the steps since the last checkpoint come again.
+    #[display("step {} has ended", _0.step)]
+    Step(StepRecord),
+    /// The mean loss on the held-out data after a step.
+    #[display("step {step}  validation loss {loss:.4}")]
+    Evaluated { step: u64, loss: f64 },
+    /// A step's checkpoint is on the disk.
+    #[display("step {step} is saved")]
+    CheckpointSaved { step: u64 },
+    /// The workers have ended, for good or to start again under another layout.
+    #[display("Training has ended after step {done}")]
+    TrainingEnded { done: u64 },
+    /// A table of the time that each worker spent computing, sending and waiting.
+    #[display("{table}")]
+    TimeSummarized { table: String },
+    /// Every worker's copy of the final weights is the same, and has this hash.
+    #[display("Weight hash: {hash:.16}")]
+    WeightsVerified { hash: String },
+    /// A finished run was extended, and its earlier result was renamed.
+    #[display("The earlier result is now {}", to.display())]
+    EarlierResultKept { to: PathBuf },
+    /// A signal has been heard, but a step or a silent host must be waited for.
+    #[display("Stopping once the work under way has ended")]
+    StopDelayed,
+    /// The run has been asked to stop, and saves its last step first.
+    #[display("Saving step {step}")]
+    SavingToStop { step: u64 },
+    /// The run fails, but its last step was still whole, and has been saved.
+    #[display("Step {step} is saved, for {} or `motley export`", setting::RESUME)]
+    SavedAfterError { step: u64 },
+
+    /// The run accepts other hosts at these addresses.
+    #[display("Hosts can join at UDP {}", addresses.iter().format(", "))]
+    Listening { addresses: Vec<SocketAddr> },
+    /// Other hosts can join with the ticket in this file, which is the run's secret.
+    #[display("Copy {} to each other host, and there run: motley join ticket", file.display())]
+    TicketWritten { file: PathBuf },
+    /// The run does not start before more hosts have joined.
+    #[display("Waiting: {present} of {expected} hosts are here")]
+    WaitingForHosts { present: usize, expected: usize },
+    /// A host has connected, and offers these devices.
+    #[display("{host} has joined, with {}", devices.join(", "))]
+    HostJoined { host: String, devices: Vec<String> },
+    /// A host that was silent has been heard again.
+    #[display("{host} is back")]
+    HostBack { host: String },
+    /// A host has been asked to stop. It is released after the next save.
+    #[display("{host} asks to leave")]
+    HostLeaving { host: String },
+    /// A host that joined late gets no work for now.
+    #[display("No layout would be faster with the new host, so it stands by")]
+    HostStandsBy,
+
+    /// This host has been admitted to a run on another, under this name.
+    #[display("This is {name} of the job on {coordinator} ({address})")]
+    Joined { name: String, coordinator: String, address: SocketAddr },
+    /// The coordinator has given this host a worker to run.
+    #[display("{description}")]
+    WorkerAssigned { description: String },
+    /// This host's workers hold their layers.
+    #[display("Training, with {} of the weights from the cache", ByteSize(*cached_bytes))]
+    WeightsLoaded { cached_bytes: u64 },
+    /// The coordinator was silent, and has been heard again.
+    #[display("The coordinator is back")]
+    CoordinatorBack,
+    /// This host has been asked to stop, and waits until the run holds its state.
+    #[display("Leaving once the job has saved")]
+    LeavingAfterSave,
+}
+
+/// A part of a run that is [described](Event::Described).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[non_exhaustive]
+pub enum Subject {
+    /// The model's name and size.
+    Model,
+    /// The examples to train on.
+    Data,
+    /// The examples to evaluate on.
+    #[display("Held out")]
+    HeldOutData,
+    /// The tokens that an adapter's base never learnt.
+    #[display("Tokens whose rows the adapter trains too")]
+    TrainedTokens,
+    /// The layout and the precision.
+    Plan,
 }
 
 /// A preparation that takes a while.

@@ -7,7 +7,7 @@ mod step_record;
 mod warning;
 mod worker_stats;
 
-pub use event::{Event, LongTask};
+pub use event::{Event, LongTask, Subject};
 pub use long_task::TaskProgress;
 #[cfg(test)]
 pub use sink::record;

@@ -50,13 +50,13 @@ const ROW_CHECKS: [(&str, Procedure); 5] = [
 /// One comparison with the CPU.
 pub struct Check {
     label: KernelLabel,
-    subject: Subject,
+    body: CheckBody,
     /// The cooperative shaders of the same operation for other subgroup sizes. A working device may
     /// fail this check only if one of those passes.
     alternatives: Vec<Case>,
 }
 
-enum Subject {
+enum CheckBody {
     Case(Case),
     /// A check with the variant for rows that it runs with, if it reduces any.
     Procedure(Procedure, Option<Variant>),
@@ -90,16 +90,16 @@ impl Check {
             let plain_checks = PLAIN_CHECKS.into_iter().filter(|_| mode != KernelMode::Cooperative);
             all.extend(plain_checks.map(|(kernel, procedure)| Self {
                 label: KernelLabel::new(kernel, operands, ""),
-                subject: Subject::Procedure(procedure, None),
+                body: CheckBody::Procedure(procedure, None),
                 alternatives: Vec::new(),
             }));
             for operation in Operation::all() {
                 for variant in
                     operation.candidates(gpu, operands).into_iter().filter(|&own| mode.lists(own))
                 {
-                    let check = |(kernel, subject)| Self {
+                    let check = |(kernel, body)| Self {
                         label: KernelLabel::new(kernel, operands, variant),
-                        subject,
+                        body,
                         alternatives: alternatives(gpu, operands, operation, variant),
                     };
                     all.extend(subjects(gpu, operands, operation, variant).into_iter().map(check));
@@ -114,9 +114,9 @@ impl Check {
     /// later checks on that device.
     pub fn run(&self, gpu: &Arc<Gpu>) -> Finding {
         let operands = self.label.precision;
-        let defect: Option<Error> = match self.subject {
-            Subject::Case(case) => case.defect(gpu, operands).unwrap_or_else(Some),
-            Subject::Procedure(procedure, team) => {
+        let defect: Option<Error> = match self.body {
+            CheckBody::Case(case) => case.defect(gpu, operands).unwrap_or_else(Some),
+            CheckBody::Procedure(procedure, team) => {
                 let tuning = Tuning::plain(gpu, operands)
                     .with_only(Operation::Rows, team.unwrap_or(Operation::Rows.plain()));
                 procedure(&mut Kernels::isolated(tuning)).err()
@@ -152,12 +152,12 @@ fn subjects(
     operands: Dtype,
     operation: Operation,
     variant: Variant,
-) -> Vec<(String, Subject)> {
+) -> Vec<(String, CheckBody)> {
     if operation == Operation::Rows {
-        let subject = |(kernel, procedure): (&str, _)| {
-            (kernel.into(), Subject::Procedure(procedure, Some(variant)))
+        let body = |(kernel, procedure): (&str, _)| {
+            (kernel.into(), CheckBody::Procedure(procedure, Some(variant)))
         };
-        return ROW_CHECKS.map(subject).into();
+        return ROW_CHECKS.map(body).into();
     }
     let usual = Case::usual(operation, variant, &gpu.limits, operands, HEAD_COLS);
     let mut cases: Vec<_> = usual.map(|case| (operation.to_string(), case)).into_iter().collect();
@@ -169,7 +169,7 @@ fn subjects(
             cases.push((format!("{operation}, unaligned"), Case::Product(variant, unpaired)));
         }
     }
-    cases.into_iter().map(|(kernel, case)| (kernel, Subject::Case(case))).collect()
+    cases.into_iter().map(|(kernel, case)| (kernel, CheckBody::Case(case))).collect()
 }
 
 #[cfg(test)]
@@ -205,7 +205,7 @@ mod tests {
         let finding = |variant, alternatives: &[MatmulVariant]| {
             Check {
                 label: KernelLabel::new("", Dtype::F32, variant),
-                subject: Subject::Case(case(variant)),
+                body: CheckBody::Case(case(variant)),
                 alternatives: alternatives.iter().copied().map(case).collect(),
             }
             .run(gpu())

@@ -74,7 +74,7 @@ impl Model {
     }
 
     /// Builds a stock model from its config alone, without stored weights or a tokenizer.
-    pub(super) fn without_files(config: Config, adapter: Option<AdapterConfig>) -> Self {
+    pub(crate) fn without_files(config: Config, adapter: Option<AdapterConfig>) -> Self {
         let origin = Origin {
             name: String::new(),
             folder: PathBuf::new(),

@@ -2,18 +2,18 @@
 
 use std::f64::consts::PI;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// How the learning rate falls after its warm-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Decay {
-    /// The rate stays at its peak
+    /// The rate stays at its peak.
     Constant,
-    /// The rate falls in a straight line
+    /// The rate falls in a straight line.
     Linear,
-    /// The rate falls along half a cosine
+    /// The rate falls along half a cosine.
     Cosine,
 }
 

@@ -1,11 +1,10 @@
-//! The files and messages through which people and their tools follow a run.
+//! The files through which people and their tools follow a run.
 
 mod description;
 mod history;
 mod metrics;
 mod outputs;
 mod page;
-mod progress;
 mod series;
 mod tensorboard;
 #[cfg(test)]

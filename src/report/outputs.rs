@@ -1,4 +1,4 @@
-//! Everything that watches a run. Once it has started, none of it may end the run.
+//! The files that record a run. Once it has started, a failure to write one must not end the run.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,15 +8,12 @@ use std::time::{Duration, SystemTime};
 use super::description::RunDescription;
 use super::history::History;
 use super::metrics::{Evaluation, Metrics, MetricsLine};
-use super::page::{Page, Phase};
-use super::progress::Progress;
+use super::page::{Page, RunState};
 use super::tensorboard::EventFile;
 use super::trace::{self, Trace};
 use super::usage::TimeUsage;
-use crate::console::note;
 use crate::error::{Error, Result};
-use crate::events::StepRecord;
-use crate::events::{self, Warning};
+use crate::events::{self, Event, StepRecord, Warning};
 use crate::held_folder::HeldFolder;
 use crate::ids::Step;
 
@@ -67,7 +64,6 @@ pub struct Outputs {
     page: Page,
     history: History,
     usage: TimeUsage,
-    progress: Progress,
     /// Whether the last write failed, so that one outage is one warning.
     are_metrics_failing: bool,
     is_page_failing: bool,
@@ -77,12 +73,12 @@ impl Outputs {
     /// What the folder holds of steps after `about.done` is dropped.
     pub fn open(held: &Arc<HeldFolder>, about: RunDescription) -> Result<Self> {
         let folder = held.path()?;
-        let progress = Progress::new(about.done.unwrap_or(0), about.steps);
         let mut events = Expendable::create(folder.join(EVENTS), EventFile::create);
         let mut history = History::default();
 
         // Lines hold no time of day, so earlier steps are laid end to end from the run's start.
-        let (path, now) = (folder.join(METRICS), SystemTime::now());
+        let path = folder.join(METRICS);
+        let now = SystemTime::now();
         let started = path.metadata().and_then(|file| file.created()).unwrap_or(now);
         let metrics = Metrics::open(&path, about.done.map(Step), |line| {
             history.push(line);
@@ -106,11 +102,10 @@ impl Outputs {
             usage: TimeUsage::new(&about.workers),
             page: Page::new(about),
             history,
-            progress,
             are_metrics_failing: false,
             is_page_failing: false,
         };
-        outputs.write_page(Phase::Running);
+        outputs.write_page(RunState::Running);
         outputs.resume();
         Ok(outputs)
     }
@@ -122,7 +117,6 @@ impl Outputs {
     }
 
     pub fn step(&mut self, record: &StepRecord) {
-        self.progress.step(record);
         self.usage.step(record);
         self.page.timeline.step(record);
         if let Some(trace) = &mut self.trace {
@@ -132,7 +126,6 @@ impl Outputs {
     }
 
     pub fn evaluation(&mut self, step: Step, loss: f64) {
-        note(format_args!("step {step}  validation loss {loss:.4}"));
         self.append(MetricsLine::Evaluation(Evaluation { step, loss: Some(loss) }));
     }
 
@@ -156,8 +149,8 @@ impl Outputs {
         self.metrics.sync().map_err(|cause| Error::writing(&self.metrics_path, cause))
     }
 
-    /// For a run that goes on under another layout, and opens its outputs again.
-    pub fn hand_over(&mut self) {
+    /// A trace holds the workers of one layout. The next layout gets a file of its own.
+    pub fn finish_trace(&mut self) {
         if let Some(mut trace) = self.trace.take() {
             trace.write(Trace::finish);
         }
@@ -166,13 +159,13 @@ impl Outputs {
     /// Ends a run, complete or not. Fails only if lines of `metrics.jsonl` are lost.
     pub fn finish(mut self) -> Result<()> {
         let synced = self.sync();
-        self.hand_over();
-        self.write_page(Phase::Ended);
-        drop(self.progress);
+        self.finish_trace();
+        self.write_page(RunState::Ended);
         if self.usage.workers().next().is_some() {
-            note(&self.usage);
+            events::emit(Event::TimeSummarized { table: self.usage.to_string() });
         }
-        let (steps, skipped) = (self.history.last_step, self.history.skipped_steps());
+        let steps = self.history.last_step;
+        let skipped = self.history.skipped_steps();
         if 2 * skipped > steps && skipped < steps {
             events::warn(Warning::MostStepsSkipped { applied: steps - skipped, steps });
         }
@@ -191,13 +184,13 @@ impl Outputs {
         });
         self.history.push(line);
         if self.page.is_due() {
-            self.write_page(Phase::Running);
+            self.write_page(RunState::Running);
         }
     }
 
-    fn write_page(&mut self, phase: Phase) {
+    fn write_page(&mut self, state: RunState) {
         let Ok(path) = self.folder.path().map(|folder| folder.join(PAGE)) else { return };
-        let written = self.page.write(&path, &self.history, &self.usage, phase);
+        let written = self.page.write(&path, &self.history, &self.usage, state);
         if let Some(cause) = new_failure(written, &mut self.is_page_failing) {
             let error = Error::writing(&path, cause);
             events::warn(Warning::ReportDelayed { cause: error });

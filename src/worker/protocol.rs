@@ -13,15 +13,15 @@ use crate::kernels::{Magnitudes, Packed, Scales};
 use crate::optim::Update;
 
 /// When a gradient's reduction starts. All give the same bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum GradSync {
-    /// As soon as it is final, while the last backward work goes on
+    /// As soon as it is final, while the last backward work goes on.
     Overlap,
-    /// So on the first stage, which finishes last; the others reduce while they would be idle
+    /// As `Overlap` on the first stage, which finishes last. The others reduce while they would be idle.
     FirstStage,
-    /// After all backward work
+    /// After all backward work.
     After,
 }
 
@@ -37,7 +37,7 @@ pub enum Command {
     /// Multiplies a range of a parameter's reduced gradient by a factor. There is no reply.
     Rescale(Parameter, Range<usize>, f32),
     /// Asks for a report with the norm of the reduced gradients, each multiplied by this factor.
-    Measure(f32),
+    ReportNorm(f32),
     /// Asks for a copy of the pieces that the worker owns. There is no reply: the copy goes through
     /// the mesh, under this serial number.
     Copy(u64, Wanted),
@@ -54,7 +54,7 @@ pub struct StepRequest {
     pub task: Task,
     pub microbatches: Arc<[Packed]>,
     /// Whether all f16 tensors report their magnitude, and not only those that overflow.
-    pub measures: bool,
+    pub measures_magnitudes: bool,
     /// The update that the previous step will most likely get. If there is one, the forward passes
     /// start before that step's verdict, on weights that provisionally hold this update.
     pub guess: Option<Update>,
@@ -64,7 +64,7 @@ pub struct StepRequest {
 pub enum Task {
     Evaluate,
     Train {
-        /// The number of trained tokens over all replicas. Each token's loss is divided by it.
+        /// What each token's loss is divided by: the trained tokens of the step's first batch, over all replicas.
         tokens: u64,
         /// If this is set, the gradients are summed over the replicas, and their norm is reported
         /// as if they were multiplied by this factor. Otherwise the next request adds to them.

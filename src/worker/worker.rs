@@ -79,7 +79,9 @@ impl Worker {
                     let kernels = &mut parts.context.kernels;
                     parts.parameters.multiply_gradient(kernels, parameter, &numbers, factor);
                 }
-                Command::Measure(factor) => self.report(ActionResults::default(), Some(factor))?,
+                Command::ReportNorm(factor) => {
+                    self.report(ActionResults::default(), Some(factor))?
+                }
                 Command::Copy(serial, wanted) => {
                     send_copy(&mut parts.context, parts.parameters.shards(), serial, wanted);
                 }
@@ -99,7 +101,7 @@ impl Worker {
         }
 
         // The forward and backward passes. Reductions may start while they run.
-        parts.context.kernels.sites.measures = request.measures;
+        parts.context.kernels.sites.measures = request.measures_magnitudes;
         let results = run_schedule(parts, request)?;
 
         // A worker without actions has not waited for that verdict yet, and has nothing to redo.
@@ -107,7 +109,7 @@ impl Worker {
             Ok(()) | Err(Halt::WrongGuess) => {}
             Err(halt) => return Err(halt),
         }
-        if request.measures {
+        if request.measures_magnitudes {
             parts.parameters.shards().measure(&mut parts.context.kernels);
         }
 

@@ -13,7 +13,7 @@ const CHATS: [(&str, &str); 5] = [
 ];
 
 /// A tokenizer of whole words, whose turns end with another token than its texts do.
-fn write_chat_model(desk: &Desk) {
+fn write_chat_model(project: &Project) {
     let mut words = vec!["<unknown>", "<start>", "<end>", "<over>", "user", "assistant"];
     for word in
         CHATS.iter().flat_map(|(question, answer)| question.split(' ').chain(answer.split(' ')))
@@ -32,8 +32,8 @@ fn write_chat_model(desk: &Desk) {
     });
     let template = "{% for turn in messages %}<start>{{ turn.role }} {{ turn.content }}<over>{% endfor %}\
                     {% if add_generation_prompt %}<start>assistant {% endif %}";
-    desk.write("model/tokenizer.json", tokenizer.to_string());
-    desk.write(
+    project.write("model/tokenizer.json", tokenizer.to_string());
+    project.write(
         "model/tokenizer_config.json",
         json!({ "eos_token": "<end>", "chat_template": template }).to_string(),
     );
@@ -41,30 +41,30 @@ fn write_chat_model(desk: &Desk) {
 
 #[test]
 fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
-    let desk = Desk::new();
-    write_chat_model(&desk);
+    let project = Project::new();
+    write_chat_model(&project);
     let chat = |(question, answer)| {
         let turns = [("user", question), ("assistant", answer)]
             .map(|(role, content)| json!({ "role": role, "content": content }));
         format!("{}\n", json!({ "messages": turns }))
     };
-    desk.write("chats.jsonl", CHATS.map(chat).concat());
-    let shown = desk.run("data chats.jsonl --model model --show 1");
+    project.write("chats.jsonl", CHATS.map(chat).concat());
+    let shown = project.run("data chats.jsonl --model model --show 1");
     assert!(shown.contains("5 examples") && shown.contains("16 trained"), "{shown}");
 
-    desk.run(
+    project.run(
         "train --model model --data chats.jsonl --lora-rank 8 --steps 60 --batch-size 5 --lr 0.02 \
          --devices 0,0 --pp 2 --precision f16 --initial-loss-scale 256 --out run",
     );
-    desk.run("export run --merge --to tuned");
+    project.run("export run --merge --to tuned");
     // The base stops only at <end>, so it has never learnt <over>.
-    let rows = &desk.json("run/adapter/adapter_config.json")["trainable_token_indices"];
+    let rows = &project.json("run/adapter/adapter_config.json")["trainable_token_indices"];
     assert_eq!(rows, &json!({"embed_tokens": [3]}));
-    assert_eq!(desk.json("tuned/generation_config.json")["eos_token_id"], json!([2, 3]));
+    assert_eq!(project.json("tuned/generation_config.json")["eos_token_id"], json!([2, 3]));
     for model in ["run", "tuned"] {
         for (question, answer) in CHATS {
             let mut command =
-                desk.command(&format!("generate {model} --temperature 0 --max-tokens 9"));
+                project.command(&format!("generate {model} --temperature 0 --max-tokens 9"));
             let output = command.args(["--prompt", question]).output().unwrap();
             assert_eq!(
                 String::from_utf8_lossy(&output.stdout).trim(),
@@ -76,8 +76,8 @@ fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
     }
 
     // As in transformers, only the files say where to stop.
-    desk.write("tuned/generation_config.json", r#"{"eos_token_id": 2}"#);
-    let mut command = desk.command("generate tuned --temperature 0 --prompt");
-    let said = command.arg("who digs").output().unwrap().stdout;
-    assert_eq!(String::from_utf8_lossy(&said).trim(), "moles <over>");
+    project.write("tuned/generation_config.json", r#"{"eos_token_id": 2}"#);
+    let mut command = project.command("generate tuned --temperature 0 --prompt");
+    let log = command.arg("who digs").output().unwrap().stdout;
+    assert_eq!(String::from_utf8_lossy(&log).trim(), "moles <over>");
 }

@@ -24,8 +24,8 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// An empty folder to run in.
-struct Desk(TempDir);
+/// A user's working folder, with a model and data.
+struct Project(TempDir);
 
 fn fixture(path: &str) -> String {
     format!("{}/tests/fixtures/{path}", env!("CARGO_MANIFEST_DIR"))
@@ -41,19 +41,19 @@ fn copy_folder(from: &Path, to: &Path) {
     }
 }
 
-impl Desk {
+impl Project {
     fn new() -> Self {
         Self::of("tied")
     }
 
     /// With a fixture's `model` and `data.jsonl`.
     fn of(name: &str) -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        fs::create_dir(desk.path("model")).unwrap();
+        let project = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(project.path("model")).unwrap();
         for file in ["model/config.json", "model/model.safetensors", "data.jsonl"] {
-            fs::copy(fixture(&format!("{name}/{file}")), desk.path(file)).unwrap();
+            fs::copy(fixture(&format!("{name}/{file}")), project.path(file)).unwrap();
         }
-        desk
+        project
     }
 
     fn path(&self, name: &str) -> PathBuf {

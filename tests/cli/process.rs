@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 /// Turns a hang into a failure. It is far beyond what any test needs.
-const PATIENCE: Duration = Duration::from_secs(400);
+const TIMEOUT: Duration = Duration::from_secs(400);
 
 pub struct Process {
     child: Child,
@@ -22,7 +22,7 @@ impl Process {
         Self { child: command.stdout(file()).stderr(file()).spawn().unwrap(), log, read: 0 }
     }
 
-    pub fn said(&self) -> String {
+    pub fn output(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into()
     }
 
@@ -34,7 +34,7 @@ impl Process {
             if is_done(self) {
                 return;
             }
-            assert!(!has_ended && start.elapsed() < PATIENCE, "no {what} in:\n{}", self.said());
+            assert!(!has_ended && start.elapsed() < TIMEOUT, "no {what} in:\n{}", self.output());
             std::thread::sleep(Duration::from_millis(20));
         }
     }
@@ -43,8 +43,9 @@ impl Process {
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) -> String {
         let find = |process: &Self| {
-            let (said, mut end) = (process.said(), process.read);
-            let mut lines = said[process.read..].split_inclusive('\n');
+            let log = process.output();
+            let mut end = process.read;
+            let mut lines = log[process.read..].split_inclusive('\n');
             let line = lines.find(|line| {
                 end += line.len();
                 line.contains(text) && line.ends_with('\n')
@@ -52,8 +53,8 @@ impl Process {
             line.map(|line| (line.to_owned(), end))
         };
         self.wait_until(text, |process| find(process).is_some());
-        let line;
-        (line, self.read) = find(self).unwrap();
+        let (line, end) = find(self).unwrap();
+        self.read = end;
         line
     }
 
@@ -74,9 +75,10 @@ impl Process {
 
     #[track_caller]
     pub fn expect_exit(&mut self, code: i32, text: &str) {
-        let (status, said) = (self.status(), self.said());
-        assert_eq!(status.code(), Some(code), "{said}");
-        assert!(said.contains(text) && !said.contains("panicked"), "no {text} in:\n{said}");
+        let status = self.status();
+        let log = self.output();
+        assert_eq!(status.code(), Some(code), "{log}");
+        assert!(log.contains(text) && !log.contains("panicked"), "no {text} in:\n{log}");
     }
 }
 

@@ -14,12 +14,13 @@ const JOB: &str = "train --model model --data data.jsonl --eval-fraction 0.2 --e
     --loss-scale-interval 3 --checkpoint-every 4 --keep-checkpoints 9 --resume";
 const TWO_BY_TWO: &str = "--devices 0,0,0,0 --pp 2 --dp 2 --schedule zb-v --optimizer-barrier off";
 
-impl Desk {
+impl Project {
     /// Starts a run, and returns once it has reported `steps` steps or ended.
     fn start(&self, line: &str, run: &str, steps: usize) -> Child {
         let mut child =
             self.command(&format!("{line} --out {run}")).stderr(Stdio::piped()).spawn().unwrap();
-        let (metrics, start) = (self.path(run).join("metrics.jsonl"), Instant::now());
+        let metrics = self.path(run).join("metrics.jsonl");
+        let start = Instant::now();
         let reported =
             || fs::read_to_string(&metrics).unwrap_or_default().matches("\"loss\"").count();
         while reported() < steps && child.try_wait().unwrap().is_none() {
@@ -51,9 +52,10 @@ impl Desk {
 
 #[test]
 fn a_run_that_is_killed_stopped_and_damaged_ends_with_the_bits_of_an_unbroken_one() {
-    let (desk, line) = (Desk::new(), format!("{JOB} {TWO_BY_TWO}"));
-    desk.run(&format!("{line} --out whole"));
-    let skipped = desk.metrics("whole", "skipped");
+    let project = Project::new();
+    let line = format!("{JOB} {TWO_BY_TWO}");
+    project.run(&format!("{line} --out whole"));
+    let skipped = project.metrics("whole", "skipped");
     assert!(
         skipped[8..].contains(&true.into()) && skipped[8..].contains(&false.into()),
         "{skipped:?}"
@@ -61,80 +63,82 @@ fn a_run_that_is_killed_stopped_and_damaged_ends_with_the_bits_of_an_unbroken_on
 
     let line = format!("{line} --plan whole/plan.json");
     for steps in [1, 4, 9] {
-        let mut child = desk.start(&line, "broken", steps);
+        let mut child = project.start(&line, "broken", steps);
         child.kill().unwrap();
         child.wait().unwrap();
     }
     #[cfg(unix)]
     {
         // Past all that the killed runs reported, so that it is this one that has begun to train.
-        let reported = fs::read_to_string(desk.path("broken/metrics.jsonl"))
+        let reported = fs::read_to_string(project.path("broken/metrics.jsonl"))
             .unwrap()
             .matches("\"loss\"")
             .count();
-        let mut child = desk.start(&line, "broken", reported.max(12) + 1);
+        let mut child = project.start(&line, "broken", reported.max(12) + 1);
         if child.try_wait().unwrap().is_none() {
             // Twice at once, as `timeout` does it.
             let twice = format!("kill {0}; kill {0}", child.id());
             assert!(Command::new("sh").args(["-c", &twice]).status().unwrap().success());
         }
-        let said = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+        let log = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
         // A slow test may find the run finished. Either way its last step is saved.
-        let last = desk.metrics("broken", "step").pop().unwrap();
+        let last = project.metrics("broken", "step").pop().unwrap();
         assert!(
-            desk.path(&format!("broken/checkpoints/step-{:08}", last.as_u64().unwrap())).exists(),
-            "{said}"
+            project
+                .path(&format!("broken/checkpoints/step-{:08}", last.as_u64().unwrap()))
+                .exists(),
+            "{log}"
         );
     }
-    desk.run(&format!("{line} --out broken"));
-    assert_eq!(desk.history("broken"), desk.history("whole"));
-    assert!(desk.weights("broken/model") == desk.weights("whole/model"));
+    project.run(&format!("{line} --out broken"));
+    assert_eq!(project.history("broken"), project.history("whole"));
+    assert!(project.weights("broken/model") == project.weights("whole/model"));
 
-    desk.forget_after("broken", 20);
-    desk.write("broken/checkpoints/step-00000020/first/model.safetensors", "cut");
-    let said =
-        String::from_utf8(desk.command(&format!("{line} --out broken")).output().unwrap().stderr)
-            .unwrap();
+    project.forget_after("broken", 20);
+    project.write("broken/checkpoints/step-00000020/first/model.safetensors", "cut");
+    let log = String::from_utf8(
+        project.command(&format!("{line} --out broken")).output().unwrap().stderr,
+    )
+    .unwrap();
     assert!(
-        said.contains("step-00000020 is damaged") && said.contains("Resuming after step 16"),
-        "{said}"
+        log.contains("step-00000020 is damaged") && log.contains("Resuming after step 16"),
+        "{log}"
     );
-    assert_eq!(desk.history("broken"), desk.history("whole"));
-    assert!(desk.weights("broken/model") == desk.weights("whole/model"));
+    assert_eq!(project.history("broken"), project.history("whole"));
+    assert!(project.weights("broken/model") == project.weights("whole/model"));
 }
 
 #[test]
 fn another_layout_resumes_with_the_same_state_and_the_same_next_examples() {
-    let (desk, line) =
-        (Desk::new(), format!("{JOB} --precision f32 --steps 6 --eps 1e-5 --out run"));
-    desk.run(&format!("{line} {TWO_BY_TWO}"));
-    let (losses, whole, start) = (
-        desk.metrics("run", "loss"),
-        numbers(&desk.weights("run/model")),
-        numbers(&desk.weights("model")),
-    );
+    let project = Project::new();
+    let line = format!("{JOB} --precision f32 --steps 6 --eps 1e-5 --out run");
+    project.run(&format!("{line} {TWO_BY_TWO}"));
+    let losses = project.metrics("run", "loss");
+    let whole = numbers(&project.weights("run/model"));
+    let start = numbers(&project.weights("model"));
     let distance =
         |a: &[f64]| a.iter().zip(&whole).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
     for layout in ["--devices 0,0,0 --pp 3 --dp 1", "--devices 0"] {
-        desk.forget_after("run", 4);
-        desk.run(&format!("{line} {layout}"));
+        project.forget_after("run", 4);
+        project.run(&format!("{line} {layout}"));
         let near = |(a, b): (&Value, &Value)| {
             (a.as_f64().unwrap() / b.as_f64().unwrap() - 1.0).abs() < 1e-5
         };
         assert_eq!(
-            desk.metrics("run", "loss").iter().zip(&losses).filter(|&pair| near(pair)).count(),
+            project.metrics("run", "loss").iter().zip(&losses).filter(|&pair| near(pair)).count(),
             6
         );
-        assert!(distance(&numbers(&desk.weights("run/model"))) < 1e-4 * distance(&start));
+        assert!(distance(&numbers(&project.weights("run/model"))) < 1e-4 * distance(&start));
     }
 }
 
 #[test]
 fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
-    let (desk, line) = (Desk::new(), format!("{TRAIN} --steps 2 --resume --out run"));
-    desk.run(&line);
-    let rows = fs::read_to_string(desk.path("data.jsonl")).unwrap();
-    desk.write("other.jsonl", rows.split_once('\n').unwrap().1);
+    let project = Project::new();
+    let line = format!("{TRAIN} --steps 2 --resume --out run");
+    project.run(&line);
+    let rows = fs::read_to_string(project.path("data.jsonl")).unwrap();
+    project.write("other.jsonl", rows.split_once('\n').unwrap().1);
     let other_data = line.replace("data.jsonl", "other.jsonl");
     for (line, cause) in [
         (format!("{line} --batch-size 4"), "--batch-size was 8 and is 4"),
@@ -143,10 +147,10 @@ fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
         (format!("{line} --lora-rank 2"), "shape of the model"),
         (other_data, "the data differs"),
     ] {
-        assert_refused(&mut desk.command(&line), &[cause, "cannot be resumed"]);
+        assert_refused(&mut project.command(&line), &[cause, "cannot be resumed"]);
     }
 
-    let mut export = desk.command("export run --to exported");
+    let mut export = project.command("export run --to exported");
     assert!(
         export
             .env("WGPU_BACKEND", "vulkan")
@@ -156,28 +160,28 @@ fn a_changed_job_is_refused_with_the_difference_and_export_needs_no_gpu() {
             .status
             .success()
     );
-    assert!(desk.weights("exported") == desk.weights("run/model"));
-    assert_refused(&mut desk.command("export run --to exported"), &["already exists"]);
-    copy_folder(&desk.path("run/checkpoints/step-00000002"), &desk.path("kept"));
-    desk.run("export kept --to from-the-copy");
-    assert!(desk.weights("from-the-copy") == desk.weights("run/model"));
-    assert_refused(&mut desk.command("export run --to merged --merge"), &["no adapter"]);
+    assert!(project.weights("exported") == project.weights("run/model"));
+    assert_refused(&mut project.command("export run --to exported"), &["already exists"]);
+    copy_folder(&project.path("run/checkpoints/step-00000002"), &project.path("kept"));
+    project.run("export kept --to from-the-copy");
+    assert!(project.weights("from-the-copy") == project.weights("run/model"));
+    assert_refused(&mut project.command("export run --to merged --merge"), &["no adapter"]);
 
-    desk.write("run/model/README.md", "mine");
-    desk.run(&line);
-    assert!(desk.path("run/model/README.md").exists());
-    desk.run(&format!("{line} --steps 3"));
-    assert!(desk.path("run/model.earlier-1/README.md").exists());
-    assert_eq!(desk.metrics("run", "step"), [1, 2, 3]);
-    assert!(desk.weights("exported") != desk.weights("run/model"));
+    project.write("run/model/README.md", "mine");
+    project.run(&line);
+    assert!(project.path("run/model/README.md").exists());
+    project.run(&format!("{line} --steps 3"));
+    assert!(project.path("run/model.earlier-1/README.md").exists());
+    assert_eq!(project.metrics("run", "step"), [1, 2, 3]);
+    assert!(project.weights("exported") != project.weights("run/model"));
 }
 
 #[test]
 fn a_run_extended_from_its_stored_config_takes_every_example_of_the_new_epoch() {
-    let desk = Desk::new();
-    desk.run(&format!("{TRAIN} --batch-size 10"));
-    desk.run("train --resume --out runs/model-1 --epochs 2");
-    let tokens: Vec<_> = desk
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --batch-size 10"));
+    project.run("train --resume --out runs/model-1 --epochs 2");
+    let tokens: Vec<_> = project
         .metrics("runs/model-1", "trained_tokens")
         .iter()
         .map(|count| count.as_u64().unwrap())
@@ -189,73 +193,75 @@ fn a_run_extended_from_its_stored_config_takes_every_example_of_the_new_epoch() 
 #[cfg(unix)]
 #[test]
 fn a_run_outlives_the_folder_of_its_model() {
-    let desk = Desk::new();
-    let child = desk.start(&format!("{TRAIN} --steps 12"), "run", 1);
-    fs::rename(desk.path("model"), desk.path("gone")).unwrap();
+    let project = Project::new();
+    let child = project.start(&format!("{TRAIN} --steps 12"), "run", 1);
+    fs::rename(project.path("model"), project.path("gone")).unwrap();
     assert!(child.wait_with_output().unwrap().status.success());
-    assert!(desk.path("run/model/config.json").exists());
+    assert!(project.path("run/model/config.json").exists());
 }
 
 #[test]
 fn a_lora_run_resumes_and_exports_its_adapter_or_the_merged_model() {
-    let (desk, line) =
-        (Desk::new(), format!("{TRAIN} --lora-rank 2 --lr 0.01 --lr-schedule constant --resume"));
-    desk.run(&format!("{line} --steps 4 --out whole"));
-    desk.run(&format!("{line} --steps 2 --out parts"));
-    desk.run(&format!("{line} --steps 4 --out parts"));
-    desk.run("export parts --to adapter");
+    let project = Project::new();
+    let line = format!("{TRAIN} --lora-rank 2 --lr 0.01 --lr-schedule constant --resume");
+    project.run(&format!("{line} --steps 4 --out whole"));
+    project.run(&format!("{line} --steps 2 --out parts"));
+    project.run(&format!("{line} --steps 4 --out parts"));
+    project.run("export parts --to adapter");
     let adapter =
-        |folder: &str| fs::read(desk.path(folder).join("adapter_model.safetensors")).unwrap();
+        |folder: &str| fs::read(project.path(folder).join("adapter_model.safetensors")).unwrap();
     assert!(
         adapter("whole/adapter") == adapter("parts/adapter")
             && adapter("adapter") == adapter("whole/adapter")
     );
-    fs::rename(desk.path("model"), desk.path("moved")).unwrap();
-    assert_refused(&mut desk.command("export parts --to merged --merge"), &["--base"]);
-    desk.run(
+    fs::rename(project.path("model"), project.path("moved")).unwrap();
+    assert_refused(&mut project.command("export parts --to merged --merge"), &["--base"]);
+    project.run(
         "train --model moved --data data.jsonl --devices 0 --precision f32 --steps 1 --out other",
     );
     assert_refused(
-        &mut desk.command("export parts --to merged --merge --base other/model"),
+        &mut project.command("export parts --to merged --merge --base other/model"),
         &["other weights"],
     );
-    desk.run("export parts --to merged --merge --base moved");
-    fs::rename(desk.path("moved"), desk.path("model")).unwrap();
+    project.run("export parts --to merged --merge --base moved");
+    fs::rename(project.path("moved"), project.path("model")).unwrap();
     assert!(
-        desk.weights("merged").len().abs_diff(desk.weights("model").len()) < 100
-            && desk.weights("merged") != desk.weights("model")
+        project.weights("merged").len().abs_diff(project.weights("model").len()) < 100
+            && project.weights("merged") != project.weights("model")
     );
 }
 
 #[test]
 fn a_model_that_an_adapter_is_merged_into_is_no_base_for_it() {
-    let desk = Desk::new();
-    desk.run(&format!("{TRAIN} --lora-rank 2 --lora-targets v_proj --lr 0.01 --steps 2 --out run"));
-    desk.run("export run --to merged --merge");
+    let project = Project::new();
+    project
+        .run(&format!("{TRAIN} --lora-rank 2 --lora-targets v_proj --lr 0.01 --steps 2 --out run"));
+    project.run("export run --to merged --merge");
     let twice = "export run --to twice --merge --base merged";
-    assert_refused(&mut desk.command(twice), &["other weights"]);
+    assert_refused(&mut project.command(twice), &["other weights"]);
 }
 
 #[test]
 fn all_features_at_once_and_a_resume_on_another_layout_give_the_adapter_of_one_device() {
-    let desk = Desk::new();
+    let project = Project::new();
     let line = "train --model model --data data.jsonl --lora-rank 4 --lr 0.003 --eps 1e-4 --steps 8 \
         --checkpoint-every 4";
-    desk.run(&format!("{line} --devices 0 --precision f32 --out alone"));
+    project.run(&format!("{line} --devices 0 --precision f32 --out alone"));
     let line = format!("{line} --precision f16 --initial-loss-scale 256 --resume --out all");
-    desk.run(&format!("{line} {TWO_BY_TWO} --recompute on --transport quic"));
-    desk.forget_after("all", 4);
-    desk.run(&format!("{line} --devices 0,0,0 --pp 3 --schedule zb-h2 --optimizer-barrier off"));
+    project.run(&format!("{line} {TWO_BY_TWO} --recompute on --transport quic"));
+    project.forget_after("all", 4);
+    project.run(&format!("{line} --devices 0,0,0 --pp 3 --schedule zb-h2 --optimizer-barrier off"));
 
     let changes = |run: &str| {
-        let bytes = fs::read(desk.path(run).join("adapter/adapter_model.safetensors")).unwrap();
+        let bytes = fs::read(project.path(run).join("adapter/adapter_model.safetensors")).unwrap();
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
         // B starts from zero, so it is all change.
         let of_b = tensors.iter().filter(|(name, _)| name.contains("lora_B"));
         let values = |view: TensorView| bytemuck::pod_collect_to_vec::<u8, f32>(view.data());
         BTreeMap::from_iter(of_b.map(|(name, view)| (name.to_owned(), values(view))))
     };
-    let (found, right) = (changes("all"), changes("alone"));
+    let found = changes("all");
+    let right = changes("alone");
     assert!(!right.is_empty());
     for (name, right) in right {
         let error: f32 = found[&name].iter().zip(&right).map(|(a, b)| (a - b).powi(2)).sum();
@@ -266,72 +272,74 @@ fn all_features_at_once_and_a_resume_on_another_layout_give_the_adapter_of_one_d
 
 #[test]
 fn a_schedule_file_that_was_edited_is_followed_on_a_resume() {
-    let desk = Desk::new();
+    let project = Project::new();
     let line = format!("{TRAIN} --schedule own.csv --micro-batch-size 8 --resume --out run");
     for (steps, actions) in [(1, "0F0,0B0"), (2, "0F0,0I0,0W0")] {
-        desk.write("own.csv", actions);
-        desk.run(&format!("{line} --steps {steps}"));
+        project.write("own.csv", actions);
+        project.run(&format!("{line} --steps {steps}"));
     }
-    assert!(fs::read_to_string(desk.path("run/plan.json")).unwrap().contains("0W0"));
+    assert!(fs::read_to_string(project.path("run/plan.json")).unwrap().contains("0W0"));
 }
 
 #[test]
 fn runs_that_start_together_without_a_folder_each_get_their_own() {
-    let (desk, line) = (Desk::new(), format!("{TRAIN} --steps 1"));
-    std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| desk.run(&line))));
-    assert!(desk.weights("runs/model-1/model") == desk.weights("runs/model-2/model"));
+    let project = Project::new();
+    let line = format!("{TRAIN} --steps 1");
+    std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| project.run(&line))));
+    assert!(project.weights("runs/model-1/model") == project.weights("runs/model-2/model"));
 }
 
 #[test]
 fn auto_takes_the_precision_that_fits_and_a_resumed_run_keeps_it() {
-    let desk = Desk::new();
+    let project = Project::new();
     // Frozen weights take half the room in f16, and here they are nearly all there is.
     let wide =
         serde_json::json!({ "vocab_size": 1 << 16, "hidden_size": 128, "num_hidden_layers": 1 });
-    desk.write_config("wide", wide);
-    desk.run(&format!("{TRAIN} --model wide --optimizer sgd --batch-size 1 --steps 1 --out base"));
+    project.write_config("wide", wide);
+    project
+        .run(&format!("{TRAIN} --model wide --optimizer sgd --batch-size 1 --steps 1 --out base"));
     let line = "train --model base/model --data data.jsonl --devices 0 --lora-rank 1 --batch-size 1 \
         --memory 28MiB --resume --out run";
-    assert_refused(&mut desk.command(&format!("{line} --precision f32")), &["memory"]);
+    assert_refused(&mut project.command(&format!("{line} --precision f32")), &["memory"]);
     for steps in [1, 2] {
-        desk.run(&format!("{line} --steps {steps}"));
-        let plan = fs::read_to_string(desk.path("run/plan.json")).unwrap();
+        project.run(&format!("{line} --steps {steps}"));
+        let plan = fs::read_to_string(project.path("run/plan.json")).unwrap();
         assert!(plan.contains(r#""precision": "f16""#), "{plan}");
     }
 }
 
 #[test]
 fn a_model_that_overflows_f16_trains_in_it_and_resumes_with_its_scales() {
-    let desk = Desk::new();
-    let mut weights = desk.weights("model");
+    let project = Project::new();
+    let mut weights = project.weights("model");
     let header = 8 + u64::from_le_bytes(*weights.first_chunk().unwrap()) as usize;
     for number in weights[header..].as_chunks_mut().0 {
         *number = (100.0 * f32::from_le_bytes(*number)).to_le_bytes();
     }
-    desk.write("model/model.safetensors", weights);
+    project.write("model/model.safetensors", weights);
     let line = "train --model model --data data.jsonl --steps 7 --checkpoint-every 5 --precision f16 \
         --loss-scale 256 --resume --out run";
-    desk.run(&format!("{line} {TWO_BY_TWO}"));
+    project.run(&format!("{line} {TWO_BY_TWO}"));
     let outcome =
-        || (desk.history("run"), desk.metrics("run", "redone"), desk.weights("run/model"));
+        || (project.history("run"), project.metrics("run", "redone"), project.weights("run/model"));
     let unbroken = outcome();
-    assert_eq!(desk.metrics("run", "skipped"), [false; 7]);
+    assert_eq!(project.metrics("run", "skipped"), [false; 7]);
     assert_ne!(unbroken.1[0], 0);
 
-    desk.forget_after("run", 5);
-    desk.run(&format!("{line} {TWO_BY_TWO}"));
+    project.forget_after("run", 5);
+    project.run(&format!("{line} {TWO_BY_TWO}"));
     assert!(outcome() == unbroken);
     // Another layout finds the same tensors under the same names.
-    desk.forget_after("run", 5);
-    desk.run(&format!("{line} --devices 0 --micro-batch-size 3"));
-    assert_eq!(desk.metrics("run", "redone")[5], 0);
+    project.forget_after("run", 5);
+    project.run(&format!("{line} --devices 0 --micro-batch-size 3"));
+    assert_eq!(project.metrics("run", "redone")[5], 0);
 }
 
 #[test]
 fn bf16_is_refused_with_the_reason_why_it_is_not_needed() {
-    let desk = Desk::new();
-    desk.write("job.toml", "precision = \"bf16\"");
+    let project = Project::new();
+    project.write("job.toml", "precision = \"bf16\"");
     for line in [&format!("{TRAIN} --precision bf16"), "plan job.toml"] {
-        assert_refused(&mut desk.command(line), &["bf16 is not needed", "use f16", "scale"]);
+        assert_refused(&mut project.command(line), &["bf16 is not needed", "use f16", "scale"]);
     }
 }

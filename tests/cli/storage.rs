@@ -6,7 +6,7 @@ use super::*;
 const JOB: &str = "train --model model --data data.jsonl --devices 0 --precision f32 --steps 4 \
     --batch-size 2 --checkpoint-every 1 --keep-checkpoints 1 --resume";
 
-impl Desk {
+impl Project {
     fn run_with_fault(&self, line: &str, fault: &str) -> (Option<i32>, String) {
         let output = self.command(line).env("MOTLEY_FAULT", fault).output().unwrap();
         (output.status.code(), String::from_utf8(output.stderr).unwrap())
@@ -15,17 +15,21 @@ impl Desk {
 
 #[test]
 fn a_kill_at_each_write_and_rename_leaves_a_run_that_resumes_to_the_same_bits() {
-    let (desk, line) = (Desk::new(), format!("{JOB} --steps 2"));
-    desk.run(&format!("{line} --out whole"));
+    let project = Project::new();
+    let line = format!("{JOB} --steps 2");
+    project.run(&format!("{line} --out whole"));
     let survived = (1..100).position(|nth| {
         let line = format!("{line} --out killed-{nth}");
-        let (code, said) = desk.run_with_fault(&line, &format!("kill:{nth}:disk:"));
-        assert!(matches!(code, None | Some(0)), "{said}");
-        let (_, said) = desk.run_with_fault(&line, "");
-        assert!(said.contains("Saved the result") && !said.contains("damaged"), "{nth}: {said}");
+        let (code, log) = project.run_with_fault(&line, &format!("kill:{nth}:disk:"));
+        assert!(matches!(code, None | Some(0)), "{log}");
+        let (_, log) = project.run_with_fault(&line, "");
+        assert!(log.contains("Saved the result") && !log.contains("damaged"), "{nth}: {log}");
         let run = format!("killed-{nth}");
-        assert_eq!(desk.metrics(&run, "loss"), desk.metrics("whole", "loss"), "{nth}");
-        assert!(desk.weights(&format!("{run}/model")) == desk.weights("whole/model"), "{nth}");
+        assert_eq!(project.metrics(&run, "loss"), project.metrics("whole", "loss"), "{nth}");
+        assert!(
+            project.weights(&format!("{run}/model")) == project.weights("whole/model"),
+            "{nth}"
+        );
         code.is_some()
     });
     assert!(survived.unwrap() > 20, "too few writes were seen");
@@ -33,22 +37,22 @@ fn a_kill_at_each_write_and_rename_leaves_a_run_that_resumes_to_the_same_bits() 
 
 #[test]
 fn a_full_disk_on_the_third_save_keeps_the_old_checkpoint_and_is_tried_again() {
-    let desk = Desk::new();
+    let project = Project::new();
     // Checkpoint 0 has a manifest too.
-    let (code, said) = desk.run_with_fault(&format!("{JOB} --out run"), "full:4:manifest.json");
-    let warning = said.lines().find(|line| line.starts_with("warning: step 3 was not saved"));
-    assert!(warning.is_some_and(|line| line.contains("The checkpoint of step 2 stays")), "{said}");
-    assert_eq!(code, Some(0), "{said}");
-    assert_eq!(desk.checkpoints("run"), ["step-00000004"]);
+    let (code, log) = project.run_with_fault(&format!("{JOB} --out run"), "full:4:manifest.json");
+    let warning = log.lines().find(|line| line.starts_with("warning: step 3 was not saved"));
+    assert!(warning.is_some_and(|line| line.contains("The checkpoint of step 2 stays")), "{log}");
+    assert_eq!(code, Some(0), "{log}");
+    assert_eq!(project.checkpoints("run"), ["step-00000004"]);
 
     // When it is the last save, the old one is seen to stay, and the result is still written.
-    desk.run_with_fault(&format!("{JOB} --steps 3 --out last"), "full:4:manifest.json");
-    assert_eq!(desk.checkpoints("last"), ["step-00000002"]);
-    desk.run("export last/checkpoints/step-00000002 --to old");
-    assert!(desk.path("last/model/model.safetensors").exists());
+    project.run_with_fault(&format!("{JOB} --steps 3 --out last"), "full:4:manifest.json");
+    assert_eq!(project.checkpoints("last"), ["step-00000002"]);
+    project.run("export last/checkpoints/step-00000002 --to old");
+    assert!(project.path("last/model/model.safetensors").exists());
 }
 
-impl Desk {
+impl Project {
     /// A run in `disk/run`, on a planted disk with room for about `checkpoints`.
     fn on_small_disk(&self, flags: &str, checkpoints: f64) -> Command {
         let bytes = (checkpoints * 3.0 * self.weights("model").len() as f64) as u64;
@@ -76,13 +80,13 @@ const ENDLESS: &str = "--steps 1000000 --checkpoint-every 1h";
 
 #[test]
 fn a_disk_that_is_too_small_is_refused_and_a_tight_one_costs_only_older_checkpoints() {
-    let desk = Desk::new();
-    assert_refused(&mut desk.on_small_disk("", 1.5), &["the disk of disk/run", "--out"]);
-    assert!(!desk.path("disk").exists());
-    let output = desk.on_small_disk("--steps 6 --keep-checkpoints 9", 3.0).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && said.contains("step 1 was removed"), "{said}");
-    desk.assert_nothing_lost("disk/run");
+    let project = Project::new();
+    assert_refused(&mut project.on_small_disk("", 1.5), &["the disk of disk/run", "--out"]);
+    assert!(!project.path("disk").exists());
+    let output = project.on_small_disk("--steps 6 --keep-checkpoints 9", 3.0).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && log.contains("step 1 was removed"), "{log}");
+    project.assert_nothing_lost("disk/run");
 }
 
 #[test]
@@ -90,67 +94,67 @@ fn a_run_that_ends_on_a_full_disk_waits_for_room() {
     for (flags, signal, code) in
         [(ENDLESS, true, 1), ("--steps 150 --checkpoint-every 1h", false, 0)]
     {
-        let desk = Desk::new();
-        let mut run = Process::start(&mut desk.on_small_disk(flags, 4.0));
-        desk.wait_for_steps(&mut run, "disk/run", 1);
-        desk.write("disk/filler", vec![0; 10 << 20]);
+        let project = Project::new();
+        let mut run = Process::start(&mut project.on_small_disk(flags, 4.0));
+        project.wait_for_steps(&mut run, "disk/run", 1);
+        project.write("disk/filler", vec![0; 10 << 20]);
         if signal {
             run.signal("TERM");
         }
         run.wait_for("still in memory");
-        fs::remove_file(desk.path("disk/filler")).unwrap();
+        fs::remove_file(project.path("disk/filler")).unwrap();
         run.expect_exit(code, "");
-        desk.assert_nothing_lost("disk/run");
-        assert_eq!(desk.path("disk/run/model").exists(), code == 0);
+        project.assert_nothing_lost("disk/run");
+        assert_eq!(project.path("disk/run/model").exists(), code == 0);
     }
 }
 
 #[test]
 fn a_hang_up_and_an_error_in_reading_the_data_save_the_last_step() {
-    let desk = Desk::new();
-    let mut run = Process::start(&mut desk.command(&format!("{JOB} {ENDLESS} --out hung-up")));
-    desk.wait_for_steps(&mut run, "hung-up", 2);
+    let project = Project::new();
+    let mut run = Process::start(&mut project.command(&format!("{JOB} {ENDLESS} --out hung-up")));
+    project.wait_for_steps(&mut run, "hung-up", 2);
     // The tests themselves may run under nohup.
     run.signal("HUP");
     run.signal("USR1");
     run.expect_exit(1, "is saved");
-    desk.assert_nothing_lost("hung-up");
+    project.assert_nothing_lost("hung-up");
 
-    let (code, said) =
-        desk.run_with_fault(&format!("{JOB} {ENDLESS} --out unread"), "full:7:data: reading");
-    assert!(code == Some(1) && said.contains("Step 3 is saved"), "{said}");
-    desk.assert_nothing_lost("unread");
+    let (code, log) =
+        project.run_with_fault(&format!("{JOB} {ENDLESS} --out unread"), "full:7:data: reading");
+    assert!(code == Some(1) && log.contains("Step 3 is saved"), "{log}");
+    project.assert_nothing_lost("unread");
 }
 
 #[test]
 fn a_rename_that_is_refused_once_and_a_full_sync_that_is_unsupported_cost_nothing() {
-    let desk = Desk::new();
+    let project = Project::new();
     for fault in ["busy:1:step-00000002", "unsupported:9:sync"] {
-        let (code, said) =
-            desk.run_with_fault(&format!("{JOB} --steps 2 --out {}", &fault[..4]), fault);
-        assert!(code == Some(0) && !said.contains("not saved"), "{said}");
-        desk.assert_nothing_lost(&fault[..4]);
+        let (code, log) =
+            project.run_with_fault(&format!("{JOB} --steps 2 --out {}", &fault[..4]), fault);
+        assert!(code == Some(0) && !log.contains("not saved"), "{log}");
+        project.assert_nothing_lost(&fault[..4]);
     }
 }
 
 #[test]
 fn a_run_follows_its_folder_when_that_is_moved_and_gets_another_when_it_is_removed() {
-    let desk = Desk::new();
-    desk.run(&format!("{JOB} --steps 1 --out other"));
-    let mut run = Process::start(&mut desk.command(&format!("{JOB} --steps 1000000 --out run")));
-    desk.wait_for_steps(&mut run, "run", 3);
-    fs::rename(desk.path("run"), desk.path("moved")).unwrap();
-    fs::rename(desk.path("other"), desk.path("run")).unwrap();
-    let page = fs::read(desk.path("run/report.html")).unwrap();
-    desk.wait_for_steps(&mut run, "moved", 4);
+    let project = Project::new();
+    project.run(&format!("{JOB} --steps 1 --out other"));
+    let mut run = Process::start(&mut project.command(&format!("{JOB} --steps 1000000 --out run")));
+    project.wait_for_steps(&mut run, "run", 3);
+    fs::rename(project.path("run"), project.path("moved")).unwrap();
+    fs::rename(project.path("other"), project.path("run")).unwrap();
+    let page = fs::read(project.path("run/report.html")).unwrap();
+    project.wait_for_steps(&mut run, "moved", 4);
 
-    fs::remove_file(desk.path("moved/.lock")).unwrap();
+    fs::remove_file(project.path("moved/.lock")).unwrap();
     run.wait_for("goes on in");
     run.signal("TERM");
     run.expect_exit(1, "is saved");
-    assert_eq!(desk.checkpoints("run"), ["step-00000001"]);
-    assert!(fs::read(desk.path("run/report.html")).unwrap() == page);
-    let last = desk.metrics("moved", "step").pop().unwrap().as_u64().unwrap();
-    desk.run(&format!("train --resume --out moved.rescued-1 --steps {}", last + 1));
-    assert_eq!(desk.metrics("moved.rescued-1", "step"), [last + 1]);
+    assert_eq!(project.checkpoints("run"), ["step-00000001"]);
+    assert!(fs::read(project.path("run/report.html")).unwrap() == page);
+    let last = project.metrics("moved", "step").pop().unwrap().as_u64().unwrap();
+    project.run(&format!("train --resume --out moved.rescued-1 --steps {}", last + 1));
+    assert_eq!(project.metrics("moved.rescued-1", "step"), [last + 1]);
 }

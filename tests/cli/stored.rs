@@ -4,10 +4,10 @@ use super::*;
 
 /// A stored run as `run`, beside the model and the data that it was started on. Its checkpoint is
 /// of step 3, and its metrics go on to step 6 as the unbroken run's did.
-fn desk_with(run: &str) -> Desk {
-    let desk = Desk::of("qwen2");
-    copy_folder(fixture(run).as_ref(), &desk.path("run"));
-    desk
+fn project_with(run: &str) -> Project {
+    let project = Project::of("qwen2");
+    copy_folder(fixture(run).as_ref(), &project.path("run"));
+    project
 }
 
 const RESUME: &str = "train run/config.toml --resume";
@@ -21,15 +21,17 @@ fn stored_runs_resume_as_they_would_have_gone_on() {
         ("format-2/lora-f16", "--base model", 5e-3),
     ];
     for (run, base, tolerance) in runs {
-        let desk = desk_with(run);
-        let all = |keys: [&str; 4]| keys.map(|key| desk.metrics("run", key));
+        let project = project_with(run);
+        let all = |keys: [&str; 4]| keys.map(|key| project.metrics("run", key));
         let exact = || all(["step", "loss_scale", "skipped", "trained_tokens"]);
         let near = || all(["loss", "grad_norm", "lr", "eval_loss"]).concat();
-        let (unbroken, figures, times) = (exact(), near(), desk.metrics("run", "seconds"));
-        desk.run(&format!("export run --to exported {base}"));
-        desk.run(RESUME);
+        let unbroken = exact();
+        let figures = near();
+        let times = project.metrics("run", "seconds");
+        project.run(&format!("export run --to exported {base}"));
+        project.run(RESUME);
 
-        let now = desk.metrics("run", "seconds");
+        let now = project.metrics("run", "seconds");
         assert!(
             now[..3] == times[..3] && now[3..] != times[3..],
             "{run} was not taken up at step 3"
@@ -44,21 +46,22 @@ fn stored_runs_resume_as_they_would_have_gone_on() {
 
 #[test]
 fn format_1_still_tells_its_own_model_and_data_from_others() {
-    let desk = desk_with("format-1/adamw-f32");
-    desk.write_config("other", serde_json::json!({ "rms_norm_eps": 0.01, "num_hidden_layers": 1 }));
+    let project = project_with("format-1/adamw-f32");
+    project
+        .write_config("other", serde_json::json!({ "rms_norm_eps": 0.01, "num_hidden_layers": 1 }));
     let changed = format!("{RESUME} --model other --eval-fraction 0.5 --seed 9");
     let causes = ["shape", "started from", "norm-eps", "the data", "--seed"];
-    assert_refused(&mut desk.command(&changed), &causes);
+    assert_refused(&mut project.command(&changed), &causes);
 }
 
 #[test]
 fn a_newer_format_is_refused_and_left_as_it_is() {
-    let (desk, manifest) =
-        (desk_with("format-1/adamw-f32"), "run/checkpoints/step-00000003/manifest.json");
-    let text = fs::read_to_string(desk.path(manifest)).unwrap();
-    desk.write(manifest, text.replacen(r#""format": 1"#, r#""format": 3"#, 1));
+    let project = project_with("format-1/adamw-f32");
+    let manifest = "run/checkpoints/step-00000003/manifest.json";
+    let text = fs::read_to_string(project.path(manifest)).unwrap();
+    project.write(manifest, text.replacen(r#""format": 1"#, r#""format": 3"#, 1));
     for line in [RESUME, "export run --to exported"] {
-        assert_refused(&mut desk.command(line), &["format 3", "newer Motley"]);
+        assert_refused(&mut project.command(line), &["format 3", "newer Motley"]);
     }
-    assert!(desk.path(manifest).exists() && desk.metrics("run", "loss").len() == 6);
+    assert!(project.path(manifest).exists() && project.metrics("run", "loss").len() == 6);
 }

@@ -10,9 +10,10 @@ use serde::Serialize;
 use serde_json::json;
 use shaders::Dump;
 
-use super::{print, print_json};
-use crate::console::Task;
+use crate::cli::choices;
+use crate::cli::console::{print, print_json};
 use crate::error::{Error, Result};
+use crate::events::{LongTask, TaskProgress};
 use crate::gpu::{Adapter, DeviceInfo, Gpu, Limits, ShaderCode};
 use crate::kernels::KernelMode;
 use crate::kernels::doctor::{Check, Finding, Status};
@@ -34,6 +35,7 @@ pub struct Args {
     #[arg(
         long,
         default_value = "auto",
+        value_parser = choices::kernels(),
         hide_possible_values = true,
         value_name = "auto|cooperative|plain"
     )]
@@ -125,7 +127,8 @@ impl Doctor<'_> {
     }
 
     fn examine(&mut self, adapter: &Adapter) -> Result<Examination> {
-        let (device, limits) = (adapter.info.clone(), Limits::of(adapter));
+        let device = adapter.info.clone();
+        let limits = Limits::of(adapter);
         let DeviceInfo { index, name, kind, backend, driver, .. } = &device;
         self.say(match self.args.any_gpu {
             true => {
@@ -217,11 +220,17 @@ impl Doctor<'_> {
         Ok(None)
     }
 
-    fn start_task(&self, gpu: &Gpu, total: usize) -> Option<Task> {
-        self.args.json.then(|| Task::start(format!("Checking {}", gpu.info.name), total))
+    fn start_task(&self, gpu: &Gpu, total: usize) -> Option<TaskProgress> {
+        let task = LongTask::Check { device: gpu.info.name.clone() };
+        self.args.json.then(|| TaskProgress::start(task, 0, total as u64))
     }
 
-    fn report(&self, finding: Finding, all: &mut Vec<Finding>, task: Option<&Task>) -> Result<()> {
+    fn report(
+        &self,
+        finding: Finding,
+        all: &mut Vec<Finding>,
+        task: Option<&TaskProgress>,
+    ) -> Result<()> {
         let Finding { label, status, detail } = &finding;
         let detail = detail.as_deref().unwrap_or_default();
         self.say(match status {
@@ -230,7 +239,7 @@ impl Doctor<'_> {
             Status::Failed => format!("{label}FAILED: {detail}"),
         })?;
         all.push(finding);
-        task.iter().for_each(|task| task.set_done(all.len()));
+        task.iter().for_each(|task| task.set_done(all.len() as u64));
         Ok(())
     }
 }

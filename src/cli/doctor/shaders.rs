@@ -20,7 +20,7 @@ const INDEX: &str = "shaders.json";
 /// The model as it is, and with a new adapter if it has none.
 pub fn jobs_on(name: Option<&str>) -> Result<Vec<Model>> {
     let model = match name {
-        Some(name) => Model::open(crate::cluster::weights_in(name)?)?,
+        Some(name) => Model::open(crate::run::weights_in(name)?)?,
         None => Model::small(),
     };
     let adapted = model.adapter.is_none().then(|| model.clone().with_lora(&Lora::new(USUAL_RANK)));

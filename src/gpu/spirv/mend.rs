@@ -23,12 +23,12 @@ const HEADER_WORDS: usize = 5;
 const ID_BOUND: usize = 3;
 
 #[derive(Clone, Debug, PartialEq)]
-struct Instruction {
+struct SpirvInstruction {
     op: Op,
     operands: Vec<u32>,
 }
 
-impl Instruction {
+impl SpirvInstruction {
     fn new(op: Op, operands: &[u32]) -> Self {
         Self { op, operands: operands.to_vec() }
     }
@@ -36,7 +36,7 @@ impl Instruction {
 
 struct SpirvModule {
     header: Vec<u32>,
-    instructions: Vec<Instruction>,
+    instructions: Vec<SpirvInstruction>,
 }
 
 pub fn mend(words: &[u32], target: SpirvTarget) -> Vec<u32> {
@@ -64,7 +64,7 @@ impl SpirvModule {
         while let Some(&first) = rest.first() {
             let (own, later) = rest.split_at(first as usize >> 16);
             let op = Op::from_u32(first & 0xffff).expect("an instruction that naga wrote");
-            instructions.push(Instruction::new(op, &own[1..]));
+            instructions.push(SpirvInstruction::new(op, &own[1..]));
             rest = later;
         }
         Self { header: header.to_vec(), instructions }
@@ -72,7 +72,7 @@ impl SpirvModule {
 
     fn encode(self) -> Vec<u32> {
         let mut words = self.header;
-        for Instruction { op, operands } in self.instructions {
+        for SpirvInstruction { op, operands } in self.instructions {
             words.push((operands.len() as u32 + 1) << 16 | op as u32);
             words.extend(operands);
         }
@@ -89,7 +89,8 @@ impl SpirvModule {
 
     fn declare(&mut self, capability: Capability) {
         if !self.declares(capability) {
-            self.instructions.insert(0, Instruction::new(Op::Capability, &[capability as u32]));
+            self.instructions
+                .insert(0, SpirvInstruction::new(Op::Capability, &[capability as u32]));
         }
     }
 
@@ -99,7 +100,7 @@ impl SpirvModule {
         let at = self.instructions.iter().position(|it| it.op == Op::ExecutionMode);
         let at = at.expect("a compute shader");
         let entry_point = self.instructions[at].operands[0];
-        let asked = Instruction::new(Op::ExecutionMode, &[entry_point, mode as u32, 16]);
+        let asked = SpirvInstruction::new(Op::ExecutionMode, &[entry_point, mode as u32, 16]);
         self.instructions.insert(at, asked);
     }
 
@@ -109,7 +110,7 @@ impl SpirvModule {
             [StorageClass::StorageBuffer, StorageClass::Uniform, StorageClass::PushConstant];
         let mut types = HashSet::new();
         // This walks backwards, because a type is declared after its parts.
-        for Instruction { op, operands } in self.instructions.iter().rev() {
+        for SpirvInstruction { op, operands } in self.instructions.iter().rev() {
             match (op, operands.as_slice()) {
                 (Op::TypePointer, &[_, class, pointee])
                     if classes.map(|it| it as u32).contains(&class) =>
@@ -131,7 +132,7 @@ impl SpirvModule {
     fn remove_layouts_outside_buffers(&mut self) {
         use Decoration::{ArrayStride, ColMajor, MatrixStride, Offset};
         let in_buffers = self.types_in_buffers();
-        self.instructions.retain(|Instruction { op, operands }| {
+        self.instructions.retain(|SpirvInstruction { op, operands }| {
             let decoration = match op {
                 Op::Decorate => Decoration::from_u32(operands[1]),
                 Op::MemberDecorate => Decoration::from_u32(operands[2]),
@@ -160,7 +161,7 @@ impl SpirvModule {
 
     fn mark_workgroup_accesses_non_private(&mut self) {
         let pointers = self.workgroup_pointers();
-        for Instruction { op, operands } in &mut self.instructions {
+        for SpirvInstruction { op, operands } in &mut self.instructions {
             // These are the indices of the pointer and of the optional mask of memory operands.
             let (pointer, mask) = match op {
                 Op::Load => (2, 3),
@@ -194,7 +195,7 @@ impl SpirvModule {
                     // Vulkan has no subgroup memory.
                     let new = (old - MemorySemantics::SUBGROUP_MEMORY) | publishing;
                     let operands = [of_type, new_id, new.bits()];
-                    self.instructions.push(Instruction::new(Op::Constant, &operands));
+                    self.instructions.push(SpirvInstruction::new(Op::Constant, &operands));
                 }
                 (Op::ControlBarrier, [_, _, id]) => *id = replacements[id],
                 _ => {}

@@ -1,6 +1,5 @@
 //! The setting that asks for tensor cores, or forbids them.
 
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::{Operation, Variant};
@@ -10,16 +9,16 @@ use crate::kernels::MatmulOrder;
 use crate::setting::{KERNELS, PRECISION};
 
 /// Whether matrix products and attention run on tensor cores (cooperative matrices).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum KernelMode {
-    /// The fastest on each device
+    /// The fastest on each device.
     #[default]
     Auto,
-    /// Tensor cores, however slow. A device without them is refused
+    /// Tensor cores, however slow. A device without them is refused.
     Cooperative,
-    /// Never tensor cores
+    /// Never tensor cores.
     Plain,
 }
 

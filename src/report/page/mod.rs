@@ -31,7 +31,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const PAUSE_PER_COST: u32 = 1000;
 
 #[derive(Clone, Copy)]
-pub enum Phase {
+pub enum RunState {
     Running,
     Ended,
 }
@@ -58,12 +58,12 @@ impl Page {
         path: &Path,
         history: &History,
         usage: &TimeUsage,
-        phase: Phase,
+        state: RunState,
     ) -> io::Result<()> {
         let start = Instant::now();
         // The name is fixed, so that killed runs leave at most one unfinished file.
         let partial = path.with_extension("html.partial");
-        let html = self.render(history, usage, phase).map_err(io::Error::other);
+        let html = self.render(history, usage, state).map_err(io::Error::other);
         let written = html.and_then(|html| fs::write(&partial, html));
         let replaced = written.and_then(|()| fs::rename(&partial, path));
         if replaced.is_err() {
@@ -78,13 +78,13 @@ impl Page {
         &self,
         history: &History,
         usage: &TimeUsage,
-        phase: Phase,
+        state: RunState,
     ) -> Result<String, minijinja::Error> {
         let RunDescription { title, facts, workers, steps, done, .. } = &self.description;
-        let status = match phase {
-            Phase::Running => "running",
-            Phase::Ended if history.last_step < *steps => "stopped",
-            Phase::Ended => "finished",
+        let status = match state {
+            RunState::Running => "running",
+            RunState::Ended if history.last_step < *steps => "stopped",
+            RunState::Ended => "finished",
         };
         let page = context! {
             title,

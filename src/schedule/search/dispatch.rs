@@ -13,7 +13,7 @@ use crate::schedule::{Action, ActionRows, Work};
 pub fn dispatch(pipeline: &PipelineCosts, policy: &DispatchPolicy) -> Option<(ActionRows, f64)> {
     let mut dispatcher = Dispatcher::new(pipeline, policy);
     dispatcher.book_next(pipeline.stages[0].device);
-    while let Some(Reverse(Wakeup { start_bits, device })) = dispatcher.queue.pop() {
+    while let Some(Reverse(WakeTime { start_bits, device })) = dispatcher.queue.pop() {
         // The queue may still hold a booking that an earlier one has replaced.
         let due =
             dispatcher.devices[device].next.take_if(|next| next.start.to_bits() == start_bits);
@@ -39,7 +39,7 @@ struct Booking {
 
 /// The time at which a device has booked an action.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Wakeup {
+struct WakeTime {
     /// Times are not negative, so their bits sort as they do.
     start_bits: u64,
     device: usize,
@@ -78,7 +78,7 @@ struct Dispatcher<'a> {
     stages: Vec<StageProgress>,
     ends: EndTimes,
     /// The bookings, earliest first.
-    queue: BinaryHeap<Reverse<Wakeup>>,
+    queue: BinaryHeap<Reverse<WakeTime>>,
     /// The longest `projected_time` of any device.
     step_time: f64,
 }
@@ -122,7 +122,7 @@ impl<'a> Dispatcher<'a> {
         if start < f64::INFINITY {
             let booked = self.devices[index].next.replace(Booking { action, start });
             if booked.is_none_or(|booked| booked.start != start) {
-                self.queue.push(Reverse(Wakeup { start_bits: start.to_bits(), device: index }));
+                self.queue.push(Reverse(WakeTime { start_bits: start.to_bits(), device: index }));
             }
         }
     }

@@ -15,48 +15,50 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn unequal_hosts_train_as_one_device_and_the_secret_stays_in_the_ticket() {
     const PHRASE: &str = "a phrase that no file may hold";
-    let desk = Desk::new();
+    let project = Project::new();
     let flags = "--hosts 3 --pp 2 --dp 2 --schedule zb-v --optimizer-barrier off --steps 5 --trace";
-    let mut coordinator = desk.coordinator_with(flags, &[("MOTLEY_SECRET", PHRASE)]);
-    let mut guests = [desk.guest(""), desk.guest("--devices 0")];
+    let mut coordinator = project.coordinator_with(flags, &[("MOTLEY_SECRET", PHRASE)]);
+    let mut agents = [project.agent(""), project.agent("--devices 0")];
     coordinator.expect_exit(0, "Weight hash");
-    guests.iter_mut().for_each(|guest| guest.expect_exit(0, "Training"));
-    desk.compare_with_one_device();
+    agents.iter_mut().for_each(|agent| agent.expect_exit(0, "Training"));
+    project.compare_with_one_device();
 
-    let ticket = desk.path("run/ticket");
+    let ticket = project.path("run/ticket");
     assert_eq!(ticket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let word = &desk.ticket().reveal()[Ticket::PREFIX.len()..][..20];
-    let files = files_in(&desk.path("run")).into_iter().filter(|file| *file != ticket);
+    let word = &project.ticket().reveal()[Ticket::PREFIX.len()..][..20];
+    let files = files_in(&project.path("run")).into_iter().filter(|file| *file != ticket);
     let files = files.map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned());
-    for text in files.chain(guests.iter().chain([&coordinator]).map(Process::said)) {
+    for text in files.chain(agents.iter().chain([&coordinator]).map(Process::output)) {
         assert!(!text.contains(PHRASE) && !text.contains(word), "{text}");
     }
 }
 
 #[test]
 fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others() {
-    let (desk, adam) = (Desk::new(), "--optimizer adamw --lr 3e-3 --eps 1e-5 --steps 4");
-    // The guests come in another order each time, and it is their devices that tell them apart.
-    let run = |flags: &str, guests: &[&str]| {
-        let mut coordinator = desk.coordinator(&format!("{adam} {flags}"));
-        let join = |flags: &&str| (desk.guest(flags), coordinator.wait_for("has joined")).0;
-        let _guests: Vec<_> = guests.iter().map(join).collect();
+    let project = Project::new();
+    let adam = "--optimizer adamw --lr 3e-3 --eps 1e-5 --steps 4";
+    // The agents come in another order each time, and it is their devices that tell them apart.
+    let run = |flags: &str, agents: &[&str]| {
+        let mut coordinator = project.coordinator(&format!("{adam} {flags}"));
+        let join = |flags: &&str| (project.agent(flags), coordinator.wait_for("has joined")).0;
+        let _agents: Vec<_> = agents.iter().map(join).collect();
         coordinator.expect_exit(0, "Weight hash");
-        (desk.metrics("run", "loss"), desk.weights("run/model"), coordinator.said())
+        (project.metrics("run", "loss"), project.weights("run/model"), coordinator.output())
     };
     let (losses, weights, _) = run("--hosts 3 --pp 2 --dp 2", &["", "--devices 0"]);
 
-    desk.forget_after("run", 2);
-    let (again, same, said) = run("--hosts 3 --pp 2 --dp 2", &["--devices 0", ""]);
-    assert!(again == losses && same == weights && !said.contains("afresh"), "{said}");
+    project.forget_after("run", 2);
+    let (again, same, log) = run("--hosts 3 --pp 2 --dp 2", &["--devices 0", ""]);
+    assert!(again == losses && same == weights && !log.contains("afresh"), "{log}");
 
-    let (right, start) = (numbers(&weights), numbers(&desk.weights("model")));
+    let right = numbers(&weights);
+    let start = numbers(&project.weights("model"));
     let distance =
         |a: &[f64]| a.iter().zip(&right).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
-    for (flags, guests) in [("--hosts 3 --pp 3 --dp 1", &["", ""][..]), ("", &[])] {
-        desk.forget_after("run", 2);
-        let (found, weights, said) = run(flags, guests);
-        assert!(said.contains("Resuming after step 2"), "{said}");
+    for (flags, agents) in [("--hosts 3 --pp 3 --dp 1", &["", ""][..]), ("", &[])] {
+        project.forget_after("run", 2);
+        let (found, weights, log) = run(flags, agents);
+        assert!(log.contains("Resuming after step 2"), "{log}");
         let ratio = found[3].as_f64().unwrap() / losses[3].as_f64().unwrap();
         assert!(
             (ratio - 1.0).abs() < 1e-5 && distance(&numbers(&weights)) < 1e-4 * distance(&start)
@@ -66,11 +68,11 @@ fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others
 
 #[test]
 fn a_wrong_secret_or_another_version_is_refused_with_the_reason_and_the_job_goes_on() {
-    let desk = Desk::new();
-    let mut coordinator = desk.coordinator("--hosts 2 --pp 2 --steps 2");
-    let Ticket { secret, addresses, .. } = desk.ticket();
+    let project = Project::new();
+    let mut coordinator = project.coordinator("--hosts 2 --pp 2 --steps 2");
+    let Ticket { secret, addresses, .. } = project.ticket();
     let wrong = Ticket::new(Secret::generate(), addresses.clone());
-    desk.guest_with(&wrong, "", &[]).expect_exit(2, "its secret is not the one");
+    project.agent_with(&wrong, "", &[]).expect_exit(2, "its secret is not the one");
     assert!(coordinator.wait_for("was refused").contains("its secret is not the one"));
 
     let refusal = tokio::runtime::Runtime::new().unwrap().block_on(async {
@@ -83,79 +85,83 @@ fn a_wrong_secret_or_another_version_is_refused_with_the_reason_and_the_job_goes
     });
     assert!(refusal.contains(concat!("it runs Motley ", env!("CARGO_PKG_VERSION"))), "{refusal}");
 
-    desk.guest("").expect_exit(0, "Training");
+    project.agent("").expect_exit(0, "Training");
     coordinator.expect_exit(0, "Weight hash");
 }
 
 #[test]
 fn a_bad_ticket_is_refused_without_being_repeated() {
-    let desk = Desk::new();
+    let project = Project::new();
     let ticket = Ticket::new(Secret::generate(), vec!["127.0.0.1:9".parse().unwrap()]).reveal();
-    desk.write("cut", &ticket[..ticket.len() - 3]);
-    assert_refused(&mut desk.command("join"), &["MOTLEY_TICKET"]);
-    assert_refused(&mut desk.command("join absent"), &["cannot read absent"]);
-    assert_refused(&mut desk.command(&format!("train {ticket}")), &["only for `motley join`"]);
+    project.write("cut", &ticket[..ticket.len() - 3]);
+    assert_refused(&mut project.command("join"), &["MOTLEY_TICKET"]);
+    assert_refused(&mut project.command("join absent"), &["cannot read absent"]);
+    assert_refused(&mut project.command(&format!("train {ticket}")), &["only for `motley join`"]);
     for argument in ["cut", &ticket[..40], &ticket[3..]] {
-        let mut guest = Process::start(&mut desk.command(&format!("join {argument}")));
-        guest.expect_exit(2, "not a whole ticket");
-        assert!(!guest.said().contains(&ticket[10..30]));
+        let mut agent = Process::start(&mut project.command(&format!("join {argument}")));
+        agent.expect_exit(2, "not a whole ticket");
+        assert!(!agent.output().contains(&ticket[10..30]));
     }
 }
 
 #[test]
-fn a_guest_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
-    let (desk, shared) = (Desk::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
-    let (cache, lora) = (desk.path("cache"), "--hosts 2 --pp 2 --schedule 1f1b --lora-rank 2");
+fn an_agent_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
+    // Wherever the planner cuts this model, the agent has only one of its embedding and its head.
+    let project = Project::of("qwen2");
+    let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+    let cache = project.path("cache");
+    let lora = "--hosts 2 --pp 2 --schedule 1f1b --lora-rank 2";
     fs::create_dir(&cache).unwrap();
     for folder in ["tuning", "profiles"] {
         fs::create_dir_all(shared.join(folder)).unwrap();
         symlink(shared.join(folder), cache.join(folder)).unwrap();
     }
     let run = |steps: usize| {
-        let mut coordinator = desk.coordinator(&format!("{lora} --steps {steps}"));
-        let mut guest =
-            desk.guest_with(&desk.ticket(), "", &[("MOTLEY_CACHE", cache.to_str().unwrap())]);
+        let mut coordinator = project.coordinator(&format!("{lora} --steps {steps}"));
+        let mut agent =
+            project.agent_with(&project.ticket(), "", &[("MOTLEY_CACHE", cache.to_str().unwrap())]);
         coordinator.expect_exit(0, "Weight hash");
-        guest.wait_for("from the cache")
+        agent.wait_for("from the cache")
     };
     run(1);
     let kept = files_in(&cache.join("weights"));
     let bytes: u64 = kept.iter().map(|file| file.metadata().unwrap().len()).sum();
-    assert!(0 < bytes && bytes < desk.weights("model").len() as u64 * 9 / 10, "{bytes}");
+    assert!(0 < bytes && bytes < project.weights("model").len() as u64 * 9 / 10, "{bytes}");
     fs::write(&kept[0], "damaged").unwrap();
     assert!(!run(3).contains(" 0 B "));
 
-    desk.run(&format!("{JOB} --lora-rank 2 --steps 3 --out alone"));
+    project.run(&format!("{JOB} --lora-rank 2 --steps 3 --out alone"));
     let [found, right] =
-        ["run", "alone"].map(|run| desk.metrics(run, "grad_norm")[2].as_f64().unwrap());
+        ["run", "alone"].map(|run| project.metrics(run, "grad_norm")[2].as_f64().unwrap());
     assert!((found / right - 1.0).abs() < 1e-4, "{found}, not {right}");
 }
 
 #[test]
 fn a_host_joins_and_leaves_at_step_boundaries_and_no_step_is_lost() {
-    let desk = Desk::new();
+    let project = Project::new();
     let mut coordinator =
-        desk.coordinator(&format!("--hosts 2 --pp 2 --checkpoint-every 1h {ENDLESS}"));
-    let mut guest = desk.guest("");
-    desk.wait_for_more_steps(&mut coordinator);
+        project.coordinator(&format!("--hosts 2 --pp 2 --checkpoint-every 1h {ENDLESS}"));
+    let mut agent = project.agent("");
+    project.wait_for_more_steps(&mut coordinator);
     let expect_no_loss = |coordinator: &mut Process, done: usize| {
         let line = coordinator.wait_for("Resuming after step");
         assert!(
             line.split_whitespace().last().unwrap().parse::<usize>().unwrap() >= done,
             "{line}"
         );
-        desk.wait_for_more_steps(coordinator);
+        project.wait_for_more_steps(coordinator);
     };
 
-    let done = desk.steps_done();
-    guest.signal("INT");
-    guest.expect_exit(0, "no longer");
+    let done = project.steps_done();
+    agent.signal("INT");
+    agent.expect_exit(0, "no longer");
     coordinator.wait_for("--pp cannot be kept");
     expect_no_loss(&mut coordinator, done);
 
-    let (done, mut guest) = (desk.steps_done(), desk.guest(""));
+    let done = project.steps_done();
+    let mut agent = project.agent("");
     coordinator.wait_for("Plan: pp 2");
     expect_no_loss(&mut coordinator, done);
-    desk.stop_and_compare(&mut coordinator);
-    guest.expect_exit(1, "interrupted. If it is resumed, the same ticket");
+    project.stop_and_compare(&mut coordinator);
+    agent.expect_exit(1, "interrupted. If it is resumed, the same ticket");
 }

@@ -8,7 +8,7 @@ const TORCHRUN: [&str; 2] = ["RANK", "WORLD_SIZE"];
 const MPIRUN: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
 const SRUN: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
 
-impl Desk {
+impl Project {
     /// The last task gets `fault`.
     fn launch<const N: usize>(
         &self,
@@ -29,38 +29,39 @@ impl Desk {
 
 #[test]
 fn after_a_fault_every_task_exits_with_75_and_the_same_line_goes_on() {
-    let (desk, flags) = (Desk::new(), "--steps 6 --host-timeout 4");
-    let [mut first, mut second, _dead] = desk.launch(TORCHRUN, flags, "kill:2:copying");
+    let project = Project::new();
+    let flags = "--steps 6 --host-timeout 4";
+    let [mut first, mut second, _dead] = project.launch(TORCHRUN, flags, "kill:2:copying");
     first.expect_exit(75, "error: rank 2 (");
     second.expect_exit(75, "rank 2 (");
 
-    let [mut first, others @ ..] = desk.launch::<3>(SRUN, flags, "");
+    let [mut first, others @ ..] = project.launch::<3>(SRUN, flags, "");
     first.expect_exit(0, "Resuming after step 2");
     others.into_iter().for_each(|mut task| task.expect_exit(0, "Training"));
-    assert!(!desk.path("run/ticket").exists());
-    desk.compare_with_one_device();
+    assert!(!project.path("run/ticket").exists());
+    project.compare_with_one_device();
 }
 
 #[test]
 fn a_signal_to_any_task_saves_the_job() {
-    let desk = Desk::new();
+    let project = Project::new();
     let [mut first, mut second] =
-        desk.launch(MPIRUN, &format!("{ENDLESS} --checkpoint-every 1h"), "");
-    desk.wait_for_more_steps(&mut first);
+        project.launch(MPIRUN, &format!("{ENDLESS} --checkpoint-every 1h"), "");
+    project.wait_for_more_steps(&mut first);
     second.signal("TERM");
     second.expect_exit(1, "interrupted");
-    first.expect_exit(1, &format!("Step {} is saved", desk.steps_done()));
+    first.expect_exit(1, &format!("Step {} is saved", project.steps_done()));
 }
 
 #[test]
 fn a_launched_job_needs_a_secret_and_all_its_tasks() {
-    let desk = Desk::new();
+    let project = Project::new();
     let port = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut first =
-        desk.command(&format!("{JOB} --out run --stall-timeout 1 --listen 127.0.0.1:{port}"));
+        project.command(&format!("{JOB} --out run --stall-timeout 1 --listen 127.0.0.1:{port}"));
     first.env("RANK", "0").env("WORLD_SIZE", "3");
     assert_refused(&mut first, &["MOTLEY_SECRET", "--secret-file"]);
-    desk.write("secret", "a secret of a launched job\n");
+    project.write("secret", "a secret of a launched job\n");
     Process::start(first.args(["--secret-file", "secret"]))
         .expect_exit(75, "ranks [1, 2] have not joined");
 }

@@ -1,4 +1,4 @@
-//! Jobs of several processes on loopback. Guests run in empty folders, with nothing but a ticket.
+//! Jobs of several processes on loopback. Agents run in empty folders, with nothing but a ticket.
 
 mod faults;
 mod joining;
@@ -17,7 +17,7 @@ const JOB: &str = "train --model model --data data.jsonl --devices 0 --precision
 /// Only a signal ends it.
 const ENDLESS: &str = "--steps 1000000";
 
-impl Desk {
+impl Project {
     /// Starts the job in `run`, and returns once it has a ticket.
     fn coordinator(&self, flags: &str) -> Process {
         self.coordinator_with(flags, &[])
@@ -34,11 +34,11 @@ impl Desk {
         fs::read_to_string(self.path("run/ticket")).unwrap().parse().unwrap()
     }
 
-    fn guest(&self, flags: &str) -> Process {
-        self.guest_with(&self.ticket(), flags, &[])
+    fn agent(&self, flags: &str) -> Process {
+        self.agent_with(&self.ticket(), flags, &[])
     }
 
-    fn guest_with(&self, ticket: &Ticket, flags: &str, variables: &[(&str, &str)]) -> Process {
+    fn agent_with(&self, ticket: &Ticket, flags: &str, variables: &[(&str, &str)]) -> Process {
         let mut command = self.command(&format!("join --devices 0 {flags}"));
         command.current_dir(tempfile::tempdir_in(self.path("")).unwrap().keep());
         Process::start(

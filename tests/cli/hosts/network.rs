@@ -3,21 +3,22 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
-use super::relay::{FAIR, Relay, Weather};
+use super::relay::{LinkQuality, PERFECT_LINK, Relay};
 use super::*;
 
 #[test]
 fn a_dead_address_is_passed_over_and_an_unreachable_pair_is_named_before_weights_move() {
-    let (desk, dead) = (Desk::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let project = Project::new();
+    let dead = UdpSocket::bind("127.0.0.1:0").unwrap();
     let dead = dead.local_addr().unwrap();
-    let mut coordinator = desk.coordinator("--hosts 3 --pp 3 --steps 3");
-    let relays = [(); 2].map(|()| Relay::start(desk.ticket(), FAIR));
+    let mut coordinator = project.coordinator("--hosts 3 --pp 3 --steps 3");
+    let relays = [(); 2].map(|()| Relay::start(project.ticket(), PERFECT_LINK));
     let [mut first, mut second] = relays.each_ref().map(|relay| {
         let mut ticket = relay.ticket.clone();
         ticket.addresses.insert(0, dead);
-        let guest = desk.guest_with(&ticket, &format!("--advertise {dead}"), &[]);
+        let agent = project.agent_with(&ticket, &format!("--advertise {dead}"), &[]);
         coordinator.wait_for("has joined");
-        guest
+        agent
     });
     let named = coordinator.wait_for("cannot reach each other");
     assert!(
@@ -25,41 +26,42 @@ fn a_dead_address_is_passed_over_and_an_unreachable_pair_is_named_before_weights
         "{named}"
     );
     second.expect_exit(2, "cannot reach each other");
-    assert!(!second.said().contains("worker"));
+    assert!(!second.output().contains("worker"));
 
     coordinator.wait_for("Plan:");
     coordinator.expect_exit(0, "--pp cannot be kept");
     first.expect_exit(0, "no longer");
-    desk.compare_with_one_device();
+    project.compare_with_one_device();
 }
 
 #[test]
 fn an_outage_of_three_seconds_is_only_a_warning() {
-    let desk = Desk::new();
-    let mut coordinator = desk.coordinator(&format!("--hosts 2 --pp 2 {ENDLESS}"));
-    let relay = Relay::start(desk.ticket(), FAIR);
-    let _guest = desk.guest_with(&relay.ticket, "", &[]);
-    desk.wait_for_more_steps(&mut coordinator);
+    let project = Project::new();
+    let mut coordinator = project.coordinator(&format!("--hosts 2 --pp 2 {ENDLESS}"));
+    let relay = Relay::start(project.ticket(), PERFECT_LINK);
+    let _agent = project.agent_with(&relay.ticket, "", &[]);
+    project.wait_for_more_steps(&mut coordinator);
 
     relay.set_down(true);
     std::thread::sleep(Duration::from_secs(3));
     assert!(coordinator.wait_for("is silent").starts_with("warning: host 1"));
     relay.set_down(false);
     coordinator.wait_for("is back");
-    desk.wait_for_more_steps(&mut coordinator);
-    desk.stop_and_compare(&mut coordinator);
-    assert_eq!(coordinator.said().matches("Plan:").count(), 1, "{}", coordinator.said());
+    project.wait_for_more_steps(&mut coordinator);
+    project.stop_and_compare(&mut coordinator);
+    assert_eq!(coordinator.output().matches("Plan:").count(), 1, "{}", coordinator.output());
 }
 
 #[test]
 fn a_tunnel_with_delay_and_loss_gives_the_same_result_and_no_false_death() {
-    let desk = Desk::new();
-    let mut coordinator = desk.coordinator("--hosts 2 --pp 1 --dp 2 --steps 4");
+    let project = Project::new();
+    let mut coordinator = project.coordinator("--hosts 2 --pp 1 --dp 2 --steps 4");
     // An MTU of 1280, less the headers of IPv6 and UDP.
-    let tunnel = Weather { largest_datagram: 1232, delay: Duration::from_millis(50), loss: 0.01 };
-    let relay = Relay::start(desk.ticket(), tunnel);
-    desk.guest_with(&relay.ticket, "", &[]).expect_exit(0, "replica 1");
+    let tunnel =
+        LinkQuality { largest_datagram: 1232, delay: Duration::from_millis(50), loss: 0.01 };
+    let relay = Relay::start(project.ticket(), tunnel);
+    project.agent_with(&relay.ticket, "", &[]).expect_exit(0, "replica 1");
     coordinator.expect_exit(0, "Weight hash");
-    assert_eq!(coordinator.said().matches("Plan:").count(), 1, "{}", coordinator.said());
-    desk.compare_with_one_device();
+    assert_eq!(coordinator.output().matches("Plan:").count(), 1, "{}", coordinator.output());
+    project.compare_with_one_device();
 }

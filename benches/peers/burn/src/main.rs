@@ -131,7 +131,8 @@ fn main() {
     let positions = Positions::new(&job, &device);
     let cross_entropy = CrossEntropyLossConfig::new().init(&device);
     // The optimizer takes the model and gives a new one.
-    let (mut model, mut optimizer) = (Some(Llama::new(&job, &device)), AdamWConfig::new().init());
+    let mut model = Some(Llama::new(&job, &device));
+let mut optimizer = AdamWConfig::new().init();
     let mut last_loss = None;
 
     job.time(|| {

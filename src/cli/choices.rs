@@ -1,0 +1,99 @@
+//! Parsers for the flags that choose among a few values, with each value's line in the help.
+
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
+use crate::config::{Optimizer, Precision, Switch, Transport};
+use crate::gpu::Dtype;
+use crate::kernels::KernelMode;
+use crate::optim::Decay;
+use crate::worker::GradSync;
+
+/// Each row has a name, the value that it stands for, and its help.
+fn one_of<T: Copy + Send + Sync>(
+    rows: &'static [(&'static str, T, &'static str)],
+) -> impl TypedValueParser<Value = T> {
+    let possible = rows.iter().map(|&(name, _, help)| PossibleValue::new(name).help(help));
+    PossibleValuesParser::new(possible).map(|given| {
+        let (_, value, _) =
+            rows.iter().find(|(name, ..)| *name == given).expect("a possible value");
+        *value
+    })
+}
+
+/// bf16 gets as far as [`Precision`]'s own parser, which explains why it is not needed.
+pub fn precision() -> impl TypedValueParser<Value = Precision> {
+    let possible = [
+        PossibleValue::new("auto")
+            .help("f16 if it is clearly faster on the devices present, or if only it fits"),
+        PossibleValue::new("f32").help("Single precision throughout"),
+        PossibleValue::new("f16").help("Mixed precision, with a loss scale"),
+        PossibleValue::new("bf16").alias("bfloat16").hide(true),
+    ];
+    PossibleValuesParser::new(possible).try_map(|name| name.parse::<Precision>())
+}
+
+pub fn dtype() -> impl TypedValueParser<Value = Dtype> {
+    one_of(&[
+        ("f32", Dtype::F32, "32 bits"),
+        ("f16", Dtype::F16, "16 bits, up to 65504"),
+        ("bf16", Dtype::Bf16, "16 bits with the range of f32, and coarser"),
+    ])
+}
+
+pub fn optimizer() -> impl TypedValueParser<Value = Optimizer> {
+    one_of(&[
+        ("adamw", Optimizer::Adamw, "Adam with decoupled weight decay"),
+        ("sgd", Optimizer::Sgd, "Without momentum"),
+    ])
+}
+
+pub fn decay() -> impl TypedValueParser<Value = Decay> {
+    one_of(&[
+        ("constant", Decay::Constant, "The rate stays at its peak"),
+        ("linear", Decay::Linear, "The rate falls in a straight line"),
+        ("cosine", Decay::Cosine, "The rate falls along half a cosine"),
+    ])
+}
+
+pub fn kernels() -> impl TypedValueParser<Value = KernelMode> {
+    one_of(&[
+        ("auto", KernelMode::Auto, "The fastest on each device"),
+        (
+            "cooperative",
+            KernelMode::Cooperative,
+            "Tensor cores, however slow. A device without them is refused",
+        ),
+        ("plain", KernelMode::Plain, "Never tensor cores"),
+    ])
+}
+
+pub fn switch() -> impl TypedValueParser<Value = Switch> {
+    one_of(&[
+        ("auto", Switch::Auto, "The planner decides"),
+        ("on", Switch::On, "Always"),
+        ("off", Switch::Off, "Never"),
+    ])
+}
+
+pub fn grad_sync() -> impl TypedValueParser<Value = GradSync> {
+    one_of(&[
+        (
+            "overlap",
+            GradSync::Overlap,
+            "As soon as it is final, while the last backward work goes on",
+        ),
+        (
+            "first-stage",
+            GradSync::FirstStage,
+            "The first stage overlaps; the others reduce while they would be idle",
+        ),
+        ("after", GradSync::After, "After all backward work"),
+    ])
+}
+
+pub fn transport() -> impl TypedValueParser<Value = Transport> {
+    one_of(&[
+        ("auto", Transport::Auto, "Through memory"),
+        ("quic", Transport::Quic, "Over QUIC on loopback"),
+    ])
+}

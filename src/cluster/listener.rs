@@ -1,0 +1,196 @@
+//! The coordinator's open port, through which hosts come in at any time.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use motley_transport::{Calls, Contact, Node, Secret, Ticket};
+use tokio::task::JoinHandle;
+
+use super::addresses::{self, EVERY_INTERFACE, USUAL_PORT};
+use super::membership::{Deadlines, LaunchMode};
+use super::message::{self, HEARTBEAT_INTERVAL, Hello};
+use super::peer::{CoordinatorEnd, Peer};
+use super::ticket;
+use crate::config::{HostSettings, RunSettings, Settings};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{self, Event, EventSink, Warning};
+use crate::setting::LISTEN;
+use crate::stop::StopToken;
+use crate::threads::{block_on, lock, runtime};
+
+/// A caller that says nothing for this long is named and dropped.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(4);
+/// Strangers must not be able to fill a log.
+const MOST_REPORTED_REFUSALS: usize = 100;
+
+pub struct Listener {
+    pub mode: LaunchMode,
+    admissions: Arc<Admissions>,
+    accepting: JoinHandle<()>,
+}
+
+/// What the listener shares with the tasks that greet callers.
+struct Admissions {
+    coordinator: CoordinatorEnd,
+    peers: Mutex<AdmittedPeers>,
+}
+
+#[derive(Default)]
+struct AdmittedPeers {
+    /// All that have ever come.
+    count: usize,
+    present: Vec<Arc<Peer>>,
+    /// Those that have come since the last call of [`Listener::take_arrivals`].
+    arrivals: Vec<Arc<Peer>>,
+    /// How the run has ended, for hosts that come too late.
+    outcome: Option<Result<()>>,
+}
+
+impl Listener {
+    /// Listens, and writes the ticket to `file`. A resumed run keeps its ticket good.
+    pub fn with_ticket(settings: &RunSettings, file: &Path, stop: &StopToken) -> Result<Self> {
+        let wanted = &settings.cluster;
+        let unreadable = |cause| {
+            let file = file.display();
+            Error::input(format!(
+                "{file} is unreadable. Delete it, and give the other hosts the new one"
+            ))
+            .with_source(cause)
+        };
+        let has_earlier = settings.resume && file.exists();
+        let earlier = has_earlier.then(|| ticket::read(file)).transpose().map_err(unreadable)?;
+        let earlier_secret = earlier.as_ref().map(|ticket| ticket.secret.clone());
+        let secret =
+            ticket::given_secret(wanted)?.or(earlier_secret).unwrap_or_else(Secret::generate);
+
+        let node = bind(wanted, earlier.as_ref(), &secret).map_err(|error| {
+            error.with_kind(ErrorKind::Input).with_advice(format_args!("Choose another {LISTEN}"))
+        })?;
+        let addresses = addresses::advertised(&wanted.advertise, &node)?;
+        events::emit(Event::Listening { addresses: addresses.clone() });
+
+        let listener = Self::open(node, LaunchMode::Ticket, &settings.training, stop);
+        ticket::write(&Ticket::new(secret, addresses), file)?;
+        Ok(listener)
+    }
+
+    pub(super) fn open(
+        node: Node,
+        mode: LaunchMode,
+        settings: &Settings,
+        stop: &StopToken,
+    ) -> Self {
+        let deadlines =
+            Deadlines { silence: settings.host_timeout(), stall: settings.stall_timeout() };
+        node.set_silence_limit(message::mesh_silence_limit(deadlines.silence));
+        let calls = node.listen();
+        let coordinator =
+            CoordinatorEnd { node, deadlines, stop: stop.clone(), events: EventSink::current() };
+        let admissions = Arc::new(Admissions { coordinator, peers: Mutex::default() });
+        let accepting = runtime().spawn(admissions.clone().accept(calls));
+        Self { mode, admissions, accepting }
+    }
+
+    pub(super) fn take_arrivals(&self) -> Vec<Arc<Peer>> {
+        std::mem::take(&mut lock(&self.admissions.peers).arrivals)
+    }
+
+    /// Tells every other host how the run has ended.
+    pub fn close(&self, failure: Option<&Error>) {
+        let outcome = match failure {
+            None => Ok(()),
+            // The coordinator's own advice on resuming does not suit a host that joins by ticket.
+            Some(error)
+                if error.kind() == ErrorKind::Interrupted && self.mode == LaunchMode::Ticket =>
+            {
+                let message = "interrupted. If it is resumed, the same ticket joins it again";
+                Err(Error::new(ErrorKind::Interrupted, message))
+            }
+            Some(error) => Err(error.clone()),
+        };
+        let outcome = outcome.map_err(|error| error.within("the job has ended"));
+
+        let mut peers = lock(&self.admissions.peers);
+        for peer in peers.present.drain(..) {
+            peer.dismiss(outcome.clone());
+        }
+        peers.outcome = Some(outcome);
+        let hosts_seen = 1 + peers.count;
+        drop(peers);
+        if matches!(self.mode, LaunchMode::Launcher { tasks } if hosts_seen < tasks) {
+            // Tasks start moments apart, and the late ones would otherwise wait for minutes.
+            std::thread::sleep(HELLO_TIMEOUT);
+        }
+        block_on(self.admissions.coordinator.node.clone().leave());
+    }
+}
+
+/// Frees the port, so that a later run of this process can take it.
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.accepting.abort();
+        _ = block_on(&mut self.accepting);
+    }
+}
+
+/// Binds the port that is asked for, or else that of the `earlier` ticket, or else the usual one.
+fn bind(wanted: &HostSettings, earlier: Option<&Ticket>, secret: &Secret) -> Result<Node> {
+    // An advertised port is that of a router, and says nothing of the one that was listened on.
+    let earlier = earlier.filter(|_| wanted.advertise.is_empty());
+    let earlier_port = earlier.and_then(|ticket| ticket.addresses.first()).map(SocketAddr::port);
+    let ip = wanted.listen.map_or(EVERY_INTERFACE, |address| address.ip());
+    let at = |port| SocketAddr::new(ip, port);
+    match (wanted.listen.map(|address| address.port()), earlier_port) {
+        (Some(0) | None, Some(port)) => addresses::bind_or_any_port(at(port), secret),
+        (Some(port), _) => addresses::bind(at(port), secret),
+        (None, None) => addresses::bind_or_any_port(at(USUAL_PORT), secret),
+    }
+}
+
+impl Admissions {
+    async fn accept(self: Arc<Self>, mut calls: Calls) {
+        let mut reported = HashSet::new();
+        while let Some(call) = calls.next().await {
+            match call {
+                Ok(contact) => _ = tokio::spawn(self.clone().admit(contact)),
+                Err(motley_transport::Error::Refused { address, cause, .. })
+                    if reported.len() < MOST_REPORTED_REFUSALS
+                        && reported.insert((address.ip(), cause.clone())) =>
+                {
+                    self.coordinator.events.warn(Warning::CallerRefused { address, reason: cause });
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn admit(self: Arc<Self>, contact: Contact) {
+        let Some(hello) = self.wait_for_hello(&contact).await else { return };
+        let mut peers = lock(&self.peers);
+        peers.count += 1;
+        let peer = Peer::welcome(peers.count, hello, contact, self.coordinator.clone());
+        peers.present.retain(|peer| peer.is_present());
+        match &peers.outcome {
+            Some(outcome) => peer.dismiss(outcome.clone()),
+            None => {
+                peers.present.push(peer.clone());
+                peers.arrivals.push(peer);
+            }
+        }
+    }
+
+    async fn wait_for_hello(&self, contact: &Contact) -> Option<Hello> {
+        while contact.silence() < HELLO_TIMEOUT {
+            let receiving = tokio::time::timeout(HEARTBEAT_INTERVAL, message::receive(contact));
+            if let Ok(hello) = receiving.await {
+                // A caller that hangs up was looking for an earlier coordinator at this address.
+                return hello.ok();
+            }
+        }
+        self.coordinator.events.warn(Warning::HandshakeTimedOut { address: contact.address() });
+        None
+    }
+}

@@ -1,0 +1,447 @@
+//! Seeded histories of joins, silences, kills and signals, against the real machine and watchdogs.
+//!
+//! The simulated coordinator obeys each instruction blindly, as the real one does, and asserts that
+//! doing so is safe. A failure names its seed, from which the history repeats.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::error::{Error, ErrorKind};
+
+const HISTORIES: u64 = 10_000;
+const STEPS: u64 = 24;
+const TICK: Duration = Duration::from_secs(1);
+const DEADLINES: Deadlines =
+    Deadlines { silence: Duration::from_secs(6), stall: Duration::from_secs(10) };
+/// No misfortune begins after this, and a host comes whenever the run waits for one.
+const CALM: Duration = Duration::from_secs(60);
+/// A run that has not ended by then hangs.
+const TIME_LIMIT: Duration = Duration::from_secs(400);
+/// More instructions than this without a tick are a loop that does nothing.
+const MOST_INSTRUCTIONS_IN_A_TICK: u32 = 40;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Health {
+    Working,
+    /// It comes back at this time, as a laptop that has slept does.
+    FrozenUntil(Duration),
+    /// It sends heartbeats, but does no work and gives no answer.
+    Stuck,
+    Dead,
+}
+
+/// A host other than the coordinator.
+struct SimulatedHost {
+    health: Health,
+    last_heard: Duration,
+    watchdog: Watchdog,
+    is_given_up: bool,
+    is_member: bool,
+    profiled_at: Duration,
+    has_workers: bool,
+    owes_answer: bool,
+    wants_to_leave: bool,
+}
+
+struct SimulatedRun {
+    seed: u64,
+    random: ChaCha8Rng,
+    mode: LaunchMode,
+    /// The members, the coordinator included, that the model needs.
+    needed_hosts: usize,
+    checkpoint_every: u64,
+    /// The chance of a misfortune in each tick.
+    trouble: f64,
+
+    now: Duration,
+    hosts: Vec<SimulatedHost>,
+    losses: usize,
+    is_stop_requested: bool,
+    disk_is_full_until: Duration,
+    has_failed_link: bool,
+
+    has_plan: bool,
+    /// The steps that the running workers' weights have taken, in order.
+    workers: Option<Vec<u64>>,
+    /// The same for the newest checkpoint.
+    checkpoint: Option<Vec<u64>>,
+    /// Whether an error has come since the workers started. Only then may steps be lost.
+    has_error: bool,
+    result: Option<Vec<u64>>,
+}
+
+impl SimulatedRun {
+    fn new(seed: u64) -> (Self, Membership) {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let expected_hosts = random.random_range(2..=4);
+        let (mode, expected_hosts, gather_timeout) = match random.random_range(0..10) {
+            0 => (LaunchMode::Alone, 1, None),
+            1 | 2 => {
+                (LaunchMode::Launcher { tasks: expected_hosts }, expected_hosts, Some(3 * TICK))
+            }
+            3..=5 => (LaunchMode::Ticket, expected_hosts, Some(3 * TICK)),
+            _ => (LaunchMode::Ticket, expected_hosts, None),
+        };
+        let host_timeout = DEADLINES.silence;
+        let rules = MembershipRules {
+            mode,
+            expected_hosts,
+            gather_timeout,
+            host_timeout,
+            earlier_hosts: 0,
+        };
+        let mut run = Self {
+            seed,
+            mode,
+            needed_hosts: random.random_range(1..=expected_hosts),
+            checkpoint_every: random.random_range(1..=STEPS),
+            trouble: random.random_range(0.0..0.5),
+            random,
+            now: Duration::ZERO,
+            hosts: Vec::new(),
+            losses: 0,
+            is_stop_requested: false,
+            disk_is_full_until: Duration::ZERO,
+            has_failed_link: false,
+            has_plan: false,
+            workers: None,
+            checkpoint: None,
+            has_error: false,
+            result: None,
+        };
+        let late_hosts = usize::from(run.random.random_bool(0.1));
+        (1 + late_hosts..expected_hosts).for_each(|_| run.add_host());
+        (run, Membership::new(rules))
+    }
+
+    #[track_caller]
+    fn check(&self, holds: bool, what: &str) {
+        assert!(holds, "seed {}, at {:?}: {what}", self.seed, self.now);
+    }
+
+    fn add_host(&mut self) {
+        self.hosts.push(SimulatedHost {
+            health: Health::Working,
+            last_heard: self.now,
+            watchdog: Watchdog::new(DEADLINES),
+            is_given_up: false,
+            is_member: false,
+            profiled_at: self.now + TICK * self.random.random_range(0..4),
+            has_workers: false,
+            owes_answer: false,
+            wants_to_leave: false,
+        });
+    }
+
+    fn tick(&mut self) {
+        self.now += TICK;
+        self.check(self.now < TIME_LIMIT, "a wait has not ended");
+        if self.now < CALM && self.random.random_bool(self.trouble) {
+            self.cause_trouble();
+        }
+        for host in &mut self.hosts {
+            if matches!(host.health, Health::FrozenUntil(time) if time <= self.now) {
+                host.health = Health::Working;
+            }
+            if matches!(host.health, Health::Working | Health::Stuck) {
+                host.last_heard = self.now;
+            }
+            if host.health == Health::Working {
+                host.watchdog.note_progress();
+            }
+            let tick = WatchdogTick {
+                silence: self.now - host.last_heard,
+                period: TICK,
+                owes_answer: host.owes_answer,
+                launcher_is_stopping: self.mode.is_launcher() && self.is_stop_requested,
+            };
+            host.is_given_up |= host.watchdog.tick(tick).is_err();
+        }
+    }
+
+    fn cause_trouble(&mut self) {
+        let has_tickets = self.mode == LaunchMode::Ticket;
+        let soon = self.now + TICK * self.random.random_range(1..10);
+        let victim = self.random.random_range(0..self.hosts.len().max(1));
+        let victim = self.hosts.get_mut(victim).filter(|host| host.health == Health::Working);
+        match (self.random.random_range(0..40), victim) {
+            (0, _) => self.is_stop_requested = true,
+            (1..=3, _) => self.has_failed_link = true,
+            (4..=7, _) => self.disk_is_full_until = soon,
+            (8..=19, _) if has_tickets => self.add_host(),
+            (20..=25, Some(host)) => host.health = Health::Dead,
+            (26..=32, Some(host)) => host.health = Health::FrozenUntil(soon),
+            (33..=34, Some(host)) => host.health = Health::Stuck,
+            (35.., Some(host)) if has_tickets => host.wants_to_leave = true,
+            _ => {}
+        }
+    }
+
+    fn observe(&mut self) -> Observation {
+        if !self.mode.is_launcher() {
+            let has_gone = |host: &mut SimulatedHost| {
+                (host.is_given_up || host.wants_to_leave) && !host.has_workers
+            };
+            self.losses +=
+                self.hosts.extract_if(.., has_gone).filter(|host| host.is_member).count();
+        }
+        let mut newcomers = self.hosts.iter().filter(|host| !host.is_member);
+        let census = Census {
+            present: 1 + self.hosts.len(),
+            has_newcomer: newcomers.clone().count() > 0,
+            has_profiled_newcomer: newcomers.any(|host| host.profiled_at <= self.now),
+            has_leaver: self.hosts.iter().any(|host| host.wants_to_leave && host.has_workers),
+            has_spare_local_device: self.seed.is_multiple_of(2),
+            losses: self.losses,
+        };
+        Observation {
+            now: self.now,
+            census,
+            is_stop_requested: self.is_stop_requested,
+            done: self.done(),
+            saved: self.checkpoint.as_ref().map(|steps| steps.len() as u64),
+            is_complete: self.done() == STEPS,
+        }
+    }
+
+    fn done(&self) -> u64 {
+        self.workers.as_ref().map_or(0, |steps| steps.len() as u64)
+    }
+
+    /// Waits until every member has answered or been given up.
+    fn ask_members(&mut self) -> Result<(), Error> {
+        for host in &mut self.hosts {
+            host.owes_answer = host.is_member;
+        }
+        loop {
+            for host in &mut self.hosts {
+                host.owes_answer &= host.health != Health::Working && !host.is_given_up;
+            }
+            if !self.hosts.iter().any(|host| host.owes_answer) {
+                break;
+            }
+            if self.is_stop_requested {
+                return Err(Error::new(ErrorKind::Interrupted, ""));
+            }
+            self.tick();
+        }
+        if self.mode.is_launcher() && self.hosts.iter().any(|host| host.is_given_up) {
+            return Err(Error::new(ErrorKind::HostLost, ""));
+        }
+        Ok(())
+    }
+
+    /// Waits for work that needs every worker.
+    fn wait_for_workers(&mut self) -> Result<(), Error> {
+        self.check(self.workers.is_some(), "there are no workers");
+        let stall_deadline = self.now + DEADLINES.stall;
+        loop {
+            self.tick();
+            let mut working = self.hosts.iter().filter(|host| host.has_workers);
+            if working.clone().any(|host| host.is_given_up) {
+                return Err(Error::new(ErrorKind::HostLost, ""));
+            }
+            if self.has_failed_link || self.now > stall_deadline {
+                return Err(Error::fault(""));
+            }
+            if working.all(|host| host.health == Health::Working) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A full disk is no error, and leaves the checkpoint as it was.
+    fn try_save(&mut self) -> Result<(), Error> {
+        self.wait_for_workers()?;
+        if self.now >= self.disk_is_full_until {
+            let saved = self.checkpoint.as_deref().unwrap_or_default();
+            let goes_on_from_saved =
+                self.workers.as_ref().is_some_and(|own| own.starts_with(saved));
+            self.check(goes_on_from_saved, "a saved step has been lost");
+            self.checkpoint.clone_from(&self.workers);
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<(), Error> {
+        while self.checkpoint != self.workers {
+            self.try_save()?;
+        }
+        Ok(())
+    }
+
+    fn plan(&mut self, admit_newcomers: bool, forget_routes: bool) -> Result<(), Error> {
+        self.check(self.workers.is_none(), "it plans while workers hold the devices");
+        self.has_failed_link &= !forget_routes;
+        for host in &mut self.hosts {
+            host.is_member |= admit_newcomers;
+        }
+        self.ask_members()?;
+        let members = self.hosts.iter().filter(|host| host.is_member && !host.is_given_up);
+        self.has_plan = 1 + members.count() >= self.needed_hosts;
+        if self.has_plan { Ok(()) } else { Err(Error::does_not_fit("")) }
+    }
+
+    fn start_workers(&mut self) -> Result<(), Error> {
+        self.check(self.has_plan, "workers start without a plan");
+        self.check(self.workers.is_none(), "two groups of workers would commit the same steps");
+        self.has_plan = false;
+        self.has_error = false;
+        for host in &mut self.hosts {
+            host.has_workers = host.is_member;
+        }
+        self.workers = Some(self.checkpoint.get_or_insert_default().clone());
+        self.wait_for_workers()
+    }
+
+    fn train(&mut self, machine: &Membership) -> Result<(), Error> {
+        self.check(!self.has_error, "workers that have failed go on training");
+        loop {
+            self.wait_for_workers()?;
+            let step = self.done() + 1;
+            self.workers.as_mut().unwrap().push(step);
+            if step.is_multiple_of(self.checkpoint_every) {
+                return self.try_save();
+            }
+            if step == STEPS || machine.wants_pause(&self.observe()) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn stop_workers(&mut self) {
+        let loses_nothing = self.workers.is_none() || self.workers == self.checkpoint;
+        self.check(loses_nothing || self.has_error, "steps are dropped although nothing failed");
+        self.workers = None;
+        for host in &mut self.hosts {
+            host.has_workers = false;
+        }
+    }
+
+    fn obey(&mut self, instruction: &Instruction, machine: &Membership) -> Result<Outcome, Error> {
+        match *instruction {
+            Instruction::Wait => {
+                // The machine counts a wait as far shorter than a tick.
+                if self.random.random_bool(0.1) {
+                    self.tick();
+                }
+                if self.now >= CALM && self.mode == LaunchMode::Ticket {
+                    self.add_host();
+                }
+            }
+            Instruction::Plan(PlanOptions { admit_newcomers, forget_routes, .. }) => {
+                self.plan(admit_newcomers, forget_routes)?;
+            }
+            Instruction::StartWorkers { .. } => self.start_workers()?,
+            Instruction::Train => self.train(machine)?,
+            Instruction::CompareLayouts => {
+                for host in &mut self.hosts {
+                    host.is_member |= host.profiled_at <= self.now;
+                }
+                if self.random.random_bool(0.7) {
+                    return Ok(Outcome::BetterLayoutFound);
+                }
+            }
+            Instruction::TrySave => self.try_save()?,
+            Instruction::SaveToStop => self.save()?,
+            // Every error of this simulation breaks the workers.
+            Instruction::SaveAfterError => {}
+            Instruction::WriteResult => {
+                self.save()?;
+                self.result.clone_from(&self.workers);
+            }
+            Instruction::StopWorkers => self.stop_workers(),
+            Instruction::FindLosses => self.ask_members()?,
+            Instruction::End(_) => unreachable!("the caller ends the run"),
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn check_ending(&mut self, ending: &Ending) {
+        match ending {
+            Ending::Finished => {
+                let each_step_once = self.result == Some((1..=STEPS).collect());
+                self.check(each_step_once, "the result has not taken each step once");
+            }
+            Ending::Stopped => {
+                self.check(self.is_stop_requested, "it stops unasked");
+                self.stop_workers();
+            }
+            Ending::StoppedAfterFault(_) => {
+                self.check(self.is_stop_requested && self.has_error, "it stops unasked");
+            }
+            Ending::TasksMissing { .. } => self.check(self.mode.is_launcher(), "it has no tasks"),
+            Ending::Failed(error) => {
+                let could_go_on =
+                    self.mode == LaunchMode::Ticket && error.kind() != ErrorKind::Fault;
+                self.check(!could_go_on, "a lost host has ended the run");
+            }
+        }
+    }
+}
+
+/// Runs one history, and counts its instructions and its ending by their names.
+fn simulate(seed: u64, counts: &mut BTreeMap<&str, u64>) {
+    let (mut run, mut machine) = SimulatedRun::new(seed);
+    let mut outcome = Outcome::Done;
+    let mut last_tick = Duration::ZERO;
+    let mut instructions_in_tick = 0;
+    loop {
+        let instruction = machine.next(outcome, &run.observe());
+        *counts.entry(name_of(&instruction)).or_default() += 1;
+        if let Instruction::End(ending) = &instruction {
+            return run.check_ending(ending);
+        }
+        outcome = run.obey(&instruction, &machine).unwrap_or_else(|error| {
+            run.has_error = true;
+            Outcome::Failed(error)
+        });
+
+        if run.now > last_tick || instruction == Instruction::Wait {
+            last_tick = run.now;
+            instructions_in_tick = 0;
+        }
+        instructions_in_tick += 1;
+        run.check(instructions_in_tick < MOST_INSTRUCTIONS_IN_A_TICK, "it goes round in a loop");
+    }
+}
+
+fn name_of(instruction: &Instruction) -> &'static str {
+    match instruction {
+        Instruction::Wait => "wait",
+        Instruction::Plan(PlanOptions { forget_routes: true, .. }) => {
+            "plan after an unexplained fault"
+        }
+        Instruction::Plan(PlanOptions { admit_newcomers: false, .. }) => "plan without newcomers",
+        Instruction::Plan(PlanOptions { .. }) => "plan",
+        Instruction::StartWorkers { .. } => "start",
+        Instruction::Train => "train",
+        Instruction::CompareLayouts => "compare",
+        Instruction::TrySave => "try to save",
+        Instruction::SaveToStop => "save to stop",
+        Instruction::SaveAfterError => "save after an error",
+        Instruction::WriteResult => "write the result",
+        Instruction::StopWorkers => "stop workers",
+        Instruction::FindLosses => "find losses",
+        Instruction::End(Ending::Finished) => "finished",
+        Instruction::End(Ending::Stopped) => "stopped",
+        Instruction::End(Ending::StoppedAfterFault(_)) => "stopped after a fault",
+        Instruction::End(Ending::TasksMissing { .. }) => "tasks missing",
+        Instruction::End(Ending::Failed(_)) => "failed",
+    }
+}
+
+#[test]
+fn no_history_commits_a_step_twice_loses_a_saved_one_or_waits_for_ever() {
+    let mut counts = BTreeMap::new();
+    for seed in 0..HISTORIES {
+        simulate(seed, &mut counts);
+    }
+    // The histories must reach every instruction and every ending, or they would prove little.
+    assert!(counts.len() == 18 && counts.values().all(|&count| count >= 50), "{counts:#?}");
+    assert!(counts["finished"] > HISTORIES / 2, "{counts:#?}");
+}

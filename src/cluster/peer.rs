@@ -1,0 +1,351 @@
+//! Another host as the coordinator sees it, and the task that listens to it and keeps its deadlines.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use itertools::Itertools;
+use motley_transport::{Contact, Node, NodeId};
+use serde::de::DeserializeOwned;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::membership::{Deadlines, Disconnect, SilenceChange, Watchdog, WatchdogTick};
+use super::message::{
+    self, HEARTBEAT_INTERVAL, Hello, Outbox, Question, Route, StartWorkers, ToAgent, ToCoordinator,
+};
+use super::offer::{Machine, Offer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Event, EventSink, Warning};
+use crate::stop::StopToken;
+use crate::threads::lock;
+use crate::wire;
+use crate::worker::{Command, Liveness, ReplySink};
+
+/// The coordinator's number among the hosts. Peers are numbered from 1.
+pub const COORDINATOR_ID: usize = 0;
+
+/// The coordinator's side of all its connections.
+#[derive(Clone)]
+pub(super) struct CoordinatorEnd {
+    pub node: Node,
+    pub deadlines: Deadlines,
+    pub stop: StopToken,
+    pub events: EventSink,
+}
+
+pub struct Peer {
+    /// In the order of arrival. A host that comes back is a new one.
+    pub id: usize,
+    pub name: String,
+    pub offer: Offer,
+    /// Its rank among a launcher's tasks, if it is one.
+    pub(super) task_rank: Option<usize>,
+    pub(super) node: NodeId,
+    pub(super) addresses: Vec<SocketAddr>,
+    pub(super) coordinator: CoordinatorEnd,
+    /// Its routes to the hosts that it dials, by their ids.
+    pub(super) routes: Mutex<BTreeMap<usize, Route>>,
+    state: Mutex<PeerState>,
+}
+
+struct PeerState {
+    /// Once the host has gone, this holds the reason.
+    outbox: Result<Outbox<ToAgent>>,
+    /// This and `activity` come from its latest heartbeat.
+    liveness: Liveness,
+    activity: String,
+    watchdog: Watchdog,
+    wants_to_leave: bool,
+    /// Where the answers to its open questions go, the oldest first.
+    open_questions: VecDeque<mpsc::Sender<Vec<u8>>>,
+    /// The worker group that it is part of.
+    assignment: Option<AssignedGroup>,
+}
+
+struct AssignedGroup {
+    group: u64,
+    replies: ReplySink,
+}
+
+/// An answer that is on its way.
+pub(super) struct PendingAnswer<T> {
+    peer: Arc<Peer>,
+    receiver: mpsc::Receiver<Vec<u8>>,
+    answer_type: PhantomData<T>,
+}
+
+/// How a question has ended.
+pub(super) enum Answered<T> {
+    Received(T),
+    /// The host went, or made no sense, before it could answer.
+    Failed(Error),
+}
+
+impl<T: DeserializeOwned> PendingAnswer<T> {
+    /// None if the question is still open after `timeout`.
+    pub fn poll(&self, timeout: Duration) -> Option<Answered<T>> {
+        match self.receiver.recv_timeout(timeout) {
+            Ok(answer) => {
+                Some(wire::decode(&answer).map_or_else(Answered::Failed, Answered::Received))
+            }
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => self.peer.check().err().map(Answered::Failed),
+        }
+    }
+
+    /// The host's watchdog ends this wait if the host does not. It fails only if the run is stopped.
+    pub fn wait(&self) -> Result<Answered<T>> {
+        loop {
+            if let Some(answered) = self.poll(HEARTBEAT_INTERVAL) {
+                return Ok(answered);
+            }
+            self.peer.release_if_idle();
+            self.peer.coordinator.stop.check()?;
+        }
+    }
+}
+
+impl Peer {
+    /// Greets a host that has said hello, and starts listening to it.
+    pub(super) fn welcome(
+        id: usize,
+        hello: Hello,
+        contact: Contact,
+        coordinator: CoordinatorEnd,
+    ) -> Arc<Self> {
+        let Hello { offer, mut addresses, task_rank } = hello;
+        let title = task_rank.map_or(format!("host {id}"), |rank| format!("rank {rank}"));
+        let name = format!("{title} ({} at {})", offer.machine.name, contact.address());
+        let devices = offer.slots.iter().map(|slot| slot.device.name.clone()).collect();
+        coordinator.events.emit(Event::HostJoined { host: name.clone(), devices });
+        // The address that it has called from is the likeliest to work for the others too.
+        addresses.retain(|&address| address != contact.address());
+        addresses.insert(0, contact.address());
+
+        let outbox = Outbox::new(&contact);
+        outbox.send(ToAgent::Welcome {
+            name: title,
+            coordinator: Machine::own().name.clone(),
+            host_timeout: coordinator.deadlines.silence,
+        });
+        let state = PeerState {
+            outbox: Ok(outbox),
+            liveness: Liveness::default(),
+            activity: "joining".into(),
+            watchdog: Watchdog::new(coordinator.deadlines),
+            wants_to_leave: false,
+            open_questions: VecDeque::new(),
+            assignment: None,
+        };
+        let peer = Arc::new(Self {
+            id,
+            name,
+            offer,
+            task_rank,
+            node: contact.node(),
+            addresses,
+            coordinator,
+            routes: Mutex::default(),
+            state: Mutex::new(state),
+        });
+        tokio::spawn(peer.clone().listen(contact));
+        peer
+    }
+
+    /// Fails, with the reason, if the host is no longer in the run.
+    pub fn check(&self) -> Result<()> {
+        lock(&self.state).outbox.as_ref().map(drop).map_err(Error::clone)
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.check().is_ok()
+    }
+
+    pub fn liveness(&self) -> Liveness {
+        lock(&self.state).liveness.clone()
+    }
+
+    pub fn is_silent(&self) -> bool {
+        lock(&self.state).watchdog.is_silent()
+    }
+
+    pub(super) fn wants_to_leave(&self) -> bool {
+        lock(&self.state).wants_to_leave
+    }
+
+    pub(super) fn has_workers(&self) -> bool {
+        lock(&self.state).assignment.is_some()
+    }
+
+    pub(super) fn ask<T>(self: &Arc<Self>, question: Question) -> PendingAnswer<T> {
+        let (sender, receiver) = mpsc::channel();
+        let state = &mut *lock(&self.state);
+        if let Ok(outbox) = &state.outbox {
+            outbox.send(ToAgent::Ask(question));
+            state.open_questions.push_back(sender);
+        }
+        PendingAnswer { peer: self.clone(), receiver, answer_type: PhantomData }
+    }
+
+    pub(super) fn start_workers(&self, start: StartWorkers, replies: &ReplySink) {
+        let assignment = AssignedGroup { group: start.group, replies: replies.clone() };
+        lock(&self.state).assignment = Some(assignment);
+        self.send(ToAgent::StartWorkers(Box::new(start)));
+    }
+
+    pub fn send_command(&self, rank: usize, command: Command) {
+        self.send(ToAgent::Command { rank, command });
+    }
+
+    pub fn stop_workers(&self, group: u64) {
+        let mut state = lock(&self.state);
+        state.assignment = None;
+        state.liveness.workers.clear();
+        drop(state);
+        self.send(ToAgent::StopWorkers { group });
+    }
+
+    /// Ends the host's part in the run. Its agent returns `outcome`.
+    pub(super) fn dismiss(&self, outcome: Result<()>) {
+        self.send(ToAgent::Dismiss(outcome));
+        self.mark_gone(Error::new(ErrorKind::HostLost, format!("{} has left", self.name)));
+    }
+
+    /// Lets the host go if it has asked to, and holds nothing that is not saved.
+    pub(super) fn release_if_idle(&self) {
+        if self.wants_to_leave() && !self.has_workers() {
+            self.dismiss(Ok(()));
+        }
+    }
+
+    /// Sends away a host that cannot work, and tells both sides why.
+    pub(super) fn expel(&self, cause: Error) {
+        self.send(ToAgent::Dismiss(Err(cause.clone())));
+        self.report_loss(cause.within(format_args!("{} is left out", self.name)));
+    }
+
+    fn send(&self, message: ToAgent) {
+        // Cloned, so that a large message is not encoded under the lock.
+        let outbox = lock(&self.state).outbox.clone();
+        if let Ok(outbox) = outbox {
+            outbox.send(message);
+        }
+    }
+
+    fn report_loss(&self, cause: Error) {
+        if self.mark_gone(cause.clone()) {
+            self.coordinator.events.warn(Warning::HostLost { host: self.name.clone(), cause });
+        }
+    }
+
+    /// Returns whether the host had still been in the run.
+    fn mark_gone(&self, cause: Error) -> bool {
+        let mut state = lock(&self.state);
+        let was_present = state.outbox.is_ok();
+        if was_present {
+            state.outbox = Err(cause);
+            state.open_questions.clear();
+        }
+        was_present
+    }
+
+    async fn listen(self: Arc<Self>, contact: Contact) {
+        let mut ticks = interval(HEARTBEAT_INTERVAL / 2);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while self.is_present() {
+            let connection = tokio::select! {
+                message = message::receive(&contact) => message.map(|message| self.handle(message)),
+                _ = ticks.tick() => self.check_deadlines(contact.silence(), ticks.period()),
+            };
+            if let Err(disconnect) = connection {
+                self.give_up(&disconnect);
+            }
+        }
+    }
+
+    fn give_up(&self, disconnect: &Disconnect) {
+        if let Disconnect::Stalled(_) = disconnect {
+            // It can still hear, so it is told why.
+            self.send(ToAgent::Dismiss(Err(Error::fault(format!("this host {disconnect}")))));
+        }
+        let activity = lock(&self.state).last_activity();
+        let message =
+            format!("{} {disconnect}, and is given up. When last heard, {activity}", self.name);
+        self.report_loss(Error::new(ErrorKind::HostLost, message));
+    }
+
+    fn handle(&self, message: ToCoordinator) {
+        let mut state = lock(&self.state);
+        let current_group = state.assignment.as_ref().map(|assignment| assignment.group);
+        match message {
+            ToCoordinator::Heartbeat { mut liveness, activity } => {
+                if liveness.progress != state.liveness.progress {
+                    state.watchdog.note_progress();
+                }
+                // The workers of a group that has ended have ranks that mean nothing now.
+                if current_group != Some(liveness.group) {
+                    liveness.workers.clear();
+                }
+                state.liveness = liveness;
+                state.activity = activity;
+            }
+            ToCoordinator::Answer(answer) => {
+                if let Some(asker) = state.open_questions.pop_front() {
+                    _ = asker.send(answer);
+                }
+            }
+            ToCoordinator::Reply { group, rank, reply } => {
+                if let Some(assignment) = state.assignment.as_ref().filter(|own| own.group == group)
+                {
+                    (assignment.replies)(rank, reply);
+                }
+            }
+            // A launcher's signal is meant for the whole job.
+            ToCoordinator::StopRequested if self.task_rank.is_some() => {
+                self.coordinator.stop.stop()
+            }
+            ToCoordinator::StopRequested => {
+                state.wants_to_leave = true;
+                drop(state);
+                self.coordinator.events.emit(Event::HostLeaving { host: self.name.clone() });
+            }
+        }
+    }
+
+    fn check_deadlines(&self, silence: Duration, period: Duration) -> Result<(), Disconnect> {
+        let CoordinatorEnd { deadlines, stop, events, .. } = &self.coordinator;
+        let mut state = lock(&self.state);
+        let tick = WatchdogTick {
+            silence,
+            period,
+            owes_answer: !state.open_questions.is_empty(),
+            launcher_is_stopping: self.task_rank.is_some() && stop.is_stopped(),
+        };
+        let Some(change) = state.watchdog.tick(tick)? else { return Ok(()) };
+        let activity = state.last_activity();
+        // A user's sink must not run under the lock.
+        drop(state);
+        let host = self.name.clone();
+        match change {
+            SilenceChange::Began => {
+                events.warn(Warning::HostSilent { host, timeout: deadlines.silence, activity });
+            }
+            SilenceChange::Ended => events.emit(Event::HostBack { host }),
+        }
+        Ok(())
+    }
+}
+
+impl PeerState {
+    /// What the host was doing at its latest heartbeat, as a clause.
+    fn last_activity(&self) -> String {
+        if self.liveness.workers.is_empty() {
+            return format!("it was {}", self.activity);
+        }
+        let workers = self.liveness.workers.iter();
+        workers.map(|worker| format!("worker {} was {}", worker.rank, worker.phase)).join(", and ")
+    }
+}

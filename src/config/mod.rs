@@ -1,0 +1,24 @@
+//! Settings as plain data with defaults: what a user asks for, before any file or device is opened.
+//!
+//! [`Settings`] says how to train. [`RunSettings`] adds the model, the data, the run's folder and the
+//! hosts. `file` reads and writes them as TOML, and `resume` compares them with those of a stored run.
+
+mod choices;
+mod file;
+mod hosts;
+mod limits;
+mod resolve;
+mod resume;
+mod run;
+mod schedule_source;
+pub mod spelling;
+#[cfg(test)]
+mod tests;
+mod training;
+
+pub use choices::{Interval, LossScale, Optimizer, Precision, Switch, Transport};
+pub use file::{CONFIG, ConfigFile, run_of};
+pub use hosts::{HostSettings, JoinSettings};
+pub use run::{RowSettings, RunSettings};
+pub use schedule_source::ScheduleSource;
+pub use training::Settings;

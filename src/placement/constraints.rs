@@ -1,0 +1,109 @@
+//! The user's pins, and which of them give way when the hosts that they were meant for are gone.
+
+use super::layout::Layout;
+use super::request::PlanRequest;
+use super::search::search;
+use crate::cluster::Hosts;
+use crate::error::{Error, ErrorKind, Result};
+use crate::planner::Pins;
+use crate::schedule::{Kind, ScheduleChoice};
+use crate::setting::{self, Setting};
+
+/// Leaves a choice to the planner, and returns whether it had been pinned.
+type Unpin = fn(&mut Pins) -> bool;
+
+/// In the order in which they give way.
+const PINS: [(Setting, Unpin); 6] = [
+    (setting::DP, |pins| pins.dp.take().is_some()),
+    (setting::PP, |pins| pins.pp.take().is_some()),
+    (setting::SCHEDULE, |pins| {
+        let free = ScheduleChoice::Kind(Kind::Auto);
+        std::mem::replace(&mut pins.schedule, free.clone()) != free
+    }),
+    (setting::MICRO_BATCH_SIZE, |pins| pins.micro_batch_size.take().is_some()),
+    (setting::RECOMPUTE, |pins| pins.recompute.take().is_some()),
+    (setting::OPTIMIZER_BARRIER, |pins| pins.barrier.take().is_some()),
+];
+
+/// A layout, with the settings that it does not keep.
+pub struct Placement {
+    pub layout: Layout,
+    pub dropped_pins: Vec<Setting>,
+}
+
+/// The layout that the settings ask for. If there is none and `may_drop_pins`, the best layout that
+/// drops the fewest.
+pub fn place(hosts: &mut Hosts, request: &PlanRequest, may_drop_pins: bool) -> Result<Placement> {
+    let settings = request.settings;
+    let pinned = match &settings.plan {
+        Some(file) => Layout::read(file, hosts, request),
+        None => search(hosts, request, &settings.pins()?),
+    };
+    let mut error = match pinned {
+        Ok(layout) => return Ok(Placement { layout, dropped_pins: Vec::new() }),
+        // A plan file may also have gone or changed since the run began.
+        Err(error) if may_drop_pins && is_refusal(&error) => error,
+        Err(error) => return Err(error),
+    };
+    if hosts.memory_limits().is_empty() {
+        return Err(Error::does_not_fit("no device works"));
+    }
+    for FewerPins { pins, mut dropped } in ways_to_drop(settings.pins()?) {
+        if settings.plan.is_some() {
+            dropped.push(setting::PLAN);
+        }
+        match search(hosts, request, &pins) {
+            Ok(layout) => return Ok(Placement { layout, dropped_pins: dropped }),
+            Err(refusal) => error = refusal,
+        }
+    }
+    Err(error)
+}
+
+/// Whether the error says that there is no such layout, and not that something has broken.
+pub fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::DoesNotFit | ErrorKind::OutOfMemory | ErrorKind::Input)
+}
+
+#[derive(Clone)]
+struct FewerPins {
+    pins: Pins,
+    dropped: Vec<Setting>,
+}
+
+/// `pins`, and then every way of dropping some of them, the fewest first. None of them changes the
+/// result by more than rounding.
+fn ways_to_drop(pins: Pins) -> Vec<FewerPins> {
+    let mut ways = vec![FewerPins { pins, dropped: Vec::new() }];
+    for (setting, unpin) in PINS {
+        for mut way in ways.clone() {
+            if unpin(&mut way.pins) {
+                way.dropped.push(setting);
+                ways.push(way);
+            }
+        }
+    }
+    ways.sort_by_key(|way| way.dropped.len());
+    ways
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+    use crate::setting::{DP, PP};
+
+    #[test]
+    fn replicas_give_way_before_stages_and_few_pins_before_many() {
+        let settings = Settings { pp: Some(2), dp: Some(2), ..Settings::default() };
+        let ways = ways_to_drop(settings.pins().unwrap()).into_iter();
+        let ways: Vec<_> = ways.map(|way| (way.pins.pp, way.pins.dp, way.dropped)).collect();
+        let expected = [
+            (Some(2), Some(2), vec![]),
+            (Some(2), None, vec![DP]),
+            (None, Some(2), vec![PP]),
+            (None, None, vec![DP, PP]),
+        ];
+        assert_eq!(ways, expected);
+    }
+}

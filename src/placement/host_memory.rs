@@ -1,0 +1,72 @@
+//! The host memory that a checkpoint passes through. Each host holds what its workers own until it
+//! is sent, and the coordinator holds all of it until it is written.
+
+use bytesize::ByteSize;
+
+use super::layout::Layout;
+use super::request::PlanRequest;
+use crate::cluster::{Machine, OfferedDevice};
+use crate::error::{Error, Result};
+use crate::gpu::usable;
+use crate::planner::Forecast;
+use crate::setting::{LORA_RANK, OPTIMIZER};
+
+/// A part of a checkpoint, and the machine that holds it for a while.
+struct HeldState<'a> {
+    machine: &'a Machine,
+    bytes: u64,
+}
+
+/// Returns whether every machine has room for a checkpoint beside its workers, and notes its size
+/// in `forecast`. Where one has not, the devices that share its memory get less, for the next plan.
+pub fn fit_checkpoint(
+    layout: &Layout,
+    request: &PlanRequest,
+    forecast: &mut Forecast,
+    offered: &mut [OfferedDevice],
+) -> Result<bool> {
+    let buckets = layout.buckets(request.model);
+    let owned_bytes = |rank: usize| -> u64 {
+        let pieces = buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
+        let numbers: usize = pieces.map(|piece| piece.numbers.len()).sum();
+        numbers as u64 * (4 + request.settings.moment_bytes())
+    };
+    forecast.checkpoint_bytes = (0..layout.devices.len()).map(owned_bytes).sum();
+
+    let mut states = vec![HeldState { machine: Machine::own(), bytes: forecast.checkpoint_bytes }];
+    for (rank, device) in layout.devices.iter().enumerate() {
+        if device.peer().is_some() {
+            states.push(HeldState { machine: device.machine(), bytes: owned_bytes(rank) });
+        }
+    }
+
+    let mut all_fit = true;
+    for &HeldState { machine, .. } in &states {
+        let Some(memory) = machine.memory_bytes.map(usable) else { continue };
+        let on_machine = states.iter().filter(|state| state.machine == machine);
+        let held: u64 = on_machine.map(|state| state.bytes).sum();
+        let Some(room) = memory.checked_sub(held) else {
+            return Err(Error::does_not_fit(format!(
+                "a checkpoint takes {} of the memory of {}, which has {} to give. Use a host with \
+                 more, or train less with {LORA_RANK} or {OPTIMIZER} sgd",
+                ByteSize(held),
+                machine.name,
+                ByteSize(memory)
+            )));
+        };
+        let shares_memory =
+            |own: &OfferedDevice| own.shares_host_memory && own.device.machine() == machine;
+        let used = forecast.replicas.iter().flat_map(|replica| &replica.devices);
+        let taken: u64 =
+            used.filter(|own| shares_memory(&offered[own.device])).map(|own| own.peak_bytes).sum();
+        if taken > room {
+            // Their peaks were within their limits, so some limit falls, and planning comes to an end.
+            let limit = room / offered.iter().filter(|own| shares_memory(own)).count() as u64;
+            for own in offered.iter_mut().filter(|own| shares_memory(own)) {
+                own.memory_bytes = Some(own.memory_bytes.map_or(limit, |bytes| bytes.min(limit)));
+            }
+            all_fit = false;
+        }
+    }
+    Ok(all_fit)
+}

@@ -1,0 +1,19 @@
+//! From devices and their measurements to a layout: which device runs which layers, and in what
+//! precision.
+//!
+//! The `placer` is the way in. It keeps a checkpoint's layout while that suits, and otherwise chooses a
+//! `precision` and has `search` put a `request` to the planner, within the user's `constraints` and
+//! the `host_memory` that checkpoints need. `plan_file` stores a `layout` and reads it back.
+
+mod constraints;
+mod host_memory;
+mod layout;
+mod placer;
+mod plan_file;
+mod precision;
+mod request;
+mod search;
+
+pub use layout::Layout;
+pub use placer::{Placer, forecast_described};
+pub use request::{Lengths, PlanRequest};

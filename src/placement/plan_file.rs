@@ -1,0 +1,243 @@
+//! `plan.json`: a layout as a run stores it, to be repeated bit for bit.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::layout::Layout;
+use super::request::PlanRequest;
+use crate::cluster::{Device, Host, Hosts};
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::events::{self, Event};
+use crate::gpu::{Adapter, Dtype};
+use crate::kernels::{Choice, KernelMode};
+use crate::schedule::{Kind, Plan, ReplicaPlan, ScheduleChoice};
+use crate::setting::{
+    BATCH_SIZE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OPTIMIZER_BARRIER, PLAN, PP, PRECISION,
+    RECOMPUTE, SCHEDULE,
+};
+use crate::text_file;
+
+const PLAN_FORMAT: u32 = 2;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredPlan {
+    format: u32,
+    precision: Dtype,
+    #[serde(default)]
+    kernels: KernelMode,
+    bucket_size: u64,
+    plan: Plan,
+    workers: Vec<StoredWorker>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredWorker {
+    /// The number of its host, of which the coordinator's is 0.
+    #[serde(default)]
+    host: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    host_name: Option<String>,
+    adapter: usize,
+    name: String,
+    /// A list of [`Choice`]s, unless they are of a version with other variants.
+    kernels: Value,
+}
+
+impl StoredWorker {
+    /// Its kernels. None if they name a variant that is no longer offered.
+    fn choices(&self, operands: Dtype) -> Option<Vec<Choice>> {
+        let choices = Vec::<Choice>::deserialize(&self.kernels).ok()?;
+        Choice::are_offered(&choices, operands).then_some(choices)
+    }
+}
+
+/// The precision of a checkpoint's plan.
+pub fn stored_precision(json: &Value) -> Option<Dtype> {
+    Dtype::deserialize(&json["precision"]).ok()
+}
+
+impl Layout {
+    pub(super) fn read(file: &Path, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
+        let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
+        json.and_then(|json| Self::restore(&json, hosts, request)?.keeping_pins(request.settings))
+            .map_err(|error| error.within(file.display()))
+    }
+
+    pub fn to_json(&self) -> Value {
+        let peers = self.peers();
+        let worker = |device: &Device| StoredWorker {
+            host: peers.iter().position(|peer| peer.id == device.host_id()).map_or(0, |at| at + 1),
+            host_name: device.peer().map(|peer| peer.offer.machine.name.clone()),
+            adapter: device.info().index,
+            name: device.info().name.clone(),
+            kernels: serde_json::json!(device.choices()),
+        };
+        let stored = StoredPlan {
+            format: PLAN_FORMAT,
+            precision: self.operands,
+            kernels: self.kernels,
+            bucket_size: self.bucket_size,
+            plan: self.plan.clone(),
+            workers: self.devices.iter().map(worker).collect(),
+        };
+        serde_json::json!(stored)
+    }
+
+    /// A stored plan may not overrule a setting in silence.
+    fn keeping_pins(self, settings: &Settings) -> Result<Self> {
+        let pins = settings.pins()?;
+        let Plan { devices, replicas, barrier, .. } = &self.plan;
+        for (setting, given, stored) in [
+            (MICRO_BATCH_SIZE, settings.micro_batch_size, self.plan.micro_batch_size),
+            (PP, settings.pp, replicas[0].ranks.len()),
+            (DP, settings.dp, replicas.len()),
+        ] {
+            if let Some(given) = given.filter(|&given| given != stored) {
+                return Err(Error::input(format!("it is for {setting} {stored}, not {given}")));
+            }
+        }
+        let as_offered = |(&offered, device): (&usize, &Device)| {
+            device.peer().is_some() || settings.devices.get(offered) == Some(&device.info().index)
+        };
+        let as_scheduled = |replica: &ReplicaPlan| match &pins.schedule {
+            ScheduleChoice::Kind(kind) => *kind == Kind::Auto || replica.kind == kind.to_string(),
+            ScheduleChoice::Given(_, schedule) => replica.schedule == *schedule,
+        };
+        let mut stages = replicas.iter().flat_map(|replica| &replica.stages);
+        let kept = [
+            (
+                DEVICES,
+                settings.devices.is_empty() || devices.iter().zip(&self.devices).all(as_offered),
+            ),
+            (KERNELS, [KernelMode::Auto, self.kernels].contains(&settings.kernels)),
+            (SCHEDULE, replicas.iter().all(as_scheduled)),
+            (OPTIMIZER_BARRIER, pins.barrier.is_none_or(|pinned| pinned == *barrier)),
+            (
+                RECOMPUTE,
+                pins.recompute.is_none_or(|pinned| stages.all(|stage| stage.recompute == pinned)),
+            ),
+        ];
+        match kept.into_iter().find(|(_, kept)| !kept) {
+            Some((setting, _)) => Err(Error::input(format!(
+                "it does not agree with {setting}. Leave out one of the two"
+            ))),
+            None => Ok(self),
+        }
+    }
+
+    pub(super) fn restore(json: &Value, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
+        let PlanRequest { model, settings, .. } = request;
+        if let Some(format) = json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into())
+        {
+            return Err(Error::input(format!(
+                "it has format {format}, from a newer Motley. Upgrade to use it"
+            )));
+        }
+        let StoredPlan { precision, mut kernels, bucket_size, plan, workers, .. } =
+            StoredPlan::deserialize(json).map_err(unreadable)?;
+        plan.check(model.layers.len())?;
+        if workers.len() != plan.devices.len() || bucket_size < 1024 {
+            return Err(Error::input("its workers or its bucket size do not suit its plan"));
+        }
+        if settings.batch_size != plan.batch_size() {
+            let stored = plan.batch_size();
+            let given = settings.batch_size;
+            return Err(Error::input(format!("it is for {BATCH_SIZE} {stored}, not {given}")));
+        }
+        if settings.precision.pinned().is_some_and(|pinned| pinned != precision) {
+            return Err(Error::input(format!("it is for {PRECISION} {}", precision.name())));
+        }
+        match_hosts(&workers, hosts.members())?;
+        let is_outdated = workers.iter().any(|worker| worker.choices(precision).is_none());
+        if is_outdated {
+            events::emit(Event::KernelsRetuned);
+            hosts.profile(&request.with_operands(precision).profile_request())?;
+            kernels = settings.kernels;
+        }
+        // They are matched again, since a device may have failed its profile.
+        let members = match_hosts(&workers, hosts.members())?;
+        let device = |worker: &StoredWorker| {
+            let member = members[&worker.host];
+            let stored = worker.choices(precision).filter(|_| !is_outdated);
+            let choices = stored.as_deref().unwrap_or_else(|| member.tuned_kernels(worker.adapter));
+            hosts.device(member, worker.adapter, precision, choices)
+        };
+        let devices = workers.iter().map(device).collect::<Result<_>>()?;
+        Ok(Self { plan, devices, operands: precision, kernels, bucket_size, forecast: None })
+    }
+}
+
+/// Finds the member that takes the part of each stored host. Hosts come in any order, so they are
+/// known by their devices, and among equals by their names.
+fn match_hosts<'a>(
+    workers: &[StoredWorker],
+    members: &'a [Host],
+) -> Result<BTreeMap<usize, &'a Host>> {
+    let mut stored_hosts = BTreeMap::<usize, Vec<&StoredWorker>>::new();
+    for worker in workers {
+        stored_hosts.entry(worker.host).or_default().push(worker);
+    }
+    for worker in stored_hosts.remove(&0).unwrap_or_default() {
+        check_local_device(worker, &members[0])?;
+    }
+
+    // The hosts with the most workers choose first, and take the least that will do.
+    let mut stored_hosts = Vec::from_iter(stored_hosts);
+    stored_hosts.sort_by_key(|(_, workers)| Reverse(workers.len()));
+    let mut free = Vec::from_iter(&members[1..]);
+    let mut matched = BTreeMap::from([(0, &members[0])]);
+    for (stored_host, workers) in stored_hosts {
+        let able = (0..free.len()).filter(|&at| can_run(free[at], &workers));
+        let best = able.min_by_key(|&at| {
+            let offer = &free[at].offer;
+            let has_other_name = Some(&offer.machine.name) != workers[0].host_name.as_ref();
+            (has_other_name, offer.slots.len())
+        });
+        let Some(best) = best else {
+            let names: Vec<_> = workers.iter().map(|worker| worker.name.as_str()).collect();
+            return Err(Error::does_not_fit(format!(
+                "it needs another host with {}. Leave out {PLAN} to plan afresh",
+                names.join(", ")
+            )));
+        };
+        matched.insert(stored_host, free.remove(best));
+    }
+    Ok(matched)
+}
+
+fn check_local_device(worker: &StoredWorker, coordinator: &Host) -> Result<()> {
+    let StoredWorker { adapter, name, .. } = worker;
+    let found = &Adapter::numbered(*adapter)?.info.name;
+    if found != name {
+        return Err(Error::does_not_fit(format!(
+            "it is for {name}, but device {adapter} here is {found}. Leave out {PLAN} to plan afresh"
+        )));
+    }
+    if !coordinator.offer.slots.iter().any(|slot| slot.device.index == *adapter) {
+        return Err(Error::does_not_fit(format!(
+            "it needs device {adapter}, which is not among this job's. Name it in {DEVICES}, or \
+             leave out {PLAN}"
+        )));
+    }
+    Ok(())
+}
+
+/// Whether `member` offers a slot on the same device for each of `workers`.
+fn can_run(member: &Host, workers: &[&StoredWorker]) -> bool {
+    workers.iter().all(|StoredWorker { adapter, name, .. }| {
+        let devices = member.offer.slots.iter().map(|slot| &slot.device);
+        let offered = devices.filter(|own| own.index == *adapter && own.name == *name).count();
+        offered >= workers.iter().filter(|own| own.adapter == *adapter).count()
+    })
+}
+
+fn unreadable(cause: serde_json::Error) -> Error {
+    Error::input(format!("this is not the plan.json of a run: {cause}")).with_source(cause)
+}

@@ -1,0 +1,168 @@
+//! What a layout is wanted for, and its translation into the planner's terms.
+
+use crate::cluster::{OfferedDevice, wire_times};
+use crate::config::Settings;
+use crate::error::Result;
+use crate::gpu::{DeviceKind, Dtype};
+use crate::model::{Model, ParameterSpec};
+use crate::planner::{DeviceProfile, Hardware, LayerMemory, LayerSize, ParameterSize, Workload};
+use crate::profile::{Measurements, ProfileRequest, TransferTimes, local_wire_times};
+
+/// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
+/// 7% to a device of half the speed, and 17% to one of a fifth.
+pub const TIMING_UNCERTAINTY: f64 = 0.1;
+/// A microbatch of this many tokens fills a GPU, so the planner seldom takes a larger one.
+const FILLING_TOKENS: usize = 4096;
+const MOST_TUNED_TOKENS: usize = 16_384;
+
+/// The number of tokens that go into the model for one example.
+#[derive(Clone, Copy, Debug)]
+pub struct Lengths {
+    /// It decides the time of a step.
+    pub mean: f64,
+    /// It decides the memory.
+    pub most: usize,
+}
+
+impl Lengths {
+    /// For examples that all have this length, or whose lengths are not known.
+    pub fn uniform(length: usize) -> Self {
+        Self { mean: length as f64, most: length }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct PlanRequest<'a> {
+    pub model: &'a Model,
+    pub settings: &'a Settings,
+    pub lengths: Lengths,
+    pub operands: Dtype,
+    /// Whether host memory must be left for checkpoints.
+    pub saves_checkpoints: bool,
+}
+
+impl<'a> PlanRequest<'a> {
+    /// In f32, until a precision has been chosen, and without checkpoints.
+    pub fn new(model: &'a Model, settings: &'a Settings, lengths: Lengths) -> Self {
+        Self { model, settings, lengths, operands: Dtype::F32, saves_checkpoints: false }
+    }
+
+    pub fn with_checkpoints(self) -> Self {
+        Self { saves_checkpoints: true, ..self }
+    }
+
+    pub(super) fn with_operands(self, operands: Dtype) -> Self {
+        Self { operands, ..self }
+    }
+
+    pub(super) fn profile_request(&self) -> ProfileRequest {
+        let Self { settings, operands, .. } = *self;
+        let length = self.lengths.mean.ceil() as usize;
+        let tokens = match settings.micro_batch_size {
+            Some(examples) => examples.saturating_mul(length),
+            None => settings.batch_size.saturating_mul(length).min(FILLING_TOKENS.max(length)),
+        };
+        ProfileRequest {
+            model: self.model.clone(),
+            operands,
+            wire: settings.wire_dtype(operands),
+            rule: settings.rule(),
+            length,
+            tokens: tokens.min(MOST_TUNED_TOKENS),
+            kernels: settings.kernels,
+        }
+    }
+
+    /// The job before anything has been measured. What does not fit even so is not worth measuring.
+    pub fn workload_without_activations(&self) -> Workload {
+        self.workload(&[])
+    }
+
+    /// The job, with the most memory that each layer took on any of `offered`.
+    pub(super) fn measured_workload(&self, offered: &[OfferedDevice]) -> Workload {
+        let most_memory = |layer: usize| {
+            let measured = offered.iter().map(|own| own.measurements.layers[layer].memory);
+            measured.fold(LayerMemory::default(), LayerMemory::covering)
+        };
+        self.workload(&(0..self.model.layers.len()).map(most_memory).collect::<Vec<_>>())
+    }
+
+    /// `activations` holds each layer's memory, as far as that is known.
+    pub(super) fn workload(&self, activations: &[LayerMemory]) -> Workload {
+        let Self { model, settings, lengths, operands, .. } = *self;
+        let layers = model.layers.iter().enumerate().map(|(index, layer)| LayerSize {
+            name: layer.name.clone(),
+            parameters: layer.parameters.iter().map(|parameter| parameter.0).collect(),
+            memory: activations.get(index).copied().unwrap_or_default(),
+        });
+        Workload {
+            layers: layers.collect(),
+            parameters: model.parameters.iter().map(|spec| self.parameter_size(spec)).collect(),
+            batch_size: settings.batch_size,
+            mean_tokens: lengths.mean,
+            most_tokens: lengths.most,
+            boundary_bytes: 4 * model.width.stored() as u64,
+            wire_bytes: settings.wire_dtype(operands).bytes() as u64,
+        }
+    }
+
+    fn parameter_size(&self, spec: &ParameterSpec) -> ParameterSize {
+        let working = spec.working_dtype(self.operands);
+        let if_trained = |bytes: u64| if spec.frozen { 0 } else { bytes };
+        let moment_bytes = self.settings.moment_bytes();
+        // With a barrier, a working weight in f32 is its own master.
+        let master_bytes = if working == Dtype::F32 { 0 } else { 4 };
+        ParameterSize {
+            numbers: spec.stored_len() as u64,
+            working_bytes: working.bytes() as u64,
+            gradient_bytes: if_trained(4),
+            state_bytes: if_trained(moment_bytes + master_bytes),
+            state_bytes_without_barrier: if_trained(moment_bytes + 4),
+        }
+    }
+
+    /// The speeds of `offered`, and of the links between them.
+    pub(super) fn hardware(&self, offered: &[OfferedDevice]) -> Result<Hardware> {
+        let local_wire = match offered.len() {
+            0 | 1 => TransferTimes::default(),
+            _ => local_wire_times(self.settings.transport)?,
+        };
+        let link = |from: &OfferedDevice, to: &OfferedDevice| {
+            let wire = wire_times(&from.device, &to.device).unwrap_or(local_wire);
+            wire.link_between(denoised(from, offered).staging, denoised(to, offered).staging)
+        };
+        let links_from = |from| offered.iter().map(|to| link(from, to)).collect();
+        Ok(Hardware {
+            devices: offered.iter().map(|own| device_profile(own, offered)).collect(),
+            links: offered.iter().map(links_from).collect(),
+            margin_exponent: TIMING_UNCERTAINTY,
+        })
+    }
+}
+
+/// Equal cards all get the measurements of the first, or noise would split their work unequally.
+fn denoised<'a>(own: &OfferedDevice, all: &'a [OfferedDevice]) -> &'a Measurements {
+    let mut measurements = all.iter().map(|other| &other.measurements);
+    measurements.find(|other| other.is_like(&own.measurements)).expect("a device is like itself")
+}
+
+fn device_profile(own: &OfferedDevice, all: &[OfferedDevice]) -> DeviceProfile {
+    let device = &own.device;
+    // Each process has a software device of its own, on whatever cores it was given.
+    let is_real = device.info().kind != DeviceKind::Software;
+    let shares_device = |other: &&OfferedDevice| {
+        other.device.is_same_as(device) && (is_real || other.device.host_id() == device.host_id())
+    };
+    let sharers = all.iter().filter(shares_device).count() as f64;
+    let measurements = denoised(own, all);
+    let on_host = device.peer().map_or(String::new(), |peer| format!(" on {}", peer.name));
+    let first_on_machine = all.iter().position(|other| other.device.machine() == device.machine());
+    DeviceProfile {
+        name: format!("{}: {}{on_host}", device.info().index, device.info().name),
+        memory_bytes: own.memory_bytes,
+        layers: measurements.layers.iter().map(|layer| layer.times(sharers)).collect(),
+        update_seconds: measurements.update_seconds * sharers,
+        exchange_seconds: measurements.exchange_seconds * sharers,
+        host: first_on_machine.expect("a device is on its own machine"),
+    }
+}

@@ -1,0 +1,50 @@
+//! One call of the planner, on the devices of the members as they measure.
+
+use super::host_memory;
+use super::layout::Layout;
+use super::request::PlanRequest;
+use crate::cluster::{Device, Hosts, OfferedDevice};
+use crate::error::Result;
+use crate::planner::{self, Forecast, Pins};
+use crate::schedule::Plan;
+
+/// The fastest layout that keeps `pins`.
+pub fn search(hosts: &mut Hosts, request: &PlanRequest, pins: &Pins) -> Result<Layout> {
+    // What cannot work is refused before anything is tuned, measured or allocated.
+    planner::check_feasible(&request.workload_without_activations(), &hosts.memory_limits(), pins)?;
+    hosts.profile(&request.profile_request())?;
+    let mut offered = hosts.offered_devices(request.operands)?;
+    loop {
+        let workload = request.measured_workload(&offered);
+        let (plan, mut forecast) = planner::plan(&workload, &request.hardware(&offered)?, pins)?;
+        let layout = Layout {
+            devices: plan.devices.iter().map(|&index| offered[index].device.clone()).collect(),
+            plan,
+            operands: request.operands,
+            kernels: request.settings.kernels,
+            bucket_size: request.settings.bucket_size,
+            forecast: None,
+        };
+        if !request.saves_checkpoints
+            || host_memory::fit_checkpoint(&layout, request, &mut forecast, &mut offered)?
+        {
+            return Ok(Layout { forecast: Some(forecast), ..layout });
+        }
+    }
+}
+
+/// What the planner predicts for a layout on this host. A stored one is measured for it.
+pub fn forecast(layout: Layout, request: &PlanRequest) -> Result<Forecast> {
+    if let Some(forecast) = layout.forecast {
+        return Ok(forecast);
+    }
+    let request = request.with_operands(layout.operands);
+    let measure = |device: Device| {
+        let tuning = device.local().expect("a device of this host");
+        let measurements = request.profile_request().measure(tuning)?;
+        Ok(OfferedDevice { device, measurements, memory_bytes: None, shares_host_memory: false })
+    };
+    let offered = layout.devices.into_iter().map(measure).collect::<Result<Vec<_>>>()?;
+    let plan = Plan { devices: (0..offered.len()).collect(), ..layout.plan };
+    Ok(planner::forecast(&request.measured_workload(&offered), &request.hardware(&offered)?, &plan))
+}

@@ -1,0 +1,34 @@
+//! Whether a run's disk has room for what the run must be able to save.
+
+use std::path::Path;
+
+use bytesize::ByteSize;
+
+use super::job::Job;
+use crate::checkpoint::Store;
+use crate::durable;
+use crate::error::{Error, Result};
+use crate::setting::{LORA_RANK, OUT};
+
+/// The newest stays until the next is whole. The result takes the place of one of them.
+const CHECKPOINTS_AT_ONCE: u64 = 2;
+
+pub fn check(job: &Job, run: &Path) -> Result<()> {
+    let Some(free) = durable::free_bytes(run) else { return Ok(()) };
+    let bytes_per_number = 4 + job.settings.training.moment_bytes();
+    let small_files = job.model.companions().map_or(0, |companions| companions.bytes());
+    let checkpoint = bytes_per_number * job.model.size() as u64 + small_files;
+    let stored = Store::of_run(run).list()?.iter().filter(|(step, _)| *step > 0).count();
+    let needed = CHECKPOINTS_AT_ONCE.saturating_sub(stored as u64) * checkpoint;
+    if free >= needed {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "the disk of {} has {} free, and the run needs {} there for checkpoints of {}. Make room, \
+         choose another {OUT}, or train less with {LORA_RANK}",
+        run.display(),
+        ByteSize(free),
+        ByteSize(needed),
+        ByteSize(checkpoint)
+    )))
+}

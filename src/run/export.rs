@@ -1,0 +1,65 @@
+//! A run's weights as a folder for other tools. It needs no GPU.
+
+use std::path::{Path, PathBuf};
+
+use super::folder::{self, newest_checkpoint};
+use crate::checkpoint::{Checkpoint, Store, weights_folder};
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::Dtype;
+use crate::model::{Model, hf};
+use crate::setting::TO;
+use crate::train::add_stop_tokens;
+
+/// The weights that are to be exported.
+struct Source {
+    folder: PathBuf,
+    step: Option<u64>,
+    /// The type that their run was asked to write its result in.
+    result_dtype: Option<Dtype>,
+}
+
+/// `from` is a run, one of its checkpoints, or an adapter. Returns the step, where that is known.
+pub fn export(
+    from: &Path,
+    to: &Path,
+    base: Option<&str>,
+    dtype: Option<Dtype>,
+    merge: bool,
+) -> Result<Option<u64>> {
+    folder::refuse_file_name(TO, to)?;
+    let source = find_source(from)?;
+    let mut model = Model::open_on(&source.folder.to_string_lossy(), base)?;
+    add_stop_tokens(&mut model, None);
+    if merge {
+        model.export_merged(to, dtype)?;
+    } else {
+        let dtype = dtype.or(source.result_dtype).unwrap_or(model.dtype());
+        model.deliver(to, dtype, |name| model.initial_tensor(name, 0))?;
+    }
+    Ok(source.step)
+}
+
+fn find_source(from: &Path) -> Result<Source> {
+    let newest = Store::of_run(from).newest_step()?;
+    // A checkpoint has the masters in f32, but the last one may not have fitted on the disk.
+    let newer_result = weights_folder(from).filter(|result| folder::step_of(result) > newest);
+    if let Some(weights) = newer_result.or(hf::is_adapter(from).then(|| from.into())) {
+        return Ok(Source { step: folder::step_of(&weights), folder: weights, result_dtype: None });
+    }
+    let checkpoint = if Checkpoint::is_in(from) {
+        Checkpoint::open(from).map_err(|error| error.with_kind(ErrorKind::Input))?
+    } else {
+        newest_checkpoint(from)?
+    };
+    if checkpoint.counters.updates == 0 {
+        return Err(Error::input(format!(
+            "{} holds nothing that was trained: no step of its run was applied",
+            from.display()
+        )));
+    }
+    Ok(Source {
+        folder: checkpoint.weights_folder()?,
+        step: Some(checkpoint.counters.step.0),
+        result_dtype: checkpoint.run.result_dtype,
+    })
+}

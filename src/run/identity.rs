@@ -1,0 +1,133 @@
+//! What must stay the same while a run goes on: all that decides which examples come next, and what
+//! the stored tensors mean. Checkpoints hold it as texts under fixed keys.
+
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Checkpoint, Identity, RunInfo};
+use crate::config::RunSettings;
+use crate::error::{Error, Result};
+use crate::events::Event;
+use crate::setting::{self, ACCEPT_CHANGED_DATA, OUT, Setting};
+use crate::train::Examples;
+
+const DATA_KEY: &str = "data";
+const SEQ_LEN_KEY: &str = "seq-len";
+
+/// A setting that a run must keep.
+struct FixedSetting {
+    key: &'static str,
+    setting: Setting,
+    value: fn(&RunSettings, &Examples) -> Value,
+}
+
+const FIXED_SETTINGS: [FixedSetting; 5] = [
+    FixedSetting { key: "seed", setting: setting::SEED, value: |run, _| json!(run.training.seed) },
+    FixedSetting {
+        key: "batch-size",
+        setting: setting::BATCH_SIZE,
+        value: |run, _| json!(run.training.batch_size),
+    },
+    FixedSetting {
+        key: SEQ_LEN_KEY,
+        setting: setting::SEQ_LEN,
+        value: |_, data| json!(data.seq_len()),
+    },
+    FixedSetting {
+        key: "no-shuffle",
+        setting: setting::NO_SHUFFLE,
+        value: |run, _| json!(run.no_shuffle),
+    },
+    FixedSetting {
+        key: "optimizer",
+        setting: setting::OPTIMIZER,
+        value: |run, _| json!(run.training.optimizer),
+    },
+];
+
+/// Adds the settings and the data to the identity `of_model`.
+pub fn of_run(of_model: Identity, settings: &RunSettings, data: &Examples) -> Identity {
+    let mut identity = of_model;
+    for FixedSetting { key, value, .. } in FIXED_SETTINGS {
+        identity.insert(key.into(), value(settings, data).to_string());
+    }
+    identity.insert(DATA_KEY.into(), data.fingerprint());
+    identity
+}
+
+/// `settings` have their steps filled in.
+pub fn check_resumable(
+    checkpoint: &Checkpoint,
+    now: &RunInfo,
+    settings: &RunSettings,
+) -> Result<()> {
+    let was = &checkpoint.run;
+    let is_of_data = |key: &&String| [DATA_KEY, SEQ_LEN_KEY].contains(&key.as_str());
+    let changed: Vec<_> = was
+        .identity
+        .keys()
+        .filter(|&key| now.identity.get(key) != was.identity.get(key))
+        .filter(|key| !(settings.accept_changed_data && is_of_data(key)))
+        .collect();
+    let mut differences: Vec<_> = changed.iter().map(|key| difference(key, was, now)).collect();
+    differences.dedup();
+    let step = checkpoint.counters.step.0;
+    if settings.training.steps < Some(step) {
+        differences.push(format!("it has taken {step} steps, more than are asked for now"));
+    }
+    if differences.is_empty() {
+        return Ok(());
+    }
+    let other_way = if !changed.is_empty() && changed.iter().all(is_of_data) {
+        format!("go on from its step with {ACCEPT_CHANGED_DATA}")
+    } else {
+        format!("start a new run with another {OUT}")
+    };
+    Err(Error::input(format!(
+        "{} cannot be resumed: {}. Go back to what it had, or {other_way}",
+        checkpoint.folder.display(),
+        differences.join("; ")
+    )))
+}
+
+/// An event each if the data or the held-out data has changed.
+pub fn data_changes(was: &RunInfo, now: &RunInfo) -> Vec<Event> {
+    let mut changes = Vec::new();
+    if was.identity.get(DATA_KEY) != now.identity.get(DATA_KEY) {
+        changes.push(Event::DataChanged);
+    }
+    // Format 1, which has no summary, does not say what was held out.
+    if was.data_summary.is_some() && was.held_out_fingerprint != now.held_out_fingerprint {
+        changes.push(Event::HeldOutDataChanged);
+    }
+    changes
+}
+
+fn difference(key: &str, was_run: &RunInfo, now_run: &RunInfo) -> String {
+    let was = &was_run.identity[key];
+    let now = now_run.identity.get(key).map_or("unknown", String::as_str);
+    if let Some(FixedSetting { setting, .. }) = FIXED_SETTINGS.iter().find(|fixed| fixed.key == key)
+    {
+        return format!("{setting} was {was} and is {now}");
+    }
+    match key {
+        DATA_KEY => data_difference(was_run, now_run),
+        "shapes" => "the shape of the model or its adapter differs".into(),
+        "base" | "base-weights" => "the model that it started from differs".into(),
+        "rotary" => "the model's rotary frequencies differ".into(),
+        constant => format!("the model's {constant} was {was} and is {now}"),
+    }
+}
+
+fn data_difference(was: &RunInfo, now: &RunInfo) -> String {
+    match (&was.data_summary, &now.data_summary) {
+        (Some(was), Some(now)) if was != now => {
+            format!("the data differs (it was {was}, and is {now})")
+        }
+        (Some(_), _) => "the data differs".into(),
+        (None, _) => {
+            "the data differs. The version that stored the run read some files wrongly, such \
+                      as long documents, tool calls, reasoning and empty answers (see CHANGELOG.md)"
+                .into()
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! All of a run that stays the same under every layout: its settings, model and data, each checked.
+
+use std::path::Path;
+
+use indicatif::HumanCount;
+use itertools::Itertools;
+
+use super::data_source::{self, OwnExamples, RunData};
+use super::folder::RunFolder;
+use super::identity;
+use super::model_source::{self, SourcedModel};
+use crate::checkpoint::{Checkpoint, RunInfo};
+use crate::config::{CONFIG, RunSettings};
+use crate::error::Result;
+use crate::events::{self, Event, Subject};
+use crate::model::Model;
+use crate::placement::{Layout, PlanRequest};
+use crate::train::{Batches, Examples, warn_of_notices};
+
+pub struct Job {
+    /// With the steps, the learning rate and its warm-up filled in.
+    pub settings: RunSettings,
+    /// As `settings`, but `steps` is only what the user gave, so a resume derives it from `epochs` again.
+    pub settings_to_store: RunSettings,
+    pub model: Model,
+    pub batches: Batches,
+    pub held_out: Option<Examples>,
+    /// What each checkpoint records of the run. `Session::start` adds the plan.
+    pub info: RunInfo,
+    /// Whether the run's first losses were measured on the data that it has now.
+    pub is_data_unchanged: bool,
+    facts: Vec<(Subject, String)>,
+}
+
+/// A job, with the folder that it will write to and the checkpoint that it goes on from.
+pub struct PreparedRun {
+    pub job: Job,
+    pub folder: RunFolder,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+impl Job {
+    /// Makes every check that needs no device. It creates nothing in the folder of a new run.
+    pub fn prepare(
+        mut settings: RunSettings,
+        own_model: Option<Model>,
+        own_examples: OwnExamples,
+    ) -> Result<PreparedRun> {
+        settings.check()?;
+        settings.check_out()?;
+        own_examples.check_against(&settings)?;
+        let folder = settings
+            .out
+            .as_deref()
+            .map(|out| RunFolder::named(out, settings.resume))
+            .transpose()?;
+        let checkpoint = folder.as_ref().map(RunFolder::newest).transpose()?.flatten();
+        let stored = settings
+            .out
+            .as_ref()
+            .filter(|_| checkpoint.is_some())
+            .and_then(|out| RunSettings::from_file(out.join(CONFIG)).ok());
+        if let Some(stored) = &stored {
+            settings.inherit_derived_values(stored);
+            settings.changes_from(stored)?.into_iter().for_each(events::emit);
+        }
+
+        let names_same_model = stored.is_some_and(|stored| settings.names_same_model_as(&stored));
+        let model = match (own_model, &checkpoint) {
+            (Some(model), _) => model_source::adopt(&settings, model)?.into(),
+            (None, Some(checkpoint)) if names_same_model => {
+                model_source::reopen(&settings, checkpoint)?
+            }
+            (None, _) => model_source::open(&settings)?.into(),
+        };
+        let job = Self::new(settings, model, own_examples, checkpoint.as_ref())?;
+        let folder =
+            folder.unwrap_or_else(|| RunFolder::numbered(&model_name(&job.settings, &job.model)));
+        Ok(PreparedRun { job, folder, checkpoint })
+    }
+
+    fn new(
+        mut settings: RunSettings,
+        sourced: SourcedModel,
+        own_examples: OwnExamples,
+        resumed: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        warn_of_notices(&sourced.model);
+        sourced.model.check()?;
+        let trained_tokens = resumed.map(|checkpoint| &checkpoint.run.trained_tokens);
+        let RunData { model, training, held_out } =
+            data_source::open(&settings, sourced.model, own_examples, trained_tokens)?;
+
+        let epochs = settings.epochs.or(settings.training.steps.is_none().then_some(1));
+        let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);
+        if let Some(checkpoint) = resumed {
+            batches = batches.resumed_at(&checkpoint.counters);
+        }
+        let asked_steps = settings.training.steps.replace(batches.steps());
+        settings.training.lr = Some(settings.training.resolved_lr(&model));
+        settings.training.warmup_steps = Some(settings.training.resolved_warmup());
+        settings.training.rate_schedule(&model)?;
+        let mut settings_to_store = settings.clone();
+        settings_to_store.training.steps = asked_steps;
+        // A setting that cannot be stored is refused before any folder is made.
+        settings_to_store.to_stored_toml(Path::new("."))?;
+
+        let of_model = match resumed {
+            Some(checkpoint) if sourced.has_lost_base => checkpoint.run.identity.clone(),
+            _ => model.identity()?,
+        };
+        let info = RunInfo {
+            identity: identity::of_run(of_model, &settings, &batches.examples),
+            result_dtype: settings.save_dtype,
+            data_summary: Some(batches.examples.summary()),
+            held_out_fingerprint: held_out.as_ref().map(Examples::fingerprint),
+            trained_tokens: model.trained_tokens(),
+            ..RunInfo::default()
+        };
+        let mut is_data_unchanged = true;
+        if let Some(checkpoint) = resumed {
+            identity::check_resumable(checkpoint, &info, &settings)?;
+            let changes = identity::data_changes(&checkpoint.run, &info);
+            is_data_unchanged = changes.is_empty();
+            changes.into_iter().for_each(events::emit);
+        }
+
+        let facts =
+            describe(&model_name(&settings, &model), &model, &batches.examples, held_out.as_ref());
+        for (subject, description) in facts.iter().cloned() {
+            events::emit(Event::Described { subject, description });
+        }
+        Ok(Self {
+            settings,
+            settings_to_store,
+            model,
+            batches,
+            held_out,
+            info,
+            is_data_unchanged,
+            facts,
+        })
+    }
+
+    pub fn plan_request(&self) -> PlanRequest<'_> {
+        let lengths = data_source::lengths(&self.batches.examples, self.held_out.as_ref());
+        PlanRequest::new(&self.model, &self.settings.training, lengths).with_checkpoints()
+    }
+
+    /// Whether the held-out data is evaluated after this step, where 0 is the run's start.
+    pub fn evaluates_after(&self, step: u64) -> bool {
+        let steps = self.batches.steps();
+        let every = self.settings.eval_every.unwrap_or((steps / 10).max(50));
+        self.held_out.is_some() && (step.is_multiple_of(every) || step == steps)
+    }
+
+    /// The labelled lines at the top of the run's report.
+    pub fn facts_with(&self, layout: &Layout) -> Vec<(String, String)> {
+        let facts = self.facts.iter().cloned().chain([(Subject::Plan, layout.to_string())]);
+        facts.map(|(subject, description)| (subject.to_string(), description)).collect()
+    }
+}
+
+fn model_name(settings: &RunSettings, model: &Model) -> String {
+    let opened_as = model.origin.as_ref().map(|origin| origin.name.clone());
+    settings.model.clone().or(opened_as).unwrap_or_else(|| "own-model".into())
+}
+
+/// Says what is about to be trained.
+fn describe(
+    name: &str,
+    model: &Model,
+    training: &Examples,
+    held_out: Option<&Examples>,
+) -> Vec<(Subject, String)> {
+    let kind = match (&model.adapter, model.stored_weights()) {
+        (Some(_), _) => " in a LoRA adapter",
+        (None, Some(_)) => "",
+        (None, None) => ", from random weights",
+    };
+    let parameters = HumanCount(model.size() as u64);
+    let mut facts = vec![
+        (Subject::Model, format!("{name}, {parameters} parameters{kind}")),
+        (Subject::Data, training.summary()),
+    ];
+    facts.extend(held_out.map(|examples| (Subject::HeldOutData, examples.summary())));
+    let tokens = model.trained_tokens();
+    if !tokens.is_empty() {
+        facts.push((Subject::TrainedTokens, tokens.iter().join(", ")));
+    }
+    facts
+}

@@ -1,0 +1,29 @@
+//! A whole run, from its settings to its result.
+//!
+//! `builder` has the public [`Run`]. It prepares a `job`, from a `model_source` and a `data_source`,
+//! and hands that to the `coordinator`, whose loop is the place to start reading. Under each layout a
+//! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`. A resumed run
+//! must keep its `identity`, and a complete one writes its `result`.
+//!
+//! `forecast` and `export` do the work of `motley plan` and `motley export`.
+
+mod builder;
+mod checkpointer;
+mod coordinator;
+mod data_source;
+mod disk_space;
+mod export;
+mod folder;
+mod forecast;
+mod identity;
+mod job;
+mod model_source;
+mod result;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub use builder::{Run, RunOutcome};
+pub use export::export;
+pub use folder::weights_in;
+pub use forecast::forecast;

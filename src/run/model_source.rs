@@ -1,0 +1,85 @@
+//! The model that a run's settings name, and what stands in for it when a resumed run cannot find it.
+
+use super::folder::weights_in;
+use crate::checkpoint::{Checkpoint, Store};
+use crate::config::RunSettings;
+use crate::error::{Error, Result};
+use crate::events::{self, Event};
+use crate::model::{Lora, Model, hf};
+use crate::setting::{ADAPTER, LORA_RANK, MODEL};
+
+pub struct SourcedModel {
+    pub model: Model,
+    /// Whether it comes from the run's own checkpoint, because its base has gone or changed.
+    pub has_lost_base: bool,
+}
+
+impl From<Model> for SourcedModel {
+    fn from(model: Model) -> Self {
+        Self { model, has_lost_base: false }
+    }
+}
+
+/// The model that the settings name, with their adapter.
+pub fn open(settings: &RunSettings) -> Result<Model> {
+    let name = match (&settings.model, &settings.adapter) {
+        (Some(name), _) => weights_in(name)?,
+        // An adapter names its base.
+        (None, Some(adapter)) => return Model::open(weights_in(&adapter.to_string_lossy())?),
+        (None, None) => {
+            return Err(Error::input(format!(
+                "there is no model: name a hub id or a folder with {MODEL}"
+            )));
+        }
+    };
+    if (settings.adapter.is_some() || settings.lora_rank.is_some()) && Store::holds(name.as_ref()) {
+        return Err(Error::input(format!(
+            "an adapter needs its base for good, and {name} is a checkpoint that its run will \
+             remove. Make a lasting copy with `motley export`, and name that"
+        )));
+    }
+    with_adapter_of(settings, Model::open(&name)?)
+}
+
+/// A model that the program has made, with the adapter that the settings ask for.
+pub fn adopt(settings: &RunSettings, model: Model) -> Result<Model> {
+    if settings.model.is_some() {
+        return Err(Error::input(format!("give {MODEL} or call `with_model`, not both")));
+    }
+    if model.origin.is_none() && (settings.adapter.is_some() || settings.lora_rank.is_some()) {
+        return Err(Error::input(format!("a model of your own takes no {ADAPTER} or {LORA_RANK}")));
+    }
+    with_adapter_of(settings, model)
+}
+
+fn with_adapter_of(settings: &RunSettings, model: Model) -> Result<Model> {
+    match (&settings.adapter, settings.lora_rank.map(Lora::new)) {
+        (Some(folder), _) => model.with_adapter(weights_in(&folder.to_string_lossy())?),
+        (None, Some(usual)) => {
+            let alpha = settings.lora_alpha.unwrap_or(usual.alpha);
+            model.with_lora(&Lora { alpha, targets: settings.lora_targets.clone(), ..usual })
+        }
+        (None, None) => Ok(model),
+    }
+}
+
+/// For a resumed run whose settings name the same model as before. Its checkpoint holds all that is
+/// trained, so it can do without the files that it started from, except for an adapter's base.
+pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<SourcedModel> {
+    let Ok(saved_weights) = checkpoint.weights_folder() else {
+        return open(settings).map(SourcedModel::from);
+    };
+    if hf::is_adapter(&saved_weights) {
+        let adapter = settings.adapter.as_ref().map(|_| saved_weights);
+        return open(&RunSettings { adapter, ..settings.clone() }).map(SourcedModel::from);
+    }
+    let is_unchanged = |model: &Model| {
+        let agrees = |(key, now): (&String, &String)| checkpoint.run.identity.get(key) == Some(now);
+        model.identity().is_ok_and(|identity| identity.iter().all(agrees))
+    };
+    if let Some(base) = open(settings).ok().filter(is_unchanged) {
+        return Ok(base.into());
+    }
+    events::emit(Event::BaseModelReplaced);
+    Ok(SourcedModel { model: Model::open(saved_weights)?, has_lost_base: true })
+}

@@ -1,0 +1,104 @@
+//! The end of a complete run: the last checkpoint, a last look at the model, and the result's folder.
+
+use std::path::PathBuf;
+
+use super::checkpointer::{DiskWait, SaveOutcome};
+use super::folder;
+use super::session::Session;
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{self, Event, Warning};
+use crate::model::hf;
+use crate::setting::{INITIAL_LOSS_SCALE, LOSS_SCALE, STEPS};
+
+/// A loss that grows by less than this factor may differ only by rounding.
+const CLEARLY_WORSE: f64 = 1.002;
+
+pub struct RunResult {
+    pub folder: PathBuf,
+    pub weight_hash: String,
+    got_worse: Option<Warning>,
+}
+
+impl RunResult {
+    /// These events come last of all, where they will be seen.
+    pub fn announce(&self) {
+        events::emit(Event::WeightsVerified { hash: self.weight_hash.clone() });
+        self.got_worse.iter().cloned().for_each(events::warn);
+    }
+}
+
+/// Saves the last step and writes the result. It waits for room until one of the two has been written.
+pub fn write(session: &mut Session) -> Result<RunResult> {
+    let mut save = session.save_now()?;
+    if session.trainer.counters().updates == 0 {
+        return Err(Error::diverged(format!(
+            "none of the {} steps was applied, so there is no result. If they overflowed, lower \
+             {INITIAL_LOSS_SCALE} or {LOSS_SCALE}, or take more {STEPS}",
+            session.done()
+        )));
+    }
+    let got_worse = compare_with_start(session)?;
+    // Before the result, so that none is published from copies that differ.
+    let weight_hash = session.trainer.weight_hash()?;
+
+    let mut wait = DiskWait::new(&session.stop);
+    // The result is smaller than a checkpoint, and may fit where that did not.
+    while let Err(error) = publish(session) {
+        let is_of_disk = matches!(error.kind(), ErrorKind::DiskFull | ErrorKind::Other);
+        if matches!(save, SaveOutcome::Saved) || !is_of_disk {
+            return Err(error);
+        }
+        wait.pause_after(error)?;
+        save = session.save_now()?;
+    }
+    if let SaveOutcome::NotWritten(cause) = save {
+        events::warn(Warning::NotWritten { cause });
+    }
+    Ok(RunResult { folder: result_folder(session)?, weight_hash, got_worse })
+}
+
+fn result_folder(session: &Session) -> Result<PathBuf> {
+    Ok(session.checkpointer.writer.folder.path()?.join(session.job.model.result_name()))
+}
+
+/// Returns a warning if the model has become worse.
+fn compare_with_start(session: &mut Session) -> Result<Option<Warning>> {
+    let (measure, losses) = match session.job.held_out {
+        Some(_) => ("validation loss", session.outputs.validation_losses()),
+        None => ("loss on the first batch", losses_on_first_batch(session)?),
+    };
+    let Some((first, last)) = losses.filter(|_| session.job.is_data_unchanged) else {
+        return Ok(None);
+    };
+    Ok((last > CLEARLY_WORSE * first).then_some(Warning::ModelGotWorse { measure, first, last }))
+}
+
+/// Before and after training. No step's loss has shown what the last update did.
+fn losses_on_first_batch(session: &mut Session) -> Result<Option<(f64, f64)>> {
+    let batch = session.batches.first().unwrap_or_default();
+    if batch.iter().all(|example| example.trained_tokens() == 0) {
+        return Ok(None);
+    }
+    let last = session.trainer.evaluate(batch.into_iter().map(Ok))?;
+    Ok(session.outputs.first_loss().map(|first| (first, last)))
+}
+
+fn publish(session: &mut Session) -> Result<()> {
+    let done = session.done();
+    let result = result_folder(session)?;
+    let Session { job, batches, trainer, checkpointer, .. } = session;
+    let dtype = job.settings.save_dtype;
+    // The same command may be given again after its run has finished.
+    let is_there = batches.resumed_step() == done && folder::step_of(&result) == Some(done);
+    if is_there && dtype.is_none_or(|dtype| hf::dtype_in(&result) == Some(dtype)) {
+        return Ok(());
+    }
+    let writer = &checkpointer.writer;
+    let least_bytes = 2 * job.model.size() as u64;
+    writer.write_with_room(least_bytes, |run| {
+        folder::publish(&run.join(job.model.result_name()), done, |to| {
+            trainer.export(to, dtype)?;
+            writer.folder.confirm(run)
+        })
+    })
+}

@@ -1,0 +1,207 @@
+//! A run under one layout: its workers' steps, evaluations and checkpoints.
+
+use serde_json::Value;
+
+use super::checkpointer::{Checkpointer, DiskWait, SaveOutcome};
+use super::folder::{PLAN, RunFolder};
+use super::job::Job;
+use crate::checkpoint::{Checkpoint, Counters, RunInfo, Writer};
+use crate::config::CONFIG;
+use crate::error::Result;
+use crate::events::{self, Event, Warning};
+use crate::ids::Step;
+use crate::placement::Layout;
+use crate::report::{Outputs, RunDescription};
+use crate::stop::StopToken;
+use crate::train::{Batches, StartOptions, Trainer};
+
+pub struct Session<'a> {
+    pub job: &'a Job,
+    pub batches: Batches,
+    pub trainer: Trainer,
+    pub outputs: Outputs,
+    /// Dropped after the trainer, whose end also ends a snapshot that the checkpointer waits for.
+    pub checkpointer: Checkpointer,
+    pub stop: StopToken,
+}
+
+impl<'a> Session<'a> {
+    /// Starts workers from the checkpoint, or else from the model's own weights, and then claims the
+    /// run's folder. Checkpoints store `plan_inputs`, which the layout came from.
+    pub fn start(
+        job: &'a Job,
+        layout: &Layout,
+        plan_inputs: Value,
+        resumed: Option<Checkpoint>,
+        folder: &mut RunFolder,
+        stop: &StopToken,
+    ) -> Result<Self> {
+        let Job { model, settings, .. } = job;
+        let counters = resumed.as_ref().map(|checkpoint| checkpoint.counters.clone());
+        let resumed_step = counters.as_ref().map(|counters| counters.step.0);
+        let batches = job.batches.resumed_at(&counters.unwrap_or_default());
+        let options = StartOptions { resumed, stop: stop.clone(), link_rate: None };
+        let trainer = Trainer::start(model.clone(), &settings.training, layout, options)?;
+
+        let folder = folder.claim()?;
+        let writer = Writer { folder: folder.clone(), keep: settings.keep_checkpoints };
+        let info = RunInfo { plan_inputs, plan: layout.to_json(), ..job.info.clone() };
+        if resumed_step.is_none() {
+            // First of all, so that whatever else a killed start leaves can be resumed.
+            writer.save(model, &[], &Counters::default(), &info)?;
+        }
+        let config = job.settings_to_store.to_stored_toml(&folder.path()?)?;
+        for (name, text) in [(CONFIG, config), (PLAN, format!("{:#}\n", info.plan))] {
+            match folder.write_essential(name, &text) {
+                // A full disk must not keep a run from recovering.
+                Err(cause) if resumed_step.is_some() => events::warn(Warning::NotWritten { cause }),
+                written => written?,
+            }
+        }
+        events::emit(Event::RunFolderOpened { folder: folder.path()? });
+        if let Some(step) = resumed_step {
+            events::emit(Event::Resumed { step });
+        }
+
+        let description = RunDescription {
+            title: folder.path()?.display().to_string(),
+            facts: job.facts_with(layout),
+            workers: layout.worker_names(model),
+            steps: batches.steps(),
+            done: resumed_step,
+            trace: settings.trace,
+        };
+        stop.watch_signals()?;
+        let outputs = Outputs::open(&folder, description)?;
+        let done = trainer.steps_done();
+        events::emit(Event::TrainingStarted { done, steps: batches.steps() });
+        let checkpointer = Checkpointer::new(writer, info, settings.checkpoint_every, done);
+        Ok(Self { job, batches, trainer, outputs, checkpointer, stop: stop.clone() })
+    }
+
+    pub fn done(&self) -> u64 {
+        self.trainer.steps_done()
+    }
+
+    /// Whether the last step has been taken, and evaluated if there is held-out data.
+    pub fn is_complete(&self) -> bool {
+        self.done() >= self.batches.steps() && !self.owes_evaluation()
+    }
+
+    /// Takes steps up to the run's end, an evaluation or a save, or until the caller `wants_pause`.
+    /// The pipeline drains only then.
+    pub fn take_steps(&mut self, mut wants_pause: impl FnMut() -> bool) -> Result<()> {
+        let first = self.done() + 1;
+        let Self { job, batches, trainer, outputs, checkpointer, .. } = self;
+        let mut pauses_after =
+            |step| wants_pause() || job.evaluates_after(step) || checkpointer.wants_pause(step);
+        let steps =
+            (first..=batches.steps()).take_while(|&step| step == first || !pauses_after(step - 1));
+        outputs.resume();
+        trainer.train(steps.map(|step| batches.of_step(step)), |record| {
+            outputs.step(record);
+            events::emit(Event::Step(record.clone()));
+            Ok(())
+        })
+    }
+
+    fn owes_evaluation(&self) -> bool {
+        self.job.evaluates_after(self.done()) && !self.outputs.has_evaluation(Step(self.done()))
+    }
+
+    pub fn evaluate_if_due(&mut self) -> Result<()> {
+        let Some(held_out) = self.job.held_out.as_ref().filter(|_| self.owes_evaluation()) else {
+            return Ok(());
+        };
+        let step = self.done();
+        if step == self.batches.steps() {
+            // A fault in the last evaluation should not cost any step.
+            self.begin_save()?;
+        }
+        let examples = held_out.iter().map(|example| self.stop.check().and(example));
+        let loss = match self.trainer.evaluate(examples) {
+            // The resumed run makes up for it.
+            Err(_) if self.stop.is_stopped() => return Ok(()),
+            loss => loss?,
+        };
+        self.outputs.evaluation(Step(step), loss);
+        events::emit(Event::Evaluated { step, loss });
+        Ok(())
+    }
+
+    /// Begins a save that is due, which then goes on beside the next steps.
+    pub fn save_if_due(&mut self) -> Result<()> {
+        if self.checkpointer.is_due(self.done()) {
+            self.begin_save()
+        } else if self.checkpointer.is_writing() {
+            Ok(())
+        } else {
+            self.finish_save_or_warn()
+        }
+    }
+
+    /// Saves the last step, and waits until it is on the disk.
+    pub fn save_now(&mut self) -> Result<SaveOutcome> {
+        self.begin_save()?;
+        self.checkpointer.finish(&mut self.trainer)
+    }
+
+    /// Saves the last step if the disk allows it.
+    pub fn try_save(&mut self) -> Result<()> {
+        self.begin_save()?;
+        self.finish_save_or_warn()
+    }
+
+    pub fn save_to_stop(&mut self) -> Result<()> {
+        events::emit(Event::SavingToStop { step: self.done() });
+        self.save_however_long_it_takes()
+    }
+
+    /// Saves the last step if the workers still hold it whole.
+    pub fn save_after_error(&mut self) {
+        _ = self.checkpointer.finish(&mut self.trainer);
+        if self.trainer.is_usable() && self.save_however_long_it_takes().is_ok() {
+            events::emit(Event::SavedAfterError { step: self.done() });
+        }
+    }
+
+    /// Frees the devices for another layout.
+    pub fn stop_workers(mut self) -> Outputs {
+        events::emit(Event::TrainingEnded { done: self.done() });
+        self.outputs.finish_trace();
+        self.trainer.stop(self.job.settings.training.host_timeout());
+        self.outputs
+    }
+
+    /// Ends the run's last session. Even one that has failed finishes the checkpoint that it had begun.
+    pub fn end(mut self) -> Outputs {
+        _ = self.checkpointer.finish(&mut self.trainer);
+        events::emit(Event::TrainingEnded { done: self.done() });
+        self.outputs
+    }
+
+    /// Tries again until the disk has room, since these weights exist nowhere else.
+    fn save_however_long_it_takes(&mut self) -> Result<()> {
+        let mut wait = DiskWait::new(&self.stop);
+        while let SaveOutcome::NotWritten(cause) = self.save_now()? {
+            wait.pause_after(cause)?;
+        }
+        Ok(())
+    }
+
+    fn begin_save(&mut self) -> Result<()> {
+        self.finish_save_or_warn()?;
+        // Lines that cannot be written have had their warning, and weights matter more.
+        _ = self.outputs.sync();
+        let position = self.batches.position_after(self.done());
+        self.checkpointer.begin(&mut self.trainer, position)
+    }
+
+    /// A save that fails costs nothing yet: the older checkpoints stay, and it is tried again.
+    fn finish_save_or_warn(&mut self) -> Result<()> {
+        if let SaveOutcome::NotWritten(cause) = self.checkpointer.finish(&mut self.trainer)? {
+            events::warn(Warning::SaveFailed { cause, saved: self.checkpointer.saved() });
+        }
+        Ok(())
+    }
+}

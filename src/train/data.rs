@@ -1,0 +1,37 @@
+//! Data files for a program that takes its own steps with a [`Trainer`](crate::Trainer).
+
+use std::path::{Path, PathBuf};
+
+use super::batches::Batches;
+use super::loader::Loader;
+use crate::config::{RowSettings, Settings};
+use crate::data::Example;
+use crate::error::Result;
+use crate::model::Model;
+
+/// The examples in some files, read as a [`Run`](crate::Run) reads them.
+pub struct Data(Batches);
+
+impl Data {
+    /// Reads and checks all of the files, with an opened model's tokenizer and chat template.
+    ///
+    /// Call it before [`Trainer::new`](crate::Trainer::new). The model remembers how long the examples
+    /// are, and which of their tokens an adapter must learn from nothing.
+    pub fn open(files: &[impl AsRef<Path>], model: &Model, settings: &Settings) -> Result<Self> {
+        settings.check()?;
+        let files: Vec<PathBuf> = files.iter().map(|file| file.as_ref().into()).collect();
+        let loader = Loader::new(model, settings.seq_len, &RowSettings::default())?;
+        let dataset = loader.open_for_training(&files)?;
+        Ok(Self(Batches::new(dataset.into(), settings, None, true)))
+    }
+
+    /// All of them once, in file order.
+    pub fn examples(&self) -> impl ExactSizeIterator<Item = Result<Example>> {
+        self.0.examples.iter()
+    }
+
+    /// The shuffled batches that a run would take, epoch after epoch without end.
+    pub fn batches(&self) -> impl Iterator<Item = Result<Vec<Example>>> {
+        (1..).map(|step| self.0.of_step(step))
+    }
+}

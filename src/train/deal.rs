@@ -1,0 +1,60 @@
+//! Cuts a batch into each replica's microbatches.
+
+use std::sync::Arc;
+
+use crate::data::Example;
+use crate::error::{Error, Result};
+use crate::kernels::Packed;
+use crate::setting::{BATCH_SIZE, SEQ_LEN};
+use crate::worker::Setup;
+
+/// A batch, cut into each replica's microbatches.
+#[derive(Clone)]
+pub struct DealtBatch {
+    pub microbatches: Vec<Arc<[Packed]>>,
+    pub tokens: u64,
+    pub trained_tokens: u64,
+}
+
+/// `most_inputs` is the length of an example that memory is planned for.
+pub fn deal(batch: &[Example], setup: &Setup, most_inputs: usize) -> Result<DealtBatch> {
+    let plan = &setup.plan;
+    let vocabulary = setup.model.vocabulary;
+    if batch.len() > plan.batch_size() {
+        return Err(Error::input(format!(
+            "a batch has {} examples, and the batch size is {}. Raise {BATCH_SIZE}, or call `accumulate`",
+            batch.len(),
+            plan.batch_size()
+        )));
+    }
+    let longest = batch.iter().map(|example| example.inputs().len()).max().unwrap_or(0);
+    if longest > most_inputs {
+        return Err(Error::input(format!(
+            "an example has {longest} inputs, and memory is planned for {most_inputs}. Raise {SEQ_LEN}"
+        )));
+    }
+    let batch: Vec<_> = batch.iter().filter(|example| example.trained_tokens() > 0).collect();
+    let pack = |examples: &[&Example]| {
+        let mut packed = Packed::default();
+        examples.iter().for_each(|example| packed.push(example.inputs(), example.targets()));
+        match packed.largest_id() {
+            id if (id as usize) < vocabulary => Ok(packed),
+            id => Err(Error::input(format!(
+                "the token id {id} is outside the vocabulary of {vocabulary}"
+            ))),
+        }
+    };
+    let mut rest = &batch[..];
+    let share = |count| {
+        rest.split_off(..count)
+            .expect("shares add up")
+            .chunks(plan.micro_batch_size)
+            .map(pack)
+            .collect()
+    };
+    Ok(DealtBatch {
+        microbatches: plan.shares(batch.len()).into_iter().map(share).collect::<Result<_>>()?,
+        tokens: batch.iter().map(|example| example.inputs().len() as u64).sum(),
+        trained_tokens: batch.iter().map(|example| example.trained_tokens() as u64).sum(),
+    })
+}

@@ -1,0 +1,111 @@
+//! The other model families, and LoRA, against transformers and PEFT.
+
+use super::*;
+use crate::config::Switch;
+use crate::model::Lora;
+
+#[test]
+fn every_family_and_adapter_has_the_gradients_of_transformers() {
+    for fixture in &Fixture::all()[2..] {
+        println!("{}", fixture.folder.display());
+        let packed = Settings { micro_batch_size: Some(3), ..settings() };
+        fixture.check_first_step(&mut start(&fixture.model, &packed, Kind::ZbH1, 2, &[5, 3]), 2e-5);
+        let all_at_once =
+            Settings { recompute: Switch::On, optimizer_barrier: Switch::Off, ..f16(256.0) };
+        fixture.check_first_step(
+            &mut start(&fixture.model, &all_at_once, Kind::ZbV, 2, &[4, 4]),
+            1e-2,
+        );
+    }
+}
+
+#[test]
+fn a_frozen_base_has_no_state_and_gets_no_gradient() {
+    let fixture = Fixture::open("qwen3-lora");
+    let settings = Settings { optimizer: Optimizer::Adamw, weight_decay: 0.1, ..f16(256.0) };
+    let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, 1, &[8]);
+    let trained = fixture
+        .model
+        .parameters
+        .iter()
+        .filter(|spec| !spec.frozen)
+        .map(|spec| spec.stored_len() as u64);
+    assert_eq!(trainer.optimizer_bytes(), [12 * trained.sum::<u64>()]);
+    let report = trainer.step(&fixture.rows[..8]).unwrap().workers.remove(0);
+    assert!(report.used.unwrap().iter().all(|&number| !fixture.model.parameters[number].frozen));
+}
+
+#[test]
+fn a_new_adapter_starts_as_its_base_and_what_it_learns_survives_saving_and_merging() {
+    for family in ["qwen2", "gpt2"] {
+        let fixture = Fixture::open(family);
+        let folder = tempfile::tempdir().unwrap();
+        let loss =
+            |trainer: &mut Trainer| trainer.evaluate(fixture.rows.iter().cloned().map(Ok)).unwrap();
+        let model = fixture.model.clone().with_lora(&Lora::new(2)).unwrap();
+        let settings = Settings { optimizer: Optimizer::Adamw, lr: Some(0.02), ..settings() };
+        let trainer = &mut start(&model, &settings, Kind::ZbH1, 2, &[8]);
+        assert_near(loss(trainer), fixture.figure("/eval_loss"), 1e-6);
+        fixture.rows.chunks(8).for_each(|batch| _ = trainer.step(batch).unwrap());
+        let learnt = loss(trainer);
+        assert!(learnt < fixture.figure("/eval_loss") - 0.05, "{learnt}");
+
+        let [adapter, merged] = ["adapter", "merged"].map(|name| folder.path().join(name));
+        trainer.export(&adapter, None).unwrap();
+        let open = |folder: &Path| Model::open(folder.to_str().unwrap()).unwrap();
+        open(&adapter).export_merged(&merged, None).unwrap();
+        for saved in [adapter, merged] {
+            assert_near(
+                loss(&mut start(&open(&saved), &settings, Kind::ZbH1, 1, &[8])),
+                learnt,
+                1e-5,
+            );
+        }
+    }
+}
+
+#[test]
+fn an_adapter_that_does_not_suit_is_refused_by_name() {
+    let llama = Fixture::open("tied");
+    let gpt2 = Fixture::open("gpt2-lora");
+    let refusal = |model: crate::Result<Model>| model.err().unwrap().to_string();
+    let typo = Lora { targets: vec!["proj".into()], ..Lora::new(2) };
+    assert!(
+        refusal(llama.model.clone().with_lora(&typo))
+            .contains("no linear layer proj to adapt. It has down_proj")
+    );
+    assert!(
+        refusal(llama.model.clone().with_adapter(gpt2.folder.join("adapter"))).contains("c_attn")
+    );
+    let other_size = gpt2.folder.with_file_name("qwen3-lora").join("adapter");
+    assert!(refusal(llama.model.clone().with_adapter(other_size)).contains("has the shape"));
+    assert!(refusal(gpt2.model.with_lora(&Lora::new(2))).contains("has an adapter already"));
+
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(
+        folder.path().join("adapter_config.json"),
+        r#"{"peft_type": "LORA", "use_dora": true}"#,
+    )
+    .unwrap();
+    assert!(refusal(llama.model.with_adapter(folder.path())).contains("use_dora"));
+}
+
+#[test]
+fn gpt2_loads_without_its_prefix_and_with_its_old_mask_buffers() {
+    let fixture = Fixture::open("gpt2");
+    let folder = tempfile::tempdir().unwrap();
+    let bare = folder.path().join("bare");
+    let mut tensors = fixture.model.tensors();
+    tensors.iter_mut().for_each(|(name, _)| *name = name.replace("transformer.", ""));
+    tensors.push(("h.0.attn.bias".into(), vec![1]));
+    let stored = fixture.model.stored_weights().unwrap();
+    let fetch = |name: &str| match name {
+        "h.0.attn.bias" => Ok(vec![1.0]),
+        "lm_head.weight" => stored.read(name),
+        _ => stored.read(&format!("transformer.{name}")),
+    };
+    crate::model::hf::export(&bare, fixture.model.companions(), Dtype::F32, &tensors, fetch)
+        .unwrap();
+    let model = Model::open(bare.to_str().unwrap()).unwrap();
+    fixture.check_first_step(&mut start(&model, &settings(), Kind::ZbH1, 1, &[8]), 2e-5);
+}
