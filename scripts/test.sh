@@ -4,4 +4,28 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 scripts/setup.sh
-exec cargo test --workspace --locked "$@"
+# wgpu's debug build would otherwise capture a backtrace for every lock. Panics still get theirs.
+export RUST_LIB_BACKTRACE=0
+# All tests share one cache, so that each device is tuned once, and leave the user's alone.
+export MOTLEY_CACHE=${CARGO_TARGET_DIR:-$PWD/target}/tmp/cache
+
+run_tests() {
+    cargo test --workspace --locked "$@"
+}
+if (($# > 0)); then
+    run_tests "$@"
+    exit
+fi
+
+# A driver compiles one device's shaders on one core, and the tests of hosts wait for timeouts. So the
+# tests of kernels run beside all others, and those with more threads than there are cores.
+run_tests --no-run
+kernels_log=$(mktemp)
+trap 'rm "$kernels_log"' EXIT
+run_tests -- kernels:: >"$kernels_log" 2>&1 &
+status=0
+RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 + $(getconf _NPROCESSORS_ONLN)))} \
+    run_tests -- --skip kernels:: || status=$?
+wait $! || status=$?
+cat "$kernels_log"
+exit $status
