@@ -8,6 +8,8 @@ scripts/setup.sh
 export RUST_LIB_BACKTRACE=0
 # All tests share one cache, so that each device is tuned once, and leave the user's alone.
 export MOTLEY_CACHE=${CARGO_TARGET_DIR:-$PWD/target}/tmp/cache
+# Many tests run at once, each on tiny tensors, so lavapipe's pool of threads costs more than it gains.
+export LP_NUM_THREADS=${LP_NUM_THREADS:-0}
 
 run_tests() {
     cargo test --workspace --locked "$@"
