@@ -124,5 +124,6 @@ settings! {
     TEMPERATURE = "temperature",
     TO = "to",
     TOP_P = "top_p",
+    WARMUP_STEPS = "warmup_steps",
     WEIGHT_DECAY = "weight_decay",
 }

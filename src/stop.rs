@@ -14,8 +14,6 @@ use crate::events::{self, Event};
 /// Signals this close together are one request: `timeout` and some launchers signal a process and
 /// then its group.
 const SAME_REQUEST: Duration = Duration::from_millis(300);
-/// A stop that takes longer is acknowledged, or it would look like a signal that was not heard.
-const SLOW_STOP: Duration = Duration::from_secs(2);
 
 /// Asks a run to save its last step and end. Clones share one state, and a stop is for good.
 #[derive(Clone, Debug, Default)]
@@ -114,7 +112,7 @@ impl StopToken {
             }
             thread::sleep(SAME_REQUEST);
             next_signal_kills.store(true, Ordering::Relaxed);
-            thread::sleep(SLOW_STOP);
+            // At once, since whoever sees no answer sends the signal that would lose their steps.
             events::emit(Event::StopDelayed);
         }));
         Ok(())

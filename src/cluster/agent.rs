@@ -61,9 +61,22 @@ impl Agent {
             };
             let addresses = addresses::advertised(&settings.advertise, &node)?;
             let cache_bytes = settings.cache_size;
-            let agent =
-                BoundAgent { node, addresses, ticket, offer, task_rank: None, cache_bytes, stop };
-            agent.serve(Duration::from_secs_f64(settings.host_timeout))
+            let agent = BoundAgent {
+                node,
+                addresses,
+                ticket,
+                offer,
+                task_rank: None,
+                cache_bytes,
+                stop: stop.clone(),
+            };
+            match agent.serve(Duration::from_secs_f64(settings.host_timeout)) {
+                // A transient error would make a script start this host again.
+                Err(error) if error.kind().is_transient() && stop.is_stopped() => {
+                    Err(error.within("interrupted").with_kind(ErrorKind::Interrupted))
+                }
+                outcome => outcome,
+            }
         })
     }
 }

@@ -29,7 +29,6 @@ pub struct HostSettings {
 
 impl HostSettings {
     pub(super) fn check(&self) -> Result<()> {
-        require(HOSTS, self.hosts, limits::HOSTS)?;
         if !self.advertise.is_empty() && !self.issues_ticket() {
             return Err(Error::input(format!("{ADVERTISE} needs {HOSTS}")));
         }

@@ -7,6 +7,7 @@ mod choices;
 mod file;
 mod hosts;
 mod limits;
+mod paths;
 mod resolve;
 mod resume;
 mod run;
@@ -17,8 +18,9 @@ mod tests;
 mod training;
 
 pub use choices::{Interval, LossScale, Optimizer, Precision, Switch, Transport};
-pub use file::{CONFIG, ConfigFile, run_of};
+pub use file::ConfigFile;
 pub use hosts::{HostSettings, JoinSettings};
+pub use paths::{CONFIG, run_of};
 pub use run::{RowSettings, RunSettings};
 pub use schedule_source::ScheduleSource;
 pub use training::Settings;

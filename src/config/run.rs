@@ -15,8 +15,8 @@ use crate::data::Columns;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::setting::{
-    ADAPTER, CHECKPOINT_EVERY, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION, KEEP_CHECKPOINTS,
-    LORA_ALPHA, LORA_RANK, LORA_TARGETS, OUT, RESUME,
+    ADAPTER, CHECKPOINT_EVERY, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION, HOSTS,
+    KEEP_CHECKPOINTS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, OUT, RESUME,
 };
 
 /// All that `motley train` can be told. Start from [`RunSettings::default`].
@@ -132,9 +132,22 @@ impl RowSettings {
 }
 
 impl RunSettings {
+    /// The checks of each value by itself.
+    pub(super) fn check_ranges(&self) -> Result<()> {
+        require(EPOCHS, self.epochs, limits::COUNT)?;
+        require(EVAL_EVERY, self.eval_every, limits::COUNT)?;
+        require(KEEP_CHECKPOINTS, self.keep_checkpoints as u64, limits::COUNT)?;
+        require(EVAL_FRACTION, self.eval_fraction, limits::FRACTION)?;
+        require(HOSTS, self.cluster.hosts, limits::HOSTS)?;
+        if self.out.as_ref().is_some_and(|out| out.as_os_str().is_empty()) {
+            return Err(Error::input(format!("{OUT} is empty: name a folder")));
+        }
+        self.training.check()
+    }
+
     /// The checks that need no file, which is all that a launcher's other tasks can make.
     pub(crate) fn check_without_files(&self) -> Result<()> {
-        self.training.check()?;
+        self.check_ranges()?;
         self.cluster.check()
     }
 
@@ -143,10 +156,6 @@ impl RunSettings {
         self.check_without_files()?;
         self.training.pins()?;
         self.rows.parse_columns()?;
-        require(EPOCHS, self.epochs, limits::COUNT)?;
-        require(EVAL_EVERY, self.eval_every, limits::COUNT)?;
-        require(KEEP_CHECKPOINTS, self.keep_checkpoints as u64, limits::COUNT)?;
-        require(EVAL_FRACTION, self.eval_fraction, limits::FRACTION)?;
         if self.checkpoint_every.is_zero() {
             return Err(Error::input(format!("{CHECKPOINT_EVERY} must be above 0")));
         }
@@ -204,6 +213,12 @@ impl RunSettings {
         // A resumed run has its adapter in its checkpoint.
         let adapter = self.adapter.iter().filter(|_| !self.resume);
         for file in data_files.chain(adapter) {
+            if file.to_str().is_none() {
+                return Err(Error::input(format!(
+                    "the path {} is not UTF-8, so a run cannot store it. Rename it",
+                    file.display()
+                )));
+            }
             file.metadata()
                 .map_err(|cause| Error::reading(file, cause).with_advice("Check its path"))?;
         }

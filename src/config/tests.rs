@@ -45,6 +45,13 @@ fn the_wording_of_a_bad_entry_gives_its_line_and_its_fault() {
         ("steps = -1", "invalid value '-1' for `steps`"),
         ("devices = ['first']", "invalid value"),
         ("optimizer = 'lion'", "adamw"),
+        ("optimizer-barrier = false", "`auto`, `on`, `off`"),
+        ("lr = -1", "must be a number from 0"),
+        ("hosts = 0", "must be from 1"),
+        ("out = ''", "is empty"),
+        ("memory = '9EiB'", "at most 1EiB"),
+        ("warmup-steps = 1e18", "at most 10^12"),
+        ("relative_to = 3", "path of a folder"),
         ("[training]", "no sections"),
     ] {
         let error = read(&format!("seed = 1\n{entry}\n")).unwrap_err();

@@ -167,6 +167,7 @@ impl Settings {
         require(setting::SEQ_LEN, self.seq_len, limits::LENGTH)?;
         require(setting::LR, self.lr, limits::AMOUNT)?;
         require(setting::MIN_LR, self.min_lr, limits::AMOUNT)?;
+        require(setting::WARMUP_STEPS, self.warmup_steps, limits::COUNT_OR_ZERO)?;
         require(setting::BETA1, self.beta1, limits::BETA)?;
         require(setting::BETA2, self.beta2, limits::BETA)?;
         require(setting::EPS, self.eps, limits::AMOUNT)?;
@@ -181,6 +182,7 @@ impl Settings {
         require(setting::LOSS_SCALE_HYSTERESIS, self.loss_scale_hysteresis, limits::COUNT)?;
         require(setting::PP, self.pp, limits::SIZE)?;
         require(setting::DP, self.dp, limits::SIZE)?;
+        require(setting::MEMORY, self.memory.iter().copied().max(), limits::MEMORY_BYTES)?;
         require(setting::BUCKET_SIZE, self.bucket_size, limits::BUCKET_BYTES)?;
         require(setting::HOST_TIMEOUT, self.host_timeout, limits::HOST_TIMEOUT)?;
         require(setting::STALL_TIMEOUT, self.stall_timeout, limits::COUNT)?;

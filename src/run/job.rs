@@ -11,10 +11,11 @@ use super::identity;
 use super::model_source::{self, SourcedModel};
 use crate::checkpoint::{Checkpoint, RunInfo};
 use crate::config::{CONFIG, RunSettings};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::{self, Event, Subject};
 use crate::model::Model;
 use crate::placement::{Layout, PlanRequest};
+use crate::setting::MODEL;
 use crate::train::{Batches, Examples, warn_of_notices};
 
 pub struct Job {
@@ -63,6 +64,19 @@ impl Job {
         if let Some(stored) = &stored {
             settings.inherit_derived_values(stored);
             settings.changes_from(stored)?.into_iter().for_each(events::emit);
+        }
+
+        let names_no_model =
+            own_model.is_none() && settings.model.is_none() && settings.adapter.is_none();
+        if let Some(out) = settings
+            .out
+            .as_ref()
+            .filter(|_| settings.resume && checkpoint.is_none() && names_no_model)
+        {
+            return Err(Error::input(format!(
+                "{} holds no run to resume, and there is no {MODEL} to start one from",
+                out.display()
+            )));
         }
 
         let names_same_model = stored.is_some_and(|stored| settings.names_same_model_as(&stored));

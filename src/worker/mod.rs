@@ -3,7 +3,7 @@
 //! Read these first, in this order:
 //!
 //! - `protocol`: what the coordinator and a worker tell each other.
-//! - `worker`: the loop over commands, and the training step.
+//! - `command_loop`: the loop over commands, and the training step.
 //! - `executor`: the forward and backward actions of one step.
 //! - `event_loop`: how a worker waits, and what it does with whatever arrives meanwhile.
 //!
@@ -20,6 +20,7 @@
 mod activations;
 mod bucket_queue;
 mod channel;
+mod command_loop;
 mod context;
 mod copy;
 mod event_loop;
@@ -39,7 +40,6 @@ mod weight_cache;
 mod weight_loader;
 mod weight_server;
 mod weight_sync;
-mod worker;
 
 pub use bucket_queue::BUCKETS_IN_FLIGHT;
 pub use copy::receive_copy;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use motley_transport::Mesh;
 use serde::{Deserialize, Serialize};
 
+use super::command_loop::Worker;
 use super::context::WorkerContext;
 use super::heartbeat::Heartbeat;
 use super::mailbox::{CommandSender, Mailbox, ReplySender, ReplySink};
@@ -15,7 +16,6 @@ use super::protocol::Command;
 use super::setup::{Assignment, Setup};
 use super::span_recorder::SpanRecorder;
 use super::weight_cache::WeightCache;
-use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::events;
 use crate::kernels::{Kernels, Tuning};

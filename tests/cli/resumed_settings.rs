@@ -66,6 +66,10 @@ fn a_copy_of_a_project_resumes_on_its_own_files() {
     let original = Project::new();
     let copy = Project::new();
     original.run(&format!("{TRAIN} --steps 1 --out run"));
+    // A resume from another folder must not tie the run to where its files are now.
+    let mut from_within = original.command("train --resume --out .");
+    assert!(from_within.current_dir(original.path("run")).output().unwrap().status.success());
+    assert_refused(&mut copy.command("train --resume --out run"), &["holds no run to resume"]);
     copy_folder(&original.path("run"), &copy.path("run"));
     original.write("data.jsonl", "changed");
     assert_eq!(changes(&copy, "train --resume --out run --steps 2"), ["--steps was 1 and is 2"]);

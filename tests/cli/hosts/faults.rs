@@ -68,6 +68,17 @@ fn a_signal_while_an_agent_is_silent_is_answered_and_asks_for_no_restart() {
 }
 
 #[test]
+fn an_agent_that_is_stopped_while_its_coordinator_is_silent_asks_for_no_restart() {
+    let project = Project::new();
+    let coordinator = project.coordinator("--hosts 3 --host-timeout 4");
+    let mut agent = project.agent("");
+    agent.wait_for("This is host 1");
+    coordinator.signal("STOP");
+    agent.signal("TERM");
+    agent.expect_exit(1, "interrupted");
+}
+
+#[test]
 fn an_agent_killed_or_stopped_in_the_handshake_is_named_and_not_counted() {
     let project = Project::new();
     let mut coordinator = project.coordinator(&format!("{TWO_STAGES} --steps 2"));
