@@ -284,10 +284,10 @@ impl Stream {
             match staged.get_mapped_range_mut() {
                 Ok(mut view) => view.copy_from_slice(chunk),
                 Err(cause) => {
-                    let failed =
-                        Error::fault(format!("{} takes no upload: {cause}", self.gpu.info))
-                            .with_source(cause);
-                    return self.fail(self.gpu.check().err().unwrap_or(failed));
+                    // A lack of memory has been reported by now, but a loss may be reported later.
+                    let lost =
+                        Error::fault(format!("{} was lost: it takes no upload", self.gpu.info));
+                    return self.fail(self.gpu.failure.set(lost.with_source(cause)));
                 }
             }
             let encoder = self.recording.encoder(&self.gpu);
