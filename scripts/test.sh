@@ -19,15 +19,15 @@ if (($# > 0)); then
     exit
 fi
 
-# A driver compiles one device's shaders on one core, and the tests of hosts wait for timeouts. So the
-# tests of kernels run beside all others, and those with more threads than there are cores.
+# A driver compiles one device's shaders on one core, and the tests of hosts wait for timeouts. So
+# those two groups run beside all other tests, and with more threads than there are cores.
+export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 + $(getconf _NPROCESSORS_ONLN)))}
 run_tests --no-run
-kernels_log=$(mktemp)
-trap 'rm "$kernels_log"' EXIT
-run_tests -- kernels:: >"$kernels_log" 2>&1 &
+background_log=$(mktemp)
+trap 'rm "$background_log"' EXIT
+run_tests -- kernels:: hosts:: >"$background_log" 2>&1 &
 status=0
-RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 + $(getconf _NPROCESSORS_ONLN)))} \
-    run_tests -- --skip kernels:: || status=$?
+run_tests -- --skip kernels:: --skip hosts:: || status=$?
 wait $! || status=$?
-cat "$kernels_log"
+cat "$background_log"
 exit $status
