@@ -132,7 +132,7 @@ fn main() {
     let cross_entropy = CrossEntropyLossConfig::new().init(&device);
     // The optimizer takes the model and gives a new one.
     let mut model = Some(Llama::new(&job, &device));
-let mut optimizer = AdamWConfig::new().init();
+    let mut optimizer = AdamWConfig::new().init();
     let mut last_loss = None;
 
     job.time(|| {
