@@ -59,6 +59,7 @@ mod optim;
 mod placement;
 mod planner;
 mod profile;
+mod quant;
 mod report;
 mod run;
 mod schedule;
@@ -71,7 +72,7 @@ mod train;
 mod wire;
 mod worker;
 
-pub use autograd::{Parameter, Place, Tape, Value};
+pub use autograd::{Parameter, PassInfo, Tape, Value};
 pub use cluster::Agent;
 pub use config::{
     HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
@@ -86,6 +87,7 @@ pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};
 pub use motley_transport::Dtype as Float;
 pub use optim::{Decay, LossScaler};
+pub use quant::Quantize;
 pub use run::{Run, RunOutcome};
 pub use schedule::{Action, Schedule, Work};
 pub use stop::StopToken;

@@ -20,6 +20,7 @@ const LAYERS: &[&[&str]] = &[
     &["model", "optim"],
     &["autograd"],
     &["kernels"],
+    &["quant"],
     &["gpu"],
 ];
 

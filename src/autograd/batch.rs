@@ -18,7 +18,7 @@ pub enum Purpose {
 /// Where in a job a forward pass is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Place {
+pub struct PassInfo {
     /// The step under way, or in an evaluation the last one done.
     pub step: Step,
     /// The replica that runs the pass.
@@ -31,7 +31,7 @@ pub struct Place {
 pub struct Batch {
     pub tokens: Tokens,
     pub(super) purpose: Purpose,
-    pub(super) place: Place,
+    pub(super) place: PassInfo,
     angles: Vec<UploadedAngles>,
     /// For a prediction, the keys and values of the text's earlier tokens, for each use of
     /// attention in order.
@@ -47,7 +47,12 @@ struct UploadedAngles {
 }
 
 impl Batch {
-    pub fn upload(kernels: &mut Kernels, packed: &Packed, purpose: Purpose, place: Place) -> Self {
+    pub fn upload(
+        kernels: &mut Kernels,
+        packed: &Packed,
+        purpose: Purpose,
+        place: PassInfo,
+    ) -> Self {
         kernels.reserve_tokens(packed.ids().len());
         Self {
             tokens: kernels.upload_tokens(packed),

@@ -13,7 +13,7 @@ mod token_rows;
 mod weight;
 
 pub use backward::{Deferred, Recorded};
-pub use batch::{Batch, Place, Purpose};
+pub use batch::{Batch, PassInfo, Purpose};
 pub use linear::{LowRank, LowRankUp};
 pub use tape::{Tape, Traced, Value};
 pub use token_rows::TokenRows;

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::backward::{BackwardOperation, BackwardPass, RecordedInput};
-use super::{Batch, Parameter, Place, Purpose, Recorded, Weight, Weights};
+use super::{Batch, Parameter, PassInfo, Purpose, Recorded, Weight, Weights};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Tensor};
 use crate::kernels::{Axis, HeadBlocks, Kernels};
@@ -102,7 +102,7 @@ impl<'a> Tape<'a> {
     }
 
     /// Where in the job this pass is. A layer may branch on it.
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> PassInfo {
         self.batch.place
     }
 

@@ -6,6 +6,7 @@ use crate::config::{Optimizer, Precision, Switch, Transport};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
+use crate::quant::Quantize;
 use crate::worker::GradSync;
 
 /// Each row has a name, the value that it stands for, and its help.
@@ -72,6 +73,23 @@ pub fn switch() -> impl TypedValueParser<Value = Switch> {
         ("auto", Switch::Auto, "The planner decides"),
         ("on", Switch::On, "Always"),
         ("off", Switch::Off, "Never"),
+    ])
+}
+
+pub fn offload() -> impl TypedValueParser<Value = Switch> {
+    one_of(&[
+        ("auto", Switch::Auto, "Only what does not fit otherwise"),
+        ("on", Switch::On, "All that can move"),
+        ("off", Switch::Off, "Nothing"),
+    ])
+}
+
+pub fn quantize() -> impl TypedValueParser<Value = Quantize> {
+    one_of(&[
+        ("auto", Quantize::Auto, "As the model's files have it"),
+        ("off", Quantize::Off, "Not at all: quantised files are decoded"),
+        ("nf4", Quantize::Nf4, "4.5 bits a number, as in QLoRA"),
+        ("q8", Quantize::Q8, "8.5 bits a number"),
     ])
 }
 

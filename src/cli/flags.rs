@@ -16,6 +16,7 @@ use crate::config::{
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
+use crate::quant::Quantize;
 use crate::worker::GradSync;
 
 /// Declares a struct of flags, each named after a field of the settings that it is `for`.
@@ -234,6 +235,9 @@ flags! {
         /// Of matrix operands and their gradients
         #[arg(long, default_value = "auto", value_parser = choices::precision(), ignore_case = true)]
         precision: Precision,
+        /// Store the frozen base of a LoRA run in fewer bits
+        #[arg(long, default_value = "auto", value_parser = choices::quantize())]
+        quantize: Quantize,
         /// Whether products and attention run on tensor cores
         #[arg(long, default_value = "auto", value_parser = choices::kernels())]
         kernels: KernelMode,
@@ -288,6 +292,9 @@ flags! {
         /// Whether layers run again in the backward pass, to save memory
         #[arg(long, default_value = "auto", value_parser = choices::switch())]
         recompute: Switch,
+        /// Whether saved activations, optimizer state and frozen weights stay in the host's memory
+        #[arg(long, default_value = "auto", value_parser = choices::offload())]
+        offload: Switch,
         /// What each worker may take, such as 8GiB: one size, or one for each. By default the driver's
         #[arg(long, value_name = "SIZE,..", value_delimiter = ',', value_parser = parse_size)]
         memory: Vec<u64>,

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
+use crate::quant::Quantize;
 use crate::setting;
 use crate::worker::GradSync;
 
@@ -54,6 +55,8 @@ pub struct Settings {
 
     /// The precision of matrix operands and their gradients.
     pub precision: Precision,
+    /// Whether a frozen base is stored in fewer bits.
+    pub quantize: Quantize,
     /// Whether products and attention run on tensor cores.
     pub kernels: KernelMode,
     /// The type of gradients between workers. It follows the precision by default.
@@ -88,6 +91,8 @@ pub struct Settings {
     pub optimizer_barrier: Switch,
     /// Whether layers run again in the backward pass, to save memory.
     pub recompute: Switch,
+    /// Whether saved activations, optimizer state and frozen weights stay in the host's memory.
+    pub offload: Switch,
     /// The bytes that each worker may take: one size, or one for each. By default the driver's figure.
     #[serde(deserialize_with = "spelling::sizes")]
     pub memory: Vec<u64>,
@@ -129,6 +134,7 @@ impl Default for Settings {
             clip_norm: 1.0,
 
             precision: Precision::Auto,
+            quantize: Quantize::Auto,
             kernels: KernelMode::Auto,
             reduce_dtype: None,
             predivide_factor: None,
@@ -146,6 +152,7 @@ impl Default for Settings {
             schedule: "auto".into(),
             optimizer_barrier: Switch::Auto,
             recompute: Switch::Auto,
+            offload: Switch::Auto,
             memory: Vec::new(),
             plan: None,
             grad_sync: GradSync::Overlap,

@@ -22,6 +22,8 @@ pub struct Gpu {
     pub(super) failure: FirstFailure,
     pub(super) watcher: CompletionWatcher,
     pub(super) meter: UsageMeter,
+    /// Counts the tensors that lie in the host's memory.
+    pub(super) host_meter: UsageMeter,
     /// The time by kernel so far, or None unless launches are being timed.
     pub(super) profile: Mutex<Option<Profile>>,
 
@@ -57,6 +59,7 @@ impl Gpu {
             failure,
             watcher,
             meter: UsageMeter::default(),
+            host_meter: UsageMeter::default(),
             profile: Mutex::default(),
             cached_bind_groups: AtomicUsize::new(0),
             pipelines,

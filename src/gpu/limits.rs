@@ -99,7 +99,8 @@ impl Limits {
     /// offer.
     pub(super) fn features(&self) -> wgpu::Features {
         use wgpu::Features;
-        let mut features = Features::IMMEDIATES;
+        // Only a buffer that could be mapped is placed in the host's memory.
+        let mut features = Features::IMMEDIATES | Features::MAPPABLE_PRIMARY_BUFFERS;
         features.set(Features::PASSTHROUGH_SHADERS, self.spirv.is_some());
         features.set(Features::SUBGROUP, self.subgroup_sizes.is_some());
         features.set(Features::SHADER_INT64, self.long_words);

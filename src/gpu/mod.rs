@@ -48,6 +48,7 @@ pub use launch::{Launch, Shader, ShaderKey};
 pub use limits::Limits;
 pub use memory::usable;
 pub use motley_transport::Dtype;
+pub use pool::Residence;
 pub use profile::Profile;
 pub use program::ShaderCode;
 pub use spirv::SpirvTarget;

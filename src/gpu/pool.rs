@@ -8,6 +8,15 @@ use rustc_hash::FxHashMap;
 use super::usage::UsageMeter;
 use crate::threads::lock;
 
+/// Which memory a tensor lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residence {
+    Device,
+    /// Pinned memory of the host. The device reads and writes it across its bus, in the order of
+    /// its stream and with no help from the CPU, but tens of times more slowly than its own.
+    Host,
+}
+
 /// A buffer on loan from a [`BufferPool`].
 pub(super) struct PooledBuffer {
     pub raw: wgpu::Buffer,
@@ -36,6 +45,8 @@ struct PoolState {
     /// cached.
     free: FxHashMap<u64, Vec<FreeBuffer>>,
     created: u64,
+    /// Ids count up from here, so that the buffers of two pools never share one.
+    first_id: u64,
     bytes: u64,
     meter: UsageMeter,
 }
@@ -60,8 +71,13 @@ pub(super) struct BufferPool {
 
 impl BufferPool {
     pub fn new(device: &wgpu::Device, usage: wgpu::BufferUsages, meter: &UsageMeter) -> Self {
-        let state =
-            PoolState { free: FxHashMap::default(), created: 0, bytes: 0, meter: meter.clone() };
+        let state = PoolState {
+            free: FxHashMap::default(),
+            created: 0,
+            first_id: u64::from(usage.contains(wgpu::BufferUsages::MAP_READ)) << 63,
+            bytes: 0,
+            meter: meter.clone(),
+        };
         Self { device: device.clone(), usage, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -79,7 +95,10 @@ impl BufferPool {
                 usage: self.usage,
                 mapped_at_creation: false,
             };
-            FreeBuffer { id: state.created, raw: self.device.create_buffer(&descriptor) }
+            FreeBuffer {
+                id: state.first_id + state.created,
+                raw: self.device.create_buffer(&descriptor),
+            }
         });
         PooledBuffer { raw, id, size, state: self.state.clone() }
     }

@@ -11,7 +11,7 @@ use super::failure::FirstFailure;
 use super::flag_buffers::{FlagBuffers, RaisedFlags};
 use super::pool::{BufferPool, PooledBuffer, size_class};
 use super::profile::LaunchTimer;
-use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Shader, Tensor};
+use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Residence, Shader, Tensor};
 use crate::error::{Error, Result};
 use crate::setting::{MICRO_BATCH_SIZE, SEQ_LEN};
 use crate::threads::lock;
@@ -80,6 +80,7 @@ pub struct WorkTotals {
 pub struct Stream {
     recording: Recording,
     storage: BufferPool,
+    host_storage: BufferPool,
     readbacks: BufferPool,
     uploads: wgpu::util::StagingBelt,
     bind_groups: BindGroups,
@@ -104,14 +105,8 @@ pub struct Stream {
 impl Stream {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
         use wgpu::BufferUsages;
-        let storage = BufferPool::new(
-            &gpu.device,
-            BufferUsages::STORAGE
-                | BufferUsages::COPY_SRC
-                | BufferUsages::COPY_DST
-                | BufferUsages::QUERY_RESOLVE,
-            &gpu.meter,
-        );
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let storage = BufferPool::new(&gpu.device, usage | BufferUsages::QUERY_RESOLVE, &gpu.meter);
         // New buffers hold zeros.
         let words =
             |count: usize| Tensor::new(storage.take(4 * count as u64), ElementType::U32, 1, count);
@@ -121,6 +116,11 @@ impl Stream {
             flags: FlagBuffers::new(gpu),
             counter: words(QUAD),
             storage,
+            host_storage: BufferPool::new(
+                &gpu.device,
+                usage | BufferUsages::MAP_READ,
+                &gpu.host_meter,
+            ),
             readbacks: BufferPool::new(
                 &gpu.device,
                 BufferUsages::MAP_READ | BufferUsages::COPY_DST,
@@ -175,16 +175,37 @@ impl Stream {
         rows: usize,
         cols: usize,
     ) -> Tensor {
+        self.allocate_in(Residence::Device, element, rows, cols)
+    }
+
+    pub fn allocate_in(
+        &mut self,
+        residence: Residence,
+        element: impl Into<ElementType>,
+        rows: usize,
+        cols: usize,
+    ) -> Tensor {
         let element = element.into();
         let bytes = (rows * cols * element.bytes()) as u64;
         let rounded = size_class(bytes).min(self.gpu.limits.buffer_bytes).max(bytes);
-        Tensor::new(self.buffer(rounded), element, rows, cols)
+        Tensor::new(self.buffer(residence, rounded), element, rows, cols)
     }
 
     /// A long-lived tensor of zeros, with no room to spare.
     pub fn zeros(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
-        let bytes = (rows * cols * dtype.bytes()).max(16) as u64;
-        let tensor = Tensor::new(self.buffer(bytes), dtype.into(), rows, cols);
+        self.zeros_in(Residence::Device, dtype, rows, cols)
+    }
+
+    pub fn zeros_in(
+        &mut self,
+        residence: Residence,
+        element: impl Into<ElementType>,
+        rows: usize,
+        cols: usize,
+    ) -> Tensor {
+        let element = element.into();
+        let bytes = (rows * cols * element.bytes()).max(16) as u64;
+        let tensor = Tensor::new(self.buffer(residence, bytes), element, rows, cols);
         self.clear(&tensor);
         tensor
     }
@@ -196,13 +217,16 @@ impl Stream {
         tensor
     }
 
-    fn buffer(&mut self, bytes: u64) -> PooledBuffer {
+    fn buffer(&mut self, residence: Residence, bytes: u64) -> PooledBuffer {
         if self.dry_launches.is_some() {
             return self.storage.take(16);
         }
         let largest = self.gpu.limits.buffer_bytes;
         if bytes <= largest {
-            return self.storage.take(bytes);
+            return match residence {
+                Residence::Device => self.storage.take(bytes),
+                Residence::Host => self.host_storage.take(bytes),
+            };
         }
         self.fail(Error::does_not_fit(format!(
             "a tensor of {} is larger than the largest buffer of {}, {}. Lower \
@@ -218,12 +242,18 @@ impl Stream {
     pub fn trim(&mut self) {
         self.bind_groups.clear();
         self.storage.trim();
+        self.host_storage.trim();
         self.readbacks.trim();
     }
 
     /// The size of this stream's buffers on the device.
     pub fn allocated_bytes(&self) -> u64 {
         self.storage.bytes()
+    }
+
+    /// The size of this stream's buffers for tensors in the host's memory.
+    pub fn host_bytes(&self) -> u64 {
+        self.host_storage.bytes()
     }
 
     /// The size of those of its buffers that tensors hold.
@@ -233,7 +263,7 @@ impl Stream {
 
     /// How many buffers this stream has ever made for tensors.
     pub fn allocations(&self) -> u64 {
-        self.storage.created()
+        self.storage.created() + self.host_storage.created()
     }
 
     /// The flags that the work so far raises. Later work starts with none raised.
@@ -268,6 +298,23 @@ impl Stream {
             let start = tensor.span().start;
             let bytes = tensor.bytes() as u64;
             self.recording.encoder(&self.gpu).clear_buffer(&tensor.buffer.raw, start, Some(bytes));
+        }
+    }
+
+    /// Copies the stored bytes of `from` into `to`, which has the same shape and type and another
+    /// buffer. Either may lie in the host's memory.
+    pub fn copy(&mut self, from: &Tensor, to: &Tensor) {
+        assert!(from.is_contiguous() && to.is_contiguous());
+        assert_eq!((from.shape(), from.element), (to.shape(), to.element));
+        if self.check().is_ok() {
+            self.recording.encoder(&self.gpu).copy_buffer_to_buffer(
+                &from.buffer.raw,
+                from.span().start,
+                &to.buffer.raw,
+                to.span().start,
+                from.bytes() as u64,
+            );
+            self.recording.work += 2 * from.bytes() * FLOPS_PER_BYTE;
         }
     }
 

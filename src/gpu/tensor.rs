@@ -123,6 +123,10 @@ impl Tensor {
         self.scale
     }
 
+    pub fn element(&self) -> ElementType {
+        self.element
+    }
+
     /// The format of its numbers. It panics for a tensor of integers.
     pub fn dtype(&self) -> Dtype {
         match self.element {

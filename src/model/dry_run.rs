@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use super::{Layer, Model};
-use crate::autograd::{Batch, Place, Purpose, Weights};
+use crate::autograd::{Batch, PassInfo, Purpose, Weights};
 use crate::error::Result;
 use crate::kernels::{Kernels, Packed};
 
@@ -22,7 +22,7 @@ impl Model {
             let count = length.min(tokens - start);
             packed.push(&vec![0; count], &vec![Some(0); count]);
         }
-        let mut batch = Batch::upload(kernels, &packed, Purpose::Train, Place::default());
+        let mut batch = Batch::upload(kernels, &packed, Purpose::Train, PassInfo::default());
         let mut seen = HashSet::new();
         for (index, layer) in self.layers.iter().enumerate() {
             if seen.insert((layer.has_input, layer.has_output, self.shapes_of(layer))) {

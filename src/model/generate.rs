@@ -8,7 +8,7 @@ use rand::distr::weighted::WeightedIndex;
 use rand_chacha::ChaCha8Rng;
 
 use super::Model;
-use crate::autograd::{Batch, Place, Purpose, Weights};
+use crate::autograd::{Batch, PassInfo, Purpose, Weights};
 use crate::error::{Error, Result};
 use crate::kernels::{Kernels, KvCache, Packed};
 use crate::setting::{TEMPERATURE, TOP_P};
@@ -92,7 +92,7 @@ impl<'a> Generator<'a> {
         }
         let packed = Packed::continuing(self.seen.len() - self.first, &text[self.seen.len()..]);
         let mut batch =
-            Batch::upload(&mut self.kernels, &packed, Purpose::Predict, Place::default());
+            Batch::upload(&mut self.kernels, &packed, Purpose::Predict, PassInfo::default());
         batch.past = std::mem::take(&mut self.past);
         let mut rows = None;
         let mut logits = None;

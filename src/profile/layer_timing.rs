@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::autograd::{Batch, Place, Purpose, Weights};
+use crate::autograd::{Batch, PassInfo, Purpose, Weights};
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::{HeadBlocks, Kernels, Packed, Tuning};
@@ -124,7 +124,7 @@ impl<'a> LayerTimer<'a> {
             let ids: Vec<_> = ids.collect();
             packed.push(&ids, &vec![Some(0); ids.len()]);
         }
-        let mut batch = Batch::upload(kernels, &packed, Purpose::Train, Place::default());
+        let mut batch = Batch::upload(kernels, &packed, Purpose::Train, PassInfo::default());
         let rows = |kernels: &mut Kernels| kernels.zeros_per_token(tokens, model.width.stored());
         let before = kernels.stream.held_bytes();
         let mut lap = Instant::now();

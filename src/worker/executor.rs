@@ -14,7 +14,7 @@ use super::protocol::{StepRequest, Task};
 use super::reporter::ActionResults;
 use super::setup::Assignment;
 use super::transfer::{Attempt, TransferId};
-use crate::autograd::{Batch, Deferred, Place, Purpose, Recorded, Traced};
+use crate::autograd::{Batch, Deferred, PassInfo, Purpose, Recorded, Traced};
 use crate::error::Result;
 use crate::gpu::{Dtype, Tensor};
 use crate::ids::{Microbatch, Stage};
@@ -142,7 +142,8 @@ impl<'a> Executor<'a> {
         let trains = self.request.task != Task::Evaluate;
         let recomputes = self.assignment.pipeline().stages[stage.0].recompute;
         let purpose = if trains { Purpose::Train } else { Purpose::Evaluate };
-        let place = Place { step: self.request.step, replica: self.assignment.replica, microbatch };
+        let place =
+            PassInfo { step: self.request.step, replica: self.assignment.replica, microbatch };
         let packed = &self.request.microbatches[microbatch.0];
         let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
 

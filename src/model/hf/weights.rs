@@ -12,6 +12,7 @@ use super::names::CONFIG;
 use super::shard::Shard;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::quant::Format;
 
 const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "transformer.wte.weight"];
 const HEAD: &str = "lm_head.weight";
@@ -153,6 +154,17 @@ impl StoredWeights {
                 values[index]
             ))),
         }
+    }
+
+    /// The format in which a tensor is stored.
+    pub fn format_of(&self, name: &str) -> Result<Format> {
+        self.dtype_of(name, &self.find(name)?.info).map(Format::Float)
+    }
+
+    /// A range of a tensor's values in [its format](Self::format_of), all finite. The range must
+    /// start at a block, and end at one or at the tensor's end.
+    pub fn read_stored(&self, name: &str, elements: Range<usize>) -> Result<Vec<u8>> {
+        Ok(self.format_of(name)?.encode(&self.read_part(name, elements)?))
     }
 
     fn find(&self, name: &str) -> Result<&StoredTensor> {

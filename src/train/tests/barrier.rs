@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::autograd::{Place, Tape, Value};
+use crate::autograd::{PassInfo, Tape, Value};
 use crate::config::{Precision, Switch};
 use crate::events::Activity;
 use crate::model::Config;
@@ -22,7 +22,7 @@ fn troubled(fixture: &Fixture) -> Model {
     let extra = model.matrix("extra", model.vocabulary, 4);
     model.origin = None;
     model.layer("trouble", &[extra], move |tape: &mut Tape, x: Value| {
-        let Place { step, replica, microbatch } = tape.place();
+        let PassInfo { step, replica, microbatch } = tape.place();
         std::thread::sleep(Duration::from_millis(
             (step.0 * 7 + replica.0 as u64 * 5 + microbatch.0 as u64) % 4 * 3,
         ));

@@ -2,7 +2,7 @@
 
 use super::probe::{batch, probe};
 use super::*;
-use crate::autograd::Place;
+use crate::autograd::PassInfo;
 use crate::config::LossScale;
 use crate::error::ErrorKind;
 use crate::kernels::Function;
@@ -84,7 +84,7 @@ fn tied_copies_sum_over_stages_and_stay_bit_equal() {
 #[test]
 fn a_reduction_waits_for_a_late_w() {
     let last_only =
-        |_, place: Place| (place.microbatch.0 == 2).then_some([6.0, 18.0][place.replica.0]);
+        |_, place: PassInfo| (place.microbatch.0 == 2).then_some([6.0, 18.0][place.replica.0]);
     let model = probe(&TWO, last_only);
     let late = Schedule::from_csv("0F0,0F1,0F2,0I2,0B0,0B1,0W2\n1F0,1F1,1F2,1I2,1I0,1B1,1W0,1W2\n")
         .unwrap();
@@ -104,7 +104,7 @@ fn a_reduction_waits_for_a_late_w() {
 fn tensors_smaller_than_the_ring_step_save_and_load_as_on_one_device() {
     let tensors = [("one", 1), ("six", 6), ("seven", 7)];
     // Example i gives the same gradient, whether it is a microbatch or a replica.
-    let model = probe(&tensors, |layer, Place { step, replica, microbatch }| {
+    let model = probe(&tensors, |layer, PassInfo { step, replica, microbatch }| {
         Some((step.0 as usize + layer + replica.0 + microbatch.0) as f32)
     });
     let settings = adamw(settings());
@@ -145,7 +145,7 @@ fn an_f16_ring_holds_a_large_mean_and_has_the_step_redone_after_its_own_overflow
 
 #[test]
 fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
-    let healthy = |layer: usize, place: Place| Some((1 + layer + 2 * place.replica.0) as f32);
+    let healthy = |layer: usize, place: PassInfo| Some((1 + layer + 2 * place.replica.0) as f32);
     for wire in [Dtype::F16, Dtype::F32] {
         let settings = adamw(Settings { reduce_dtype: Some(wire), ..f16(64.0) });
         let model = probe(&TWO, healthy);
@@ -153,11 +153,11 @@ fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
         (0..2).for_each(|_| assert!(!unbroken.step(&batch(2)).unwrap().skipped));
 
         for culprit in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-            let planted = move |layer, place: Place| match (place.step.0, (layer, place.replica.0))
-            {
-                (2, worker) if worker == culprit => Some(f32::INFINITY),
-                _ => healthy(layer, place),
-            };
+            let planted =
+                move |layer, place: PassInfo| match (place.step.0, (layer, place.replica.0)) {
+                    (2, worker) if worker == culprit => Some(f32::INFINITY),
+                    _ => healthy(layer, place),
+                };
             let trainer = &mut start(&probe(&TWO, planted), &settings, Kind::ZbH1, 2, &[1, 1]);
             let records = [(); 3].map(|()| trainer.step(&batch(2)).unwrap());
             let seen = records.map(|record| {

@@ -2,7 +2,7 @@
 
 use super::probe::{batch, probe};
 use super::*;
-use crate::autograd::Place;
+use crate::autograd::PassInfo;
 use crate::config::Switch;
 use crate::error::{Error, ErrorKind};
 use crate::kernels::Function;
@@ -18,7 +18,7 @@ fn adamw() -> Settings {
 #[test]
 fn a_parameter_unused_on_one_replica_gets_zero_there_and_unused_everywhere_stands_still() {
     // `b` is used by nobody in steps 1 and 3, and by one replica in steps 2 and 4.
-    let branching = |layer, place: Place| match (layer, place.step.0) {
+    let branching = |layer, place: PassInfo| match (layer, place.step.0) {
         (0, _) => Some(1.0),
         (_, 2) => (place.replica.0 == 0).then_some(6.0),
         (_, 4) => (place.replica.0 == 1).then_some(-2.0),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::autograd::{Parameter, Place, Tape, Value};
+use crate::autograd::{Parameter, PassInfo, Tape, Value};
 use crate::data::Example;
 use crate::error::Result;
 use crate::kernels::Function;
@@ -17,13 +17,13 @@ const INFINITE_SLOPE: Function = Function::new(
 );
 
 /// For a layer in one pass, the gradient of each number of its tensor. None leaves it unused.
-type Gradient = dyn Fn(usize, Place) -> Option<f32> + Send + Sync;
+type Gradient = dyn Fn(usize, PassInfo) -> Option<f32> + Send + Sync;
 
 /// Layer `i` lists the tensor `tensors[i]`, given by name and size; a repeated name is tied. A
 /// replica on its own would find the gradient that `gradient` gives.
 pub fn probe(
     tensors: &[(&str, usize)],
-    gradient: impl Fn(usize, Place) -> Option<f32> + Send + Sync + 'static,
+    gradient: impl Fn(usize, PassInfo) -> Option<f32> + Send + Sync + 'static,
 ) -> Model {
     let (mut model, gradient): (_, Arc<Gradient>) = (Model::new(1, 4), Arc::new(gradient));
     let stream = model.matrix("stream", 1, 4);

@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use super::probe::{batch, probe};
 use super::*;
-use crate::autograd::Place;
+use crate::autograd::PassInfo;
 use crate::config::Switch;
 use crate::error::ErrorKind;
 use crate::kernels::Function;
@@ -61,7 +61,7 @@ fn hot(name: &str, factors: &[(&str, f32)]) -> (Fixture, TempDir) {
 
 /// The fixture's model with a layer in its middle. Where `is_hot`, that multiplies the residual stream
 /// by 2^20 before a product and divides by it after. Gradients pass both unchanged.
-fn with_surges(is_hot: impl Fn(Place) -> bool + Send + Sync + 'static) -> Fixture {
+fn with_surges(is_hot: impl Fn(PassInfo) -> bool + Send + Sync + 'static) -> Fixture {
     const UP: Function = Function::new(
         "fn value(x: vec4<f32>) -> vec4<f32> { return x * 1048576.0; }
          fn slope(x: vec4<f32>) -> vec4<f32> { return vec4(1.0); }",
