@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use rustc_hash::FxHashMap;
 
 use super::compile::ComputePipeline;
+use super::storage::Extent;
 use super::{DeviceKind, Gpu, Tensor};
 
 /// The most bind groups that all streams of a device keep together.
@@ -38,8 +39,9 @@ impl BindGroups {
         self.key.clear();
         self.key.push(pipeline.id as u64);
         for tensor in tensors.clone() {
-            let window = window(&self.gpu, tensor);
-            self.key.extend([tensor.buffer.id, window.start, window.end]);
+            let extent = tensor.extent();
+            let window = window(&self.gpu, &extent);
+            self.key.extend([extent.buffer.id, window.start, window.end]);
         }
         if let Some(group) = self.known.get(self.key.as_slice()) {
             return pass.set_bind_group(0, group, &[]);
@@ -65,9 +67,10 @@ impl BindGroups {
         tensors: impl Iterator<Item = &'a Tensor>,
     ) -> wgpu::BindGroup {
         let entry = |(binding, tensor): (u32, &'a Tensor)| {
-            let window = window(&self.gpu, tensor);
+            let extent = tensor.extent();
+            let window = window(&self.gpu, &extent);
             let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                buffer: &tensor.buffer.raw,
+                buffer: &extent.buffer.raw,
                 offset: window.start,
                 size: wgpu::BufferSize::new(window.end - window.start),
             });
@@ -86,15 +89,15 @@ impl Drop for BindGroups {
     }
 }
 
-/// The bytes of `tensor`'s buffer to bind. That is the whole buffer where the limits allow it,
+/// The bytes of `extent`'s buffer to bind. That is the whole buffer where the limits allow it,
 /// because one bind group then serves all its views.
-pub(super) fn window(gpu: &Gpu, tensor: &Tensor) -> Range<u64> {
-    let size = tensor.buffer.size;
+pub(super) fn window(gpu: &Gpu, extent: &Extent) -> Range<u64> {
+    let size = extent.buffer.size;
     if size <= gpu.limits.binding_bytes as u64 {
         return 0..size;
     }
     let alignment = u64::from(gpu.device.limits().min_storage_buffer_offset_alignment);
-    let span = tensor.span();
+    let span = &extent.bytes;
     span.start - span.start % alignment.max(16)..span.end
 }
 

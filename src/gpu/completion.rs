@@ -1,6 +1,7 @@
 //! The threads that wait for a device and copy its results, so that no worker and no async task
 //! has to.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,7 +9,7 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -28,17 +29,32 @@ const SMALL_READBACK_BYTES: usize = 64 << 10;
 const QUEUED_COPIES: usize = 2;
 
 /// The bytes of some tensors, once the device gets to them. Await it, or [`wait`](Self::wait).
-pub struct Download(oneshot::Receiver<Result<Bytes>>);
+pub struct Download {
+    /// The parts that are still to come, in order. There are several only beyond the largest buffer.
+    parts: VecDeque<oneshot::Receiver<Result<Bytes>>>,
+    /// The parts that have come, end to end.
+    received: Vec<u8>,
+}
 
 impl Download {
     pub fn wait(self) -> Result<Bytes> {
         pollster::block_on(self)
     }
 
+    fn from_receiver(receiver: oneshot::Receiver<Result<Bytes>>) -> Self {
+        Self { parts: [receiver].into(), received: Vec::new() }
+    }
+
+    /// The bytes of downloads that have not been awaited, end to end.
+    pub(super) fn joined(downloads: Vec<Self>) -> Self {
+        let parts = downloads.into_iter().flat_map(|download| download.parts).collect();
+        Self { parts, received: Vec::new() }
+    }
+
     pub(super) fn failed(error: Error) -> Self {
         let (sender, receiver) = oneshot::channel();
         _ = sender.send(Err(error));
-        Self(receiver)
+        Self::from_receiver(receiver)
     }
 }
 
@@ -47,7 +63,16 @@ impl Future for Download {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let closed = |_| Err(Error::fault("the device was closed before it finished"));
-        Pin::new(&mut self.0).poll(context).map(|answer| answer.unwrap_or_else(closed))
+        while let Some(part) = self.parts.front_mut() {
+            let bytes = ready!(Pin::new(part).poll(context)).unwrap_or_else(closed)?;
+            self.parts.pop_front();
+            if self.parts.is_empty() && self.received.is_empty() {
+                return Poll::Ready(Ok(bytes));
+            }
+            self.received.reserve_exact(bytes.len());
+            self.received.extend_from_slice(&bytes);
+        }
+        Poll::Ready(Ok(std::mem::take(&mut self.received).into()))
     }
 }
 
@@ -186,7 +211,7 @@ impl CompletionWatcher {
         if let Some(submissions) = &self.submissions {
             _ = submissions.send(PendingSubmission { submission, answer });
         }
-        Download(download)
+        Download::from_receiver(download)
     }
 }
 

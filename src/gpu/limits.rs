@@ -11,8 +11,9 @@ use super::{Adapter, CooperativeShape, DeviceKind, Dtype, SpirvTarget, adapter};
 /// What one dispatch may take. Launchers split their work to stay inside.
 #[derive(Clone, Debug, Serialize)]
 pub struct Limits {
-    /// The most bytes from the start to the end of one bound tensor.
+    /// The most bytes from the start to the end of one bound tensor. It fits one buffer.
     pub binding_bytes: usize,
+    /// The size of the largest buffer. A larger tensor lies in several.
     pub buffer_bytes: u64,
     /// The most workgroups along one axis.
     pub groups: usize,
@@ -47,10 +48,13 @@ impl Limits {
         let has = |feature| adapter.raw.features().contains(feature);
         // A binding starts at an aligned offset, up to this far before its tensor.
         let slack = u64::from(limits.min_storage_buffer_offset_alignment).max(16);
+        // Shaders index quads with 32 bits. Some drivers' limit is one less than a power of two,
+        // which is no whole number of quads.
+        let buffer_bytes = limits.max_buffer_size.min(1 << 34) / 16 * 16;
+        let binding_bytes = limits.max_storage_buffer_binding_size.min(buffer_bytes).min(1 << 31);
         Self {
-            binding_bytes: (limits.max_storage_buffer_binding_size.min(1 << 31) - slack) as usize,
-            // Shaders index quads with 32 bits.
-            buffer_bytes: limits.max_buffer_size.min(1 << 34),
+            binding_bytes: (binding_bytes - slack) as usize,
+            buffer_bytes,
             groups: limits.max_compute_workgroups_per_dimension as usize,
             workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
             quads_per_invocation: if adapter.info.kind == DeviceKind::Software { 8 } else { 1 },

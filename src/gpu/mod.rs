@@ -4,7 +4,9 @@
 //! [`Launch`]es on its own [`Stream`], and waits for the device only when it needs a [`Download`].
 
 mod adapter;
+mod allocation;
 mod bind_groups;
+mod bridge;
 mod compile;
 mod completion;
 mod device;
@@ -27,10 +29,12 @@ mod program;
 mod selection;
 mod spirv;
 mod stall;
+mod storage;
 mod stream;
 mod submission_budget;
 mod system;
 mod tensor;
+mod transfers;
 #[cfg(test)]
 mod translate;
 mod unseen;
@@ -54,7 +58,7 @@ pub use program::ShaderCode;
 pub use spirv::SpirvTarget;
 pub use stream::{Stream, WorkTotals};
 pub use system::SystemFiles;
-pub use tensor::{ElementType, QUAD, Scale, Tensor};
+pub use tensor::{ElementType, QUAD, Scale, Tensor, power_of_two_within};
 #[cfg(test)]
 pub use translate::translate_for_all_backends;
 pub use unseen::UnseenCard;

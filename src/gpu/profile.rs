@@ -75,7 +75,7 @@ impl LaunchTimer {
         encoder.resolve_query_set(
             &self.queries,
             0..2 * self.launches.len() as u32,
-            &ticks.buffer.raw,
+            &ticks.extent().buffer.raw,
             0,
         );
     }

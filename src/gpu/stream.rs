@@ -3,29 +3,24 @@
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use bytesize::ByteSize;
-
 use super::bind_groups::{BindGroups, window};
 use super::completion::{Readback, Submission};
 use super::failure::FirstFailure;
 use super::flag_buffers::{FlagBuffers, RaisedFlags};
-use super::pool::{BufferPool, PooledBuffer, size_class};
+use super::pool::{BufferPool, size_class};
 use super::profile::LaunchTimer;
-use super::{Download, Dtype, ElementType, Gpu, Launch, QUAD, Residence, Shader, Tensor};
+use super::storage::Extent;
+use super::{Download, ElementType, Gpu, Launch, QUAD, Shader, Tensor};
 use crate::error::{Error, Result};
-use crate::setting::{MICRO_BATCH_SIZE, SEQ_LEN};
 use crate::threads::lock;
 
 /// How many submissions may wait behind the one that runs. This many keep the device busy while the
 /// next one is recorded, and more would only make a transfer wait longer behind compute.
 const SUBMISSIONS_AHEAD: usize = 2;
 const DISPATCHES_PER_SUBMISSION: usize = 256;
-const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
-const UPLOAD_BYTES_PER_SUBMISSION: usize = 32 << 20;
-const UPLOAD_ALIGNMENT: wgpu::BufferSize =
-    wgpu::BufferSize::new(wgpu::COPY_BUFFER_ALIGNMENT).unwrap();
+pub(super) const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
 /// A GPU does about this much arithmetic in the time it takes to move a byte.
-const FLOPS_PER_BYTE: usize = 16;
+pub(super) const FLOPS_PER_BYTE: usize = 16;
 
 const COUNT_SUBMISSION: Shader = Shader {
     name: "count_submission",
@@ -34,7 +29,7 @@ const COUNT_SUBMISSION: Shader = Shader {
 
 /// What has been recorded since the last submission.
 #[derive(Default)]
-struct Recording {
+pub(super) struct Recording {
     // Declared first, because a pass must end before its encoder.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
@@ -42,12 +37,12 @@ struct Recording {
     started: Option<Instant>,
     dispatches: usize,
     /// Its arithmetic, or the equal of that in memory traffic.
-    work: usize,
-    uploaded_bytes: usize,
+    pub work: usize,
+    pub uploaded_bytes: usize,
 }
 
 impl Recording {
-    fn encoder(&mut self, gpu: &Gpu) -> &mut wgpu::CommandEncoder {
+    pub fn encoder(&mut self, gpu: &Gpu) -> &mut wgpu::CommandEncoder {
         self.pass = None;
         self.started.get_or_insert_with(Instant::now);
         self.encoder.get_or_insert_with(|| gpu.device.create_command_encoder(&Default::default()))
@@ -78,11 +73,11 @@ pub struct WorkTotals {
 
 /// A worker's queue of commands for a device, with the buffers that they use.
 pub struct Stream {
-    recording: Recording,
-    storage: BufferPool,
-    host_storage: BufferPool,
+    pub(super) recording: Recording,
+    pub(super) storage: BufferPool,
+    pub(super) host_storage: BufferPool,
     readbacks: BufferPool,
-    uploads: wgpu::util::StagingBelt,
+    pub(super) uploads: wgpu::util::StagingBelt,
     bind_groups: BindGroups,
     /// The arguments of the last launch, whose memory is reused for the next.
     arguments: Vec<u32>,
@@ -99,7 +94,7 @@ pub struct Stream {
     work: WorkTotals,
     /// The launches that a [dry](Self::dry) stream has kept. None for any other stream.
     dry_launches: Option<Vec<Launch>>,
-    gpu: Arc<Gpu>,
+    pub(super) gpu: Arc<Gpu>,
 }
 
 impl Stream {
@@ -154,6 +149,10 @@ impl Stream {
         stream
     }
 
+    pub(super) fn is_dry(&self) -> bool {
+        self.dry_launches.is_some()
+    }
+
     /// The launches of a dry stream since the last call.
     pub fn take_launches(&mut self) -> Vec<Launch> {
         std::mem::take(self.dry_launches.as_mut().expect("a dry stream"))
@@ -166,76 +165,6 @@ impl Stream {
 
     pub fn gpu(&self) -> &Arc<Gpu> {
         &self.gpu
-    }
-
-    /// A short-lived tensor. Its contents are arbitrary.
-    pub fn allocate(
-        &mut self,
-        element: impl Into<ElementType>,
-        rows: usize,
-        cols: usize,
-    ) -> Tensor {
-        self.allocate_in(Residence::Device, element, rows, cols)
-    }
-
-    pub fn allocate_in(
-        &mut self,
-        residence: Residence,
-        element: impl Into<ElementType>,
-        rows: usize,
-        cols: usize,
-    ) -> Tensor {
-        let element = element.into();
-        let bytes = (rows * cols * element.bytes()) as u64;
-        let rounded = size_class(bytes).min(self.gpu.limits.buffer_bytes).max(bytes);
-        Tensor::new(self.buffer(residence, rounded), element, rows, cols)
-    }
-
-    /// A long-lived tensor of zeros, with no room to spare.
-    pub fn zeros(&mut self, dtype: Dtype, rows: usize, cols: usize) -> Tensor {
-        self.zeros_in(Residence::Device, dtype, rows, cols)
-    }
-
-    pub fn zeros_in(
-        &mut self,
-        residence: Residence,
-        element: impl Into<ElementType>,
-        rows: usize,
-        cols: usize,
-    ) -> Tensor {
-        let element = element.into();
-        let bytes = (rows * cols * element.bytes()).max(16) as u64;
-        let tensor = Tensor::new(self.buffer(residence, bytes), element, rows, cols);
-        self.clear(&tensor);
-        tensor
-    }
-
-    /// A short-lived tensor of `values`, in rows of `cols`.
-    pub fn tensor_from(&mut self, dtype: Dtype, cols: usize, values: &[f32]) -> Tensor {
-        let tensor = self.allocate(dtype, values.len() / cols, cols);
-        self.upload(&tensor, &dtype.encode(values));
-        tensor
-    }
-
-    fn buffer(&mut self, residence: Residence, bytes: u64) -> PooledBuffer {
-        if self.dry_launches.is_some() {
-            return self.storage.take(16);
-        }
-        let largest = self.gpu.limits.buffer_bytes;
-        if bytes <= largest {
-            return match residence {
-                Residence::Device => self.storage.take(bytes),
-                Residence::Host => self.host_storage.take(bytes),
-            };
-        }
-        self.fail(Error::does_not_fit(format!(
-            "a tensor of {} is larger than the largest buffer of {}, {}. Lower \
-             {MICRO_BATCH_SIZE} or {SEQ_LEN}",
-            ByteSize(bytes),
-            self.gpu.info.name,
-            ByteSize(largest)
-        )));
-        self.storage.take(16)
     }
 
     /// Frees the buffers that no tensor holds.
@@ -288,67 +217,11 @@ impl Stream {
         self.failure.set(error);
     }
 
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         self.gpu.check().and(self.failure.check())
     }
 
-    pub fn clear(&mut self, tensor: &Tensor) {
-        assert!(tensor.is_contiguous());
-        if self.check().is_ok() {
-            let start = tensor.span().start;
-            let bytes = tensor.bytes() as u64;
-            self.recording.encoder(&self.gpu).clear_buffer(&tensor.buffer.raw, start, Some(bytes));
-        }
-    }
-
-    /// Copies the stored bytes of `from` into `to`, which has the same shape and type and another
-    /// buffer. Either may lie in the host's memory.
-    pub fn copy(&mut self, from: &Tensor, to: &Tensor) {
-        assert!(from.is_contiguous() && to.is_contiguous());
-        assert_eq!((from.shape(), from.element), (to.shape(), to.element));
-        if self.check().is_ok() {
-            self.recording.encoder(&self.gpu).copy_buffer_to_buffer(
-                &from.buffer.raw,
-                from.span().start,
-                &to.buffer.raw,
-                to.span().start,
-                from.bytes() as u64,
-            );
-            self.recording.work += 2 * from.bytes() * FLOPS_PER_BYTE;
-        }
-    }
-
-    pub fn upload(&mut self, tensor: &Tensor, bytes: &[u8]) {
-        assert!(tensor.is_contiguous() && tensor.bytes() == bytes.len());
-        let mut offset = tensor.span().start;
-        for chunk in bytes.chunks(UPLOAD_CHUNK_BYTES) {
-            let size = wgpu::BufferSize::new(chunk.len() as u64).expect("chunks are not empty");
-            if self.check().is_err() {
-                return;
-            }
-            // The belt's own `write_buffer` panics on a device that is lost or full.
-            let staged = self.uploads.allocate(size, UPLOAD_ALIGNMENT);
-            match staged.get_mapped_range_mut() {
-                Ok(mut view) => view.copy_from_slice(chunk),
-                Err(cause) => {
-                    // A lack of memory has been reported by now, but a loss may be reported later.
-                    let lost =
-                        Error::fault(format!("{} was lost: it takes no upload", self.gpu.info));
-                    return self.fail(self.gpu.failure.set(lost.with_source(cause)));
-                }
-            }
-            let encoder = self.recording.encoder(&self.gpu);
-            let to = &tensor.buffer.raw;
-            encoder.copy_buffer_to_buffer(staged.buffer(), staged.offset(), to, offset, size.get());
-            offset += size.get();
-            self.recording.uploaded_bytes += chunk.len();
-            if self.recording.uploaded_bytes >= UPLOAD_BYTES_PER_SUBMISSION {
-                self.flush();
-            }
-        }
-    }
-
-    pub fn run(&mut self, launch: Launch) {
+    pub fn run(&mut self, mut launch: Launch) {
         if let Some(launches) = &mut self.dry_launches {
             return launches.push(launch);
         }
@@ -357,9 +230,11 @@ impl Stream {
         if self.recording.work > 0 && self.recording.work + work > budget {
             self.flush();
         }
+        let bridges = self.bridge(&mut launch);
         if let Err(error) = self.record(&launch) {
             return self.fail(error);
         }
+        self.write_back(bridges);
         self.recording.work += work;
         self.work.flops += launch.flops as u64;
         self.work.bytes += launch.bytes as u64;
@@ -371,43 +246,43 @@ impl Stream {
     /// Hands what is recorded to the device.
     pub fn flush(&mut self) {
         if self.recording.encoder.is_some() {
-            drop(self.download(&[]));
+            drop(self.submit(&[]));
         }
     }
 
     /// Waits until the device has done everything so far.
     pub fn finish(&mut self) -> Result<()> {
-        self.download(&[]).wait().map(drop)
+        self.submit(&[]).wait().map(drop)
     }
 
-    /// Waits for the tensor and returns its true values, with any scale undone.
-    pub fn read(&mut self, tensor: &Tensor) -> Result<Vec<f32>> {
-        let mut values =
-            tensor.dtype().decode(&self.download(std::slice::from_ref(tensor)).wait()?);
-        if tensor.scale().exponent != 0 {
-            values.iter_mut().for_each(|value| *value /= tensor.scale().factor());
-        }
-        Ok(values)
+    /// The most bytes that one submission can copy to the host.
+    pub(super) fn most_readback_bytes(&self) -> u64 {
+        self.gpu.limits.buffer_bytes - self.counter.bytes() as u64
     }
 
-    /// Submits what is recorded, and behind it a copy of `tensors` to the host, end to end.
-    pub fn download(&mut self, tensors: &[Tensor]) -> Download {
+    /// Submits what is recorded, and behind it a copy of `extents` to the host, end to end.
+    pub(super) fn submit(&mut self, extents: &[Extent]) -> Download {
         self.add_timings_to_profile();
         if let Err(error) =
             self.record(&Launch::new(COUNT_SUBMISSION).write("count", self.counter.clone()))
         {
             return Download::failed(self.failure.set(error));
         }
-        let bytes: usize = tensors.iter().map(Tensor::bytes).sum();
-        let staging = self.readbacks.take(size_class((bytes + self.counter.bytes()) as u64));
+        let bytes = extents.iter().map(Extent::size).sum::<u64>() as usize;
+        let room = size_class((bytes + self.counter.bytes()) as u64);
+        let staging = self.readbacks.take(room.min(self.gpu.limits.buffer_bytes));
         let encoder = self.recording.encoder(&self.gpu);
         let mut offset = 0;
-        for tensor in tensors.iter().chain([&self.counter]) {
-            assert!(tensor.is_contiguous());
-            let start = tensor.span().start;
-            let size = tensor.bytes() as u64;
-            encoder.copy_buffer_to_buffer(&tensor.buffer.raw, start, &staging.raw, offset, size);
-            offset += size;
+        for extent in extents.iter().chain([&self.counter.extent()]) {
+            let from = &extent.buffer.raw;
+            encoder.copy_buffer_to_buffer(
+                from,
+                extent.bytes.start,
+                &staging.raw,
+                offset,
+                extent.size(),
+            );
+            offset += extent.size();
         }
         let (on_mapped, mapped) = mpsc::channel();
         encoder.map_buffer_on_submit(&staging.raw, wgpu::MapMode::Read, .., move |result| {
@@ -457,8 +332,7 @@ impl Stream {
             return Ok(());
         }
         let limits = &self.gpu.limits;
-        let too_wide =
-            |tensor: &Tensor| tensor.span().end - tensor.span().start > limits.binding_bytes as u64;
+        let too_wide = |tensor: &Tensor| tensor.span_bytes() > limits.binding_bytes as u64;
         if launch.tensors.iter().any(too_wide) || launch.groups.iter().any(|&n| n > limits.groups) {
             return Err(Error::does_not_fit(format!(
                 "the model is too wide for {}: one row of {} passes the device's limits",
@@ -471,7 +345,8 @@ impl Stream {
         self.arguments.clear();
         for tensor in &launch.tensors {
             let quad_bytes = (QUAD * tensor.element.bytes()) as u64;
-            let offset = (tensor.span().start - window(&self.gpu, tensor).start) / quad_bytes;
+            let extent = tensor.extent();
+            let offset = (extent.bytes.start - window(&self.gpu, &extent).start) / quad_bytes;
             self.arguments.extend([offset as u32, (tensor.stride / QUAD) as u32]);
             self.arguments.extend(tensor.element.is_scaled().then(|| tensor.scale().packed()));
         }
@@ -486,19 +361,5 @@ impl Stream {
 
         self.recording.dispatches += 1;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::error::ErrorKind;
-    use crate::kernels::testing::gpu;
-
-    #[test]
-    fn a_tensor_beyond_the_largest_buffer_does_not_fit() {
-        let mut stream = Stream::isolated(gpu());
-        stream.allocate(Dtype::F32, gpu().limits.buffer_bytes as usize, QUAD);
-        assert_eq!(stream.finish().unwrap_err().kind(), ErrorKind::DoesNotFit);
     }
 }

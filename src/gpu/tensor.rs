@@ -1,13 +1,12 @@
 //! A matrix in device memory.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use half::f16;
 use motley_transport::Dtype;
 
 use super::Flag;
-use super::pool::PooledBuffer;
+use super::storage::{Extent, Storage};
 
 /// Shaders move four numbers at a time, so every width and offset is a multiple of this.
 pub const QUAD: usize = 4;
@@ -88,10 +87,11 @@ impl Scale {
     }
 }
 
-/// A view of rows and columns in a buffer. The buffer is reused once its last view is dropped.
+/// A view of rows and columns in a buffer, or in several if the device has none large enough. They
+/// are reused once their last view is dropped.
 #[derive(Clone)]
 pub struct Tensor {
-    pub(super) buffer: Arc<PooledBuffer>,
+    pub(super) storage: Storage,
     pub(super) offset: usize,
     pub(super) stride: usize,
     pub(super) element: ElementType,
@@ -102,14 +102,14 @@ pub struct Tensor {
 
 impl Tensor {
     pub(super) fn new(
-        buffer: PooledBuffer,
+        storage: impl Into<Storage>,
         element: ElementType,
         rows: usize,
         cols: usize,
     ) -> Self {
         assert!(cols.is_multiple_of(QUAD), "a width of {cols} is not whole quads");
         let scale = Scale::default();
-        Self { buffer: Arc::new(buffer), offset: 0, stride: cols, element, scale, rows, cols }
+        Self { storage: storage.into(), offset: 0, stride: cols, element, scale, rows, cols }
     }
 
     /// The same stored numbers under another scale. Only f16 has scales.
@@ -156,14 +156,27 @@ impl Tensor {
         self.rows * self.cols * self.element.bytes()
     }
 
-    /// The size of the buffer behind it.
+    /// The size of the buffers behind it.
     pub fn buffer_bytes(&self) -> u64 {
-        self.buffer.size
+        self.storage.size()
     }
 
-    /// How many of its rows span at most `bytes`.
+    /// How many of its rows span at most `bytes`, rounded down to a power of two. Buffers hold a
+    /// power of two of rows as well, so blocks of this size from a tensor's start never cross one's end.
     pub fn rows_within(&self, bytes: usize) -> usize {
-        bytes.checked_div(self.stride * self.element.bytes()).unwrap_or(usize::MAX)
+        let rows = bytes.checked_div(self.stride * self.element.bytes());
+        power_of_two_within(rows.unwrap_or(usize::MAX))
+    }
+
+    /// How many rows from `first` on lie wholly in the buffer where that one starts.
+    pub fn rows_in_one_buffer(&self, first: usize) -> usize {
+        let rows = self.rows - first;
+        if self.storage.is_one_buffer() || self.stride == 0 {
+            return rows;
+        }
+        let numbers =
+            self.slice_rows(&(first..self.rows)).extent().size() as usize / self.element.bytes();
+        numbers.checked_sub(self.cols).map_or(0, |later| rows.min(1 + later / self.stride))
     }
 
     /// A view that shows this tensor's only row `rows` times. It must only be read.
@@ -210,10 +223,34 @@ impl Tensor {
         self.stride == self.cols || self.rows <= 1
     }
 
-    /// Its bytes within the buffer, from the first to the last, including the gaps between rows.
+    /// Its bytes within its storage, from the first to the last, including the gaps between rows.
     pub(super) fn span(&self) -> Range<u64> {
         let numbers = self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.cols);
         let bytes = self.element.bytes();
         (self.offset * bytes) as u64..((self.offset + numbers) * bytes) as u64
     }
+
+    pub(super) fn span_bytes(&self) -> u64 {
+        let span = self.span();
+        span.end - span.start
+    }
+
+    /// As much of its span as lies in the buffer where it starts.
+    pub(super) fn extent(&self) -> Extent<'_> {
+        self.storage.first_extent(self.span())
+    }
+
+    pub(super) fn crosses_buffers(&self) -> bool {
+        !self.storage.is_one_buffer() && self.extent().size() < self.span_bytes()
+    }
+
+    /// A view of the same shape and stride at the start of `storage`.
+    pub(super) fn placed_in(&self, storage: impl Into<Storage>) -> Self {
+        Self { storage: storage.into(), offset: 0, ..*self }
+    }
+}
+
+/// The largest power of two that is at most `count`, or 0 for 0.
+pub fn power_of_two_within(count: usize) -> usize {
+    count.checked_ilog2().map_or(0, |exponent| 1 << exponent)
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::sizes::{LOOP_ROUNDS, NEIGHBOURS, QUADS_PER_GROUP, blocks};
+use super::sizes::{LOOP_ROUNDS, NEIGHBOURS, QUADS_PER_GROUP, row_blocks};
 use super::{Sites, Tuning};
-use crate::gpu::{Dtype, ElementType, Launch, Stream, Tensor};
+use crate::gpu::{Dtype, ElementType, Launch, Stream, Tensor, power_of_two_within};
 
 /// A worker's stream, and what its launchers share.
 pub struct Kernels {
@@ -75,6 +75,7 @@ impl Kernels {
     }
 
     /// The most rows of `tensors` that one launch can bind, and cover with a row of workgroups.
+    /// It is a power of two, so that blocks end where buffers do, and buffers change no sum.
     pub(super) fn rows_per_launch<'a>(
         &self,
         rows_per_group: usize,
@@ -82,7 +83,8 @@ impl Kernels {
     ) -> usize {
         let limits = &self.stream.gpu().limits;
         let bound = tensors.into_iter().map(|tensor| tensor.rows_within(limits.binding_bytes));
-        bound.fold(limits.groups.saturating_mul(rows_per_group), usize::min).max(1)
+        let covered = power_of_two_within(limits.groups.saturating_mul(rows_per_group));
+        bound.fold(covered, usize::min).max(1)
     }
 
     /// Runs a shader that follows `shaders/quads_common.wgsl` on `quads` of every row, in blocks of
@@ -107,7 +109,8 @@ impl Kernels {
         let gpu = self.stream.gpu();
         let covered = gpu.limits.groups.saturating_mul(QUADS_PER_GROUP * visits) / quads;
         let bound = self.rows_per_launch(usize::MAX, tensors.iter().copied());
-        for rows in blocks(tensors[0].rows(), covered.min(bound).clamp(1, LOOP_ROUNDS)) {
+        let step = power_of_two_within(covered).min(bound).clamp(1, LOOP_ROUNDS);
+        for rows in row_blocks(tensors, step) {
             let groups = (rows.len() * quads).div_ceil(QUADS_PER_GROUP * visits);
             let block = launch(&rows)
                 .constant("visits", visits)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::packed::NONE;
 use super::shader_files::shader;
-use super::sizes::blocks;
+use super::sizes::row_blocks;
 use super::{Kernels, Tokens};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
@@ -31,7 +31,7 @@ impl Kernels {
     /// Copies to each row of `y` the row of `table` whose number is the first word of its record. A
     /// row whose word is `NONE` is left as it is.
     pub(super) fn pick_rows(&mut self, records: &Tensor, table: &Tensor, y: &Tensor) {
-        for ids in blocks(table.rows(), self.rows_per_launch(usize::MAX, [table])) {
+        for ids in row_blocks(&[table], self.rows_per_launch(usize::MAX, [table])) {
             self.for_each_quad(y.quads(), &[y, records], |rows| {
                 let launch = launch("forward", records.slice_rows(rows), &ids);
                 let y = y.slice_rows(rows);
@@ -49,7 +49,7 @@ impl Kernels {
         d_table: &Tensor,
     ) {
         assert_eq!(dy.shape(), [tokens.count(), d_table.cols()]);
-        for ids in blocks(d_table.rows(), self.rows_per_launch(usize::MAX, [d_table])) {
+        for ids in row_blocks(&[d_table], self.rows_per_launch(usize::MAX, [d_table])) {
             // An invocation visits only one quad. That may walk every token, so a second could pass
             // the loop limit.
             self.visit_quads(1, dy.quads(), &[dy, &tokens.records], |rows| {

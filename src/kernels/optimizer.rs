@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Kernels;
 use super::shader_files::shader;
-use super::sizes::{QUADS_PER_GROUP, blocks};
+use super::sizes::{QUADS_PER_GROUP, row_blocks};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 
 const DIVIDE: Shader = shader!("divide");
@@ -72,7 +72,7 @@ fn in_rows(flat: &Tensor) -> impl Iterator<Item = Tensor> {
 impl Kernels {
     /// `wire = gradient * before`, narrowed to the wire's type.
     pub fn pre_divide(&mut self, gradient: &Tensor, before: f32, wire: &Tensor) {
-        self.for_each_flat(gradient, |rows| {
+        self.for_each_flat(&[gradient, wire], |rows| {
             let launch = divide("pre", before, 1.0).read("gradient", gradient.slice_rows(rows));
             launch.write("wire", wire.slice_rows(rows))
         });
@@ -86,7 +86,8 @@ impl Kernels {
         others: Option<&Tensor>,
         after: f32,
     ) {
-        self.for_each_flat(gradient, |rows| {
+        let tensors: Vec<_> = [gradient].into_iter().chain(others).collect();
+        self.for_each_flat(&tensors, |rows| {
             let launch =
                 divide("post", before, after).change("gradient", gradient.slice_rows(rows));
             launch.read_some("wire", others.map(|others| others.slice_rows(rows)))
@@ -116,7 +117,10 @@ impl Kernels {
     /// Unscales, clips and updates in one pass.
     pub fn update(&mut self, target: &UpdateTarget, factors: &UpdateFactors) {
         let moments = target.moments.as_ref();
-        self.for_each_flat(&target.gradient, |rows| {
+        let mut tensors = vec![&target.gradient, &target.master];
+        tensors.extend(&target.working);
+        tensors.extend(moments.into_iter().flat_map(|moments| [&moments.first, &moments.second]));
+        self.for_each_flat(&tensors, |rows| {
             Launch::new(UPDATE)
                 .read("gradient", target.gradient.slice_rows(rows))
                 .change("master", target.master.slice_rows(rows))
@@ -134,13 +138,15 @@ impl Kernels {
         });
     }
 
+    /// Runs a shader with an invocation for each quad. `launch` binds a block of `tensors`.
     pub(super) fn for_each_flat(
         &mut self,
-        gradient: &Tensor,
+        tensors: &[&Tensor],
         launch: impl Fn(&Range<usize>) -> Launch,
     ) {
-        assert_eq!((gradient.dtype(), gradient.cols()), (Dtype::F32, QUAD));
-        for rows in blocks(gradient.rows(), self.rows_per_launch(QUADS_PER_GROUP, [gradient])) {
+        assert_eq!((tensors[0].dtype(), tensors[0].cols()), (Dtype::F32, QUAD));
+        let step = self.rows_per_launch(QUADS_PER_GROUP, tensors.iter().copied());
+        for rows in row_blocks(tensors, step) {
             let groups = [rows.len().div_ceil(QUADS_PER_GROUP), 1, 1];
             self.stream.run(launch(&rows).uint("rows", rows.len()).groups(groups));
         }

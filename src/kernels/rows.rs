@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Kernels;
-use super::sizes::blocks;
+use super::sizes::row_blocks;
 use super::variants::Team;
 use crate::gpu::{Launch, Tensor};
 
@@ -33,7 +33,7 @@ impl Kernels {
                     .uint("quads", quads)
                     .groups([rows.len().div_ceil(group_rows), 1, parts])
             };
-            let mut launches = blocks(tensors[0].rows(), step).map(block).peekable();
+            let mut launches = row_blocks(tensors, step).map(block).peekable();
             // A team is checked in only one shader, and a driver may fail to compile it in another.
             let is_refused = team == Team::Subgroup
                 && launches.peek().is_some_and(|first| self.tuning.must_avoid(first));

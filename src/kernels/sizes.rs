@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::gpu::Tensor;
+
 /// The most rounds that a launcher lets an invocation loop. Mesa 22 silently ends an invocation's
 /// loops after 65,535 rounds in all.
 pub const LOOP_ROUNDS: usize = 32_768;
@@ -15,4 +17,20 @@ pub const QUADS_PER_SUM_GROUP: usize = 32;
 /// Cuts `0..total` into ranges of at most `step`.
 pub fn blocks(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     (0..total).step_by(step).map(move |start| start..total.min(start.saturating_add(step)))
+}
+
+/// Cuts the rows that `tensors` share like [`blocks`], and also wherever one of them goes on in
+/// another buffer. A row that itself lies in two is a block of its own.
+pub fn row_blocks(tensors: &[&Tensor], step: usize) -> impl Iterator<Item = Range<usize>> {
+    let total = tensors[0].rows();
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let start = done;
+        if start == total {
+            return None;
+        }
+        let unbroken = tensors.iter().map(|tensor| tensor.rows_in_one_buffer(start));
+        done += unbroken.fold(step - start % step, usize::min).max(1);
+        Some(start..done)
+    })
 }

@@ -16,12 +16,14 @@ pub fn gpu() -> &'static Arc<Gpu> {
     &GPU
 }
 
-/// The same adapter without optional features, and with limits that make every launcher split its work.
+/// The same adapter without optional features, and with limits that make every launcher split its
+/// work, and all but small tensors lie in several buffers.
 pub fn cramped_gpu() -> &'static Arc<Gpu> {
     static GPU: LazyLock<Arc<Gpu>> = LazyLock::new(|| {
         let adapter = Adapter::numbered(0).unwrap();
         let cramped = Limits {
             binding_bytes: 40_000,
+            buffer_bytes: 40_000,
             groups: 11,
             quads_per_invocation: 1,
             cooperative: Vec::new(),

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::request::{Measurements, ProfileRequest};
@@ -13,8 +12,6 @@ use crate::events::{LongTask, TaskProgress};
 use crate::folders;
 use crate::gpu::{Adapter, Dtype, Gpu};
 use crate::kernels::{Choice, KernelMode, Kernels, Tuner, Tuning};
-use crate::model::{Model, ParameterSpec};
-use crate::setting::DEVICES;
 use crate::threads::lock;
 
 pub struct DevicePool {
@@ -41,7 +38,6 @@ impl DevicePool {
     /// Tunes a device and measures it, unless the cache knows it.
     pub fn profile(&self, adapter: usize, request: &ProfileRequest) -> Result<Measurements> {
         let gpu = self.open(adapter)?;
-        check_buffers(&request.model, request.operands, &gpu)?;
         // Rounded, so that nearly equal jobs share their tuning.
         let tokens = request.tokens.next_power_of_two();
         let length = request.length.next_power_of_two().min(request.model.most_positions());
@@ -110,26 +106,6 @@ impl DevicePool {
         gpu.set_stall_timeout(self.timeout);
         lock(&self.gpus).insert(adapter, gpu.clone());
         Ok(gpu)
-    }
-}
-
-/// Refuses a model with a tensor that is larger than a buffer of the device can be.
-fn check_buffers(model: &Model, operands: Dtype, gpu: &Gpu) -> Result<()> {
-    let bytes = |spec: &ParameterSpec| {
-        let dtype = if spec.frozen { operands } else { Dtype::F32 };
-        (dtype.bytes() * spec.stored_len()) as u64
-    };
-    let largest = gpu.limits.buffer_bytes;
-    match model.parameters.iter().find(|spec| bytes(spec) > largest) {
-        None => Ok(()),
-        Some(spec) => Err(Error::does_not_fit(format!(
-            "the model is too large for {}: {} takes {}, and its driver allows buffers of {}. Use a \
-             smaller model, or leave the device out with {DEVICES}",
-            gpu.info.name,
-            spec.name(),
-            ByteSize(bytes(spec)),
-            ByteSize(largest)
-        ))),
     }
 }
 

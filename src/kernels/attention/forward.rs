@@ -213,7 +213,7 @@ impl Kernels {
             scores.isqrt().max(scores / longest),
         ];
         let most = bounds.into_iter().min().unwrap_or(1).max(1);
-        // Round sizes keep examples of a round length inside one block.
+        // Round sizes keep examples of a round length inside one block, and blocks inside one buffer.
         1 << most.ilog2()
     }
 }

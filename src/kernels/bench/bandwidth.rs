@@ -140,7 +140,7 @@ pub fn launch_memory_bound(kernels: &mut Kernels) {
 fn copy(kernels: &mut Kernels, rows: usize) -> TimedWork {
     let [x, y] = [(); 2].map(|()| flat(kernels, Dtype::F32, rows));
     TimedWork::of(move |kernels| {
-        kernels.for_each_flat(&x, |rows| {
+        kernels.for_each_flat(&[&x, &y], |rows| {
             Launch::new(COPY).read("x", x.slice_rows(rows)).write("y", y.slice_rows(rows))
         })
     })

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{MatmulOrder, MatmulVariant};
-use crate::gpu::{Dtype, Launch, Limits, QUAD, Tensor};
+use crate::gpu::{Dtype, Launch, Limits, QUAD, Tensor, power_of_two_within};
 use crate::kernels::sizes::{QUADS_PER_SUM_GROUP, blocks};
 
 /// How many tensors a product can add as it stores its result: a bias and a residual.
@@ -161,7 +161,8 @@ impl Product {
         all
     }
 
-    /// The largest m, n and k of one launch.
+    /// The largest m, n and k of one launch. A size that is cut at all is cut to a power of two, so
+    /// that blocks end where buffers do.
     fn block_sizes(&self, variant: MatmulVariant, limits: &Limits) -> [usize; 3] {
         let [rows, cols] = variant.group_tile();
         let mut most = [limits.groups * rows, limits.groups * cols, limits.longest_sum];
@@ -171,7 +172,8 @@ impl Product {
             most[dimension] = most[dimension].min(tensor.rows_within(limits.binding_bytes));
         }
         let sizes = self.sizes();
-        let mut block = [0, 1, 2].map(|i| sizes[i].min(most[i] / QUAD * QUAD).max(QUAD));
+        let within = |size, most| if size <= most { size } else { power_of_two_within(most) };
+        let mut block = [0, 1, 2].map(|i| within(sizes[i], most[i]).max(QUAD));
         while 2 * block.iter().product::<usize>() > limits.flops && block[0].max(block[1]) > 256 {
             let longer = usize::from(block[1] > block[0]);
             block[longer] = (block[longer] / 2).next_multiple_of(128);

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod barrier;
+mod buffers;
 mod families;
 mod faults;
 mod library;
