@@ -24,7 +24,7 @@ pub struct Args {
     /// Text, .bin tokens, or rows in JSONL, JSON, CSV or Parquet
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// A hub id or a Hugging Face folder. Its weights are not needed
+    /// A hub id, a Hugging Face folder or a GGUF file. Its weights are not needed
     #[arg(long, value_name = "M")]
     model: String,
     /// Print the first N examples, with the trained tokens marked
@@ -54,8 +54,8 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     let mut rows = RowSettings::default();
     args.rows.apply_to(&mut rows, given);
     let options = read_options(&Config::read(&folder)?, args.seq_len, &rows, adapter.is_some())?;
-    let tokenizer =
-        Tokenizer::open(adapter.filter(|own| hf::holds_tokenizer(own)).unwrap_or(&folder))?;
+    let own_tokenizer = adapter.filter(|own| hf::holds_tokenizer(own));
+    let tokenizer = Tokenizer::open(own_tokenizer.map_or(folder, hf::ModelFolder::from))?;
     let data = Dataset::open(&args.files, &tokenizer, &options)?;
     options.columns.require_all_found(data.summary().renamed_fields())?;
 

@@ -1,8 +1,6 @@
 //! Text to ids and back, as the model's folder prescribes.
 
-use std::fs;
 use std::ops::Range;
-use std::path::Path;
 
 use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Token};
@@ -11,8 +9,7 @@ use super::chat::{Chat, ChatMessage, ChatRole, Template};
 use super::tokenizer_settings::TokenizerSettings;
 use crate::error::{Error, Result};
 use crate::model::hf::names::{CONFIG, END_TOKENS, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
-use crate::model::hf::{self, JsonFile};
-use crate::text_file;
+use crate::model::hf::{self, ModelFolder};
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
 const OTHER_FORMS: [&str; 8] = [
@@ -50,20 +47,23 @@ enum Backend {
 
 impl Tokenizer {
     /// The folder's `tokenizer.json`, or bytes if it has no tokenizer in any form.
-    pub fn open(model_folder: &Path) -> Result<Self> {
-        fs::read_dir(model_folder).map_err(|cause| Error::reading(model_folder, cause))?;
-        // A link whose target is gone, as an interrupted download leaves it, counts as present.
-        let holds = |name: &str| model_folder.join(name).symlink_metadata().is_ok();
-        if holds(TOKENIZER) {
+    pub fn open(model_folder: impl Into<ModelFolder>) -> Result<Self> {
+        let model_folder = &model_folder.into();
+        model_folder.check_readable()?;
+        if model_folder.holds(TOKENIZER) {
             return Self::from_json(model_folder);
         }
-        let backend = match OTHER_FORMS.into_iter().find(|name| holds(name)) {
-            None => Backend::Bytes,
-            Some(name) => Backend::Unreadable(Error::input(format!(
+        let other_form = OTHER_FORMS.into_iter().find(|name| model_folder.holds(name));
+        let backend = match (model_folder.tokenizer_fault(), other_form) {
+            (None, None) => Backend::Bytes,
+            (Some(fault), _) => Backend::Unreadable(fault.clone().with_advice(
+                "Text cannot be read with it: give `input_ids` rows, or use the original model",
+            )),
+            (None, Some(name)) => Backend::Unreadable(Error::input(format!(
                 "{} has {name} but no tokenizer.json, the only form of tokenizer that Motley \
                  reads; write one with transformers' \
                  `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)`",
-                model_folder.display()
+                model_folder.place().display()
             ))),
         };
         let settings = TokenizerSettings::read(model_folder)?;
@@ -76,9 +76,9 @@ impl Tokenizer {
         })
     }
 
-    fn from_json(folder: &Path) -> Result<Self> {
-        let path = folder.join(TOKENIZER);
-        let json = text_file::read(&path)?;
+    fn from_json(folder: &ModelFolder) -> Result<Self> {
+        let path = folder.path(TOKENIZER);
+        let json = folder.text(TOKENIZER)?;
         let broken = |cause: tokenizers::Error| {
             Error::reading(&path, format!("{cause}; download or save it again")).with_source(cause)
         };
@@ -194,6 +194,9 @@ impl Tokenizer {
     }
 
     pub(super) fn template(&self) -> Result<&Template> {
+        if let (Backend::Unreadable(error), Ok(None)) = (&self.backend, &self.template) {
+            return Err(error.clone());
+        }
         self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
             Error::input(
                 "the model has no chat template, as is usual for a base model; use its instruct \
@@ -261,9 +264,9 @@ fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32
 
 /// The first end token in the model's config, or else in its generation config. That order matters:
 /// the generation config lists all tokens that end a sample, and its first need not end a document.
-fn end_token_by_id(folder: &Path) -> Result<Option<u32>> {
+fn end_token_by_id(folder: &ModelFolder) -> Result<Option<u32>> {
     for file in [CONFIG, GENERATION_CONFIG] {
-        let ids = hf::end_token_ids(&JsonFile::read_or_empty(&folder.join(file))?)?;
+        let ids = hf::end_token_ids(&folder.json_or_empty(file)?)?;
         if let Some(id) = ids.and_then(|ids| u32::try_from(*ids.first()?).ok()) {
             return Ok(Some(id));
         }

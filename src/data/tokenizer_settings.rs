@@ -1,12 +1,10 @@
 //! What a model's folder says of its tokenizer beside `tokenizer.json`, as transformers reads it.
 
-use std::path::Path;
-
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
 use crate::error::Result;
-use crate::model::hf::JsonFile;
+use crate::model::hf::ModelFolder;
 use crate::model::hf::names::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 
 const DECODER: &str = "added_tokens_decoder";
@@ -21,8 +19,8 @@ pub struct TokenizerSettings {
 }
 
 impl TokenizerSettings {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let read = |name| JsonFile::read_or_empty(&folder.join(name)).map(|file| file.fields);
+    pub fn read(folder: &ModelFolder) -> Result<Self> {
+        let read = |name| folder.json_or_empty(name).map(|file| file.fields);
         let mut settings = read(TOKENIZER_CONFIG)?;
         let mut older_added_tokens = Map::new();
         // The older files count only where the config does not list the added tokens itself.

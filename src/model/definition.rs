@@ -1,7 +1,6 @@
 //! A model's parameters and layers, and the calls that put them together.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::hf;
@@ -212,8 +211,8 @@ impl Model {
         self.all_parameters().find(holds).ok_or_else(missing)
     }
 
-    pub(crate) fn folder(&self) -> Option<&Path> {
-        self.origin.as_ref().map(|origin| origin.folder.as_path())
+    pub(crate) fn folder(&self) -> Option<&hf::ModelFolder> {
+        self.origin.as_ref().map(|origin| &origin.folder)
     }
 
     pub(crate) fn companions(&self) -> Option<&hf::Companions> {

@@ -2,7 +2,8 @@
 //! stages or replicas.
 //!
 //! `definition` has [`Model`] itself. `open` makes one from a Hugging Face folder: `hf` reads the
-//! files, and `families` turns the config into layers. Each other file adds one ability to `Model`.
+//! files, `gguf` presents a GGUF file as such a folder, and `families` turns the config into layers.
+//! Each other file adds one ability to `Model`.
 
 pub mod blueprint;
 mod config;
@@ -11,6 +12,7 @@ mod dry_run;
 mod export;
 mod families;
 mod generate;
+mod gguf;
 pub mod hf;
 mod identity;
 mod initial_values;

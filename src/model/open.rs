@@ -1,18 +1,19 @@
-//! Opening a model from a Hugging Face folder.
+//! Opening a model from a Hugging Face folder or a GGUF file.
 
 use crate::setting::{ADAPTER, BASE, MODEL};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::config::Config;
-use super::hf::{self, AdapterConfig};
+use super::gguf::GgufModel;
+use super::hf::{self, AdapterConfig, ModelFolder};
 use super::origin::{LoraAdapter, Origin};
 use super::{Model, families};
 use crate::error::{Error, ErrorKind, Result};
 
 impl Model {
-    /// Opens a Hugging Face folder or hub id. A folder without weights gives a model with random
-    /// ones, and the folder of a PEFT adapter gives its base model with the adapter.
+    /// Opens a Hugging Face folder, a GGUF file or a hub id. A folder without weights gives a model
+    /// with random ones, and the folder of a PEFT adapter gives its base model with the adapter.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
         Self::open_on(&name.as_ref().to_string_lossy(), None)
     }
@@ -45,11 +46,17 @@ impl Model {
     }
 
     fn open_base(name: &str) -> Result<Self> {
-        let folder = hf::locate(name, check_config)?;
-        let absolute = std::path::absolute(name).ok().filter(|path| path.is_dir());
+        let place = hf::locate(name, check_config)?;
+        let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
-        let config = Config::read(&folder)?;
-        let weights = hf::StoredWeights::open(&folder)?.map(Arc::new);
+        let (folder, config, weights) = if place.is_dir() {
+            (ModelFolder::from(&place), Config::read(&place)?, hf::StoredWeights::open(&place)?)
+        } else {
+            let GgufModel { folder, weights } = GgufModel::open(&place)?;
+            let config = Config::read(&folder)?;
+            (folder, config, Some(weights))
+        };
+        let weights = weights.map(Arc::new);
         let mut companions = hf::Companions::read(&folder)?;
         companions.fill_in_config(families::keys_for_export(&config));
         let companions = Arc::new(companions);
@@ -77,7 +84,7 @@ impl Model {
     pub(crate) fn without_files(config: Config, adapter: Option<AdapterConfig>) -> Self {
         let origin = Origin {
             name: String::new(),
-            folder: PathBuf::new(),
+            folder: ModelFolder::default(),
             config,
             companions: Arc::default(),
             weights: None,
@@ -121,8 +128,9 @@ impl Model {
 
 /// Returns the folder of a model, for a caller that needs only its config and its tokenizer. From
 /// the hub, no weights are downloaded.
-pub fn locate_without_weights(name: &str) -> Result<PathBuf> {
-    hf::locate_without_weights(name, check_config)
+pub fn locate_without_weights(name: &str) -> Result<ModelFolder> {
+    let place = hf::locate_without_weights(name, check_config)?;
+    Ok(if place.is_dir() { (&place).into() } else { GgufModel::open(&place)?.folder })
 }
 
 fn check_config(folder: &Path) -> Result<()> {

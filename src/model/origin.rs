@@ -1,10 +1,9 @@
 //! What an opened model keeps of its folder and of its adapter.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::config::Config;
-use super::hf::{AdapterConfig, Companions, StoredWeights};
+use super::hf::{AdapterConfig, Companions, ModelFolder, StoredWeights};
 
 /// The Hugging Face folder that a model was opened from.
 #[derive(Clone)]
@@ -12,7 +11,7 @@ pub struct Origin {
     /// A name that opens the model again from any working folder: a hub id, or an absolute path.
     pub name: String,
     /// The folder that holds its tokenizer: the model's own, or its adapter's.
-    pub folder: PathBuf,
+    pub folder: ModelFolder,
     pub config: Config,
     pub companions: Arc<Companions>,
     /// None if the model starts from random weights, or came from another host.

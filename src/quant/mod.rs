@@ -5,6 +5,7 @@
 
 mod decode;
 mod encode;
+mod finite;
 mod format;
 mod samples;
 

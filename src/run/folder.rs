@@ -157,9 +157,12 @@ pub fn refuse_file_name(setting: Setting, folder: &Path) -> Result<()> {
 }
 
 /// The folder of weights that `path` stands for: a finished run's result, a stopped run's newest
-/// checkpoint, or else `path` itself, which may be a hub id.
+/// checkpoint, or else `path` itself, which may be a GGUF file or a hub id.
 pub fn weights_in(path: &str) -> Result<String> {
     let run = Path::new(path);
+    if run.is_file() {
+        return Ok(path.into());
+    }
     // A finished run may have been extended since.
     let newest = Store::of_run(run).newest_step()?;
     let is_current = |result: &PathBuf| step_of(result).is_none_or(|step| Some(step) >= newest);

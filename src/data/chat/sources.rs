@@ -1,14 +1,14 @@
 //! Which templates a model's folder holds, with transformers' order of preference.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 
 use crate::data::tokenizer_settings::TokenizerSettings;
 use crate::error::Result;
+use crate::model::hf::ModelFolder;
 use crate::model::hf::names::{CHAT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_CONFIG};
-use crate::text_file;
 
 pub const DEFAULT: &str = "default";
 /// The name of the template for chats that have tools.
@@ -23,18 +23,19 @@ pub struct TemplateSource {
 /// Finds the folder's [`DEFAULT`] and [`TOOL_USE`] templates, where it has them. If any template is
 /// in a file of its own, those in the tokenizer's config are disregarded.
 pub fn find(
-    folder: &Path,
+    folder: &ModelFolder,
     settings: &TokenizerSettings,
 ) -> Result<BTreeMap<&'static str, TemplateSource>> {
-    let named_file = |name| folder.join(format!("{NAMED_TEMPLATES}/{name}.jinja"));
+    let named_file = |name| format!("{NAMED_TEMPLATES}/{name}.jinja");
     let files = [
-        (DEFAULT, folder.join(CHAT_TEMPLATE)),
+        (DEFAULT, CHAT_TEMPLATE.into()),
         (DEFAULT, named_file(DEFAULT)),
         (TOOL_USE, named_file(TOOL_USE)),
     ];
     let mut sources = BTreeMap::new();
-    for (name, file) in files.into_iter().filter(|(_, file)| file.symlink_metadata().is_ok()) {
-        sources.insert(name, TemplateSource { text: text_file::read(&file)?, file });
+    for (name, file) in files.into_iter().filter(|(_, file)| folder.holds(file)) {
+        sources
+            .insert(name, TemplateSource { text: folder.text(&file)?, file: folder.path(&file) });
     }
     if !sources.is_empty() {
         return Ok(sources);
@@ -50,7 +51,7 @@ pub fn find(
         if let Some(text) = text.filter(|text| !text.is_empty()) {
             // Jinja reads every kind of line end as a line feed.
             let text = text.replace("\r\n", "\n").replace('\r', "\n");
-            sources.insert(name, TemplateSource { file: folder.join(TOKENIZER_CONFIG), text });
+            sources.insert(name, TemplateSource { file: folder.path(TOKENIZER_CONFIG), text });
         }
     }
     Ok(sources)

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use serde_json::{Map, Value};
@@ -21,6 +20,7 @@ use super::tools::Tool;
 use crate::data::columns::Columns;
 use crate::data::tokenizer_settings::TokenizerSettings;
 use crate::error::{Error, Result};
+use crate::model::hf::ModelFolder;
 use crate::threads::lock;
 
 /// The most styles that are remembered. A limit is needed because each row may have variables of
@@ -67,7 +67,7 @@ pub struct Rendered {
 impl Template {
     /// The template in a model's folder, if it has one. `added_tokens` are the tokenizer's.
     pub fn open(
-        folder: &Path,
+        folder: &ModelFolder,
         settings: &TokenizerSettings,
         added_tokens: Vec<String>,
     ) -> Result<Option<Self>> {

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use super::checks::{self, ConfigNotices, LargeSize, PositionCount, SmallSize, USUAL_ATTENTION};
 use super::family::Family;
+use super::quantization;
 use crate::autograd::{Parameter, Tape, Value};
 use crate::error::Result;
 use crate::kernels::{Axis, Function, Heads};
@@ -44,6 +45,10 @@ struct Gpt2Keys {
 }
 
 fn read_config(file: &JsonFile) -> Result<Config> {
+    // bitsandbytes transposes GPT-2's matrices before it quantises them.
+    if quantization::is_nf4(file)? {
+        return Err(file.refusal("Motley reads no GPT-2 in NF4; use the original model"));
+    }
     let keys: Gpt2Keys = file.parse()?;
     let mut notices = ConfigNotices::default();
     let vocab_size = notices.size_or("vocab_size", keys.vocab_size, 50_257);

@@ -10,6 +10,7 @@ mod decoder_layers;
 mod family;
 mod gpt2;
 mod llama;
+mod quantization;
 mod qwen2;
 mod qwen3;
 mod rotary;
@@ -17,31 +18,29 @@ mod shared_keys;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
-
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::family::Family;
 use super::Model;
 use super::config::Config;
-use super::hf::JsonFile;
 use super::hf::names::CONFIG;
+use super::hf::{JsonFile, ModelFolder};
 use crate::error::{Error, Result};
 
 const FAMILIES: &[Family] = &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, gpt2::FAMILY];
 
 impl Config {
     /// Reads the folder's config, in the older spelling or that of transformers 5.
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(CONFIG);
-        if let Ok(false) = path.try_exists() {
+    pub fn read(folder: impl Into<ModelFolder>) -> Result<Self> {
+        let folder = &folder.into();
+        if let Ok(false) = folder.path(CONFIG).try_exists() {
             return Err(Error::input(format!(
-                "{} has no {CONFIG}; name a folder that holds a Hugging Face model",
-                folder.display()
+                "{} has no {CONFIG}; name a folder that holds a Hugging Face model, or a GGUF file",
+                folder.place().display()
             )));
         }
-        let file = JsonFile::read(&path)?;
+        let file = folder.json(CONFIG)?;
         shared_keys::read_config(folder, &file, choose_family(&file)?)
     }
 }

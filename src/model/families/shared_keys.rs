@@ -1,25 +1,21 @@
 //! The keys of `config.json` that mean the same in every family.
 
-use std::path::Path;
-
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::checks::{FULL_ATTENTION, USUAL_ATTENTION};
 use super::family::Family;
+use super::quantization;
 use crate::error::Result;
 use crate::model::config::Config;
 use crate::model::hf::names::{CONFIG, END_TOKENS, GENERATION_CONFIG};
-use crate::model::hf::{self, JsonFile};
+use crate::model::hf::{self, JsonFile, ModelFolder};
 
 /// Far above any real model, and low enough that no count of bytes overflows later.
 const MAX_PARAMETERS: u128 = 1 << 44;
 
 #[derive(Deserialize)]
 struct SharedKeys {
-    quantization_config: Option<IgnoredAny>,
-    compression_config: Option<IgnoredAny>,
-    quantization: Option<IgnoredAny>,
     is_causal: Option<bool>,
     add_cross_attention: Option<bool>,
     layer_types: Option<Vec<String>>,
@@ -28,7 +24,7 @@ struct SharedKeys {
 }
 
 /// Reads `file`, the config in `folder`: the family reads its own keys, and this adds the others.
-pub fn read_config(folder: &Path, file: &JsonFile, family: &Family) -> Result<Config> {
+pub fn read_config(folder: &ModelFolder, file: &JsonFile, family: &Family) -> Result<Config> {
     let keys: SharedKeys = file.parse()?;
     refuse_unsupported(file, &keys)?;
     let init_std = keys.initializer_range.unwrap_or(0.02);
@@ -42,6 +38,11 @@ pub fn read_config(folder: &Path, file: &JsonFile, family: &Family) -> Result<Co
     if keys.auto_map.is_some() {
         let notice = format!("{CONFIG} names custom code in auto_map; Motley runs the plain model");
         config.notices.push(notice);
+    }
+    if let Some(fault) = folder.tokenizer_fault() {
+        config.notices.push(format!(
+            "{fault}. Only token ids can be trained on, and a result gets no tokenizer"
+        ));
     }
     for id in end_tokens(folder, file, family)? {
         if (0..config.vocab_size as i64).contains(&id) {
@@ -65,16 +66,7 @@ pub fn read_config(folder: &Path, file: &JsonFile, family: &Family) -> Result<Co
 
 /// Refuses the settings that change the maths in ways that no family follows.
 fn refuse_unsupported(file: &JsonFile, keys: &SharedKeys) -> Result<()> {
-    for (key, value) in [
-        ("quantization_config", keys.quantization_config),
-        ("compression_config", keys.compression_config),
-        ("quantization", keys.quantization),
-    ] {
-        if value.is_some() {
-            let problem = "quantised weights cannot be trained; use the original model";
-            return Err(file.invalid(key, problem));
-        }
-    }
+    quantization::is_nf4(file)?;
     if keys.is_causal == Some(false) {
         return Err(file.invalid("is_causal", USUAL_ATTENTION));
     }
@@ -89,13 +81,13 @@ fn refuse_unsupported(file: &JsonFile, keys: &SharedKeys) -> Result<()> {
 
 /// The generation config wins if it lists any end tokens. In the model's config, a missing key
 /// means the family's default, and null means none.
-fn end_tokens(folder: &Path, file: &JsonFile, family: &Family) -> Result<Vec<i64>> {
+fn end_tokens(folder: &ModelFolder, file: &JsonFile, family: &Family) -> Result<Vec<i64>> {
     let of_model = if file.fields.contains_key(END_TOKENS) {
         hf::end_token_ids(file)?.unwrap_or_default()
     } else {
         Vec::from_iter(family.default_end_token)
     };
-    let generation = JsonFile::read_or_empty(&folder.join(GENERATION_CONFIG))?;
+    let generation = folder.json_or_empty(GENERATION_CONFIG)?;
     Ok(hf::end_token_ids(&generation)?.unwrap_or(of_model))
 }
 

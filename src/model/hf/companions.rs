@@ -7,9 +7,11 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::dtype::torch_name;
-use super::files::{is_named_template, names_in};
-use super::json_file::{JsonFile, read_text};
-use super::names::{COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES};
+use super::folder::ModelFolder;
+use super::lfs::refuse_lfs_pointer;
+use super::names::{
+    COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES, QUANTIZATION,
+};
 use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -24,9 +26,12 @@ pub struct Companions {
 }
 
 impl Companions {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let config = JsonFile::read(&folder.join(CONFIG))?.fields;
-        Ok(Self { config, others: read_others(folder)? })
+    pub fn read(folder: impl Into<ModelFolder>) -> Result<Self> {
+        let folder = folder.into();
+        let mut config = folder.json(CONFIG)?.fields;
+        // Motley writes only decoded weights.
+        config.shift_remove(QUANTIZATION);
+        Ok(Self { config, others: read_others(&folder)? })
     }
 
     /// Gives each of `keys` its value, unless the config sets it. Other tools need these keys, for
@@ -42,7 +47,7 @@ impl Companions {
     /// Takes the tokenizer and the templates of an adapter's folder instead of its own.
     pub fn take_tokenizer_from(&mut self, folder: &Path) -> Result<()> {
         self.others.retain(|name, _| name == GENERATION_CONFIG);
-        let mut others = read_others(folder)?;
+        let mut others = read_others(&folder.into())?;
         others.remove(GENERATION_CONFIG);
         self.others.extend(others);
         Ok(())
@@ -87,21 +92,17 @@ impl Companions {
     }
 }
 
-fn read_others(folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
-    let templates = names_in(&folder.join(NAMED_TEMPLATES)).unwrap_or_default().into_iter();
-    let templates = templates.filter(|name| is_named_template(name));
-    let templates = templates.map(|name| format!("{NAMED_TEMPLATES}/{name}"));
+fn read_others(folder: &ModelFolder) -> Result<BTreeMap<String, Vec<u8>>> {
+    let names = COMPANIONS.map(String::from).into_iter().chain(folder.named_templates());
     let mut others = BTreeMap::new();
-    for name in COMPANIONS.map(String::from).into_iter().chain(templates) {
-        let path = folder.join(&name);
-        if path.symlink_metadata().is_err() {
-            continue;
-        }
+    for name in names.filter(|name| folder.holds(name)) {
         // JSON becomes plain UTF-8, the only form that transformers reads.
         let content = if name.ends_with(".json") {
-            read_text(&path)?.into_bytes()
+            let text = folder.text(&name)?.into_bytes();
+            refuse_lfs_pointer(&folder.path(&name), &text)?;
+            text
         } else {
-            fs::read(&path).map_err(|cause| Error::reading(&path, cause))?
+            folder.bytes(&name)?
         };
         others.insert(name, content);
     }

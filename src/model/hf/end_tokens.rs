@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use super::folder::ModelFolder;
 use super::json_file::JsonFile;
 use super::names::GENERATION_CONFIG;
 use crate::error::Result;
@@ -32,6 +33,6 @@ pub fn end_token_ids(file: &JsonFile) -> Result<Option<Vec<i64>>> {
 /// The end tokens in a folder's generation config. This serves an adapter's folder, which has no
 /// `config.json`.
 pub fn stops_in(folder: &Path) -> Result<Vec<u32>> {
-    let ids = end_token_ids(&JsonFile::read_or_empty(&folder.join(GENERATION_CONFIG))?)?;
+    let ids = end_token_ids(&ModelFolder::from(folder).json_or_empty(GENERATION_CONFIG)?)?;
     Ok(ids.into_iter().flatten().filter_map(|id| id.try_into().ok()).collect())
 }

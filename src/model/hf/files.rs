@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::gguf_names::has_gguf_extension;
 use super::json_file::JsonFile;
 use super::names::{TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
@@ -94,8 +95,10 @@ pub fn unusable_weights(name: &str) -> Option<String> {
             "is not part of a whole model: that needs {WEIGHTS}, or shards with {WEIGHTS_INDEX}; \
              rename the file or download what is missing"
         ))
+    } else if has_gguf_extension(&name) {
+        Some("is a model by itself; name that file, and not its folder".into())
     } else if has_part(&["gguf", "ggml"]) {
-        Some("is for llama.cpp; use the safetensors model that it was made from".into())
+        Some("is unfinished, or for an old llama.cpp; use a whole GGUF file or safetensors".into())
     } else if has_part(&["pt", "pth", "ckpt", "distcp", "h5", "keras", "msgpack", "npz", "onnx"])
         // Other .bin files are token data and training arguments.
         || (has_part(&["bin"]) && name.contains("model"))
@@ -137,7 +140,8 @@ mod tests {
             ("pytorch_model.bin", "save_pretrained"),
             ("pytorch_model.bin.index.json", "save_pretrained"),
             ("consolidated.00.pth", "save_pretrained"),
-            ("Llama-Q4_K_M.GGUF", "llama.cpp"),
+            ("Llama-Q4_K_M.GGUF", "name that file"),
+            ("llama.ggml.q4_0.bin", "llama.cpp"),
             ("adapter_model.safetensors", "base model"),
             ("model-00001-of-00002.safetensors", WEIGHTS_INDEX),
             ("model (1).safetensors", "rename"),

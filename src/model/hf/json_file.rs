@@ -17,8 +17,13 @@ pub struct JsonFile {
 
 impl JsonFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        match serde_json::from_str(&text) {
+        Self::from_text(path, &crate::text_file::read(path)?)
+    }
+
+    /// `path` is for messages.
+    pub fn from_text(path: &Path, text: &str) -> Result<Self> {
+        refuse_lfs_pointer(path, text.as_bytes())?;
+        match serde_json::from_str(text) {
             Ok(Value::Object(fields)) => Ok(Self { path: path.to_owned(), fields }),
             Ok(_) => Err(Error::reading(path, "it must hold one JSON object, in braces")),
             Err(_) if text.trim().is_empty() => Err(Error::reading(path, "it is empty")),
@@ -28,15 +33,6 @@ impl JsonFile {
                 let fault = format!("it is not valid JSON: {cause}: `{line}`");
                 Err(Error::reading(path, fault).with_source(cause))
             }
-        }
-    }
-
-    /// Reads an optional file. If it does not exist, the result has no fields.
-    pub fn read_or_empty(path: &Path) -> Result<Self> {
-        if path.exists() {
-            Self::read(path)
-        } else {
-            Ok(Self { path: path.to_owned(), fields: Map::new() })
         }
     }
 
@@ -74,13 +70,6 @@ fn shortened(mut quote: String) -> String {
         quote.replace_range(cut.., "...");
     }
     quote
-}
-
-/// Reads a small text file, and refuses a Git LFS pointer in its place.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text = crate::text_file::read(path)?;
-    refuse_lfs_pointer(path, text.as_bytes())?;
-    Ok(text)
 }
 
 #[cfg(test)]

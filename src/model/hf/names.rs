@@ -27,5 +27,8 @@ pub const COMPANIONS: [&str; 10] = [
 /// A folder of further chat templates, which go with the model too.
 pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
+/// The key in [`CONFIG`] that says how the weights are quantised.
+pub const QUANTIZATION: &str = "quantization_config";
+
 /// The key in [`CONFIG`] and [`GENERATION_CONFIG`] for the tokens that end generation.
 pub const END_TOKENS: &str = "eos_token_id";

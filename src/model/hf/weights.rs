@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use safetensors::tensor::TensorInfo;
-
-use super::dtype::{from_safetensors, to_safetensors};
-use super::files;
 use super::names::CONFIG;
-use super::shard::Shard;
+use super::shard::{PIECE_ELEMENTS, ShardEntry, open_shard};
+use super::stored_tensor::StoredTensor;
+use super::{files, nf4};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::quant::Format;
@@ -19,19 +17,14 @@ const HEAD: &str = "lm_head.weight";
 /// Older checkpoints store these buffers, which transformers too computes from the config.
 const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
 
-/// The safetensors of a model folder. Only headers are held, so each worker reads what it needs.
+/// A model's weights, in safetensors or GGUF, under transformers' names and shapes. Only headers are
+/// held, so each worker reads what it needs.
 #[derive(Debug)]
 pub struct StoredWeights {
-    folder: PathBuf,
-    shards: Vec<Shard>,
+    /// The folder, or the GGUF file.
+    place: PathBuf,
+    is_gguf: bool,
     tensors: BTreeMap<String, StoredTensor>,
-}
-
-#[derive(Debug)]
-struct StoredTensor {
-    /// The index of the file that holds it.
-    shard: usize,
-    info: TensorInfo,
 }
 
 impl StoredWeights {
@@ -42,29 +35,39 @@ impl StoredWeights {
     }
 
     pub(super) fn from_files(folder: &Path, files: Vec<PathBuf>) -> Result<Self> {
-        let mut shards: Vec<Shard> = Vec::new();
-        let mut tensors = BTreeMap::new();
+        let mut entries = BTreeMap::<String, ShardEntry>::new();
         for path in files {
-            let (shard, header) = Shard::open(&path)?;
-            for (name, info) in header.tensors() {
-                let tensor = StoredTensor { shard: shards.len(), info: info.clone() };
-                if let Some(twin) = tensors.insert(name.clone(), tensor) {
+            for (name, entry) in open_shard(&path)? {
+                if let Some(twin) = entries.insert(name.clone(), entry) {
                     return Err(Error::input(format!(
                         "{name} is in both {} and {}; download or copy the model again",
-                        shards[twin.shard].path().display(),
+                        twin.bytes.path().display(),
                         path.display()
                     )));
                 }
             }
-            shards.push(shard);
         }
+        let quantized =
+            nf4::take_matrices(&mut entries).map_err(|error| error.within(folder.display()))?;
+        let quantized = quantized.into_iter().map(|(name, matrix)| (name, matrix.into()));
+        let plain = entries.into_iter().map(|(name, entry)| (name, entry.into()));
+        let mut tensors: BTreeMap<String, StoredTensor> = plain.chain(quantized).collect();
         // The first GPT-2 checkpoints were saved without the head's wrapper.
         if tensors.contains_key("wte.weight") {
             let wrap =
                 |name: String| if name == HEAD { name } else { format!("transformer.{name}") };
             tensors = tensors.into_iter().map(|(name, tensor)| (wrap(name), tensor)).collect();
         }
-        Ok(Self { folder: folder.to_owned(), shards, tensors })
+        Ok(Self { place: folder.to_owned(), is_gguf: false, tensors })
+    }
+
+    pub fn of_gguf(file: &Path, tensors: BTreeMap<String, StoredTensor>) -> Self {
+        Self { place: file.to_owned(), is_gguf: true, tensors }
+    }
+
+    /// Whether the weights were converted from a model's own, to GGUF or to fewer bits.
+    pub fn is_converted(&self) -> bool {
+        self.is_gguf || self.formats().any(|(format, _)| format.is_quantized())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -91,8 +94,8 @@ impl StoredWeights {
             return Err(self.mismatch(format!("the weights lack {}", some_of(&missing))));
         }
         for (name, shape) in expected {
-            let stored = &self.find(name)?.info;
-            self.dtype_of(name, stored)?;
+            let stored = self.find(name)?;
+            stored.format(name)?;
             if stored.shape != *shape {
                 let stored = &stored.shape;
                 return Err(
@@ -109,7 +112,7 @@ impl StoredWeights {
             return Err(self.mismatch(format!("the model has no place for {}", some_of(&unused))));
         }
         if let Some(embedding) = embedding.filter(|_| tied && self.tensors.contains_key(HEAD))
-            && self.read(HEAD)? != self.read(embedding)?
+            && !self.are_equal(HEAD, embedding)?
         {
             return Err(self.refusal(format!(
                 "{CONFIG} ties {HEAD} to the embedding, but the stored values differ; set \
@@ -119,12 +122,28 @@ impl StoredWeights {
         Ok(())
     }
 
-    /// The format that most of the stored elements have.
+    fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
+        let count = self.find(one)?.count().max(self.find(other)?.count());
+        for start in (0..count).step_by(PIECE_ELEMENTS) {
+            let piece = |name| self.read_part(name, start..start + PIECE_ELEMENTS);
+            if piece(one)? != piece(other)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Each readable tensor's format and number of elements.
+    fn formats(&self) -> impl Iterator<Item = (Format, usize)> {
+        let tensors = self.tensors.iter();
+        tensors.filter_map(|(name, tensor)| Some((tensor.format(name).ok()?, tensor.count())))
+    }
+
+    /// The type of most of the stored elements that are not quantised.
     pub fn dtype(&self) -> Dtype {
         let elements = |&dtype: &Dtype| -> usize {
-            let stored = self.tensors.values().map(|tensor| &tensor.info);
-            let stored = stored.filter(|info| info.dtype == to_safetensors(dtype));
-            stored.map(|info| info.shape.iter().product::<usize>()).sum()
+            let stored = self.formats().filter(|(format, _)| *format == Format::Float(dtype));
+            stored.map(|(_, count)| count).sum()
         };
         // The list is reversed so that f32, which loses nothing, wins a tie.
         Dtype::ALL.into_iter().rev().max_by_key(elements).unwrap_or(Dtype::F32)
@@ -137,34 +156,29 @@ impl StoredWeights {
 
     /// Reads a range of a tensor's values. The range may reach beyond the tensor's end.
     pub fn read_part(&self, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
-        let StoredTensor { shard, info } = self.find(name)?;
-        let shard = &self.shards[*shard];
-        let (start, end) = info.data_offsets;
-        let dtype = self.dtype_of(name, info)?;
-        let offset =
-            |element: usize| start + element.saturating_mul(dtype.bytes()).min(end - start);
-        let values = shard.read(offset(elements.start)..offset(elements.end), dtype)?;
-        match values.iter().position(|value| !value.is_finite()) {
-            None => Ok(values),
-            Some(index) => Err(Error::input(format!(
-                "{}: element {} of {name} is {}; the file is damaged, or comes from a run \
-                 that diverged",
-                shard.path().display(),
-                elements.start + index,
-                values[index]
-            ))),
+        let tensor = self.find(name)?;
+        let format = tensor.format(name)?;
+        let end = elements.end.min(tensor.count());
+        let mut values = Vec::with_capacity(end.saturating_sub(elements.start));
+        let first_block = elements.start - elements.start % format.block_len();
+        for start in (first_block..end).step_by(PIECE_ELEMENTS) {
+            let piece = start..end.min(start + PIECE_ELEMENTS);
+            let decoded = format.decode(&tensor.read_blocks(name, piece.clone())?);
+            let unwanted = elements.start.saturating_sub(start).min(piece.len());
+            values.extend_from_slice(&decoded[unwanted..piece.len()]);
         }
+        Ok(values)
     }
 
     /// The format in which a tensor is stored.
     pub fn format_of(&self, name: &str) -> Result<Format> {
-        self.dtype_of(name, &self.find(name)?.info).map(Format::Float)
+        self.find(name)?.format(name)
     }
 
-    /// A range of a tensor's values in [its format](Self::format_of), all finite. The range must
-    /// start at a block, and end at one or at the tensor's end.
+    /// The blocks that hold a range of a tensor's values, in [its format](Self::format_of) and all
+    /// finite. The range must start at a block, and may reach beyond the tensor's end.
     pub fn read_stored(&self, name: &str, elements: Range<usize>) -> Result<Vec<u8>> {
-        Ok(self.format_of(name)?.encode(&self.read_part(name, elements)?))
+        self.find(name)?.read_blocks(name, elements)
     }
 
     fn find(&self, name: &str) -> Result<&StoredTensor> {
@@ -174,19 +188,17 @@ impl StoredWeights {
         tensor.ok_or_else(|| self.mismatch(format!("the weights lack {name}")))
     }
 
-    fn dtype_of(&self, name: &str, info: &TensorInfo) -> Result<Dtype> {
-        from_safetensors(info.dtype).ok_or_else(|| {
-            let stored = info.dtype;
-            self.refusal(format!("{name} is stored as {stored}; use a model in f32, f16 or bf16"))
+    fn mismatch(&self, problem: String) -> Error {
+        self.refusal(match self.is_gguf {
+            true => {
+                format!("{problem}, so its tensors are not those of the model that it describes")
+            }
+            false => format!("{problem}; check that {CONFIG} belongs to these weights"),
         })
     }
 
-    fn mismatch(&self, problem: String) -> Error {
-        self.refusal(format!("{problem}; check that {CONFIG} belongs to these weights"))
-    }
-
     fn refusal(&self, problem: String) -> Error {
-        Error::input(problem).within(self.folder.display())
+        Error::input(problem).within(self.place.display())
     }
 }
 
@@ -209,7 +221,6 @@ mod tests {
     use tempfile::TempDir;
 
     use super::super::names::{WEIGHTS, WEIGHTS_INDEX};
-    use super::super::shard::PIECE_ELEMENTS;
     use super::super::testing::{assert_refused, folder_with, shapes, write_vectors};
     use super::*;
 

@@ -24,6 +24,7 @@ use self::download::{download, retry};
 use self::name::HubName;
 use self::settings::HubSettings;
 use super::files::{self, HOW_TO_CONVERT};
+use super::gguf_names::is_gguf_file;
 use super::names::{COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
@@ -59,10 +60,10 @@ fn locate_with(
 ) -> Result<PathBuf> {
     let path = Path::new(model);
     match path.metadata() {
-        Ok(found) if found.is_dir() => return Ok(path.to_owned()),
+        Ok(found) if found.is_dir() || is_gguf_file(path) => return Ok(path.to_owned()),
         Ok(_) => {
             return Err(Error::input(format!(
-                "{model} is a file; name the model's folder, which holds {CONFIG}"
+                "{model} is a file; name the model's folder, which holds {CONFIG}, or a GGUF file"
             )));
         }
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
