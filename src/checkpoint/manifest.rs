@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -136,19 +137,20 @@ fn hash_of(text: &str) -> String {
     format!("{:x}", Sha256::digest(text))
 }
 
-/// Hashes all files below the folder, by their relative paths.
+/// Hashes all files below the folder, by their relative paths. A streamed save keeps training
+/// waiting for this, so the files are hashed side by side.
 fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
-    let mut hashes = BTreeMap::new();
-    for entry in own_entries(folder)? {
+    let of_entry = |entry: fs::DirEntry| -> io::Result<Vec<_>> {
         let name = entry.file_name().to_string_lossy().into_owned();
         if entry.path().is_dir() {
-            let within = self::hashes(&entry.path())?.into_iter();
-            hashes.extend(within.map(|(file, hash)| (format!("{name}/{file}"), hash)));
+            let within = hashes(&entry.path())?.into_iter();
+            Ok(within.map(|(file, hash)| (format!("{name}/{file}"), hash)).collect())
         } else {
-            hashes.insert(name, hash(&entry.path())?);
+            Ok(vec![(name, hash(&entry.path())?)])
         }
-    }
-    Ok(hashes)
+    };
+    let all: io::Result<Vec<_>> = own_entries(folder)?.into_par_iter().map(of_entry).collect();
+    Ok(all?.into_iter().flatten().collect())
 }
 
 /// Lists a folder without the hidden files that macOS and NFS add to it.

@@ -8,17 +8,20 @@
 //! ```
 
 mod contents;
+mod limits;
 mod manifest;
 mod reader;
 mod scales;
+mod state;
 mod store;
 #[cfg(test)]
 mod tests;
 mod writer;
 
-pub use contents::SavedPiece;
+pub use limits::SaveLimits;
 pub use manifest::{Counters, Identity, RunInfo};
 pub use reader::{Checkpoint, WEIGHT_FOLDERS, weights_folder};
 pub use scales::{load_scales, store_scales};
+pub use state::{PieceSource, Quantity, SavedPiece, Selection, Snapshot, TrainedState, overlaps};
 pub use store::{DamagedCheckpoint, Store};
 pub use writer::Writer;

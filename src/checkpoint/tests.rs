@@ -1,7 +1,6 @@
 //! Saving and opening checkpoints, whole and damaged.
 
 use std::fs;
-use std::ops::Range;
 use std::path::Path;
 
 use super::*;
@@ -22,24 +21,27 @@ fn writer(store: &Store, keep: usize) -> Writer {
     Writer { folder: HeldFolder::take(store.folder().parent().unwrap()).unwrap().into(), keep }
 }
 
-/// Saves the pieces of two owners. Each number is ten times the step, plus 0 in the master weights,
-/// and 1 or 2 in the moments.
-fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
-    let piece = |numbers: Range<usize>| {
-        let tensor = |kind: u64| Dtype::F32.encode(&[(10 * step + kind) as f32; 4]).into();
-        SavedPiece {
-            parameter: Parameter(0),
-            numbers,
-            updates: step - 1,
-            tensors: (0..3).map(tensor).collect(),
+/// The pieces of two owners, with one value for each quantity.
+fn state(values: [f32; 3], updates: u64) -> TrainedState<Snapshot> {
+    let mut pieces = Vec::new();
+    for (quantity, value) in Quantity::STATE.into_iter().zip(values) {
+        for numbers in [4..8, 0..4] {
+            let bytes = Dtype::F32.encode(&[value; 4]).into();
+            pieces.push(SavedPiece { quantity, parameter: Parameter(0), numbers, updates, bytes });
         }
-    };
+    }
+    TrainedState { source: Snapshot(pieces), has_moments: true, range_len: 8 }
+}
+
+/// Each number is ten times the step, plus 0 in the master weights, and 1 or 2 in the moments.
+fn save(store: &Store, step: u64, keep: usize) -> Result<()> {
+    let mut state = state([0, 1, 2].map(|kind| (10 * step + kind) as f32), step - 1);
     let counters = Counters {
         step: Step(step),
         scaler: vec![0.1 + 0.2, 2f64.powi(64)],
         ..Counters::default()
     };
-    writer(store, keep).save(&model(), &[piece(4..8), piece(0..4)], &counters, &RunInfo::default())
+    writer(store, keep).save(&model(), &mut state, &counters, &RunInfo::default())
 }
 
 fn names(run: &Path) -> Vec<String> {
@@ -58,15 +60,13 @@ fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
     [8, 9, 10].into_iter().for_each(|step| save(&store, step, 2).unwrap());
     assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
 
-    // This one fails halfway through its files.
-    let broken = SavedPiece {
-        parameter: Parameter(0),
-        numbers: 0..8,
-        updates: 1,
-        tensors: [1.0, f32::NAN].map(|x| Dtype::F32.encode(&[x; 8]).into()).to_vec(),
-    };
+    // These fail halfway through their files.
+    let mut incomplete = state([1.0; 3], 1);
+    incomplete.source.0.pop();
     let counters = Counters { step: Step(11), ..Counters::default() };
-    writer(&store, 1).save(&model(), &[broken], &counters, &RunInfo::default()).unwrap_err();
+    for mut broken in [state([1.0, f32::NAN, 1.0], 1), incomplete] {
+        writer(&store, 1).save(&model(), &mut broken, &counters, &RunInfo::default()).unwrap_err();
+    }
     assert_eq!(names(run.path()), ["step-00000009", "step-00000010"]);
 
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;

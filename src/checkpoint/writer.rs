@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Counters, RunInfo, SavedPiece, Store, contents};
+use super::state::{PieceSource, Quantity, TrainedState};
+use super::{Counters, RunInfo, Store, contents, manifest};
 use crate::durable;
 use crate::error::{ErrorKind, Result};
 use crate::events::{self, Warning};
@@ -21,22 +22,46 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Writes a checkpoint, and then removes those that are not to be kept.
+    /// Writes checkpoint 0, which needs no tensors.
+    pub fn save_start(&self, run: &RunInfo) -> Result<()> {
+        self.add_checkpoint(0, 0, |folder| {
+            manifest::write(folder, Counters::default(), run.clone(), Default::default())
+        })
+    }
+
+    /// Writes a checkpoint, and then removes those that are not to be kept. `state` is read again
+    /// if the write has to start again.
     pub fn save(
         &self,
         model: &Model,
-        pieces: &[SavedPiece],
+        state: &mut TrainedState<impl PieceSource>,
         counters: &Counters,
         run: &RunInfo,
     ) -> Result<()> {
-        let tensors = pieces.iter().flat_map(|piece| &piece.tensors);
-        let bytes = tensors.map(|tensor| tensor.len() as u64).sum();
+        let quantities = if state.has_moments { Quantity::STATE.len() } else { 1 };
+        let bytes = (model.size() * quantities * size_of::<f32>()) as u64;
+        self.add_checkpoint(counters.step.0, bytes, |folder| {
+            contents::write(folder, model, state, counters, run)
+        })
+    }
+
+    /// Whether the disk has `bytes` free, as far as it tells.
+    pub fn has_room_for(&self, bytes: u64) -> bool {
+        let free = self.folder.path().ok().and_then(|folder| durable::free_bytes(&folder));
+        free.is_none_or(|free| free >= bytes)
+    }
+
+    fn add_checkpoint(
+        &self,
+        step: u64,
+        bytes: u64,
+        mut fill: impl FnMut(&Path) -> Result<()>,
+    ) -> Result<()> {
         self.write_with_room(bytes, |run_folder| {
             let store = Store::of_run(run_folder);
             durable::remove_leftovers(store.folder());
-            let to = store.folder().join(format!("step-{:08}", counters.step));
-            durable::create_folder(&to, |folder| {
-                contents::write(folder, model, pieces, counters, run)?;
+            durable::create_folder(&store.folder().join(format!("step-{step:08}")), |folder| {
+                fill(folder)?;
                 self.folder.confirm(run_folder)
             })
         })?;
@@ -55,9 +80,7 @@ impl Writer {
         let mut moves = 0;
         loop {
             let folder = self.folder.path()?;
-            while durable::free_bytes(&folder).is_some_and(|free| free < bytes) && self.make_room()
-            {
-            }
+            while !self.has_room_for(bytes) && self.make_room() {}
             let Err(error) = write(&folder) else { return Ok(()) };
             if self.folder.confirm(&folder).is_err() && moves < MOST_MOVES {
                 moves += 1;

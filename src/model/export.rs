@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::result::refuse_diverged;
-use super::{Model, hf};
-use crate::error::Result;
+use super::Model;
+use super::hf::{self, ValueSink};
+use super::result::{DtypeChoice, refuse_diverged};
+use super::row_ranges::{RANGE_LEN, cut};
+use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 
 impl Model {
@@ -31,14 +33,33 @@ impl Model {
     }
 
     /// Writes a run's final result. Unlike [`export`](Self::export), which also writes checkpoints,
-    /// it refuses weights that have diverged.
+    /// it refuses weights that have diverged. Without `dtype`, it takes one that keeps what was learnt.
     pub(crate) fn deliver(
         &self,
         to: &Path,
-        dtype: Dtype,
-        mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+        dtype: Option<Dtype>,
+        mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
     ) -> Result<()> {
-        self.export(to, dtype, |name| refuse_diverged(name, fetch(name)?))
+        let checked = |name: &str, sink: ValueSink| {
+            fetch(name, &mut |values| refuse_diverged(name, values).and_then(|()| sink(values)))
+        };
+        let choice = dtype.map_or_else(|| self.result_dtype_choice(), DtypeChoice::given);
+        choice.write(checked, |dtype, fetch| self.export(to, dtype, fetch))
+    }
+
+    /// Writes the model or the adapter that was opened as a result, in `dtype`.
+    pub(crate) fn deliver_stored(&self, to: &Path, dtype: Dtype) -> Result<()> {
+        let stored = match &self.adapter {
+            Some(adapter) => adapter.weights.as_deref(),
+            None => self.stored_weights(),
+        };
+        let stored = stored.ok_or_else(|| Error::input("there are no stored weights to export"))?;
+        let tensors = self.tensors();
+        self.deliver(to, Some(dtype), |name, sink| {
+            let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
+            cut(shape.iter().product(), RANGE_LEN)
+                .try_for_each(|elements| sink(&stored.read_part(name, elements)?))
+        })
     }
 
     /// Writes what is trained to a new folder: the model, or its adapter.
@@ -46,7 +67,7 @@ impl Model {
         &self,
         to: &Path,
         dtype: Dtype,
-        fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+        fetch: impl FnMut(&str, ValueSink) -> Result<()>,
     ) -> Result<()> {
         match self.adapter.as_ref().zip(self.origin.as_ref()) {
             None => hf::export(to, self.companions(), dtype, &self.tensors(), fetch),

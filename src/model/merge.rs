@@ -1,14 +1,16 @@
-//! Merging a LoRA adapter into its base model.
+//! Merging a LoRA adapter into its base model, a range of rows at a time.
 
+use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use super::Model;
-use super::hf::{self, AdapterConfig};
+use super::hf::{self, AdapterConfig, StoredWeights, ValueSink};
 use super::origin::LoraAdapter;
 use super::parameter::transpose;
-use super::result::{dtype_that_keeps_changes, refuse_diverged};
+use super::result::{DtypeChoice, refuse_diverged};
+use super::row_ranges::{RANGE_LEN, cut};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::setting::MERGE;
@@ -16,60 +18,108 @@ use crate::setting::MERGE;
 impl Model {
     /// Writes the base model with its stored adapter added in, by default in a type that keeps it.
     pub(crate) fn export_merged(&self, to: &Path, dtype: Option<Dtype>) -> Result<()> {
+        self.export_merged_in_ranges(to, dtype, RANGE_LEN)
+    }
+
+    /// Holds `range_len` numbers of the base at a time, or one row if that is longer.
+    pub(crate) fn export_merged_in_ranges(
+        &self,
+        to: &Path,
+        dtype: Option<Dtype>,
+        range_len: usize,
+    ) -> Result<()> {
         let (Some(base), Some(LoraAdapter { config, weights: Some(changes) })) =
             (self.stored_weights(), &self.adapter)
         else {
             return Err(Error::input(format!("there is no adapter to merge. Leave out {MERGE}")));
         };
-        let tensors: Vec<_> = self
-            .parameters
-            .iter()
-            .filter(|spec| spec.frozen)
-            .flat_map(|spec| spec.tensors())
-            .collect();
-        let merged = |name: &str| {
-            let mut values = base.read(name)?;
-            let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));
-            if self.find(&a).is_ok() {
-                let transposed = self.spec(self.find(name)?).transposed;
-                add_product(&mut values, changes.read(&b)?, changes.read(&a)?, config, transposed);
+        let read_base = |name: &str, elements: Range<usize>| base.read_part(name, elements);
+        let frozen = self.parameters.iter().filter(|spec| spec.frozen);
+        let tensors: Vec<_> = frozen.flat_map(|spec| spec.tensors()).collect();
+
+        let merged = |name: &str, sink: ValueSink| {
+            let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
+            let cols: usize = shape[1..].iter().product();
+            let change = self.change_to(name, config, changes)?;
+            for rows in cut(shape[0], range_len / cols) {
+                let mut values = read_base(name, rows.start * cols..rows.end * cols)?;
+                change.apply(rows, &mut values);
+                refuse_diverged(name, &values)?;
+                sink(&values)?;
             }
-            if let Some(table) = self.tables.iter().find(|table| table.tensor == name)
-                && let Some(ids) = config.tokens.get(&table.kind)
-            {
-                let width = self.width.size();
-                for (&id, row) in ids.iter().zip(changes.read(&table.rows)?.chunks(width)) {
-                    values[id as usize * width..][..width].copy_from_slice(row);
-                }
-            }
-            refuse_diverged(name, values)
+            Ok(())
         };
-        let dtype = match dtype {
-            Some(dtype) => dtype,
-            None => dtype_that_keeps_changes(base, tensors.clone(), merged)?,
+        let choice = match dtype {
+            Some(dtype) => DtypeChoice::given(dtype),
+            None => DtypeChoice::against(base.dtype(), read_base),
         };
-        hf::export(to, self.companions(), dtype, &tensors, merged)
+        choice
+            .write(merged, |dtype, fetch| hf::export(to, self.companions(), dtype, &tensors, fetch))
+    }
+
+    /// Reads what the adapter does to the base's tensor `name`.
+    fn change_to(
+        &self,
+        name: &str,
+        config: &AdapterConfig,
+        changes: &StoredWeights,
+    ) -> Result<Change> {
+        let mut change = Change::default();
+        let [a, b] = AdapterConfig::tensor_names(name.strip_suffix(".weight").unwrap_or(name));
+        if self.find(&a).is_ok() {
+            let rank = config.rank;
+            let a = changes.read(&a)?;
+            let b = changes.read(&b)?;
+            let [left, right] = if self.spec(self.find(name)?).transposed {
+                [transpose(&a, rank), transpose(&b, b.len() / rank)]
+            } else {
+                [b, a]
+            };
+            change.product = Some(Product { left, right, rank, scale: config.scale() });
+        }
+        if let Some(table) = self.tables.iter().find(|table| table.tensor == name)
+            && let Some(ids) = config.tokens.get(&table.kind)
+        {
+            let rows = changes.read(&table.rows)?;
+            let rows = ids.iter().zip(rows.chunks(self.width.size()));
+            change.new_rows = rows.map(|(&id, row)| (id as usize, row.to_vec())).collect();
+        }
+        Ok(change)
     }
 }
 
-/// Adds `scale B A` to a matrix, or its transpose to one that is stored transposed.
-fn add_product(
-    matrix: &mut [f32],
-    b: Vec<f32>,
-    a: Vec<f32>,
-    config: &AdapterConfig,
-    transposed: bool,
-) {
-    let rank = config.rank;
-    let scale = config.scale();
-    let [left, right] =
-        if transposed { [transpose(&a, rank), transpose(&b, b.len() / rank)] } else { [b, a] };
-    let cols = right.len() / rank;
-    matrix.par_chunks_mut(cols).zip(left.par_chunks(rank)).for_each(|(row, factors)| {
-        let mut change = vec![0.0; cols];
-        for (factor, terms) in factors.iter().zip(right.chunks(cols)) {
-            change.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+/// What an adapter does to one tensor of its base.
+#[derive(Default)]
+struct Change {
+    product: Option<Product>,
+    /// The trained rows of a table, each with its token.
+    new_rows: Vec<(usize, Vec<f32>)>,
+}
+
+/// `scale left right` is added to a matrix as its file has it: `B A`, or the transpose of that.
+struct Product {
+    left: Vec<f32>,
+    right: Vec<f32>,
+    rank: usize,
+    scale: f32,
+}
+
+impl Change {
+    /// Changes the `values` of some of the tensor's `rows`.
+    fn apply(&self, rows: Range<usize>, values: &mut [f32]) {
+        let cols = values.len() / rows.len();
+        if let Some(Product { left, right, rank, scale }) = &self.product {
+            let left = left[rows.start * rank..rows.end * rank].par_chunks(*rank);
+            values.par_chunks_mut(cols).zip(left).for_each(|(row, factors)| {
+                let mut change = vec![0.0; cols];
+                for (factor, terms) in factors.iter().zip(right.chunks(cols)) {
+                    change.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+                }
+                row.iter_mut().zip(change).for_each(|(value, change)| *value += scale * change);
+            });
         }
-        row.iter_mut().zip(change).for_each(|(value, change)| *value += scale * change);
-    });
+        for (id, row) in self.new_rows.iter().filter(|(id, _)| rows.contains(id)) {
+            values[(id - rows.start) * cols..][..cols].copy_from_slice(row);
+        }
+    }
 }

@@ -23,6 +23,7 @@ mod open;
 mod origin;
 mod parameter;
 mod result;
+mod row_ranges;
 mod token_table;
 mod untrained_tokens;
 
@@ -33,3 +34,4 @@ pub use generate::{Generator, Sampling};
 pub use lora::Lora;
 pub use open::locate_without_weights;
 pub use parameter::{ParameterSpec, Role};
+pub(crate) use row_ranges::RANGE_LEN;

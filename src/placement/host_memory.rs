@@ -1,10 +1,11 @@
-//! The host memory that a checkpoint passes through. Each host holds what its workers own until it
-//! is sent, and the coordinator holds all of it until it is written.
+//! The host memory that a checkpoint passes through. Each host's workers send what they own, and
+//! the coordinator takes all of it.
 
 use bytesize::ByteSize;
 
 use super::layout::Layout;
 use super::request::PlanRequest;
+use crate::checkpoint::SaveLimits;
 use crate::cluster::{Machine, OfferedDevice};
 use crate::error::{Error, Result};
 use crate::gpu::usable;
@@ -31,12 +32,15 @@ pub fn fit_checkpoint(
         let numbers: usize = pieces.map(|piece| piece.numbers.len()).sum();
         numbers as u64 * (4 + request.settings.moment_bytes())
     };
-    forecast.checkpoint_bytes = (0..layout.devices.len()).map(owned_bytes).sum();
+    let state_bytes = (0..layout.devices.len()).map(owned_bytes).sum();
+    let save_bytes = |passing| SaveLimits::default().host_bytes(state_bytes, passing);
+    forecast.checkpoint_bytes = save_bytes(state_bytes);
 
     let mut states = vec![HeldState { machine: Machine::own(), bytes: forecast.checkpoint_bytes }];
     for (rank, device) in layout.devices.iter().enumerate() {
         if device.peer().is_some() {
-            states.push(HeldState { machine: device.machine(), bytes: owned_bytes(rank) });
+            let bytes = save_bytes(owned_bytes(rank));
+            states.push(HeldState { machine: device.machine(), bytes });
         }
     }
 

@@ -1,4 +1,5 @@
-//! When a run is saved, and the thread that writes a checkpoint while training goes on.
+//! When a run is saved, and how: a small state by a thread while training goes on, and a large one
+//! straight from the workers while training pauses.
 
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -20,7 +21,12 @@ pub enum SaveOutcome {
 
 struct PendingSave {
     step: u64,
-    writing: JoinHandle<Result<()>>,
+    writing: Writing,
+}
+
+enum Writing {
+    InBackground(JoinHandle<Result<()>>),
+    Ended(Result<()>),
 }
 
 pub struct Checkpointer {
@@ -29,8 +35,13 @@ pub struct Checkpointer {
     interval: Interval,
     saved: u64,
     pending: Option<PendingSave>,
-    last_begun: Instant,
+    /// When training went on after the last save. A streamed one may take longer than the interval,
+    /// and must still leave that time for steps.
+    last_pause_end: Instant,
     has_last_failed: bool,
+    /// The free bytes without which a failed save is not tried again before the next is due. A
+    /// streamed one would hold up training only to fill the disk once more.
+    room_for_retry: u64,
     is_next_step_due: bool,
 }
 
@@ -43,8 +54,9 @@ impl Checkpointer {
             interval,
             saved,
             pending: None,
-            last_begun: Instant::now(),
+            last_pause_end: Instant::now(),
             has_last_failed: false,
+            room_for_retry: 0,
             is_next_step_due: false,
         }
     }
@@ -64,20 +76,23 @@ impl Checkpointer {
     }
 
     pub fn is_due(&self, step: u64) -> bool {
-        let since_last = self.last_begun.elapsed();
+        let since_last = self.last_pause_end.elapsed();
         let is_regular = match self.interval {
             Interval::Steps(steps) => step.is_multiple_of(steps),
             Interval::Time(time) => since_last >= time,
         };
-        let is_retry = self.has_last_failed && since_last >= SAVE_RETRY_DELAY;
+        let is_retry = self.has_last_failed
+            && since_last >= SAVE_RETRY_DELAY
+            && self.writer.has_room_for(self.room_for_retry);
         is_regular || is_retry || (self.is_next_step_due && step > self.saved)
     }
 
     pub fn is_writing(&self) -> bool {
-        self.pending.as_ref().is_some_and(|save| !save.writing.is_finished())
+        let writing = self.pending.as_ref().map(|save| &save.writing);
+        matches!(writing, Some(Writing::InBackground(thread)) if !thread.is_finished())
     }
 
-    /// Has the workers send their state here, and writes it once it has come. `examples` is how many
+    /// Saves the last step, and returns once the workers may take the next. `examples` is how many
     /// the run has taken. Memory holds one snapshot at most, so the last save must have been finished.
     pub fn begin(&mut self, trainer: &mut Trainer, examples: u64) -> Result<()> {
         assert!(self.pending.is_none(), "the last save has not been finished");
@@ -86,17 +101,24 @@ impl Checkpointer {
             return Ok(());
         }
         let counters = Counters { examples, ..trainer.counters() };
-        let snapshot = trainer.snapshot()?;
         let model = trainer.model().clone();
-        let writer = self.writer.clone();
-        let info = self.info.clone();
-        let writing = thread::spawn(events::inherit_sink(move || {
-            writer.save(&model, &snapshot.wait()?, &counters, &info)?;
-            events::emit(Event::CheckpointSaved { step });
-            Ok(())
-        }));
+        let announce = move |()| events::emit(Event::CheckpointSaved { step });
+        let writing = if trainer.streams_saves() {
+            self.room_for_retry = trainer.state_bytes();
+            let written = self.writer.save(&model, &mut trainer.state(), &counters, &self.info);
+            // The failure of a worker or a host is the run's, and not this save's.
+            trainer.check()?;
+            Writing::Ended(written.map(announce))
+        } else {
+            let snapshot = trainer.snapshot()?;
+            let writer = self.writer.clone();
+            let info = self.info.clone();
+            Writing::InBackground(thread::spawn(events::inherit_sink(move || {
+                writer.save(&model, &mut snapshot()?, &counters, &info).map(announce)
+            })))
+        };
         self.pending = Some(PendingSave { step, writing });
-        self.last_begun = Instant::now();
+        self.last_pause_end = Instant::now();
         self.is_next_step_due = false;
         Ok(())
     }
@@ -116,7 +138,12 @@ impl Checkpointer {
 
     fn join_writer(&mut self) -> Result<()> {
         let Some(PendingSave { step, writing }) = self.pending.take() else { return Ok(()) };
-        let written = writing.join().unwrap_or_else(|_| Err(Error::other("its writer panicked")));
+        let written = match writing {
+            Writing::InBackground(thread) => {
+                thread.join().unwrap_or_else(|_| Err(Error::other("its writer panicked")))
+            }
+            Writing::Ended(written) => written,
+        };
         self.has_last_failed = written.is_err();
         written.map_err(|error| error.within(format_args!("step {step} was not saved")))?;
         self.saved = step;

@@ -34,7 +34,7 @@ pub fn export(
         model.export_merged(to, dtype)?;
     } else {
         let dtype = dtype.or(source.result_dtype).unwrap_or(model.dtype());
-        model.deliver(to, dtype, |name| model.initial_tensor(name, 0))?;
+        model.deliver_stored(to, dtype)?;
     }
     Ok(source.step)
 }

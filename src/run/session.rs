@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::checkpointer::{Checkpointer, DiskWait, SaveOutcome};
 use super::folder::{PLAN, RunFolder};
 use super::job::Job;
-use crate::checkpoint::{Checkpoint, Counters, RunInfo, Writer};
+use crate::checkpoint::{Checkpoint, RunInfo, Writer};
 use crate::config::CONFIG;
 use crate::error::Result;
 use crate::events::{self, Event, Warning};
@@ -48,7 +48,7 @@ impl<'a> Session<'a> {
         let info = RunInfo { plan_inputs, plan: layout.to_json(), ..job.info.clone() };
         if resumed_step.is_none() {
             // First of all, so that whatever else a killed start leaves can be resumed.
-            writer.save(model, &[], &Counters::default(), &info)?;
+            writer.save_start(&info)?;
         }
         let config = job.settings_to_store.to_stored_toml(&folder.path()?)?;
         for (name, text) in [(CONFIG, config), (PLAN, format!("{:#}\n", info.plan))] {
@@ -91,6 +91,11 @@ impl<'a> Session<'a> {
     /// Takes steps up to the run's end, an evaluation or a save, or until the caller `wants_pause`.
     /// The pipeline drains only then.
     pub fn take_steps(&mut self, mut wants_pause: impl FnMut() -> bool) -> Result<()> {
+        // What was asked for during a streamed save needs no second one, unless a step comes between.
+        let is_saved = self.checkpointer.saved() == self.done();
+        if is_saved && self.trainer.streams_saves() && wants_pause() {
+            return Ok(());
+        }
         let first = self.done() + 1;
         let Self { job, batches, trainer, outputs, checkpointer, .. } = self;
         let mut pauses_after =
@@ -129,15 +134,12 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Begins a save that is due, which then goes on beside the next steps.
+    /// Begins a save that is due. Unless it is streamed, it then goes on beside the next steps.
     pub fn save_if_due(&mut self) -> Result<()> {
         if self.checkpointer.is_due(self.done()) {
-            self.begin_save()
-        } else if self.checkpointer.is_writing() {
-            Ok(())
-        } else {
-            self.finish_save_or_warn()
+            self.begin_save()?;
         }
+        if self.checkpointer.is_writing() { Ok(()) } else { self.finish_save_or_warn() }
     }
 
     /// Saves the last step, and waits until it is on the disk.

@@ -2,11 +2,11 @@
 
 use super::commit::StepTotals;
 use super::worker_group::WorkerGroup;
+use crate::checkpoint::{Quantity, TrainedState};
 use crate::error::{Error, Result};
-use crate::gpu::Dtype;
 use crate::ids::Step;
-use crate::model::Model;
-use crate::worker::{Command, Wanted};
+use crate::model::{Model, RANGE_LEN};
+use crate::worker::Command;
 
 /// The gradients of the mean loss over a step's whole batch: summed over microbatches, replicas and
 /// tied copies, unscaled, and not yet clipped. They look the same under every layout.
@@ -35,9 +35,9 @@ impl Gradients<'_> {
         if !self.totals.attempt.used.contains(&parameter) {
             return Ok(None);
         }
-        let spec = self.model.spec(parameter);
-        let scaled = spec
-            .extract(name, &fetch(self.workers, Wanted::Gradients(parameter), spec.stored_len())?);
+        let mut state =
+            TrainedState { source: &mut *self.workers, has_moments: false, range_len: RANGE_LEN };
+        let scaled = state.read_whole(self.model, Quantity::Gradient, name)?;
         Ok(Some(scaled.into_iter().map(|value| value * self.unscale).collect()))
     }
 
@@ -65,15 +65,4 @@ impl Gradients<'_> {
         self.totals.attempt.overflowed |= reports.iter().any(|report| report.overflowed);
         Ok(())
     }
-}
-
-/// The stored form of a parameter of `len` numbers, put together from its owners.
-pub(super) fn fetch(workers: &mut WorkerGroup, wanted: Wanted, len: usize) -> Result<Vec<f32>> {
-    let copy = workers.begin_copy(wanted)?;
-    workers.finish_copies()?;
-    let mut stored = vec![0.0; len];
-    for piece in copy.wait().map_err(|error| workers.fail(error))? {
-        stored[piece.numbers].copy_from_slice(&Dtype::F32.decode(&piece.tensors[0]));
-    }
-    Ok(stored)
 }

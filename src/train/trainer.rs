@@ -10,18 +10,18 @@ use sha2::{Digest, Sha256};
 
 use super::commit::{Committer, StepTotals};
 use super::deal::{DealtBatch, deal};
-use super::gradients::{Gradients, fetch};
+use super::gradients::Gradients;
 use super::loader::{add_stop_tokens, warn_of_notices, with_needed_rows};
 use super::step_runner::StepRunner;
-use super::worker_group::{PendingCopy, WorkerGroup};
-use crate::checkpoint::{Checkpoint, Counters};
+use super::worker_group::WorkerGroup;
+use crate::checkpoint::{Checkpoint, Counters, Quantity, SaveLimits, Snapshot, TrainedState};
 use crate::config::{Precision, Settings};
 use crate::data::Example;
 use crate::error::{Error, Result};
 use crate::events::StepRecord;
 use crate::gpu::Dtype;
 use crate::model::Model;
-use crate::optim::LossScaler;
+use crate::optim::{LossScaler, Rule};
 use crate::placement::{Layout, Lengths, Placer, PlanRequest};
 use crate::stop::StopToken;
 use crate::worker::{Command, Reply, Setup, Wanted, WeightServer};
@@ -41,6 +41,7 @@ pub struct Trainer {
     most_steps: u64,
     /// The inputs of an example that memory is planned for.
     most_inputs: usize,
+    pub(super) save_limits: SaveLimits,
 }
 
 /// What else decides how workers start, beside their settings and their layout.
@@ -129,6 +130,7 @@ impl Trainer {
             operands: layout.operands,
             most_steps: u64::MAX,
             most_inputs: usize::MAX,
+            save_limits: SaveLimits::default(),
         })
     }
 
@@ -219,14 +221,12 @@ impl Trainer {
 
     /// Fetches the master values of one tensor, row by row.
     pub fn weight(&mut self, name: &str) -> Result<Vec<f32>> {
-        let StepRunner { setup, workers, .. } = &mut self.runner;
-        let parameter = setup.model.find(name)?;
-        let spec = setup.model.spec(parameter);
+        let setup = self.runner.setup.clone();
+        let spec = setup.model.spec(setup.model.find(name)?);
         if spec.frozen {
             return setup.model.initial_tensor(name, self.seed);
         }
-        let stored = fetch(workers, Wanted::Weights(parameter), spec.stored_len())?;
-        Ok(spec.extract(name, &stored))
+        self.state().read_whole(&setup.model, Quantity::Master, name)
     }
 
     /// A hash of the weights that layers read, once every copy on every worker is seen to be equal.
@@ -262,16 +262,20 @@ impl Trainer {
     /// tokenizer, and without `dtype` the type of its weights, unless only f32 keeps what it has learnt.
     pub fn export(&mut self, folder: impl AsRef<Path>, dtype: Option<Dtype>) -> Result<()> {
         let setup = self.runner.setup.clone();
-        let dtype = match dtype {
-            Some(dtype) => dtype,
-            None => setup.model.result_dtype(|name| self.weight(name))?,
-        };
-        setup.model.deliver(folder.as_ref(), dtype, |name| self.weight(name))
+        let mut state = self.state();
+        setup.model.deliver(folder.as_ref(), dtype, |name, sink| {
+            state.read(&setup.model, Quantity::Master, name, sink).map(drop)
+        })
     }
 
     /// Whether its workers still hold the weights of the last step, and answer.
     pub(crate) fn is_usable(&self) -> bool {
-        self.runner.workers.check().is_ok()
+        self.check().is_ok()
+    }
+
+    /// Returns the error that has made it unusable, if there was one.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.runner.workers.check()
     }
 
     pub(crate) fn model(&self) -> &Model {
@@ -288,9 +292,34 @@ impl Trainer {
         self.runner.committer.counters(self.runner.last_begun(), self.model())
     }
 
+    /// The bytes of all master weights and moments.
+    pub(crate) fn state_bytes(&self) -> u64 {
+        let pieces = self.runner.setup.buckets.iter().flat_map(|bucket| bucket.pieces());
+        let numbers: usize = pieces.map(|piece| piece.numbers.len()).sum();
+        let quantities = if self.has_moments() { Quantity::STATE.len() } else { 1 };
+        (numbers * quantities * size_of::<f32>()) as u64
+    }
+
+    /// Whether its state is too large for a [snapshot](Self::snapshot).
+    pub(crate) fn streams_saves(&self) -> bool {
+        self.save_limits.streams(self.state_bytes())
+    }
+
+    /// Between steps, the master weights and moments, which are read from the workers as needed.
+    pub(crate) fn state(&mut self) -> TrainedState<&mut WorkerGroup> {
+        let has_moments = self.has_moments();
+        let range_len = self.save_limits.range_len;
+        TrainedState { source: &mut self.runner.workers, has_moments, range_len }
+    }
+
     /// Between steps, starts a copy of all master weights and moments. Steps may go on meanwhile.
-    pub(crate) fn snapshot(&mut self) -> Result<PendingCopy> {
-        self.runner.workers.begin_copy(Wanted::State)
+    /// Any thread may call the result, which waits for the copy or for the trainer's end.
+    pub(crate) fn snapshot(
+        &mut self,
+    ) -> Result<impl FnOnce() -> Result<TrainedState<Snapshot>> + Send + use<>> {
+        let TrainedState { source: workers, has_moments, range_len } = self.state();
+        let copy = workers.begin_copy(Wanted::State)?;
+        Ok(move || Ok(TrainedState { source: Snapshot(copy.wait()?), has_moments, range_len }))
     }
 
     /// Waits until the snapshot that is under way, if any, has left the workers.
@@ -301,6 +330,10 @@ impl Trainer {
     /// Frees its devices for another trainer. One whose worker hangs for `timeout` is given up.
     pub(crate) fn stop(self, timeout: Duration) {
         self.runner.workers.stop(timeout);
+    }
+
+    fn has_moments(&self) -> bool {
+        self.runner.setup.rule != Rule::Sgd
     }
 
     fn mean_loss(&mut self, examples: impl Iterator<Item = Result<Example>>) -> Result<f64> {

@@ -10,7 +10,7 @@ use motley_transport::Mesh;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::checkpoint::SavedPiece;
+use crate::checkpoint::{PieceSource, SavedPiece, Selection};
 use crate::cluster::membership::{SilenceAlarm, SilenceChange};
 use crate::cluster::{Device, Peer, RemoteStart};
 use crate::config::{Settings, Transport};
@@ -350,6 +350,21 @@ impl WorkerGroup {
         if let Some(mesh) = self.mesh.take() {
             mesh.close("the job's workers were stopped");
         }
+    }
+}
+
+/// Pulls ranges from their owners. Nothing may change them meanwhile, which the borrow ensures.
+impl PieceSource for &mut WorkerGroup {
+    type Pending = PendingCopy;
+
+    fn request(&mut self, selection: Selection) -> Result<PendingCopy> {
+        self.begin_copy(Wanted::Only(selection))
+    }
+
+    /// Only this wait counts towards the stall timeout, and not the time that the disk takes.
+    fn receive(&mut self, copy: PendingCopy) -> Result<Vec<SavedPiece>> {
+        self.wait_until(|_| !copy.0.is_empty())?;
+        copy.wait().map_err(|error| self.fail(error))
     }
 }
 

@@ -1,60 +1,86 @@
-//! Sends the coordinator copies of the shards that a worker owns, while training goes on.
+//! Sends the coordinator copies of what a worker owns: its whole state, or the ranges asked for.
 //!
-//! The first message lists the pieces. One message for each of their tensors follows.
+//! The first message lists batches of pieces. One message with the values of each batch follows.
 
 use motley_transport::Link;
-use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
 use super::context::WorkerContext;
 use super::protocol::Wanted;
-use crate::checkpoint::SavedPiece;
-use crate::error::Result;
+use crate::checkpoint::{Quantity, SavedPiece, overlaps};
+use crate::error::{Error, Result};
 use crate::gpu::Tensor;
 use crate::kernels::UpdateTarget;
-use crate::optim::{Piece, Shards};
+use crate::optim::Shards;
 use crate::wire;
 
-#[derive(Serialize, Deserialize)]
-struct PieceHeader {
-    piece: Piece,
-    /// How often its parameter has been updated, which is Adam's t.
-    updates: u64,
-    tensor_count: usize,
+/// The most numbers in a batch, which is read back through one staging buffer. A stream has few
+/// readbacks under way at once, so this bounds its staging memory however large a tensor is.
+const BATCH_LEN: usize = 1 << 19;
+
+/// Pieces that are read back and sent together, and the tensor that holds each.
+#[derive(Default)]
+struct Batch {
+    pieces: Vec<SavedPiece>,
+    tensors: Vec<Tensor>,
+    len: usize,
 }
 
-fn wanted_tensors(wanted: Wanted, piece: &Piece, target: &UpdateTarget) -> Vec<Tensor> {
-    match wanted {
-        Wanted::State => target.state(),
-        Wanted::Weights(of) if of == piece.parameter => vec![target.master.clone()],
-        Wanted::Gradients(of) if of == piece.parameter => vec![target.gradient.clone()],
-        _ => Vec::new(),
+fn tensor_of(target: &UpdateTarget, quantity: Quantity) -> Option<Tensor> {
+    match Quantity::STATE.iter().position(|&own| own == quantity) {
+        Some(index) => target.state().into_iter().nth(index),
+        None => Some(target.gradient.clone()),
     }
+}
+
+/// Cuts what `shards` have of the `wanted` numbers into batches, all full but the last.
+fn batches(shards: &Shards, wanted: &Wanted) -> Vec<Batch> {
+    let mut batches: Vec<Batch> = Vec::new();
+    for (owned, target) in shards.pieces() {
+        let parameter = owned.parameter;
+        let (quantities, ranges) = match wanted {
+            Wanted::State => (&Quantity::STATE[..], std::slice::from_ref(&owned.numbers)),
+            Wanted::Only(selection) if selection.parameter == parameter => {
+                (std::slice::from_ref(&selection.quantity), &selection.ranges[..])
+            }
+            Wanted::Only(_) => continue,
+        };
+        let updates = shards.updates(parameter);
+        let first = owned.numbers.start;
+        for &quantity in quantities {
+            let Some(tensor) = tensor_of(target, quantity) else { continue };
+            for (_, mut left) in overlaps(ranges, &owned.numbers) {
+                while !left.is_empty() {
+                    if batches.last().is_none_or(|batch| batch.len == BATCH_LEN) {
+                        batches.push(Batch::default());
+                    }
+                    let batch = batches.last_mut().expect("pushed above");
+                    let numbers = left.start..left.end.min(left.start + BATCH_LEN - batch.len);
+                    left.start = numbers.end;
+                    batch.len += numbers.len();
+                    batch.tensors.push(tensor.flat(&(numbers.start - first..numbers.end - first)));
+                    let bytes = Default::default();
+                    batch.pieces.push(SavedPiece { quantity, parameter, numbers, updates, bytes });
+                }
+            }
+        }
+    }
+    batches
 }
 
 /// Starts to send a copy. The device runs its commands in order, so a later update cannot change it.
 pub(super) fn send_copy(context: &mut WorkerContext, shards: &Shards, serial: u64, wanted: Wanted) {
     context.heartbeat.beat("copying its state for the coordinator".into());
-    let mut headers = Vec::new();
+    let mut listed = Vec::new();
     let mut downloads = Vec::new();
-    for (piece, target) in shards.pieces() {
-        let tensors = wanted_tensors(wanted, piece, target);
-        if tensors.is_empty() {
-            continue;
-        }
-        headers.push(PieceHeader {
-            piece: piece.clone(),
-            updates: shards.updates(piece.parameter),
-            tensor_count: tensors.len(),
-        });
-        for tensor in tensors {
-            downloads.push(context.kernels.stream.download(&[tensor]));
-        }
+    for Batch { pieces, tensors, .. } in batches(shards, &wanted) {
+        listed.push(pieces);
+        downloads.push(context.kernels.stream.download(&tensors));
     }
     let link = context.link_to_coordinator();
     let tag = Channel::Copies.tag(serial, 0);
     context.spawner.spawn(async move {
-        link.send(tag, wire::encode(&headers)).await?;
+        link.send(tag, wire::encode(&listed)).await?;
         for download in downloads {
             link.send(tag, download.await?).await?;
         }
@@ -65,14 +91,18 @@ pub(super) fn send_copy(context: &mut WorkerContext, shards: &Shards, serial: u6
 /// Receives one worker's copy on the coordinator.
 pub async fn receive_copy(worker: Link, serial: u64) -> Result<Vec<SavedPiece>> {
     let tag = Channel::Copies.tag(serial, 0);
-    let headers: Vec<PieceHeader> = wire::receive(&worker, tag).await?;
-    let mut saved = Vec::new();
-    for PieceHeader { piece: Piece { parameter, numbers }, updates, tensor_count } in headers {
-        let mut tensors = Vec::new();
-        for _ in 0..tensor_count {
-            tensors.push(worker.recv(tag).await?);
+    let mut batches: Vec<Vec<SavedPiece>> = wire::receive(&worker, tag).await?;
+    let bytes_of = |piece: &SavedPiece| piece.numbers.len() * size_of::<f32>();
+    for pieces in &mut batches {
+        let mut bytes = worker.recv(tag).await?;
+        let expected: usize = pieces.iter().map(bytes_of).sum();
+        if bytes.len() != expected {
+            let sent = bytes.len();
+            return Err(Error::other(format!("a worker sent {sent} bytes instead of {expected}")));
         }
-        saved.push(SavedPiece { parameter, numbers, updates, tensors });
+        for piece in pieces {
+            piece.bytes = bytes.split_to(bytes_of(piece));
+        }
     }
-    Ok(saved)
+    Ok(batches.into_iter().flatten().collect())
 }

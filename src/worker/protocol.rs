@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::autograd::Parameter;
+use crate::checkpoint::Selection;
 use crate::error::Error;
 use crate::events::{Span, WorkerStats};
 use crate::ids::Step;
@@ -84,14 +85,12 @@ pub struct Verdict {
 }
 
 /// What a copy should hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wanted {
     /// All master weights and moments.
     State,
-    /// The master weights of one parameter.
-    Weights(Parameter),
-    /// The reduced gradient of one parameter.
-    Gradients(Parameter),
+    /// Whatever the worker owns of these numbers.
+    Only(Selection),
 }
 
 /// What a worker tells the coordinator.

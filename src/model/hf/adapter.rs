@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::export::{NamedShape, write_shard};
+use super::export::{NamedShape, ValueSink, write_shard};
 use super::hub::split_revision;
 use super::json_file::JsonFile;
 use super::numbers::{Positive, UpTo};
@@ -254,7 +254,7 @@ pub fn export_adapter(
     transposed: bool,
     dtype: Dtype,
     tensors: &[NamedShape],
-    fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+    fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     let whole_alpha = (config.alpha.fract() == 0.0).then(|| json!(config.alpha as u64));
     let (base, revision) = config.base.as_deref().map(split_revision).unzip();

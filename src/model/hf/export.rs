@@ -21,16 +21,19 @@ const SHARD_BYTES: usize = 2_000_000_000;
 
 pub(super) type NamedShape = (String, Vec<usize>);
 
+/// Takes the values of one tensor in the order of its file, in as many calls as its source likes.
+pub type ValueSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+
 /// Writes `tensors` to the new folder `to`, which appears whole or not at all.
 ///
-/// `fetch` is called once for each tensor, in order, and only one is in memory at a time. The
+/// `fetch` is called once for each tensor, in order, and what it passes on is not kept. The
 /// config, with its dtype set, and the tokenizer, template and generation files come from `source`.
 pub fn export(
     to: &Path,
     source: Option<&Companions>,
     dtype: Dtype,
     tensors: &[NamedShape],
-    fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+    fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     create_folder(to, |folder| {
         if let Some(source) = source {
@@ -46,7 +49,7 @@ fn write_weights(
     dtype: Dtype,
     tensors: &[NamedShape],
     shard_bytes: usize,
-    mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+    mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     let shards = split(tensors, shard_bytes / dtype.bytes());
     if shards.len() <= 1 {
@@ -87,19 +90,22 @@ pub(super) fn write_shard(
     path: &Path,
     dtype: Dtype,
     tensors: &[NamedShape],
-    mut fetch: impl FnMut(&str) -> Result<Vec<f32>>,
+    mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     let failed = |cause| Error::writing(path, cause);
     let mut file = crate::durable::create_file(path).map_err(failed)?;
     file.write_all(&header(dtype, tensors)).map_err(failed)?;
     for tensor @ (name, shape) in tensors {
-        let values = fetch(name)?;
-        assert_eq!(values.len(), elements(tensor), "{name} does not fill the shape {shape:?}");
-        for piece in values.chunks(PIECE_ELEMENTS) {
-            let bytes =
-                encode_finite(dtype, piece).map_err(|value| does_not_fit(name, value, dtype))?;
-            file.write_all(&bytes).map_err(failed)?;
-        }
+        let mut written = 0;
+        fetch(name, &mut |values| {
+            written += values.len();
+            values.chunks(PIECE_ELEMENTS).try_for_each(|piece| {
+                let bytes = encode_finite(dtype, piece);
+                let bytes = bytes.map_err(|value| does_not_fit(name, value, dtype))?;
+                file.write_all(&bytes).map_err(failed)
+            })
+        })?;
+        assert_eq!(written, elements(tensor), "{name} does not fill the shape {shape:?}");
     }
     crate::durable::sync(&file).map_err(failed)
 }
@@ -154,7 +160,7 @@ mod tests {
 
     fn export_one(to: &Path, source: Option<&Path>, dtype: Dtype, value: f32) -> Result<()> {
         let source = source.map(Companions::read).transpose()?;
-        export(to, source.as_ref(), dtype, &shapes(&[("w", &[1])]), |_| Ok(vec![value]))
+        export(to, source.as_ref(), dtype, &shapes(&[("w", &[1])]), |_, sink| sink(&[value]))
     }
 
     #[test]
@@ -164,7 +170,8 @@ mod tests {
         for dtype in Dtype::ALL {
             let parent = folder_with(&[]);
             let to = parent.path().join("new/model");
-            export(&to, None, dtype, &tensors, |_| Ok(values.to_vec())).unwrap();
+            export(&to, None, dtype, &tensors, |_, sink| values.chunks(4).try_for_each(sink))
+                .unwrap();
             assert_eq!(names_in(&parent.path().join("new")), ["model"]);
             let weights = StoredWeights::open(&to).unwrap().unwrap();
             assert_eq!(weights.check(&tensors), Ok(()));
@@ -181,10 +188,10 @@ mod tests {
         let tensors = shapes(&[("z", &[9]), ("b", &[2]), ("y", &[2]), ("a", &[1])]);
         let folder = folder_with(&[]);
         let mut fetched = Vec::new();
-        let fetch = |name: &str| {
+        let fetch = |name: &str, sink: ValueSink| {
             let values = vec![fetched.len() as f32; elements(&tensors[fetched.len()])];
             fetched.push(name.to_owned());
-            Ok(values)
+            sink(&values)
         };
         write_weights(folder.path(), Dtype::F32, &tensors, 16, fetch).unwrap();
         assert_eq!(fetched, ["z", "b", "y", "a"]);
@@ -243,7 +250,7 @@ mod tests {
             ErrorKind::Diverged,
             "w holds NaN",
         );
-        let lost = |_: &str| Err(Error::fault("lost"));
+        let lost = |_: &str, _: ValueSink| Err(Error::fault("lost"));
         let result = export(&to, None, Dtype::F32, &shapes(&[("w", &[1])]), lost);
         assert_fails(result, ErrorKind::Fault, "lost");
         assert!(names_in(parent.path()).is_empty());

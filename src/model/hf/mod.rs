@@ -28,7 +28,7 @@ pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, i
 pub use companions::Companions;
 pub use dtype::rounded;
 pub use end_tokens::{end_token_ids, stops_in};
-pub use export::export;
+pub use export::{ValueSink, export};
 pub use files::{holds_tokenizer, is_named_template};
 pub use folder::{ConvertedFiles, ModelFolder};
 pub use gguf_names::{GGUF_MAGIC, has_gguf_extension, split_parts};

@@ -17,10 +17,10 @@ fn with_rows(fixture: &Fixture) -> Model {
 
 /// The fixture's model in `to`, after `change` has seen each tensor.
 fn changed_copy(fixture: &Fixture, to: &Path, change: impl Fn(&str, &mut Vec<f32>)) -> Model {
-    let fetch = |name: &str| {
+    let fetch = |name: &str, sink: hf::ValueSink| {
         let mut values = fixture.model.initial_tensor(name, 0)?;
         change(name, &mut values);
-        Ok(values)
+        sink(&values)
     };
     fixture.model.export(to, Dtype::F32, fetch).unwrap();
     Model::open(to).unwrap()
@@ -33,7 +33,7 @@ fn change_json(file: &Path, changes: &Value) {
 }
 
 fn save_untrained(model: &Model, to: &Path) {
-    model.export(to, Dtype::F32, |name| model.initial_tensor(name, 0)).unwrap();
+    model.export(to, Dtype::F32, |name, sink| sink(&model.initial_tensor(name, 0)?)).unwrap();
 }
 
 #[test]

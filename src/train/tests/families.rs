@@ -99,11 +99,12 @@ fn gpt2_loads_without_its_prefix_and_with_its_old_mask_buffers() {
     tensors.iter_mut().for_each(|(name, _)| *name = name.replace("transformer.", ""));
     tensors.push(("h.0.attn.bias".into(), vec![1]));
     let stored = fixture.model.stored_weights().unwrap();
-    let fetch = |name: &str| match name {
+    let read = |name: &str| match name {
         "h.0.attn.bias" => Ok(vec![1.0]),
         "lm_head.weight" => stored.read(name),
         _ => stored.read(&format!("transformer.{name}")),
     };
+    let fetch = |name: &str, sink: crate::model::hf::ValueSink| sink(&read(name)?);
     crate::model::hf::export(&bare, fixture.model.companions(), Dtype::F32, &tensors, fetch)
         .unwrap();
     let model = Model::open(bare.to_str().unwrap()).unwrap();

@@ -7,6 +7,7 @@ mod families;
 mod faults;
 mod library;
 mod probe;
+mod saves;
 mod scales;
 mod transformers;
 
@@ -76,9 +77,9 @@ fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> 
     let folder = tempfile::tempdir().unwrap();
     let store = Store::of_run(folder.path());
     let model = trainer.model().clone();
-    let pieces = trainer.snapshot().unwrap().wait().unwrap();
+    let mut state = trainer.snapshot().unwrap()().unwrap();
     let writer = Writer { folder: HeldFolder::take(folder.path()).unwrap().into(), keep: 1 };
-    writer.save(&model, &pieces, &trainer.counters(), &Default::default()).unwrap();
+    writer.save(&model, &mut state, &trainer.counters(), &Default::default()).unwrap();
     let resumed = Some(store.newest().unwrap().unwrap().checkpoint);
     Trainer::start(model, settings, layout, StartOptions { resumed, ..StartOptions::default() })
         .unwrap()

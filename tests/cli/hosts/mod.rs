@@ -5,6 +5,7 @@ mod joining;
 mod launchers;
 mod network;
 mod relay;
+mod streamed_saves;
 
 use motley_transport::Ticket;
 
