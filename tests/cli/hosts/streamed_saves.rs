@@ -13,7 +13,7 @@ fn an_agent_killed_in_a_streamed_save_leaves_no_part_of_that_checkpoint() {
     let fault = ("MOTLEY_FAULT", "kill:5:copying its state");
     let _agent = project.agent_with(&project.ticket(), "", &[fault]);
     assert!(coordinator.wait_for("is given up").contains("copying its state"));
-    coordinator.expect_exit(0, "from step 0");
+    coordinator.expect_exit(0, "Resuming after step 0");
     assert_eq!(project.checkpoints("run"), ["step-00000000", "step-00000002", "step-00000003"]);
     project.compare_with_one_device();
 }
