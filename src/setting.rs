@@ -64,6 +64,7 @@ settings! {
     CLIP_NORM = "clip_norm",
     CLUSTER = "cluster",
     COLUMNS = "columns",
+    COMPILE_ONLY = "compile_only",
     DATA = "data",
     DEVICE = "device",
     DEVICES = "devices",

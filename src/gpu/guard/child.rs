@@ -20,6 +20,7 @@ use crate::gpu::driver::DriverDevice;
 use crate::gpu::program::ShaderProgram;
 use crate::gpu::stall::POLL_INTERVAL;
 use crate::gpu::{Adapter, DeviceInfo, Limits};
+use crate::setting::{COMPILE_ONLY, MODEL};
 use crate::threads::lock;
 use crate::wire;
 
@@ -108,8 +109,8 @@ pub enum UnsafeReason {
     Recorded(String),
     /// The shader has not been tried, and there is no child to try it in.
     #[display(
-        "an earlier start ended inside the driver's compiler. `motley doctor --compile-only --model \
-         M` finds out which shaders are safe"
+        "an earlier start ended inside the driver's compiler. `motley doctor` with {COMPILE_ONLY} \
+         and {MODEL} finds out which shaders are safe"
     )]
     EarlierStartDied,
 }
