@@ -64,7 +64,7 @@ impl StopToken {
     /// Ends a wait in which there is nothing to save.
     pub(crate) fn check(&self) -> Result<()> {
         if self.is_stopped() {
-            return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+            return Err(interrupted());
         }
         Ok(())
     }
@@ -117,6 +117,17 @@ impl StopToken {
         }));
         Ok(())
     }
+}
+
+/// The error of work that was asked to stop.
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Interrupted, "interrupted")
+}
+
+/// The same, if it met a `fault` as it stopped. The fault's own kind would make a script start the
+/// work again.
+pub(crate) fn interrupted_with(fault: Error) -> Error {
+    fault.within(interrupted()).with_kind(ErrorKind::Interrupted)
 }
 
 /// Whether the process was started under nohup. A child inherits that, and so survives a hang-up.

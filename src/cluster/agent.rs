@@ -16,7 +16,7 @@ use crate::config::JoinSettings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, EventSink, Warning};
 use crate::faults;
-use crate::stop::StopToken;
+use crate::stop::{StopToken, interrupted_with};
 use crate::threads::block_on;
 
 /// How long an agent that was cut off looks for its coordinator again.
@@ -71,9 +71,8 @@ impl Agent {
                 stop: stop.clone(),
             };
             match agent.serve(Duration::from_secs_f64(settings.host_timeout)) {
-                // A transient error would make a script start this host again.
                 Err(error) if error.kind().is_transient() && stop.is_stopped() => {
-                    Err(error.within("interrupted").with_kind(ErrorKind::Interrupted))
+                    Err(interrupted_with(error))
                 }
                 outcome => outcome,
             }

@@ -1,5 +1,6 @@
 //! The loop of a run. The membership machine decides what comes next, and this carries it out.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,7 +20,7 @@ use crate::events::{self, Event, Subject};
 use crate::placement::{Layout, Placer};
 use crate::report::Outputs;
 use crate::setting::{OUT, RESUME};
-use crate::stop::StopToken;
+use crate::stop::{StopToken, interrupted, interrupted_with};
 
 pub struct Coordinator<'a> {
     job: &'a Job,
@@ -234,11 +235,10 @@ impl<'a> Coordinator<'a> {
                 result.announce();
                 Ok(result)
             }
-            Ending::Stopped => Err(self.interrupted()),
-            Ending::StoppedAfterFault(fault) => Err(self
-                .with_resume_advice(fault)
-                .within("interrupted")
-                .with_kind(ErrorKind::Interrupted)),
+            Ending::Stopped => Err(self.with_saved_step(interrupted())),
+            Ending::StoppedAfterFault(fault) => {
+                Err(interrupted_with(self.with_resume_advice(fault)))
+            }
             Ending::TasksMissing { tasks, waited } => {
                 Err(self.placer.hosts.missing_tasks(tasks, waited))
             }
@@ -246,12 +246,12 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    fn interrupted(&self) -> Error {
-        let error = Error::new(ErrorKind::Interrupted, "interrupted");
+    /// Says where a run can go on from, after a stop that has cost nothing.
+    fn with_saved_step(&self, error: Error) -> Error {
         match (self.folder.saved_step(), self.folder.path()) {
             (Some(step), Ok(folder)) => error.with_advice(format_args!(
-                "Step {step} is saved: the same command with {RESUME} {OUT} {} goes on from there",
-                folder.display()
+                "Step {step} is saved: the same command with {} goes on from there",
+                resume_arguments(&folder)
             )),
             _ => error,
         }
@@ -262,12 +262,23 @@ impl<'a> Coordinator<'a> {
         let can_go_on = error.kind().is_transient() || error.kind() == ErrorKind::Overflow;
         match (self.folder.saved_step(), self.folder.path()) {
             (Some(step), Ok(folder)) if can_go_on => error.with_line(format_args!(
-                "Nothing after step {step} is saved. {RESUME} {OUT} {} goes on from there",
-                folder.display()
+                "Nothing after step {step} is saved. {} goes on from there",
+                resume_arguments(&folder)
             )),
             _ => error,
         }
     }
+}
+
+/// What resumes the run in `folder`, fit to be pasted into a shell.
+fn resume_arguments(folder: &Path) -> String {
+    let folder = folder.to_string_lossy();
+    let quoted = match shlex::try_quote(&folder) {
+        Ok(quoted) if cfg!(unix) => quoted,
+        // The shells of Windows take a backslash as it is, and its paths hold no quotation mark.
+        _ => format!("\"{folder}\"").into(),
+    };
+    format!("{RESUME} {OUT} {quoted}")
 }
 
 /// All of an observation that does not come from the workers or the disk.
@@ -295,5 +306,21 @@ fn membership_rules(job: &Job, mode: LaunchMode, resumed: Option<&Checkpoint>) -
         },
         host_timeout,
         earlier_hosts: resumed.map_or(0, Placer::host_count_in),
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_message_on_resuming_quotes_a_folder_only_if_a_shell_needs_that() {
+        for (folder, word) in [
+            ("runs/chat-1", "runs/chat-1"),
+            ("my runs/$5", "'my runs/$5'"),
+            ("Ada's run", "\"Ada's run\""),
+        ] {
+            assert_eq!(resume_arguments(folder.as_ref()), format!("{RESUME} {OUT} {word}"));
+        }
     }
 }
