@@ -1,7 +1,5 @@
 //! All of a run that stays the same under every layout: its settings, model and data, each checked.
 
-use std::path::Path;
-
 use indicatif::HumanCount;
 use itertools::Itertools;
 
@@ -90,6 +88,8 @@ impl Job {
         let job = Self::new(settings, model, own_examples, checkpoint.as_ref())?;
         let folder =
             folder.unwrap_or_else(|| RunFolder::numbered(&model_name(&job.settings, &job.model)));
+        // A setting that cannot be stored is refused before the folder is made.
+        job.settings_to_store.to_stored_toml(&folder.path()?)?;
         Ok(PreparedRun { job, folder, checkpoint })
     }
 
@@ -116,8 +116,6 @@ impl Job {
         settings.training.rate_schedule(&model)?;
         let mut settings_to_store = settings.clone();
         settings_to_store.training.steps = asked_steps;
-        // A setting that cannot be stored is refused before any folder is made.
-        settings_to_store.to_stored_toml(Path::new("."))?;
 
         let of_model = match resumed {
             Some(checkpoint) if sourced.has_lost_base => checkpoint.run.identity.clone(),
