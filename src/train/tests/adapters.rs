@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::wording::assert_says;
 use super::*;
+use crate::error::ErrorKind;
 use crate::model::{Lora, hf};
 
 /// In three runs of the head, one of them at its end. 5 is the padding token.
@@ -99,25 +101,25 @@ fn rows_that_are_zero_or_nearly_another_are_untrained() {
 }
 
 #[test]
-fn an_adapter_knows_every_weight_and_constant_of_its_base() {
+fn an_adapter_knows_every_weight_and_constant_of_its_base_and_the_message_says_which_differs() {
     let fixture = Fixture::open("tied");
     let folder = tempfile::tempdir().unwrap();
     let [adapter, same, other] = ["adapter", "same", "other"].map(|name| folder.path().join(name));
     save_untrained(&with_rows(&fixture), &adapter);
-    let refusal = |base: Model| base.with_adapter(&adapter).err().map(|error| error.to_string());
+    let refusal = |base: Model| base.with_adapter(&adapter).err();
     assert_eq!(refusal(changed_copy(&fixture, &same, |_, _| {})), None);
     let last_number = |name: &str, values: &mut Vec<f32>| {
         *values.last_mut().unwrap() += f32::from(name == "model.embed_tokens.weight");
     };
-    assert!(
-        refusal(changed_copy(&fixture, &other, last_number)).unwrap().contains("other weights")
-    );
+    let error = refusal(changed_copy(&fixture, &other, last_number)).unwrap();
+    assert_says(&error, ErrorKind::Input, &["other weights"]);
     change_json(&same.join("config.json"), &json!({"rope_parameters": {"rope_theta": 900.0}}));
-    assert!(refusal(Model::open(&same).unwrap()).unwrap().contains("other rotary settings"));
+    let error = refusal(Model::open(&same).unwrap()).unwrap();
+    assert_says(&error, ErrorKind::Input, &["other rotary settings"]);
 }
 
 #[test]
-fn a_base_that_is_written_to_while_a_run_holds_it_is_not_read_again() {
+fn a_base_that_is_written_to_while_a_run_holds_it_is_not_read_again_and_the_message_says_why() {
     let fixture = Fixture::open("tied");
     let folder = tempfile::tempdir().unwrap();
     let model = changed_copy(&fixture, &folder.path().join("base"), |_, _| {});
@@ -125,11 +127,11 @@ fn a_base_that_is_written_to_while_a_run_holds_it_is_not_read_again() {
         std::fs::File::options().write(true).open(folder.path().join("base/model.safetensors"));
     file.unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let error = model.initial_tensor("model.norm.weight", 0).unwrap_err();
-    assert!(error.to_string().contains("changed while it was in use"), "{error}");
+    assert_says(&error, ErrorKind::Input, &["changed while it was in use"]);
 }
 
 #[test]
-fn only_options_that_are_known_to_be_plain_are_allowed() {
+fn only_options_that_are_known_to_be_plain_are_allowed_and_the_message_names_any_other() {
     let fixture = Fixture::open("tied");
     let folder = tempfile::tempdir().unwrap();
     let model = fixture.model.clone().with_lora(&Lora::new(2)).unwrap();
@@ -149,8 +151,11 @@ fn only_options_that_are_known_to_be_plain_are_allowed() {
         let adapter = folder.path().join(number.to_string());
         save_untrained(&model, &adapter);
         change_json(&adapter.join("adapter_config.json"), &json!({key: value}));
-        let refusal = Model::open(&adapter).err().map(|error| error.to_string().contains(key));
-        assert_eq!(refusal, (!is_allowed).then_some(true), "{key}: {value}");
+        let refusal = Model::open(&adapter).err();
+        assert_eq!(refusal.is_none(), is_allowed, "{key}: {value}");
+        if let Some(error) = refusal {
+            assert_says(&error, ErrorKind::Input, &[key]);
+        }
     }
 }
 

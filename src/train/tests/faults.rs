@@ -1,10 +1,11 @@
 //! Ways in which other trainers have trained wrongly without a word.
 
 use super::probe::{batch, probe};
+use super::wording::assert_says;
 use super::*;
 use crate::autograd::PassInfo;
 use crate::config::LossScale;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::kernels::Function;
 use crate::worker::GradSync;
 
@@ -213,7 +214,7 @@ fn skipped_steps_advance_neither_the_rate_nor_adam() {
 }
 
 #[test]
-fn an_activation_beyond_every_scale_ends_the_run_at_once_and_names_the_layer() {
+fn an_activation_beyond_every_scale_ends_the_run_at_once_and_the_message_names_the_layer() {
     const HUGE: Function = Function::new(
         "fn value(x: vec4<f32>) -> vec4<f32> { return x + 1e15; }
          fn slope(x: vec4<f32>) -> vec4<f32> { return vec4(1.0); }",
@@ -229,23 +230,17 @@ fn an_activation_beyond_every_scale_ends_the_run_at_once_and_names_the_layer() {
 
     let trainer = &mut start(&model, &f16(1.0), Kind::ZbH1, 3, &[1, 1]);
     let error = trainer.step(&batch(2)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Overflow);
-    assert!(
-        ["step 1", "the.culprit", "`precision` f32"]
-            .iter()
-            .all(|part| error.to_string().contains(part)),
-        "{error}"
-    );
+    assert_says(&error, ErrorKind::Overflow, &["step 1", "the.culprit", "`precision` f32"]);
     assert_eq!(trainer.step(&batch(2)).unwrap_err(), error);
     assert!(!start(&model, &settings(), Kind::ZbH1, 3, &[1, 1]).step(&batch(2)).unwrap().skipped);
 }
 
 #[test]
-fn endless_skipping_at_the_lowest_scale_ends_the_run() {
+fn endless_skipping_at_the_lowest_scale_ends_the_run_and_the_message_counts_the_steps() {
     let trainer =
         &mut start(&probe(&TWO, |_, _| Some(f32::INFINITY)), &f16(4.0), Kind::ZbH1, 2, &[1]);
     let error = trainer.train((0..20).map(|_| Ok(batch(1))), |_| Ok(())).unwrap_err();
-    assert!(error.to_string().contains("10 steps in a row up to step 12"), "{error}");
+    assert_says(&error, ErrorKind::Diverged, &["10 steps in a row up to step 12"]);
 }
 
 #[test]
@@ -267,7 +262,7 @@ fn masked_rows_replicas_and_batches_add_nothing_and_do_not_cut_the_scale() {
 }
 
 #[test]
-fn a_worker_that_fails_panics_or_hangs_ends_the_job_and_is_named() {
+fn a_worker_that_fails_panics_or_hangs_ends_the_job_and_the_message_names_it() {
     let broken = |stall_timeout, fault: fn() -> crate::Result<()>| {
         let mut model = probe(&TWO, |_, _| Some(1.0));
         let last = model.layers.pop().unwrap();
@@ -278,17 +273,16 @@ fn a_worker_that_fails_panics_or_hangs_ends_the_job_and_is_named() {
         layout.devices.fill(own_device(Dtype::F32));
         launch(&model, &settings, &layout)
     };
-    let error = broken(120, || Err(crate::Error::other("no luck"))).step(&batch(1)).unwrap_err();
-    assert_eq!(error.to_string(), "the.culprit: no luck");
+    let error = broken(120, || Err(Error::other("no luck"))).step(&batch(1)).unwrap_err();
+    assert_eq!(error, Error::new(ErrorKind::Other, "the.culprit: no luck"));
     let error = broken(120, || panic!("planted")).step(&batch(1)).unwrap_err();
-    assert_eq!(error.to_string(), "worker 1 panicked");
+    assert_eq!(error, Error::new(ErrorKind::Other, "worker 1 panicked"));
 
     let hang = || loop {
         std::thread::park();
     };
     let error = broken(5, hang).step(&batch(1)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Fault);
     let phases =
         ["running 1F0 in the.culprit", "waiting for the Activations of microbatch 0 from worker 1"];
-    assert!(phases.iter().all(|phase| error.to_string().contains(phase)), "{error}");
+    assert_says(&error, ErrorKind::Fault, &phases);
 }

@@ -1,6 +1,7 @@
 //! What users of the library can do to a step: branches, hooks, scalers and held gradients.
 
 use super::probe::{batch, probe};
+use super::wording::assert_says;
 use super::*;
 use crate::autograd::PassInfo;
 use crate::config::Switch;
@@ -48,7 +49,7 @@ fn a_step_in_which_no_parameter_is_used_has_a_norm_of_zero() {
 }
 
 #[test]
-fn a_static_graph_syncs_from_step_one_tells_its_parameters_once_and_refuses_a_change() {
+fn a_static_graph_syncs_from_step_one_tells_its_parameters_once_and_the_message_names_a_change() {
     let model = probe(&TWO, |layer, place| {
         (layer == 0 || place.step.0 < 3).then_some(1.0 + 2.0 * place.replica.0 as f32)
     });
@@ -59,8 +60,8 @@ fn a_static_graph_syncs_from_step_one_tells_its_parameters_once_and_refuses_a_ch
         assert_eq!((gradients["a"][0], gradients["b"][0]), (2.0, 2.0));
         assert!(record.workers.iter().all(|report| report.used.is_some() == first));
     }
-    let error = trainer.step(&batch(2)).unwrap_err().to_string();
-    assert!(error.contains("not static") && error.contains("did not use b"), "{error}");
+    let error = trainer.step(&batch(2)).unwrap_err();
+    assert_says(&error, ErrorKind::Input, &["not static", "did not use b"]);
 }
 
 #[test]
@@ -147,18 +148,17 @@ fn masters_and_moments_take_twelve_bytes_over_the_replicas() {
 }
 
 #[test]
-fn a_bad_batch_is_refused_and_training_goes_on() {
+fn a_bad_batch_is_refused_with_a_message_that_says_why_and_training_goes_on() {
     let trainer = &mut start(&probe(&TWO, |_, _| Some(1.0)), &settings(), Kind::ZbH1, 2, &[2]);
     for (bad, cause) in [(batch(3), "batch size is 2"), (vec![Example::new(&[0, 7])], "token id 7")]
     {
-        let error = trainer.step(&bad).unwrap_err();
-        assert!(error.kind() == ErrorKind::Input && error.to_string().contains(cause), "{error}");
+        assert_says(&trainer.step(&bad).unwrap_err(), ErrorKind::Input, &[cause]);
     }
     assert_eq!(trainer.step(&batch(2)).unwrap().step.0, 1);
 }
 
 #[test]
-fn a_model_that_is_put_together_wrongly_is_refused_with_the_cause() {
+fn a_model_that_is_put_together_wrongly_is_refused_and_the_message_says_why() {
     let fails_with = |cause: &str, finish: &dyn Fn(&mut Model)| {
         let mut model = Model::new(4, 8);
         let table = model.matrix("table", 4, 8);
@@ -166,7 +166,7 @@ fn a_model_that_is_put_together_wrongly_is_refused_with_the_cause() {
         finish(&mut model);
         let run = || start(&model, &settings(), Kind::ZbH1, 1, &[1]).step(&batch(1)).map(drop);
         let error = model.check().and_then(|()| run()).unwrap_err();
-        assert!(error.to_string().contains(cause), "{error}");
+        assert_says(&error, ErrorKind::Input, &[cause]);
     };
     let head = |model: &mut Model, name: &str, rows: usize, cols: usize| {
         let head = model.matrix(name, rows, cols);
@@ -185,14 +185,14 @@ fn a_model_that_is_put_together_wrongly_is_refused_with_the_cause() {
 }
 
 #[test]
-fn a_rate_of_ones_own_moves_the_weights_and_a_bad_one_is_refused() {
+fn a_rate_of_ones_own_moves_the_weights_and_the_message_names_a_bad_one() {
     let model = probe(&TWO, |_, _| Some(1.0));
     let trainer = &mut start(&model, &settings(), Kind::ZbH1, 2, &[1]);
     trainer.set_learning_rate(|update| [0.5, 0.25, f64::NAN][update as usize - 1]);
     let before = trainer.weight("a").unwrap()[0];
     assert_eq!([(); 2].map(|()| trainer.step(&batch(1)).unwrap().lr), [0.5, 0.25]);
     assert_near(f64::from(before - trainer.weight("a").unwrap()[0]), 0.75, 1e-6);
-    assert!(trainer.step(&batch(1)).unwrap_err().to_string().contains("update 3 is NaN"));
+    assert_says(&trainer.step(&batch(1)).unwrap_err(), ErrorKind::Input, &["update 3 is NaN"]);
 }
 
 #[test]
@@ -260,7 +260,7 @@ fn regression(square: Function) -> Model {
 }
 
 #[test]
-fn a_model_with_a_loss_of_its_own_trains_to_its_steps_and_loads_again() {
+fn a_model_with_its_own_loss_trains_to_its_steps_and_loads_again_and_the_message_names_its_limit() {
     const SQUARE: Function = Function::new(
         "fn value(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return (a - b) * (a - b); }
          fn slope_a(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> { return 2.0 * (a - b); }
@@ -280,7 +280,7 @@ fn a_model_with_a_loss_of_its_own_trains_to_its_steps_and_loads_again() {
     let found = weights(&mut trainer, &regression(SQUARE));
     assert_close(&found, &[("positions".into(), right.collect())].into(), 1e-6);
     let error = trainer.step(&[Example::new(&[0; 7])]).unwrap_err();
-    assert!(error.to_string().contains("Raise `seq_len`"), "{error}");
+    assert_says(&error, ErrorKind::Input, &["Raise `seq_len`"]);
 
     let folder = tempfile::tempdir().unwrap();
     trainer.export(folder.path().join("own"), None).unwrap();

@@ -10,6 +10,7 @@ mod probe;
 mod saves;
 mod scales;
 mod transformers;
+mod wording;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

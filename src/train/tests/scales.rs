@@ -4,6 +4,7 @@ use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
 use super::probe::{batch, probe};
+use super::wording::assert_says;
 use super::*;
 use crate::autograd::PassInfo;
 use crate::config::Switch;
@@ -303,13 +304,11 @@ fn a_weight_that_outgrows_its_scale_gets_another_also_across_a_checkpoint() {
 }
 
 #[test]
-fn a_run_that_diverges_ends_at_the_next_step_and_names_what_left_the_range() {
+fn a_run_that_diverges_ends_at_the_next_step_and_the_message_names_what_left_the_range() {
     let fixture = Fixture::open("tied");
     let settings = Settings { optimizer: Optimizer::Adamw, lr: Some(1e6), ..f16(256.0) };
     let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, 2, &[2, 2]);
     let batches = (0..20).map(|_| Ok(fixture.rows[..4].to_vec()));
     let error = trainer.train(batches, |_| Ok(())).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Diverged);
-    let parts = ["step 2", "model.layers.0", "Lower `lr`"];
-    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+    assert_says(&error, ErrorKind::Diverged, &["step 2", "model.layers.0", "Lower `lr`"]);
 }
