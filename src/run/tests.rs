@@ -1,14 +1,22 @@
 //! Runs as a program starts them, judged by their events and their files. `tests/cli` has those that
 //! need several processes.
 
+#[path = "../../tests/cli/hosts/relay.rs"]
+mod relay;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
+use itertools::Itertools;
+
+use self::relay::{PERFECT_LINK, Relay};
 use super::{Run, RunOutcome};
-use crate::config::{Interval, Precision, RunSettings};
+use crate::cluster::Agent;
+use crate::config::{Interval, JoinSettings, Optimizer, Precision, RunSettings};
 use crate::data::Example;
 use crate::error::{ErrorKind, Result};
-use crate::events::{Event, Warning};
+use crate::events::{Event, StepRecord, Subject, Warning};
 use crate::model::{Lora, Model};
 use crate::stop::StopToken;
 use crate::threads::lock;
@@ -93,6 +101,14 @@ impl Ended {
     }
 
     #[track_caller]
+    fn result(&self) -> &Path {
+        match &self.outcome {
+            Ok(RunOutcome::Trained { result, .. }) => result,
+            other => panic!("no result: {other:?}"),
+        }
+    }
+
+    #[track_caller]
     fn error_kind(&self) -> ErrorKind {
         self.outcome.as_ref().unwrap_err().kind()
     }
@@ -147,8 +163,7 @@ fn a_model_of_ones_own_is_stopped_and_resumed_with_the_bits_of_an_unbroken_run()
     assert_eq!([stopped.validation_losses(), resumed.validation_losses()].concat(), validation);
     assert_eq!(resumed.weight_hash(), unbroken.weight_hash());
 
-    let Ok(RunOutcome::Trained { result, .. }) = resumed.outcome else { unreachable!() };
-    own_model().with_weights(result).unwrap();
+    own_model().with_weights(resumed.result()).unwrap();
 }
 
 #[test]
@@ -204,6 +219,153 @@ fn a_model_that_the_program_has_opened_trains_as_one_that_the_settings_name() {
     let opened = Model::open(&path).unwrap().with_lora(&Lora::new(2)).unwrap();
     let given = Run::new(on_files("given")).with_model(opened);
     assert_eq!(finish(given).weight_hash(), finish(Run::new(named)).weight_hash());
+}
+
+/// An agent on a thread of this process, whose link to its run can be cut.
+struct OtherHost {
+    link: Relay,
+    agent: JoinHandle<Result<()>>,
+}
+
+impl OtherHost {
+    fn join(ticket: &Path, run: StopToken) -> Self {
+        let ticket = std::fs::read_to_string(ticket).unwrap().parse().unwrap();
+        let link = Relay::start(ticket, PERFECT_LINK);
+        let settings = JoinSettings {
+            ticket: link.ticket.reveal(),
+            devices: vec![0],
+            ..JoinSettings::default()
+        };
+        let agent = thread::spawn(move || {
+            // The run would wait for ever for an agent that cannot join.
+            Agent::new(settings).serve().inspect_err(|error| {
+                if error.kind() != ErrorKind::HostLost {
+                    run.stop();
+                }
+            })
+        });
+        Self { link, agent }
+    }
+}
+
+fn recorded_steps(run: &Path) -> Vec<StepRecord> {
+    let metrics = std::fs::read_to_string(run.join("metrics.jsonl")).unwrap();
+    metrics.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The Euclidean distance between the weights of two models.
+fn distance(a: &Path, b: &Path) -> f32 {
+    let weights = |folder| {
+        let model = Model::open(folder).unwrap();
+        let names = model.parameters.iter().flat_map(|spec| spec.names());
+        Vec::from_iter(names.flat_map(|name| model.initial_tensor(name, 0).unwrap()))
+    };
+    weights(a).iter().zip_eq(weights(b)).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+#[test]
+fn a_run_that_loses_a_host_plans_again_resumes_from_its_checkpoint_and_records_each_step_once() {
+    const LAST_BEFORE_CUT: u64 = 5;
+    let folder = tempfile::tempdir().unwrap();
+    let [broken, unbroken] = ["broken", "unbroken"].map(|name| folder.path().join(name));
+    let base = fixture("tied/model");
+    let on_one_host = |out| {
+        let mut settings = settings(out);
+        settings.model = Some(base.display().to_string());
+        settings.data = vec![fixture("tied/data.jsonl")];
+        // Adam would hide a gradient of the wrong size.
+        settings.training.optimizer = Optimizer::Sgd;
+        settings.training.lr = Some(0.05);
+        settings
+    };
+    let mut on_two_hosts = on_one_host(&broken);
+    on_two_hosts.checkpoint_every = Interval::Steps(2);
+    on_two_hosts.training.pp = Some(2);
+    on_two_hosts.training.host_timeout = 5.0;
+    on_two_hosts.cluster.hosts = Some(2);
+    on_two_hosts.cluster.listen = Some(([127, 0, 0, 1], 0).into());
+
+    let other_host = Arc::new(Mutex::new(None));
+    let shared = other_host.clone();
+    // The run waits for its sink, so the cut comes at this step however slow the machine is.
+    let ended = watch(Run::new(on_two_hosts), move |event, stop| {
+        if let Event::TicketWritten { file } = event {
+            *lock(&shared) = Some(OtherHost::join(file, stop.clone()));
+        } else if is_step(event, LAST_BEFORE_CUT) {
+            lock(&shared).as_ref().unwrap().link.set_down(true);
+        }
+    });
+    let result = ended.result();
+    let alone = finish(Run::new(on_one_host(&unbroken)));
+    let OtherHost { agent, .. } = lock(&other_host).take().unwrap();
+    assert_eq!(agent.join().unwrap().map_err(|error| error.kind()), Err(ErrorKind::HostLost));
+
+    // A loaded machine may add silences that end by themselves.
+    let mut of_host = ended.events.iter().filter(|event| {
+        matches!(
+            event,
+            Event::HostJoined { .. }
+                | Event::Warning(Warning::HostSilent { .. } | Warning::HostLost { .. })
+        )
+    });
+    let (
+        Some(Event::HostJoined { host: joined, .. }),
+        Some(Event::Warning(Warning::HostLost { host: lost, cause })),
+        Some(Event::Warning(Warning::HostSilent { host: silent, .. })),
+    ) = (of_host.next(), of_host.next_back(), of_host.next_back())
+    else {
+        panic!("{:?}", ended.events);
+    };
+    assert_eq!([silent, lost], [joined; 2]);
+    assert_eq!(cause.kind(), ErrorKind::HostLost);
+
+    let is_milestone = |event: &&Event| {
+        matches!(
+            event,
+            Event::Described { subject: Subject::Plan, .. }
+                | Event::TrainingStarted { .. }
+                | Event::TrainingEnded { .. }
+                | Event::Replanning
+                | Event::Warning(Warning::PinsDropped { .. })
+                | Event::Resumed { .. }
+        )
+    };
+    let milestones = Vec::from_iter(ended.events.iter().filter(is_milestone));
+    let [
+        Event::Described { .. },
+        Event::TrainingStarted { done: 0, steps: 8 },
+        Event::TrainingEnded { .. },
+        Event::Replanning,
+        Event::Warning(Warning::PinsDropped { settings: dropped }),
+        Event::Described { .. },
+        Event::Resumed { step: resumed },
+        Event::TrainingStarted { done: restarted, steps: 8 },
+        Event::TrainingEnded { done: 8 },
+    ] = milestones[..]
+    else {
+        panic!("{milestones:?}");
+    };
+    assert_eq!(dropped, &["pp"]);
+    // The cut may have caught the checkpoint of step 4 on its way.
+    assert!([2, 4].contains(resumed) && restarted == resumed, "{milestones:?}");
+    assert_eq!(ended.saved_steps(), [2, 4, 6, 8]);
+    let taken = ended
+        .each(|event| if let Event::Step(record) = event { Some(record.step.0) } else { None });
+    // The report of the next step may have been through the link already.
+    let expected = [LAST_BEFORE_CUT, LAST_BEFORE_CUT + 1]
+        .map(|reached| Vec::from_iter((1..=reached).chain(resumed + 1..=8)));
+    assert!(expected.contains(&taken), "{taken:?}");
+
+    let recorded = recorded_steps(&broken);
+    assert_eq!(Vec::from_iter(recorded.iter().map(|record| record.step.0)), Vec::from_iter(1..=8));
+    for (found, right) in recorded.iter().zip_eq(recorded_steps(&unbroken)) {
+        let is_near = |a: Option<f64>, b: Option<f64>| (a.unwrap() / b.unwrap() - 1.0).abs() < 1e-4;
+        assert!(
+            is_near(found.loss, right.loss) && is_near(found.grad_norm, right.grad_norm),
+            "{found:?}, not {right:?}"
+        );
+    }
+    assert!(distance(result, alone.result()) < 1e-4 * distance(&base, alone.result()));
 }
 
 #[test]

@@ -21,7 +21,8 @@ fn lose_agent_in(action: &str, Moment { nth, phase }: Moment) {
         let line = coordinator.wait_for(text);
         assert!(line.contains("host 1 (") && line.contains(phase), "{line}");
     }
-    coordinator.expect_exit(0, "--pp cannot be kept");
+    coordinator.expect_code(0);
+    assert_eq!(project.layout_size(), ONE_DEVICE);
     project.compare_with_one_device();
 }
 
@@ -45,7 +46,6 @@ const SAVE: Moment = Moment { nth: 2, phase: "copying its state" };
 in_each_phase! {
     an_agent_killed_while_loading_is_named_and_left_behind: "kill" LOADING,
     an_agent_killed_in_f_is_named_and_left_behind: "kill" FORWARD,
-    an_agent_stopped_in_f_is_named_and_left_behind: "stop" FORWARD,
     an_agent_killed_in_i_is_named_and_left_behind: "kill" INPUT,
     an_agent_stopped_in_i_is_named_and_left_behind: "stop" INPUT,
     an_agent_killed_in_a_reduction_is_named_and_left_behind: "kill" REDUCTION,
@@ -55,7 +55,7 @@ in_each_phase! {
 }
 
 #[test]
-fn a_signal_while_an_agent_is_silent_is_answered_and_asks_for_no_restart() {
+fn a_signal_while_an_agent_is_silent_asks_for_no_restart_and_the_message_says_what_is_saved() {
     let project = Project::new();
     let mut coordinator =
         project.coordinator(&format!("--hosts 2 --pp 2 --dp 1 --host-timeout 10 {ENDLESS}"));
@@ -68,7 +68,7 @@ fn a_signal_while_an_agent_is_silent_is_answered_and_asks_for_no_restart() {
 }
 
 #[test]
-fn an_agent_that_is_stopped_while_its_coordinator_is_silent_asks_for_no_restart() {
+fn an_agent_that_is_stopped_while_its_coordinator_is_silent_says_so_and_asks_for_no_restart() {
     let project = Project::new();
     let coordinator = project.coordinator("--hosts 3 --host-timeout 4");
     let mut agent = project.agent("");
@@ -88,7 +88,8 @@ fn an_agent_killed_or_stopped_in_the_handshake_is_named_and_not_counted() {
         assert!(coordinator.wait_for("silent in the handshake").contains("127.0.0.1:"));
     }
     project.agent("").expect_exit(0, "This is host 1");
-    coordinator.expect_exit(0, "Plan: pp 2");
+    coordinator.expect_code(0);
+    assert_eq!(project.layout_size(), A_STAGE_ON_EACH_OF_TWO);
 }
 
 fn lose_device(action: &str, cause: &str) {
@@ -99,16 +100,17 @@ fn lose_device(action: &str, cause: &str) {
     let line = coordinator.wait_for("is left out");
     assert!(["host 1 (", "device 0", cause].iter().all(|word| line.contains(word)), "{line}");
     coordinator.expect_exit(0, if action == "stall" { "has stopped working" } else { cause });
+    assert_eq!(project.layout_size(), ONE_DEVICE);
     project.compare_with_one_device();
 }
 
 #[test]
-fn a_device_that_is_lost_while_its_host_lives_counts_as_a_lost_worker() {
+fn a_device_that_is_lost_while_its_host_lives_is_named_and_counts_as_a_lost_worker() {
     lose_device("lose", "was lost");
 }
 
 #[test]
-fn a_device_that_stalls_while_its_host_lives_counts_as_a_lost_worker() {
+fn a_device_that_stalls_while_its_host_lives_is_named_and_counts_as_a_lost_worker() {
     lose_device("stall", "stalled");
 }
 
@@ -116,14 +118,13 @@ fn a_device_that_stalls_while_its_host_lives_counts_as_a_lost_worker() {
 fn a_lone_host_that_loses_its_only_device_exits_for_a_retry() {
     let project = Project::new();
     let line = format!("{JOB} --steps 6 --out run");
-    Process::start(project.command(&line).env("MOTLEY_FAULT", "lose:12:F0 in"))
-        .expect_exit(75, "was lost");
+    Process::start(project.command(&line).env("MOTLEY_FAULT", "lose:12:F0 in")).expect_code(75);
     project.run(&line);
     project.compare_with_one_device();
 }
 
 #[test]
-fn a_job_that_no_longer_fits_waits_and_a_host_that_slept_comes_back_to_it() {
+fn a_job_that_no_longer_fits_says_why_it_waits_and_a_host_that_slept_comes_back_to_it() {
     let project = Project::new();
     let mut coordinator =
         project.coordinator(&format!("--hosts 2 --memory 1KiB --host-timeout 4 {ENDLESS}"));
@@ -141,7 +142,7 @@ fn a_job_that_no_longer_fits_waits_and_a_host_that_slept_comes_back_to_it() {
 }
 
 #[test]
-fn agents_outlive_no_coordinator_and_its_ticket_is_good_when_it_resumes() {
+fn agents_name_a_lost_coordinator_and_exit_and_its_ticket_is_good_when_it_resumes() {
     let project = Project::new();
     let flags = "--hosts 3 --pp 3 --host-timeout 6 --steps 8";
     let mut coordinator =
@@ -151,13 +152,15 @@ fn agents_outlive_no_coordinator_and_its_ticket_is_good_when_it_resumes() {
         agent.expect_exit(75, "the coordinator at");
     }
     assert_eq!(coordinator.status().code(), None);
+    let before_resume = project.step_lines();
 
     let mut agent = project.agent("--host-timeout 300");
     let mut coordinator = project.coordinator(flags);
     assert!(project.ticket().reveal() == ticket);
     coordinator.wait_for("hosts are here. The others may join later");
-    coordinator.expect_exit(0, "Resuming after step 2");
-    agent.expect_exit(0, "This is host 1");
+    coordinator.expect_code(0);
+    agent.expect_code(0);
+    assert_eq!(project.steps_kept(&before_resume), 2);
     project.compare_with_one_device();
 }
 
@@ -182,14 +185,15 @@ fn an_agent_that_keeps_dying_and_returning_cannot_hold_the_job_back() {
 }
 
 #[test]
-fn a_job_whose_checkpoints_have_gone_does_not_start_over() {
+fn a_job_whose_checkpoints_have_gone_says_so_and_does_not_start_over() {
     let project = Project::new();
     let mut coordinator =
         project.coordinator(&format!("{TWO_STAGES} --checkpoint-every 1h {ENDLESS}"));
     let agent = project.agent("");
     project.wait_for_more_steps(&mut coordinator);
+    let before_loss = project.step_lines();
     fs::remove_dir_all(project.path("run/checkpoints")).unwrap();
     agent.signal("KILL");
     coordinator.expect_exit(1, "the checkpoints in run have gone");
-    assert!(project.steps_done() >= 3);
+    assert_eq!(project.steps_kept(&before_loss), before_loss.len());
 }

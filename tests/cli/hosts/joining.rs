@@ -19,8 +19,9 @@ fn unequal_hosts_train_as_one_device_and_the_secret_stays_in_the_ticket() {
     let flags = "--hosts 3 --pp 2 --dp 2 --schedule zb-v --optimizer-barrier off --steps 5 --trace";
     let mut coordinator = project.coordinator_with(flags, &[("MOTLEY_SECRET", PHRASE)]);
     let mut agents = [project.agent(""), project.agent("--devices 0")];
-    coordinator.expect_exit(0, "Weight hash");
-    agents.iter_mut().for_each(|agent| agent.expect_exit(0, "Training"));
+    coordinator.expect_code(0);
+    agents.iter_mut().for_each(|agent| agent.expect_code(0));
+    assert_eq!(project.layout_size(), LayoutSize { hosts: 3, pp: 2, dp: 2 });
     project.compare_with_one_device();
 
     let ticket = project.path("run/ticket");
@@ -34,7 +35,8 @@ fn unequal_hosts_train_as_one_device_and_the_secret_stays_in_the_ticket() {
 }
 
 #[test]
-fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others() {
+fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_with_no_new_plan_told_and_alike_on_others()
+ {
     let project = Project::new();
     let adam = "--optimizer adamw --lr 3e-3 --eps 1e-5 --steps 4";
     // The agents come in another order each time, and it is their devices that tell them apart.
@@ -42,7 +44,7 @@ fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others
         let mut coordinator = project.coordinator(&format!("{adam} {flags}"));
         let join = |flags: &&str| (project.agent(flags), coordinator.wait_for("has joined")).0;
         let _agents: Vec<_> = agents.iter().map(join).collect();
-        coordinator.expect_exit(0, "Weight hash");
+        coordinator.expect_code(0);
         (project.metrics("run", "loss"), project.weights("run/model"), coordinator.output())
     };
     let (losses, weights, _) = run("--hosts 3 --pp 2 --dp 2", &["", "--devices 0"]);
@@ -57,8 +59,9 @@ fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others
         |a: &[f64]| a.iter().zip(&right).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
     for (flags, agents) in [("--hosts 3 --pp 3 --dp 1", &["", ""][..]), ("", &[])] {
         project.forget_after("run", 2);
+        let before_resume = project.step_lines();
         let (found, weights, log) = run(flags, agents);
-        assert!(log.contains("Resuming after step 2"), "{log}");
+        assert_eq!(project.steps_kept(&before_resume), 2, "{log}");
         let ratio = found[3].as_f64().unwrap() / losses[3].as_f64().unwrap();
         assert!(
             (ratio - 1.0).abs() < 1e-5 && distance(&numbers(&weights)) < 1e-4 * distance(&start)
@@ -67,7 +70,7 @@ fn a_checkpoint_of_private_hosts_resumes_bit_for_bit_on_them_and_alike_on_others
 }
 
 #[test]
-fn a_wrong_secret_or_another_version_is_refused_with_the_reason_and_the_job_goes_on() {
+fn a_wrong_secret_or_another_version_is_refused_with_a_message_that_says_why_and_the_job_goes_on() {
     let project = Project::new();
     let mut coordinator = project.coordinator("--hosts 2 --pp 2 --steps 2");
     let Ticket { secret, addresses, .. } = project.ticket();
@@ -85,12 +88,13 @@ fn a_wrong_secret_or_another_version_is_refused_with_the_reason_and_the_job_goes
     });
     assert!(refusal.contains(concat!("it runs Motley ", env!("CARGO_PKG_VERSION"))), "{refusal}");
 
-    project.agent("").expect_exit(0, "Training");
-    coordinator.expect_exit(0, "Weight hash");
+    project.agent("").expect_code(0);
+    coordinator.expect_code(0);
+    assert_eq!(project.layout_size(), A_STAGE_ON_EACH_OF_TWO);
 }
 
 #[test]
-fn a_bad_ticket_is_refused_without_being_repeated() {
+fn a_bad_ticket_is_refused_and_the_message_says_why_without_repeating_it() {
     let project = Project::new();
     let ticket = Ticket::new(Secret::generate(), vec!["127.0.0.1:9".parse().unwrap()]).reveal();
     project.write("cut", &ticket[..ticket.len() - 3]);
@@ -105,7 +109,7 @@ fn a_bad_ticket_is_refused_without_being_repeated() {
 }
 
 #[test]
-fn an_agent_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
+fn an_agent_gets_only_its_own_layers_and_says_that_it_has_kept_them_for_the_next_job() {
     // Wherever the planner cuts this model, the agent has only one of its embedding and its head.
     let project = Project::of("qwen2");
     let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
@@ -120,7 +124,7 @@ fn an_agent_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
         let mut coordinator = project.coordinator(&format!("{lora} --steps {steps}"));
         let mut agent =
             project.agent_with(&project.ticket(), "", &[("MOTLEY_CACHE", cache.to_str().unwrap())]);
-        coordinator.expect_exit(0, "Weight hash");
+        coordinator.expect_code(0);
         agent.wait_for("from the cache")
     };
     run(1);
@@ -137,31 +141,28 @@ fn an_agent_gets_only_its_own_layers_and_keeps_them_for_the_next_job() {
 }
 
 #[test]
-fn a_host_joins_and_leaves_at_step_boundaries_and_no_step_is_lost() {
+fn a_host_joins_and_leaves_with_no_step_lost_and_is_told_how_to_come_back() {
     let project = Project::new();
     let mut coordinator =
         project.coordinator(&format!("--hosts 2 --pp 2 --checkpoint-every 1h {ENDLESS}"));
     let mut agent = project.agent("");
     project.wait_for_more_steps(&mut coordinator);
-    let expect_no_loss = |coordinator: &mut Process, done: usize| {
-        let line = coordinator.wait_for("Resuming after step");
-        assert!(
-            line.split_whitespace().last().unwrap().parse::<usize>().unwrap() >= done,
-            "{line}"
-        );
+    let expect_no_loss = |coordinator: &mut Process, done: &[String]| {
+        coordinator.wait_for("Resuming after step");
         project.wait_for_more_steps(coordinator);
+        assert_eq!(project.steps_kept(done), done.len());
     };
 
-    let done = project.steps_done();
+    let done = project.step_lines();
     agent.signal("INT");
-    agent.expect_exit(0, "no longer");
-    coordinator.wait_for("--pp cannot be kept");
-    expect_no_loss(&mut coordinator, done);
+    agent.expect_code(0);
+    expect_no_loss(&mut coordinator, &done);
+    assert_eq!(project.layout_size(), ONE_DEVICE);
 
-    let done = project.steps_done();
+    let done = project.step_lines();
     let mut agent = project.agent("");
-    coordinator.wait_for("Plan: pp 2");
-    expect_no_loss(&mut coordinator, done);
+    expect_no_loss(&mut coordinator, &done);
+    assert_eq!(project.layout_size(), A_STAGE_ON_EACH_OF_TWO);
     project.stop_and_compare(&mut coordinator);
     agent.expect_exit(1, "interrupted. If it is resumed, the same ticket");
 }

@@ -28,16 +28,19 @@ impl Project {
 }
 
 #[test]
-fn after_a_fault_every_task_exits_with_75_and_the_same_line_goes_on() {
+fn after_a_fault_every_task_names_the_lost_one_and_exits_with_75_and_the_same_line_goes_on() {
     let project = Project::new();
     let flags = "--steps 6 --host-timeout 4";
     let [mut first, mut second, _dead] = project.launch(TORCHRUN, flags, "kill:2:copying");
     first.expect_exit(75, "error: rank 2 (");
     second.expect_exit(75, "rank 2 (");
+    let before_resume = project.step_lines();
 
     let [mut first, others @ ..] = project.launch::<3>(SRUN, flags, "");
-    first.expect_exit(0, "Resuming after step 2");
-    others.into_iter().for_each(|mut task| task.expect_exit(0, "Training"));
+    first.expect_code(0);
+    others.into_iter().for_each(|mut task| task.expect_code(0));
+    assert_eq!(project.steps_kept(&before_resume), 2);
+    assert_eq!(project.layout_size(), LayoutSize { hosts: 3, pp: 3, dp: 1 });
     assert!(!project.path("run/ticket").exists());
     project.compare_with_one_device();
 }
@@ -49,12 +52,13 @@ fn a_signal_to_any_task_saves_the_job() {
         project.launch(MPIRUN, &format!("{ENDLESS} --checkpoint-every 1h"), "");
     project.wait_for_more_steps(&mut first);
     second.signal("TERM");
-    second.expect_exit(1, "interrupted");
-    first.expect_exit(1, &format!("Step {} is saved", project.steps_done()));
+    second.expect_code(1);
+    first.expect_code(1);
+    project.assert_last_step_is_saved();
 }
 
 #[test]
-fn a_launched_job_needs_a_secret_and_all_its_tasks() {
+fn a_launched_job_needs_a_secret_and_all_its_tasks_and_the_message_says_what_is_missing() {
     let project = Project::new();
     let port = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut first =

@@ -1,4 +1,7 @@
 //! Jobs of several processes on loopback. Agents run in empty folders, with nothing but a ticket.
+//!
+//! Outcomes are judged by exit codes and by the run's files. Printed lines are only waited for, except
+//! in tests whose names say what is named, said or told.
 
 mod faults;
 mod joining;
@@ -7,6 +10,9 @@ mod network;
 mod relay;
 mod streamed_saves;
 
+use std::time::SystemTime;
+
+use itertools::Itertools;
 use motley_transport::Ticket;
 
 use super::*;
@@ -17,6 +23,24 @@ const JOB: &str = "train --model model --data data.jsonl --devices 0 --precision
     --lr 0.05 --lr-schedule constant --warmup-steps 0 --batch-size 6 --checkpoint-every 2 --resume";
 /// Only a signal ends it.
 const ENDLESS: &str = "--steps 1000000";
+
+/// The size of a run's latest layout.
+#[derive(Debug, PartialEq)]
+struct LayoutSize {
+    hosts: usize,
+    pp: usize,
+    dp: usize,
+}
+
+const ONE_DEVICE: LayoutSize = LayoutSize { hosts: 1, pp: 1, dp: 1 };
+const A_STAGE_ON_EACH_OF_TWO: LayoutSize = LayoutSize { hosts: 2, pp: 2, dp: 1 };
+
+impl Process {
+    #[track_caller]
+    fn expect_code(&mut self, code: i32) {
+        self.expect_exit(code, "");
+    }
+}
 
 impl Project {
     /// Starts the job in `run`, and returns once it has a ticket.
@@ -47,9 +71,38 @@ impl Project {
         )
     }
 
+    /// The whole lines of `metrics.jsonl`, one for each step.
+    fn step_lines(&self) -> Vec<String> {
+        let metrics = fs::read_to_string(self.path("run/metrics.jsonl")).unwrap_or_default();
+        metrics.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(Into::into).collect()
+    }
+
     fn steps_done(&self) -> usize {
-        let metrics = fs::read_to_string(self.path("run/metrics.jsonl"));
-        metrics.unwrap_or_default().matches('\n').count()
+        self.step_lines().len()
+    }
+
+    /// How many of the `earlier` steps were not taken again. A step's line holds its time, so it
+    /// never comes out the same twice.
+    fn steps_kept(&self, earlier: &[String]) -> usize {
+        self.step_lines().iter().zip(earlier).take_while(|(now, earlier)| now == earlier).count()
+    }
+
+    #[track_caller]
+    fn assert_last_step_is_saved(&self) {
+        assert_eq!(self.checkpoints("run").pop(), Some(format!("step-{:08}", self.steps_done())));
+    }
+
+    fn layout_size(&self) -> LayoutSize {
+        let stored = self.json("run/plan.json");
+        let workers = stored["workers"].as_array().unwrap();
+        let dp = stored["plan"]["replicas"].as_array().unwrap().len();
+        let hosts = workers.iter().map(|worker| &worker["host"]).unique().count();
+        LayoutSize { hosts, pp: workers.len() / dp, dp }
+    }
+
+    /// When the workers last started, since each start writes `plan.json`.
+    fn last_start(&self) -> SystemTime {
+        self.path("run/plan.json").metadata().unwrap().modified().unwrap()
     }
 
     fn wait_for_more_steps(&self, coordinator: &mut Process) {
@@ -61,7 +114,8 @@ impl Project {
     #[track_caller]
     fn stop_and_compare(&self, coordinator: &mut Process) {
         coordinator.signal("TERM");
-        coordinator.expect_exit(1, "is saved");
+        coordinator.expect_code(1);
+        self.assert_last_step_is_saved();
         self.run("export run --to run/model");
         self.compare_with_one_device();
     }

@@ -7,7 +7,7 @@ use super::relay::{LinkQuality, PERFECT_LINK, Relay};
 use super::*;
 
 #[test]
-fn a_dead_address_is_passed_over_and_an_unreachable_pair_is_named_before_weights_move() {
+fn a_dead_address_is_passed_over_and_the_messages_name_an_unreachable_pair_before_weights_move() {
     let project = Project::new();
     let dead = UdpSocket::bind("127.0.0.1:0").unwrap();
     let dead = dead.local_addr().unwrap();
@@ -35,12 +35,13 @@ fn a_dead_address_is_passed_over_and_an_unreachable_pair_is_named_before_weights
 }
 
 #[test]
-fn an_outage_of_three_seconds_is_only_a_warning() {
+fn an_outage_of_three_seconds_is_only_named_in_a_warning() {
     let project = Project::new();
     let mut coordinator = project.coordinator(&format!("--hosts 2 --pp 2 {ENDLESS}"));
     let relay = Relay::start(project.ticket(), PERFECT_LINK);
     let _agent = project.agent_with(&relay.ticket, "", &[]);
     project.wait_for_more_steps(&mut coordinator);
+    let first_start = project.last_start();
 
     relay.set_down(true);
     std::thread::sleep(Duration::from_secs(3));
@@ -49,7 +50,7 @@ fn an_outage_of_three_seconds_is_only_a_warning() {
     coordinator.wait_for("is back");
     project.wait_for_more_steps(&mut coordinator);
     project.stop_and_compare(&mut coordinator);
-    assert_eq!(coordinator.output().matches("Plan:").count(), 1, "{}", coordinator.output());
+    assert_eq!(project.last_start(), first_start, "{}", coordinator.output());
 }
 
 #[test]
@@ -60,8 +61,12 @@ fn a_tunnel_with_delay_and_loss_gives_the_same_result_and_no_false_death() {
     let tunnel =
         LinkQuality { largest_datagram: 1232, delay: Duration::from_millis(50), loss: 0.01 };
     let relay = Relay::start(project.ticket(), tunnel);
-    project.agent_with(&relay.ticket, "", &[]).expect_exit(0, "replica 1");
-    coordinator.expect_exit(0, "Weight hash");
-    assert_eq!(coordinator.output().matches("Plan:").count(), 1, "{}", coordinator.output());
+    let mut agent = project.agent_with(&relay.ticket, "", &[]);
+    coordinator.wait_until("a plan", |_| project.path("run/plan.json").exists());
+    let first_start = project.last_start();
+    agent.expect_code(0);
+    coordinator.expect_code(0);
+    assert_eq!(project.last_start(), first_start, "{}", coordinator.output());
+    assert_eq!(project.layout_size(), LayoutSize { hosts: 2, pp: 1, dp: 2 });
     project.compare_with_one_device();
 }
