@@ -31,6 +31,8 @@ pub struct Recorded {
     pub(super) input: Option<RecordedInput>,
     /// The id of the value that the layer returned.
     pub(super) output: Option<usize>,
+    /// The backward pass of an end that ran in pieces. It comes before all `operations`.
+    pub(super) ending: Option<BackwardOperation>,
 }
 
 /// What one layer's I leaves: the work of W, and the losses of its heads.
@@ -47,7 +49,7 @@ pub(super) struct BackwardPass<'a> {
     pub tokens: &'a Tokens,
     /// The gradient of each trained token's loss.
     pub seed: f32,
-    weights: &'a Weights,
+    pub weights: &'a Weights,
     /// The gradient so far of each value, by its id.
     gradients: FxHashMap<usize, Tensor>,
     deferred: Deferred,
@@ -73,6 +75,9 @@ impl Recorded {
             gradients,
             deferred: Deferred::default(),
         };
+        if let Some(ending) = self.ending {
+            ending(&mut pass);
+        }
         // Each operation is dropped once it has run, which frees its tensors for the next.
         for operation in self.operations.into_iter().rev() {
             operation(&mut pass);
@@ -136,6 +141,11 @@ impl BackwardPass<'_> {
         let gradient = self.weights[&parameter].gradient.clone()?;
         self.deferred.used.push(parameter);
         Some(gradient)
+    }
+
+    /// Notes that a nested pass has added to the gradients of `parameters`.
+    pub fn note_used(&mut self, parameters: &[Parameter]) {
+        self.deferred.used.extend(parameters);
     }
 
     /// Leaves the gradient of a bias to W. That is the sum of `dy` over all tokens.

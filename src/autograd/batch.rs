@@ -33,6 +33,10 @@ pub struct Batch {
     pub(super) purpose: Purpose,
     pub(super) place: PassInfo,
     angles: Vec<UploadedAngles>,
+    /// If this is set, the end of a layer that treats each token by itself takes this many at a time.
+    pub piece_tokens: Option<usize>,
+    /// Whether a forward pass is a recomputation, whose output is of no use.
+    pub is_recomputed: bool,
     /// For a prediction, the keys and values of the text's earlier tokens, for each use of
     /// attention in order.
     pub past: VecDeque<KvCache>,
@@ -59,6 +63,8 @@ impl Batch {
             purpose,
             place,
             angles: Vec::new(),
+            piece_tokens: None,
+            is_recomputed: false,
             past: VecDeque::new(),
             present: VecDeque::new(),
         }

@@ -48,7 +48,7 @@ impl<'a> Tape<'a> {
         tokens: Tokens,
         padding_id: Option<u32>,
     ) -> Value {
-        let y = self.kernels.embed(&tokens, &weight.working);
+        let y = self.kernels.look_up(&tokens, &weight.working);
         self.derive(y, weight.cols, move |pass, dy| {
             pass.defer(table, move |kernels, d_table| {
                 kernels.embed_backward(&tokens, &dy, padding_id, d_table)
@@ -79,17 +79,18 @@ impl<'a> Tape<'a> {
             replaced.map(|rows| self.replace_rows(&weight.working, rows)).transpose()?;
         let replaced =
             replacement.as_ref().map_or(Vec::new(), |replacement| replacement.runs.clone());
-        if self.purpose() == Purpose::Predict {
-            self.logits = Some(self.kernels.last_logits(&x, &weight.working, &replaced));
-            return Ok(());
-        }
+        let predicts = self.purpose() == Purpose::Predict;
         let head = Head {
-            x: self.kernels.trained_rows(&x, &self.batch.tokens),
+            x: if predicts { x } else { self.kernels.trained_rows(&x, &self.batch.tokens) },
             weight: weight.working.clone(),
             vocabulary: weight.rows.size(),
             blocks: HeadBlocks::new(weight.working.rows(), weight.gradient.is_some()),
             replaced,
         };
+        if predicts {
+            self.logits = Some(self.kernels.last_logits(&head));
+            return Ok(());
+        }
         if self.purpose() == Purpose::Evaluate {
             self.losses.push(self.kernels.cross_entropy(&head, &self.batch.tokens));
             return Ok(());

@@ -49,7 +49,7 @@ impl Tape<'_> {
     /// A vector as every token's row, to be added to something. It takes no memory.
     pub fn repeat(&mut self, vector: Parameter) -> Result<Value> {
         let weight = self.vector("repeat", vector)?;
-        let rows = weight.working.repeat(self.batch.tokens.count());
+        let rows = weight.working.dense().repeat(self.batch.tokens.count());
         Ok(self.derive(rows, weight.cols, move |pass, dy| pass.defer_bias(vector, &dy)))
     }
 
@@ -76,11 +76,11 @@ impl Tape<'_> {
         let (added, onto): (Vec<_>, Vec<_>) =
             addends.into_iter().map(|addend| (addend.id, addend.tensor)).unzip();
         let operands = self.kernels.operands;
-        let w = weight.working.clone();
+        let w = &weight.working;
         let input = x.id;
         let x = self.kernels.convert(&x.tensor, operands);
         let y = self.kernels.per_token(dtype, x.rows(), w.rows());
-        self.kernels.matmul(MatmulOrder::Nt, &x, &w, Addend::Tensors(&onto), &y);
+        self.kernels.multiply_by_weight(MatmulOrder::Nt, &x, w, Addend::Tensors(&onto), &y);
 
         // The input is kept only for the matrix's gradient, which a frozen matrix does not have.
         let x = weight.gradient.as_ref().map(|_| x);
@@ -89,8 +89,10 @@ impl Tape<'_> {
                 pass.add_gradient(addend, dy.clone());
             }
             let dy = pass.kernels.convert(&dy, operands);
+            // The matrix is looked up again, since F's may have been a copy fetched for that pass.
+            let w = &pass.weights[&matrix].working;
             let dx = pass.kernels.per_token(operands, dy.rows(), w.cols());
-            pass.kernels.matmul(MatmulOrder::Nn, &dy, &w, Addend::Nothing, &dx);
+            pass.kernels.multiply_by_weight(MatmulOrder::Nn, &dy, w, Addend::Nothing, &dx);
             pass.add_gradient(input, dx);
             if let Some(x) = x {
                 pass.defer(matrix, move |kernels, dw| {
@@ -116,7 +118,7 @@ impl Tape<'_> {
         let mut col = 0;
         for &LowRankUp { rows, parameter } in &adapter.up {
             if let Some(parameter) = parameter {
-                let b = self.matrix("an adapter", parameter)?.working.clone();
+                let b = self.matrix("an adapter", parameter)?.working.dense().clone();
                 let in_h = rank..rank + b.cols();
                 let in_y = col..col + b.rows();
                 self.kernels.matmul(

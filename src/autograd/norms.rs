@@ -36,7 +36,8 @@ impl Tape<'_> {
     ) -> Result<Value> {
         let vector = |parameter| {
             let weight = self.vector("a norm", parameter)?;
-            check_axis("the input of a norm", x, weight.cols).map(|()| weight.working.clone())
+            check_axis("the input of a norm", x, weight.cols)
+                .map(|()| weight.working.dense().clone())
         };
         let norm = Norm {
             x: x.tensor.clone(),
@@ -81,7 +82,7 @@ impl Tape<'_> {
             assert_eq!(weight.cols, Axis::heads(1, heads.dim));
             let norm = Norm {
                 x: x.slice_cols(&columns),
-                gain: weight.working.clone(),
+                gain: weight.working.dense().clone(),
                 bias: None,
                 width: heads.dim,
                 eps,

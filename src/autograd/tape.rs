@@ -48,9 +48,10 @@ pub struct Tape<'a> {
     pub(super) losses: Vec<Tensor>,
     pub(super) heads: Vec<HeadBlocks>,
     pub(super) logits: Option<Tensor>,
-    weights: &'a Weights,
-    declared: &'a [Parameter],
+    pub(super) weights: &'a Weights,
+    pub(super) declared: &'a [Parameter],
     operations: Vec<BackwardOperation>,
+    pub(super) ending: Option<BackwardOperation>,
     /// How many values it has made, which is also the id of the last.
     values: usize,
 }
@@ -76,6 +77,7 @@ impl<'a> Tape<'a> {
             weights,
             declared,
             operations: Vec::new(),
+            ending: None,
             values: 0,
         };
         let input = input.map(|tensor| tape.value(tensor, stream));
@@ -86,6 +88,7 @@ impl<'a> Tape<'a> {
         }
         let recorded = Recorded {
             operations: tape.operations,
+            ending: tape.ending,
             input: input_id.map(|id| RecordedInput { id, axis: stream }),
             output: output.as_ref().map(|value| value.id),
         };

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::backward::BackwardPass;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::Result;
-use crate::gpu::{Dtype, Tensor};
-use crate::kernels::{Packed, Tokens, WeightRows};
+use crate::gpu::Dtype;
+use crate::kernels::{Packed, Tokens, WeightRows, WeightValues};
 
 /// A head is cut around replaced rows at multiples of this, which keeps its products aligned.
 const ALIGNMENT: usize = 16;
@@ -40,7 +40,7 @@ impl Tape<'_> {
         let rows = self.matrix("trained tokens", parameter)?;
         let places = Packed::places_in(&ids, self.token_ids().iter().copied());
         let places = self.kernels.upload_tokens(&places);
-        self.kernels.embed_onto(&places, &rows.working, &embedded.tensor);
+        self.kernels.embed_onto(&places, rows.working.dense(), &embedded.tensor);
         let padding = ids.iter().position(|&id| Some(id) == padding_id).map(|place| place as u32);
         Ok(self.derive(embedded.tensor, embedded.axis, move |pass, dy| {
             pass.defer(parameter, move |kernels, d_rows| {
@@ -52,7 +52,7 @@ impl Tape<'_> {
     /// Copies the runs of `head` that hold replaced rows, and overwrites those rows in the copies.
     pub(super) fn replace_rows(
         &mut self,
-        head: &Tensor,
+        head: &WeightValues,
         replaced: &TokenRows,
     ) -> Result<Replacement> {
         let rows = self.matrix("trained tokens", replaced.parameter)?;
@@ -65,10 +65,11 @@ impl Tape<'_> {
             let places = kernels.upload_tokens(&places);
             let [mixed, gradient] =
                 [(); 2].map(|()| kernels.stream.allocate(Dtype::F32, ids.len(), head.cols()));
-            kernels.combine(&head.slice_rows(&ids), None, &mixed);
-            kernels.embed_onto(&places, &rows.working, &mixed);
+            let frozen = kernels.operand(&head.slice_rows(&ids));
+            kernels.combine(&frozen, None, &mixed);
+            kernels.embed_onto(&places, rows.working.dense(), &mixed);
             kernels.stream.clear(&gradient);
-            let weight = kernels.convert(&mixed, kernels.operands);
+            let weight = WeightValues::Dense(kernels.convert(&mixed, kernels.operands));
             runs.push(WeightRows { ids, weight, gradient: is_trained.then_some(gradient) });
             sources.push(places);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Tensor;
-use crate::kernels::Axis;
+use crate::kernels::{Axis, WeightValues};
 
 /// A trainable matrix or vector of a [`Model`](crate::Model).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -16,8 +16,8 @@ pub struct Parameter(pub(crate) usize);
 pub struct Weight {
     pub rows: Axis,
     pub cols: Axis,
-    /// What layers read: a matrix in the operands' precision, a vector in f32.
-    pub working: Tensor,
+    /// What layers read.
+    pub working: WeightValues,
     /// The gradient, which is always f32. It is None if the parameter is frozen, or nothing is
     /// trained.
     pub gradient: Option<Tensor>,

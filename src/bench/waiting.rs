@@ -16,7 +16,7 @@ use crate::kernels::{KernelMode, Tuning};
 use crate::model::Model;
 use crate::optim::Decay;
 use crate::placement::{Layout, Lengths, PlanRequest};
-use crate::planner::{DeviceProfile, Hardware, LinkProfile, PassTime};
+use crate::planner::{DeviceProfile, Hardware, HostMemory, LinkProfile, PassTime};
 use crate::profile::tune;
 use crate::schedule::{self, Costs, DeviceCosts, Kind};
 use crate::setting::GRAD_SYNC;
@@ -151,6 +151,7 @@ fn predict(model: &Model, settings: &Settings, layout: &Layout, rate: Option<f64
         update_seconds: 0.0,
         exchange_seconds: 0.0,
         host,
+        host_memory: HostMemory::default(),
     };
     let link = LinkProfile { bytes_per_second: rate.unwrap_or(1e9), delay_seconds: DELAY_SECONDS };
     let hardware = Hardware {

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{self, Counters, RunInfo};
-use crate::autograd::Parameter;
 use crate::error::{Error, Result};
-use crate::model::{Model, hf};
+use crate::model::{ParameterSpec, Segment, hf};
 
 /// The trained weights are in one of these: a whole model, or an adapter.
 pub const WEIGHT_FOLDERS: [&str; 2] = ["model", "adapter"];
@@ -23,6 +22,15 @@ pub struct Checkpoint {
     /// The files of the master weights, and then those of any moments. This is empty at step 0,
     /// whose weights follow from the seed.
     tensors: Vec<hf::StoredWeights>,
+}
+
+/// What a checkpoint holds of one segment, without padding.
+#[derive(Debug, PartialEq)]
+pub struct SavedSegment {
+    pub master: Vec<f32>,
+    pub moments: Vec<Vec<f32>>,
+    /// How often its parameter has been updated.
+    pub updates: u64,
 }
 
 impl Checkpoint {
@@ -52,7 +60,7 @@ impl Checkpoint {
         Ok(Self { folder: folder.into(), counters, run, updates, tensors })
     }
 
-    /// Returns the folder of the trained weights, which [`Model::open`] takes.
+    /// Returns the folder of the trained weights, which [`Model::open`](crate::Model::open) takes.
     pub fn weights_folder(&self) -> Result<PathBuf> {
         weights_folder(&self.folder).ok_or_else(|| {
             Error::input(format!(
@@ -62,20 +70,22 @@ impl Checkpoint {
         })
     }
 
-    /// Returns a parameter's master values and moments as a device stores them, and how often it
-    /// has been updated. It is `None` for a frozen parameter, and before the first step.
+    /// Returns the state of a segment of a parameter. It is `None` for a frozen parameter, and
+    /// before the first step.
     pub fn state_of(
         &self,
-        model: &Model,
-        parameter: Parameter,
-    ) -> Result<Option<(Vec<Vec<f32>>, u64)>> {
-        let spec = model.spec(parameter);
-        if self.tensors.is_empty() || spec.frozen {
+        spec: &ParameterSpec,
+        segment: &Segment,
+    ) -> Result<Option<SavedSegment>> {
+        let Some((master, moments)) = self.tensors.split_first().filter(|_| !spec.frozen) else {
             return Ok(None);
-        }
-        let values = self.tensors.iter().map(|file| spec.assemble(|name, _| file.read(name)));
-        let updates = spec.names().next().and_then(|name| self.updates.get(name));
-        Ok(Some((values.collect::<Result<_>>()?, updates.copied().unwrap_or(0))))
+        };
+        let read = |file| spec.read_segment(segment, file);
+        Ok(Some(SavedSegment {
+            master: read(master)?,
+            moments: moments.iter().map(read).collect::<Result<_>>()?,
+            updates: self.updates.get(spec.tensor_of(segment)).copied().unwrap_or(0),
+        }))
     }
 }
 

@@ -71,11 +71,11 @@ fn the_newest_comes_back_whole_and_old_ones_go_only_after_a_new_one_is_safe() {
 
     let checkpoint = store.newest().unwrap().unwrap().checkpoint;
     assert_eq!(checkpoint.counters.scaler, [0.1 + 0.2, 2f64.powi(64)]);
-    let stored = |value| [&[value; 6][..], &[0.0; 2]].concat();
-    assert_eq!(
-        checkpoint.state_of(&model(), Parameter(0)),
-        Ok(Some(([100.0, 101.0, 102.0].map(stored).to_vec(), 9)))
-    );
+    let spec = &model().parameters[0];
+    let saved = checkpoint.state_of(spec, &spec.segments()[0]).unwrap().unwrap();
+    assert_eq!(saved.master, [100.0; 6]);
+    assert_eq!(saved.moments, [[101.0; 6], [102.0; 6]]);
+    assert_eq!(saved.updates, 9);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crate::data::Tokenizer;
 use crate::error::{Error, Result};
 use crate::kernels::KernelMode;
 use crate::model::{Generator, Model, Sampling, hf};
+use crate::quant::Quantize;
 use crate::run::weights_in;
 
 #[derive(clap::Args)]
@@ -43,13 +44,16 @@ pub struct Args {
     /// Whether products run on tensor cores. Sampling is in f32, which few of them take
     #[arg(long, default_value = "auto", value_parser = choices::kernels())]
     kernels: KernelMode,
+    /// Store the base in fewer bits, as the adapter's run may have
+    #[arg(long, default_value = "auto", value_parser = choices::quantize())]
+    quantize: Quantize,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let sampling = Sampling { temperature: args.temperature, top_p: args.top_p, seed: args.seed };
     sampling.check()?;
     let name = weights_in(&args.model)?;
-    let model = Model::open_on(&name, args.base.as_deref())?;
+    let model = Model::open_on(&name, args.base.as_deref())?.quantized(args.quantize)?;
     let origin = model.origin.as_ref().expect("an opened model");
     if origin.weights.is_none() {
         return Err(Error::input(format!(

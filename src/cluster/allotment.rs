@@ -1,7 +1,8 @@
 //! How the hosts and workers of one machine share its GPUs and their memory.
 
-use super::offer::Offer;
-use crate::gpu::usable;
+use super::offer::{Offer, Slot};
+use crate::gpu::{DeviceKind, usable};
+use crate::planner::HostMemory;
 
 /// The memory that each slot of `offers` may take, in their order. Workers on one device share it equally.
 pub fn memory_shares(offers: &[&Offer]) -> Vec<Option<u64>> {
@@ -18,6 +19,25 @@ pub fn memory_shares(offers: &[&Offer]) -> Vec<Option<u64>> {
         // Its own control group may allow less than the others'.
         let own_limit = slot.device.memory_bytes.map_or(u64::MAX, usable);
         shares.push(slot.memory_bytes.or(share.map(|bytes| bytes.min(own_limit))));
+    }
+    shares
+}
+
+/// The part of its machine's memory that each slot of `offers` may offload to, in their order.
+/// Drivers limit what all of a machine's cards pin together, so its workers share that equally.
+pub fn host_memory_shares(offers: &[&Offer]) -> Vec<HostMemory> {
+    let mut shares = Vec::new();
+    for offer in offers {
+        let on_machine = offers.iter().filter(|other| other.machine == offer.machine);
+        let workers: usize = on_machine.map(|other| other.slots.len()).sum();
+        for Slot { device, .. } in &offer.slots {
+            let limit = offer.machine.memory_bytes.into_iter().chain(device.pinnable_bytes).min();
+            shares.push(HostMemory {
+                bytes: limit.map_or(0, usable) / workers as u64,
+                holds_device: device.kind != DeviceKind::Discrete,
+                ..HostMemory::default()
+            });
+        }
     }
     shares
 }

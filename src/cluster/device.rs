@@ -7,6 +7,7 @@ use super::offer::Machine;
 use super::peer::{COORDINATOR_ID, Peer};
 use crate::gpu::DeviceInfo;
 use crate::kernels::{Choice, Tuning};
+use crate::planner::HostMemory;
 use crate::profile::Measurements;
 
 #[derive(Clone)]
@@ -23,6 +24,8 @@ pub struct OfferedDevice {
     pub memory_bytes: Option<u64>,
     /// Whether that comes out of the host's own memory, as for an integrated GPU.
     pub shares_host_memory: bool,
+    /// What it may offload to.
+    pub host_memory: HostMemory,
 }
 
 impl Device {

@@ -22,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::Choice;
+use crate::planner::HostMemory;
 use crate::profile::{DevicePool, LostDevice, Measurements, ProfileRequest};
 use crate::setting::STALL_TIMEOUT;
 use crate::threads::lock;
@@ -365,9 +366,16 @@ impl Hosts {
         allotment::memory_shares(&offers)
     }
 
+    /// What each of those workers may take of its host's memory.
+    pub fn host_memory_limits(&self) -> Vec<HostMemory> {
+        let offers: Vec<_> = self.members.iter().map(|member| &member.offer).collect();
+        allotment::host_memory_shares(&offers)
+    }
+
     /// All that the planner may use. The members must have been profiled in `operands`.
     pub fn offered_devices(&self, operands: Dtype) -> Result<Vec<OfferedDevice>> {
         let mut memory_limits = self.memory_limits().into_iter();
+        let mut host_memory_limits = self.host_memory_limits().into_iter();
         let mut offered = Vec::new();
         for member in &self.members {
             for Slot { device: info, memory_bytes: given_bytes } in &member.offer.slots {
@@ -376,6 +384,7 @@ impl Hosts {
                     device: self.device(member, info.index, operands, &measurements.choices)?,
                     measurements,
                     memory_bytes: memory_limits.next().expect("a limit for each slot"),
+                    host_memory: host_memory_limits.next().expect("a limit for each slot"),
                     shares_host_memory: info.kind != DeviceKind::Discrete && given_bytes.is_none(),
                 });
             }

@@ -74,6 +74,7 @@ impl Settings {
             schedule: self.schedule.resolve()?,
             barrier: self.optimizer_barrier.pinned(),
             recompute: self.recompute.pinned(),
+            offload: self.offload.pinned(),
         })
     }
 

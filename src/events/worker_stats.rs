@@ -24,7 +24,9 @@ pub struct Span {
 #[derive(Clone, Debug, Default)]
 pub struct WorkerStats {
     pub spans: Vec<Span>,
+    /// The size of its buffers on the device, and of those in its host's memory.
     pub allocated_bytes: u64,
+    pub offloaded_bytes: u64,
     /// The buffers and shaders made since the worker started.
     pub creations: u64,
     /// The numbers of the parameters that got a gradient, if its report listed them.

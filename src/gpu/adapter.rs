@@ -51,6 +51,17 @@ impl Adapter {
         })
     }
 
+    /// wgpu's adapter that takes every command and does nothing.
+    pub(super) fn imaginary() -> Self {
+        let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+        descriptor.backends = wgpu::Backends::NOOP;
+        descriptor.backend_options.noop = wgpu::NoopBackendOptions::enabled();
+        let instance = wgpu::Instance::new(descriptor);
+        let raw = pollster::block_on(instance.request_adapter(&Default::default()));
+        let raw = raw.expect("its backend is built in");
+        Self { info: DeviceInfo { kind: DeviceKind::Discrete, ..describe(0, &raw) }, raw }
+    }
+
     /// Its `info`, with the memory that is free at this moment.
     pub fn current_info(&self) -> DeviceInfo {
         let free_bytes = capacity(&self.raw, self.info.kind).free_bytes;
@@ -104,6 +115,7 @@ fn describe(index: usize, raw: &wgpu::Adapter) -> DeviceInfo {
         driver: format!("{} {}", about.driver, about.driver_info).trim().to_owned(),
         memory_bytes: capacity.bytes,
         free_bytes: capacity.free_bytes,
+        pinnable_bytes: memory::pinnable(kind, &native::heaps(raw)),
         cooperative_tiles: takes_f16.map(|shape| shape.tile).collect(),
     }
 }

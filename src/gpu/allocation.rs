@@ -16,10 +16,13 @@ impl Stream {
         rows: usize,
         cols: usize,
     ) -> Tensor {
-        self.allocate_in(Residence::Device, element, rows, cols)
+        let element = element.into();
+        let storage = self.take_storage(Residence::Device, element, rows, cols, size_class);
+        Tensor::new(storage, element, rows, cols)
     }
 
-    pub fn allocate_in(
+    /// A tensor with no room to spare, for a size that recurs exactly. Its contents are arbitrary.
+    pub fn allocate_exactly(
         &mut self,
         residence: Residence,
         element: impl Into<ElementType>,
@@ -27,12 +30,8 @@ impl Stream {
         cols: usize,
     ) -> Tensor {
         let element = element.into();
-        Tensor::new(
-            self.take_storage(residence, element, rows, cols, size_class),
-            element,
-            rows,
-            cols,
-        )
+        let storage = self.take_storage(residence, element, rows, cols, |bytes| bytes.max(16));
+        Tensor::new(storage, element, rows, cols)
     }
 
     /// A long-lived tensor of zeros, with no room to spare.
@@ -47,9 +46,7 @@ impl Stream {
         rows: usize,
         cols: usize,
     ) -> Tensor {
-        let element = element.into();
-        let storage = self.take_storage(residence, element, rows, cols, |bytes| bytes.max(16));
-        let tensor = Tensor::new(storage, element, rows, cols);
+        let tensor = self.allocate_exactly(residence, element, rows, cols);
         self.clear(&tensor);
         tensor
     }
@@ -125,7 +122,7 @@ mod tests {
     fn a_tensor_beyond_the_whole_memory_does_not_fit() {
         for residence in [Residence::Device, Residence::Host] {
             let mut stream = Stream::isolated(gpu());
-            stream.allocate_in(residence, Dtype::F32, 1 << 46, QUAD);
+            stream.allocate_exactly(residence, Dtype::F32, 1 << 46, QUAD);
             assert_eq!(stream.finish().unwrap_err().kind(), ErrorKind::DoesNotFit);
         }
     }

@@ -1,7 +1,7 @@
 //! An open device: its limits, its compiled shaders and its first failure.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use super::compile::{ComputePipeline, PipelineCache};
@@ -64,6 +64,20 @@ impl Gpu {
             cached_bind_groups: AtomicUsize::new(0),
             pipelines,
         }))
+    }
+
+    /// A card that does not exist, on which the memory of some work can be counted.
+    pub fn imaginary() -> &'static Arc<Self> {
+        static GPU: LazyLock<Arc<Gpu>> = LazyLock::new(|| {
+            let limits = Limits {
+                cooperative: Vec::new(),
+                spirv: None,
+                subgroup_sizes: None,
+                ..Limits::of_any_gpu()
+            };
+            Gpu::open_within(&Adapter::imaginary(), limits).expect("it has no driver to fail")
+        });
+        &GPU
     }
 
     /// Returns the device's first failure, if it has had one.

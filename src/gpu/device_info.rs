@@ -46,6 +46,8 @@ pub struct DeviceInfo {
     /// How much of its memory was free when the driver was asked, if the driver tells. This changes
     /// from one start to the next, so it must not go into the key of anything that is stored.
     pub free_bytes: Option<u64>,
+    /// The most of its host's memory that the driver lets it use, if the driver has such a limit.
+    pub pinnable_bytes: Option<u64>,
     /// The sizes of the cooperative matrix tiles (tensor cores) that take f16.
     pub cooperative_tiles: Vec<u32>,
 }
@@ -80,6 +82,7 @@ impl DeviceInfo {
             driver: String::new(),
             memory_bytes: None,
             free_bytes: None,
+            pinnable_bytes: None,
             cooperative_tiles: Vec::new(),
         }
     }

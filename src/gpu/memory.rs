@@ -58,6 +58,17 @@ pub(super) fn capacity(kind: DeviceKind, heaps: &[Heap], host_bytes: Option<u64>
     }
 }
 
+/// The most of the host's memory in which a device of this kind can keep tensors. AMD's driver and
+/// Windows allow half of it by default.
+pub(super) fn pinnable(kind: DeviceKind, heaps: &[Heap]) -> Option<u64> {
+    let is_of_host = |heap: &&Heap| match kind {
+        DeviceKind::Discrete => !heap.is_local,
+        DeviceKind::Integrated => true,
+        DeviceKind::Software => false,
+    };
+    Some(heaps.iter().filter(is_of_host).map(|heap| heap.bytes).sum()).filter(|&bytes| bytes > 0)
+}
+
 /// What a job may take of a memory of this size that no other program uses.
 pub fn usable(memory_bytes: u64) -> u64 {
     percent(memory_bytes, USABLE_PERCENT)
@@ -107,6 +118,7 @@ mod tests {
             heap(true, 24 * GIB, Some(9 * GIB)),
         ];
         assert_eq!(capacity(DeviceKind::Discrete, &heaps, Some(8 * GIB)), both(24 * GIB, 9 * GIB));
+        assert_eq!(pinnable(DeviceKind::Discrete, &heaps), Some(32 * GIB));
         assert_eq!(capacity(DeviceKind::Discrete, &[], Some(8 * GIB)), Capacity::default());
     }
 

@@ -17,12 +17,21 @@ pub enum Residence {
     Host,
 }
 
+/// The ids of buffers in the host's memory lie above this, and those of all others below.
+const FIRST_HOST_ID: u64 = 1 << 63;
+
 /// A buffer on loan from a [`BufferPool`].
 pub(super) struct PooledBuffer {
     pub raw: wgpu::Buffer,
     pub id: u64,
     pub size: u64,
     state: Arc<Mutex<PoolState>>,
+}
+
+impl PooledBuffer {
+    pub fn is_on_host(&self) -> bool {
+        self.id > FIRST_HOST_ID
+    }
 }
 
 impl Drop for PooledBuffer {
@@ -49,6 +58,8 @@ struct PoolState {
     first_id: u64,
     bytes: u64,
     meter: UsageMeter,
+    /// Whether sizes are only counted, and every buffer is really tiny.
+    counts_only: bool,
 }
 
 impl PoolState {
@@ -74,11 +85,16 @@ impl BufferPool {
         let state = PoolState {
             free: FxHashMap::default(),
             created: 0,
-            first_id: u64::from(usage.contains(wgpu::BufferUsages::MAP_READ)) << 63,
+            first_id: if usage.contains(wgpu::BufferUsages::MAP_READ) { FIRST_HOST_ID } else { 0 },
             bytes: 0,
             meter: meter.clone(),
+            counts_only: false,
         };
         Self { device: device.clone(), usage, state: Arc::new(Mutex::new(state)) }
+    }
+
+    pub fn count_only(&self) {
+        lock(&self.state).counts_only = true;
     }
 
     /// A buffer of exactly this size. Its contents are arbitrary.
@@ -91,7 +107,7 @@ impl BufferPool {
             state.meter.buffer_made(size);
             let descriptor = wgpu::BufferDescriptor {
                 label: None,
-                size,
+                size: if state.counts_only { 16 } else { size },
                 usage: self.usage,
                 mapped_at_creation: false,
             };

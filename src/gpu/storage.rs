@@ -38,6 +38,10 @@ impl Storage {
         self.0.iter().map(|buffer| buffer.size).sum()
     }
 
+    pub fn is_on_host(&self) -> bool {
+        self.0[0].is_on_host()
+    }
+
     pub fn is_one_buffer(&self) -> bool {
         self.0.len() == 1
     }

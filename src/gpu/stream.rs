@@ -21,6 +21,8 @@ const DISPATCHES_PER_SUBMISSION: usize = 256;
 pub(super) const UPLOAD_CHUNK_BYTES: usize = 4 << 20;
 /// A GPU does about this much arithmetic in the time it takes to move a byte.
 pub(super) const FLOPS_PER_BYTE: usize = 16;
+/// The same for a byte of the host's memory, which crosses the bus.
+pub(super) const FLOPS_PER_HOST_BYTE: usize = 32 * FLOPS_PER_BYTE;
 
 const COUNT_SUBMISSION: Shader = Shader {
     name: "count_submission",
@@ -153,6 +155,15 @@ impl Stream {
         self.dry_launches.is_some()
     }
 
+    /// A stream that runs nothing, and only counts the memory that its tensors would take.
+    pub fn counting(gpu: &Arc<Gpu>) -> Self {
+        let stream = Self::isolated(gpu);
+        stream.fail(Error::other("a count of memory has no results"));
+        stream.storage.count_only();
+        stream.host_storage.count_only();
+        stream
+    }
+
     /// The launches of a dry stream since the last call.
     pub fn take_launches(&mut self) -> Vec<Launch> {
         std::mem::take(self.dry_launches.as_mut().expect("a dry stream"))
@@ -225,7 +236,9 @@ impl Stream {
         if let Some(launches) = &mut self.dry_launches {
             return launches.push(launch);
         }
-        let work = launch.flops.max(launch.bytes * FLOPS_PER_BYTE);
+        let uses_host = launch.tensors.iter().any(|tensor| tensor.storage.is_on_host());
+        let byte_flops = if uses_host { FLOPS_PER_HOST_BYTE } else { FLOPS_PER_BYTE };
+        let work = launch.flops.max(launch.bytes * byte_flops);
         let budget = self.gpu.watcher.budget.get();
         if self.recording.work > 0 && self.recording.work + work > budget {
             self.flush();

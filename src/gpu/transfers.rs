@@ -1,7 +1,7 @@
 //! Moving a tensor's bytes without a shader: from the host, to the host, and between tensors. All of
 //! it crosses from one of a tensor's buffers to the next.
 
-use super::stream::{FLOPS_PER_BYTE, UPLOAD_CHUNK_BYTES};
+use super::stream::{FLOPS_PER_BYTE, FLOPS_PER_HOST_BYTE, UPLOAD_CHUNK_BYTES};
 use super::{Download, Stream, Tensor};
 use crate::error::{Error, Result};
 
@@ -50,7 +50,9 @@ impl Stream {
             }
             next += source.size();
         }
-        self.recording.work += 2 * from.span_bytes() as usize * FLOPS_PER_BYTE;
+        let uses_host = from.storage.is_on_host() || to.storage.is_on_host();
+        let byte_flops = if uses_host { FLOPS_PER_HOST_BYTE } else { 2 * FLOPS_PER_BYTE };
+        self.recording.work += from.span_bytes() as usize * byte_flops;
     }
 
     pub fn upload(&mut self, tensor: &Tensor, mut bytes: &[u8]) {

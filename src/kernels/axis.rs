@@ -56,6 +56,15 @@ impl Axis {
         self.used
     }
 
+    pub(crate) fn is_padded(self) -> bool {
+        self.used < self.run()
+    }
+
+    /// Where the number `index` lies on a device. Its size gives the end of the padding.
+    pub(crate) fn place_of(self, index: usize) -> usize {
+        index / self.used * self.run() + index % self.used
+    }
+
     /// Where each run starts on a device.
     pub(crate) fn run_starts(self) -> impl Iterator<Item = usize> + Clone {
         (0..self.runs).map(move |run| run * self.run())

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::sizes::{LOOP_ROUNDS, NEIGHBOURS, QUADS_PER_GROUP, row_blocks};
+use super::tuning::{Operation, Variant};
 use super::{Sites, Tuning};
-use crate::gpu::{Dtype, ElementType, Launch, Stream, Tensor, power_of_two_within};
+use crate::gpu::{Dtype, ElementType, Gpu, Launch, Residence, Stream, Tensor, power_of_two_within};
 
 /// A worker's stream, and what its launchers share.
 pub struct Kernels {
@@ -16,6 +17,8 @@ pub struct Kernels {
     pub(super) tuning: Arc<Tuning>,
     /// The tokens that every per-token buffer has room for.
     pub(super) token_capacity: usize,
+    /// The numbers that the buffer for decoded matrices has room for.
+    pub(super) decoding_capacity: usize,
 }
 
 impl Kernels {
@@ -34,6 +37,15 @@ impl Kernels {
         Self::on(Stream::dry(tuning.gpu()), Arc::new(tuning))
     }
 
+    /// Kernels that only count the memory which some work would take, on a device that splits long
+    /// sums towards `split_groups` workgroups. They need no GPU.
+    pub fn counting(operands: Dtype, split_groups: usize) -> Self {
+        let gpu = Gpu::imaginary();
+        let plain = Tuning::plain(gpu, operands);
+        let tuning = plain.with_only(Operation::Split, Variant::Split(split_groups));
+        Self::on(Stream::counting(gpu), Arc::new(tuning))
+    }
+
     fn on(stream: Stream, tuning: Arc<Tuning>) -> Self {
         Self {
             stream,
@@ -41,6 +53,7 @@ impl Kernels {
             sites: Sites::default(),
             tuning,
             token_capacity: 0,
+            decoding_capacity: 0,
         }
     }
 
@@ -62,10 +75,36 @@ impl Kernels {
         tokens: usize,
         cols: usize,
     ) -> Tensor {
-        let element = element.into();
-        let room = self.stream.allocate(element, tokens.max(self.token_capacity), cols);
+        self.per_token_in(Residence::Device, element.into(), tokens, cols)
+    }
+
+    fn per_token_in(
+        &mut self,
+        residence: Residence,
+        element: ElementType,
+        tokens: usize,
+        cols: usize,
+    ) -> Tensor {
+        let rows = tokens.max(self.token_capacity);
+        let room = self.stream.allocate_exactly(residence, element, rows, cols);
         let tensor = room.slice_rows(&(0..tokens));
         if element.is_scaled() { tensor.with_scale(self.sites.next_tensor()) } else { tensor }
+    }
+
+    /// A copy in `residence` of an f32 tensor with a row for each token.
+    pub fn move_rows(&mut self, rows: &Tensor, residence: Residence) -> Tensor {
+        let copy = self.per_token_in(residence, Dtype::F32.into(), rows.rows(), rows.cols());
+        self.stream.copy(rows, &copy);
+        copy
+    }
+
+    /// Runs `work` on a piece of a microbatch. Its per-token buffers have room for only `tokens`.
+    pub fn on_piece<T>(&mut self, tokens: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        let whole = self.token_capacity;
+        self.token_capacity = whole.min(tokens.next_multiple_of(16));
+        let result = work(self);
+        self.token_capacity = whole;
+        result
     }
 
     pub fn zeros_per_token(&mut self, tokens: usize, cols: usize) -> Tensor {

@@ -17,7 +17,7 @@ const HEAD_COLS: usize = 64;
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
 /// The checks of kernels that have one variant, and of whole operations.
-const PLAIN_CHECKS: [(&str, Procedure); 14] = [
+const PLAIN_CHECKS: [(&str, Procedure); 16] = [
     ("rounding", checks::elementwise::rounding),
     ("widening", checks::elementwise::widening),
     ("sum", checks::elementwise::combine),
@@ -25,6 +25,8 @@ const PLAIN_CHECKS: [(&str, Procedure); 14] = [
     ("gelu", checks::elementwise::gelu),
     ("rotary", checks::rotary::rotate),
     ("embedding", checks::embedding::repeated_ids),
+    ("quantised matrices", checks::encoded::all_formats),
+    ("quantised embedding", checks::encoded::look_up),
     ("bias and residual", |kernels| {
         checks::matmul::with_addends(kernels, MatmulOrder::Nt, [77, 44, 36])
     }),

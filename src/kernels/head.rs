@@ -7,8 +7,8 @@ use std::ops::{Range, RangeInclusive};
 
 use super::shader_files::shader;
 use super::sizes::{NEIGHBOURS, blocks};
-use super::{Addend, Axis, Kernels, MatmulOrder, Tokens};
-use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
+use super::{Addend, Axis, Kernels, MatmulOrder, Tokens, WeightValues};
+use crate::gpu::{Dtype, Launch, QUAD, Residence, Shader, Tensor};
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
 const CROSS_ENTROPY_BACKWARD: Shader = shader!("cross_entropy" after "quads_common");
@@ -16,7 +16,7 @@ const SUM_LOSS: Shader = shader!("sum_loss");
 const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 
 /// The most ids in one product, and in one buffer of logits.
-const BLOCK_IDS: usize = 8192;
+pub const BLOCK_IDS: usize = 8192;
 /// The tokens in a block. Fewer would leave its products bound by reading the weight, and more gain
 /// nothing.
 const BLOCK_TOKENS: RangeInclusive<usize> = 256..=2048;
@@ -71,7 +71,7 @@ impl HeadBlocks {
 pub struct Head {
     /// A row for each token with a target, from [`Kernels::trained_rows`].
     pub x: Tensor,
-    pub weight: Tensor,
+    pub weight: WeightValues,
     /// The rows of `weight` without its padding.
     pub vocabulary: usize,
     pub blocks: HeadBlocks,
@@ -83,7 +83,7 @@ pub struct Head {
 #[derive(Clone)]
 pub struct WeightRows {
     pub ids: Range<usize>,
-    pub weight: Tensor,
+    pub weight: WeightValues,
     /// What their gradient is added to, if they are trained.
     pub gradient: Option<Tensor>,
 }
@@ -199,7 +199,13 @@ impl Kernels {
                 let d_logits = room.slice_cols(&(0..ids.len()));
                 self.score_backward(&logits, seed, &d_logits);
                 let spent_logits = Addend::OutputUsing(&logits.values);
-                self.matmul(MatmulOrder::Nn, &d_logits, weight, spent_logits, &block_dx);
+                self.multiply_by_weight(
+                    MatmulOrder::Nn,
+                    &d_logits,
+                    weight,
+                    spent_logits,
+                    &block_dx,
+                );
                 if let Some(gradient) = gradient {
                     self.matmul(MatmulOrder::Tn, &d_logits, &x, Addend::Output, gradient);
                 }
@@ -226,7 +232,13 @@ impl Kernels {
             stats: stats.slice_rows(rows),
         };
         let x = head.x.slice_rows(rows);
-        self.matmul(MatmulOrder::Nt, &x, &block.weight, Addend::Nothing, &logits.values);
+        self.multiply_by_weight(
+            MatmulOrder::Nt,
+            &x,
+            &block.weight,
+            Addend::Nothing,
+            &logits.values,
+        );
         self.score(&logits);
         logits
     }
@@ -241,7 +253,9 @@ impl Kernels {
         cols: usize,
     ) -> Tensor {
         let room = self.token_capacity.max(head.x.rows()).min(head.blocks.tokens);
-        self.stream.allocate(dtype, room, cols).slice_rows(&(0..rows.len()))
+        self.stream
+            .allocate_exactly(Residence::Device, dtype, room, cols)
+            .slice_rows(&(0..rows.len()))
     }
 
     /// Adds a block to the statistics of those before it.
@@ -265,19 +279,13 @@ impl Kernels {
         });
     }
 
-    /// All logits of the last token, followed by their padding.
-    pub fn last_logits(&mut self, x: &Tensor, weight: &Tensor, replaced: &[WeightRows]) -> Tensor {
-        let logits = self.stream.allocate(Dtype::F32, 1, weight.rows());
-        let last = x.slice_rows(&(x.rows() - 1..x.rows()));
-        self.matmul(MatmulOrder::Nt, &last, weight, Addend::Nothing, &logits);
-        for rows in replaced {
-            self.matmul(
-                MatmulOrder::Nt,
-                &last,
-                &rows.weight,
-                Addend::Nothing,
-                &logits.slice_cols(&rows.ids),
-            );
+    /// All logits of the last row of the head's input, followed by their padding.
+    pub fn last_logits(&mut self, head: &Head) -> Tensor {
+        let logits = self.stream.allocate(Dtype::F32, 1, head.weight.rows());
+        let last = head.x.slice_rows(&(head.x.rows() - 1..head.x.rows()));
+        for WeightRows { ids, weight, .. } in head.blocks_of_ids(None) {
+            let own = logits.slice_cols(&ids);
+            self.multiply_by_weight(MatmulOrder::Nt, &last, &weight, Addend::Nothing, &own);
         }
         logits
     }

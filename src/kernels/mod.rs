@@ -16,6 +16,7 @@ mod context;
 pub mod doctor;
 mod elementwise;
 mod embedding;
+mod encoded;
 mod head;
 mod heads;
 pub mod inventory;
@@ -36,12 +37,14 @@ mod tokens;
 mod tuner;
 mod tuning;
 mod variants;
+mod weight_values;
 
 pub use attention::KvCache;
 pub use axis::Axis;
 pub use context::Kernels;
 pub use elementwise::Function;
-pub use head::{Head, HeadBlocks, WeightRows, total_loss};
+pub use encoded::aligned_rows;
+pub use head::{BLOCK_IDS, Head, HeadBlocks, WeightRows, total_loss};
 pub use heads::Heads;
 pub use label::KernelLabel;
 pub use matmul::Addend;
@@ -49,8 +52,11 @@ pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use packed::Packed;
 pub use rotary::Rotary;
-pub use scales::{Magnitudes, Position, Scales, Site, Sites, note_magnitude, suitable_exponent};
+pub use scales::{
+    Magnitudes, PassCursor, Position, Scales, Site, Sites, note_magnitude, suitable_exponent,
+};
 pub use tokens::Tokens;
 pub use tuner::Tuner;
 pub use tuning::{Choice, KernelMode, Tuning};
 pub use variants::{MOST_ADDENDS, MatmulOrder};
+pub use weight_values::WeightValues;

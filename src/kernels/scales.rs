@@ -89,7 +89,8 @@ impl Scales {
 }
 
 /// The pass that is being recorded.
-struct PassCursor {
+#[derive(Clone, Copy)]
+pub struct PassCursor {
     site: fn(Position) -> Site,
     /// The position of the last tensor that was allocated.
     position: Position,
@@ -132,6 +133,16 @@ impl Sites {
     /// Ends the pass. Tensors that are allocated outside a pass have no scale.
     pub fn end_pass(&mut self) {
         self.cursor = None;
+    }
+
+    /// How far the pass has come. Each piece of a microbatch [returns](Self::return_to) there, so
+    /// its tensors get the sites that they would have in one pass over the whole.
+    pub fn cursor(&self) -> Option<PassCursor> {
+        self.cursor
+    }
+
+    pub fn return_to(&mut self, cursor: Option<PassCursor>) {
+        self.cursor = cursor;
     }
 
     pub fn next_operation(&mut self) {

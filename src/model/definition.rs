@@ -77,6 +77,9 @@ pub struct Model {
     pub(crate) data_needs: Arc<Mutex<DataNeeds>>,
     /// What a model of the user's own starts from, if not from random numbers.
     pub(super) own_weights: Option<Arc<hf::StoredWeights>>,
+    /// How many tokens its MLPs take at a time, where memory is too short for all. None if its
+    /// layers cannot run in pieces.
+    pub(crate) piece_tokens: Option<usize>,
 }
 
 impl Model {
@@ -89,6 +92,7 @@ impl Model {
             layers: Vec::new(),
             origin: None,
             own_weights: None,
+            piece_tokens: None,
             adapter: None,
             modules: Vec::new(),
             tables: Vec::new(),
@@ -181,6 +185,13 @@ impl Model {
         spec.frozen = self.adapter.is_some();
         self.parameters.push(spec);
         Parameter(self.parameters.len() - 1)
+    }
+
+    /// Sizes the pieces of its MLPs, whose widest tensor has `numbers` for each token. That follows
+    /// from the shape alone, so sums have the same order on every device.
+    pub(super) fn set_widest_row(&mut self, numbers: usize) {
+        const PIECE_NUMBERS: usize = 64 << 20;
+        self.piece_tokens = Some(1 << (PIECE_NUMBERS / numbers).clamp(1024, 8192).ilog2());
     }
 
     /// The parameters that were declared after the first `count`.

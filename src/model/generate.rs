@@ -54,11 +54,7 @@ impl<'a> Generator<'a> {
     pub fn new(model: &'a Model, mut kernels: Kernels, sampling: Sampling) -> Result<Self> {
         let mut weights = Weights::new();
         for parameter in model.all_parameters() {
-            let values = model.initial_values(parameter, sampling.seed)?;
-            weights.insert(
-                parameter,
-                model.spec(parameter).upload(&mut kernels, parameter, &values, false)?,
-            );
+            weights.insert(parameter, model.load(&mut kernels, parameter, sampling.seed)?);
         }
         Ok(Self {
             model,

@@ -1,10 +1,18 @@
 //! The values that parameters start from: stored weights, or random numbers.
 
+use std::ops::Range;
+
+use half::f16;
+
+use super::segment::Segment;
 use super::untrained_tokens::read_rows;
 use super::{Model, hf};
-use crate::autograd::Parameter;
-use crate::error::Result;
-use crate::gpu::Dtype;
+use crate::autograd::{Parameter, Weight};
+use crate::error::{Error, Result};
+use crate::gpu::{Dtype, Scale};
+use crate::kernels::Kernels;
+use crate::quant::{EncodedValues, Format, largest_magnitude};
+use crate::setting::QUANTIZE;
 
 impl Model {
     /// The stored weights that frozen or trained parameters start from. None if they start from
@@ -20,20 +28,89 @@ impl Model {
         self.source(self.spec(parameter).frozen).is_some()
     }
 
-    /// A parameter's starting values, laid out as a device stores them.
-    pub(crate) fn initial_values(&self, parameter: Parameter, seed: u64) -> Result<Vec<f32>> {
+    /// A segment's starting values, in the format that the parameter keeps them in. One that keeps
+    /// none gets them as its file has them.
+    pub(crate) fn initial_segment(
+        &self,
+        parameter: Parameter,
+        segment: &Segment,
+        seed: u64,
+    ) -> Result<EncodedValues> {
         let spec = self.spec(parameter);
-        spec.assemble(|name, count| match (self.rows_of_base(name), self.source(spec.frozen)) {
-            (Some(rows), _) => rows,
-            (None, Some(weights)) => weights.read(name),
-            (None, None) => Ok(spec.random_values(name, count, seed)),
-        })
+        let name = spec.tensor_of(segment);
+        let kept = spec.formats.as_ref().map(|formats| formats[segment.part]);
+        let file = self.source(spec.frozen).filter(|_| !spec.transposed && !self.is_new_rows(name));
+        if let Some(file) = file {
+            let format = file.format_of(name)?;
+            if kept.is_none_or(|kept| kept == format) {
+                let bytes = file.read_stored(name, spec.numbers_of(segment))?.into();
+                return Ok(EncodedValues { format, bytes });
+            }
+        }
+        let values = spec.oriented(self.initial_part(name, spec.numbers_of(segment), seed)?);
+        let format = kept.unwrap_or(Format::Float(Dtype::F32));
+        // Q8_0's scales are f16, and stand for a 127th of a block's largest number.
+        let largest = largest_magnitude(&values);
+        if format == Format::Q8_0 && largest > 127.0 * f16::MAX.to_f32() {
+            return Err(Error::input(format!(
+                "{name} holds {largest:e}, too large for {QUANTIZE} q8"
+            )));
+        }
+        Ok(EncodedValues::new(format, &values))
+    }
+
+    /// Some `numbers` of a tensor's starting values, in the order of a file and before any
+    /// quantisation that the job asks for.
+    pub(crate) fn initial_part(
+        &self,
+        name: &str,
+        numbers: Range<usize>,
+        seed: u64,
+    ) -> Result<Vec<f32>> {
+        let spec = self.spec(self.find(name)?);
+        match (self.rows_of_base(name), self.source(spec.frozen)) {
+            (Some(rows), _) => Ok(rows?[numbers].to_vec()),
+            (None, Some(weights)) => weights.read_part(name, numbers),
+            (None, None) => Ok(spec.random_values(name, numbers, seed)),
+        }
     }
 
     /// One tensor's starting values, laid out as a file has them.
     pub(crate) fn initial_tensor(&self, name: &str, seed: u64) -> Result<Vec<f32>> {
-        let parameter = self.find(name)?;
-        Ok(self.spec(parameter).extract(name, &self.initial_values(parameter, seed)?))
+        let spec = self.spec(self.find(name)?);
+        let rows = spec.parts().find(|(own, _)| *own == name).map_or(0, |(_, rows)| rows.size());
+        self.initial_part(name, 0..rows * spec.cols.size(), seed)
+    }
+
+    /// The scale that suits a parameter's starting values in f16. It reads them all.
+    pub(crate) fn initial_scale(&self, parameter: Parameter, seed: u64) -> Result<Scale> {
+        let spec = self.spec(parameter);
+        let mut largest = 0.0;
+        for segment in spec.segments() {
+            let values =
+                self.initial_part(spec.tensor_of(&segment), spec.numbers_of(&segment), seed)?;
+            largest = largest_magnitude(&values).max(largest);
+        }
+        spec.fitting_scale(parameter, largest)
+    }
+
+    /// Puts a parameter onto a device that trains nothing.
+    pub(super) fn load(
+        &self,
+        kernels: &mut Kernels,
+        parameter: Parameter,
+        seed: u64,
+    ) -> Result<Weight> {
+        let spec = self.spec(parameter);
+        let mut weight = spec.allocate(kernels, false);
+        if spec.working_dtype(kernels.operands) == Dtype::F16 {
+            weight.working.set_scale(self.initial_scale(parameter, seed)?);
+        }
+        for segment in spec.segments() {
+            let values = self.initial_segment(parameter, &segment, seed)?;
+            spec.upload(kernels, parameter, &weight, &segment, &values)?;
+        }
+        Ok(weight)
     }
 
     /// The type of the stored weights that the trained parameters start from.
@@ -41,15 +118,18 @@ impl Model {
         self.source(false).map_or(Dtype::F32, hf::StoredWeights::dtype)
     }
 
-    /// If `name` is the tensor for an adapter's token rows and no stored adapter has it, returns
-    /// those rows of the base model, which it starts from.
+    /// Whether `name` is the tensor for an adapter's token rows, and no stored adapter has it.
+    fn is_new_rows(&self, name: &str) -> bool {
+        let mut stored = self.adapter.iter().flat_map(|adapter| &adapter.weights);
+        self.tables.iter().any(|table| table.rows == name)
+            && !stored.any(|stored| stored.names().any(|own| own == name))
+    }
+
+    /// For new token rows, returns those rows of the base model, which they start from.
     fn rows_of_base(&self, name: &str) -> Option<Result<Vec<f32>>> {
-        let table = self.tables.iter().find(|table| table.rows == name)?;
-        let adapter = self.adapter.as_ref()?;
-        if adapter.weights.iter().any(|stored| stored.names().any(|own| own == name)) {
-            return None;
-        }
-        let ids = &adapter.config.tokens[&table.kind];
+        let table =
+            self.tables.iter().find(|table| table.rows == name && self.is_new_rows(name))?;
+        let ids = &self.adapter.as_ref()?.config.tokens[&table.kind];
         let rows = read_rows(self.stored_weights()?, &table.tensor, ids, self.width.size());
         Some(rows.map(|rows| rows.concat()))
     }

@@ -33,7 +33,7 @@ impl Model {
         else {
             return Err(Error::input(format!("there is no adapter to merge. Leave out {MERGE}")));
         };
-        let read_base = |name: &str, elements: Range<usize>| base.read_part(name, elements);
+        let read_base = |name: &str, elements: Range<usize>| self.read_base(name, elements);
         let frozen = self.parameters.iter().filter(|spec| spec.frozen);
         let tensors: Vec<_> = frozen.flat_map(|spec| spec.tensors()).collect();
 

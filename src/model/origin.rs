@@ -25,3 +25,9 @@ pub struct LoraAdapter {
     /// None if the adapter is new, or came from another host.
     pub(super) weights: Option<Arc<StoredWeights>>,
 }
+
+impl LoraAdapter {
+    pub fn is_new(&self) -> bool {
+        self.weights.is_none()
+    }
+}

@@ -62,9 +62,8 @@ impl RowRange {
     /// The parameter's stored numbers that hold these rows, in rising order and in whole quads.
     pub fn stored(&self) -> Vec<Range<usize>> {
         let mut ranges: Vec<Range<usize>> = Vec::new();
-        let axis = self.row_axis;
         for row in self.rows.clone() {
-            let stored_row = row / axis.used() * axis.run() + row % axis.used();
+            let stored_row = self.row_axis.place_of(row);
             let start = self.start + stored_row * self.stride + self.cols.start;
             let end = start + self.cols.len();
             match ranges.last_mut() {

@@ -16,6 +16,7 @@ pub struct TokenTable {
 impl TokenTable {
     /// Declares the rows of `matrix` that the model's adapter trains.
     pub fn new(model: &mut Model, matrix: Parameter) -> Self {
+        model.parameters[matrix.0].is_table = true;
         let tensor = model.spec(matrix).name();
         let module = tensor.strip_suffix(".weight").unwrap_or(&tensor);
         let kind = module.rsplit('.').next().unwrap_or(module).to_owned();

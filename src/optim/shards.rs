@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Piece;
 use crate::autograd::{Parameter, Weight};
-use crate::gpu::{Dtype, FLAG_BUFFERS, QUAD, Scale};
+use crate::gpu::{Dtype, FLAG_BUFFERS, QUAD, Residence, Scale};
 use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
 
 /// The update rules, as PyTorch defines them.
@@ -61,34 +61,45 @@ impl Shards {
         Self { rule, provisional, owned: BTreeMap::new() }
     }
 
-    /// Becomes the owner of a piece of `weight`. `stored` has the whole parameter's master values,
-    /// and then its moments if it has any yet. `updates` is the number of updates that it has had.
+    /// Becomes the owner of a piece of `weight`, whose state is all zeros until it is
+    /// [loaded](Self::load). An update reads and writes each number of the state once, so it works
+    /// on state in the host's memory where that lies.
     pub fn own(
         &mut self,
         kernels: &mut Kernels,
         piece: &Piece,
         weight: &Weight,
-        stored: &[Vec<f32>],
-        updates: u64,
+        residence: Residence,
         weight_decay: f64,
     ) {
-        let stream = &mut kernels.stream;
         let numbers = &piece.numbers;
-        let mut zeros = || stream.zeros(Dtype::F32, numbers.len() / QUAD, QUAD);
+        let mut zeros =
+            || kernels.stream.zeros_in(residence, Dtype::F32, numbers.len() / QUAD, QUAD);
         let moments = (self.rule != Rule::Sgd).then(|| Moments { first: zeros(), second: zeros() });
-        let mut master = weight.working.flat(numbers);
+        let mut master = weight.working.dense().flat(numbers);
         let mut working = None;
         if self.provisional || master.dtype() != Dtype::F32 {
             working = Some(std::mem::replace(&mut master, zeros()));
         }
         let gradient = weight.gradient.as_ref().expect("a weight that is trained").flat(numbers);
-        let owned = OwnedParameter { weight_decay, updates, pieces: Vec::new() };
+        let owned = OwnedParameter { weight_decay, updates: 0, pieces: Vec::new() };
         let target = UpdateTarget { gradient, master, working, moments };
-        for (tensor, values) in target.state().iter().zip(stored) {
-            stream.upload(tensor, bytemuck::cast_slice(&values[numbers.clone()]));
-        }
         let pieces = &mut self.owned.entry(piece.parameter).or_insert(owned).pieces;
         pieces.push(OwnedPiece { piece: piece.clone(), target });
+    }
+
+    /// Sets the state of `part`, which lies within one owned piece. `tensors` has its master values
+    /// as the bytes of f32 numbers, and then its moments if it has had any `updates`.
+    pub fn load(&mut self, kernels: &mut Kernels, part: &Piece, tensors: &[&[u8]], updates: u64) {
+        let owned = self.owned.get_mut(&part.parameter).expect("an owned parameter");
+        owned.updates = updates;
+        let holder =
+            owned.pieces.iter().find(|own| own.piece.numbers.contains(&part.numbers.start));
+        let OwnedPiece { piece, target } = holder.expect("an owned piece");
+        let first = part.numbers.start - piece.numbers.start;
+        for (tensor, bytes) in target.state().iter().zip(tensors) {
+            kernels.stream.upload(&tensor.flat(&(first..first + part.numbers.len())), bytes);
+        }
     }
 
     pub fn pieces(&self) -> impl Iterator<Item = (&Piece, &UpdateTarget)> {

@@ -10,10 +10,10 @@ use crate::schedule::{Kind, ScheduleChoice};
 use crate::setting::{self, Setting};
 
 /// Leaves a choice to the planner, and returns whether it had been pinned.
-type Unpin = fn(&mut Pins) -> bool;
+pub type Unpin = fn(&mut Pins) -> bool;
 
 /// In the order in which they give way.
-const PINS: [(Setting, Unpin); 6] = [
+pub const PINS: [(Setting, Unpin); 7] = [
     (setting::DP, |pins| pins.dp.take().is_some()),
     (setting::PP, |pins| pins.pp.take().is_some()),
     (setting::SCHEDULE, |pins| {
@@ -22,6 +22,7 @@ const PINS: [(Setting, Unpin); 6] = [
     }),
     (setting::MICRO_BATCH_SIZE, |pins| pins.micro_batch_size.take().is_some()),
     (setting::RECOMPUTE, |pins| pins.recompute.take().is_some()),
+    (setting::OFFLOAD, |pins| pins.offload.take().is_some()),
     (setting::OPTIMIZER_BARRIER, |pins| pins.barrier.take().is_some()),
 ];
 

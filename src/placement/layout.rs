@@ -43,7 +43,7 @@ impl Layout {
             examples,
             ranks: (index * pp..(index + 1) * pp).collect(),
             stages: (0..stages)
-                .map(|stage| StagePlan { layers: cut(stage)..cut(stage + 1), recompute })
+                .map(|stage| StagePlan::new(cut(stage)..cut(stage + 1), recompute))
                 .collect(),
             kind: "given".into(),
             schedule: schedule.clone(),

@@ -3,8 +3,10 @@
 //!
 //! The `placer` is the way in. It keeps a checkpoint's layout while that suits, and otherwise chooses a
 //! `precision` and has `search` put a `request` to the planner, within the user's `constraints` and
-//! the `host_memory` that checkpoints need. `plan_file` stores a `layout` and reads it back.
+//! the `host_memory` that checkpoints need. `plan_file` stores a `layout` and reads it back. A job
+//! that does not fit gets `advice`.
 
+mod advice;
 mod constraints;
 mod host_memory;
 mod layout;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::advice::{Room, with_advice};
 use super::constraints::{self, Placement};
 use super::layout::Layout;
 use super::plan_file::stored_precision;
@@ -19,8 +20,9 @@ use crate::error::Result;
 use crate::events::{self, Event, Warning};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
-use crate::planner::{self, Forecast, Hardware};
+use crate::planner::{self, DeviceProfile, Forecast, Hardware};
 use crate::profile::DescribedCluster;
+use crate::quant::Quantize;
 use crate::schedule::{MAX_DEVICES, ScheduleChoice};
 use crate::stop::StopToken;
 use crate::text_file;
@@ -46,6 +48,11 @@ struct PlanInputs<'a> {
     /// Left out if it is `auto`, as it is from checkpoints of format 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     kernels: Option<KernelMode>,
+    /// Likewise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    offload: Option<Switch>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quantize: Option<Quantize>,
     hosts: HostsSignature,
     /// A hash of the schedule's and the plan's files, which keep their names when they are edited.
     files: String,
@@ -129,7 +136,18 @@ impl<'a> Placer<'a> {
         if !self.has_precision {
             request.operands = precision::choose(hosts, request, stored, may_drop_pins, stop)?;
         }
-        let Placement { layout, dropped_pins } = constraints::place(hosts, request, may_drop_pins)?;
+        let placed = constraints::place(hosts, request, may_drop_pins).map_err(|error| {
+            // A run that is under way cannot take advice that changes what it trains.
+            if may_drop_pins || stored.is_some() {
+                return error;
+            }
+            let limits = hosts.memory_limits().into_iter().zip(hosts.host_memory_limits());
+            let rooms: Vec<_> = limits
+                .map(|(device_bytes, host_memory)| Room { device_bytes, host_memory })
+                .collect();
+            with_advice(error, request, &rooms)
+        });
+        let Placement { layout, dropped_pins } = placed?;
         if !dropped_pins.is_empty() {
             let settings = dropped_pins.iter().map(|setting| setting.name()).collect();
             events::warn(Warning::PinsDropped { settings });
@@ -185,6 +203,8 @@ impl<'a> Placer<'a> {
             bucket_size: settings.bucket_size,
             precision: settings.precision,
             kernels: Some(settings.kernels).filter(|&mode| mode != KernelMode::Auto),
+            offload: Some(settings.offload).filter(|&switch| switch != Switch::Auto),
+            quantize: Some(settings.quantize).filter(|&choice| choice != Quantize::Auto),
             hosts: self.hosts.signature(),
             files: format!("{:x}", Sha256::digest(schedule_text + &plan_text.unwrap_or_default())),
         })
@@ -196,12 +216,15 @@ impl<'a> Placer<'a> {
         signature.map_or(0, |signature| signature.devices.len())
     }
 
-    /// Tells the user which device does what if there are several hosts, and why any is left out.
+    /// Tells the user which device does what if there are several hosts, what any offloads, and why
+    /// any is left out.
     pub fn explain(&self, layout: &Layout) {
         let has_other_hosts = self.hosts.count() > 1;
         let lines = match &layout.forecast {
             Some(forecast) if has_other_hosts => vec![forecast.to_string().trim_end().into()],
-            Some(forecast) => forecast.left_out.iter().map(ToString::to_string).collect(),
+            Some(forecast) => {
+                forecast.offload_lines().chain(forecast.left_out.iter().cloned()).collect()
+            }
             None if has_other_hosts => layout.worker_names(self.request.model),
             None => Vec::new(),
         };
@@ -223,13 +246,19 @@ pub fn forecast_described(file: &Path, request: PlanRequest) -> Result<(Forecast
     let PlanRequest { model, settings, lengths, .. } = request;
     let operands = settings.precision.pinned().unwrap_or(Dtype::F16);
     let wire = settings.wire_dtype(operands);
-    let estimate = DescribedCluster::read(file)?.estimate(model, operands, wire, lengths.mean);
-    let workload = request.with_operands(operands).workload(&estimate.layer_memory);
+    let estimate = DescribedCluster::read(file)?.estimate(model, wire, lengths.mean);
+    let request = request.with_operands(operands);
     let hardware = Hardware {
         devices: estimate.devices,
         links: estimate.links,
         margin_exponent: TIMING_UNCERTAINTY,
     };
-    let (_, forecast) = planner::plan(&workload, &hardware, &settings.pins()?)?;
+    let room = |device: &DeviceProfile| Room {
+        device_bytes: device.memory_bytes,
+        host_memory: device.host_memory,
+    };
+    let rooms: Vec<_> = hardware.devices.iter().map(room).collect();
+    let (_, forecast) = planner::plan(&request.workload()?, &hardware, &settings.pins()?)
+        .map_err(|error| with_advice(error, &request, &rooms))?;
     Ok((forecast, operands))
 }

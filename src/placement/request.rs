@@ -4,15 +4,20 @@ use crate::cluster::{OfferedDevice, wire_times};
 use crate::config::Settings;
 use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype};
+use crate::kernels::Choice;
 use crate::model::{Model, ParameterSpec};
-use crate::planner::{DeviceProfile, Hardware, LayerMemory, LayerSize, ParameterSize, Workload};
-use crate::profile::{Measurements, ProfileRequest, TransferTimes, local_wire_times};
+use crate::planner::{
+    DeviceProfile, Hardware, HostMemory, LayerMemory, LayerSize, ParameterSize, Workload,
+};
+use crate::profile::{Measurements, ProfileRequest, TransferTimes, layer_sizes, local_wire_times};
 
 /// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
 /// 7% to a device of half the speed, and 17% to one of a fifth.
 pub const TIMING_UNCERTAINTY: f64 = 0.1;
 /// A microbatch of this many tokens fills a GPU, so the planner seldom takes a larger one.
 const FILLING_TOKENS: usize = 4096;
+/// The workgroups that fill a large card, towards which it splits long sums.
+const USUAL_SPLIT_GROUPS: usize = 512;
 const MOST_TUNED_TOKENS: usize = 16_384;
 
 /// The number of tokens that go into the model for one example.
@@ -51,7 +56,7 @@ impl<'a> PlanRequest<'a> {
         Self { saves_checkpoints: true, ..self }
     }
 
-    pub(super) fn with_operands(self, operands: Dtype) -> Self {
+    pub fn with_operands(self, operands: Dtype) -> Self {
         Self { operands, ..self }
     }
 
@@ -73,30 +78,39 @@ impl<'a> PlanRequest<'a> {
         }
     }
 
-    /// The job before anything has been measured. What does not fit even so is not worth measuring.
+    /// The job before its activations have been counted, for a quick refusal.
     pub fn workload_without_activations(&self) -> Workload {
-        self.workload(&[])
-    }
-
-    /// The job, with the most memory that each layer took on any of `offered`.
-    pub(super) fn measured_workload(&self, offered: &[OfferedDevice]) -> Workload {
-        let most_memory = |layer: usize| {
-            let measured = offered.iter().map(|own| own.measurements.layers[layer].memory);
-            measured.fold(LayerMemory::default(), LayerMemory::covering)
-        };
-        self.workload(&(0..self.model.layers.len()).map(most_memory).collect::<Vec<_>>())
-    }
-
-    /// `activations` holds each layer's memory, as far as that is known.
-    pub(super) fn workload(&self, activations: &[LayerMemory]) -> Workload {
-        let Self { model, settings, lengths, operands, .. } = *self;
-        let layers = model.layers.iter().enumerate().map(|(index, layer)| LayerSize {
+        let layers = self.model.layers.iter().map(|layer| LayerSize {
             name: layer.name.clone(),
             parameters: layer.parameters.iter().map(|parameter| parameter.0).collect(),
-            memory: activations.get(index).copied().unwrap_or_default(),
+            memory: LayerMemory::default(),
+            memory_in_pieces: LayerMemory::default(),
         });
+        self.workload_of(layers.collect())
+    }
+
+    /// The job on devices that have not been tuned.
+    pub(super) fn workload(&self) -> Result<Workload> {
+        self.workload_splitting(USUAL_SPLIT_GROUPS)
+    }
+
+    /// The job on devices that have made these choices of kernels.
+    pub fn workload_with<'c>(
+        &self,
+        choices: impl IntoIterator<Item = &'c Choice>,
+    ) -> Result<Workload> {
+        self.workload_splitting(choices.into_iter().map(Choice::split_groups).max().unwrap_or(0))
+    }
+
+    fn workload_splitting(&self, groups: usize) -> Result<Workload> {
+        Ok(self.workload_of(layer_sizes(self.model, self.operands, self.lengths.most, groups)?))
+    }
+
+    fn workload_of(&self, layers: Vec<LayerSize>) -> Workload {
+        let Self { model, settings, lengths, operands, .. } = *self;
         Workload {
-            layers: layers.collect(),
+            layers,
+            piece_tokens: model.piece_tokens.unwrap_or(usize::MAX),
             parameters: model.parameters.iter().map(|spec| self.parameter_size(spec)).collect(),
             batch_size: settings.batch_size,
             mean_tokens: lengths.mean,
@@ -114,7 +128,7 @@ impl<'a> PlanRequest<'a> {
         let master_bytes = if working == Dtype::F32 { 0 } else { 4 };
         ParameterSize {
             numbers: spec.stored_len() as u64,
-            working_bytes: working.bytes() as u64,
+            working_bytes: spec.working_bytes(self.operands) as f64 / spec.stored_len() as f64,
             gradient_bytes: if_trained(4),
             state_bytes: if_trained(moment_bytes + master_bytes),
             state_bytes_without_barrier: if_trained(moment_bytes + 4),
@@ -164,5 +178,9 @@ fn device_profile(own: &OfferedDevice, all: &[OfferedDevice]) -> DeviceProfile {
         update_seconds: measurements.update_seconds * sharers,
         exchange_seconds: measurements.exchange_seconds * sharers,
         host: first_on_machine.expect("a device is on its own machine"),
+        host_memory: HostMemory {
+            byte_seconds: measurements.bus_seconds * sharers,
+            ..own.host_memory
+        },
     }
 }

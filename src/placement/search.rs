@@ -5,7 +5,7 @@ use super::layout::Layout;
 use super::request::PlanRequest;
 use crate::cluster::{Device, Hosts, OfferedDevice};
 use crate::error::Result;
-use crate::planner::{self, Forecast, Pins};
+use crate::planner::{self, Forecast, HostMemory, Pins};
 use crate::schedule::Plan;
 
 /// The fastest layout that keeps `pins`.
@@ -14,8 +14,8 @@ pub fn search(hosts: &mut Hosts, request: &PlanRequest, pins: &Pins) -> Result<L
     planner::check_feasible(&request.workload_without_activations(), &hosts.memory_limits(), pins)?;
     hosts.profile(&request.profile_request())?;
     let mut offered = hosts.offered_devices(request.operands)?;
+    let workload = request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?;
     loop {
-        let workload = request.measured_workload(&offered);
         let (plan, mut forecast) = planner::plan(&workload, &request.hardware(&offered)?, pins)?;
         let layout = Layout {
             devices: plan.devices.iter().map(|&index| offered[index].device.clone()).collect(),
@@ -42,9 +42,16 @@ pub fn forecast(layout: Layout, request: &PlanRequest) -> Result<Forecast> {
     let measure = |device: Device| {
         let tuning = device.local().expect("a device of this host");
         let measurements = request.profile_request().measure(tuning)?;
-        Ok(OfferedDevice { device, measurements, memory_bytes: None, shares_host_memory: false })
+        Ok(OfferedDevice {
+            device,
+            measurements,
+            memory_bytes: None,
+            host_memory: HostMemory::default(),
+            shares_host_memory: false,
+        })
     };
     let offered = layout.devices.into_iter().map(measure).collect::<Result<Vec<_>>>()?;
+    let workload = request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?;
     let plan = Plan { devices: (0..offered.len()).collect(), ..layout.plan };
-    Ok(planner::forecast(&request.measured_workload(&offered), &request.hardware(&offered)?, &plan))
+    Ok(planner::forecast(&workload, &request.hardware(&offered)?, &plan))
 }

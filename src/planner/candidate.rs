@@ -9,6 +9,8 @@ use super::grouping::Grouping;
 use super::in_flight::PeakInFlight;
 use super::layout::{ProposedLayout, ProposedReplica};
 use super::network::{LinkResource, RingHop, hops};
+use super::offload::OFFLOAD_PENALTY;
+use super::savings::SavingsChooser;
 use super::shares::{ReplicaTiming, shares};
 use super::split::{Splitter, cuts_of};
 use crate::planner::Pins;
@@ -102,6 +104,7 @@ impl<'a> CandidateBuilder<'a> {
             (DEVICE_PENALTY, layout.devices().count() as u32),
             (TWO_STAGES_PENALTY, u32::from(layout.replicas.iter().any(two_stages))),
             (RECOMPUTE_PENALTY, u32::from(layout.recomputed_layers() > 0)),
+            (OFFLOAD_PENALTY, u32::from(layout.offloads())),
         ];
         let factors =
             complications.into_iter().flat_map(|(penalty, n)| (0..n).map(move |_| penalty));
@@ -181,6 +184,7 @@ impl<'a> CandidateBuilder<'a> {
         while self.is_searched(options.kind)
             && window > 1
             && (best.missing_bytes > 0.0
+                || self.pins.offload.is_none() && best.layout.offloads()
                 || self.pins.recompute.is_none() && best.layout.recomputed_layers() > 0)
         {
             window /= 2;
@@ -280,10 +284,14 @@ impl<'a> CandidateBuilder<'a> {
             devices: &replica.devices,
             placement: &replica.placement,
             in_flight: &self.in_flight(replica, options),
-            size: options.micro_batch_size.min(replica.examples),
             replicas,
             barrier: options.barrier,
-            recompute: self.pins.recompute,
+            savings: SavingsChooser::new(
+                self.context,
+                self.pins,
+                options.micro_batch_size.min(replica.examples),
+                replica.microbatches(options.micro_batch_size).max(1),
+            ),
         };
         let (stages, loads) = splitter.evaluate(&cuts.unwrap_or_else(|| splitter.cuts()));
         replica.stages = stages;
@@ -391,7 +399,7 @@ impl<'a> CandidateBuilder<'a> {
                 sending = sending.max(occupy(before, own, bytes)).max(occupy(own, before, bytes));
             }
         }
-        let update = ProposedLayout::update_seconds(context, rings).into_iter().fold(0.0, f64::max);
+        let update = layout.update_seconds(context, rings).into_iter().fold(0.0, f64::max);
         let updates = if layout.barrier { update } else { 2.0 * update };
         (computing + (syncing - hidden).max(0.0)).max(sending) + updates
     }

@@ -4,8 +4,10 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use super::offload::{FrozenLayers, pass_traffic};
 use super::parameters::{ParameterBlock, blocks};
-use crate::planner::{Hardware, Workload};
+use crate::planner::{Hardware, HostMemory, Workload};
+use crate::schedule::StagePlan;
 
 /// Every time and rate is brought into this range, so that sums and ratios stay finite.
 const SMALLEST: f64 = 1e-15;
@@ -47,6 +49,7 @@ pub struct DeviceModel {
     pub update_seconds: f64,
     pub exchange_seconds: f64,
     pub host: usize,
+    pub host_memory: HostMemory,
 }
 
 pub struct PlanningContext<'a> {
@@ -54,6 +57,7 @@ pub struct PlanningContext<'a> {
     pub hardware: &'a Hardware,
     pub devices: Vec<DeviceModel>,
     pub blocks: Vec<ParameterBlock>,
+    pub frozen: FrozenLayers,
     pub mean_tokens: f64,
     /// For each device, the first one that could take its place in any layout. That may be itself.
     pub first_equivalent: Vec<usize>,
@@ -81,6 +85,10 @@ impl<'a> PlanningContext<'a> {
                 update_seconds: clamped(profile.update_seconds),
                 exchange_seconds: clamped(profile.exchange_seconds),
                 host: profile.host,
+                host_memory: HostMemory {
+                    byte_seconds: clamped(profile.host_memory.byte_seconds),
+                    ..profile.host_memory
+                },
             }
         });
         let devices: Vec<_> = devices.collect();
@@ -92,6 +100,7 @@ impl<'a> PlanningContext<'a> {
             workload,
             hardware,
             devices,
+            frozen: FrozenLayers::new(workload.layers.len(), &blocks),
             blocks,
             mean_tokens,
             first_equivalent,
@@ -122,14 +131,44 @@ impl<'a> PlanningContext<'a> {
         &self.hardware.devices[device].name
     }
 
-    /// The times of F, I and W of a stage. One that recomputes runs F again in its I.
-    pub fn passes(&self, device: usize, layers: Range<usize>, recompute: bool) -> [LinearTime; 3] {
+    /// The times of F, I and W of some `layers` of a stage. One that recomputes runs F again in its
+    /// I, and one that runs in pieces has most of its W there too.
+    pub fn passes(
+        &self,
+        device: usize,
+        stage: &StagePlan,
+        layers: Range<usize>,
+    ) -> [LinearTime; 3] {
         let add = |sum: [LinearTime; 3], layer: &[LinearTime; 3]| {
             [0, 1, 2].map(|pass| sum[pass] + layer[pass])
         };
-        let [forward, input, weight] =
-            self.devices[device].passes[layers].iter().fold([LinearTime::default(); 3], add);
-        [forward, if recompute { forward + input } else { input }, weight]
+        let [forward, mut input, mut weight] = self.devices[device].passes[layers.clone()]
+            .iter()
+            .fold([LinearTime::default(); 3], add);
+        if stage.recompute {
+            input = forward + input;
+        }
+        if stage.in_pieces {
+            input = input
+                + std::mem::replace(&mut weight, LinearTime { fixed: SMALLEST, per_example: 0.0 });
+        }
+        let [forward_copies, input_copies] = self.copies(device, stage, layers);
+        [forward + forward_copies, input + input_copies, weight]
+    }
+
+    /// The time that F and I of some `layers` of a stage spend on what is offloaded. A driver may
+    /// overlap that with arithmetic, but none promises to.
+    pub fn copies(
+        &self,
+        device: usize,
+        stage: &StagePlan,
+        layers: Range<usize>,
+    ) -> [LinearTime; 2] {
+        let byte_seconds = self.devices[device].host_memory.byte_seconds;
+        pass_traffic(self.workload, &self.frozen, stage, layers).map(|traffic| LinearTime {
+            fixed: traffic.fixed_bytes * byte_seconds,
+            per_example: traffic.token_bytes * self.mean_tokens * byte_seconds,
+        })
     }
 
     /// The tokens that a microbatch must have room for.
@@ -180,7 +219,7 @@ fn are_interchangeable(hardware: &Hardware, one: usize, other: usize) -> bool {
         (links[one][third], links[third][one], a.host == host)
             == (links[other][third], links[third][other], b.host == host)
     };
-    (a.memory_bytes, a.update_seconds, a.exchange_seconds, &a.layers)
-        == (b.memory_bytes, b.update_seconds, b.exchange_seconds, &b.layers)
+    (a.memory_bytes, a.host_memory, a.update_seconds, a.exchange_seconds, &a.layers)
+        == (b.memory_bytes, b.host_memory, b.update_seconds, b.exchange_seconds, &b.layers)
         && (0..devices.len()).filter(|third| ![one, other].contains(third)).all(looks_the_same_from)
 }

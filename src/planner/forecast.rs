@@ -10,7 +10,7 @@ use super::plural::count;
 use super::search::best_single_device;
 use super::simulate::{SimulatedStep, simulate};
 use crate::planner::Pins;
-use crate::schedule::{ScheduleChoice, StagePlan};
+use crate::schedule::{Offload, ScheduleChoice, StagePlan};
 use crate::setting::{DP, PP};
 
 /// A device that is this many times slower than any in use is left out for that reason.
@@ -55,12 +55,18 @@ pub struct DeviceForecast {
     pub memory_bytes: Option<u64>,
     /// The part of a step for which it computes.
     pub busy_share: f64,
+    /// The most that it keeps in its host's memory.
+    pub offloaded_bytes: u64,
+    /// The part of a step's time that it spends on reading and writing that.
+    pub offload_seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct StageForecast {
     pub layers: Vec<String>,
     pub recompute: bool,
+    pub in_pieces: bool,
+    pub offload: Offload,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -80,22 +86,38 @@ impl Forecast {
         let simulated = simulate(context, scheduled);
         let step_seconds = simulated.step_seconds;
         let peaks = scheduled.peak_bytes(context);
+        let state_seconds = layout.offloaded_state_seconds(context, &layout.rings(context));
         let stage = |stage: &StagePlan| StageForecast {
             layers: context.workload.layers[stage.layers.clone()]
                 .iter()
                 .map(|own| own.name.clone())
                 .collect(),
             recompute: stage.recompute,
+            in_pieces: stage.in_pieces,
+            offload: stage.offload,
         };
         let replica = |(replica, schedule): (&ProposedReplica, &NamedRows)| {
             let device = |&device: &usize| {
                 let own =
                     (0..replica.stages.len()).filter(|&index| replica.device_of(index) == device);
+                let microbatches = replica.microbatches(layout.micro_batch_size) as f64;
+                let copies = own.clone().flat_map(|index| {
+                    let stage = &replica.stages[index];
+                    context.copies(device, stage, stage.layers.clone())
+                });
+                let copying: f64 = copies
+                    .map(|time| {
+                        time.fixed * microbatches + time.per_example * replica.examples as f64
+                    })
+                    .sum();
                 DeviceForecast {
                     device,
                     name: context.name(device).into(),
                     stages: own.map(|index| stage(&replica.stages[index])).collect(),
-                    peak_bytes: peaks[device] as u64,
+                    peak_bytes: peaks[device].device_bytes as u64,
+                    offloaded_bytes: peaks[device].host_bytes as u64,
+                    offload_seconds: copying
+                        + state_seconds[device] * if layout.barrier { 1.0 } else { 2.0 },
                     memory_bytes: context.hardware.devices[device].memory_bytes,
                     busy_share: simulated.busy_seconds[device] / step_seconds,
                 }
@@ -123,7 +145,7 @@ impl Forecast {
             barrier: layout.barrier,
             replicas: layout.replicas.iter().zip(&scheduled.schedules).map(replica).collect(),
             bottleneck: bottleneck(context, &used, &simulated),
-            single_device: single_device(context),
+            single_device: single_device(context, pins.and_then(|pins| pins.offload)),
             checkpoint_bytes: 0,
             left_out: left_out.collect(),
         }
@@ -137,8 +159,8 @@ fn label(context: &PlanningContext, device: usize) -> String {
     if namesakes > 1 { format!("{name} (device {device})") } else { name.into() }
 }
 
-fn single_device(context: &PlanningContext) -> Option<SingleDevice> {
-    let (device, scheduled) = best_single_device(context)?;
+fn single_device(context: &PlanningContext, offload: Option<bool>) -> Option<SingleDevice> {
+    let (device, scheduled) = best_single_device(context, offload)?;
     let step_seconds = simulate(context, &scheduled).step_seconds;
     Some(SingleDevice { name: context.name(device).into(), step_seconds })
 }

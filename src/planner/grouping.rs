@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use super::activations::ActivationMemory;
+use super::activations::{ActivationMemory, ActivationMode};
 use super::context::PlanningContext;
+use super::offload::OFFLOAD_PENALTY;
+use super::parameters::ParameterBlock;
 use crate::planner::Pins;
 use crate::schedule::ScheduleChoice;
 
@@ -156,7 +158,8 @@ fn order_pipeline(context: &PlanningContext, group: &mut [usize], replicas: usiz
 
     let head = context.layers() - 1;
     let blocks = context.blocks.iter().filter(|block| block.layers.last() == Some(&head));
-    let activations = ActivationMemory::of(context.workload, head..head + 1, false);
+    let activations =
+        ActivationMemory::of(context.workload, head..head + 1, ActivationMode::default());
     let needed = blocks.map(|block| block.bytes(replicas * block.layers.len(), true)).sum::<f64>()
         + context.most_tokens(1) * activations.forward_bytes
         + activations.reserve_bytes(context.most_tokens(1));
@@ -221,7 +224,7 @@ pub struct RoughEstimate {
     pub seconds: f64,
 }
 
-pub fn rough_estimate(context: &PlanningContext, groups: &Grouping) -> RoughEstimate {
+pub fn rough_estimate(context: &PlanningContext, pins: &Pins, groups: &Grouping) -> RoughEstimate {
     let replicas = groups.len();
     let parameters: f64 = context.blocks.iter().map(|block| block.bytes(replicas, true)).sum();
     let memory = |group: &Vec<usize>| {
@@ -245,8 +248,20 @@ pub fn rough_estimate(context: &PlanningContext, groups: &Grouping) -> RoughEsti
             passing = passing.max(context.sending_seconds(device, after, activation_bytes));
         }
     }
+    let seconds = computing.max(passing) + syncing;
+    let spare_bytes = groups.iter().map(memory).fold(f64::INFINITY, f64::min) - parameters;
+    if spare_bytes >= 0.0 || pins.offload == Some(false) {
+        return RoughEstimate { spare_bytes, seconds };
+    }
+    let of_block =
+        |block: &ParameterBlock| block.frozen_bytes + block.owned_state_bytes(replicas, true);
+    let movable: f64 = context.blocks.iter().map(of_block).sum();
+    let with_hosts = |group: &Vec<usize>| {
+        let hosts = group.iter().map(|&device| context.devices[device].host_memory.bytes as f64);
+        memory(group) + hosts.sum::<f64>().min(movable)
+    };
     RoughEstimate {
-        spare_bytes: groups.iter().map(memory).fold(f64::INFINITY, f64::min) - parameters,
-        seconds: computing.max(passing) + syncing,
+        spare_bytes: groups.iter().map(with_hosts).fold(f64::INFINITY, f64::min) - parameters,
+        seconds: OFFLOAD_PENALTY * seconds,
     }
 }

@@ -1,11 +1,27 @@
 //! A plan while it is being made, and what follows from it: rings, memory and the costs of stages.
 
 use super::activations::ActivationMemory;
-use super::context::PlanningContext;
+use super::context::{DeviceModel, PlanningContext};
 use super::grouping::Grouping;
+use super::in_flight::PeakInFlight;
+use super::offload::update_traffic;
 use crate::schedule::{
-    Action, ActionRows, Kind, PipelineCosts, Plan, ReplicaPlan, Schedule, StageCosts, StagePlan,
+    Action, ActionRows, Kind, Offload, PipelineCosts, Plan, ReplicaPlan, Schedule, StageCosts,
+    StagePlan,
 };
+
+/// The memory that one worker takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryUse {
+    pub device_bytes: f64,
+    pub host_bytes: f64,
+}
+
+impl MemoryUse {
+    pub fn host_spare_bytes(self, device: &DeviceModel) -> f64 {
+        device.host_memory.spare_bytes(self.device_bytes, self.host_bytes)
+    }
+}
 
 /// A plan without its schedules. A device is known by its index in the list that the planner was
 /// offered.
@@ -57,6 +73,11 @@ impl ProposedLayout {
         stages.filter(|stage| stage.recompute).map(|stage| stage.layers.len()).sum()
     }
 
+    pub fn offloads(&self) -> bool {
+        let mut stages = self.replicas.iter().flat_map(|replica| &replica.stages);
+        stages.any(|stage| stage.offload != Offload::default())
+    }
+
     /// The examples in a replica's largest microbatch.
     pub fn largest_microbatch(&self, replica: &ProposedReplica) -> usize {
         self.micro_batch_size.min(replica.examples)
@@ -87,8 +108,8 @@ impl ProposedLayout {
     }
 
     /// For each device, the seconds of the update of the numbers that it owns.
-    pub fn update_seconds(context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
-        let mut seconds = vec![0.0; context.devices.len()];
+    pub fn update_seconds(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut seconds = self.offloaded_state_seconds(context, rings);
         for (block, ring) in context.blocks.iter().zip(rings) {
             let owned = block.trained_numbers / ring.len() as f64;
             for &device in ring {
@@ -96,6 +117,35 @@ impl ProposedLayout {
             }
         }
         seconds
+    }
+
+    /// For each device, the bytes of optimizer state that it keeps in its host's memory.
+    fn offloaded_state_bytes(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
+        let mut offloads = vec![false; context.devices.len()];
+        for replica in &self.replicas {
+            for (index, stage) in replica.stages.iter().enumerate() {
+                offloads[replica.device_of(index)] |= stage.offload.optimizer;
+            }
+        }
+        let mut bytes = vec![0.0; context.devices.len()];
+        for (block, ring) in context.blocks.iter().zip(rings) {
+            for &holder in ring.iter().filter(|&&holder| offloads[holder]) {
+                bytes[holder] += block.owned_state_bytes(ring.len(), self.barrier);
+            }
+        }
+        bytes
+    }
+
+    /// For each device, the seconds that this state adds to an update.
+    pub fn offloaded_state_seconds(
+        &self,
+        context: &PlanningContext,
+        rings: &[Vec<usize>],
+    ) -> Vec<f64> {
+        let bytes = self.offloaded_state_bytes(context, rings).into_iter().zip(&context.devices);
+        bytes
+            .map(|(bytes, device)| update_traffic(bytes) * device.host_memory.byte_seconds)
+            .collect()
     }
 
     /// For each device, the seconds that it spends on sending and receiving what it shares.
@@ -110,25 +160,39 @@ impl ProposedLayout {
     }
 
     /// For each device, the memory that no schedule changes: parameters, and room for a pass to run.
-    pub fn fixed_bytes(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<f64> {
-        let mut bytes = vec![0.0_f64; context.devices.len()];
+    pub fn fixed_bytes(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<MemoryUse> {
+        let mut reserves = vec![0.0_f64; context.devices.len()];
+        let mut most_fetched = vec![0; context.devices.len()];
+        let mut moved = self.offloaded_state_bytes(context, rings);
         for replica in &self.replicas {
+            let tokens = context.most_tokens(self.largest_microbatch(replica));
             for (index, stage) in replica.stages.iter().enumerate() {
-                let activations =
-                    ActivationMemory::of(context.workload, stage.layers.clone(), stage.recompute);
-                let reserve = &mut bytes[replica.device_of(index)];
-                *reserve = reserve.max(
-                    activations
-                        .reserve_bytes(context.most_tokens(self.largest_microbatch(replica))),
-                );
+                let device = replica.device_of(index);
+                let reserve =
+                    ActivationMemory::of_stage(context.workload, stage).reserve_bytes(tokens);
+                reserves[device] = reserves[device].max(reserve);
+                let fetched = stage.fetched_layers(context.layers());
+                most_fetched[device] = most_fetched[device].max(fetched.len());
+                moved[device] += context.frozen.bytes(fetched);
+                if stage.offload.embedding {
+                    let holds = |layer| replica.device_of(replica.stage_of(layer)) == device;
+                    let own = context.blocks.iter().filter(|block| block.is_only_embedding(holds));
+                    moved[device] += own.map(|block| block.frozen_bytes).sum::<f64>();
+                }
             }
         }
+        let without_parameters = |device: usize| MemoryUse {
+            device_bytes: reserves[device] + context.frozen.buffer_bytes(most_fetched[device])
+                - moved[device],
+            host_bytes: moved[device],
+        };
+        let mut uses: Vec<_> = (0..context.devices.len()).map(without_parameters).collect();
         for (block, ring) in context.blocks.iter().zip(rings) {
             for &holder in ring {
-                bytes[holder] += block.bytes(ring.len(), self.barrier);
+                uses[holder].device_bytes += block.bytes(ring.len(), self.barrier);
             }
         }
-        bytes
+        uses
     }
 
     /// Describes a replica to the schedule generators, with the memory that `fixed_bytes` leaves.
@@ -136,7 +200,33 @@ impl ProposedLayout {
         &self,
         context: &PlanningContext,
         replica: &ProposedReplica,
-        fixed_bytes: &[f64],
+        fixed_bytes: &[MemoryUse],
+    ) -> PipelineCosts {
+        let mut pipeline = self.pipeline_on_devices(context, replica, fixed_bytes);
+        // The generators know one memory for each device. So inputs that take a share of the room
+        // in the host's memory are said to take that share of the room on the device.
+        let tokens = context.most_tokens(self.largest_microbatch(replica));
+        for (index, stage) in
+            replica.stages.iter().enumerate().filter(|(_, stage)| stage.offload.inputs)
+        {
+            let device = replica.device_of(index);
+            let on_host = tokens * ActivationMemory::of_stage(context.workload, stage).host_bytes;
+            let share =
+                on_host / fixed_bytes[device].host_spare_bytes(&context.devices[device]).max(1.0);
+            let room = pipeline.memory_limits[replica.placement[index]];
+            if room.is_finite() {
+                pipeline.stages[index].hold_after_forward(share * room.max(0.0));
+            }
+        }
+        pipeline
+    }
+
+    /// The same, with only the memory that is really on the devices.
+    fn pipeline_on_devices(
+        &self,
+        context: &PlanningContext,
+        replica: &ProposedReplica,
+        fixed_bytes: &[MemoryUse],
     ) -> PipelineCosts {
         context.spend_effort(3 * context.layers());
         let size = self.largest_microbatch(replica);
@@ -147,19 +237,17 @@ impl ProposedLayout {
         let costs = |(index, stage): (usize, &StagePlan)| {
             let device = replica.device_of(index);
             let next = replica.device_of((index + 1).min(replica.stages.len() - 1));
-            let activations =
-                ActivationMemory::of(context.workload, stage.layers.clone(), stage.recompute);
+            let activations = ActivationMemory::of_stage(context.workload, stage);
             StageCosts::new(
                 replica.placement[index],
-                context
-                    .passes(device, stage.layers.clone(), stage.recompute)
-                    .map(|pass| pass.of(size)),
+                context.passes(device, stage, stage.layers.clone()).map(|pass| pass.of(size)),
                 [activations.forward_bytes, activations.weight_bytes]
                     .map(|bytes| bytes * context.most_tokens(size)),
                 crossing(device, next).midpoint(crossing(next, device)),
             )
         };
-        let room = |&device: &usize| context.devices[device].memory - fixed_bytes[device];
+        let room =
+            |&device: &usize| context.devices[device].memory - fixed_bytes[device].device_bytes;
         PipelineCosts {
             stages: replica.stages.iter().enumerate().map(costs).collect(),
             memory_limits: replica.devices.iter().map(room).collect(),
@@ -227,17 +315,26 @@ impl ScheduledLayout {
     }
 
     /// For each device, the most memory that it holds at any time.
-    pub fn peak_bytes(&self, context: &PlanningContext) -> Vec<f64> {
+    pub fn peak_bytes(&self, context: &PlanningContext) -> Vec<MemoryUse> {
         let layout = &self.layout;
-        let mut bytes = layout.fixed_bytes(context, &layout.rings(context));
+        let mut uses = layout.fixed_bytes(context, &layout.rings(context));
         for (replica, schedule) in layout.replicas.iter().zip(&self.schedules) {
-            let pipeline = layout.pipeline(context, replica, &bytes);
-            for (&device, row) in
-                replica.devices.iter().zip(schedule.rows_for(pipeline.microbatches))
-            {
-                bytes[device] += pipeline.peak_memory(&row);
+            let pipeline = layout.pipeline_on_devices(context, replica, &uses);
+            let rows = schedule.rows_for(pipeline.microbatches);
+            for (&device, row) in replica.devices.iter().zip(&rows) {
+                uses[device].device_bytes += pipeline.peak_memory(row);
+            }
+            if replica.stages.iter().any(|stage| stage.offload.inputs) {
+                let tokens = context.most_tokens(layout.largest_microbatch(replica));
+                let in_flight = PeakInFlight::along(&rows, replica.stages.len(), usize::MAX);
+                for (index, stage) in replica.stages.iter().enumerate() {
+                    let each =
+                        tokens * ActivationMemory::of_stage(context.workload, stage).host_bytes;
+                    uses[replica.device_of(index)].host_bytes +=
+                        in_flight[index].window() as f64 * each;
+                }
             }
         }
-        bytes
+        uses
     }
 }

@@ -4,7 +4,7 @@
 //!
 //! 1. `grouping` proposes which devices form which pipelines.
 //! 2. `candidate` gives each grouping a `split` of the layers and `shares` of the batch, and
-//!    estimates its step time by a formula.
+//!    estimates its step time by a formula. A device that is short of memory takes `savings`.
 //! 3. The best candidates get real schedules, and `simulate` times whole steps of them, with their
 //!    transfers queued on the `network`.
 //!
@@ -18,10 +18,12 @@ mod grouping;
 mod in_flight;
 mod layout;
 mod network;
+mod offload;
 mod parameters;
 mod plural;
 mod problem;
 mod refusals;
+mod savings;
 mod search;
 mod shares;
 mod simulate;
@@ -34,8 +36,8 @@ use self::context::PlanningContext;
 pub use self::forecast::Forecast;
 use self::layout::ScheduledLayout;
 pub use self::problem::{
-    DeviceProfile, Hardware, LayerMemory, LayerSize, LinkProfile, ParameterSize, PassTime, Pins,
-    Workload, Workspace,
+    DeviceProfile, Hardware, HostMemory, LayerMemory, LayerSize, LinkProfile, ParameterSize,
+    PassTime, Pins, Workload, Workspace,
 };
 pub use self::refusals::check_feasible;
 use crate::error::Result;
@@ -50,7 +52,7 @@ pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Pl
     check_feasible(workload, &memory, pins)?;
     let context = PlanningContext::new(workload, hardware);
     // The best single device gets no margin, or a plan that is slower than it could win.
-    let speed = match search::best_single_device(&context) {
+    let speed = match search::best_single_device(&context, pins.offload) {
         Some((device, _)) => context.devices[device].speed,
         None => context.devices.iter().map(|device| device.speed).fold(0.0, f64::max),
     };
@@ -58,6 +60,13 @@ pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Pl
         search::search(&PlanningContext::new(workload, hardware).with_margin(speed), pins)?;
     let forecast = Forecast::new(&context, &chosen, Some(pins));
     Ok((chosen.into_plan(), forecast))
+}
+
+/// Whether [`plan`] would find a plan. It takes less time.
+pub fn fits(workload: &Workload, hardware: &Hardware, pins: &Pins) -> bool {
+    let memory: Vec<_> = hardware.devices.iter().map(|device| device.memory_bytes).collect();
+    check_feasible(workload, &memory, pins).is_ok()
+        && search::finds_any(&PlanningContext::new(workload, hardware), pins)
 }
 
 /// Predicts what an existing plan achieves. The plan must have passed [`Plan::check`], and name

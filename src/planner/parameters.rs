@@ -13,6 +13,8 @@ pub struct ParameterBlock {
     pub layers: Vec<usize>,
     /// The bytes of the working weights and gradients, which every holder has in full.
     pub copy_bytes: f64,
+    /// The part of those that is frozen.
+    pub frozen_bytes: f64,
     /// The bytes of the optimizer's state, which the holders share.
     state_bytes_with_barrier: f64,
     state_bytes_without_barrier: f64,
@@ -26,13 +28,23 @@ impl ParameterBlock {
         self.layers.len() > 1
     }
 
+    /// Whether the embedding is its only user on a device that `holds` some layers.
+    pub fn is_only_embedding(&self, holds: impl Fn(usize) -> bool) -> bool {
+        self.layers.iter().filter(|&&layer| holds(layer)).eq([&0])
+    }
+
     pub fn state_bytes(&self, barrier: bool) -> f64 {
         if barrier { self.state_bytes_with_barrier } else { self.state_bytes_without_barrier }
     }
 
     /// The memory that it takes on each of its holders.
     pub fn bytes(&self, holders: usize, barrier: bool) -> f64 {
-        self.copy_bytes + (self.state_bytes(barrier) / holders as f64).ceil()
+        self.copy_bytes + self.owned_state_bytes(holders, barrier)
+    }
+
+    /// Each holder's share of the optimizer's state.
+    pub fn owned_state_bytes(&self, holders: usize, barrier: bool) -> f64 {
+        (self.state_bytes(barrier) / holders as f64).ceil()
     }
 }
 
@@ -54,12 +66,15 @@ pub fn blocks(workload: &Workload) -> Vec<ParameterBlock> {
             .entry(layers.clone())
             .or_insert(ParameterBlock { layers, ..ParameterBlock::default() });
         let bytes = |each: u64| size.numbers as f64 * each as f64;
-        block.copy_bytes += bytes(size.working_bytes) + bytes(size.gradient_bytes);
+        let working_bytes = (size.numbers as f64 * size.working_bytes).round();
+        block.copy_bytes += working_bytes + bytes(size.gradient_bytes);
         block.state_bytes_without_barrier += bytes(size.state_bytes_without_barrier);
         block.state_bytes_with_barrier += bytes(size.state_bytes);
         if size.gradient_bytes > 0 {
             block.trained_numbers += size.numbers as f64;
-            block.gathered_bytes += bytes(size.working_bytes);
+            block.gathered_bytes += working_bytes;
+        } else {
+            block.frozen_bytes += working_bytes;
         }
     }
     blocks.into_values().collect()

@@ -1,7 +1,5 @@
 //! What the planner is told: the work, the hardware, and what the user has pinned.
 
-use serde::{Deserialize, Serialize};
-
 use crate::schedule::ScheduleChoice;
 
 /// The work of one training step.
@@ -21,6 +19,8 @@ pub struct Workload {
     pub boundary_bytes: u64,
     /// The bytes that are sent for each number of a gradient that is reduced.
     pub wire_bytes: u64,
+    /// The tokens in one piece, for the layers that can run in pieces.
+    pub piece_tokens: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -29,10 +29,12 @@ pub struct LayerSize {
     /// The layer's parameters, as indices into `Workload::parameters`.
     pub parameters: Vec<usize>,
     pub memory: LayerMemory,
+    /// Its memory when it is recomputed in pieces, on more tokens than one piece has.
+    pub memory_in_pieces: LayerMemory,
 }
 
 /// What a layer needs besides its parameters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LayerMemory {
     /// The bytes for each token that are held from F to I.
     pub forward_bytes: u64,
@@ -40,24 +42,14 @@ pub struct LayerMemory {
     pub weight_bytes: u64,
     /// The bytes for each token that are needed only while one of the layer's passes runs.
     pub scratch_bytes: u64,
+    /// The bytes that its passes need however few the tokens, such as for a decoded matrix.
+    pub fixed_bytes: u64,
     pub workspace: Workspace,
-}
-
-impl LayerMemory {
-    /// Returns the larger of the two in every field.
-    pub fn covering(self, other: Self) -> Self {
-        Self {
-            forward_bytes: self.forward_bytes.max(other.forward_bytes),
-            weight_bytes: self.weight_bytes.max(other.weight_bytes),
-            scratch_bytes: self.scratch_bytes.max(other.scratch_bytes),
-            workspace: self.workspace.covering(other.workspace),
-        }
-    }
 }
 
 /// Scratch memory of a pass that takes a block of tokens at a time, as the head does. It stops
 /// growing at a whole block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Workspace {
     pub token_bytes: u64,
     pub most_tokens: u64,
@@ -84,7 +76,7 @@ impl Workspace {
 #[derive(Clone, Copy, Debug)]
 pub struct ParameterSize {
     pub numbers: u64,
-    pub working_bytes: u64,
+    pub working_bytes: f64,
     /// This is 0 if the parameter is frozen.
     pub gradient_bytes: u64,
     /// The master weight and the moments, under an optimizer barrier.
@@ -114,6 +106,26 @@ pub struct DeviceProfile {
     pub exchange_seconds: f64,
     /// Devices with the same number are on one host.
     pub host: usize,
+    pub host_memory: HostMemory,
+}
+
+/// The part of its host's memory that a device may offload to. By default there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HostMemory {
+    pub bytes: u64,
+    /// Whether the device's own memory is a part of these bytes, as an integrated GPU's is.
+    pub holds_device: bool,
+    /// The time that it takes the device to read or write a byte there.
+    pub byte_seconds: f64,
+}
+
+impl HostMemory {
+    /// What is left of it, which is below zero if it is overdrawn. A device that offloads nothing
+    /// is held only to its own limit.
+    pub(super) fn spare_bytes(self, on_device: f64, on_host: f64) -> f64 {
+        let of_device = if self.holds_device && on_host > 0.0 { on_device } else { 0.0 };
+        self.bytes as f64 - on_host - of_device
+    }
 }
 
 /// One direction of a connection.
@@ -145,4 +157,5 @@ pub struct Pins {
     pub schedule: ScheduleChoice,
     pub barrier: Option<bool>,
     pub recompute: Option<bool>,
+    pub offload: Option<bool>,
 }

@@ -1,4 +1,5 @@
-//! Refuses jobs that cannot run, each with its cause and the setting to change.
+//! Refuses jobs that cannot run, each with its cause. One for memory names no remedy, because
+//! only a caller can try other models and settings.
 //!
 //! A refusal that other devices could lift is `DoesNotFit`. One that holds on any hardware is
 //! `Input`.
@@ -12,11 +13,8 @@ use super::parameters::{ParameterBlock, blocks};
 use super::plural::count;
 use crate::error::{Error, ErrorKind, Result};
 use crate::planner::{Pins, Workload};
-use crate::schedule::{Kind, MAX_DEVICES, MAX_DEVICES_TIMES_MICROBATCHES, ScheduleChoice};
-use crate::setting::{
-    BATCH_SIZE, DEVICES, DP, MEMORY, MICRO_BATCH_SIZE, OPTIMIZER, OPTIMIZER_BARRIER, PP, PRECISION,
-    RECOMPUTE, SCHEDULE, SEQ_LEN,
-};
+use crate::schedule::{MAX_DEVICES, MAX_DEVICES_TIMES_MICROBATCHES, ScheduleChoice};
+use crate::setting::{BATCH_SIZE, DEVICES, DP, MICRO_BATCH_SIZE, PP, SCHEDULE};
 
 /// The most examples that `Plan::check` allows a replica.
 const MAX_BATCH: usize = (1 << 31) - 1;
@@ -190,8 +188,20 @@ fn check_parameters(
     memory.sort_by(|a, b| b.total_cmp(a));
     let blocks = blocks(workload);
     let barrier = pins.barrier.unwrap_or(true);
-    let copy: f64 = blocks.iter().map(|block| block.copy_bytes).sum();
-    let state: f64 = blocks.iter().map(|block| block.state_bytes(barrier)).sum();
+    // What may be offloaded is left to the search, which knows the hosts' memory.
+    let may_offload = pins.offload != Some(false);
+    let copy_bytes = |block: &ParameterBlock| {
+        block.copy_bytes - if may_offload { block.frozen_bytes } else { 0.0 }
+    };
+    let state_bytes =
+        |block: &ParameterBlock| if may_offload { 0.0 } else { block.state_bytes(barrier) };
+    let what = if may_offload {
+        "trained weights and gradients"
+    } else {
+        "weights, gradients and optimizer state"
+    };
+    let copy: f64 = blocks.iter().map(copy_bytes).sum();
+    let state: f64 = blocks.iter().map(state_bytes).sum();
     let balance = |replicas: usize| {
         let devices = memory.len().min(replicas * bounds.lengths.end());
         let needed = replicas as f64 * copy + state;
@@ -207,28 +217,26 @@ fn check_parameters(
         return refuse(
             ErrorKind::DoesNotFit,
             format!(
-                "the model is too large: its weights, gradients and optimizer state need {}{copies}, and {} {}. {}",
+                "the model is too large: its {what} need {}{copies}, and {} {}",
                 size(needed),
                 count(devices, "device has", "devices have"),
-                size(available),
-                remedies(pins, Vec::new())
+                size(available)
             ),
         );
     }
     let most_holders = |block: &ParameterBlock| bounds.replicas.end() * block.layers.len();
     for (index, layer) in workload.layers.iter().enumerate() {
         let own = blocks.iter().filter(|block| block.layers.contains(&index));
-        let needed: f64 = own.map(|block| block.bytes(most_holders(block), barrier)).sum();
+        let own_state = |block| (state_bytes(block) / most_holders(block) as f64).ceil();
+        let needed: f64 = own.map(|block| copy_bytes(block) + own_state(block)).sum();
         if needed > memory[0] {
             return refuse(
                 ErrorKind::DoesNotFit,
                 format!(
-                    "the model is too large: {} needs {} on one device for its weights, gradients and optimizer \
-                 state, and the largest has {}. {}",
+                    "the model is too large: {} needs {} on one device for its {what}, and the largest has {}",
                     layer.name,
                     size(needed),
-                    size(memory[0]),
-                    remedies(pins, Vec::new())
+                    size(memory[0])
                 ),
             );
         }
@@ -237,25 +245,7 @@ fn check_parameters(
 }
 
 /// The error for a search that found no layout that fits. `closest` is the one that lacks least.
-pub fn nothing_fits(context: &PlanningContext, pins: &Pins, closest: Option<&Candidate>) -> Error {
-    let mut first = vec![format!("lower {SEQ_LEN}")];
-    if matches!(pins.schedule, ScheduleChoice::Given(..)) {
-        first.push(format!("lower {BATCH_SIZE}"));
-    }
-    if !matches!(pins.schedule, ScheduleChoice::Kind(Kind::Auto | Kind::Zb)) {
-        first.push(format!("use {SCHEDULE} auto"));
-    }
-    if pins.micro_batch_size.is_some_and(|size| size > 1) {
-        first.push(format!("lower {MICRO_BATCH_SIZE}"));
-    }
-    if pins.recompute == Some(false) {
-        first.push(format!("allow {RECOMPUTE}"));
-    }
-    if pins.micro_batch_size.is_none()
-        && context.workload.batch_size > MAX_DEVICES_TIMES_MICROBATCHES
-    {
-        first.push(format!("lower {BATCH_SIZE}"));
-    }
+pub fn nothing_fits(context: &PlanningContext, closest: Option<&Candidate>) -> Error {
     let figures = closest.filter(|candidate| candidate.missing_bytes > 0.0).map_or(String::new(), |candidate| {
         let Shortfall { device, bytes: missing } = candidate.worst_shortfall;
         let available = context.devices[device].memory;
@@ -268,26 +258,11 @@ pub fn nothing_fits(context: &PlanningContext, pins: &Pins, closest: Option<&Can
             size(available),
         )
     });
+    let offloads = closest.is_some_and(|candidate| candidate.layout.offloads());
+    let even = if offloads { ", even with what its host's memory can take" } else { "" };
     Error::does_not_fit(format!(
-        "the model is too large to train with its activations{figures}. {}",
-        remedies(pins, first)
+        "the model is too large to train with its activations{figures}{even}"
     ))
-}
-
-/// Writes the advice for a model that is too large: the given remedies, and then the general ones.
-fn remedies(pins: &Pins, mut remedies: Vec<String>) -> String {
-    if pins.pp.is_some() {
-        remedies.push(format!("raise {PP}"));
-    }
-    if pins.dp.is_some_and(|dp| dp > 1) {
-        remedies.push(format!("lower {DP}"));
-    }
-    if pins.barrier == Some(false) {
-        remedies.push(format!("allow {OPTIMIZER_BARRIER}"));
-    }
-    remedies.push(format!("add {DEVICES}"));
-    remedies.push(format!("try {OPTIMIZER} sgd or another {PRECISION}"));
-    format!("To make it fit, {}, or raise {MEMORY} if the devices have more", remedies.join(", "))
 }
 
 fn size(bytes: f64) -> ByteSize {

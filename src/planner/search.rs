@@ -56,22 +56,25 @@ enum Effort {
 
 /// Returns the best layout found. The pins must have passed `check_feasible`.
 pub fn search(context: &PlanningContext, pins: &Pins) -> Result<ScheduledLayout> {
-    let bounds = GroupingBounds::new(
-        pins,
-        context.devices.len(),
-        context.layers(),
-        context.workload.batch_size,
-    );
-    let search = LayoutSearch { context, builder: CandidateBuilder::new(context, pins), bounds };
+    let search = LayoutSearch::new(context, pins);
     let candidates = search.candidates();
     match search.winner(&candidates) {
         Some(winner) => Ok(search.finish(search.refine(winner)).scheduled),
-        None => Err(refusals::nothing_fits(context, pins, candidates.first())),
+        None => Err(refusals::nothing_fits(context, candidates.first())),
     }
 }
 
+/// Whether [`search`] would find a layout.
+pub fn finds_any(context: &PlanningContext, pins: &Pins) -> bool {
+    let search = LayoutSearch::new(context, pins);
+    search.winner(&search.candidates()).is_some()
+}
+
 /// Returns the fastest device that can do the whole job alone, and its layout.
-pub fn best_single_device(context: &PlanningContext) -> Option<(usize, ScheduledLayout)> {
+pub fn best_single_device(
+    context: &PlanningContext,
+    offload: Option<bool>,
+) -> Option<(usize, ScheduledLayout)> {
     let pins = Pins {
         pp: Some(1),
         dp: Some(1),
@@ -79,6 +82,7 @@ pub fn best_single_device(context: &PlanningContext) -> Option<(usize, Scheduled
         schedule: ScheduleChoice::Kind(Kind::Auto),
         barrier: Some(true),
         recompute: None,
+        offload: offload.filter(|&is_on| !is_on),
     };
     let scheduled = search(context, &pins).ok()?;
     Some((scheduled.layout.replicas[0].devices[0], scheduled))
@@ -90,11 +94,17 @@ struct LayoutSearch<'a> {
     bounds: GroupingBounds,
 }
 
-impl LayoutSearch<'_> {
+impl<'s> LayoutSearch<'s> {
+    fn new(context: &'s PlanningContext<'s>, pins: &'s Pins) -> Self {
+        let batch = context.workload.batch_size;
+        let bounds = GroupingBounds::new(pins, context.devices.len(), context.layers(), batch);
+        Self { context, builder: CandidateBuilder::new(context, pins), bounds }
+    }
+
     /// Builds candidates for the most promising groupings, and returns them with the best first.
     fn candidates(&self) -> Vec<Candidate> {
         let context = self.context;
-        let estimated = |groups| (rough_estimate(context, &groups), groups);
+        let estimated = |groups| (rough_estimate(context, self.builder.pins, &groups), groups);
         let mut proposals: Vec<_> =
             proposals(context, &self.bounds).into_iter().map(estimated).collect();
         proposals.sort_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds));
@@ -300,7 +310,9 @@ impl LayoutSearch<'_> {
         }
         let scheduled = ScheduledLayout { layout, schedules };
         let peaks = scheduled.peak_bytes(context);
-        let fits = context.devices.iter().zip(peaks).all(|(device, peak)| peak <= device.memory);
+        let fits = context.devices.iter().zip(peaks).all(|(device, peak)| {
+            peak.device_bytes <= device.memory && peak.host_spare_bytes(device) >= 0.0
+        });
         let cost = fits.then(|| {
             self.builder.cost(&scheduled.layout, simulate(context, &scheduled).step_seconds)
         })?;

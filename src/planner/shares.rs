@@ -4,7 +4,7 @@
 use super::context::{LinearTime, PlanningContext};
 use super::in_flight::PeakInFlight;
 use super::layout::ProposedReplica;
-use crate::schedule::{Kind, PipelineCosts, Work, step_time_lower_bound};
+use crate::schedule::{Kind, PipelineCosts, StagePlan, Work, step_time_lower_bound};
 
 /// A replica's step time as a function of its examples.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,8 @@ impl ReplicaTiming {
         }
 
         let period = period.min(seconds / count);
-        let [f, i, w] = context.passes(replica.devices[0], 0..context.layers(), false);
+        let whole = StagePlan::new(0..context.layers(), false);
+        let [f, i, w] = context.passes(replica.devices[0], &whole, 0..context.layers());
         let size = size.max(1);
         // An example always costs something, so equal replicas get equal shares.
         let fixed = period * ((f + i + w).fixed / (f + i + w).of(size)).min(0.999);

@@ -29,7 +29,7 @@ pub fn simulate(context: &PlanningContext, scheduled: &ScheduledLayout) -> Simul
     let works = layout.replicas.iter().zip(&scheduled.schedules).map(|(replica, schedule)| {
         let microbatches = replica.microbatches(layout.micro_batch_size);
         let passes = |(index, stage): (usize, &StagePlan)| {
-            context.passes(replica.device_of(index), stage.layers.clone(), stage.recompute)
+            context.passes(replica.device_of(index), stage, stage.layers.clone())
         };
         let passes = replica.stages.iter().enumerate().map(passes).collect();
         ReplicaWork { replica, rows: schedule.rows_for(microbatches), passes, microbatches }
@@ -38,7 +38,7 @@ pub fn simulate(context: &PlanningContext, scheduled: &ScheduledLayout) -> Simul
     let mut simulator = StepSimulator {
         context,
         layout,
-        updates: ProposedLayout::update_seconds(context, &rings),
+        updates: layout.update_seconds(context, &rings),
         exchanges: ProposedLayout::exchange_seconds(context, &rings),
         rings: &rings,
         network: LinkQueues::new(context),
@@ -285,7 +285,7 @@ impl StepSimulator<'_> {
                 for layer in stage.layers.clone() {
                     finished[layer] = finished[layer].max(end);
                     if let Some(FinishedAction { action, .. }) = last {
-                        let passes = context.passes(device, layer..layer + 1, stage.recompute);
+                        let passes = context.passes(device, stage, layer..layer + 1);
                         end -= time_of(action.work, passes).of(self.examples(work, action));
                     }
                 }

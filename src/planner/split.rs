@@ -1,41 +1,12 @@
-//! Chooses where to cut one pipeline into stages, and which of them recompute.
+//! Chooses where to cut one pipeline into stages.
 
-use super::activations::ActivationMemory;
+use std::ops::Add;
+
 use super::context::PlanningContext;
 use super::in_flight::PeakInFlight;
 use super::parameters::ParameterBlock;
+use super::savings::{ParameterBytes, SavingsChooser, SplitLoad, Tenancy};
 use crate::schedule::StagePlan;
-
-/// The load that a split puts on its devices. Less is better, and earlier fields count first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct SplitLoad {
-    /// The memory that the devices lack, summed over them.
-    pub missing_bytes: f64,
-    /// The slowest device's time for a microbatch.
-    longest: f64,
-    /// The sum of the squares of the devices' times, which evens out all but the slowest.
-    squares: f64,
-}
-
-impl SplitLoad {
-    const WORST: Self = Self { missing_bytes: f64::INFINITY, longest: 0.0, squares: 0.0 };
-
-    fn of(bytes: f64, memory: f64, seconds: f64) -> Self {
-        Self {
-            missing_bytes: (bytes - memory).max(0.0),
-            longest: seconds,
-            squares: seconds * seconds,
-        }
-    }
-
-    fn and(self, other: Self) -> Self {
-        Self {
-            missing_bytes: self.missing_bytes + other.missing_bytes,
-            longest: self.longest.max(other.longest),
-            squares: self.squares + other.squares,
-        }
-    }
-}
 
 /// Splits the model's layers among the stages of one pipeline.
 pub struct Splitter<'a> {
@@ -45,12 +16,9 @@ pub struct Splitter<'a> {
     pub placement: &'a [usize],
     /// For each stage, the microbatches that it must have room for.
     pub in_flight: &'a [PeakInFlight],
-    /// The examples in a microbatch.
-    pub size: usize,
     pub replicas: usize,
     pub barrier: bool,
-    /// Whether to recompute, if the user has pinned that.
-    pub recompute: Option<bool>,
+    pub savings: SavingsChooser<'a>,
 }
 
 impl Splitter<'_> {
@@ -66,12 +34,11 @@ impl Splitter<'_> {
         let context = self.context;
         let stages = self.placement.len();
         let layers = context.layers();
-        let mut own_bytes = vec![0.0; layers];
+        let mut own_bytes = vec![ParameterBytes::default(); layers];
         for block in context.blocks.iter().filter(|block| !block.is_tied()) {
-            own_bytes[block.layers[0]] = block.bytes(self.replicas, self.barrier);
+            own_bytes[block.layers[0]] = self.block_bytes(block, |_| true);
         }
         let tied: Vec<_> = context.blocks.iter().filter(|block| block.is_tied()).collect();
-        let tokens = context.most_tokens(self.size);
 
         // `best[s][l]` is the least load with which `s` stages hold the first `l` layers, and the
         // first layer of the last of those stages.
@@ -79,40 +46,19 @@ impl Splitter<'_> {
         best[0][0].0 = SplitLoad::default();
         for (stage, &place) in self.placement.iter().enumerate() {
             let device = &context.devices[self.devices[place]];
-            let stage_count = self.placement.iter().filter(|&&other| other == place).count() as f64;
+            let parts = self.placement.iter().filter(|&&other| other == place).count() as f64;
             let last_end = layers - (stages - 1 - stage);
             for end in if stage + 1 == stages { layers } else { stage + 1 }..=last_end {
-                let mut activations_by_recompute = [false, true].map(ActivationMemory::empty);
-                let mut parameters = 0.0;
-                let mut forward = 0.0;
-                let mut backward = 0.0;
+                let mut demand = [self.savings.empty_stage(end, self.in_flight[stage])];
+                let mut untied = ParameterBytes::default();
                 for start in (stage..end).rev() {
                     context.spend_effort(1);
-                    let [f, i, w] = device.passes[start];
-                    forward += f.of(self.size);
-                    backward += (i + w).of(self.size);
-                    parameters += own_bytes[start];
-                    activations_by_recompute
-                        .iter_mut()
-                        .for_each(|activations| activations.prepend(context.workload, start));
+                    self.savings.grow(&mut demand[0], device);
+                    untied = untied + own_bytes[start];
                     let holds = |layer| (start..end).contains(&layer);
-                    let shared: f64 = tied.iter().map(|block| self.block_bytes(block, holds)).sum();
-                    let load = |recompute: bool| {
-                        let activations = &activations_by_recompute[usize::from(recompute)];
-                        let held = tokens * self.in_flight[stage].bytes(activations)
-                            + activations.reserve_bytes(tokens);
-                        let seconds = forward * if recompute { 2.0 } else { 1.0 } + backward;
-                        SplitLoad::of(
-                            parameters + shared + held,
-                            device.memory / stage_count,
-                            seconds * stage_count,
-                        )
-                    };
-                    let own = match self.recompute {
-                        Some(pinned) => load(pinned),
-                        None if load(true) < load(false) => load(true),
-                        None => load(false),
-                    };
+                    let shared = tied.iter().map(|block| self.block_bytes(block, holds));
+                    demand[0].parameters = shared.fold(untied, Add::add);
+                    let (_, own) = self.savings.choose(Tenancy { device, stages: &demand, parts });
                     // A longer stage only loads its device more.
                     if own > best[stage + 1][end].0 {
                         break;
@@ -133,11 +79,16 @@ impl Splitter<'_> {
 
     /// The memory that a block takes on a device that `holds` some layers. If the device has only
     /// some of the block's layers, the block has a second holder in this pipeline.
-    fn block_bytes(&self, block: &ParameterBlock, holds: impl Fn(usize) -> bool) -> f64 {
-        match block.layers.iter().filter(|&&layer| holds(layer)).count() {
-            0 => 0.0,
-            count if count == block.layers.len() => block.bytes(self.replicas, self.barrier),
-            _ => block.bytes(self.replicas + 1, self.barrier),
+    fn block_bytes(&self, block: &ParameterBlock, holds: impl Fn(usize) -> bool) -> ParameterBytes {
+        let holders = match block.layers.iter().filter(|&&layer| holds(layer)).count() {
+            0 => return ParameterBytes::default(),
+            count if count == block.layers.len() => self.replicas,
+            _ => self.replicas + 1,
+        };
+        ParameterBytes {
+            all: block.bytes(holders, self.barrier),
+            state: block.owned_state_bytes(holders, self.barrier),
+            embedding: if block.is_only_embedding(holds) { block.frozen_bytes } else { 0.0 },
         }
     }
 
@@ -164,58 +115,45 @@ impl Splitter<'_> {
         cuts
     }
 
-    /// Returns the stages between `cuts`, and the load on each device. A stage recomputes if its
-    /// device is short of memory otherwise.
+    /// Returns the stages between `cuts`, each with the savings that its device needs, and the load
+    /// on each device.
     pub fn evaluate(&self, cuts: &[usize]) -> (Vec<StagePlan>, Vec<SplitLoad>) {
         let context = self.context;
         context.spend_effort(2 * context.layers());
-        let recompute = self.recompute == Some(true);
-        let mut stages: Vec<_> =
-            cuts.windows(2).map(|cut| StagePlan { layers: cut[0]..cut[1], recompute }).collect();
-        let place_of = |layer| self.placement[cuts.partition_point(|&cut| cut <= layer) - 1];
-        let mut parameters = vec![0.0; self.devices.len()];
+        let stage_of = |layer| cuts.partition_point(|&cut| cut <= layer) - 1;
+        let place_of = |layer| self.placement[stage_of(layer)];
+        let mut parameters = vec![ParameterBytes::default(); self.placement.len()];
         for block in &context.blocks {
             for (index, &layer) in block.layers.iter().enumerate() {
                 let place = place_of(layer);
                 if block.layers[..index].iter().all(|&earlier| place_of(earlier) != place) {
-                    parameters[place] += self.block_bytes(block, |layer| place_of(layer) == place);
+                    let own = &mut parameters[stage_of(layer)];
+                    *own = *own + self.block_bytes(block, |layer| place_of(layer) == place);
                 }
             }
         }
-        let tokens = context.most_tokens(self.size);
-        let device_load = |(place, parameters): (usize, f64)| {
+        let mut plans = vec![StagePlan::new(0..0, false); self.placement.len()];
+        let device_load = |(place, &device): (usize, &usize)| {
+            let device = &context.devices[device];
             let own = || (0..self.placement.len()).filter(|&stage| self.placement[stage] == place);
-            let load_of = |stages: &[StagePlan]| {
-                let mut held = 0.0;
-                let mut reserve = 0.0_f64;
-                let mut seconds = 0.0;
-                for stage in own() {
-                    let StagePlan { ref layers, recompute } = stages[stage];
-                    let activations =
-                        ActivationMemory::of(context.workload, layers.clone(), recompute);
-                    let [f, i, w] = context.passes(self.devices[place], layers.clone(), recompute);
-                    held += self.in_flight[stage].bytes(&activations);
-                    reserve = reserve.max(activations.reserve_bytes(tokens));
-                    seconds += (f + i + w).of(self.size);
+            let demand = |stage: usize| {
+                let mut demand = self.savings.empty_stage(cuts[stage + 1], self.in_flight[stage]);
+                for _ in cuts[stage]..cuts[stage + 1] {
+                    self.savings.grow(&mut demand, device);
                 }
-                let bytes = parameters + tokens * held + reserve;
-                SplitLoad::of(bytes, context.devices[self.devices[place]].memory, seconds)
+                demand.parameters = parameters[stage];
+                demand
             };
-            let mut load = load_of(&stages);
-            // Earlier stages hold more microbatches, so they save more.
-            for stage in own() {
-                if self.recompute.is_none() && load.missing_bytes > 0.0 {
-                    stages[stage].recompute = true;
-                    match load_of(&stages) {
-                        lighter if lighter < load => load = lighter,
-                        _ => stages[stage].recompute = false,
-                    }
-                }
+            let stages: Vec<_> = own().map(demand).collect();
+            let (savings, load) =
+                self.savings.choose(Tenancy { device, stages: &stages, parts: 1.0 });
+            for (stage, plan) in own().zip(self.savings.plans(&stages, savings)) {
+                plans[stage] = plan;
             }
             load
         };
-        let loads = parameters.into_iter().enumerate().map(device_load).collect();
-        (stages, loads)
+        let loads = self.devices.iter().enumerate().map(device_load).collect();
+        (plans, loads)
     }
 }
 

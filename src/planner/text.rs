@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 
 use super::forecast::{DeviceForecast, Forecast, SingleDevice, StageForecast};
 
@@ -19,7 +20,24 @@ fn layers(stage: &StageForecast) -> String {
         [first, .., last] => format!("{first} to {last} ({})", stage.layers.len()),
         only => only.concat(),
     };
-    if stage.recompute { names + " recomputed" } else { names }
+    match stage {
+        StageForecast { in_pieces: true, .. } => names + " recomputed in pieces",
+        StageForecast { recompute: true, .. } => names + " recomputed",
+        _ => names,
+    }
+}
+
+/// What a device offloads, as a list.
+fn offloaded(device: &DeviceForecast) -> String {
+    let stages = || device.stages.iter().map(|stage| stage.offload);
+    let frozen_layers = stages().map(|offload| offload.frozen_layers).sum();
+    let kinds = [
+        (stages().any(|offload| offload.embedding), "the embedding".into()),
+        (stages().any(|offload| offload.inputs), "the layers' inputs".into()),
+        (stages().any(|offload| offload.optimizer), "the optimizer's state".into()),
+        (frozen_layers > 0, count(frozen_layers, "frozen layer", "frozen layers")),
+    ];
+    kinds.into_iter().filter_map(|(is_moved, words)| is_moved.then_some(words)).join(", ")
 }
 
 fn cells(device: &DeviceForecast) -> [String; 5] {
@@ -35,6 +53,21 @@ fn cells(device: &DeviceForecast) -> [String; 5] {
 }
 
 impl Forecast {
+    /// A sentence for each device that offloads, with what it moves and what that costs.
+    pub fn offload_lines(&self) -> impl Iterator<Item = String> {
+        let devices = self.replicas.iter().flat_map(|replica| &replica.devices);
+        devices.filter(|device| device.offloaded_bytes > 0).map(|device| {
+            format!(
+                "device {} keeps {} in its host's memory ({}), which takes {} s of a step, or {:.0}%",
+                device.device,
+                ByteSize(device.offloaded_bytes),
+                offloaded(device),
+                figure(device.offload_seconds),
+                100.0 * device.offload_seconds / self.step_seconds
+            )
+        })
+    }
+
     fn write_replicas(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let heading = ["device", "name", "memory", "busy", "layers"].map(String::from);
         let all = self.replicas.iter().flat_map(|replica| &replica.devices).map(cells);
@@ -76,6 +109,7 @@ impl fmt::Display for Forecast {
         let tokens = figure(self.tokens_per_second);
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
         writeln!(f, "bottleneck: {}", self.bottleneck)?;
+        self.offload_lines().try_for_each(|line| writeln!(f, "{line}"))?;
         if self.checkpoint_bytes > 0 {
             writeln!(f, "a checkpoint takes {} of host memory", ByteSize(self.checkpoint_bytes))?;
         }

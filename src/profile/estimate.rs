@@ -1,4 +1,4 @@
-//! Hardware that a file describes. Times and memory are estimated from the model's shapes, since
+//! Hardware that a file describes. Times are estimated from the model's shapes, since
 //! nothing can be measured.
 
 use std::num::NonZeroUsize;
@@ -6,13 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
-use super::layer_timing::head_workspace;
 use crate::config::spelling::parse_size;
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, usable};
-use crate::kernels::HeadBlocks;
 use crate::model::{Layer, Model, Role};
-use crate::planner::{DeviceProfile, LayerMemory, LinkProfile, PassTime, Workspace};
+use crate::planner::{DeviceProfile, HostMemory, LinkProfile, PassTime};
 use crate::text_file;
 
 /// Between two devices of one host: down one PCIe link and up another.
@@ -21,6 +19,9 @@ const LOCAL_LINK: LinkProfile = LinkProfile { bytes_per_second: 5e9, delay_secon
 const PASS_SECONDS: f64 = 1e-4;
 /// A norm and an update move about 40 bytes for each number, in the time of this much arithmetic.
 const UPDATE_FLOPS: f64 = 2000.0;
+/// What a copy reaches over 16 lanes of PCIe 3, or 8 of PCIe 4.
+const BUS_BYTES_PER_SECOND: f64 = 12e9;
+const USUAL_HOST_MEMORY: u64 = 64 << 30;
 const MOST_DEVICES: usize = 256;
 
 /// The contents of a cluster file.
@@ -48,7 +49,7 @@ impl Default for DescribedNetwork {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct DescribedDevice {
     name: String,
     #[serde(deserialize_with = "quoted_size")]
@@ -57,12 +58,19 @@ struct DescribedDevice {
     tflops: f64,
     /// Without one, each device is a host of its own.
     host: Option<String>,
+    /// The memory of that host. Any one of its devices may give it.
+    #[serde(default, alias = "host_memory", deserialize_with = "some_quoted_size")]
+    host_memory: Option<u64>,
     count: Option<NonZeroUsize>,
 }
 
 impl DescribedDevice {
     fn count(&self) -> usize {
         self.count.map_or(1, usize::from)
+    }
+
+    fn shares_host_with(&self, other: &Self) -> bool {
+        self.host.is_some() && self.host == other.host
     }
 }
 
@@ -72,13 +80,15 @@ fn quoted_size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     parse_size(&text).map_err(|hint| serde::de::Error::custom(format!("{hint}, in quotes")))
 }
 
+fn some_quoted_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    quoted_size(from).map(Some)
+}
+
 /// What measuring a model on a described cluster would probably give.
 pub struct Estimate {
     pub devices: Vec<DeviceProfile>,
     /// From each device to each.
     pub links: Vec<Vec<LinkProfile>>,
-    /// The activations of each layer.
-    pub layer_memory: Vec<LayerMemory>,
 }
 
 impl DescribedCluster {
@@ -87,8 +97,8 @@ impl DescribedCluster {
     }
 
     /// `length` is the mean number of tokens in an example, and `wire` the type of sent gradients.
-    pub fn estimate(&self, model: &Model, operands: Dtype, wire: Dtype, length: f64) -> Estimate {
-        let estimate = |layer| estimate_layer(model, layer, operands, length);
+    pub fn estimate(&self, model: &Model, wire: Dtype, length: f64) -> Estimate {
+        let estimate = |layer| layer_flops(model, layer, length);
         let layers: Vec<_> = model.layers.iter().map(estimate).collect();
         let all: Vec<_> =
             self.devices.iter().flat_map(|device| vec![device; device.count()]).collect();
@@ -98,15 +108,24 @@ impl DescribedCluster {
             let flops = device.tflops * 1e12;
             let time =
                 |work: f64| PassTime { fixed_seconds: PASS_SECONDS, token_seconds: work / flops };
-            let first_on_host =
-                all.iter().position(|other| other.host.is_some() && other.host == device.host);
+            let first_on_host = all.iter().position(|other| other.shares_host_with(device));
+            let on_host = all.iter().filter(|other| other.shares_host_with(device));
+            let host_bytes =
+                device.host_memory.or(on_host.clone().find_map(|other| other.host_memory));
+            let host_memory = HostMemory {
+                bytes: usable(host_bytes.unwrap_or(USUAL_HOST_MEMORY))
+                    / on_host.count().max(1) as u64,
+                holds_device: false,
+                byte_seconds: BUS_BYTES_PER_SECOND.recip(),
+            };
             devices.push(DeviceProfile {
                 name: device.name.clone(),
                 memory_bytes: Some(usable(device.memory)),
-                layers: layers.iter().map(|layer| layer.flops.map(time)).collect(),
+                layers: layers.iter().map(|layer| layer.map(time)).collect(),
                 update_seconds: UPDATE_FLOPS / flops,
                 exchange_seconds: wire.bytes() as f64 / LOCAL_LINK.bytes_per_second,
                 host: first_on_host.unwrap_or(index),
+                host_memory,
             });
         }
 
@@ -121,7 +140,7 @@ impl DescribedCluster {
                 .collect()
         };
         let links = devices.iter().map(links_from).collect();
-        Estimate { devices, links, layer_memory: layers.iter().map(|layer| layer.memory).collect() }
+        Estimate { devices, links }
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -135,6 +154,15 @@ impl DescribedCluster {
                 "the network's gigabits must be above 0, and its delay-ms at least 0",
             ));
         }
+        let sized = || cluster.devices.iter().filter(|device| device.host_memory.is_some());
+        let is_contradicted = |device: &&DescribedDevice| {
+            sized().any(|other| {
+                other.shares_host_with(device) && other.host_memory != device.host_memory
+            })
+        };
+        if let Some(host) = sized().find(is_contradicted).and_then(|device| device.host.as_ref()) {
+            return Err(Error::input(format!("the host {host} has two sizes of host-memory")));
+        }
         let counts = cluster.devices.iter().map(DescribedDevice::count);
         match counts.fold(0, usize::saturating_add) {
             1..=MOST_DEVICES => Ok(cluster),
@@ -145,61 +173,18 @@ impl DescribedCluster {
     }
 }
 
-struct LayerEstimate {
-    /// The arithmetic of F, I and W for each token.
-    flops: [f64; 3],
-    memory: LayerMemory,
-}
-
-fn estimate_layer(model: &Model, layer: &Layer, operands: Dtype, length: f64) -> LayerEstimate {
+/// The arithmetic of F, I and W for each token.
+fn layer_flops(model: &Model, layer: &Layer, length: f64) -> [f64; 3] {
     let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
-    let matrices: Vec<_> =
-        specs.filter(|spec| spec.role == Role::Matrix).map(|spec| spec.stored_shape()).collect();
-    let is_trained = model.adapter.is_none();
-    let product: f64 = matrices.iter().map(|[rows, cols]| (2 * rows * cols) as f64).sum();
-    let weight_product = if is_trained { product } else { 0.0 };
-    let width = model.width.stored() as u64;
-    let operand_bytes = operands.bytes() as u64;
-
-    let is_embedding = !layer.has_input;
-    if is_embedding {
-        let memory =
-            LayerMemory { weight_bytes: 4 * width, scratch_bytes: 4 * width, ..Default::default() };
-        return LayerEstimate { flops: [width as f64; 3], memory };
-    }
-    let is_head = !layer.has_output;
-    if is_head {
-        let workspace =
-            |&[ids, _]: &[usize; 2]| head_workspace(HeadBlocks::new(ids, is_trained), operands);
-        let memory = LayerMemory {
-            forward_bytes: (4 + operand_bytes) * width,
-            weight_bytes: 0,
-            // The head's input, and three gradients in f32 on the way back.
-            scratch_bytes: (3 * 4 + operand_bytes) * width,
-            workspace: matrices
-                .iter()
-                .map(workspace)
-                .fold(Workspace::default(), Workspace::covering),
-        };
+    let matrices = specs.filter(|spec| spec.role == Role::Matrix);
+    let product: f64 = matrices.map(|spec| 2.0 * spec.stored_len() as f64).sum();
+    let weight_product = if model.adapter.is_none() { product } else { 0.0 };
+    let width = model.width.stored() as f64;
+    let attention = 2.0 * length * width;
+    match (layer.has_input, layer.has_output) {
+        (false, _) => [width; 3],
         // All of the head's products are part of I.
-        return LayerEstimate {
-            flops: [width as f64, 2.0 * product + weight_product, 0.0],
-            memory,
-        };
-    }
-    // Each product keeps its input and its output.
-    let kept_bytes =
-        operand_bytes * matrices.iter().map(|[rows, cols]| (rows + cols) as u64).sum::<u64>();
-    let attention = 2.0 * length * width as f64;
-    let memory = LayerMemory {
-        // The two copies of the residual stream are f32 in any precision.
-        forward_bytes: kept_bytes + 2 * (4 - operand_bytes) * width,
-        weight_bytes: kept_bytes,
-        scratch_bytes: kept_bytes,
-        workspace: Workspace::default(),
-    };
-    LayerEstimate {
-        flops: [product + attention, product + 3.5 * attention, weight_product],
-        memory,
+        (_, false) => [width, 2.0 * product + weight_product, 0.0],
+        _ => [product + attention, product + 3.5 * attention, weight_product],
     }
 }

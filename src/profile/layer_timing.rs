@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::autograd::{Batch, PassInfo, Purpose, Weights};
+use super::layer_kind::sample_batch;
+use crate::autograd::Weights;
 use crate::error::Result;
-use crate::gpu::Dtype;
-use crate::kernels::{HeadBlocks, Kernels, Packed, Tuning};
+use crate::kernels::{Kernels, Tuning};
 use crate::model::Model;
-use crate::planner::{LayerMemory, PassTime, Workspace};
+use crate::planner::PassTime;
 
 /// Small layers are timed in a stack of this many numbers. One alone would stay in the device's
 /// caches, as none does in a step, and would pay for a whole wait on the device.
@@ -21,20 +21,11 @@ const MOST_TOKENS: usize = 4096;
 const ROUNDS: std::ops::RangeInclusive<usize> = 3..=15;
 const BUDGET: Duration = Duration::from_secs(3);
 
-/// The memory for a head's logits.
-pub fn head_workspace(blocks: HeadBlocks, operands: Dtype) -> Workspace {
-    Workspace {
-        token_bytes: blocks.token_bytes(operands) as u64,
-        most_tokens: blocks.tokens as u64,
-    }
-}
-
-/// The time and memory of one layer on one device.
+/// The time of one layer on one device.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct LayerMeasurement {
     /// For F, I and W: the seconds of any pass, and those that each token adds.
     seconds: [[f64; 2]; 3],
-    pub memory: LayerMemory,
 }
 
 impl LayerMeasurement {
@@ -56,23 +47,10 @@ pub struct LayerTimer<'a> {
     /// The stack that is timed. Its layers are all of one kind.
     pub layers: &'a [usize],
     /// The tokens of the larger timing: as many as take a moment on the device.
-    /// Time and memory grow in a line from there.
+    /// Time grows in a line from there.
     tokens: usize,
     /// The tokens of one example.
     length: usize,
-}
-
-/// One timing, divided by the layers of the stack.
-struct Passes {
-    /// The times of F, I and W.
-    seconds: [f64; 3],
-    memory: LayerMemory,
-}
-
-/// The end of a pass: how long it took, and the bytes that are held after it.
-struct Lap {
-    seconds: f64,
-    held_bytes: u64,
 }
 
 impl<'a> LayerTimer<'a> {
@@ -104,7 +82,7 @@ impl<'a> LayerTimer<'a> {
         }
         // The best round would promise a speed that a shared or throttled device does not hold.
         let median = |size: usize, pass: usize| {
-            let mut all: Vec<_> = rounds.iter().map(|round| round[size].seconds[pass]).collect();
+            let mut all: Vec<_> = rounds.iter().map(|round| round[size][pass]).collect();
             *all.select_nth_unstable_by(rounds.len() / 2, f64::total_cmp).1
         };
         let line = |pass: usize| {
@@ -113,38 +91,28 @@ impl<'a> LayerTimer<'a> {
             let slope = ((long - short) / (many - few) as f64).clamp(0.0, long / many as f64);
             [long - slope * many as f64, slope]
         };
-        Ok(LayerMeasurement { seconds: [0, 1, 2].map(line), memory: rounds[0][1].memory })
+        Ok(LayerMeasurement { seconds: [0, 1, 2].map(line) })
     }
 
-    fn time(&self, kernels: &mut Kernels, weights: &Weights, tokens: usize) -> Result<Passes> {
+    /// The seconds of F, I and W, for one layer of the stack.
+    fn time(&self, kernels: &mut Kernels, weights: &Weights, tokens: usize) -> Result<[f64; 3]> {
         let Self { model, layers, length, .. } = *self;
-        let mut packed = Packed::default();
-        for start in (0..tokens).step_by(length) {
-            let ids = (start..tokens.min(start + length)).map(|at| (at % model.vocabulary) as u32);
-            let ids: Vec<_> = ids.collect();
-            packed.push(&ids, &vec![Some(0); ids.len()]);
-        }
-        let mut batch = Batch::upload(kernels, &packed, Purpose::Train, PassInfo::default());
+        let mut batch = sample_batch(model, kernels, tokens, length);
         let rows = |kernels: &mut Kernels| kernels.zeros_per_token(tokens, model.width.stored());
-        let before = kernels.stream.held_bytes();
         let mut lap = Instant::now();
-        let mut end_lap = |kernels: &mut Kernels| -> Result<_> {
+        let mut end_lap = |kernels: &mut Kernels| -> Result<f64> {
             kernels.stream.finish()?;
             let seconds = std::mem::replace(&mut lap, Instant::now()).elapsed().as_secs_f64();
-            Ok(Lap { seconds, held_bytes: kernels.stream.held_bytes() - before })
+            Ok(seconds / layers.len() as f64)
         };
         end_lap(kernels)?;
 
         let kind = &model.layers[layers[0]];
         let mut tapes = Vec::new();
         let mut deferred = Vec::new();
-        let mut workspace = Workspace::default();
         for &layer in layers {
             let input = kind.has_input.then(|| rows(kernels));
-            let traced = model.forward(layer, kernels, weights, &mut batch, input)?;
-            let heads = traced.heads.iter().map(|&blocks| head_workspace(blocks, kernels.operands));
-            workspace = heads.fold(workspace, Workspace::covering);
-            tapes.push(traced.recorded);
+            tapes.push(model.forward(layer, kernels, weights, &mut batch, input)?.recorded);
         }
         let forward = end_lap(kernels)?;
         for tape in tapes.into_iter().rev() {
@@ -153,49 +121,6 @@ impl<'a> LayerTimer<'a> {
         }
         let input = end_lap(kernels)?;
         deferred.into_iter().for_each(|deferred| deferred.run(kernels));
-        let weight = end_lap(kernels)?;
-
-        let stack = layers.len() as u64;
-        let tokens = tokens as u64;
-        let counted = forward.held_bytes.max(input.held_bytes) + workspace.bytes(tokens);
-        let scratch = (kernels.stream.allocated_bytes() - before).saturating_sub(counted);
-        Ok(Passes {
-            seconds: [forward.seconds, input.seconds, weight.seconds]
-                .map(|seconds| seconds / stack as f64),
-            memory: LayerMemory {
-                forward_bytes: forward.held_bytes.div_ceil(stack * tokens),
-                weight_bytes: input.held_bytes.div_ceil(stack * tokens),
-                scratch_bytes: scratch.div_ceil(tokens),
-                workspace,
-            },
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::kernels::testing::{gpu, shared_tuning};
-
-    #[test]
-    fn the_heads_memory_in_a_short_measurement_holds_for_more_tokens_than_a_block() {
-        let mut model = Model::new(1024, 8);
-        let head = model.matrix("head", 1024, 8);
-        model.output_layer("head", &[head], move |tape, x| tape.cross_entropy(&x, head));
-        let device = shared_tuning(gpu(), Dtype::F32);
-        let run = |tokens| {
-            let mut kernels = Kernels::new(&device);
-            let weights = Weights::from([(head, model.spec(head).allocate(&mut kernels, true))]);
-            let before = kernels.stream.allocated_bytes();
-            let timer = LayerTimer { model: &model, layers: &[0], tokens, length: 64 };
-            let memory = timer.time(&mut kernels, &weights, tokens).unwrap().memory;
-            (memory, kernels.stream.allocated_bytes() - before)
-        };
-        let (memory, _) = run(256);
-        let tokens = 3 * memory.workspace.most_tokens;
-        let (_, needed) = run(tokens as usize);
-        let predicted =
-            tokens * (memory.forward_bytes + memory.scratch_bytes) + memory.workspace.bytes(tokens);
-        assert!(predicted.abs_diff(needed) < needed / 20, "{predicted} for {needed}");
+        Ok([forward, input, end_lap(kernels)?])
     }
 }

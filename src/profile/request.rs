@@ -1,20 +1,19 @@
 //! What a device is measured for, and what comes of it.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::cache::{device_key, measure_once};
+use super::layer_kind::layer_kind;
 use super::layer_timing::{LayerMeasurement, LayerTimer};
 use super::links::{TransferTimes, staging_times};
 use super::throughput;
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::{Choice, KernelMode, Tuning};
-use crate::model::{Layer, Model};
+use crate::model::Model;
 use crate::optim::Rule;
 
 /// Devices of one kind whose speeds differ by less than this share count as equal.
@@ -48,6 +47,8 @@ pub struct Measurements {
     pub update_seconds: f64,
     /// The device's time for one number that it shares with another replica.
     pub exchange_seconds: f64,
+    /// The time that it takes to copy a byte to or from its host's memory.
+    pub bus_seconds: f64,
     pub staging: TransferTimes,
 }
 
@@ -68,6 +69,7 @@ impl ProfileRequest {
         let info = &device.gpu().info;
         let update_key = format!("{} queued updates {}", device_key(device), rule == Rule::Sgd);
         let exchange_key = format!("{} queued exchanges {operands:?} {wire:?}", device_key(device));
+        let bus_key = format!("{} bus", device_key(device));
         Ok(Measurements {
             device_and_driver: format!("{} {}", info.name, info.driver),
             choices: device.choices().to_vec(),
@@ -76,6 +78,7 @@ impl ProfileRequest {
             exchange_seconds: measure_once(&exchange_key, || {
                 throughput::exchange_seconds(device, operands, wire)
             })?,
+            bus_seconds: measure_once(&bus_key, || throughput::bus_seconds(device))?,
             staging: staging_times(device)?,
         })
     }
@@ -103,22 +106,4 @@ impl ProfileRequest {
         }
         Ok(kinds.iter().map(|kind| known[kind]).collect())
     }
-}
-
-/// A text that is equal for layers that do the same work.
-fn layer_kind(model: &Model, layer: &Layer) -> String {
-    let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
-    let shapes: Vec<_> =
-        specs.map(|spec| (spec.role, spec.rows(), spec.cols, spec.frozen)).collect();
-    // What a closure of the user's does is known only by its name and the program that holds it.
-    let code =
-        model.origin.is_none().then(|| (layer.name.replace(char::is_numeric, ""), this_build()));
-    format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, code))
-}
-
-/// Changes whenever this program is built again.
-fn this_build() -> Option<(PathBuf, SystemTime)> {
-    let path = std::env::current_exe().ok()?;
-    let built = path.metadata().ok()?.modified().ok()?;
-    Some((path, built))
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::gpu::{DeviceKind, Download, Dtype, QUAD, Tensor};
+use crate::gpu::{DeviceKind, Download, Dtype, QUAD, Residence, Tensor};
 use crate::kernels::{Kernels, Tuning};
 use crate::model::Model;
 use crate::optim::{Piece, Rule, Shards, Update};
@@ -31,7 +31,7 @@ pub fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
     let piece = Piece { parameter: model.matrix("", rows, COLS), numbers: 0..rows * COLS };
     let weight = model.spec(piece.parameter).allocate(kernels, true);
     let mut shards = Shards::new(rule, false);
-    shards.own(kernels, &piece, &weight, &[], 0, 0.0);
+    shards.own(kernels, &piece, &weight, Residence::Device, 0.0);
     let gradients: Vec<_> = shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
     let update = Update { rate: 0.0, gradient_factor: 1.0, unused: Vec::new() };
     let seconds = seconds_per_run(|runs| {
@@ -68,6 +68,22 @@ pub fn exchange_seconds(device: &Arc<Tuning>, operands: Dtype, wire: Dtype) -> R
         exchange(kernels, runs, send, |kernels, bytes| kernels.stream.upload(&weight_in, bytes))
     })?;
     Ok((reduction + gather) / (2 * HALF) as f64)
+}
+
+/// The seconds that a device takes to copy one byte to or from the host's memory.
+pub fn bus_seconds(device: &Arc<Tuning>) -> Result<f64> {
+    const QUADS: usize = 1 << 20;
+    let stream = &mut Kernels::new(device).stream;
+    let [on_device, on_host] = [Residence::Device, Residence::Host]
+        .map(|residence| stream.zeros_in(residence, Dtype::F32, QUADS, QUAD));
+    let seconds = seconds_per_run(|runs| {
+        for _ in 0..runs {
+            stream.copy(&on_device, &on_host);
+            stream.copy(&on_host, &on_device);
+        }
+        stream.finish()
+    })?;
+    Ok(seconds / (2 * on_host.bytes()) as f64)
 }
 
 fn download(kernels: &mut Kernels, tensor: &Tensor) -> Download {

@@ -4,6 +4,7 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::format::{Format, NF4_CODE_BOOK};
+use super::values::largest_magnitude;
 
 /// The fewest blocks that are worth a task of their own.
 const BLOCKS_PER_TASK: usize = 1024;
@@ -25,10 +26,6 @@ impl Format {
             .for_each(|(values, block)| encode_block(values, block));
         bytes
     }
-}
-
-fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
 }
 
 fn nf4(values: &[f32], block: &mut [u8]) {

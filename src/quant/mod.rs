@@ -8,5 +8,7 @@ mod encode;
 mod finite;
 mod format;
 mod samples;
+mod values;
 
 pub use format::{Format, NF4_CODE_BOOK, Quantize};
+pub use values::{EncodedValues, largest_magnitude};

@@ -18,6 +18,8 @@ pub struct WorkerUsage {
     pub sending: f64,
     /// The most that it had allocated at the end of a step.
     pub bytes: u64,
+    /// The most that it has kept in its host's memory.
+    pub offloaded_bytes: u64,
 }
 
 pub struct TimeUsage {
@@ -50,6 +52,7 @@ impl TimeUsage {
             worker.computing += computing;
             worker.sending += covered(stats.spans.iter(), self.since) - computing;
             worker.bytes = worker.bytes.max(stats.allocated_bytes);
+            worker.offloaded_bytes = worker.offloaded_bytes.max(stats.offloaded_bytes);
         }
     }
 
@@ -80,13 +83,16 @@ impl fmt::Display for TimeUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "computing    sending    waiting      memory")?;
         for worker in self.workers() {
-            let WorkerUsage { name, computing, sending, bytes } = worker;
+            let WorkerUsage { name, computing, sending, bytes, offloaded_bytes } = worker;
             let waiting = self.waiting(worker);
             let memory = ByteSize(*bytes).to_string();
             write!(
                 f,
                 "\n{computing:7.1} s  {sending:7.1} s  {waiting:7.1} s  {memory:>10}  {name}"
             )?;
+            if *offloaded_bytes > 0 {
+                write!(f, ", and {} in its host's memory", ByteSize(*offloaded_bytes))?;
+            }
         }
         Ok(())
     }

@@ -74,10 +74,11 @@ pub fn open(
         files = read_files(&loader, settings, own_training.is_none())?;
         tokenizer = Some(loader.into_tokenizer());
     }
-    let mut model = match trained_tokens {
+    let model = match trained_tokens {
         Some(tokens) => model.with_trained_tokens(tokens),
         None => with_needed_rows(model),
     };
+    let mut model = model.quantized_for_training(settings.training.quantize)?;
     add_stop_tokens(&mut model, tokenizer);
     Ok(RunData {
         model,

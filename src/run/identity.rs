@@ -7,10 +7,12 @@ use crate::checkpoint::{Checkpoint, Identity, RunInfo};
 use crate::config::RunSettings;
 use crate::error::{Error, Result};
 use crate::events::Event;
+use crate::quant::Quantize;
 use crate::setting::{self, ACCEPT_CHANGED_DATA, OUT, Setting};
 use crate::train::Examples;
 
 const DATA_KEY: &str = "data";
+const QUANTIZE_KEY: &str = "quantize";
 const SEQ_LEN_KEY: &str = "seq-len";
 
 /// A setting that a run must keep.
@@ -20,7 +22,7 @@ struct FixedSetting {
     value: fn(&RunSettings, &Examples) -> Value,
 }
 
-const FIXED_SETTINGS: [FixedSetting; 5] = [
+const FIXED_SETTINGS: [FixedSetting; 6] = [
     FixedSetting { key: "seed", setting: setting::SEED, value: |run, _| json!(run.training.seed) },
     FixedSetting {
         key: "batch-size",
@@ -42,6 +44,15 @@ const FIXED_SETTINGS: [FixedSetting; 5] = [
         setting: setting::OPTIMIZER,
         value: |run, _| json!(run.training.optimizer),
     },
+    FixedSetting {
+        key: QUANTIZE_KEY,
+        setting: setting::QUANTIZE,
+        // `auto` and `off` compute with the same numbers.
+        value: |run, _| match run.training.quantize {
+            Quantize::Off => json!(Quantize::Auto),
+            choice => json!(choice),
+        },
+    },
 ];
 
 /// Adds the settings and the data to the identity `of_model`.
@@ -60,7 +71,10 @@ pub fn check_resumable(
     now: &RunInfo,
     settings: &RunSettings,
 ) -> Result<()> {
-    let was = &checkpoint.run;
+    let mut was = checkpoint.run.clone();
+    // A run that does not say was not quantised.
+    was.identity.entry(QUANTIZE_KEY.into()).or_insert(json!(Quantize::Auto).to_string());
+    let was = &was;
     let is_of_data = |key: &&String| [DATA_KEY, SEQ_LEN_KEY].contains(&key.as_str());
     let changed: Vec<_> = was
         .identity

@@ -113,6 +113,13 @@ impl StageCosts {
         }
     }
 
+    /// Adds to the memory that is held from F to I.
+    pub fn hold_after_forward(&mut self, bytes: f64) {
+        self.growths[Work::Forward as usize] += bytes;
+        self.growths[Work::Input as usize] -= bytes;
+        self.growths[Work::Backward as usize] -= bytes;
+    }
+
     pub fn duration(&self, work: Work) -> f64 {
         self.durations[work as usize]
     }

@@ -43,6 +43,44 @@ pub struct StagePlan {
     pub layers: Range<usize>,
     /// Whether F keeps only each layer's input, and I runs the layer again.
     pub recompute: bool,
+    /// Whether each MLP takes a piece of the tokens at a time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_pieces: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offload: Offload,
+}
+
+/// What a stage keeps in its host's memory. None of it changes a bit of the result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Offload {
+    /// The frozen embedding, of which the device then reads only the rows that it needs.
+    pub embedding: bool,
+    /// The layers' inputs that recomputation keeps.
+    pub inputs: bool,
+    /// The master weights and the moments.
+    pub optimizer: bool,
+    /// The frozen weights of this many of its first layers, which are fetched for each pass.
+    pub frozen_layers: usize,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl StagePlan {
+    /// A stage that keeps everything on its device.
+    pub fn new(layers: Range<usize>, recompute: bool) -> Self {
+        Self { layers, recompute, in_pieces: false, offload: Offload::default() }
+    }
+
+    /// The layers that are fetched for each pass, in a model of `model_layers`. The embedding and
+    /// the head never are.
+    pub fn fetched_layers(&self, model_layers: usize) -> Range<usize> {
+        let start = self.layers.start.max(1);
+        let end = start.saturating_add(self.offload.frozen_layers);
+        start..end.min(self.layers.end).min(model_layers - 1).max(start)
+    }
 }
 
 impl ReplicaPlan {

@@ -61,7 +61,7 @@ impl Trainer {
         settings.check()?;
         model.check()?;
         warn_of_notices(&model);
-        let mut model = with_needed_rows(model);
+        let mut model = with_needed_rows(model).quantized_for_training(settings.quantize)?;
         add_stop_tokens(&mut model, None);
         let most_inputs = settings.resolved_seq_len(&model);
         let layout = Placer::on_this_host(PlanRequest::new(

@@ -47,13 +47,12 @@ impl Worker {
         parts.context.kernels.prove_overflow_is_seen()?;
         parts.context.kernels.sites.scales = setup.first_scales.clone();
 
-        while let Some(parameter) = parts.weight_loader.request_next(&parts.context) {
-            let name = setup.model.spec(parameter).name();
-            parts
-                .wait_until(|parts| parts.weight_loader.has_arrived(parameter), || name.clone())?;
+        while let Some(request) = parts.weight_loader.request_next(&parts.context) {
+            let name = setup.model.spec(request.parameter).tensor_of(&request.segment);
+            parts.wait_until(|parts| parts.weight_loader.has_arrived(&request), || name.into())?;
             parts.context.heartbeat.beat(format!("loading {name}"));
-            let values = parts.weight_loader.take(parameter);
-            parts.parameters.insert(&mut parts.context, parameter, &values)?;
+            let values = parts.weight_loader.take(&request);
+            parts.parameters.load(&mut parts.context, &request, &values)?;
         }
         // Rewriting the working weights raises the overflow flag of any that does not fit its scale.
         // A resumed run thereby starts with the flags that its last update had raised.

@@ -52,7 +52,7 @@ impl EventLoop {
             activations: ActivationExchange::default(),
             gradient_sync: GradientSync::default(),
             weight_sync: WeightSync::default(),
-            weight_loader: WeightLoader::new(&context.assignment, cache),
+            weight_loader: WeightLoader::new(&context.assignment, context.kernels.operands, cache),
             commands: VecDeque::new(),
             context,
             mailbox,
@@ -137,8 +137,8 @@ impl EventLoop {
             Incoming::Gathered { bucket, round, shards } => {
                 self.weight_sync.finish_bucket(context, parameters, bucket, round, &shards)?;
             }
-            Incoming::StartingValues { parameter, values } => {
-                self.weight_loader.note_arrival(parameter, values);
+            Incoming::StartingValues { serial, values } => {
+                self.weight_loader.note_arrival(serial, values);
             }
             Incoming::Stop => return Err(Halt::Stop),
         }

@@ -10,15 +10,17 @@ use std::time::Instant;
 
 use super::channel::Channel;
 use super::event_loop::{EventLoop, Halt};
+use super::layer_fetcher::LayerFetcher;
 use super::protocol::{StepRequest, Task};
 use super::reporter::ActionResults;
 use super::setup::Assignment;
 use super::transfer::{Attempt, TransferId};
-use crate::autograd::{Batch, Deferred, PassInfo, Purpose, Recorded, Traced};
+use crate::autograd::{Batch, Deferred, PassInfo, Purpose, Recorded, Traced, Weights};
 use crate::error::Result;
-use crate::gpu::{Dtype, Tensor};
+use crate::gpu::{Dtype, Residence, Tensor};
 use crate::ids::{Microbatch, Stage};
-use crate::kernels::Site;
+use crate::kernels::{Kernels, Site};
+use crate::model::Model;
 use crate::schedule::{Action, Work};
 
 /// Runs this worker's actions for `request`. If they started on a guessed update that turns out to be
@@ -71,6 +73,8 @@ enum SavedLayer {
     /// With recomputation, only the layer's input is kept, and the backward pass runs the layer
     /// again. The model's first layer has no input.
     Input(Option<Tensor>),
+    /// The same, in the host's memory.
+    OffloadedInput(Tensor),
 }
 
 struct DeferredLayer {
@@ -140,26 +144,35 @@ impl<'a> Executor<'a> {
     fn forward(&mut self, action: Action, mut rows: Option<Tensor>) -> Result<Instant, Halt> {
         let Action { stage, microbatch, .. } = action;
         let trains = self.request.task != Task::Evaluate;
-        let recomputes = self.assignment.pipeline().stages[stage.0].recompute;
+        let model = &self.assignment.setup.model;
+        let plan = &self.assignment.pipeline().stages[stage.0];
         let purpose = if trains { Purpose::Train } else { Purpose::Evaluate };
         let place =
             PassInfo { step: self.request.step, replica: self.assignment.replica, microbatch };
         let packed = &self.request.microbatches[microbatch.0];
         let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
+        batch.piece_tokens = model.piece_tokens.filter(|_| plan.in_pieces);
 
+        let mut fetcher = LayerFetcher::new(model, plan.fetched_layers(model.layers.len()));
         let mut layers = Vec::new();
         let mut start = None;
         for layer in self.assignment.layers(stage) {
             self.wait_for_weights(layer)?;
             start.get_or_insert_with(Instant::now);
             self.beat(action, layer);
-            let traced = self.forward_layer(layer, &mut batch, rows.clone())?;
+            let kernels = &mut self.parts.context.kernels;
+            let weights = fetcher.weights_for(layer, kernels, self.parts.parameters.weights());
+            let traced = forward_layer(model, layer, kernels, &weights, &mut batch, rows.clone())?;
+            if trains {
+                layers.push(match rows {
+                    _ if !plan.recompute => SavedLayer::Tape(traced.recorded),
+                    Some(rows) if plan.offload.inputs => {
+                        SavedLayer::OffloadedInput(kernels.move_rows(&rows, Residence::Host))
+                    }
+                    rows => SavedLayer::Input(rows),
+                });
+            }
             self.download_losses(&traced.losses);
-            layers.push(if recomputes {
-                SavedLayer::Input(rows)
-            } else {
-                SavedLayer::Tape(traced.recorded)
-            });
             rows = traced.output;
         }
         if trains {
@@ -180,24 +193,34 @@ impl<'a> Executor<'a> {
         let loss_gradient = (f64::from(self.parts.parameters.loss_scale()) / tokens as f64) as f32;
         let SavedStage { mut batch, layers } =
             self.saved.remove(&(stage, microbatch)).expect("F comes before I");
+        batch.is_recomputed = true;
+        let model = &self.assignment.setup.model;
+        let plan = &self.assignment.pipeline().stages[stage.0];
 
+        let mut fetcher = LayerFetcher::new(model, plan.fetched_layers(model.layers.len()).rev());
         for (layer, saved) in self.assignment.layers(stage).zip(layers).rev() {
             self.beat(action, layer);
+            let kernels = &mut self.parts.context.kernels;
+            let weights = fetcher.weights_for(layer, kernels, self.parts.parameters.weights());
             let recorded = match saved {
                 SavedLayer::Tape(recorded) => recorded,
-                SavedLayer::Input(input) => self.forward_layer(layer, &mut batch, input)?.recorded,
+                SavedLayer::Input(input) => {
+                    forward_layer(model, layer, kernels, &weights, &mut batch, input)?.recorded
+                }
+                SavedLayer::OffloadedInput(input) => {
+                    let input = Some(kernels.move_rows(&input, Residence::Device));
+                    forward_layer(model, layer, kernels, &weights, &mut batch, input)?.recorded
+                }
             };
-            let kernels = &mut self.parts.context.kernels;
-            let weights = self.parts.parameters.weights();
             kernels.sites.begin_pass(Site::Backward, layer);
             let (input_gradient, mut deferred) =
-                recorded.input_gradient(kernels, weights, &batch.tokens, loss_gradient, gradient);
+                recorded.input_gradient(kernels, &weights, &batch.tokens, loss_gradient, gradient);
             kernels.sites.end_pass();
             gradient = input_gradient;
 
             self.download_losses(&deferred.take_losses());
             self.results.used.get_or_insert_default().extend(deferred.used());
-            for &parameter in &self.assignment.setup.model.layers[layer].parameters {
+            for &parameter in &model.layers[layer].parameters {
                 if !deferred.owes(parameter) {
                     self.parts.gradient_sync.note_pass_done(parameter, layer, microbatch);
                 }
@@ -225,20 +248,6 @@ impl<'a> Executor<'a> {
             self.parts.poll()?;
         }
         Ok(())
-    }
-
-    fn forward_layer(
-        &mut self,
-        layer: usize,
-        batch: &mut Batch,
-        input: Option<Tensor>,
-    ) -> Result<Traced> {
-        let kernels = &mut self.parts.context.kernels;
-        let weights = self.parts.parameters.weights();
-        kernels.sites.begin_pass(Site::Forward, layer);
-        let traced = self.assignment.setup.model.forward(layer, kernels, weights, batch, input);
-        kernels.sites.end_pass();
-        traced
     }
 
     fn run_deferred(&mut self, deferred: DeferredLayer, microbatch: Microbatch) {
@@ -326,4 +335,18 @@ impl<'a> Executor<'a> {
         self.parts.context.upload_received(std::slice::from_ref(&rows), &bytes)?;
         Ok(rows)
     }
+}
+
+fn forward_layer(
+    model: &Model,
+    layer: usize,
+    kernels: &mut Kernels,
+    weights: &Weights,
+    batch: &mut Batch,
+    input: Option<Tensor>,
+) -> Result<Traced> {
+    kernels.sites.begin_pass(Site::Forward, layer);
+    let traced = model.forward(layer, kernels, weights, batch, input);
+    kernels.sites.end_pass();
+    traced
 }

@@ -13,7 +13,6 @@ use tokio::task::JoinHandle;
 use super::protocol::{Command, Reply};
 use super::transfer::{Attempt, TransferId};
 use super::weight_server::StartingValues;
-use crate::autograd::Parameter;
 use crate::error::{Error, Result};
 use crate::threads::runtime;
 
@@ -38,7 +37,7 @@ pub(super) enum Incoming {
         shards: Vec<Bytes>,
     },
     StartingValues {
-        parameter: Parameter,
+        serial: u64,
         values: StartingValues,
     },
     Stop,

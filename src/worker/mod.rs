@@ -15,6 +15,7 @@
 //! - `gradient_sync`: the reduce-scatter that sums each gradient on its owner.
 //! - `weight_sync`: the all-gather that gives updated weights to all replicas.
 //! - `weight_loader`: the starting values, which come from the coordinator's `weight_server`.
+//! - `layer_fetcher`: the copies of offloaded layers, for one pass.
 //! - `reporter`: the report that ends a step.
 
 mod activations;
@@ -27,6 +28,7 @@ mod event_loop;
 mod executor;
 mod gradient_sync;
 mod heartbeat;
+mod layer_fetcher;
 mod mailbox;
 mod parameter_store;
 mod protocol;

@@ -10,10 +10,10 @@ use sha2::{Digest, Sha256};
 use super::context::WorkerContext;
 use super::protocol::Verdict;
 use super::setup::Setup;
-use super::weight_server::StartingValues;
+use super::weight_server::{StartingValues, WeightRequest};
 use crate::autograd::{Parameter, Weights};
 use crate::error::Result;
-use crate::gpu::{Dtype, Tensor};
+use crate::gpu::{Dtype, Scale, Tensor};
 use crate::kernels::{Kernels, Scales, Site};
 use crate::model::Role;
 use crate::optim::{Piece, Shards, Update};
@@ -48,23 +48,56 @@ impl ParameterStore {
         }
     }
 
-    /// Uploads a parameter, with optimizer state for the pieces of it that this worker owns.
-    pub fn insert(
+    /// Uploads a segment of a parameter, with the optimizer state that this worker owns of it. The
+    /// first segment allocates the whole parameter.
+    pub fn load(
+        &mut self,
+        context: &mut WorkerContext,
+        request: &WeightRequest,
+        start: &StartingValues,
+    ) -> Result<()> {
+        let &WeightRequest { parameter, ref segment, .. } = request;
+        if !self.weights.contains_key(&parameter) {
+            self.allocate(context, parameter, start.scale_exponent);
+        }
+        let spec = context.assignment.setup.model.spec(parameter);
+        let kernels = &mut context.kernels;
+        let master =
+            spec.upload(kernels, parameter, &self.weights[&parameter], segment, &start.values)?;
+        let first = spec.stored_range_of(segment).start;
+        for (numbers, moments) in request.owned.iter().zip(&start.moments) {
+            let master = master.as_ref().expect("a weight that is trained is dense");
+            let mut tensors =
+                vec![bytemuck::cast_slice(&master[numbers.start - first..][..numbers.len()])];
+            tensors.extend(moments.iter().map(|bytes| &bytes[..]));
+            let part = Piece { parameter, numbers: numbers.clone() };
+            self.shards.load(kernels, &part, &tensors, start.updates);
+        }
+        Ok(())
+    }
+
+    /// In f16, a frozen weight takes the scale with `frozen_exponent`, which suits its values. A
+    /// trained one takes the job's scale for it, which follows the weight as it changes.
+    fn allocate(
         &mut self,
         context: &mut WorkerContext,
         parameter: Parameter,
-        values: &StartingValues,
-    ) -> Result<()> {
-        let setup = &context.assignment.setup;
-        let kernels = &mut context.kernels;
-        let spec = setup.model.spec(parameter);
-        let weight = spec.upload(kernels, parameter, &values.tensors[0], true)?;
-        let decay = if spec.role == Role::Matrix { setup.weight_decay } else { 0.0 };
-        for piece in context.assignment.owned_pieces(parameter) {
-            self.shards.own(kernels, piece, &weight, &values.tensors, values.updates, decay);
+        frozen_exponent: Option<i32>,
+    ) {
+        let WorkerContext { assignment, kernels, .. } = context;
+        let spec = assignment.setup.model.spec(parameter);
+        let mut weight = spec.allocate_in(assignment.weight_residence(parameter), kernels, true);
+        if spec.working_dtype(kernels.operands) == Dtype::F16 {
+            weight.working.set_scale(match frozen_exponent {
+                Some(exponent) => Scale::power_of_two(exponent),
+                None => kernels.sites.scale_of(Site::Weight(parameter.0)),
+            });
+        }
+        let decay = if spec.role == Role::Matrix { assignment.setup.weight_decay } else { 0.0 };
+        for piece in assignment.owned_pieces(parameter) {
+            self.shards.own(kernels, piece, &weight, assignment.state_residence(parameter), decay);
         }
         self.weights.insert(parameter, weight);
-        Ok(())
     }
 
     pub fn weights(&self) -> &Weights {
@@ -85,7 +118,8 @@ impl ParameterStore {
     }
 
     pub fn working_weights(&self, pieces: &[Piece]) -> Vec<Tensor> {
-        let working = |piece: &Piece| self.weights[&piece.parameter].working.flat(&piece.numbers);
+        let working =
+            |piece: &Piece| self.weights[&piece.parameter].working.dense().flat(&piece.numbers);
         pieces.iter().map(working).collect()
     }
 
@@ -162,9 +196,9 @@ impl ParameterStore {
         sites.scales = scales;
         for (&parameter, weight) in &mut self.weights {
             // A frozen weight keeps the scale that it was loaded with.
-            if weight.gradient.is_some() && weight.working.dtype() == Dtype::F16 {
+            if weight.gradient.is_some() && weight.working.dense().dtype() == Dtype::F16 {
                 let scale = sites.scale_of(Site::Weight(parameter.0));
-                weight.working = weight.working.clone().with_scale(scale);
+                weight.working.set_scale(scale);
                 self.shards.set_scale(parameter, scale);
             }
         }
@@ -194,11 +228,13 @@ impl ParameterStore {
     pub fn hashes(&self, context: &mut WorkerContext) -> Result<Vec<(Parameter, [u8; 32])>> {
         let mut hashes = Vec::new();
         for (&parameter, weight) in &self.weights {
-            let len = context.assignment.setup.model.spec(parameter).stored_len();
             let mut hash = Sha256::new();
-            for start in (0..len).step_by(HASH_CHUNK_LEN) {
-                let chunk = weight.working.flat(&(start..len.min(start + HASH_CHUNK_LEN)));
-                hash.update(context.kernels.stream.download(&[chunk]).wait()?);
+            for tensor in weight.working.tensors() {
+                let len = tensor.rows() * tensor.cols();
+                for start in (0..len).step_by(HASH_CHUNK_LEN) {
+                    let chunk = tensor.flat(&(start..len.min(start + HASH_CHUNK_LEN)));
+                    hash.update(context.kernels.stream.download(&[chunk]).wait()?);
+                }
             }
             hashes.push((parameter, hash.finalize().into()));
         }

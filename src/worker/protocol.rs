@@ -124,6 +124,7 @@ pub struct Report {
     #[serde(with = "super::spans_by_age")]
     pub spans: Vec<Span>,
     pub allocated_bytes: u64,
+    pub offloaded_bytes: u64,
     /// How many buffers and shaders the worker has made since it started.
     pub creations: u64,
 }
@@ -134,6 +135,7 @@ impl Report {
         WorkerStats {
             spans: self.spans,
             allocated_bytes: self.allocated_bytes,
+            offloaded_bytes: self.offloaded_bytes,
             creations: self.creations,
             #[cfg(test)]
             used: self.used.map(|used| used.iter().map(|parameter| parameter.0).collect()),

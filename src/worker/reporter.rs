@@ -46,6 +46,7 @@ impl Reporter {
         let mut report = Report {
             worked: results.used.is_some(),
             allocated_bytes: stream.allocated_bytes(),
+            offloaded_bytes: stream.host_bytes(),
             creations: stream.allocations() + stream.gpu().compiled() as u64,
             ..Report::default()
         };

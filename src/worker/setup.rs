@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::protocol::GradSync;
 use crate::autograd::Parameter;
-use crate::gpu::Dtype;
+use crate::gpu::{Dtype, Residence};
 use crate::ids::{Replica, Stage};
 use crate::kernels::Scales;
 use crate::model::Model;
 use crate::optim::{Bucket, Piece, Rule};
-use crate::schedule::{Action, Plan, ReplicaPlan};
+use crate::schedule::{Action, Plan, ReplicaPlan, StagePlan};
 
 /// What all workers of a job agree on.
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,6 +78,41 @@ impl Assignment {
     pub fn held_parameters(&self) -> BTreeSet<Parameter> {
         let layers = self.pipeline().layers_of(self.rank);
         layers.flat_map(|layer| &self.setup.model.layers[layer].parameters).copied().collect()
+    }
+
+    /// This worker's stages, in order.
+    fn stages(&self) -> impl Iterator<Item = &StagePlan> {
+        let pipeline = self.pipeline();
+        let is_own = |&(index, _): &(usize, _)| pipeline.rank_of(Stage(index)) == self.rank;
+        pipeline.stages.iter().enumerate().filter(is_own).map(|(_, stage)| stage)
+    }
+
+    /// A frozen weight lies in the host's memory if all of this worker's layers that use it are
+    /// offloaded.
+    pub fn weight_residence(&self, parameter: Parameter) -> Residence {
+        let model = &self.setup.model;
+        let needs_it_at_hand = |stage: &StagePlan| {
+            let fetched = stage.fetched_layers(model.layers.len());
+            let is_offloaded =
+                |layer| fetched.contains(&layer) || layer == 0 && stage.offload.embedding;
+            let uses = |layer: &usize| model.layers[*layer].parameters.contains(&parameter);
+            !stage.layers.clone().filter(uses).all(is_offloaded)
+        };
+        if !model.spec(parameter).frozen || self.stages().any(needs_it_at_hand) {
+            Residence::Device
+        } else {
+            Residence::Host
+        }
+    }
+
+    /// Where the optimizer state of a parameter lies.
+    pub fn state_residence(&self, parameter: Parameter) -> Residence {
+        let layers = &self.setup.model.layers;
+        let offloads_it = |stage: &StagePlan| {
+            let mut own = layers[stage.layers.clone()].iter();
+            stage.offload.optimizer && own.any(|layer| layer.parameters.contains(&parameter))
+        };
+        if self.stages().any(offloads_it) { Residence::Host } else { Residence::Device }
     }
 
     /// The pieces of `parameter` for which this worker keeps the optimizer state.

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
@@ -10,6 +11,7 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use crate::folders;
+use crate::threads::lock;
 
 pub(super) type ContentHash = [u8; 32];
 
@@ -23,6 +25,9 @@ pub struct WeightCache {
     folder: PathBuf,
     max_bytes: u64,
     found_bytes: AtomicU64,
+    /// What can still be written before the folder must be looked at again. A model comes in
+    /// thousands of files, so listing them for each would take minutes.
+    known_room: Mutex<u64>,
 }
 
 struct CachedFile {
@@ -33,7 +38,7 @@ struct CachedFile {
 
 impl WeightCache {
     pub fn new(folder: PathBuf, max_bytes: u64) -> Self {
-        Self { folder, max_bytes, found_bytes: 0.into() }
+        Self { folder, max_bytes, found_bytes: 0.into(), known_room: Mutex::new(0) }
     }
 
     /// How many bytes were found in the cache, and so did not cross the network.
@@ -52,29 +57,39 @@ impl WeightCache {
     }
 
     pub(super) fn write(&self, hash: &ContentHash, bytes: &[u8]) {
-        if let Some(room) = self.max_bytes.checked_sub(bytes.len() as u64) {
-            self.shrink_to(room);
-            _ = folders::store(&self.path(hash), bytes);
+        let size = bytes.len() as u64;
+        let Some(most_others) = self.max_bytes.checked_sub(size) else { return };
+        let mut room = lock(&self.known_room);
+        if *room < size {
+            // Making a little more room than is needed spares the next writes a look.
+            let kept = self.shrink_to(most_others.saturating_sub(self.max_bytes / 64));
+            *room = self.max_bytes - kept;
         }
+        *room -= size;
+        _ = folders::store(&self.path(hash), bytes);
     }
 
-    /// Removes the least recently used files until the rest fit in `max_bytes`.
-    fn shrink_to(&self, max_bytes: u64) {
+    /// Removes the least recently used files until the rest fit in `max_bytes`. Returns their size.
+    fn shrink_to(&self, max_bytes: u64) -> u64 {
         let describe = |entry: fs::DirEntry| {
             let metadata = entry.metadata().ok()?;
             let last_used = metadata.modified().ok()?;
             Some(CachedFile { path: entry.path(), bytes: metadata.len(), last_used })
         };
-        let Ok(entries) = fs::read_dir(&self.folder) else { return };
+        let Ok(entries) = fs::read_dir(&self.folder) else { return 0 };
         let mut files: Vec<_> = entries.flatten().filter_map(describe).collect();
         files.sort_unstable_by_key(|file| Reverse((file.last_used, file.bytes)));
         let mut total_bytes = 0;
+        let mut kept_bytes = 0;
         for file in files {
             total_bytes += file.bytes;
             if total_bytes > max_bytes {
                 _ = fs::remove_file(file.path);
+            } else {
+                kept_bytes = total_bytes;
             }
         }
+        kept_bytes
     }
 
     fn path(&self, hash: &ContentHash) -> PathBuf {

@@ -1,12 +1,12 @@
 //! How a worker gets the starting values of its own layers. They come from the coordinator, which is
 //! the last rank of the mesh, so no other host needs the model's files.
 //!
-//! The messages for one parameter are:
+//! The messages for one segment of a parameter are:
 //!
 //! 1. The worker sends a [`WeightRequest`], and the coordinator a [`WeightAnswer`].
 //! 2. If the answer has a hash, the worker says whether it has those values in its cache.
-//! 3. The coordinator sends the values unless they are cached, and then each owned range of each
-//!    of the optimizer's moments.
+//! 3. The coordinator sends the values unless they are cached, and then each of the optimizer's
+//!    moments for each owned range.
 //! 4. The worker confirms with an empty message.
 
 use std::ops::Range;
@@ -24,12 +24,13 @@ use crate::autograd::Parameter;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
-use crate::model::Model;
+use crate::model::{Model, Segment};
+use crate::quant::{EncodedValues, Format};
 use crate::threads::blocking;
 use crate::wire;
 
 /// The memory that the coordinator spends on all answers at one time, unless one alone needs more.
-const MEMORY_BUDGET_MIB: usize = 512;
+const MEMORY_BUDGET_MIB: usize = 256;
 /// An answer holds a master value and up to two moments for each number, all in f32.
 const BYTES_PER_NUMBER: usize = 12;
 const REQUEST_TAG: Tag = Channel::WeightRequests.tag(0, 0);
@@ -42,13 +43,25 @@ pub struct WeightServer {
     pub resumed: Option<Checkpoint>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct WeightRequest {
+    /// Counts a worker's requests, so that the answers to two never mix.
+    pub serial: u64,
     pub parameter: Parameter,
-    /// The ranges of numbers for which the worker needs the moments.
+    pub segment: Segment,
+    /// The ranges of the parameter's stored numbers, all within the segment, whose optimizer state
+    /// the worker keeps.
     pub owned: Vec<Range<usize>>,
+    /// Whether the worker needs the scale that suits the whole parameter in f16.
+    pub wants_scale: bool,
     /// Whether the worker is on another host, so that it pays to send fewer bytes.
     pub is_remote: bool,
+}
+
+impl WeightRequest {
+    fn answer_tag(&self) -> Tag {
+        Channel::WeightAnswers.tag(0, self.serial)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,31 +72,24 @@ enum WeightAnswer {
 
 #[derive(Serialize, Deserialize)]
 struct WeightHeader {
-    /// The type in which the values travel. Moments always travel in f32.
-    dtype: Dtype,
+    /// The format in which the values travel. Moments always travel in f32.
+    format: Format,
     /// The hash of the values, if they are worth caching because another run may start from them.
     hash: Option<ContentHash>,
+    scale_exponent: Option<i32>,
     moment_count: usize,
     updates: u64,
 }
 
-/// The messages that answer one request.
-struct EncodedWeight {
-    header: WeightHeader,
-    values: Bytes,
-    moment_ranges: Vec<Bytes>,
-}
-
-/// What a worker starts a parameter from.
+/// What a worker starts a segment from.
 pub(super) struct StartingValues {
-    /// The master values, and then any moments. A moment is zero outside the ranges that are owned.
-    pub tensors: Vec<Vec<f32>>,
+    pub values: EncodedValues,
+    /// The exponent of the scale, if that was asked for.
+    pub scale_exponent: Option<i32>,
+    /// For each owned range, its moments if it has any yet.
+    pub moments: Vec<Vec<Bytes>>,
     /// How often the parameter has been updated.
     pub updates: u64,
-}
-
-fn answer_tag(parameter: Parameter) -> Tag {
-    Channel::WeightAnswers.tag(0, parameter.0 as u64)
 }
 
 impl WeightServer {
@@ -109,64 +115,70 @@ impl WeightServer {
         request: WeightRequest,
         budget: Arc<Semaphore>,
     ) -> Result<()> {
-        let tag = answer_tag(request.parameter);
-        let mebibytes = (BYTES_PER_NUMBER * self.model.spec(request.parameter).stored_len()) >> 20;
+        let tag = request.answer_tag();
+        let numbers = self.model.spec(request.parameter).numbers_of(&request.segment).len();
+        let mebibytes = (BYTES_PER_NUMBER * numbers) >> 20;
         let _permit = budget.acquire_many(mebibytes.min(MEMORY_BUDGET_MIB) as u32).await;
-        let weight = match blocking(move || self.read(&request)).await {
-            Ok(weight) => weight,
+        let (start, hash) = match blocking(move || self.read(&request)).await {
+            Ok(read) => read,
             Err(error) => {
                 return Ok(link.send(tag, wire::encode(&WeightAnswer::Failed(error))).await?);
             }
         };
-        let may_be_cached = weight.header.hash.is_some();
-        link.send(tag, wire::encode(&WeightAnswer::Found(weight.header))).await?;
-        let is_cached = may_be_cached && wire::receive(&link, tag).await?;
+        let header = WeightHeader {
+            format: start.values.format,
+            hash,
+            scale_exponent: start.scale_exponent,
+            moment_count: start.moments.first().map_or(0, Vec::len),
+            updates: start.updates,
+        };
+        link.send(tag, wire::encode(&WeightAnswer::Found(header))).await?;
+        let is_cached = hash.is_some() && wire::receive(&link, tag).await?;
         if !is_cached {
-            link.send(tag, weight.values).await?;
+            link.send(tag, start.values.bytes).await?;
         }
-        for range in weight.moment_ranges {
-            link.send(tag, range).await?;
+        for moment in start.moments.into_iter().flatten() {
+            link.send(tag, moment).await?;
         }
         // What was sent takes memory here until it has arrived, so the permit is kept until then.
         link.recv(tag).await?;
         Ok(())
     }
 
-    fn read(&self, request: &WeightRequest) -> Result<EncodedWeight> {
-        let parameter = request.parameter;
+    /// Also returns the hash under which the worker may cache the values.
+    fn read(&self, request: &WeightRequest) -> Result<(StartingValues, Option<ContentHash>)> {
+        let &WeightRequest { parameter, ref segment, is_remote, .. } = request;
+        let spec = self.model.spec(parameter);
         let saved = match &self.resumed {
-            Some(checkpoint) => checkpoint.state_of(&self.model, parameter)?,
+            Some(checkpoint) => checkpoint.state_of(spec, segment)?,
             None => None,
         };
         let is_pretrained = saved.is_none() && self.model.starts_from_file(parameter);
-        let (tensors, updates) = match saved {
-            Some(state) => state,
-            None => (vec![self.model.initial_values(parameter, self.seed)?], 0),
+        let updates = saved.as_ref().map_or(0, |saved| saved.updates);
+        let mut values = match &saved {
+            Some(saved) => EncodedValues::new(Format::Float(Dtype::F32), &saved.master),
+            None => self.model.initial_segment(parameter, segment, self.seed)?,
         };
-        let (values, moments) = tensors.split_first().expect("the values come first");
+        // A parameter that has formats must arrive in them.
+        if is_remote && spec.formats.is_none() {
+            values = values.narrowed();
+        }
+        let hash = (is_remote && is_pretrained).then(|| hash_of(&values.bytes));
 
-        let dtype = if request.is_remote { narrowest(values) } else { Dtype::F32 };
-        let values = Bytes::from(dtype.encode(values));
-        let hash = (request.is_remote && is_pretrained).then(|| hash_of(&values));
-        let mut moment_ranges = Vec::new();
-        for moment in moments {
-            for numbers in &request.owned {
-                moment_ranges.push(Dtype::F32.encode(&moment[numbers.clone()]).into());
+        let first = spec.stored_range_of(segment).start;
+        let mut moments = vec![Vec::new(); request.owned.len()];
+        for moment in saved.into_iter().flat_map(|saved| saved.moments) {
+            let stored = spec.padded(segment, moment);
+            for (numbers, moments) in request.owned.iter().zip(&mut moments) {
+                moments.push(
+                    Dtype::F32.encode(&stored[numbers.start - first..][..numbers.len()]).into(),
+                );
             }
         }
-        let header = WeightHeader { dtype, hash, moment_count: moments.len(), updates };
-        Ok(EncodedWeight { header, values, moment_ranges })
+        let scale = request.wants_scale.then(|| self.model.initial_scale(parameter, self.seed));
+        let scale_exponent = scale.transpose()?.map(|scale| scale.exponent);
+        Ok((StartingValues { values, scale_exponent, moments, updates }, hash))
     }
-}
-
-/// The smallest type that loses no bit of any value.
-fn narrowest(values: &[f32]) -> Dtype {
-    let is_lossless = |dtype: &Dtype| {
-        values.chunks(1 << 14).all(|part| {
-            Dtype::F32.encode(&dtype.decode(&dtype.encode(part))) == Dtype::F32.encode(part)
-        })
-    };
-    [Dtype::Bf16, Dtype::F16].into_iter().find(is_lossless).unwrap_or(Dtype::F32)
 }
 
 /// The worker's side of the exchange. It has a `cache` if and only if it is on another host.
@@ -175,69 +187,40 @@ pub(super) async fn fetch(
     request: WeightRequest,
     cache: Option<Arc<WeightCache>>,
 ) -> Result<StartingValues> {
-    let tag = answer_tag(request.parameter);
+    let tag = request.answer_tag();
     coordinator.send(REQUEST_TAG, wire::encode(&request)).await?;
     let header = match wire::receive(&coordinator, tag).await? {
         WeightAnswer::Found(header) => header,
         WeightAnswer::Failed(error) => return Err(error),
     };
 
+    let cache_entry = cache.zip(header.hash);
     let mut cached = None;
-    if let Some(cache) = cache.clone()
-        && let Some(hash) = header.hash
-    {
+    if let Some((cache, hash)) = cache_entry.clone() {
         cached = blocking(move || Ok(cache.read(&hash))).await?;
         coordinator.send(tag, wire::encode(&cached.is_some())).await?;
     }
     let was_cached = cached.is_some();
-    let values = match cached {
-        Some(values) => values,
+    let bytes = match cached {
+        Some(bytes) => bytes,
         None => coordinator.recv(tag).await?,
     };
-    let mut moment_ranges = Vec::new();
-    for _ in 0..header.moment_count * request.owned.len() {
-        moment_ranges.push(coordinator.recv(tag).await?);
+    let mut moments = vec![Vec::new(); request.owned.len()];
+    for of_range in &mut moments {
+        for _ in 0..header.moment_count {
+            of_range.push(coordinator.recv(tag).await?);
+        }
     }
     coordinator.send(tag, Bytes::new()).await?;
 
-    blocking(move || {
-        if !was_cached
-            && let Some(cache) = cache
-            && let Some(hash) = header.hash
-        {
-            cache.write(&hash, &values);
-        }
-        Ok(EncodedWeight { header, values, moment_ranges }.decode(&request.owned))
-    })
-    .await
-}
-
-impl EncodedWeight {
-    fn decode(&self, owned: &[Range<usize>]) -> StartingValues {
-        let mut tensors = vec![self.header.dtype.decode(&self.values)];
-        let mut moment_ranges = self.moment_ranges.iter();
-        for _ in 0..self.header.moment_count {
-            // Pages of zeros take no memory until they are written.
-            let mut moment = vec![0.0; tensors[0].len()];
-            for (numbers, bytes) in owned.iter().zip(moment_ranges.by_ref()) {
-                moment[numbers.clone()].copy_from_slice(&Dtype::F32.decode(bytes));
-            }
-            tensors.push(moment);
-        }
-        StartingValues { tensors, updates: self.header.updates }
+    if let Some((cache, hash)) = cache_entry.filter(|_| !was_cached) {
+        let bytes = bytes.clone();
+        blocking(move || {
+            cache.write(&hash, &bytes);
+            Ok(())
+        })
+        .await?;
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn values_travel_in_half_the_bytes_only_if_no_bit_is_lost() {
-        assert_eq!(narrowest(&[1.0, -0.0, 2f32.powi(100)]), Dtype::Bf16);
-        assert_eq!(narrowest(&[1.0, 1.0 + 2f32.powi(-10)]), Dtype::F16);
-        let mut values = vec![1.0; 50_000];
-        values.extend([2f32.powi(100), 1.0 + 2f32.powi(-10)]);
-        assert_eq!(narrowest(&values), Dtype::F32);
-    }
+    let WeightHeader { format, scale_exponent, updates, .. } = header;
+    Ok(StartingValues { values: EncodedValues { format, bytes }, scale_exponent, moments, updates })
 }

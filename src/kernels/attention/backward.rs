@@ -12,6 +12,9 @@ const SUM_HEADS: Shader = shader!("attention_heads" after "quads_common");
 /// How many gradients of scores exist at one time, for each token and head. Blocks are as large as
 /// fits into that, so memory grows linearly with the tokens.
 const SCORES_PER_TOKEN: usize = 512;
+/// Beyond this many tokens the room stops growing. It then holds blocks of 4,096 tokens a side,
+/// which fill any GPU.
+const MOST_ROOM_TOKENS: usize = 32_768;
 /// A row of those gradients is written in whole runs of this many queries.
 pub const SCORE_RUN: usize = 8;
 
@@ -89,11 +92,16 @@ impl Kernels {
             _ => self.per_token(Dtype::F32, tokens, 2 * d_out.cols()),
         };
         let side = self.backward_block(attended).min(most_tokens);
+        let d_out = self.convert(d_out, self.operands);
+        let score_room = self.on_piece(MOST_ROOM_TOKENS, |kernels| {
+            let cols = heads.queries * SCORES_PER_TOKEN;
+            kernels.per_token(kernels.operands, tokens.min(MOST_ROOM_TOKENS), cols)
+        });
         AttentionBackward {
-            d_out: self.convert(d_out, self.operands),
+            d_out,
             d_qkv,
             dkv_by_head,
-            score_room: self.per_token(self.operands, tokens, heads.queries * SCORES_PER_TOKEN),
+            score_room,
             blocks: AttentionBlock::covering(&attended.tokens.packed, side),
         }
     }
@@ -148,7 +156,7 @@ impl Kernels {
             self.stream.gpu().limits.binding_bytes / (heads.queries * self.operands.bytes());
         let bounds = [
             self.attention_block(heads, attended.longest),
-            (tokens.max(SCORES_PER_TOKEN) * SCORES_PER_TOKEN).isqrt(),
+            (tokens.clamp(SCORES_PER_TOKEN, MOST_ROOM_TOKENS) * SCORES_PER_TOKEN).isqrt(),
             bound_scores.isqrt().min(bound_scores / SCORE_RUN),
         ];
         1 << bounds.into_iter().min().unwrap_or(1).max(1).ilog2()

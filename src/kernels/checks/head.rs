@@ -4,7 +4,7 @@ use super::matrix::{Matrix, packed, require};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor};
 use crate::kernels::head::Logits;
-use crate::kernels::{Head, HeadBlocks, Kernels, Packed, total_loss};
+use crate::kernels::{Head, HeadBlocks, Kernels, Packed, WeightValues, total_loss};
 
 fn compare_loss(kernels: &mut Kernels, stats: &Tensor, right: f64) -> Result<()> {
     let loss = total_loss(&kernels.stream.download(std::slice::from_ref(stats)).wait()?);
@@ -81,7 +81,7 @@ fn cross_entropy_of(
     let all_rows = x.operand(kernels);
     let head = Head {
         x: kernels.trained_rows(&all_rows, &tokens),
-        weight: weight.operand(kernels),
+        weight: WeightValues::Dense(weight.operand(kernels)),
         vocabulary,
         blocks,
         replaced: Vec::new(),
@@ -95,7 +95,7 @@ fn cross_entropy_of(
     d_logits.product(&weight).compare(kernels, "the input's gradient", &result.dx)?;
     let sum = d_logits.transposed().product(&x).plus(&earlier);
     sum.compare(kernels, "the weight's gradient", &d_weight)?;
-    let last = kernels.last_logits(&all_rows, &head.weight, &[]);
+    let last = kernels.last_logits(&Head { x: all_rows, ..head });
     Matrix::from_fn(1, logits.cols, |_, id| logits[(count - 1, id)]).compare(
         kernels,
         "the last logits",
@@ -160,7 +160,7 @@ mod tests {
                 [5, vocabulary, vocabulary].map(|rows| kernels.stream.zeros(Dtype::F32, rows, 12));
             let head = Head {
                 x,
-                weight,
+                weight: WeightValues::Dense(weight),
                 vocabulary,
                 blocks: HeadBlocks::new(vocabulary, true),
                 replaced: Vec::new(),

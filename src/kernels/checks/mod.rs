@@ -7,6 +7,7 @@ pub mod elementwise;
 pub mod embedding;
 #[cfg(test)]
 mod emulated;
+pub mod encoded;
 pub mod head;
 pub mod matmul;
 mod matrix;

@@ -23,6 +23,14 @@ impl Choice {
         Self { operation, shape: None, ranking }
     }
 
+    /// The workgroups towards which it splits long sums. It is 0 if it splits none.
+    pub fn split_groups(&self) -> usize {
+        match self.ranking[..] {
+            [Variant::Split(groups), ..] => groups,
+            _ => 0,
+        }
+    }
+
     /// Whether stored choices cover every operation, and this version offers their variants on some
     /// device.
     pub fn are_offered(choices: &[Self], operands: Dtype) -> bool {

@@ -1,6 +1,9 @@
 //! The layers that Llama and its variants share: RMS norms, rotary grouped-query attention and
 //! SwiGLU.
 
+use std::sync::Arc;
+
+use crate::autograd::TokenWise;
 use crate::kernels::{Axis, Heads, Rotary};
 use crate::model::Model;
 use crate::model::config::Config;
@@ -69,6 +72,13 @@ fn add_block(
     let down = Linear::new(model, name, &[("mlp.down_proj", width)], inner, biases.mlp);
 
     // In the shapes below, T is the number of tokens, C the width and D the width of a head.
+    let mlp: TokenWise = Arc::new(move |tape, x| {
+        let h = tape.rms_norm(&x, mlp_norm, eps)?; // [T, C]
+        let h = gate_up.apply(tape, &h, None)?; // [T, 2 inner]
+        let h = tape.swiglu(&h)?; // [T, inner]
+        down.apply(tape, &h, Some(&x))
+    });
+    model.set_widest_row(2 * inner.stored());
     model.layer(name, &model.parameters_since(first_parameter), move |tape, x| {
         let h = tape.rms_norm(&x, attention_norm, eps)?; // [T, C]
         let mut h = qkv.apply(tape, &h, None)?; // [T, (heads + 2 kv_heads) D]
@@ -77,10 +87,6 @@ fn add_block(
         }
         let h = tape.attention(&h, heads, Some(&rotary))?; // [T, heads D]
         let x = out.apply(tape, &h, Some(&x))?; // [T, C]
-
-        let h = tape.rms_norm(&x, mlp_norm, eps)?;
-        let h = gate_up.apply(tape, &h, None)?; // [T, 2 inner]
-        let h = tape.swiglu(&h)?; // [T, inner]
-        down.apply(tape, &h, Some(&x))
+        tape.end_with(x, &mlp)
     });
 }

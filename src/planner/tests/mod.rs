@@ -1,14 +1,15 @@
 //! Made-up models and hardware, and the checks that every plan must pass.
 
 mod behaviours;
+mod offload;
 mod properties;
 mod refusals;
 
 use std::collections::BTreeSet;
 
 use crate::planner::{
-    DeviceProfile, Forecast, Hardware, LayerMemory, LayerSize, LinkProfile, ParameterSize,
-    PassTime, Pins, Workload, Workspace, plan,
+    DeviceProfile, Forecast, Hardware, HostMemory, LayerMemory, LayerSize, LinkProfile,
+    ParameterSize, PassTime, Pins, Workload, Workspace, plan,
 };
 use crate::schedule::{Kind, Plan, ScheduleChoice, Work};
 
@@ -18,19 +19,21 @@ const FAST_LINK: f64 = 1e12;
 /// Makes a model of equal layers of a million numbers, which with their gradients and moments take
 /// 16 MB. An example keeps 1 MB in each.
 fn model(layers: usize, batch_size: usize) -> Workload {
+    let memory = LayerMemory {
+        forward_bytes: 10_000,
+        weight_bytes: 4_000,
+        scratch_bytes: 2_000,
+        ..LayerMemory::default()
+    };
     let layer = |index| LayerSize {
         name: format!("layer {index}"),
         parameters: vec![index],
-        memory: LayerMemory {
-            forward_bytes: 10_000,
-            weight_bytes: 4_000,
-            scratch_bytes: 2_000,
-            workspace: Workspace::default(),
-        },
+        memory,
+        memory_in_pieces: memory,
     };
     let parameter = ParameterSize {
         numbers: 1_000_000,
-        working_bytes: 4,
+        working_bytes: 4.0,
         gradient_bytes: 4,
         state_bytes: 8,
         state_bytes_without_barrier: 12,
@@ -43,6 +46,7 @@ fn model(layers: usize, batch_size: usize) -> Workload {
         most_tokens: 100,
         boundary_bytes: 400,
         wire_bytes: 4,
+        piece_tokens: usize::MAX,
     }
 }
 
@@ -64,6 +68,7 @@ fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hard
         update_seconds: 0.0,
         exchange_seconds: 0.0,
         host,
+        host_memory: HostMemory::default(),
     };
     let link = LinkProfile { bytes_per_second, delay_seconds: 0.0 };
     Hardware {
@@ -88,6 +93,7 @@ fn free() -> Pins {
         schedule: ScheduleChoice::Kind(Kind::Auto),
         barrier: None,
         recompute: None,
+        offload: None,
     }
 }
 
@@ -137,7 +143,9 @@ fn check(workload: &Workload, hardware: &Hardware, pins: &Pins, plan: &Plan, for
 
     let forecasts = forecast.replicas.iter().flat_map(|replica| &replica.devices);
     for (rank, device) in forecasts.enumerate() {
-        assert!(counted_bytes(workload, plan, rank) <= device.peak_bytes);
+        let host_memory = hardware.devices[plan.devices[rank]].host_memory;
+        assert!(device.offloaded_bytes <= host_memory.bytes);
+        assert!(counted_bytes(workload, plan, rank) <= device.peak_bytes + device.offloaded_bytes);
         assert!(
             device.peak_bytes
                 <= hardware.devices[plan.devices[rank]].memory_bytes.unwrap_or(u64::MAX)
@@ -155,7 +163,8 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
         if holders.contains(&rank) {
             let state =
                 if plan.barrier { size.state_bytes } else { size.state_bytes_without_barrier };
-            held += size.numbers * (size.working_bytes + size.gradient_bytes);
+            held += (size.numbers as f64 * size.working_bytes) as u64
+                + size.numbers * size.gradient_bytes;
             held += size.numbers * state / holders.len() as u64;
         }
     }
@@ -166,13 +175,15 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
         let left = replica.examples.saturating_sub(action.microbatch.0 * plan.micro_batch_size);
         let tokens = (left.min(plan.micro_batch_size) * workload.most_tokens) as u64;
         let stage = &replica.stages[action.stage.0];
-        let mut layers: Vec<_> =
-            workload.layers[stage.layers.clone()].iter().map(|layer| layer.memory).collect();
+        let mut layers: Vec<_> = stage.layers.clone().collect();
         if action.work != Work::Forward {
             layers.reverse();
         }
-        for layer in layers {
-            let kept = if stage.recompute { workload.boundary_bytes } else { layer.forward_bytes };
+        for index in layers {
+            let size = &workload.layers[index];
+            let layer = if stage.in_pieces { size.memory_in_pieces } else { size.memory };
+            let input = if index == 0 { 0 } else { workload.boundary_bytes };
+            let kept = if stage.recompute { input } else { layer.forward_bytes };
             let both = layer.forward_bytes.max(layer.weight_bytes);
             let (before, during, after) = match action.work {
                 Work::Forward => (0, layer.forward_bytes, kept),

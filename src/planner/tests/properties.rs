@@ -50,20 +50,20 @@ prop_compose! {
 prop_compose! {
     fn any_pins()(
         [pp, dp, micro_batch_size] in prop::array::uniform3(option::weighted(0.4, 1..4_usize)),
-        [barrier, recompute] in prop::array::uniform2(option::weighted(0.3, any::<bool>())),
+        [barrier, recompute, offload] in prop::array::uniform3(option::weighted(0.3, any::<bool>())),
         kind in prop_oneof![Just(Kind::Auto), sample::select(&Kind::ALL)],
         from_file in prop::bool::weighted(0.2),
     ) -> Pins {
         let file = || generate(kind, 3, &Costs::uniform(pp.unwrap_or(2))).unwrap().1;
         let schedule =
             if from_file { ScheduleChoice::Given("a.csv".into(), file()) } else { ScheduleChoice::Kind(kind) };
-        Pins { pp, dp, micro_batch_size, schedule, barrier, recompute }
+        Pins { pp, dp, micro_batch_size, schedule, barrier, recompute, offload }
     }
 }
 
 /// Every way to put `layers` in order into `stages`.
 fn splits(layers: usize, stages: usize) -> Vec<Vec<StagePlan>> {
-    let stage = |layers| StagePlan { layers, recompute: false };
+    let stage = |layers| StagePlan::new(layers, false);
     if stages == 1 {
         return vec![vec![stage(0..layers)]];
     }
@@ -119,11 +119,19 @@ proptest! {
 
     #[test]
     fn every_plan_keeps_its_pins_and_fits_and_a_message_blames_memory_only_if_that_is_short(
-        (mut workload, hardware) in any_job(4, 7),
+        (mut workload, mut hardware) in any_job(4, 7),
         pins in any_pins(),
         token_bytes in 0..30_000_u64,
         most_tokens in 50..400_u64,
+        host_megabytes in 0..60_u64,
+        frozen in any::<[bool; 7]>(),
     ) {
+        for (size, _) in workload.parameters.iter_mut().zip(frozen).filter(|(_, is_frozen)| *is_frozen) {
+            *size = ParameterSize { numbers: 4 * size.numbers, gradient_bytes: 0, state_bytes: 0, state_bytes_without_barrier: 0, ..*size };
+        }
+        for device in &mut hardware.devices {
+            device.host_memory = HostMemory { bytes: host_megabytes * MB, holds_device: false, byte_seconds: 1e-10 };
+        }
         workload.layers.last_mut().unwrap().memory.workspace = Workspace { token_bytes, most_tokens };
         let hardware = Hardware { margin_exponent: 0.1, ..hardware };
         match plan(&workload, &hardware, &pins) {
@@ -152,7 +160,7 @@ proptest! {
         let context = PlanningContext::new(&workload, &hardware);
         let seconds = |plan: &Plan| {
             let scheduled = ScheduledLayout::from_plan(plan);
-            let fits = scheduled.peak_bytes(&context).iter().zip(&context.devices).all(|(&peak, own)| peak <= own.memory);
+            let fits = scheduled.peak_bytes(&context).iter().zip(&context.devices).all(|(&peak, own)| peak.device_bytes <= own.memory);
             fits.then(|| simulate(&context, &scheduled).step_seconds)
         };
         let best = all_plans(&workload, hardware.devices.len()).iter().filter_map(seconds).reduce(f64::min);

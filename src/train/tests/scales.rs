@@ -312,3 +312,22 @@ fn a_run_that_diverges_ends_at_the_next_step_and_the_message_names_what_left_the
     let error = trainer.train(batches, |_| Ok(())).unwrap_err();
     assert_says(&error, ErrorKind::Diverged, &["step 2", "model.layers.0", "Lower `lr`"]);
 }
+
+#[test]
+fn pieces_give_their_tensors_the_scales_that_a_whole_pass_does() {
+    let (mut fixture, _folder) = hot("qwen3-lora", &HEAT);
+    fixture.model.piece_tokens = Some(16);
+    let settings = Settings { micro_batch_size: Some(8), ..f16(256.0) };
+    let scales = |in_pieces| {
+        let mut layout = layout(&fixture.model, &settings, &schedule(Kind::OneFOneB, 1, 1), &[8]);
+        let stage = &mut layout.plan.replicas[0].stages[0];
+        stage.recompute = true;
+        stage.in_pieces = in_pieces;
+        let mut trainer = launch(&fixture.model, &settings, &layout);
+        trainer.step(&fixture.rows[..8]).unwrap();
+        trainer.counters().scales
+    };
+    let whole = scales(false);
+    assert!(whole.len() > 10, "{whole:?}");
+    assert_eq!(scales(true), whole);
+}

@@ -1,0 +1,113 @@
+//! A weight's numbers as kernels read them, whichever way they are stored.
+
+use std::ops::Range;
+
+use super::encoded::EncodedMatrix;
+use super::{Addend, Kernels, MatmulOrder, Tokens};
+use crate::gpu::{Dtype, Residence, Scale, Tensor};
+
+#[derive(Clone)]
+pub enum WeightValues {
+    /// A matrix in the operands' precision, or a vector in f32.
+    Dense(Tensor),
+    /// Only a matrix that is not trained can be encoded.
+    Encoded(EncodedMatrix),
+}
+
+impl WeightValues {
+    /// The tensor of a vector, or of a matrix that is trained.
+    pub fn dense(&self) -> &Tensor {
+        match self {
+            Self::Dense(tensor) => tensor,
+            Self::Encoded(_) => panic!("an encoded matrix has no tensor of numbers"),
+        }
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::Dense(tensor) => tensor.shape(),
+            Self::Encoded(matrix) => matrix.shape(),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.shape()[0]
+    }
+
+    pub fn cols(&self) -> usize {
+        self.shape()[1]
+    }
+
+    pub fn slice_rows(&self, rows: &Range<usize>) -> Self {
+        match self {
+            Self::Dense(tensor) => Self::Dense(tensor.slice_rows(rows)),
+            Self::Encoded(matrix) => Self::Encoded(matrix.slice_rows(rows)),
+        }
+    }
+
+    /// Sets the scale that its numbers have in f16.
+    pub fn set_scale(&mut self, scale: Scale) {
+        match self {
+            Self::Dense(tensor) => *tensor = tensor.clone().with_scale(scale),
+            Self::Encoded(matrix) => matrix.scale = scale,
+        }
+    }
+
+    /// The tensors that hold it, in order.
+    pub fn tensors(&self) -> Vec<Tensor> {
+        match self {
+            Self::Dense(tensor) => vec![tensor.clone()],
+            Self::Encoded(matrix) => matrix.tensors(),
+        }
+    }
+}
+
+impl Kernels {
+    /// The weight as a tensor. That of an encoded one is a copy, which must not be kept.
+    pub fn operand(&mut self, weight: &WeightValues) -> Tensor {
+        match weight {
+            WeightValues::Dense(tensor) => tensor.clone(),
+            WeightValues::Encoded(matrix) => self.decode(matrix),
+        }
+    }
+
+    /// [`matmul`](Self::matmul) with a weight as the second operand.
+    pub fn multiply_by_weight(
+        &mut self,
+        order: MatmulOrder,
+        a: &Tensor,
+        weight: &WeightValues,
+        addend: Addend,
+        c: &Tensor,
+    ) {
+        let b = self.operand(weight);
+        self.matmul(order, a, &b, addend, c);
+    }
+
+    /// The rows of `table` for each token, in f32. Only those rows are read, so the table may lie
+    /// in the host's memory.
+    pub fn look_up(&mut self, tokens: &Tokens, table: &WeightValues) -> Tensor {
+        match table {
+            WeightValues::Dense(tensor) => self.embed(tokens, tensor),
+            WeightValues::Encoded(matrix) => {
+                let y = self.per_token(Dtype::F32, tokens.count(), table.cols());
+                self.look_up_encoded(tokens, matrix, &y);
+                y
+            }
+        }
+    }
+
+    /// Copies a weight from the host's memory into the device's, in the format that it has.
+    pub fn fetch_weight(&mut self, weight: &WeightValues) -> WeightValues {
+        let mut fetch = |from: &Tensor| {
+            let [rows, cols] = from.shape();
+            let to = self.stream.allocate_exactly(Residence::Device, from.element(), rows, cols);
+            self.stream.copy(from, &to);
+            to.with_scale(from.scale())
+        };
+        match weight {
+            WeightValues::Dense(tensor) => WeightValues::Dense(fetch(tensor)),
+            WeightValues::Encoded(matrix) => WeightValues::Encoded(matrix.with_tensors(fetch)),
+        }
+    }
+}

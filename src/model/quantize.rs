@@ -1,0 +1,107 @@
+//! Deciding which of a base model's matrices a device keeps encoded, and in which formats.
+
+use std::ops::Range;
+
+use super::parameter::{ParameterSpec, Role, transpose};
+use super::{Lora, Model};
+use crate::error::{Error, Result};
+use crate::gpu::Dtype;
+use crate::quant::{Format, Quantize};
+use crate::setting::{LORA_RANK, QUANTIZE};
+
+impl Model {
+    /// [`quantized`](Self::quantized), for a job that trains the model.
+    pub(crate) fn quantized_for_training(self, choice: Quantize) -> Result<Self> {
+        if self.adapter.is_none() && choice.format().is_some() {
+            return Err(Error::input(format!(
+                "{QUANTIZE} is for a frozen base, since quantised weights cannot be trained. Train \
+                 an adapter with {LORA_RANK}, or leave {QUANTIZE} out"
+            )));
+        }
+        self.quantized(choice)
+    }
+
+    /// Gives the base's matrices the formats that `choice` and the files call for. Call it once the
+    /// model has its final adapter.
+    pub(crate) fn quantized(mut self, choice: Quantize) -> Result<Self> {
+        let is_base = |spec: &ParameterSpec| spec.frozen || self.adapter.is_none();
+        let mut all = Vec::new();
+        for spec in &self.parameters {
+            let may_be_encoded =
+                is_base(spec) && spec.role == Role::Matrix && choice != Quantize::Off;
+            all.push(may_be_encoded.then(|| self.stored_formats(spec)).transpose()?);
+        }
+        let quantized = all.iter().flatten().flatten().filter(|format| format.is_quantized());
+        match (choice.format(), quantized.copied().collect::<Vec<_>>().as_slice()) {
+            (None, []) => all.fill(None),
+            (Some(wanted), []) => {
+                for (spec, formats) in self.parameters.iter().zip(&mut all) {
+                    if self.is_linear_layer(spec) {
+                        formats.iter_mut().for_each(|formats| formats.fill(wanted));
+                    }
+                }
+            }
+            (Some(wanted), stored) if stored.iter().any(|&format| format != wanted) => {
+                return Err(Error::input(format!(
+                    "the model's files are quantised already, and converting them to {} would add a \
+                     second error. Leave {QUANTIZE} out, or name the 16-bit model",
+                    wanted.name()
+                )));
+            }
+            _ => {}
+        }
+        for (spec, formats) in self.parameters.iter_mut().zip(all) {
+            spec.formats = formats;
+        }
+        Ok(self)
+    }
+
+    /// The same base with a new adapter, for planning only: the base's weights are not hashed. It
+    /// is None for a model that can take no adapter.
+    pub(crate) fn sketch_with(&self, lora: &Lora) -> Option<Self> {
+        let origin = self.origin.as_ref()?;
+        let targets = self.adapter.as_ref().map_or(Vec::new(), |own| own.config.targets.clone());
+        let bare = Self::without_files(origin.config.clone(), None);
+        let adapted = bare.with_lora(&Lora { targets, ..lora.clone() }).ok()?;
+        Some(Self { origin: Some(origin.clone()), ..adapted })
+    }
+
+    fn stored_formats(&self, spec: &ParameterSpec) -> Result<Vec<Format>> {
+        let of_tensor = |name| match self.stored_weights() {
+            Some(weights) => weights.format_of(name),
+            None => Ok(Format::Float(Dtype::F32)),
+        };
+        spec.names().map(of_tensor).collect()
+    }
+
+    /// Whether `spec` is the matrix of a linear layer other than the head.
+    fn is_linear_layer(&self, spec: &ParameterSpec) -> bool {
+        let mut modules = spec.names().filter_map(|name| name.strip_suffix(".weight"));
+        modules.any(|module| self.modules.iter().any(|own| own == module))
+    }
+
+    /// Some `numbers` of a tensor of the base, as a job computes with them: rounded by any
+    /// quantisation that it asks for.
+    pub(crate) fn read_base(&self, name: &str, numbers: Range<usize>) -> Result<Vec<f32>> {
+        let spec = self.spec(self.find(name)?);
+        let weights = self.stored_weights().expect("a base has stored weights");
+        let part = spec.names().position(|own| own == name).expect("it holds the tensor");
+        let stored = weights.format_of(name)?;
+        let kept = spec.formats.as_ref().map(|formats| formats[part]);
+        let Some(format) = kept.filter(|&kept| kept != stored) else {
+            return weights.read_part(name, numbers);
+        };
+        let rounded =
+            |values: Vec<f32>| format.decode(&format.encode(&values))[..values.len()].to_vec();
+        let (first, values) = if spec.transposed {
+            // Blocks run along the rows that a device has, which are the file's columns.
+            let values = rounded(spec.oriented(weights.read(name)?));
+            (0, transpose(&values, values.len() / spec.cols.size()))
+        } else {
+            let first = numbers.start - numbers.start % format.block_len();
+            let end = numbers.end.next_multiple_of(format.block_len());
+            (first, rounded(weights.read_part(name, first..end)?))
+        };
+        Ok(values[numbers.start - first..numbers.end - first].to_vec())
+    }
+}

@@ -1,0 +1,75 @@
+//! What offloading moves into a host's memory, and how many bytes then cross the bus.
+
+use std::ops::Range;
+
+use super::parameters::ParameterBlock;
+use crate::planner::Workload;
+use crate::schedule::StagePlan;
+
+/// A layout that offloads must be this much faster than one that does not, because it pins memory
+/// that the host's other programs then lack.
+pub const OFFLOAD_PENALTY: f64 = 1.1;
+
+/// The frozen weights that only one layer uses, which can be fetched for its passes.
+pub struct FrozenLayers {
+    /// The bytes of all layers before each, and last those of all.
+    bytes_before: Vec<f64>,
+    largest_bytes: f64,
+}
+
+impl FrozenLayers {
+    pub fn new(layers: usize, blocks: &[ParameterBlock]) -> Self {
+        let mut bytes = vec![0.0; layers];
+        for block in blocks.iter().filter(|block| !block.is_tied()) {
+            if (1..layers - 1).contains(&block.layers[0]) {
+                bytes[block.layers[0]] = block.frozen_bytes;
+            }
+        }
+        let mut bytes_before = vec![0.0];
+        for own in &bytes {
+            bytes_before.push(bytes_before[bytes_before.len() - 1] + own);
+        }
+        Self { bytes_before, largest_bytes: bytes.into_iter().fold(0.0, f64::max) }
+    }
+
+    pub fn bytes(&self, layers: Range<usize>) -> f64 {
+        self.bytes_before[layers.end] - self.bytes_before[layers.start]
+    }
+
+    /// The device's memory for the copies of `count` fetched layers: one that runs, and the next.
+    pub fn buffer_bytes(&self, count: usize) -> f64 {
+        count.min(2) as f64 * self.largest_bytes
+    }
+}
+
+/// The bytes that cross the bus in one pass of a microbatch.
+#[derive(Clone, Copy, Default)]
+pub struct PassTraffic {
+    pub fixed_bytes: f64,
+    pub token_bytes: f64,
+}
+
+/// The traffic of F and of I, through some `layers` of a stage.
+pub fn pass_traffic(
+    workload: &Workload,
+    frozen: &FrozenLayers,
+    stage: &StagePlan,
+    layers: Range<usize>,
+) -> [PassTraffic; 2] {
+    let fetched = stage.fetched_layers(workload.layers.len());
+    let fetched = layers.start.clamp(fetched.start, fetched.end)
+        ..layers.end.clamp(fetched.start, fetched.end);
+    let row_bytes = workload.boundary_bytes as f64;
+    let inputs = if stage.offload.inputs { layers.end - layers.start.max(1) } else { 0 };
+    // A token's row of the embedding takes at most as much as the input that it becomes.
+    let looks_up = stage.offload.embedding && layers.start == 0;
+    [looks_up, looks_up && stage.recompute].map(|looks_up| PassTraffic {
+        fixed_bytes: frozen.bytes(fetched.clone()),
+        token_bytes: row_bytes * (inputs + usize::from(looks_up)) as f64,
+    })
+}
+
+/// The bytes that cross the bus in an update of offloaded state: each is read and written.
+pub fn update_traffic(state_bytes: f64) -> f64 {
+    2.0 * state_bytes
+}

@@ -1,0 +1,37 @@
+//! Layers that do the same work are measured once, on made-up tokens.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use crate::autograd::{Batch, PassInfo, Purpose};
+use crate::kernels::{Kernels, Packed};
+use crate::model::{Layer, Model};
+
+/// A text that is equal for layers that do the same work.
+pub fn layer_kind(model: &Model, layer: &Layer) -> String {
+    let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
+    let shapes: Vec<_> =
+        specs.map(|spec| (spec.role, spec.rows(), spec.cols, spec.frozen, &spec.formats)).collect();
+    // What a closure of the user's does is known only by its name and the program that holds it.
+    let code =
+        model.origin.is_none().then(|| (layer.name.replace(char::is_numeric, ""), this_build()));
+    format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, code))
+}
+
+/// Changes whenever this program is built again.
+fn this_build() -> Option<(PathBuf, SystemTime)> {
+    let path = std::env::current_exe().ok()?;
+    let built = path.metadata().ok()?.modified().ok()?;
+    Some((path, built))
+}
+
+/// A microbatch of `tokens` in examples of `length`, all of which are trained.
+pub fn sample_batch(model: &Model, kernels: &mut Kernels, tokens: usize, length: usize) -> Batch {
+    let mut packed = Packed::default();
+    for start in (0..tokens).step_by(length) {
+        let ids = (start..tokens.min(start + length)).map(|at| (at % model.vocabulary) as u32);
+        let ids: Vec<_> = ids.collect();
+        packed.push(&ids, &vec![Some(0); ids.len()]);
+    }
+    Batch::upload(kernels, &packed, Purpose::Train, PassInfo::default())
+}
