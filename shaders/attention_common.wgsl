@@ -10,6 +10,8 @@
 // Float atomics would not repeat their bits, so dq cannot be summed where dk and dv are. The keys'
 // pass leaves the gradient of a block's scores in memory instead, which spares two products.
 //
+// A query sees the last `reach` tokens of its example, up to and with itself.
+//
 // A launch covers a block of `queries` from `first_query` and one of `keys` from `first_key`. With
 // `resume` it continues from what other blocks left. Without, every query must see a key.
 //
@@ -38,10 +40,12 @@ const HEAD = {{ head_quads }}u;
 fn window_of(token: u32) -> vec2<u32> {
     let example = load_spans(token, 0u);
 {% if pass == "keys" %}
-    let places = vec2(args.first_key + token, example.y);
+    let place = args.first_key + token;
+    let places = vec2(place, min(example.y, place + args.reach));
     let first = vec2(args.first_query);
 {% else %}
-    let places = vec2(example.x, args.first_query + token + 1u);
+    let end = args.first_query + token + 1u;
+    let places = vec2(max(example.x + args.reach, end) - args.reach, end);
     let first = vec2(args.first_key);
 {% endif %}
     return min(max(places, first) - first, vec2({{ walked }}));

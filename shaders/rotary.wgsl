@@ -4,7 +4,8 @@
 // x, y    [T, heads D] in any precision; the first `turned_heads` are rotated.
 //         Half a head is `half` quads
 // angles  [T, D] f32: each token's cosines, then its sines. They come from the host, because
-//         WGSL bounds the error of sin and cos only within one turn
+//         WGSL bounds the error of sin and cos only within one turn. With `scales_queries` another
+//         quad follows, which starts with the factor on the first `query_heads`
 
 // An invocation rotates the same quad of pairs in `each` heads, with one load of its angles.
 fn visit(row: u32, place: u32) {
@@ -12,9 +13,13 @@ fn visit(row: u32, place: u32) {
     let pair = place % {{ half }}u;
     let cosines = load_angles(row, pair);
     let sines = load_angles(row, {{ half }}u + pair) * args.direction;
+{% if scales_queries %}
+    let on_queries = load_angles(row, {{ 2 * half }}u).x;
+{% endif %}
     for (var head = first_head; head < min(first_head + {{ each }}u, args.heads); head++) {
-        let cosine = select(vec4(1.0), cosines, head < args.turned_heads);
-        let sine = select(vec4(0.0), sines, head < args.turned_heads);
+{% set scaled = " * select(1.0, on_queries, head < args.query_heads)" if scales_queries else "" %}
+        let cosine = select(vec4(1.0), cosines, head < args.turned_heads){{ scaled }};
+        let sine = select(vec4(0.0), sines, head < args.turned_heads){{ scaled }};
         let quad = head * {{ 2 * half }}u + pair;
         let first = load_x(row, quad);
         let second = load_x(row, quad + {{ half }}u);

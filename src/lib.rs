@@ -83,7 +83,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, LongTask, StepRecord, Subject, Warning, set_event_sink};
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
-pub use kernels::{Axis, Function, Heads, KernelMode, Rotary};
+pub use kernels::{Attention, Axis, Function, Heads, KernelMode, Rotary};
 pub use model::{Lora, Model};
 pub use motley_transport::Dtype as Float;
 pub use optim::{Decay, LossScaler};

@@ -5,23 +5,22 @@ use std::time::Duration;
 use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::{Error, Result};
-use crate::kernels::{Function, Heads, Rotary};
+use crate::kernels::{Attention, Function, Rotary};
 
 impl Tape<'_> {
     /// Causal attention within each example, with rotary positions if there are any. `qkv` comes
-    /// from a [stack](crate::Model::stack) of the queries', keys' and values' matrices.
+    /// from a [stack](crate::Model::stack) of the queries', keys' and values' matrices. `attention`
+    /// is plain [`Heads`](crate::Heads), or an [`Attention`] with a sliding window or a scale.
     pub fn attention(
         &mut self,
         qkv: &Value,
-        heads: Heads,
+        attention: impl Into<Attention>,
         rotary: Option<&Rotary>,
     ) -> Result<Value> {
-        heads.check()?;
-        if let Some(pairs) =
-            rotary.map(|rotary| rotary.head_dim() / 2).filter(|pairs| 2 * pairs != heads.dim)
-        {
-            return Err(Error::input(format!("{pairs} rotary frequencies do not suit {heads:?}")));
-        }
+        let attention = attention.into();
+        let heads = attention.heads;
+        attention.check()?;
+        rotary.map_or(Ok(()), |rotary| rotary.check(heads))?;
         check_axis("the input of attention", qkv, heads.qkv_axis())?;
         let angles = rotary.map(|rotary| self.batch.angles(self.kernels, rotary));
         let rotated = match &angles {
@@ -30,12 +29,12 @@ impl Tape<'_> {
         };
         if self.purpose() == Purpose::Predict {
             let mut past = self.batch.past.pop_front();
-            let out = self.kernels.attend_on(&rotated, &self.batch.tokens, heads, &mut past);
+            let out = self.kernels.attend_on(&rotated, &self.batch.tokens, attention, &mut past);
             self.batch.present.extend(past);
             return Ok(self.value(out, heads.query_axis()));
         }
         let input = qkv.id;
-        let attended = self.kernels.attend(&rotated, &self.batch.tokens, heads);
+        let attended = self.kernels.attend(&rotated, &self.batch.tokens, attention);
         Ok(self.derive(attended.out.clone(), heads.query_axis(), move |pass, d_out| {
             let mut d_qkv = pass.kernels.attend_backward(&attended, &d_out);
             if let Some(angles) = angles {

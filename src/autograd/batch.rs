@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::gpu::Tensor;
 use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Kernels, KvCache, Packed, Rotary, Tokens};
+use crate::kernels::{Angles, Kernels, KvCache, Packed, Rotary, Tokens};
 
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +46,7 @@ pub struct Batch {
 /// The cosines and sines of a batch's tokens, which all layers with these frequencies share.
 struct UploadedAngles {
     rotary: Rotary,
-    angles: Tensor,
+    angles: Angles,
 }
 
 impl Batch {
@@ -70,7 +69,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Tensor {
+    pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Angles {
         if let Some(known) = self.angles.iter().find(|known| known.rotary.is(rotary)) {
             return known.angles.clone();
         }

@@ -39,7 +39,7 @@ mod tuning;
 mod variants;
 mod weight_values;
 
-pub use attention::KvCache;
+pub use attention::{Attention, KvCache};
 pub use axis::Axis;
 pub use context::Kernels;
 pub use elementwise::Function;
@@ -51,7 +51,7 @@ pub use matmul::Addend;
 pub use norm::Norm;
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use packed::Packed;
-pub use rotary::Rotary;
+pub use rotary::{Angles, Rotary};
 pub use scales::{
     Magnitudes, PassCursor, Position, Scales, Site, Sites, note_magnitude, suitable_exponent,
 };

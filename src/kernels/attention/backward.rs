@@ -34,7 +34,8 @@ impl AttentionBackward {
     /// The gradients of a block's scores. There is a row for each of its keys, and in it for each
     /// head a column for each query.
     pub fn d_scores(&self, attended: &AttentionState, block: &AttentionBlock) -> Tensor {
-        let cols = attended.heads.queries * block.queries.len().next_multiple_of(SCORE_RUN);
+        let cols =
+            attended.attention.heads.queries * block.queries.len().next_multiple_of(SCORE_RUN);
         self.score_room.flat(&(0..block.keys.len() * cols)).reshaped(block.keys.len())
     }
 
@@ -45,7 +46,7 @@ impl AttentionBackward {
         pass: AttentionPass,
         block: &AttentionBlock,
     ) -> Launch {
-        let heads = attended.heads.queries;
+        let heads = attended.attention.heads.queries;
         let d_scores = self.d_scores(attended, block);
         let launch =
             attended.launch(variant, pass, block).uint("score_quads", d_scores.quads() / heads);
@@ -84,7 +85,7 @@ impl Kernels {
         most_tokens: usize,
     ) -> AttentionBackward {
         assert_eq!(d_out.shape(), attended.out.shape());
-        let heads = attended.heads;
+        let heads = attended.attention.heads;
         let tokens = d_out.rows();
         let d_qkv = self.per_token(Dtype::F32, tokens, heads.qkv_cols());
         let dkv_by_head = match heads.sharing() {
@@ -102,7 +103,7 @@ impl Kernels {
             d_qkv,
             dkv_by_head,
             score_room,
-            blocks: AttentionBlock::covering(&attended.tokens.packed, side),
+            blocks: AttentionBlock::covering(&attended.tokens.packed, attended.attention, side),
         }
     }
 
@@ -119,8 +120,8 @@ impl Kernels {
     }
 
     fn add_delta_to_stats(&mut self, attended: &AttentionState, d_out: &Tensor) {
-        let AttentionState { out, stats, heads, .. } = attended;
-        self.for_each_row(heads.queries, &[out, d_out, stats], |rows| {
+        let AttentionState { out, stats, attention, .. } = attended;
+        self.for_each_row(attention.heads.queries, &[out, d_out, stats], |rows| {
             Launch::new(DELTA)
                 .read("out", out.slice_rows(rows))
                 .read("d_out", d_out.slice_rows(rows))
@@ -133,7 +134,7 @@ impl Kernels {
         attended: &AttentionState,
         backward: &AttentionBackward,
     ) {
-        let heads = attended.heads;
+        let heads = attended.attention.heads;
         if heads.sharing() == 1 {
             return;
         }
@@ -150,12 +151,12 @@ impl Kernels {
 
     /// The most tokens on each side of a block whose scores fit their room, and one binding.
     fn backward_block(&self, attended: &AttentionState) -> usize {
-        let heads = attended.heads;
+        let heads = attended.attention.heads;
         let tokens = attended.tokens.count();
         let bound_scores =
             self.stream.gpu().limits.binding_bytes / (heads.queries * self.operands.bytes());
         let bounds = [
-            self.attention_block(heads, attended.longest),
+            self.attention_block(attended.attention, attended.longest),
             (tokens.clamp(SCORES_PER_TOKEN, MOST_ROOM_TOKENS) * SCORES_PER_TOKEN).isqrt(),
             bound_scores.isqrt().min(bound_scores / SCORE_RUN),
         ];

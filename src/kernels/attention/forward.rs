@@ -2,26 +2,22 @@
 
 use std::ops::Range;
 
-use super::AttentionBlock;
+use super::{Attention, AttentionBlock, KvCache};
 use crate::gpu::{Dtype, Launch, QUAD, Tensor};
-use crate::kernels::sizes::blocks;
 use crate::kernels::variants::{AttentionForm, AttentionPass, AttentionVariant};
-use crate::kernels::{Heads, Kernels, Tokens};
+use crate::kernels::{Kernels, Tokens};
 
 /// The most rounds that one invocation may loop, because Mesa 22 would cut a longer loop short.
 const MOST_ROUNDS: usize = 60_000;
 
-/// The keys and values of a text's earlier tokens in one layer, for generation.
-pub struct KvCache(Tensor);
-
 /// The output of attention, and what its backward pass needs.
 pub struct AttentionState {
     pub out: Tensor,
-    pub(super) heads: Heads,
+    pub(super) attention: Attention,
     /// The queries, with a row for each of `tokens`, as in `out` and `stats`.
     q: Tensor,
     /// The keys and values, including those of a text's earlier tokens.
-    kv: Tensor,
+    kv: KvCache,
     pub stats: Tensor,
     pub(super) tokens: Tokens,
     blocks: Vec<AttentionBlock>,
@@ -51,10 +47,10 @@ impl AttentionState {
         block: &AttentionBlock,
     ) -> Launch {
         let AttentionBlock { queries, keys, resume } = block;
-        let heads = self.heads;
+        let heads = self.attention.heads;
         let rows = self.rows_of(block);
         let owned = if pass == AttentionPass::Keys { keys } else { &rows };
-        let kv = self.kv.slice_rows(keys);
+        let kv = self.kv.rows(keys);
         let width = heads.key_axis().stored();
 
         let mut launch = variant.launch(pass, heads.head_cols());
@@ -72,17 +68,24 @@ impl AttentionState {
             .uint("first_key", keys.start)
             .uint("keys", keys.len())
             .uint("sharing", heads.sharing())
-            .float("scale", (heads.dim as f32).sqrt().recip())
+            .uint("reach", self.attention.reach(self.longest))
+            .float("scale", self.attention.scale)
             .groups([owned.len().div_ceil(variant.owned_tokens()), heads.queries, 1])
-            .flops(block.scores(self.longest) * pass.flops_per_score(heads))
+            .flops(block.scores(self.attention, self.longest) * pass.flops_per_score(heads))
     }
 }
 
 impl Kernels {
-    /// `qkv` is `[T, queries | keys | values]`. A token sees its own example, up to itself.
-    pub fn attend(&mut self, qkv: &Tensor, tokens: &Tokens, heads: Heads) -> AttentionState {
-        self.tuning.note_attention(&tokens.packed, heads);
-        let attended = self.lay_out_attention(qkv, tokens, heads, usize::MAX);
+    /// `qkv` is `[T, queries | keys | values]`. A token sees its own example, up to itself and
+    /// within the window.
+    pub fn attend(
+        &mut self,
+        qkv: &Tensor,
+        tokens: &Tokens,
+        attention: Attention,
+    ) -> AttentionState {
+        self.tuning.note_attention(&tokens.packed, attention.heads);
+        let attended = self.lay_out_attention(qkv, tokens, attention, usize::MAX);
         self.attend_forward(attended)
     }
 
@@ -92,59 +95,35 @@ impl Kernels {
         &mut self,
         qkv: &Tensor,
         tokens: &Tokens,
-        heads: Heads,
+        attention: Attention,
         most_tokens: usize,
     ) -> AttentionState {
         let longest = tokens.packed.examples().iter().map(Range::len).max().unwrap_or(0).max(1);
-        let side = self.attention_block(heads, longest).min(most_tokens);
-        let kv = qkv.slice_cols(&heads.kv_columns());
-        self.room_for(
-            AttentionBlock::covering(&tokens.packed, side),
-            qkv,
-            &kv,
-            tokens,
-            heads,
-            longest,
-        )
+        let attention = attention.within(longest);
+        let side = self.attention_block(attention, longest).min(most_tokens);
+        let kv = KvCache::whole(qkv.slice_cols(&attention.heads.kv_columns()));
+        let blocks = AttentionBlock::covering(&tokens.packed, attention, side);
+        self.room_for(blocks, qkv, kv, tokens, attention, longest)
     }
 
-    /// Attention for more tokens of one text. Their keys and values are added to `past`.
+    /// Attention for more tokens of one text. Their keys and values are added to `past`, and those
+    /// that have left a sliding window are dropped from it.
     pub fn attend_on(
         &mut self,
         qkv: &Tensor,
         tokens: &Tokens,
-        heads: Heads,
+        attention: Attention,
         past: &mut Option<KvCache>,
     ) -> Tensor {
-        let first = tokens.packed.past();
-        let end = tokens.packed.past() + tokens.count();
-        let new = qkv.slice_cols(&heads.kv_columns());
-        let kv = match past.take() {
-            Some(KvCache(kv)) if kv.rows() >= end => kv,
-            smaller => {
-                let kv = self.stream.allocate(new.dtype(), end.next_power_of_two(), new.cols());
-                if let Some(KvCache(old)) = smaller {
-                    self.combine(&old.slice_rows(&(0..first)), None, &kv.slice_rows(&(0..first)));
-                }
-                kv
-            }
-        };
-        self.combine(&new, None, &kv.slice_rows(&(first..end)));
+        let places = tokens.packed.past()..tokens.packed.past() + tokens.count();
+        let attention = attention.within(places.end);
+        let new = qkv.slice_cols(&attention.heads.kv_columns());
+        let kv = self.extend_cache(past.take(), &new, &attention.keys_of(&places));
+        *past = Some(kv.clone());
 
-        let step = self.attention_block(heads, end);
-        let mut launches = Vec::new();
-        for rows in blocks(tokens.count(), step) {
-            let queries = first + rows.start..first + rows.end;
-            // Every query sees the first key, so its block comes first.
-            let block = |keys: Range<usize>| AttentionBlock {
-                queries: queries.clone(),
-                resume: keys.start > 0,
-                keys,
-            };
-            launches.extend(blocks(queries.end, step).map(block));
-        }
-        let attended = self.room_for(launches, qkv, &kv, tokens, heads, end);
-        *past = Some(KvCache(kv));
+        let side = self.attention_block(attention, places.end);
+        let blocks = AttentionBlock::continuing(&places, attention, side);
+        let attended = self.room_for(blocks, qkv, kv, tokens, attention, places.end);
         self.attend_forward(attended).out
     }
 
@@ -152,11 +131,12 @@ impl Kernels {
         &mut self,
         blocks: Vec<AttentionBlock>,
         qkv: &Tensor,
-        kv: &Tensor,
+        kv: KvCache,
         tokens: &Tokens,
-        heads: Heads,
+        attention: Attention,
         longest: usize,
     ) -> AttentionState {
+        let heads = attention.heads;
         assert_eq!(qkv.shape(), [tokens.count(), heads.qkv_cols()]);
         // An output that later blocks continue from stays f32, and is rounded only at the end.
         let dtype = if AttentionBlock::any_resumes(&blocks) { Dtype::F32 } else { self.operands };
@@ -164,9 +144,9 @@ impl Kernels {
             out: self.per_token(dtype, tokens.count(), heads.query_axis().stored()),
             stats: self.per_token(Dtype::F32, tokens.count(), heads.queries * QUAD),
             q: qkv.slice_cols(&(0..heads.kv_columns().start)),
-            kv: kv.clone(),
+            kv,
             tokens: tokens.clone(),
-            heads,
+            attention,
             blocks,
             longest,
         }
@@ -196,21 +176,22 @@ impl Kernels {
         attended: &AttentionState,
         blocks: &[AttentionBlock],
     ) -> Option<AttentionVariant> {
-        let head_cols = attended.heads.head_cols();
+        let head_cols = attended.attention.heads.head_cols();
         let form =
             AttentionForm { pass, head_cols, in_blocks: AttentionBlock::any_resumes(blocks) };
         self.tuning.attention(form).map_err(|error| self.stream.fail(error)).ok()
     }
 
     /// The most tokens that one launch may take on each side.
-    pub(super) fn attention_block(&self, heads: Heads, longest: usize) -> usize {
+    pub(super) fn attention_block(&self, attention: Attention, longest: usize) -> usize {
+        let heads = attention.heads;
         let limits = &self.stream.gpu().limits;
         let scores = limits.flops / AttentionPass::Keys.flops_per_score(heads);
         let bounds = [
             limits.binding_bytes / (3 * heads.query_axis().stored() * Dtype::F32.bytes()),
             limits.groups * AttentionVariant::FEWEST_OWNED_TOKENS,
             MOST_ROUNDS,
-            scores.isqrt().max(scores / longest),
+            scores.isqrt().max(scores / attention.reach(longest)),
         ];
         let most = bounds.into_iter().min().unwrap_or(1).max(1);
         // Round sizes keep examples of a round length inside one block, and blocks inside one buffer.

@@ -2,8 +2,12 @@
 
 mod backward;
 mod block;
+mod cache;
 mod forward;
+mod spec;
 
 pub use backward::SCORE_RUN;
 pub use block::AttentionBlock;
-pub use forward::{AttentionState, KvCache};
+pub use cache::KvCache;
+pub use forward::AttentionState;
+pub use spec::Attention;

@@ -10,7 +10,7 @@ use crate::kernels::shader_files::shader;
 use crate::kernels::tuner::{TimedWork, best_seconds};
 use crate::kernels::tuning::{Operation, WorkShape};
 use crate::kernels::{
-    Function, Heads, KernelLabel, Kernels, Moments, Norm, Packed, Tuning, UpdateFactors,
+    Angles, Function, Heads, KernelLabel, Kernels, Moments, Norm, Packed, Tuning, UpdateFactors,
     UpdateTarget,
 };
 
@@ -47,7 +47,8 @@ const ELEMENTWISE: [NamedWork; 11] = [
     ("rotary", |kernels, rows| {
         let heads = Heads::new(8, 2, 64);
         let [qkv] = operands(kernels, rows, [heads.qkv_cols()]);
-        let angles = kernels.noise(Dtype::F32, rows, heads.dim);
+        let rows = kernels.noise(Dtype::F32, rows, heads.dim);
+        let angles = Angles { rows, pairs: heads.dim / 2, scales_queries: false };
         TimedWork::of(move |kernels| drop(kernels.rotate(&qkv, &angles, heads)))
     }),
     ("gain gradient", |kernels, rows| {

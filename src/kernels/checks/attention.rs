@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::gpu::QUAD;
 use crate::kernels::attention::{AttentionBlock, AttentionState, SCORE_RUN};
 use crate::kernels::variants::{AttentionForm, AttentionPass};
-use crate::kernels::{Heads, Kernels, Packed};
+use crate::kernels::{Attention, Heads, Kernels, Packed};
 
 /// The CPU's results.
 struct CpuAttention {
@@ -19,19 +19,25 @@ struct CpuAttention {
 type OnScore<'a> = &'a mut dyn FnMut(usize, usize, usize, f64);
 
 /// Attention with every row of scores written out. Without `d_out`, gradients stay zero.
-fn attention(qkv: &Matrix, d_out: Option<&Matrix>, batch: &Packed, heads: Heads) -> CpuAttention {
-    attention_with_scores(qkv, d_out, batch, heads, &mut |_, _, _, _| {})
+fn attention(
+    qkv: &Matrix,
+    d_out: Option<&Matrix>,
+    batch: &Packed,
+    attention: Attention,
+) -> CpuAttention {
+    attention_with_scores(qkv, d_out, batch, attention, &mut |_, _, _, _| {})
 }
 
 fn attention_with_scores(
     qkv: &Matrix,
     d_out: Option<&Matrix>,
     batch: &Packed,
-    heads: Heads,
+    attention: Attention,
     on_score: OnScore,
 ) -> CpuAttention {
+    let heads = attention.heads;
     let width = heads.head_cols();
-    let scale = (heads.dim as f64).sqrt().recip();
+    let scale = f64::from(attention.scale);
     let [mut out, mut stats, mut d_qkv] = [heads.queries * width, heads.queries * QUAD, qkv.cols]
         .map(|cols| Matrix::zeros(qkv.rows, cols));
     for (t, span) in batch.spans().enumerate() {
@@ -41,7 +47,8 @@ fn attention_with_scores(
             let k = (heads.queries + head / heads.sharing()) * width;
             let v = k + heads.keys * width;
             let query = &qkv.row(t)[q..][..width];
-            let seen = span.start..t + 1;
+            let count = (t + 1 - span.start).min(attention.window.unwrap_or(usize::MAX));
+            let seen = t + 1 - count..t + 1;
             let rows = || qkv.values[seen.start * qkv.cols..].chunks(qkv.cols).take(seen.len());
             let keys: Vec<_> = rows().map(|row| &row[k..k + width]).collect();
             let values: Vec<_> = rows().map(|row| &row[v..v + width]).collect();
@@ -83,14 +90,15 @@ fn inputs(tokens: usize, heads: Heads) -> [Matrix; 2] {
 }
 
 /// Checks all passes together, on examples of these lengths.
-pub fn whole(kernels: &mut Kernels, lengths: &[usize], heads: Heads) -> Result<()> {
+pub fn whole(kernels: &mut Kernels, lengths: &[usize], spec: impl Into<Attention>) -> Result<()> {
+    let spec = spec.into();
     let batch = packed(lengths, 9, 1);
     let tokens = kernels.upload_tokens(&batch);
-    let [qkv, d_out] = inputs(batch.ids().len(), heads);
-    let answer = attention(&qkv, Some(&d_out), &batch, heads);
+    let [qkv, d_out] = inputs(batch.ids().len(), spec.heads);
+    let answer = attention(&qkv, Some(&d_out), &batch, spec);
     let qkv = qkv.operand(kernels);
     let d_out = d_out.operand(kernels);
-    let attended = kernels.attend(&qkv, &tokens, heads);
+    let attended = kernels.attend(&qkv, &tokens, spec);
     answer.out.compare(kernels, "the output", &attended.out)?;
     let gradient = kernels.attend_backward(&attended, &d_out);
     answer.d_qkv.compare(kernels, "the gradient", &gradient)
@@ -118,6 +126,9 @@ struct PassCheck {
 impl PassCheck {
     const QUERY_HEADS: usize = 4;
     const KEY_HEADS: usize = 2;
+    /// One example is longer than this sliding window, and the others are shorter. Attention without
+    /// a window runs the same shaders.
+    const WINDOW: usize = 37;
 
     fn new(form: AttentionForm, copies: usize) -> Self {
         // These are more tokens than one workgroup of any variant takes, in examples that end
@@ -131,7 +142,7 @@ impl PassCheck {
             &qkv,
             (form.pass != AttentionPass::Forward).then_some(&d_out),
             &batch,
-            heads,
+            Attention::from(heads).with_window(Some(Self::WINDOW)),
             &mut |query, key, head, d_score| d_scores[(key, head * tokens + query)] = d_score,
         );
         Self { form, copies, batch, qkv, d_out, answer, d_scores }
@@ -169,8 +180,8 @@ impl PassCheck {
     fn run(&self, kernels: &mut Kernels) -> Result<()> {
         let tokens = kernels.upload_tokens(&self.batch);
         let qkv = stress::scaled_operand(kernels, &self.copied_qkv(&self.qkv), 3);
-        let mut attended =
-            kernels.lay_out_attention(&qkv, &tokens, self.heads(), self.most_tokens());
+        let spec = Attention::from(self.heads()).with_window(Some(Self::WINDOW));
+        let mut attended = kernels.lay_out_attention(&qkv, &tokens, spec, self.most_tokens());
         attended.out = stress::with_exponent(attended.out, 5);
         stress::twice(kernels, |kernels| match self.form.pass {
             AttentionPass::Forward => self.forward(kernels, &attended),
@@ -241,22 +252,23 @@ impl PassCheck {
         Matrix::from_fn(d_scores.rows, d_scores.cols, |row, col| {
             let key = block.keys.start + row;
             let run = block.queries.start + col % width / SCORE_RUN * SCORE_RUN;
-            let is_seen =
-                run.max(key) < (run + SCORE_RUN).min(block.queries.end).min(spans[key].end);
+            let past_last = spans[key].end.min(key + Self::WINDOW);
+            let is_seen = run.max(key) < (run + SCORE_RUN).min(block.queries.end).min(past_last);
             if is_seen { d_scores[(row, col)] } else { filler }
         })
     }
 }
 
 /// A text that comes in pieces, as in generation, must attend as if it were whole.
-pub fn in_pieces(kernels: &mut Kernels, heads: Heads) -> Result<()> {
-    let qkv = Matrix::random(150, heads.qkv_cols(), 1);
-    let whole = attention(&qkv, None, &packed(&[150], 9, 1), heads).out;
+pub fn in_pieces(kernels: &mut Kernels, spec: impl Into<Attention>) -> Result<()> {
+    let spec = spec.into();
+    let qkv = Matrix::random(150, spec.heads.qkv_cols(), 1);
+    let whole = attention(&qkv, None, &packed(&[150], 9, 1), spec).out;
     let qkv = qkv.operand(kernels);
     let mut past = None;
     [0..7, 7..8, 8..9, 9..149, 149..150].into_iter().try_for_each(|rows| {
         let tokens = kernels.upload_tokens(&Packed::continuing(rows.start, &vec![0; rows.len()]));
-        let out = kernels.attend_on(&qkv.slice_rows(&rows), &tokens, heads, &mut past);
+        let out = kernels.attend_on(&qkv.slice_rows(&rows), &tokens, spec, &mut past);
         Matrix::from_fn(rows.len(), whole.cols, |t, c| whole[(rows.start + t, c)]).compare(
             kernels,
             "the output",
@@ -287,6 +299,17 @@ mod tests {
     }
 
     #[test]
+    fn a_token_sees_only_its_window_in_packed_examples_and_in_a_text_in_pieces() {
+        each_setup(|kernels| {
+            [1, 2, 9, 64, 149, usize::MAX].into_iter().try_for_each(|window| {
+                let spec = Attention::from(Heads::new(6, 2, 10)).with_window(Some(window));
+                whole(kernels, &[33, 1, 0, 150, 7, 64], spec.with_scale(0.2))?;
+                in_pieces(kernels, spec)
+            })
+        });
+    }
+
+    #[test]
     fn a_text_fed_in_pieces_attends_as_if_it_were_whole() {
         each_setup(|kernels| in_pieces(kernels, Heads::new(6, 2, 10)));
     }
@@ -296,7 +319,10 @@ mod tests {
         each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
             whole(kernels, &[1], Heads::new(1, 1, DIM))?;
             whole(kernels, &[33, 1, 0, 150, 7, 64], Heads::new(6, 2, DIM))?;
-            in_pieces(kernels, Heads::new(2, 1, DIM))
+            let windowed = Attention::from(Heads::new(2, 1, DIM)).with_window(Some(19));
+            whole(kernels, &[33, 1, 0, 150, 7, 64], windowed)?;
+            in_pieces(kernels, windowed)?;
+            in_pieces(kernels, windowed.heads)
         });
     }
 
@@ -319,7 +345,7 @@ mod tests {
         each_variant(&[Operation::Attention(AttentionPass::Forward)], |kernels, _| {
             let tokens = kernels.upload_tokens(&batch);
             let qkv = Matrix::from_fn(70, 96, number).operand(kernels);
-            let out = kernels.attend(&qkv, &tokens, heads).out;
+            let out = kernels.attend(&qkv, &tokens, heads.into()).out;
             values.compare(kernels, "the output", &out)
         });
     }
@@ -331,12 +357,12 @@ mod tests {
         let [qkv, d_out] = inputs(40, heads);
         let qkv = Matrix::from_fn(40, 96, |t, c| qkv[(t, c)] * if c < 64 { 1.0 } else { 512.0 });
         let d_out = d_out.times(1024.0);
-        let answer = attention(&qkv, Some(&d_out), &batch, heads);
+        let answer = attention(&qkv, Some(&d_out), &batch, heads.into());
         each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
             let tokens = kernels.upload_tokens(&batch);
             let qkv = qkv.operand(kernels);
             let d_out = d_out.operand(kernels);
-            let attended = kernels.attend(&qkv, &tokens, heads);
+            let attended = kernels.attend(&qkv, &tokens, heads.into());
             let gradient = kernels.attend_backward(&attended, &d_out);
             match kernels.operands {
                 Dtype::F16 => require(take_overflow(kernels)?, || "no overflow".into()),
@@ -383,7 +409,7 @@ mod tests {
                 let dim = dims.nth(pass as usize).filter(|&dim| variant.suits(pass, dim, &limits));
                 let heads = Heads::new(1, 1, dim.unwrap_or(32));
                 let [qkv, d_out] = inputs(8, heads).map(|input| input.operand(kernels));
-                let attended = kernels.lay_out_attention(&qkv, &tokens, heads, 4);
+                let attended = kernels.lay_out_attention(&qkv, &tokens, heads.into(), 4);
                 let backward = kernels.lay_out_backward(&attended, &d_out, 4);
                 let resuming = backward.blocks.last().unwrap();
                 let launch = match pass {

@@ -81,7 +81,7 @@ impl TimedWork {
         let operands = kernels.operands;
         let count = tokens.count();
         let qkv = kernels.noise(operands, count, heads.qkv_cols());
-        let mut attended = kernels.lay_out_attention(&qkv, &tokens, heads, usize::MAX);
+        let mut attended = kernels.lay_out_attention(&qkv, &tokens, heads.into(), usize::MAX);
         if pass == AttentionPass::Forward {
             return Self::of(move |kernels| kernels.forward_pass(&attended));
         }

@@ -1,0 +1,59 @@
+//! The keys and values that generation keeps.
+
+use std::ops::Range;
+
+use crate::gpu::Tensor;
+use crate::kernels::Kernels;
+
+/// The keys and values of a text's tokens in one layer.
+#[derive(Clone)]
+pub struct KvCache {
+    kv: Tensor,
+    /// The place of the first row's token. Earlier ones have left the sliding window.
+    first: usize,
+}
+
+impl KvCache {
+    /// Holds the tokens from the first on.
+    pub(super) fn whole(kv: Tensor) -> Self {
+        Self { kv, first: 0 }
+    }
+
+    /// The rows of the tokens at `places`.
+    pub(super) fn rows(&self, places: &Range<usize>) -> Tensor {
+        self.kv.slice_rows(&(places.start - self.first..places.end - self.first))
+    }
+
+    /// How many tokens it has room for.
+    pub fn capacity(&self) -> usize {
+        self.kv.rows()
+    }
+}
+
+impl Kernels {
+    /// A cache of the tokens at `needed`, the last of which are `new` and the others in `past`.
+    pub(super) fn extend_cache(
+        &mut self,
+        past: Option<KvCache>,
+        new: &Tensor,
+        needed: &Range<usize>,
+    ) -> KvCache {
+        let kept = needed.start..needed.end - new.rows();
+        let cache = match past {
+            Some(cache) if cache.first + cache.capacity() >= needed.end => cache,
+            full => {
+                // A sliding window gets room to slide, so that its rows are seldom moved.
+                let spare = if needed.start > 0 { kept.len() / 2 } else { 0 };
+                let rows = (needed.len() + spare).next_power_of_two();
+                let kv = self.stream.allocate(new.dtype(), rows, new.cols());
+                let cache = KvCache { kv, first: needed.start };
+                if let Some(full) = full.filter(|_| !kept.is_empty()) {
+                    self.combine(&full.rows(&kept), None, &cache.rows(&kept));
+                }
+                cache
+            }
+        };
+        self.combine(new, None, &cache.rows(&(kept.end..needed.end)));
+        cache
+    }
+}
