@@ -5,9 +5,30 @@
 // stats     [T] (largest logit, sum of exp(logit - largest), target's logit, loss), over the blocks
 //           so far
 // d_logits  as logits, in any precision: `seed` times the gradient of the summed loss
+//
+// If `capped`, a logit stands for cap tanh(logit / cap). The pass "cap" writes that to `capped_logits`.
 
 fn ids_of(quad: u32) -> vec4<u32> {
     return quad * 4u + vec4(0u, 1u, 2u, 3u);
+}
+
+{% if capped %}
+// tanh(raw / cap). The built-in tanh is imprecise near zero on some GPUs, and can give NaN on Metal.
+fn share_of_cap(raw: vec4<f32>) -> vec4<f32> {
+    let x = raw / args.cap;
+    let square = x * x;
+    let series = x * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * (17.0 / 315.0))));
+    let small = exp(-2.0 * abs(x));
+    return select(sign(x) * (1.0 - small) / (1.0 + small), series, abs(x) < vec4(0.125));
+}
+{% endif %}
+
+fn logits_of(row: u32, quad: u32) -> vec4<f32> {
+{% if capped %}
+    return args.cap * share_of_cap(load_logits(row, quad));
+{% else %}
+    return load_logits(row, quad);
+{% endif %}
 }
 
 {% if pass == "forward" %}
@@ -21,7 +42,7 @@ fn reduce_row(team: Team, only_part: u32) {
     let row = team.row;
     var own = vec2(LOWEST, 0.0);
     {% call each_quad(2) %}
-        let logits = select(vec4(LOWEST), load_logits(row, quad), ids_of(quad) < vec4(args.ids));
+        let logits = select(vec4(LOWEST), logits_of(row, quad), ids_of(quad) < vec4(args.ids));
         let top = max(max(max(logits.x, logits.y), max(logits.z, logits.w)), own.x);
         own = vec2(top, own.y * exp(own.x - top) + total(exp(logits - top)));
     {% endcall %}
@@ -40,9 +61,14 @@ fn reduce_row(team: Team, only_part: u32) {
     let wanted = load_tokens(row, 0u).y;
     let place = wanted - args.first_id;
     if place < args.ids {
-        right = load_logits(row, place / 4u)[place % 4u];
+        right = logits_of(row, place / 4u)[place % 4u];
     }
     store_stats(row, 0u, vec4(part, right, part.x - right + log(part.y)));
+}
+
+{% elif pass == "cap" %}
+fn visit(row: u32, quad: u32) {
+    store_capped_logits(row, quad, logits_of(row, quad));
 }
 
 {% else %}
@@ -53,8 +79,13 @@ fn visit(row: u32, place: u32) {
     let wanted = load_tokens(row, 0u).y - args.first_id;
     let first = place / 8u * 64u + place % 8u;
     for (var quad = first; quad < min(first + 64u, args.row_quads); quad += 8u) {
-        let chance = exp(min(load_logits(row, quad) - stats.x, vec4(0.0))) * share;
-        let error = chance - vec4<f32>(ids_of(quad) == vec4(wanted));
+        let logits = logits_of(row, quad);
+        let chance = exp(min(logits - stats.x, vec4(0.0))) * share;
+        var error = chance - vec4<f32>(ids_of(quad) == vec4(wanted));
+{% if capped %}
+        let bent = logits / args.cap;
+        error *= 1.0 - bent * bent;
+{% endif %}
         store_d_logits(row, quad, select(vec4(0.0), error * args.seed, ids_of(quad) < vec4(args.ids)));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::{Error, Result};
-use crate::kernels::{Attention, Function, Rotary};
+use crate::kernels::{Activation, Attention, Function, Rotary};
 
 impl Tape<'_> {
     /// Causal attention within each example, with rotary positions if there are any. `qkv` comes
@@ -46,14 +46,19 @@ impl Tape<'_> {
 
     /// `silu(gate) * up`, where `x` comes from a [stack](crate::Model::stack) of the two matrices.
     pub fn swiglu(&mut self, x: &Value) -> Result<Value> {
+        self.glu(x, Activation::Silu)
+    }
+
+    /// Like [`swiglu`](Self::swiglu), with any activation.
+    pub(crate) fn glu(&mut self, x: &Value, activation: Activation) -> Result<Value> {
         let axis = x.axis.half().ok_or_else(|| {
             Error::input("the input of swiglu must come from a stack of two equal matrices")
         })?;
         let input = x.id;
         let x = x.tensor.clone();
-        let y = self.kernels.swiglu(&x);
+        let y = self.kernels.glu(activation, &x);
         Ok(self.derive(y, axis, move |pass, dy| {
-            let dx = pass.kernels.swiglu_backward(&x, &dy);
+            let dx = pass.kernels.glu_backward(activation, &x, &dy);
             pass.add_gradient(input, dx);
         }))
     }

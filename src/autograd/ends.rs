@@ -60,16 +60,17 @@ impl<'a> Tape<'a> {
     /// `matrix`. In training, the logits are made only once: during I, which then gives the loss and
     /// the gradients of both `x` and the matrix.
     pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
-        self.cross_entropy_replacing(x, matrix, None)
+        self.cross_entropy_replacing(x, matrix, None, None)
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy), with the trained rows `replaced` in their
-    /// places in a frozen `matrix`.
+    /// places in a frozen `matrix`, and with an optional soft `cap` on the logits.
     pub(crate) fn cross_entropy_replacing(
         &mut self,
         x: &Value,
         matrix: Parameter,
         replaced: Option<&TokenRows>,
+        cap: Option<f32>,
     ) -> Result<()> {
         let weight = self.table("the token id", matrix, &self.batch.tokens)?;
         check_axis("the input of cross_entropy", x, weight.cols)?;
@@ -86,6 +87,7 @@ impl<'a> Tape<'a> {
             vocabulary: weight.rows.size(),
             blocks: HeadBlocks::new(weight.working.rows(), weight.gradient.is_some()),
             replaced,
+            cap,
         };
         if predicts {
             self.logits = Some(self.kernels.last_logits(&head));

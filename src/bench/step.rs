@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::events::StepRecord;
 use crate::gpu::{DeviceInfo, Dtype, Profile, Usage};
 use crate::kernels::bench::BestProduct;
-use crate::model::{Model, Role};
+use crate::model::{Layer, Model, Role};
 use crate::optim::Decay;
 use crate::placement::{Lengths, Placer, PlanRequest};
 use crate::train::{StartOptions, Trainer};
@@ -166,17 +166,21 @@ fn timed_step(trainer: &mut Trainer, batch: &[Example]) -> Result<TimedStep> {
 
 /// A product is two operations for each weight, once forward, and twice back unless it is frozen.
 fn flops_per_token(model: &Model, length: usize) -> f64 {
-    let multiplied =
-        model.layers.iter().filter(|layer| layer.has_input).flat_map(|layer| &layer.parameters);
-    let matrices =
-        multiplied.map(|&parameter| model.spec(parameter)).filter(|spec| spec.role == Role::Matrix);
-    let passes = |frozen| if frozen { 2 } else { 3 };
-    let products: usize =
-        matrices.map(|spec| passes(spec.frozen) * spec.rows().size() * spec.cols.size()).sum();
-    let config = model.origin.as_ref().map(|origin| &origin.config);
-    let attention =
-        config.map_or(0, |config| config.layers * config.heads * config.head_dim * length);
-    2.0 * (products + 3 * attention) as f64
+    let of_layer = |layer: &Layer| {
+        let product = |&parameter| {
+            let spec = model.spec(parameter);
+            let passes = match spec.role {
+                Role::Matrix if spec.frozen => 2,
+                Role::Matrix => 3,
+                Role::Gain | Role::Bias => 0,
+            };
+            (passes * spec.rows().size() * spec.cols.size()) as f64
+                * layer.cost.active_share(parameter)
+        };
+        2.0 * layer.parameters.iter().map(product).sum::<f64>()
+            + 3.0 * layer.cost.mixing.flops(length as f64)
+    };
+    model.layers.iter().filter(|layer| layer.has_input).map(of_layer).sum()
 }
 
 impl fmt::Display for StepFigures {

@@ -17,11 +17,13 @@ const HEAD_COLS: usize = 64;
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
 /// The checks of kernels that have one variant, and of whole operations.
-const PLAIN_CHECKS: [(&str, Procedure); 16] = [
+const PLAIN_CHECKS: [(&str, Procedure); 19] = [
     ("rounding", checks::elementwise::rounding),
     ("widening", checks::elementwise::widening),
     ("sum", checks::elementwise::combine),
     ("swiglu", checks::elementwise::swiglu),
+    ("geglu", checks::elementwise::geglu),
+    ("gains of norms", checks::norm::other_gains),
     ("gelu", checks::elementwise::gelu),
     ("rotary", checks::rotary::rotate),
     ("embedding", checks::embedding::repeated_ids),
@@ -35,6 +37,7 @@ const PLAIN_CHECKS: [(&str, Procedure); 16] = [
     }),
     ("cached attention", |kernels| checks::attention::in_pieces(kernels, Heads::new(6, 2, 10))),
     ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
+    ("capped logits", checks::head::capped_cross_entropy),
     ("summed loss", checks::head::sum_loss),
     ("divide", checks::optimizer::divide),
     ("update", checks::optimizer::update),

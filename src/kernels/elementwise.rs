@@ -6,7 +6,26 @@ use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
 const COMBINE: Shader = shader!("combine" after "quads_common");
 const SWIGLU: Shader = shader!("swiglu" after "quads_common");
+const GEGLU: Shader = shader!("geglu" after "quads_common", "gelu");
 const MAP: Shader = shader!("map" after "quads_common");
+
+/// The function on the gate of a gated linear unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// The form with tanh.
+    Gelu,
+}
+
+impl Activation {
+    fn launch(self, pass: &'static str) -> Launch {
+        let shader = match self {
+            Self::Silu => SWIGLU,
+            Self::Gelu => GEGLU,
+        };
+        Launch::new(shader).choice("pass", pass)
+    }
+}
 
 /// A function written in WGSL with its derivatives, of one number for [`Tape::map`](crate::Tape::map)
 /// or of two for [`Tape::zip`](crate::Tape::zip).
@@ -81,19 +100,19 @@ impl Kernels {
         sum
     }
 
-    /// `silu(gate) * up` as `[T, C]`, where `x` is `[T, 2 C]` and holds the gate and then up.
-    pub fn swiglu(&mut self, x: &Tensor) -> Tensor {
+    /// `activation(gate) * up` as `[T, C]`, where `x` is `[T, 2 C]` and holds the gate and then up.
+    pub fn glu(&mut self, activation: Activation, x: &Tensor) -> Tensor {
         let y = self.per_token(self.operands, x.rows(), x.cols() / 2);
         self.for_each_quad(y.quads(), &[x, &y], |rows| {
-            let launch = Launch::new(SWIGLU).choice("pass", "forward");
+            let launch = activation.launch("forward");
             launch.read("x", x.slice_rows(rows)).write("y", y.slice_rows(rows))
         });
         y
     }
 
-    pub fn swiglu_backward(&mut self, x: &Tensor, dy: &Tensor) -> Tensor {
+    pub fn glu_backward(&mut self, activation: Activation, x: &Tensor, dy: &Tensor) -> Tensor {
         assert_eq!([x.rows(), x.cols() / 2], dy.shape());
-        self.backward_of(Launch::new(SWIGLU).choice("pass", "backward"), x, dy)
+        self.backward_of(activation.launch("backward"), x, dy)
     }
 
     pub fn map(&mut self, function: Function, x: &Tensor, axis: Axis) -> Tensor {

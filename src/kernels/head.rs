@@ -11,7 +11,7 @@ use super::{Addend, Axis, Kernels, MatmulOrder, Tokens, WeightValues};
 use crate::gpu::{Dtype, Launch, QUAD, Residence, Shader, Tensor};
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
-const CROSS_ENTROPY_BACKWARD: Shader = shader!("cross_entropy" after "quads_common");
+const CROSS_ENTROPY_BY_QUAD: Shader = shader!("cross_entropy" after "quads_common");
 const SUM_LOSS: Shader = shader!("sum_loss");
 const SUM_LOSS_BACKWARD: Shader = shader!("sum_loss" after "quads_common");
 
@@ -77,6 +77,8 @@ pub struct Head {
     pub blocks: HeadBlocks,
     /// Rows that stand in for those of `weight`, in the order of their ids.
     pub replaced: Vec<WeightRows>,
+    /// With a cap, a logit becomes `cap * tanh(logit / cap)`.
+    pub cap: Option<f32>,
 }
 
 /// Some rows of a head's weight, in whole quads.
@@ -137,12 +139,20 @@ pub(super) struct Logits {
     pub ids: Range<usize>,
     pub records: Tensor,
     pub stats: Tensor,
+    /// The cap that `values` have yet to pass through.
+    pub cap: Option<f32>,
+}
+
+fn launch_with_cap(shader: Shader, pass: &'static str, cap: Option<f32>) -> Launch {
+    Launch::new(shader)
+        .choice("pass", pass)
+        .constant("capped", usize::from(cap.is_some()))
+        .float("cap", cap.unwrap_or_default())
 }
 
 impl Logits {
     fn launch(&self, shader: Shader, pass: &'static str, rows: &Range<usize>) -> Launch {
-        Launch::new(shader)
-            .choice("pass", pass)
+        launch_with_cap(shader, pass, self.cap)
             .uint("first_id", self.ids.start)
             .uint("ids", self.ids.len())
             .read("logits", self.values.slice_rows(rows))
@@ -230,6 +240,7 @@ impl Kernels {
             ids: ids.start..ids.end.min(head.vocabulary),
             records: tokens.trained.slice_rows(rows),
             stats: stats.slice_rows(rows),
+            cap: head.cap,
         };
         let x = head.x.slice_rows(rows);
         self.multiply_by_weight(
@@ -271,7 +282,7 @@ impl Kernels {
         let places = values.quads().div_ceil(NEIGHBOURS * QUADS_PER_INVOCATION) * NEIGHBOURS;
         self.for_each_quad(places, &[values, records, stats], |rows| {
             logits
-                .launch(CROSS_ENTROPY_BACKWARD, "backward", rows)
+                .launch(CROSS_ENTROPY_BY_QUAD, "backward", rows)
                 .float("seed", seed)
                 .uint("row_quads", values.quads())
                 .read("stats", stats.slice_rows(rows))
@@ -287,7 +298,15 @@ impl Kernels {
             let own = logits.slice_cols(&ids);
             self.multiply_by_weight(MatmulOrder::Nt, &last, &weight, Addend::Nothing, &own);
         }
-        logits
+        if head.cap.is_none() {
+            return logits;
+        }
+        let capped = self.stream.allocate(Dtype::F32, 1, logits.cols());
+        self.for_each_quad(logits.quads(), &[&logits, &capped], |_| {
+            let launch = launch_with_cap(CROSS_ENTROPY_BY_QUAD, "cap", head.cap);
+            launch.read("logits", logits.clone()).write("capped_logits", capped.clone())
+        });
+        capped
     }
 
     /// Statistics in which a trained token's loss is `weight` times the sum of its row of `x`.

@@ -9,11 +9,40 @@ pub(super) const NORM: Shader = shader!("norm" after "rows_common");
 const SUM_ROWS: Shader = shader!("sum_rows");
 const ROWS_PER_PARTIAL: usize = 64;
 
+/// What a norm multiplies its result by. `W` is a weight.
+#[derive(Clone, Copy, Debug)]
+pub enum Gain<W> {
+    Plain(W),
+    /// One plus the weight.
+    PlusOne(W),
+    /// Nothing. A weight would have `cols` numbers on a device.
+    One {
+        cols: usize,
+    },
+}
+
+impl<W> Gain<W> {
+    pub fn weight(&self) -> Option<&W> {
+        match self {
+            Self::Plain(weight) | Self::PlusOne(weight) => Some(weight),
+            Self::One { .. } => None,
+        }
+    }
+
+    pub fn try_map<V, E>(self, convert: impl FnOnce(W) -> Result<V, E>) -> Result<Gain<V>, E> {
+        Ok(match self {
+            Self::Plain(weight) => Gain::Plain(convert(weight)?),
+            Self::PlusOne(weight) => Gain::PlusOne(convert(weight)?),
+            Self::One { cols } => Gain::One { cols },
+        })
+    }
+}
+
 /// One use of a norm. A row of `x` may hold several parts as wide as `gain`, such as heads.
 #[derive(Clone)]
 pub struct Norm {
     pub x: Tensor,
-    pub gain: Tensor,
+    pub gain: Gain<Tensor>,
     /// A norm with a bias is LayerNorm, and one without is RMSNorm.
     pub bias: Option<Tensor>,
     /// The width of a part without its padding.
@@ -23,15 +52,20 @@ pub struct Norm {
 
 impl Norm {
     fn parts(&self) -> usize {
-        self.x.cols() / self.gain.cols()
+        let cols = match &self.gain {
+            Gain::Plain(weight) | Gain::PlusOne(weight) => weight.cols(),
+            Gain::One { cols } => *cols,
+        };
+        assert!(self.x.cols().is_multiple_of(cols));
+        self.x.cols() / cols
     }
 
     fn launch(&self, pass: &'static str) -> Launch {
-        assert!(self.x.cols().is_multiple_of(self.gain.cols()));
         Launch::new(NORM)
             .choice("pass", pass)
             .constant("centered", usize::from(self.bias.is_some()))
-            .read("gain", self.gain.clone())
+            .constant("plus_one", usize::from(matches!(self.gain, Gain::PlusOne(_))))
+            .read_some("gain", self.gain.weight().cloned())
             .uint("width", self.width)
             .float("eps", self.eps)
     }
@@ -39,9 +73,18 @@ impl Norm {
 
 impl Kernels {
     pub fn norm(&mut self, norm: &Norm, y: &Tensor) {
-        assert_eq!(norm.x.shape(), y.shape());
-        self.for_each_row(norm.parts(), &[&norm.x, y], |rows| {
-            let launch = norm.launch("forward").read_some("bias", norm.bias.clone());
+        self.norm_onto(norm, None, y);
+    }
+
+    /// Writes the norm's result plus `addend` to `y`.
+    pub fn norm_onto(&mut self, norm: &Norm, addend: Option<&Tensor>, y: &Tensor) {
+        let tensors: Vec<_> = [&norm.x, y].into_iter().chain(addend).collect();
+        assert!(tensors.iter().all(|tensor| tensor.shape() == y.shape()));
+        self.for_each_row(norm.parts(), &tensors, |rows| {
+            let launch = norm
+                .launch("forward")
+                .read_some("bias", norm.bias.clone())
+                .read_some("addend", addend.map(|addend| addend.slice_rows(rows)));
             launch.read("x", norm.x.slice_rows(rows)).write("y", y.slice_rows(rows))
         });
     }

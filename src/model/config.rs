@@ -1,6 +1,9 @@
 //! What `config.json` says about a model, in terms that all families share.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::kernels::Rotary;
 
 /// The sizes and constants of a model, checked to be ones that Motley computes faithfully.
 /// [`Config::read`] makes one. The default is no model: it only fills the fields that a family
@@ -31,11 +34,80 @@ pub struct Config {
     pub pad_token: Option<u32>,
     /// The tokens that end generation.
     pub end_tokens: Vec<u32>,
-    /// The `head_dim / 2` inverse frequencies, scaling included. It is empty for a model without
-    /// rotary positions.
-    pub rotary_frequencies: Vec<f32>,
+    /// It has no frequencies in a model without rotary positions.
+    pub rotary: RotaryConfig,
+    /// Each layer's sliding window. It may be empty if no layer has one.
+    pub windows: Vec<Option<usize>>,
+    /// The settings that only the model's family knows. See [`own`](Self::own).
+    pub(crate) own: serde_json::Value,
     /// What the user should be told once, such as dropout that is not applied.
     pub notices: Vec<String>,
+}
+
+impl Config {
+    /// Keeps the settings that only the model's family knows.
+    pub(crate) fn with_own(self, settings: &impl Serialize) -> Self {
+        Self { own: serde_json::to_value(settings).expect("settings are plain data"), ..self }
+    }
+
+    /// What the family gave to [`with_own`](Self::with_own).
+    pub(crate) fn own<T: DeserializeOwned>(&self) -> T {
+        T::deserialize(&self.own).expect("a family reads the settings that it wrote")
+    }
+
+    pub(crate) fn window(&self, layer: usize) -> Option<usize> {
+        self.windows.get(layer).copied().flatten()
+    }
+
+    /// The module that holds a decoder's embedding, blocks and last norm.
+    pub(crate) fn body(&self) -> &str {
+        "model"
+    }
+}
+
+/// Rotary positions, scaling included.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RotaryConfig {
+    /// One for each pair of numbers that is rotated, in radians a position.
+    pub frequencies: Vec<f32>,
+    /// The factor on cosines and sines.
+    pub attention_factor: Option<f32>,
+    pub long: Option<LongFrequencies>,
+    pub query_scale: Option<QueryScale>,
+}
+
+/// The frequencies of an example with more than `beyond` tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LongFrequencies {
+    pub beyond: usize,
+    pub frequencies: Vec<f32>,
+}
+
+/// Queries are multiplied by `1 + beta ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueryScale {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl RotaryConfig {
+    pub(crate) fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, ..Self::default() }
+    }
+
+    pub(crate) fn build(&self, head_dim: usize) -> Rotary {
+        let mut rotary = Rotary::partial(self.frequencies.clone(), head_dim);
+        if let Some(factor) = self.attention_factor {
+            rotary = rotary.with_attention_factor(factor);
+        }
+        if let Some(long) = &self.long {
+            rotary = rotary.with_long_frequencies(long.beyond, long.frequencies.clone());
+        }
+        if let Some(QueryScale { beta, period }) = self.query_scale {
+            rotary = rotary.with_query_scale(beta, period);
+        }
+        rotary
+    }
 }
 
 /// Which linear layers have a bias.

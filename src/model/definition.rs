@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 
+use super::cost::LayerCost;
 use super::hf;
 use super::origin::{LoraAdapter, Origin};
 use super::parameter::{ParameterSpec, Role};
@@ -20,6 +21,7 @@ pub(crate) struct Layer {
     pub parameters: Vec<Parameter>,
     pub has_input: bool,
     pub has_output: bool,
+    pub cost: LayerCost,
     forward: Arc<Forward>,
 }
 
@@ -29,7 +31,14 @@ impl Layer {
         let mut parameters = parameters.to_vec();
         parameters.sort();
         parameters.dedup();
-        Self { name: name.into(), parameters, has_input: true, has_output: true, forward }
+        Self {
+            name: name.into(),
+            parameters,
+            has_input: true,
+            has_output: true,
+            cost: LayerCost::default(),
+            forward,
+        }
     }
 }
 
@@ -147,9 +156,25 @@ impl Model {
         parameters: &[Parameter],
         forward: impl Fn(&mut Tape, Value) -> Result<Value> + Send + Sync + 'static,
     ) {
+        // Nothing says what the closure does, so estimates take it for a block with attention.
+        self.layer_with_cost(
+            name,
+            parameters,
+            LayerCost::of_attention(self.width.stored()),
+            forward,
+        );
+    }
+
+    pub(super) fn layer_with_cost(
+        &mut self,
+        name: &str,
+        parameters: &[Parameter],
+        cost: LayerCost,
+        forward: impl Fn(&mut Tape, Value) -> Result<Value> + Send + Sync + 'static,
+    ) {
         let forward =
             move |tape: &mut Tape, x: Option<Value>| x.map(|x| forward(tape, x)).transpose();
-        self.layers.push(Layer::new(name, parameters, Arc::new(forward)));
+        self.layers.push(Layer { cost, ..Layer::new(name, parameters, Arc::new(forward)) });
     }
 
     /// Adds the last layer, which turns rows into a loss.
@@ -191,7 +216,8 @@ impl Model {
     /// from the shape alone, so sums have the same order on every device.
     pub(super) fn set_widest_row(&mut self, numbers: usize) {
         const PIECE_NUMBERS: usize = 64 << 20;
-        self.piece_tokens = Some(1 << (PIECE_NUMBERS / numbers).clamp(1024, 8192).ilog2());
+        let tokens = 1 << (PIECE_NUMBERS / numbers).clamp(1024, 8192).ilog2();
+        self.piece_tokens = Some(self.piece_tokens.map_or(tokens, |other| other.min(tokens)));
     }
 
     /// The parameters that were declared after the first `count`.

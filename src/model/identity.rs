@@ -47,7 +47,7 @@ impl Model {
         let mut identity = vec![("base", self.hash_of_first_numbers()?)];
         if let Some(config) = self.origin.as_ref().map(|origin| &origin.config) {
             // The sum is rounded, because platforms differ in the last bit of a power.
-            let turning = config.rotary_frequencies.iter().filter(|&&frequency| frequency > 0.0);
+            let turning = config.rotary.frequencies.iter().filter(|&&frequency| frequency > 0.0);
             let rotary = turning.fold(0.0, |sum, &frequency| sum + f64::from(frequency).ln());
             identity.extend([
                 ("norm-eps", config.norm_eps.to_string()),

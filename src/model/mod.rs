@@ -7,6 +7,7 @@
 
 pub mod blueprint;
 mod config;
+mod cost;
 mod definition;
 mod dry_run;
 mod export;
@@ -31,7 +32,8 @@ mod segment;
 mod token_table;
 mod untrained_tokens;
 
-pub use config::Config;
+pub use config::{Config, RotaryConfig};
+pub(crate) use cost::{LayerCost, Mixing};
 pub(crate) use definition::Layer;
 pub use definition::Model;
 pub use generate::{Generator, Sampling};

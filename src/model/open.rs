@@ -4,7 +4,7 @@ use crate::setting::{ADAPTER, BASE, MODEL};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::Config;
+use super::config::{Config, RotaryConfig};
 use super::gguf::GgufModel;
 use super::hf::{self, AdapterConfig, ModelFolder};
 use super::origin::{LoraAdapter, Origin};
@@ -119,7 +119,9 @@ impl Model {
             max_positions: 512,
             norm_eps: 1e-5,
             init_std: 0.02,
-            rotary_frequencies: (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
+            rotary: RotaryConfig::new(
+                (0..32).map(|pair| 1e-4_f32.powf(pair as f32 / 32.0)).collect(),
+            ),
             ..Config::default()
         };
         Self::without_files(config, None)

@@ -51,7 +51,7 @@ impl TokenTable {
         tape.embed_replacing(self.matrix, self.trained_rows.as_ref(), padding_id)
     }
 
-    pub fn cross_entropy(&self, tape: &mut Tape, x: &Value) -> Result<()> {
-        tape.cross_entropy_replacing(x, self.matrix, self.trained_rows.as_ref())
+    pub fn cross_entropy(&self, tape: &mut Tape, x: &Value, cap: Option<f32>) -> Result<()> {
+        tape.cross_entropy_replacing(x, self.matrix, self.trained_rows.as_ref(), cap)
     }
 }

@@ -175,16 +175,17 @@ impl DescribedCluster {
 
 /// The arithmetic of F, I and W for each token.
 fn layer_flops(model: &Model, layer: &Layer, length: f64) -> [f64; 3] {
-    let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
-    let matrices = specs.filter(|spec| spec.role == Role::Matrix);
-    let product: f64 = matrices.map(|spec| 2.0 * spec.stored_len() as f64).sum();
+    let matrices =
+        layer.parameters.iter().filter(|&&parameter| model.spec(parameter).role == Role::Matrix);
+    let active = |&matrix| model.spec(matrix).stored_len() as f64 * layer.cost.active_share(matrix);
+    let product = 2.0 * matrices.map(active).sum::<f64>();
     let weight_product = if model.adapter.is_none() { product } else { 0.0 };
     let width = model.width.stored() as f64;
-    let attention = 2.0 * length * width;
+    let mixing = layer.cost.mixing.flops(length);
     match (layer.has_input, layer.has_output) {
         (false, _) => [width; 3],
         // All of the head's products are part of I.
         (_, false) => [width, 2.0 * product + weight_product, 0.0],
-        _ => [product + attention, product + 3.5 * attention, weight_product],
+        _ => [product + mixing, product + 3.5 * mixing, weight_product],
     }
 }

@@ -9,13 +9,25 @@ use crate::model::{Layer, Model};
 
 /// A text that is equal for layers that do the same work.
 pub fn layer_kind(model: &Model, layer: &Layer) -> String {
-    let specs = layer.parameters.iter().map(|&parameter| model.spec(parameter));
-    let shapes: Vec<_> =
-        specs.map(|spec| (spec.role, spec.rows(), spec.cols, spec.frozen, &spec.formats)).collect();
+    let cost = &layer.cost;
+    let shape = |&parameter| {
+        let spec = model.spec(parameter);
+        (
+            spec.role,
+            spec.rows(),
+            spec.cols,
+            spec.frozen,
+            &spec.formats,
+            cost.active_share(parameter),
+        )
+    };
+    let shapes: Vec<_> = layer.parameters.iter().map(shape).collect();
+    let family = model.origin.as_ref().map(|origin| &origin.config.model_type);
+    let work = (family, cost.mixing, &cost.settings);
     // What a closure of the user's does is known only by its name and the program that holds it.
     let code =
         model.origin.is_none().then(|| (layer.name.replace(char::is_numeric, ""), this_build()));
-    format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, code))
+    format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, work, code))
 }
 
 /// Changes whenever this program is built again.

@@ -10,8 +10,8 @@ use crate::kernels::shader_files::shader;
 use crate::kernels::tuner::{TimedWork, best_seconds};
 use crate::kernels::tuning::{Operation, WorkShape};
 use crate::kernels::{
-    Angles, Function, Heads, KernelLabel, Kernels, Moments, Norm, Packed, Tuning, UpdateFactors,
-    UpdateTarget,
+    Activation, Angles, Function, Gain, Heads, KernelLabel, Kernels, Moments, Norm, Packed, Tuning,
+    UpdateFactors, UpdateTarget,
 };
 
 const COPY: Shader = shader!("copy");
@@ -28,11 +28,11 @@ const ELEMENTWISE: [NamedWork; 11] = [
     }),
     ("swiglu forward", |kernels, rows| {
         let [x] = operands(kernels, rows, [2 * WIDTH]);
-        TimedWork::of(move |kernels| drop(kernels.swiglu(&x)))
+        TimedWork::of(move |kernels| drop(kernels.glu(Activation::Silu, &x)))
     }),
     ("swiglu backward", |kernels, rows| {
         let [x, dy] = operands(kernels, rows, [2 * WIDTH, WIDTH]);
-        TimedWork::of(move |kernels| drop(kernels.swiglu_backward(&x, &dy)))
+        TimedWork::of(move |kernels| drop(kernels.glu_backward(Activation::Silu, &x, &dy)))
     }),
     ("gelu forward", |kernels, rows| {
         let [x] = operands(kernels, rows, [WIDTH]);
@@ -176,7 +176,7 @@ fn flat(kernels: &mut Kernels, dtype: Dtype, rows: usize) -> Tensor {
 
 fn norm(kernels: &mut Kernels, rows: usize) -> Norm {
     let [x, gain] = [rows, 1].map(|rows| kernels.noise(Dtype::F32, rows, WIDTH));
-    Norm { x, gain, bias: None, width: WIDTH, eps: 1e-5 }
+    Norm { x, gain: Gain::Plain(gain), bias: None, width: WIDTH, eps: 1e-5 }
 }
 
 fn logits(kernels: &mut Kernels, rows: usize) -> Logits {
@@ -184,5 +184,5 @@ fn logits(kernels: &mut Kernels, rows: usize) -> Logits {
     packed.push(&vec![0; rows], &vec![Some(0); rows]);
     let records = kernels.upload_tokens(&packed).trained;
     let [values, stats] = [WIDTH, QUAD].map(|cols| kernels.noise(Dtype::F32, rows, cols));
-    Logits { values, ids: 0..WIDTH, records, stats }
+    Logits { values, ids: 0..WIDTH, records, stats, cap: None }
 }

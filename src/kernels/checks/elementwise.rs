@@ -5,7 +5,7 @@ use half::f16;
 use super::matrix::{Matrix, numeric_gradient, require};
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD};
-use crate::kernels::{Axis, Function, Kernels};
+use crate::kernels::{Activation, Axis, Function, Kernels};
 
 pub fn combine(kernels: &mut Kernels) -> Result<()> {
     let [x, addend] = [1, 2].map(|seed| Matrix::random(301, 36, seed));
@@ -16,11 +16,21 @@ pub fn combine(kernels: &mut Kernels) -> Result<()> {
 }
 
 pub fn swiglu(kernels: &mut Kernels) -> Result<()> {
-    let swiglu = |x: &Matrix| {
+    glu(kernels, Activation::Silu, |x| x / (1.0 + (-x).exp()))
+}
+
+pub fn geglu(kernels: &mut Kernels) -> Result<()> {
+    glu(kernels, Activation::Gelu, gelu_of)
+}
+
+fn gelu_of(x: f64) -> f64 {
+    0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
+}
+
+fn glu(kernels: &mut Kernels, activation: Activation, value: fn(f64) -> f64) -> Result<()> {
+    let forward = |x: &Matrix| {
         let width = x.cols / 2;
-        Matrix::from_fn(x.rows, width, |t, c| {
-            x[(t, c)] / (1.0 + (-x[(t, c)]).exp()) * x[(t, width + c)]
-        })
+        Matrix::from_fn(x.rows, width, |t, c| value(x[(t, c)]) * x[(t, width + c)])
     };
     let mut x = Matrix::random(301, 72, 1);
     let dy = Matrix::random(301, 36, 2);
@@ -29,19 +39,18 @@ pub fn swiglu(kernels: &mut Kernels) -> Result<()> {
     x[(0, 1)] = -200.0;
     let on_device = x.operand(kernels);
     let dy_on_device = dy.operand(kernels);
-    let y = kernels.swiglu(&on_device);
-    swiglu(&x).compare(kernels, "the output", &y)?;
-    let dx = kernels.swiglu_backward(&on_device, &dy_on_device);
-    numeric_gradient(&x, &dy, swiglu).compare(kernels, "the gradient", &dx)
+    let y = kernels.glu(activation, &on_device);
+    forward(&x).compare(kernels, "the output", &y)?;
+    let dx = kernels.glu_backward(activation, &on_device, &dy_on_device);
+    numeric_gradient(&x, &dy, forward).compare(kernels, "the gradient", &dx)
 }
 
 /// GELU and its gradient must be right, also far from zero.
 pub fn gelu(kernels: &mut Kernels) -> Result<()> {
-    let bend = |x: f64| ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh();
     let mut x = Matrix::random(50, 12, 1).times(8.0);
     x[(0, 0)] = 2000.0;
     x[(1, 0)] = -2000.0;
-    map(kernels, Function::GELU, &x, 12.into(), |x, _| 0.5 * x * (1.0 + bend(x)))
+    map(kernels, Function::GELU, &x, 12.into(), |x, _| gelu_of(x))
 }
 
 /// Compares `function` with `value`, which takes a number and its column.
@@ -113,8 +122,8 @@ mod tests {
     }
 
     #[test]
-    fn swiglu_and_its_gradient_match_the_cpu() {
-        each_setup(swiglu);
+    fn both_gated_units_and_their_gradients_match_the_cpu() {
+        each_setup(|kernels| swiglu(kernels).and_then(|()| geglu(kernels)));
     }
 
     #[test]

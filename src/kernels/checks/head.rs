@@ -30,6 +30,7 @@ pub fn softmax(kernels: &mut Kernels) -> Result<()> {
             ids,
             records: tokens.trained.clone(),
             stats: stats.clone(),
+            cap: None,
         });
     }
     let of_token = |(t, &target): (usize, &u32)| {
@@ -51,7 +52,20 @@ pub fn cross_entropy(
     vocabulary: usize,
 ) -> Result<()> {
     let blocks = HeadBlocks::new(vocabulary.next_multiple_of(QUAD), true);
-    cross_entropy_of(kernels, &packed(&[count], vocabulary as u32, 1), width, vocabulary, blocks)
+    cross_entropy_of(
+        kernels,
+        &packed(&[count], vocabulary as u32, 1),
+        width,
+        vocabulary,
+        blocks,
+        None,
+    )
+}
+
+/// The same with a cap that leaves some logits nearly as they are, and bends others far.
+pub fn capped_cross_entropy(kernels: &mut Kernels) -> Result<()> {
+    let blocks = HeadBlocks::new(212, true);
+    cross_entropy_of(kernels, &packed(&[37], 211, 1), 22, 211, blocks, Some(5.0))
 }
 
 fn cross_entropy_of(
@@ -60,12 +74,16 @@ fn cross_entropy_of(
     width: usize,
     vocabulary: usize,
     blocks: HeadBlocks,
+    cap: Option<f64>,
 ) -> Result<()> {
     const SEED: f64 = 384.0;
     let count = batch.ids().len();
     let x = Matrix::padded(count, width, 1).times(4.0);
     let weight = Matrix::padded(width, vocabulary, 2).transposed().widened_to(x.cols);
-    let logits = x.product(&weight.transposed());
+    let raw = x.product(&weight.transposed());
+    let capped = |logit: f64| cap.map_or(logit, |cap| cap * (logit / cap).tanh());
+    let slope = |logit: f64| cap.map_or(1.0, |cap| (logit / cap).cosh().powi(-2));
+    let logits = Matrix::from_fn(raw.rows, raw.cols, |t, id| capped(raw[(t, id)]));
     let mut loss = 0.0;
     let mut d_logits = Matrix::zeros(count, weight.rows);
     for (t, target) in batch.targets().iter().enumerate() {
@@ -73,7 +91,8 @@ fn cross_entropy_of(
         let sum: f64 = logits.row(t)[..vocabulary].iter().map(|logit| logit.exp()).sum();
         loss += sum.ln() - logits[(t, target)];
         for id in 0..vocabulary {
-            d_logits[(t, id)] = SEED * (logits[(t, id)].exp() / sum - f64::from(id == target));
+            let error = logits[(t, id)].exp() / sum - f64::from(id == target);
+            d_logits[(t, id)] = SEED * error * slope(raw[(t, id)]);
         }
     }
 
@@ -85,6 +104,7 @@ fn cross_entropy_of(
         vocabulary,
         blocks,
         replaced: Vec::new(),
+        cap: cap.map(|cap| cap as f32),
     };
     let evaluated = kernels.cross_entropy(&head, &tokens);
     compare_loss(kernels, &evaluated, loss)?;
@@ -139,15 +159,20 @@ mod tests {
             cross_entropy(kernels, 37, 22, 211)?;
             let batch = with_targets(300, |t| (t % 100 > 0).then_some(t as u32 % 67));
             let three_by_three = HeadBlocks { tokens: 128, ids: 24, all_ids: 68 };
-            cross_entropy_of(kernels, &batch, 5, 67, three_by_three)
+            cross_entropy_of(kernels, &batch, 5, 67, three_by_three, None)
         });
+    }
+
+    #[test]
+    fn capped_logits_and_their_gradients_match_the_cpu() {
+        each_setup(capped_cross_entropy);
     }
 
     #[test]
     fn a_microbatch_without_targets_has_no_loss_and_no_gradient() {
         let blocks = HeadBlocks::new(212, true);
         each_setup(|kernels| {
-            cross_entropy_of(kernels, &with_targets(9, |_| None), 22, 211, blocks)
+            cross_entropy_of(kernels, &with_targets(9, |_| None), 22, 211, blocks, None)
         });
     }
 
@@ -164,6 +189,7 @@ mod tests {
                 vocabulary,
                 blocks: HeadBlocks::new(vocabulary, true),
                 replaced: Vec::new(),
+                cap: None,
             };
             let product = (2 * 5 * vocabulary * 12) as u64;
             kernels.cross_entropy(&head, &tokens);

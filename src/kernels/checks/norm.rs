@@ -3,7 +3,7 @@
 use super::matrix::{Matrix, numeric_gradient};
 use crate::error::Result;
 use crate::gpu::{QUAD, Tensor};
-use crate::kernels::{Kernels, Norm};
+use crate::kernels::{Gain, Kernels, Norm};
 
 const EPS: f32 = 1e-2;
 
@@ -72,7 +72,7 @@ impl NormCheck {
     pub fn run(&self, kernels: &mut Kernels) -> Result<()> {
         let norm = Norm {
             x: self.x.wide(kernels),
-            gain: self.gain.wide(kernels),
+            gain: Gain::Plain(self.gain.wide(kernels)),
             bias: self.bias.as_ref().map(|bias| bias.wide(kernels)),
             width: self.width,
             eps: EPS,
@@ -103,6 +103,30 @@ impl NormCheck {
     }
 }
 
+/// RMSNorm with one plus its weight and with no weight, each added to a residual stream.
+pub fn other_gains(kernels: &mut Kernels) -> Result<()> {
+    const WIDTH: usize = 38;
+    let [x, dy, residual] = [1, 2, 3].map(|seed| Matrix::padded(9, WIDTH, seed));
+    let weight = Matrix::padded(1, WIDTH, 4);
+    let plus_one = Gain::PlusOne(weight.wide(kernels));
+    for (gain, added) in
+        [(plus_one, weight), (Gain::One { cols: x.cols }, Matrix::zeros(1, x.cols))]
+    {
+        let forward = |x: &Matrix| {
+            let unit = normalise(x, WIDTH, false);
+            Matrix::from_fn(x.rows, x.cols, |t, c| unit[(t, c)] * (1.0 + added[(0, c)]))
+        };
+        let norm = Norm { x: x.operand(kernels), gain, bias: None, width: WIDTH, eps: EPS };
+        let [addend, y, d_out] = [&residual, &x, &dy].map(|matrix| matrix.wide(kernels));
+        kernels.norm_onto(&norm, Some(&addend), &y);
+        forward(&x).plus(&residual).compare(kernels, "the output", &y)?;
+        let dx = x.operand(kernels);
+        kernels.norm_backward(&norm, &d_out, None, &dx);
+        numeric_gradient(&x, &dy, forward).compare(kernels, "the input's gradient", &dx)?;
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::LazyLock;
@@ -127,6 +151,11 @@ mod tests {
     #[test]
     fn both_norms_and_all_their_gradients_match_the_cpu() {
         each_setup(all_shapes);
+    }
+
+    #[test]
+    fn a_gain_of_one_or_of_one_plus_the_weight_matches_the_cpu() {
+        each_setup(other_gains);
     }
 
     #[test]

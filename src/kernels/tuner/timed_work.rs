@@ -7,7 +7,7 @@ use crate::gpu::{Dtype, QUAD, Tensor, WorkTotals};
 use crate::kernels::sizes::blocks;
 use crate::kernels::tuning::{Operation, WorkShape};
 use crate::kernels::variants::AttentionPass;
-use crate::kernels::{Addend, Heads, Kernels, MatmulOrder, Norm, Packed};
+use crate::kernels::{Addend, Gain, Heads, Kernels, MatmulOrder, Norm, Packed};
 
 /// The shortest sample worth timing. In a shorter one, the wait for the submission would count for
 /// too much.
@@ -49,7 +49,7 @@ impl TimedWork {
                 let [x, y] =
                     [Dtype::F32, kernels.operands].map(|dtype| kernels.noise(dtype, rows, width));
                 let gain = kernels.noise(Dtype::F32, 1, width);
-                let norm = Norm { x, gain, bias: None, width, eps: 1e-5 };
+                let norm = Norm { x, gain: Gain::Plain(gain), bias: None, width, eps: 1e-5 };
                 Self::of(move |kernels| kernels.norm(&norm, &y))
             }
             _ => unreachable!("{shape:?} is no shape of {operation}"),

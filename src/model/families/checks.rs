@@ -14,9 +14,7 @@ pub type SmallSize = UpTo<MAX_COUNT>;
 pub type LargeSize = UpTo<{ 1 << 24 }>;
 pub type PositionCount = UpTo<{ i32::MAX as usize }>;
 
-pub const FULL_ATTENTION: &str = "Motley supports only full causal attention";
-pub const USUAL_ATTENTION: &str =
-    "Motley supports only full causal attention, with the usual scale";
+pub const CAUSAL_ATTENTION: &str = "Motley supports only causal attention over one text";
 
 /// Collects what the user should be told about a config.
 #[derive(Default)]
@@ -90,7 +88,12 @@ pub fn refuse_sliding_window(file: &JsonFile, max_positions: usize) -> Result<()
     let keys: WindowKeys = file.parse()?;
     let is_short = keys.sliding_window.is_some_and(|window| window < max_positions as i64);
     if is_short && keys.use_sliding_window != Some(false) {
-        return Err(file.invalid("sliding_window", FULL_ATTENTION));
+        return Err(file.invalid("sliding_window", "this model_type has only full attention"));
     }
     Ok(())
+}
+
+/// The number with the fewest decimal digits that rounds to `number`, as a config would give it.
+pub fn shortest_decimal(number: f32) -> f64 {
+    number.to_string().parse().expect("a float's text is a float")
 }

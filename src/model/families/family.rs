@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::{decoder, decoder_config, layer_types};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -14,6 +15,8 @@ pub struct Family {
     pub architecture: &'static str,
     /// The end token that transformers assumes if the config does not have the key.
     pub default_end_token: Option<i64>,
+    /// The entries that `layer_types` may have.
+    pub layer_types: &'static [&'static str],
     /// Reads the family's keys, and refuses settings that its layers do not follow. It leaves
     /// `model_type`, `init_std` and `end_tokens` to `shared_keys`.
     pub read_config: fn(&JsonFile) -> Result<Config>,
@@ -22,4 +25,23 @@ pub struct Family {
     pub keys_for_export: fn(&Config) -> Vec<(&'static str, Value)>,
     /// Declares the parameters and adds the layers to a model that has none yet.
     pub add_layers: fn(&mut Model, &Config),
+}
+
+impl Family {
+    /// A family with Llama's layers. Any of the other fields can be replaced with `..`.
+    pub const fn decoder(
+        model_type: &'static str,
+        architecture: &'static str,
+        read_config: fn(&JsonFile) -> Result<Config>,
+    ) -> Self {
+        Self {
+            model_type,
+            architecture,
+            default_end_token: None,
+            layer_types: &[layer_types::FULL],
+            read_config,
+            keys_for_export: decoder_config::keys_for_export,
+            add_layers: decoder::add_usual_layers,
+        }
+    }
 }

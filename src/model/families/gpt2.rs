@@ -2,9 +2,9 @@
 
 use serde::Deserialize;
 
-use super::checks::{self, ConfigNotices, LargeSize, PositionCount, SmallSize, USUAL_ATTENTION};
+use super::checks::{self, ConfigNotices, LargeSize, PositionCount, SmallSize};
 use super::family::Family;
-use super::quantization;
+use super::{layer_types, quantization};
 use crate::autograd::{Parameter, Tape, Value};
 use crate::error::Result;
 use crate::kernels::{Axis, Function, Heads};
@@ -18,11 +18,13 @@ pub const FAMILY: Family = Family {
     model_type: "gpt2",
     architecture: "GPT2LMHeadModel",
     default_end_token: Some(50_256),
+    layer_types: &[layer_types::FULL],
     read_config,
     keys_for_export,
     add_layers,
 };
 
+const USUAL_SCALE: &str = "Motley runs GPT-2 only with the usual scale on its scores";
 const DEFAULT_NORM_EPS: f64 = 1e-5;
 const DEFAULT_DROPOUT: f64 = 0.1;
 
@@ -91,10 +93,10 @@ fn refuse_unsupported(file: &JsonFile, keys: &Gpt2Keys) -> Result<()> {
     checks::require_activation(file, "activation_function", activation, &spellings)?;
 
     if keys.scale_attn_weights == Some(false) {
-        return Err(file.invalid("scale_attn_weights", USUAL_ATTENTION));
+        return Err(file.invalid("scale_attn_weights", USUAL_SCALE));
     }
     if keys.scale_attn_by_inverse_layer_idx == Some(true) {
-        return Err(file.invalid("scale_attn_by_inverse_layer_idx", USUAL_ATTENTION));
+        return Err(file.invalid("scale_attn_by_inverse_layer_idx", USUAL_SCALE));
     }
 
     // transformers lets Llama's names win over GPT-2's own, so they must not say anything else.
@@ -146,7 +148,7 @@ fn add_layers(model: &mut Model, config: &Config) {
     let parameters = [vec![norm.gain, norm.bias], head.parameters()].concat();
     model.output_layer("lm_head", &parameters, move |tape, x| {
         let x = norm.apply(tape, &x)?;
-        head.cross_entropy(tape, &x)
+        head.cross_entropy(tape, &x, None)
     });
 }
 

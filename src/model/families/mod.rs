@@ -2,18 +2,22 @@
 //! whose tensors have the names that transformers gives them.
 //!
 //! To add a family, write a file that defines a [`Family`], and list it in [`FAMILIES`]. A variant of
-//! Llama can reuse `decoder_config` and `decoder_layers`, as `qwen3` does.
+//! Llama reads its sizes with `decoder_config`, and puts its blocks together with `decoder` from
+//! `self_attention`, `mlp` or parts of its own.
 
 mod checks;
+mod decoder;
 mod decoder_config;
-mod decoder_layers;
 mod family;
 mod gpt2;
+mod layer_types;
 mod llama;
+mod mlp;
 mod quantization;
 mod qwen2;
 mod qwen3;
 mod rotary;
+mod self_attention;
 mod shared_keys;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::checks::{FULL_ATTENTION, USUAL_ATTENTION};
+use super::checks::CAUSAL_ATTENTION;
 use super::family::Family;
 use super::quantization;
 use crate::error::Result;
@@ -26,7 +26,7 @@ struct SharedKeys {
 /// Reads `file`, the config in `folder`: the family reads its own keys, and this adds the others.
 pub fn read_config(folder: &ModelFolder, file: &JsonFile, family: &Family) -> Result<Config> {
     let keys: SharedKeys = file.parse()?;
-    refuse_unsupported(file, &keys)?;
+    refuse_unsupported(file, &keys, family)?;
     let init_std = keys.initializer_range.unwrap_or(0.02);
     if !(0.0..=1.0).contains(&init_std) {
         return Err(file.invalid("initializer_range", "must be a number from 0 to 1"));
@@ -64,17 +64,19 @@ pub fn read_config(folder: &ModelFolder, file: &JsonFile, family: &Family) -> Re
     Ok(config)
 }
 
-/// Refuses the settings that change the maths in ways that no family follows.
-fn refuse_unsupported(file: &JsonFile, keys: &SharedKeys) -> Result<()> {
+/// Refuses the settings that change the maths in ways that the family does not follow.
+fn refuse_unsupported(file: &JsonFile, keys: &SharedKeys, family: &Family) -> Result<()> {
     quantization::is_nf4(file)?;
     if keys.is_causal == Some(false) {
-        return Err(file.invalid("is_causal", USUAL_ATTENTION));
+        return Err(file.invalid("is_causal", CAUSAL_ATTENTION));
     }
     if keys.add_cross_attention == Some(true) {
-        return Err(file.invalid("add_cross_attention", USUAL_ATTENTION));
+        return Err(file.invalid("add_cross_attention", CAUSAL_ATTENTION));
     }
-    if keys.layer_types.iter().flatten().any(|kind| kind != "full_attention") {
-        return Err(file.invalid("layer_types", FULL_ATTENTION));
+    if keys.layer_types.iter().flatten().any(|kind| !family.layer_types.contains(&kind.as_str())) {
+        let Family { model_type, layer_types, .. } = family;
+        let problem = format!("{model_type} has only layers of {}", layer_types.join(" and "));
+        return Err(file.invalid("layer_types", problem));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Reading `config.json`, for every family.
 
 use crate::error::Result;
-use crate::model::config::{Biases, Config};
+use crate::model::config::{Biases, Config, RotaryConfig};
 use crate::model::hf::names::{CONFIG, GENERATION_CONFIG};
 use crate::model::hf::testing::{assert_refused, folder_with};
 
@@ -37,8 +37,8 @@ fn every_setting_reaches_its_field() {
         init_std: 0.5,
         pad_token: Some(9),
         end_tokens: vec![7, 8],
-        rotary_frequencies: vec![1.0, 0.25],
-        notices: Vec::new(),
+        rotary: RotaryConfig::new(vec![1.0, 0.25]),
+        ..Config::default()
     };
     assert_eq!(config, Ok(expected));
 }
@@ -74,7 +74,7 @@ fn each_family_has_its_own_defaults_and_refusals_and_the_message_says_why() {
         128
     );
     let sliding = r#""model_type": "qwen2", "num_key_value_heads": 2, "use_sliding_window": true, "max_window_layers": 1"#;
-    assert_refused(small_with(sliding), "sliding_window");
+    assert_eq!(small_with(sliding).unwrap().windows, [None, Some(4096), Some(4096)]);
 
     let gpt2 = |changes| {
         Config::read(

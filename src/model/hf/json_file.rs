@@ -10,8 +10,11 @@ use super::lfs::refuse_lfs_pointer;
 use crate::error::{Error, Result};
 
 /// A file that holds one JSON object.
+#[derive(Clone)]
 pub struct JsonFile {
     path: PathBuf,
+    /// What precedes its keys in messages, if it is a [section](Self::section) of the file.
+    prefix: String,
     pub fields: Map<String, Value>,
 }
 
@@ -24,7 +27,9 @@ impl JsonFile {
     pub fn from_text(path: &Path, text: &str) -> Result<Self> {
         refuse_lfs_pointer(path, text.as_bytes())?;
         match serde_json::from_str(text) {
-            Ok(Value::Object(fields)) => Ok(Self { path: path.to_owned(), fields }),
+            Ok(Value::Object(fields)) => {
+                Ok(Self { path: path.to_owned(), prefix: String::new(), fields })
+            }
             Ok(_) => Err(Error::reading(path, "it must hold one JSON object, in braces")),
             Err(_) if text.trim().is_empty() => Err(Error::reading(path, "it is empty")),
             Err(cause) => {
@@ -39,7 +44,27 @@ impl JsonFile {
     /// Deserialises the keys that `T` has. Several structs may each take their keys from one file.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         serde_path_to_error::deserialize(&self.fields)
-            .map_err(|cause| self.refusal(cause.to_string()).with_source(cause))
+            .map_err(|cause| self.refusal(format!("{}{cause}", self.prefix)).with_source(cause))
+    }
+
+    /// The value of one key. None if it is missing or null.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        serde::Deserialize::deserialize(self.fields.get(key).unwrap_or(&Value::Null)).map_err(
+            |cause| self.refusal(format!("{}{key}: {cause}", self.prefix)).with_source(cause),
+        )
+    }
+
+    /// The object that `key` holds, which is empty if the key is missing or null.
+    pub fn section(&self, key: &str) -> Result<Self> {
+        let fields = self.get(key)?.unwrap_or_default();
+        Ok(Self { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), fields })
+    }
+
+    /// Adds those of `defaults` whose keys it lacks.
+    pub fn fill_in(&mut self, defaults: impl IntoIterator<Item = (impl Into<String>, Value)>) {
+        for (key, value) in defaults {
+            self.fields.entry(key).or_insert(value);
+        }
     }
 
     /// An error that reads "FILE: KEY is VALUE, but `problem`".
@@ -55,7 +80,7 @@ impl JsonFile {
 
     fn invalid_value(&self, key: &str, value: Option<&Value>, problem: impl Display) -> Error {
         let value = shortened(value.map_or("missing".into(), Value::to_string));
-        self.refusal(format!("{key} is {value}, but {problem}"))
+        self.refusal(format!("{}{key} is {value}, but {problem}", self.prefix))
     }
 
     /// An error about the file as a whole.

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::gpu::Limits;
-use crate::model::Config;
+use crate::model::{Config, RotaryConfig};
 
 const VOCABULARY: usize = 900;
 const LENGTH: usize = 55;
@@ -22,7 +22,7 @@ fn model() -> Model {
         max_positions: LENGTH,
         norm_eps: 1e-5,
         init_std: 0.1,
-        rotary_frequencies: vec![1.0, 0.1, 0.01],
+        rotary: RotaryConfig::new(vec![1.0, 0.1, 0.01]),
         ..Config::default()
     };
     Model::without_files(config, None)

@@ -1,0 +1,54 @@
+//! Which layers have a sliding window, or some other token mixer than full attention.
+
+use serde::Deserialize;
+
+use super::checks::PositionCount;
+use crate::error::Result;
+use crate::model::hf::{JsonFile, UpTo};
+
+pub const FULL: &str = "full_attention";
+pub const SLIDING: &str = "sliding_attention";
+
+/// For each layer, whether `layer_types` gives it the type `kind`. Without that key, `usual` says so.
+pub fn are_of_type(
+    file: &JsonFile,
+    layers: usize,
+    kind: &str,
+    usual: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    #[derive(Deserialize)]
+    struct TypeKeys {
+        layer_types: Option<Vec<String>>,
+    }
+    match file.parse::<TypeKeys>()?.layer_types {
+        None => Ok((0..layers).map(usual).collect()),
+        Some(types) if types.len() == layers => Ok(types.iter().map(|own| own == kind).collect()),
+        Some(_) => Err(file.invalid("layer_types", format!("there are {layers} layers"))),
+    }
+}
+
+/// The config's `sliding_window`. A missing key means `default`, and null means none.
+pub fn sliding_window(file: &JsonFile, default: Option<usize>) -> Result<Option<usize>> {
+    #[derive(Deserialize)]
+    struct WindowKeys {
+        sliding_window: Option<PositionCount>,
+    }
+    let given = file.parse::<WindowKeys>()?.sliding_window.map(UpTo::get);
+    Ok(if file.fields.contains_key("sliding_window") { given } else { default })
+}
+
+/// Each layer's window: `window` if its type is sliding, or without `layer_types` if `slides` says so.
+pub fn windows(
+    file: &JsonFile,
+    layers: usize,
+    window: Option<usize>,
+    slides: impl Fn(usize) -> bool,
+) -> Result<Vec<Option<usize>>> {
+    let sliding = are_of_type(file, layers, SLIDING, slides)?;
+    if window.is_none() && sliding.contains(&true) {
+        return Err(file.refusal(format!(
+            "layer_types has {SLIDING} layers, but sliding_window is null or switched off"
+        )));
+    }
+    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}
