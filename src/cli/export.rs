@@ -12,13 +12,13 @@ use crate::run;
 pub struct Args {
     /// A run folder, finished or not; one of its checkpoints; or an adapter
     run: PathBuf,
-    /// A folder that does not exist yet
-    #[arg(long, value_name = "DIR")]
+    /// A folder that does not exist yet, or FILE.gguf for an adapter that llama.cpp applies
+    #[arg(long, value_name = "PATH")]
     to: PathBuf,
     /// Add a LoRA adapter into its base, and write the whole model
     #[arg(long)]
     merge: bool,
-    /// Where an adapter's base model is now, if it has moved
+    /// Where an adapter's base model is now, if it has moved; or the model that its quantised base was made from
     #[arg(long, value_name = "M")]
     base: Option<String>,
     /// By default the source's type if that keeps what was learnt, or else f32

@@ -12,7 +12,7 @@ use crate::run::weights_in;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id, a Hugging Face folder, a PEFT adapter or a run folder
+    /// A hub id, a Hugging Face folder, a GGUF file, a PEFT adapter or a run folder
     model: String,
     /// The user's message, or for a model without a chat template the text to go on from
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

@@ -200,7 +200,8 @@ impl Tokenizer {
         self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
             Error::input(
                 "the model has no chat template, as is usual for a base model; use its instruct \
-                 version, or put a chat_template.jinja in its folder",
+                 version, or put a chat_template.jinja in its folder. A GGUF file gets one with \
+                 `gguf-new-metadata --chat-template-file`",
             )
         })
     }

@@ -58,7 +58,7 @@ impl Model {
         Ok(identity.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
 
-    fn base_tensors(&self) -> BTreeMap<String, Vec<usize>> {
+    pub(super) fn base_tensors(&self) -> BTreeMap<String, Vec<usize>> {
         let base = self.parameters.iter().filter(|spec| spec.frozen || self.adapter.is_none());
         base.flat_map(|spec| spec.tensors()).collect()
     }

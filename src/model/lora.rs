@@ -47,6 +47,7 @@ impl Model {
         let config = AdapterConfig {
             base: None,
             base_identity: Default::default(),
+            base_samples: Default::default(),
             tokens: Default::default(),
             rank,
             alpha,
@@ -131,9 +132,13 @@ impl Model {
             ));
         }
         let identity = self.base_identity()?;
-        let mut stored = adapter.config.base_identity.iter();
+        let is_of_weights = |key: &str| key.starts_with("base");
+        // An adapter on a quantised model also suits the model that it was made from.
+        let is_source = self.is_source_of(&adapter.config.base_samples)?;
+        let stored = adapter.config.base_identity.iter();
+        let mut stored = stored.filter(|(key, _)| !(is_source && is_of_weights(key)));
         if let Some((key, _)) = stored.find(|&(key, was)| identity.get(key) != Some(was)) {
-            let what = if key.starts_with("base") { "weights" } else { &format!("{key} settings") };
+            let what = if is_of_weights(key) { "weights" } else { &format!("{key} settings") };
             return Err(Error::input(format!(
                 "the adapter was trained on other {what} than {} holds now. Name its own base with \
                  {BASE}, or to train with {MODEL}. To use it on this one knowingly, delete base.json \
@@ -142,6 +147,7 @@ impl Model {
             )));
         }
         adapter.config.base_identity = identity;
+        adapter.config.base_samples = self.samples_if_converted()?;
         adapter.config.base = Some(origin.name.clone());
         Ok(Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) })
     }

@@ -16,6 +16,7 @@ mod gguf;
 pub mod hf;
 mod identity;
 mod initial_values;
+mod likeness;
 mod linear;
 mod lora;
 mod merge;

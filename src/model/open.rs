@@ -11,6 +11,11 @@ use super::origin::{LoraAdapter, Origin};
 use super::{Model, families};
 use crate::error::{Error, ErrorKind, Result};
 
+const EARLY_CHECKS: hf::EarlyChecks = hf::EarlyChecks {
+    config: |folder| Config::read(folder).map(drop),
+    gguf_header: GgufModel::check_header,
+};
+
 impl Model {
     /// Opens a Hugging Face folder, a GGUF file or a hub id. A folder without weights gives a model
     /// with random ones, and the folder of a PEFT adapter gives its base model with the adapter.
@@ -46,7 +51,7 @@ impl Model {
     }
 
     fn open_base(name: &str) -> Result<Self> {
-        let place = hf::locate(name, check_config)?;
+        let place = hf::locate(name, EARLY_CHECKS)?;
         let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
         let (folder, config, weights) = if place.is_dir() {
@@ -127,12 +132,8 @@ impl Model {
 }
 
 /// Returns the folder of a model, for a caller that needs only its config and its tokenizer. From
-/// the hub, no weights are downloaded.
+/// the hub, no weights are downloaded unless they are in one file with those, as in GGUF.
 pub fn locate_without_weights(name: &str) -> Result<ModelFolder> {
-    let place = hf::locate_without_weights(name, check_config)?;
+    let place = hf::locate_without_weights(name, EARLY_CHECKS)?;
     Ok(if place.is_dir() { (&place).into() } else { GgufModel::open(&place)?.folder })
-}
-
-fn check_config(folder: &Path) -> Result<()> {
-    Config::read(folder).map(drop)
 }

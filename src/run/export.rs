@@ -1,4 +1,4 @@
-//! A run's weights as a folder for other tools. It needs no GPU.
+//! A run's weights for other tools: a folder, or an adapter in GGUF. It needs no GPU.
 
 use std::path::{Path, PathBuf};
 
@@ -26,11 +26,18 @@ pub fn export(
     dtype: Option<Dtype>,
     merge: bool,
 ) -> Result<Option<u64>> {
-    folder::refuse_file_name(TO, to)?;
-    let source = find_source(from)?;
+    let source = find_source(from);
+    let is_of_adapter = source.as_ref().map_or(true, |source| hf::is_adapter(&source.folder));
+    let is_gguf_adapter = hf::has_gguf_extension(to) && is_of_adapter && !merge;
+    if !is_gguf_adapter {
+        folder::refuse_file_name(TO, to)?;
+    }
+    let source = source?;
     let mut model = Model::open_on(&source.folder.to_string_lossy(), base)?;
     add_stop_tokens(&mut model, None);
-    if merge {
+    if is_gguf_adapter {
+        model.export_gguf_adapter(to, dtype.unwrap_or(Dtype::F32))?;
+    } else if merge {
         model.export_merged(to, dtype)?;
     } else {
         let dtype = dtype.or(source.result_dtype).unwrap_or(model.dtype());

@@ -142,3 +142,21 @@ fn unsupported_and_senseless_settings_are_refused_by_name() {
     assert_refused(small_with(huge), "too large");
     assert_refused(Config::read(folder_with(&[]).path()), "has no config.json");
 }
+
+#[test]
+fn of_all_quantisations_only_nf4_is_taken_and_others_are_refused_by_name() {
+    let nf4 =
+        r#""quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_quant_type": "nf4""#;
+    let with = |more: &str| small_with(&format!(r#""quantization_config": {{{nf4}{more}}}"#));
+    assert!(with("").is_ok());
+    for (change, name) in [
+        (r#""quant_method": "gptq""#, "gptq"),
+        (r#""load_in_8bit": true"#, "load_in_8bit"),
+        (r#""bnb_4bit_quant_type": "fp4""#, "fp4"),
+        (r#""bnb_4bit_quant_type": null"#, "fp4"),
+    ] {
+        assert_refused(with(&format!(", {change}")), name);
+    }
+    let gpt2 = format!(r#""model_type": "gpt2", "quantization_config": {{{nf4}}}"#);
+    assert_refused(small_with(&gpt2), "GPT-2");
+}

@@ -6,8 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::converted_base::{ConvertedBase, WeightSamples};
 use super::export::{NamedShape, ValueSink, write_shard};
-use super::hub::split_revision;
+use super::hub::peft_name;
 use super::json_file::JsonFile;
 use super::numbers::{Positive, UpTo};
 use super::{Companions, StoredWeights};
@@ -70,6 +71,10 @@ pub struct AdapterConfig {
     /// Shows whether `base` still names the same model. It is empty unless Motley wrote the
     /// adapter.
     pub base_identity: BaseIdentity,
+    /// Shows which model `base` was made from, if it is quantised or in GGUF. Only the host that has
+    /// the files needs it.
+    #[serde(skip)]
+    pub base_samples: WeightSamples,
     pub tokens: TrainedTokens,
     pub rank: usize,
     pub alpha: f64,
@@ -139,8 +144,10 @@ impl AdapterConfig {
             Some(name.strip_prefix("base_model.model.")?.strip_suffix(".lora_A.weight")?.to_owned())
         };
         let dropout = keys.lora_dropout.filter(|&rate| rate != 0.0);
+        let converted = ConvertedBase::read(folder)?;
         let config = Self {
-            base: base_of(&keys),
+            base: base_of(&keys, converted.name),
+            base_samples: converted.samples,
             base_identity: read_base_identity(folder)?,
             tokens: read_tokens(&json, &keys, &weights)?,
             rank: keys.r.map_or(8, UpTo::get),
@@ -197,8 +204,13 @@ fn refuse_unsupported(json: &JsonFile, keys: &PeftKeys) -> Result<()> {
     Ok(())
 }
 
-fn base_of(keys: &PeftKeys) -> Option<String> {
+/// `full_name` also says which GGUF file is meant. It counts unless the config names another base now.
+fn base_of(keys: &PeftKeys, full_name: Option<String>) -> Option<String> {
     let name = keys.base_model_name_or_path.as_ref()?;
+    let is_current = |full: &String| peft_name(full) == (name.clone(), keys.revision.clone());
+    if let Some(full_name) = full_name.filter(is_current) {
+        return Some(full_name);
+    }
     Some(match &keys.revision {
         Some(revision) if !Path::new(name).is_dir() => format!("{name}@{revision}"),
         _ => name.clone(),
@@ -257,7 +269,7 @@ pub fn export_adapter(
     fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     let whole_alpha = (config.alpha.fract() == 0.0).then(|| json!(config.alpha as u64));
-    let (base, revision) = config.base.as_deref().map(split_revision).unzip();
+    let (base, revision) = config.base.as_deref().map(peft_name).unzip();
     let mut settings = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -277,6 +289,10 @@ pub fn export_adapter(
     create_folder(to, |folder| {
         write_json(&folder.join(CONFIG), &settings)?;
         write_json(&folder.join(BASE_IDENTITY), &json!(config.base_identity))?;
+        if !config.base_samples.is_empty() {
+            ConvertedBase { name: config.base.clone(), samples: config.base_samples.clone() }
+                .write(folder)?;
+        }
         source.write_others(folder)?;
         write_shard(&folder.join(WEIGHTS), dtype, tensors, fetch)
     })

@@ -5,6 +5,7 @@
 
 mod adapter;
 mod companions;
+mod converted_base;
 mod dtype;
 mod end_tokens;
 mod export;
@@ -26,13 +27,14 @@ mod weights;
 
 pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
 pub use companions::Companions;
+pub use converted_base::{WeightSample, WeightSamples};
 pub use dtype::rounded;
 pub use end_tokens::{end_token_ids, stops_in};
 pub use export::{ValueSink, export};
 pub use files::{holds_tokenizer, is_named_template};
 pub use folder::{ConvertedFiles, ModelFolder};
 pub use gguf_names::{GGUF_MAGIC, has_gguf_extension, split_parts};
-pub use hub::{locate, locate_without_weights};
+pub use hub::{EarlyChecks, locate, locate_without_weights};
 pub use json_file::JsonFile;
 pub use numbers::{Positive, UpTo};
 pub use stored_tensor::{StoredTensor, interleaved_row};

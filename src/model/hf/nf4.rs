@@ -199,3 +199,106 @@ impl Floats {
         self.read(0..self.bytes.byte_count() / self.dtype.bytes())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use safetensors::Dtype::{BF16, F32, U8};
+    use safetensors::tensor::TensorView;
+    use serde_json::{Value, json};
+
+    use super::super::StoredWeights;
+    use super::super::names::WEIGHTS;
+    use super::super::testing::{assert_refused, folder_with, shapes};
+    use super::*;
+
+    /// Its last block is not full, and its blocks run on from one row into the next.
+    const SHAPE: [usize; 2] = [9, 60];
+    const COUNT: usize = 540;
+
+    type Tensors = BTreeMap<&'static str, (safetensors::Dtype, Vec<u8>)>;
+
+    fn code(at: usize) -> usize {
+        (at * at + at / 3) % 16
+    }
+
+    fn floats(values: impl IntoIterator<Item = f32>) -> (safetensors::Dtype, Vec<u8>) {
+        (F32, Dtype::F32.encode(&Vec::from_iter(values)))
+    }
+
+    /// A matrix `w` with plain scales, of which that of block `b` is `b + 1`.
+    fn plain(block_len: usize, state: &Value) -> Tensors {
+        let codes = (0..COUNT).step_by(2).map(|at| (code(at) << 4 | code(at + 1)) as u8);
+        let mut whole_state = json!({"quant_type": "nf4", "blocksize": block_len, "shape": SHAPE});
+        whole_state.as_object_mut().unwrap().extend(state.as_object().unwrap().clone());
+        Tensors::from([
+            ("w", (BF16, codes.collect())),
+            ("w.absmax", floats((1..=COUNT.div_ceil(block_len)).map(|scale| scale as f32))),
+            ("w.quant_map", floats(NF4_CODE_BOOK)),
+            ("w.quant_state.bitsandbytes__nf4", (U8, whole_state.to_string().into())),
+        ])
+    }
+
+    /// The same scales as in [`plain`] with blocks of 64.
+    fn nested() -> Tensors {
+        let mut tensors = plain(64, &json!({"nested_blocksize": 4, "nested_offset": 1.0}));
+        tensors.extend([
+            ("w.absmax", (U8, vec![0, 2, 4, 6, 16, 20, 24, 28, 2])),
+            ("w.nested_quant_map", floats((0..256_u16).map(|code| f32::from(code) / 2.0))),
+            ("w.nested_absmax", floats([1.0, 0.5, 8.0])),
+        ]);
+        tensors
+    }
+
+    fn open(tensors: &Tensors) -> Result<StoredWeights> {
+        let views = tensors.iter().map(|(name, (dtype, bytes))| {
+            let shape = vec![bytes.len() * 8 / dtype.bitsize()];
+            (name, TensorView::new(*dtype, shape, bytes).unwrap())
+        });
+        let folder = folder_with(&[]);
+        std::fs::write(folder.path().join(WEIGHTS), safetensors::serialize(views, None).unwrap())
+            .unwrap();
+        StoredWeights::open(folder.path()).map(Option::unwrap)
+    }
+
+    #[test]
+    fn any_range_is_read_with_plain_nested_and_shared_scales() {
+        for (tensors, block_len) in
+            [(plain(64, &json!({})), 64), (plain(128, &json!({})), 128), (nested(), 64)]
+        {
+            let weights = open(&tensors).unwrap();
+            assert_eq!(weights.check(&shapes(&[("w", &SHAPE)])), Ok(()));
+            assert_eq!(weights.format_of("w"), Ok(Format::Nf4));
+            let value = |at: usize| NF4_CODE_BOOK[code(at)] * (at / block_len + 1) as f32;
+            let mut expected: Vec<_> = (0..COUNT).map(value).collect();
+            for range in [0..COUNT, 65..67, 300..539] {
+                assert_eq!(weights.read_part("w", range.clone()).unwrap(), expected[range]);
+            }
+            expected.resize(576, 0.0);
+            let blocks = weights.read_stored("w", 320..COUNT).unwrap();
+            assert_eq!(Format::Nf4.decode(&blocks), expected[320..]);
+        }
+    }
+
+    #[test]
+    fn other_codes_and_damaged_parts_are_refused_by_name() {
+        for (state, name) in [
+            (json!({"quant_type": "fp4"}), "fp4"),
+            (json!({"blocksize": 32}), "blocksize 32"),
+            (json!({"blocksize": 128}), "w.absmax"),
+            (json!({"shape": [9, 64]}), "w has"),
+            (json!({"shape": [-1, 64]}), "w.quant_state"),
+            (json!({"nested_blocksize": 0, "nested_offset": 0}), "nested_blocksize"),
+        ] {
+            assert_refused(open(&plain(64, &state)), name);
+        }
+        let changed = |name, tensor| {
+            let mut tensors = nested();
+            tensors.insert(name, tensor);
+            open(&tensors)
+        };
+        assert_refused(changed("w.quant_map", floats([0.0; 16])), "w.quant_map");
+        assert_refused(changed("w.nested_quant_map", floats([0.0; 16])), "w.nested_quant_map");
+        let weights = changed("w.nested_absmax", floats([1.0, f32::NAN, 1.0])).unwrap();
+        assert_refused(weights.read_stored("w", 0..COUNT), "element 256 of w");
+    }
+}

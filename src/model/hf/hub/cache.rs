@@ -61,6 +61,11 @@ impl HubCache {
         (has_the_rest && (has_weights || !needs_weights)).then_some(snapshot)
     }
 
+    /// The snapshot that `revision` last stood for, whatever it holds.
+    pub fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
+        Some(self.snapshot(&self.commit_of(revision)?))
+    }
+
     /// Makes a blob the file `name` of a snapshot.
     pub fn link(&self, hash: &str, commit: &str, name: &str) -> Result<()> {
         let link = self.snapshot(commit).join(name);

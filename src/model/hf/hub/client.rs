@@ -123,6 +123,12 @@ impl<'a> HubClient<'a> {
         Ok(Listing { commit, files })
     }
 
+    /// The files of a commit in all of its folders.
+    pub fn list_all(&self, commit: &str) -> Result<BTreeMap<String, RemoteFile>> {
+        let api = format!("{}/api/models/{}", self.settings.endpoint, self.name.id);
+        self.list_folder(format!("{api}/tree/{commit}?recursive=true"))
+    }
+
     fn list_folder(&self, mut url: String) -> Result<BTreeMap<String, RemoteFile>> {
         let mut files = BTreeMap::new();
         for _ in 0..MAX_PAGES {

@@ -119,8 +119,9 @@ impl MockState {
             self.required_token.as_deref().is_none_or(|required| token == Some(required));
         let from = header("range: bytes=").map_or(0, |r| r.trim_end_matches('-').parse().unwrap());
 
-        let (path, page) = path.split_once("?page=").unwrap_or((&path, "0"));
-        let page = page.parse().unwrap();
+        let (path, query) = path.split_once('?').unwrap_or((&path, ""));
+        let page = query.split_once("page=").map_or(0, |(_, page)| page.parse().unwrap());
+        let recursive = query.contains("recursive=true");
 
         let (status, body) = match path.split('/').collect::<Vec<_>>()[..] {
             ["api", "models", "ID", "revision", "main" | "refs%2Fpr%2F1" | "COMMIT"] => {
@@ -128,7 +129,7 @@ impl MockState {
             }
             ["api", "models", "ID", "revision", _] => refusal(404, "RevisionNotFound"),
             ["api", "models", "ID", "tree", "COMMIT", ref folder @ ..] => {
-                self.tree(&folder.concat(), page, admitted)
+                self.tree(&folder.concat(), recursive, page, admitted)
             }
             ["ID", "resolve", ..] | ["store", ..] if !admitted => refusal(401, "GatedRepo"),
             ["ID", "resolve", "COMMIT", ref parts @ ..] => {
@@ -141,7 +142,7 @@ impl MockState {
         respond(&stream, &status, body.len(), &body);
     }
 
-    fn tree(&self, folder: &str, page: usize, admitted: bool) -> (String, String) {
+    fn tree(&self, folder: &str, recursive: bool, page: usize, admitted: bool) -> (String, String) {
         let entry = |(name, content): (&String, &String)| {
             let blob = format!("blob {}\0{content}", content.len());
             let oid = hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, blob.as_bytes()).as_ref());
@@ -154,14 +155,16 @@ impl MockState {
             entry
         };
         let listed = |file @ (name, _): (&String, &String)| match name.split_once('/') {
+            _ if recursive => Some(entry(file)),
             Some((own, _)) if folder.is_empty() => Some(json!({"path": own, "oid": ""})),
             parts => (parts.map_or("", |(own, _)| own) == folder).then(|| entry(file)),
         };
         let entries: Vec<Value> = self.files.iter().filter_map(listed).collect();
         let mut pages = entries.chunks(FILES_PER_PAGE).skip(page);
         let body = json!(pages.next().unwrap_or_default()).to_string();
-        let link =
-            pages.next().map(|_| format!("\r\nLink: </tree?page={}>; rel=\"next\"", page + 1));
+        let link = pages.next().map(|_| {
+            format!("\r\nLink: </tree?recursive={recursive}&page={}>; rel=\"next\"", page + 1)
+        });
         (format!("200 OK{}", link.unwrap_or_default()), body)
     }
 

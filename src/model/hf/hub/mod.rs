@@ -1,4 +1,4 @@
-//! Turns a model's name into a folder, through the Hugging Face hub if need be.
+//! Turns a model's name into a folder or a GGUF file, through the Hugging Face hub if need be.
 //!
 //! This speaks HTTP itself, because the `hf-hub` crate (1.0) does not check a download against its
 //! hash, starts a broken one again from its first byte, and has no offline mode.
@@ -6,6 +6,7 @@
 mod cache;
 mod client;
 mod download;
+mod gguf;
 #[cfg(test)]
 mod mock;
 mod name;
@@ -24,38 +25,48 @@ use self::download::{download, retry};
 use self::name::HubName;
 use self::settings::HubSettings;
 use super::files::{self, HOW_TO_CONVERT};
-use super::gguf_names::is_gguf_file;
+use super::gguf_names::{has_gguf_extension, is_gguf_file};
 use super::names::{COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 
-/// Refuses a model by the config in the given folder. It is called before any weights are fetched,
-/// so that gigabytes are not downloaded for nothing.
-type ConfigCheck = fn(&Path) -> Result<()>;
-
-/// The folder of a model: `model` itself if it is one, or else a snapshot of the hub's `id` or
-/// `id@revision` in the cache that Python's `huggingface_hub` uses. A snapshot always has weights.
-pub fn locate(model: &str, check_config: ConfigCheck) -> Result<PathBuf> {
-    locate_with(model, check_config, HubSettings::from_environment)
+/// These refuse a model before any weights are fetched, so that gigabytes are not downloaded for
+/// nothing.
+#[derive(Clone, Copy)]
+pub struct EarlyChecks {
+    /// Is given the folder that holds the config.
+    pub config: fn(&Path) -> Result<()>,
+    pub gguf_header: gguf::HeaderCheck,
 }
 
-/// Like [`locate`], but downloads only the config and the tokenizer.
-pub fn locate_without_weights(model: &str, check_config: ConfigCheck) -> Result<PathBuf> {
-    locate_with(model, check_config, || {
+/// The folder or the GGUF file of a model: `model` itself if it is one, or else what a [`HubName`]
+/// stands for, in the cache that Python's `huggingface_hub` uses. A hub model always has weights.
+pub fn locate(model: &str, checks: EarlyChecks) -> Result<PathBuf> {
+    locate_with(model, checks, HubSettings::from_environment)
+}
+
+/// Like [`locate`], but downloads no safetensors.
+pub fn locate_without_weights(model: &str, checks: EarlyChecks) -> Result<PathBuf> {
+    locate_with(model, checks, || {
         Ok(HubSettings { weights: false, ..HubSettings::from_environment()? })
     })
 }
 
-/// Splits `id@revision` into its two parts, as PEFT stores them. A folder has no revision.
-pub fn split_revision(model: &str) -> (&str, Option<&str>) {
-    let parts = model.split_once('@').filter(|_| HubName::parse(model).is_some());
-    parts.map_or((model, None), |(id, revision)| (id, Some(revision)))
+/// A model's name and revision as PEFT stores them. For a GGUF file that is its folder or its
+/// repository, since transformers takes the file's own name separately.
+pub fn peft_name(model: &str) -> (String, Option<String>) {
+    let path = Path::new(model);
+    match (HubName::parse(model), path.parent()) {
+        (Some(name), _) => (name.id, model.contains('@').then_some(name.revision)),
+        (None, Some(folder)) if has_gguf_extension(path) => (folder.to_string_lossy().into(), None),
+        (None, _) => (model.into(), None),
+    }
 }
 
 /// Takes the settings lazily, so that a fault in them does not keep anyone from a local folder.
 fn locate_with(
     model: &str,
-    check_config: ConfigCheck,
+    checks: EarlyChecks,
     settings: impl FnOnce() -> Result<HubSettings>,
 ) -> Result<PathBuf> {
     let path = Path::new(model);
@@ -71,20 +82,28 @@ fn locate_with(
         }
         Err(_) => {}
     }
-    let Some(name) = HubName::parse(model) else {
+    // Few repositories are named like a GGUF file, and those are only of use with a choice.
+    let name =
+        HubName::parse(model).filter(|name| name.gguf.is_some() || !has_gguf_extension(path));
+    let Some(name) = name else {
         return Err(Error::input(format!(
-            "there is no folder {model:?}; name a model's folder, or a hub id such as \
-             HuggingFaceTB/SmolLM2-135M"
+            "there is no {} {model:?}; name a model's folder, a GGUF file, or a hub id such as \
+             HuggingFaceTB/SmolLM2-135M",
+            kind_of(path)
         )));
     };
     let settings = settings()?;
     let cache = HubCache::new(&settings.cache, &name.id);
-    let cached = cache.whole_snapshot(&name.revision, settings.weights);
+    let cached = match name.gguf {
+        Some(_) => gguf::cached(&cache, &name),
+        None => cache.whole_snapshot(&name.revision, settings.weights),
+    };
     if settings.offline {
         return cached.ok_or_else(|| {
             Error::input(format!(
-                "there is no folder {model}, and no whole copy of such a hub model in {}; unset \
+                "there is no {} {model}, and no whole copy of such a hub model in {}; unset \
                  HF_HUB_OFFLINE to download it",
+                kind_of(path),
                 settings.cache.display()
             ))
         });
@@ -94,23 +113,29 @@ fn locate_with(
     let Some(cached) = cached else {
         let listing = retry(&client, || 0, || client.list());
         let listing = listing.map_err(|error| not_found(path, error))?;
-        return fetch(&client, &cache, &listing, check_config);
+        return fetch(&client, &cache, &listing, checks);
     };
-    let updated = client.list().and_then(|listing| fetch(&client, &cache, &listing, check_config));
+    let updated = client.list().and_then(|listing| fetch(&client, &cache, &listing, checks));
     updated.or_else(|error| {
         events::warn(Warning::CachedModelUsed { model: name.to_string(), cause: error });
         Ok(cached)
     })
 }
 
+/// What `path` would be if it existed, for messages.
+fn kind_of(path: &Path) -> &'static str {
+    if has_gguf_extension(path) { "file" } else { "folder" }
+}
+
 /// `runs/tuned` is a valid hub id, but beside a folder `runs` it is more likely a mistyped path.
 fn not_found(path: &Path, from_hub: Error) -> Error {
     let model = path.display();
+    let kind = kind_of(path);
     let error = match path.parent() {
         Some(parent) if parent.is_dir() || parent == Path::new("") => Error::input(format!(
-            "there is no folder {model}. As a hub id it fails too: {from_hub}"
+            "there is no {kind} {model}. As a hub id it fails too: {from_hub}"
         )),
-        _ => Error::new(from_hub.kind(), format!("{model} is not a folder, and {from_hub}")),
+        _ => Error::new(from_hub.kind(), format!("{model} is not a {kind}, and {from_hub}")),
     };
     error.with_source(from_hub)
 }
@@ -120,10 +145,13 @@ fn fetch(
     client: &HubClient,
     cache: &HubCache,
     listing: &Listing,
-    check_config: ConfigCheck,
+    checks: EarlyChecks,
 ) -> Result<PathBuf> {
     let Listing { commit, files: offered } = listing;
     let model = client.name;
+    if model.gguf.is_some() {
+        return gguf::fetch(client, cache, commit, checks.gguf_header);
+    }
     let snapshot = cache.snapshot(commit);
     let get = |name: &str| match offered.get(name) {
         Some(file) => download(client, cache, commit, file),
@@ -131,6 +159,9 @@ fn fetch(
     };
     let is_single = offered.contains_key(WEIGHTS);
     if !is_single && !offered.contains_key(WEIGHTS_INDEX) {
+        if let Some(refusal) = gguf::ask_for_choice(model, client.list_all(commit)?.keys()) {
+            return Err(refusal);
+        }
         let found = offered.keys().find_map(|name| Some((name, files::unusable_weights(name)?)));
         return Err(Error::input(match found {
             Some((name, advice)) => format!("{model} has no {WEIGHTS}, and its {name} {advice}"),
@@ -138,7 +169,7 @@ fn fetch(
         }));
     }
     get(CONFIG)?;
-    check_config(&snapshot).map_err(|error| error.within(model))?;
+    (checks.config)(&snapshot).map_err(|error| error.within(model))?;
     for name in COMPANIONS {
         if offered.contains_key(name) { get(name) } else { cache.record_absence(commit, name) }?;
     }

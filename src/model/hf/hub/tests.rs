@@ -37,7 +37,7 @@ impl HubFixture {
     fn locate_where(&self, model: &str, change: impl FnOnce(&mut HubSettings)) -> Result<PathBuf> {
         let mut settings = self.hub.settings(self.cache.path());
         change(&mut settings);
-        locate_with(model, check_config, || Ok(settings))
+        locate_with(model, CHECKS, || Ok(settings))
     }
 
     /// The first byte of each request for the weights.
@@ -53,9 +53,15 @@ impl HubFixture {
     }
 }
 
-fn check_config(folder: &Path) -> Result<()> {
-    crate::model::Config::read(folder).map(drop)
-}
+/// A GGUF file passes if it starts as [`CONTENT`] does.
+const CHECKS: EarlyChecks = EarlyChecks {
+    config: |folder| crate::model::Config::read(folder).map(drop),
+    gguf_header: |file, _| {
+        let mut start = [0];
+        let is_sound = file.read_exact(&mut start).is_ok() && start == *b"0";
+        if is_sound { Ok(()) } else { Err(Error::input("a bad header")) }
+    },
+};
 
 fn weights_in(folder: Result<PathBuf>) -> String {
     fs::read_to_string(folder.unwrap().join(WEIGHTS)).unwrap()
@@ -64,9 +70,8 @@ fn weights_in(folder: Result<PathBuf>) -> String {
 #[test]
 fn paths_are_settled_without_the_hub() {
     let folder = folder_with(&[(CONFIG, LLAMA)]);
-    let locate = |path: &Path| {
-        locate_with(path.to_str().unwrap(), check_config, || panic!("asked for the hub"))
-    };
+    let locate =
+        |path: &Path| locate_with(path.to_str().unwrap(), CHECKS, || panic!("asked for the hub"));
     assert_eq!(locate(folder.path()), Ok(folder.path().to_owned()));
     assert_refused(locate(&folder.path().join(CONFIG)), "name the model's folder");
     assert_refused(locate(&folder.path().join("typo")), "there is no folder");
@@ -329,4 +334,47 @@ fn what_worked_online_without_weights_works_offline() {
     fixture.push(WEIGHTS, "newer");
     without_weights(false).unwrap();
     assert_eq!(weights_in(fixture.locate_offline(ID)), CONTENT);
+}
+
+const GGUF_MODELS: [(&str, &str); 7] = [
+    ("Q8_0/tiny-Q8_0-00001-of-00002.gguf", "0 first"),
+    ("Q8_0/tiny-Q8_0-00002-of-00002.gguf", "0 second"),
+    ("mmproj-F16.gguf", "0 vision"),
+    ("tiny-BF16.gguf", "0 bf16"),
+    ("tiny-IQ1_S.gguf", "unreadable"),
+    ("tiny-Q4_K_M.gguf", "0 medium"),
+    ("tiny.Q4_K.gguf", "0 plain"),
+];
+
+#[test]
+fn a_gguf_model_is_chosen_by_its_file_or_its_quantisation_also_offline() {
+    let fixture = HubFixture::new(&GGUF_MODELS);
+    for (choice, content) in [
+        (":q4_k_m", "0 medium"),
+        (":Q4_K@refs/pr/1", "0 plain"),
+        ("/tiny-BF16.gguf", "0 bf16"),
+        (":Q8_0", "0 first"),
+    ] {
+        let name = format!("{ID}{choice}");
+        assert!(fixture.locate_offline(&name).is_err());
+        let file = fixture.locate(&name).unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), content);
+        assert_eq!(fixture.locate_offline(&name), Ok(file));
+    }
+    let second = format!("{ID}/{}", GGUF_MODELS[1].0);
+    let first = fixture.locate_offline(&second).unwrap();
+    fs::remove_file(first.with_file_name("tiny-Q8_0-00002-of-00002.gguf")).unwrap();
+    assert!(fixture.locate_offline(&second).is_err());
+}
+
+#[test]
+fn a_gguf_choice_that_fails_downloads_nothing_and_the_message_lists_the_models() {
+    let fixture = HubFixture::new(&GGUF_MODELS);
+    for choice in ["", ":F16", ":tiny", "/tiny.gguf"] {
+        assert_refused(fixture.locate(&format!("{ID}{choice}")), "  acme/tiny/tiny-Q4_K_M.gguf");
+    }
+    assert_refused(fixture.locate(&format!("{ID}:IQ1_S")), "tiny-IQ1_S.gguf: a bad header");
+    assert!(names_in(fixture.cache.path()).is_empty());
+    assert_refused(HubFixture::new(&MODEL).locate(&format!("{ID}:Q8_0")), "has no GGUF model");
+    assert_refused(fixture.locate("models/typo.gguf"), "there is no file");
 }
