@@ -7,6 +7,7 @@
 //!   name and constants hold TEXT.
 //! - `MOTLEY_DISK=BYTES:FOLDER` makes that folder a disk of that size, on which no file can be begun
 //!   once it is full.
+//! - `MOTLEY_SAVE_LIMITS=SNAPSHOT_BYTES:RANGE_LEN` streams the saves of a small model.
 //! - `MOTLEY_SYSTEM_ROOT` is a folder whose `dev`, `proc` and `sys` stand in for the real ones.
 
 use std::io;

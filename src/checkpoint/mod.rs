@@ -10,6 +10,7 @@
 mod contents;
 mod limits;
 mod manifest;
+mod progress;
 mod reader;
 mod scales;
 mod state;

@@ -198,6 +198,8 @@ pub enum LongTask {
     Tune { device: String, precision: String },
     /// Comparing a device's kernels with the CPU, counted in checks.
     Check { device: String },
+    /// Writing a checkpoint so large that training pauses for it, counted in mebibytes.
+    Save { step: u64 },
 }
 
 impl LongTask {
@@ -212,6 +214,7 @@ impl LongTask {
                 format!("Tuning {precision} kernels for {device}, once")
             }
             Self::Check { device } => format!("Checking {device}"),
+            Self::Save { step } => format!("Saving step {step} ({})", ByteSize::mib(total)),
         }
     }
 }

@@ -7,8 +7,8 @@ use itertools::Itertools;
 
 use super::shader_files::shader;
 use super::sizes::blocks;
-use super::{Axis, Kernels, Tokens};
-use crate::gpu::{ElementType, Launch, QUAD, Residence, Scale, Shader, Tensor};
+use super::{Axis, Kernels, Packed, Tokens};
+use crate::gpu::{Dtype, ElementType, Launch, QUAD, Residence, Scale, Shader, Tensor};
 use crate::quant::{Format, NF4_CODE_BOOK};
 
 const DECODE: Shader = shader!("decode" after "quads_common");
@@ -181,6 +181,21 @@ impl Kernels {
             });
         }
         decoded
+    }
+
+    /// Launches each format's shaders, for an inventory of all that a job could compile.
+    pub(super) fn launch_every_decoder(&mut self) {
+        let tokens = self.upload_tokens(&Packed::continuing(0, &[0]));
+        for format in Dtype::ALL.map(Format::Float).into_iter().chain(Format::QUANTIZED) {
+            // The second shape is padded, as odd sizes of heads and vocabularies are.
+            for (rows, cols) in [(Axis::from(4), Axis::from(256)), (5.into(), Axis::heads(128, 2))]
+            {
+                let matrix = self.encoded_zeros(&[(rows, format)], cols, Residence::Device);
+                self.decode(&matrix);
+                let y = self.per_token(Dtype::F32, 1, cols.stored());
+                self.look_up_encoded(&tokens, &matrix, &y);
+            }
+        }
     }
 
     /// Overwrites each row of `y` with that of its token in `table`, which is one whole tensor.

@@ -78,6 +78,7 @@ impl Inventory<'_> {
             let kernels = &mut Kernels::dry(tuning.with_only(Operation::Split, split));
             (self.passes)(kernels)?;
             bench::launch_memory_bound(kernels);
+            kernels.launch_every_decoder();
             launches.extend(kernels.stream.take_launches());
         }
         Ok(launches)

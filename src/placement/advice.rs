@@ -156,3 +156,57 @@ impl Trials<'_> {
         Some(format!("with {SEQ_LEN} {}", shorter[fitting.checked_sub(1)?]))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Switch;
+    use crate::setting::OFFLOAD;
+
+    const GIB: u64 = 1 << 30;
+
+    /// The remedies for a Llama of 1.1 billion parameters on one card.
+    fn remedies(
+        lora_rank: Option<usize>,
+        settings: &Settings,
+        length: usize,
+        gibibytes: u64,
+    ) -> Vec<String> {
+        let folder = tempfile::tempdir().unwrap();
+        let config = serde_json::json!({
+            "model_type": "llama", "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632,
+            "num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4,
+        });
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let mut model = Model::open(folder.path()).unwrap();
+        if let Some(rank) = lora_rank {
+            model = model.with_lora(&Lora::new(rank)).unwrap();
+        }
+        let request =
+            PlanRequest::new(&model, settings, Lengths::uniform(length)).with_operands(Dtype::F16);
+        let host_memory = HostMemory { bytes: 32 * GIB, ..HostMemory::default() };
+        let room = Room { device_bytes: Some(gibibytes * GIB), host_memory };
+        let trials =
+            Trials { request, pins: settings.pins().unwrap(), hardware: hardware(&model, &[room]) };
+        assert!(!trials.fits(&request));
+        trials.remedies()
+    }
+
+    #[test]
+    fn the_message_names_only_the_least_changes_that_fit() {
+        let free = &Settings::default();
+        let pinned = &Settings { offload: Switch::Off, ..Settings::default() };
+        let adapter = format!("with {LORA_RANK} 16");
+        assert_eq!(remedies(None, free, 512, 4), std::slice::from_ref(&adapter));
+        assert_eq!(
+            remedies(None, pinned, 512, 10),
+            [format!("without {OFFLOAD}"), adapter.clone()]
+        );
+        assert_eq!(remedies(None, pinned, 512, 2), [format!("{adapter} and {QUANTIZE} nf4")]);
+        assert_eq!(
+            remedies(Some(16), pinned, 512, 2),
+            [format!("without {OFFLOAD}"), format!("with {QUANTIZE} nf4")]
+        );
+        assert_eq!(remedies(Some(16), free, 65_536, 4), [format!("with {SEQ_LEN} 16384")]);
+    }
+}

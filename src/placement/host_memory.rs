@@ -10,12 +10,22 @@ use crate::cluster::{Machine, OfferedDevice};
 use crate::error::{Error, Result};
 use crate::gpu::usable;
 use crate::planner::Forecast;
-use crate::setting::{LORA_RANK, OPTIMIZER};
 
 /// A part of a checkpoint, and the machine that holds it for a while.
 struct HeldState<'a> {
     machine: &'a Machine,
     bytes: u64,
+}
+
+/// Takes what a checkpoint may need out of the memory that devices may offload to.
+pub fn leave_room_for_checkpoint(request: &PlanRequest, offered: &mut [OfferedDevice]) {
+    let state_bytes = request.model.size() as u64 * (4 + request.settings.moment_bytes());
+    let save_bytes = SaveLimits::default().host_bytes(state_bytes, state_bytes);
+    let machines: Vec<_> = offered.iter().map(|own| own.device.machine().clone()).collect();
+    for own in offered {
+        let workers = machines.iter().filter(|machine| *machine == own.device.machine()).count();
+        own.host_memory.bytes = own.host_memory.bytes.saturating_sub(save_bytes / workers as u64);
+    }
 }
 
 /// Returns whether every machine has room for a checkpoint beside its workers, and notes its size
@@ -51,8 +61,7 @@ pub fn fit_checkpoint(
         let held: u64 = on_machine.map(|state| state.bytes).sum();
         let Some(room) = memory.checked_sub(held) else {
             return Err(Error::does_not_fit(format!(
-                "a checkpoint takes {} of the memory of {}, which has {} to give. Use a host with \
-                 more, or train less with {LORA_RANK} or {OPTIMIZER} sgd",
+                "a checkpoint takes {} of the memory of {}, which has {} to give. Use a host with more",
                 ByteSize(held),
                 machine.name,
                 ByteSize(memory)

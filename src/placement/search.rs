@@ -15,6 +15,9 @@ pub fn search(hosts: &mut Hosts, request: &PlanRequest, pins: &Pins) -> Result<L
     hosts.profile(&request.profile_request())?;
     let mut offered = hosts.offered_devices(request.operands)?;
     let workload = request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?;
+    if request.saves_checkpoints {
+        host_memory::leave_room_for_checkpoint(request, &mut offered);
+    }
     loop {
         let (plan, mut forecast) = planner::plan(&workload, &request.hardware(&offered)?, pins)?;
         let layout = Layout {

@@ -105,7 +105,9 @@ impl Checkpointer {
         let announce = move |()| events::emit(Event::CheckpointSaved { step });
         let writing = if trainer.streams_saves() {
             self.room_for_retry = trainer.state_bytes();
-            let written = self.writer.save(&model, &mut trainer.state(), &counters, &self.info);
+            let mut state = trainer.state().with_progress(step, self.room_for_retry);
+            let written = self.writer.save(&model, &mut state, &counters, &self.info);
+            drop(state);
             // The failure of a worker or a host is the run's, and not this save's.
             trainer.check()?;
             Writing::Ended(written.map(announce))

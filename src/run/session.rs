@@ -23,6 +23,8 @@ pub struct Session<'a> {
     /// Dropped after the trainer, whose end also ends a snapshot that the checkpointer waits for.
     pub checkpointer: Checkpointer,
     pub stop: StopToken,
+    /// The last step that has ended. After a fault, a later one may have begun.
+    last_recorded: u64,
 }
 
 impl<'a> Session<'a> {
@@ -76,7 +78,15 @@ impl<'a> Session<'a> {
         let done = trainer.steps_done();
         events::emit(Event::TrainingStarted { done, steps: batches.steps() });
         let checkpointer = Checkpointer::new(writer, info, settings.checkpoint_every, done);
-        Ok(Self { job, batches, trainer, outputs, checkpointer, stop: stop.clone() })
+        Ok(Self {
+            job,
+            batches,
+            trainer,
+            outputs,
+            checkpointer,
+            stop: stop.clone(),
+            last_recorded: done,
+        })
     }
 
     pub fn done(&self) -> u64 {
@@ -97,7 +107,7 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         let first = self.done() + 1;
-        let Self { job, batches, trainer, outputs, checkpointer, .. } = self;
+        let Self { job, batches, trainer, outputs, checkpointer, last_recorded, .. } = self;
         let mut pauses_after =
             |step| wants_pause() || job.evaluates_after(step) || checkpointer.wants_pause(step);
         let steps =
@@ -105,6 +115,7 @@ impl<'a> Session<'a> {
         outputs.resume();
         trainer.train(steps.map(|step| batches.of_step(step)), |record| {
             outputs.step(record);
+            *last_recorded = record.step.0;
             events::emit(Event::Step(record.clone()));
             Ok(())
         })
@@ -169,7 +180,7 @@ impl<'a> Session<'a> {
 
     /// Frees the devices for another layout.
     pub fn stop_workers(mut self) -> Outputs {
-        events::emit(Event::TrainingEnded { done: self.done() });
+        events::emit(Event::TrainingEnded { done: self.last_recorded });
         self.outputs.finish_trace();
         self.trainer.stop(self.job.settings.training.host_timeout());
         self.outputs
@@ -178,7 +189,7 @@ impl<'a> Session<'a> {
     /// Ends the run's last session. Even one that has failed finishes the checkpoint that it had begun.
     pub fn end(mut self) -> Outputs {
         _ = self.checkpointer.finish(&mut self.trainer);
-        events::emit(Event::TrainingEnded { done: self.done() });
+        events::emit(Event::TrainingEnded { done: self.last_recorded });
         self.outputs
     }
 
