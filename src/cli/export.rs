@@ -6,6 +6,7 @@ use super::choices;
 use super::console;
 use crate::error::Result;
 use crate::gpu::Dtype;
+use crate::quant::Quantize;
 use crate::run;
 
 #[derive(clap::Args)]
@@ -21,13 +22,17 @@ pub struct Args {
     /// Where an adapter's base model is now, if it has moved; or the model that its quantised base was made from
     #[arg(long, value_name = "M")]
     base: Option<String>,
+    /// Merge into the base as a run with this setting saw it. By default as its files have it
+    #[arg(long, default_value = "auto", value_parser = choices::quantize(), requires = "merge")]
+    quantize: Quantize,
     /// By default the source's type if that keeps what was learnt, or else f32
     #[arg(long, value_parser = choices::dtype())]
     dtype: Option<Dtype>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let step = run::export(&args.run, &args.to, args.base.as_deref(), args.dtype, args.merge)?;
+    let merge = args.merge.then_some(args.quantize);
+    let step = run::export(&args.run, &args.to, args.base.as_deref(), args.dtype, merge)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
     console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())

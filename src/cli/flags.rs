@@ -95,7 +95,7 @@ impl TrainFlags {
 
 flags! {
     struct RunFlags for RunSettings {
-        /// A hub id or a Hugging Face folder. A folder without weights starts from random ones
+        /// A hub id, a Hugging Face folder or a GGUF file. A folder without weights starts from random ones
         #[arg(long, value_name = "M")]
         model: Option<String>,
         /// Text, chats or token ids: as text, JSONL, JSON, CSV, Parquet or .bin

@@ -47,7 +47,7 @@ enum Command {
     /// Sample text from a model or a run
     #[command(allow_negative_numbers = true)]
     Generate(generate::Args),
-    /// Write a run's newest checkpoint as a Hugging Face folder
+    /// Write a run's newest checkpoint as a Hugging Face folder, or its adapter as GGUF
     Export(export::Args),
     /// List this host's GPUs
     Devices(devices::Args),

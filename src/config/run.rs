@@ -24,7 +24,7 @@ use crate::setting::{
 #[serde(default, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct RunSettings {
-    /// A hub id or a Hugging Face folder. A folder without weights starts from random ones.
+    /// A hub id, a Hugging Face folder or a GGUF file. A folder without weights starts from random ones.
     pub model: Option<String>,
     /// Freezes the model, and trains a new LoRA adapter of this rank.
     pub lora_rank: Option<usize>,

@@ -7,6 +7,7 @@ use crate::checkpoint::{Checkpoint, Store, weights_folder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
 use crate::model::{Model, hf};
+use crate::quant::Quantize;
 use crate::setting::TO;
 use crate::train::add_stop_tokens;
 
@@ -19,16 +20,17 @@ struct Source {
 }
 
 /// `from` is a run, one of its checkpoints, or an adapter. Returns the step, where that is known.
+/// With `merge`, the adapter is added to its base, which is first rounded as that setting says.
 pub fn export(
     from: &Path,
     to: &Path,
     base: Option<&str>,
     dtype: Option<Dtype>,
-    merge: bool,
+    merge: Option<Quantize>,
 ) -> Result<Option<u64>> {
     let source = find_source(from);
     let is_of_adapter = source.as_ref().map_or(true, |source| hf::is_adapter(&source.folder));
-    let is_gguf_adapter = hf::has_gguf_extension(to) && is_of_adapter && !merge;
+    let is_gguf_adapter = hf::has_gguf_extension(to) && is_of_adapter && merge.is_none();
     if !is_gguf_adapter {
         folder::refuse_file_name(TO, to)?;
     }
@@ -37,8 +39,8 @@ pub fn export(
     add_stop_tokens(&mut model, None);
     if is_gguf_adapter {
         model.export_gguf_adapter(to, dtype.unwrap_or(Dtype::F32))?;
-    } else if merge {
-        model.export_merged(to, dtype)?;
+    } else if let Some(quantize) = merge {
+        model.quantized(quantize)?.export_merged(to, dtype)?;
     } else {
         let dtype = dtype.or(source.result_dtype).unwrap_or(model.dtype());
         model.deliver_stored(to, dtype)?;

@@ -35,7 +35,9 @@ impl RunFolder {
     /// The first free `runs/NAME-N`.
     pub fn numbered(model: &str) -> Self {
         let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
-        Self { state: State::Chosen { path: first_free(&name), stem: Some(name.into()) } }
+        // A GGUF on the hub is named with a colon, which Windows allows in no folder's name.
+        let name = name.replace(':', "-");
+        Self { state: State::Chosen { path: first_free(&name), stem: Some(name) } }
     }
 
     /// It may hold a run only if that is to `resume`, and is then held at once.
