@@ -35,7 +35,9 @@ impl RunFolder {
     /// The first free `runs/NAME-N`.
     pub fn numbered(model: &str) -> Self {
         let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
-        Self { state: State::Chosen { path: first_free(&name), stem: Some(name.into()) } }
+        // A GGUF on the hub is named with a colon, which Windows allows in no folder's name.
+        let name = name.replace(':', "-");
+        Self { state: State::Chosen { path: first_free(&name), stem: Some(name) } }
     }
 
     /// It may hold a run only if that is to `resume`, and is then held at once.
@@ -144,7 +146,7 @@ pub fn refuse_file_name(setting: Setting, folder: &Path) -> Result<()> {
     let extension = folder.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let advice = match extension.as_str() {
         "gguf" => format!(
-            "For GGUF, use `motley export RUN {TO} DIR`, with {MERGE} for an adapter, and then \
+            "For a whole model in GGUF, use `motley export RUN {TO} DIR`, with {MERGE} for an adapter, and then \
              llama.cpp's `convert_hf_to_gguf.py DIR --outfile FILE.gguf`"
         ),
         "safetensors" | "bin" | "pt" | "pth" | "onnx" | "zip" => "Leave the extension out".into(),
