@@ -6,6 +6,7 @@ the model runs in float64 wherever transformers allows. Needs torch, transformer
 """
 
 import argparse
+import copy
 import json
 import random
 import shutil
@@ -73,6 +74,77 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     },
 }
+
+# The families below share their sizes, and so most of their shaders. A window is shorter than most
+# rows, and rows lie on both sides of an original context of 8.
+SMALL = {
+    "hidden_size": 12,
+    "intermediate_size": 6,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 6,
+    "pad_token_id": PAD_TOKEN,
+}
+WINDOW = {**SMALL, "sliding_window": 4}
+MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "rope_theta": 20.0, "factor": 8.0}
+YARN |= {"original_max_position_embeddings": 8, "beta_fast": 2.0, "beta_slow": 0.25}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
+LOCAL = {"rope_type": "default", "rope_theta": 10.0}
+LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+GEMMA4 = {
+    **MIXED,
+    "global_head_dim": 8,
+    "final_logit_softcapping": 2.0,
+    "rope_parameters": {"sliding_attention": LOCAL, "full_attention": PROPORTIONAL},
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+SMALL_FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral": WINDOW,
+    "ministral": MIXED,
+    "ministral3": {**SMALL, "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.5}},
+    "phi3": {
+        **WINDOW,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 8,
+        "rope_parameters": LONGROPE,
+    },
+    "smollm3": {**WINDOW, "no_rope_layer_interval": 2, "use_sliding_window": True},
+    "granite": {
+        **SMALL,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.7,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+    },
+    "olmo2": SMALL,
+    "olmo3": {**MIXED, "rope_parameters": {"sliding_attention": LOCAL, "full_attention": YARN}},
+    "gemma3_text": {
+        **MIXED,
+        "query_pre_attn_scalar": 3,
+        "rope_parameters": {"sliding_attention": LOCAL, "full_attention": LINEAR},
+    },
+    "gemma4_unified_text": GEMMA4,
+    "gemma4_text": {**GEMMA4, **KEYS_AS_VALUES, "hidden_size_per_layer_input": 0},
+}
+TOWER = {"hidden_size": 4, "intermediate_size": 3, "num_hidden_layers": 1, "num_attention_heads": 1}
+PATCHES = {"image_size": 4, "patch_size": 2}
+# Each wrapper with the family of its text model, and its other settings.
+WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "gemma3": ("gemma3_text", {"vision_config": TOWER | PATCHES, "mm_tokens_per_image": 1}),
+    "mistral3": (
+        "ministral3",
+        {"vision_config": TOWER | PATCHES, "tie_word_embeddings": False},
+    ),
+    "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}}),
+    "gemma4": (
+        "gemma4_text",
+        {"vision_config": TOWER | {"num_key_value_heads": 1, "head_dim": 4}
+         | {"patch_size": 2, "position_embedding_size": 4}},
+    ),
+}
 # Part of a stack, a whole stack, and layers with and without a bias or a residual.
 ADAPTERS = {"qwen3": ["k_proj", "o_proj", "gate_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"]}
 
@@ -113,7 +185,9 @@ def mean_loss(model: torch.nn.Module, rows: list[Row]) -> torch.Tensor:
     )
 
 
-def greedy_example(model: torch.nn.Module, draw: random.Random) -> dict[str, list[int]]:
+def greedy_example(
+    model: torch.nn.Module, draw: random.Random, variety: int = 5
+) -> dict[str, list[int]]:
     """A prompt whose continuation is varied, does not end, and is too clear for rounding to tip."""
     for _ in range(1000):
         ids = [draw.randrange(VOCABULARY) for _ in range(PROMPT_TOKENS)]
@@ -123,7 +197,7 @@ def greedy_example(model: torch.nn.Module, draw: random.Random) -> dict[str, lis
             ids.append(best.indices[0].item())
             margins.append((best.values[0] - best.values[1]).item())
         prompt, greedy = ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:]
-        if min(margins) > 0.05 and len(set(greedy)) >= 5 and END_TOKEN not in ids:
+        if min(margins) > 0.05 and len(set(greedy)) >= variety and END_TOKEN not in ids:
             return {"prompt": prompt, "greedy": greedy}
     raise RuntimeError("no prompt has a clear and varied continuation; change the seed")
 
@@ -196,6 +270,42 @@ def write_adapter_fixture(folder: Path, base: Path, targets: list[str], seed: in
     write_expected(folder, model, random.Random(seed))
 
 
+def write_small_fixture(folder: Path, name: str) -> None:
+    """A model of a small family or a wrapper, with what its first batch and its prompt give."""
+    torch.manual_seed(5)
+    draw = random.Random(5)
+    shutil.rmtree(folder, ignore_errors=True)
+    family, around = WRAPPERS.get(name, (name, None))
+    settings = copy.deepcopy(COMMON | SMALL_FAMILIES[family])
+    if around is None:
+        config = transformers.AutoConfig.for_model(name, **settings)
+        auto_class = transformers.AutoModelForCausalLM
+    else:
+        text = {"model_type": family, **settings}
+        config = transformers.AutoConfig.for_model(name, text_config=text, **copy.deepcopy(around))
+        auto_class = transformers.AutoModelForImageTextToText
+    model = auto_class.from_config(config, attn_implementation="eager").eval()
+    scalars = [buffer for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
+    with torch.no_grad():
+        for weight in [*model.parameters(), *scalars]:
+            weight += 0.25 * torch.randn_like(weight)
+    model.save_pretrained(folder / "model")
+
+    rows = make_rows(draw)[:BATCH_SIZE]
+    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    (folder / "data.jsonl").write_text("".join(lines))
+    model = model.double()
+    loss = mean_loss(model, rows)
+    loss.backward()
+    gradients = {key: w.grad for key, w in model.named_parameters() if w.grad is not None}
+    save_as_f32(gradients, folder / "gradients.safetensors")
+    norm = torch.nn.utils.get_total_norm(gradients.values())
+    with torch.no_grad():
+        greedy = greedy_example(model, draw, variety=3)
+    expected = {"loss": [loss.item()], "grad_norm": [norm.item()], **greedy}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     transformers.logging.disable_progress_bar()
@@ -206,6 +316,8 @@ def main() -> None:
     write_fixture(fixtures / "tied", "llama", TIED, shard_size="1GB", seed=2)
     for family, settings in FAMILIES.items():
         write_fixture(fixtures / family, family, settings, shard_size="1GB", seed=3)
+    for name in [*SMALL_FAMILIES, *WRAPPERS]:
+        write_small_fixture(fixtures / name, name)
     for family, targets in ADAPTERS.items():
         write_adapter_fixture(fixtures / f"{family}-lora", fixtures / family / "model", targets, 4)
 

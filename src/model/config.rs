@@ -12,6 +12,8 @@ use crate::kernels::Rotary;
 pub struct Config {
     /// The name of the model's family, such as `llama`.
     pub model_type: String,
+    /// The `model_type` of the checkpoint around it, if that also has towers for images or sound.
+    pub wrapper: Option<String>,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -38,6 +40,8 @@ pub struct Config {
     pub rotary: RotaryConfig,
     /// Each layer's sliding window. It may be empty if no layer has one.
     pub windows: Vec<Option<usize>>,
+    /// The constant factor on each layer's output, in a family that stores one among its weights.
+    pub layer_scalars: Vec<f32>,
     /// The settings that only the model's family knows. See [`own`](Self::own).
     pub(crate) own: serde_json::Value,
     /// What the user should be told once, such as dropout that is not applied.
@@ -45,7 +49,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Keeps the settings that only the model's family knows.
+    /// Keeps the settings that only the model's family knows. Checkpoints hold a hash of them, so
+    /// their fields must keep their order.
     pub(crate) fn with_own(self, settings: &impl Serialize) -> Self {
         Self { own: serde_json::to_value(settings).expect("settings are plain data"), ..self }
     }
@@ -61,7 +66,7 @@ impl Config {
 
     /// The module that holds a decoder's embedding, blocks and last norm.
     pub(crate) fn body(&self) -> &str {
-        "model"
+        if self.wrapper.is_some() { "model.language_model" } else { "model" }
     }
 }
 

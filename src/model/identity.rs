@@ -4,10 +4,11 @@
 use std::collections::BTreeMap;
 
 use rayon::prelude::*;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Model;
 use super::hf::BaseIdentity;
+use super::{Config, Model, RotaryConfig};
 use crate::error::Result;
 
 /// How many numbers of each matrix the cheap hash reads.
@@ -20,7 +21,7 @@ impl Model {
     pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
         let tensors: BTreeMap<_, _> =
             self.parameters.iter().flat_map(|spec| spec.tensors()).collect();
-        let shapes = Sha256::digest(serde_json::json!(tensors).to_string());
+        let shapes = Sha256::digest(json!(tensors).to_string());
         let scale = self.adapter.as_ref().map_or(0.0, |adapter| adapter.config.scale());
         // Checkpoints hold all weights of a full tune, so the rest of its base does not matter.
         let mut identity = match &self.adapter {
@@ -54,6 +55,7 @@ impl Model {
                 ("heads", config.heads.to_string()),
                 ("rotary", format!("{rotary:.2}")),
             ]);
+            identity.extend(hash_of_layer_settings(config).map(|hash| ("layers", hash)));
         }
         Ok(identity.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
@@ -86,5 +88,40 @@ impl Model {
         };
         let hashes: Result<Vec<_>> = pieces.collect::<Vec<_>>().into_par_iter().map(hash).collect();
         Ok(format!("{:x}", hashes?.iter().fold(Sha256::new(), Sha256::chain_update).finalize()))
+    }
+}
+
+/// Covers the other settings that change the maths but no tensor's shape. None if a model has none.
+fn hash_of_layer_settings(config: &Config) -> Option<String> {
+    let RotaryConfig { attention_factor, long, query_scale, .. } = &config.rotary;
+    let windows = config.windows.iter().enumerate();
+    let windows =
+        windows.filter(|(_, window)| window.is_some_and(|size| size < config.max_positions));
+    let windows: Vec<_> = windows.collect();
+    let all = [
+        json!(windows),
+        json!(attention_factor),
+        json!(long),
+        json!(query_scale),
+        json!(config.layer_scalars),
+        config.own.clone(),
+    ];
+    let texts = all.each_ref().map(rounded_values);
+    let is_plain = texts.iter().all(String::is_empty);
+    (!is_plain).then(|| format!("{:x}", Sha256::digest(texts.join(";"))))
+}
+
+/// All that `value` holds, in order and without keys. Fractions are rounded, because platforms differ
+/// in the last bit of a power.
+fn rounded_values(value: &Value) -> String {
+    let join = |values: Vec<String>| values.join(",");
+    match value {
+        Value::Null => String::new(),
+        Value::Array(items) => join(items.iter().map(rounded_values).collect()),
+        Value::Object(fields) => join(fields.values().map(rounded_values).collect()),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.3e}", number.as_f64().unwrap_or(0.0))
+        }
+        other => other.to_string(),
     }
 }

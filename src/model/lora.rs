@@ -120,6 +120,13 @@ impl Model {
                 "the model has no linear layer {target} to adapt. It has {known}"
             )));
         }
+        // In PEFT, the end of a name would also select a vision tower's modules.
+        if origin.config.wrapper.is_some() {
+            let targets = &adapter.config.targets;
+            let is_target =
+                |module: &&String| targets.iter().any(|own| linear::is_target_of(own, module));
+            adapter.config.targets = self.modules.iter().filter(is_target).cloned().collect();
+        }
         let mut tokens = adapter.config.tokens.values().flatten();
         if let Some(id) = tokens.find(|&&id| id as usize >= self.vocabulary) {
             return Err(Error::input(format!(

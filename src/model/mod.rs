@@ -17,6 +17,7 @@ mod gguf;
 pub mod hf;
 mod identity;
 mod initial_values;
+mod layer_scalars;
 mod likeness;
 mod linear;
 mod lora;

@@ -54,15 +54,25 @@ impl Model {
         let place = hf::locate(name, EARLY_CHECKS)?;
         let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
-        let (folder, config, weights) = if place.is_dir() {
+        let (folder, mut config, weights) = if place.is_dir() {
             (ModelFolder::from(&place), Config::read(&place)?, hf::StoredWeights::open(&place)?)
         } else {
             let GgufModel { folder, weights } = GgufModel::open(&place)?;
             let config = Config::read(&folder)?;
             (folder, config, Some(weights))
         };
-        let weights = weights.map(Arc::new);
         let mut companions = hf::Companions::read(&folder)?;
+        companions.carry(config.read_layer_scalars(weights.as_ref())?);
+        if let Some(weights) = &weights {
+            companions.carry_from(weights);
+            // Mistral's wrappers leave the key to a default that their weights contradict, and
+            // transformers then goes by the weights.
+            config.tied &= !(config.wrapper.is_some() && weights.has_own_head()?);
+        } else if config.wrapper.is_some() {
+            let notice = "there are no weights, so a result will hold only the text model's";
+            config.notices.push(notice.into());
+        }
+        let weights = weights.map(Arc::new);
         companions.fill_in_config(families::keys_for_export(&config));
         let companions = Arc::new(companions);
         let model = Self::build(Origin { name, folder, config, companions, weights }, None);

@@ -47,3 +47,21 @@ pub fn sample_batch(model: &Model, kernels: &mut Kernels, tokens: usize, length:
     }
     Batch::upload(kernels, &packed, Purpose::Train, PassInfo::default())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn layers_of_equal_shapes_are_told_apart_by_their_window_and_their_rotation() {
+        let kinds = |fixture: &str| {
+            let fixtures = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+            let model = Model::open(fixtures.join(fixture).join("model")).unwrap();
+            [1, 2].map(|at| layer_kind(&model, &model.layers[at]))
+        };
+        for (fixture, are_alike) in [("mistral", true), ("ministral", false), ("smollm3", false)] {
+            let [first, second] = kinds(fixture);
+            assert_eq!(first == second, are_alike, "{fixture}");
+        }
+    }
+}

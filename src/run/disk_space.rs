@@ -17,7 +17,9 @@ pub fn check(job: &Job, run: &Path) -> Result<()> {
     let Some(free) = durable::free_bytes(run) else { return Ok(()) };
     let bytes_per_number = 4 + job.settings.training.moment_bytes();
     let small_files = job.model.companions().map_or(0, |companions| companions.bytes());
-    let checkpoint = bytes_per_number * job.model.size() as u64 + small_files;
+    let whole_model = job.model.companions().filter(|_| job.model.adapter.is_none());
+    let carried = whole_model.map_or(0, |companions| companions.carried_bytes());
+    let checkpoint = bytes_per_number * job.model.size() as u64 + small_files + carried;
     let stored = Store::of_run(run).list()?.iter().filter(|(step, _)| *step > 0).count();
     let needed = CHECKPOINTS_AT_ONCE.saturating_sub(stored as u64) * checkpoint;
     if free >= needed {

@@ -124,8 +124,6 @@ pub struct Block<'a> {
     pub rotary: Rotary,
     /// Each part adds what the planner must know about it.
     pub cost: LayerCost,
-    /// The factor on the block's output, residual stream included.
-    pub output_scale: f32,
     style: DecoderStyle,
 }
 
@@ -159,13 +157,13 @@ impl<'a> Decoder<'a> {
             name: format!("{}.layers.{index}", self.config.body()),
             rotary: self.rotary.clone(),
             cost: LayerCost::default(),
-            output_scale: 1.0,
             style: self.style,
         };
         let [mixer_norms, mlp_norms] = self.style.norm_places.modules();
         let mixer = Branch::new(&mut block, mixer_norms, mixer);
         let mlp = Branch::new(&mut block, mlp_norms, mlp);
-        let Block { name, mut cost, output_scale, .. } = block;
+        let Block { name, mut cost, .. } = block;
+        let output_scale = self.config.layer_scalars.get(index).copied().unwrap_or(1.0);
         cost.settings.extend((output_scale != 1.0).then(|| "scaled output".into()));
         cost.settings.extend((self.style.residual_scale != 1.0).then(|| "scaled branches".into()));
 

@@ -13,6 +13,8 @@ pub struct Family {
     pub model_type: &'static str,
     /// transformers' class for the causal language model, as `architectures` lists it.
     pub architecture: &'static str,
+    /// The class that its first releases name instead.
+    pub older_architecture: Option<&'static str>,
     /// The end token that transformers assumes if the config does not have the key.
     pub default_end_token: Option<i64>,
     /// The entries that `layer_types` may have.
@@ -37,6 +39,7 @@ impl Family {
         Self {
             model_type,
             architecture,
+            older_architecture: None,
             default_end_token: None,
             layer_types: &[layer_types::FULL],
             read_config,

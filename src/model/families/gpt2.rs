@@ -17,6 +17,7 @@ use crate::model::token_table::TokenTable;
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
     architecture: "GPT2LMHeadModel",
+    older_architecture: None,
     default_end_token: Some(50_256),
     layer_types: &[layer_types::FULL],
     read_config,

@@ -1,7 +1,5 @@
 //! Which layers have a sliding window, or some other token mixer than full attention.
 
-use serde::Deserialize;
-
 use super::checks::PositionCount;
 use crate::error::Result;
 use crate::model::hf::{JsonFile, UpTo};
@@ -16,11 +14,7 @@ pub fn are_of_type(
     kind: &str,
     usual: impl Fn(usize) -> bool,
 ) -> Result<Vec<bool>> {
-    #[derive(Deserialize)]
-    struct TypeKeys {
-        layer_types: Option<Vec<String>>,
-    }
-    match file.parse::<TypeKeys>()?.layer_types {
+    match file.get::<Vec<String>>("layer_types")? {
         None => Ok((0..layers).map(usual).collect()),
         Some(types) if types.len() == layers => Ok(types.iter().map(|own| own == kind).collect()),
         Some(_) => Err(file.invalid("layer_types", format!("there are {layers} layers"))),
@@ -29,11 +23,7 @@ pub fn are_of_type(
 
 /// The config's `sliding_window`. A missing key means `default`, and null means none.
 pub fn sliding_window(file: &JsonFile, default: Option<usize>) -> Result<Option<usize>> {
-    #[derive(Deserialize)]
-    struct WindowKeys {
-        sliding_window: Option<PositionCount>,
-    }
-    let given = file.parse::<WindowKeys>()?.sliding_window.map(UpTo::get);
+    let given = file.get::<PositionCount>("sliding_window")?.map(UpTo::get);
     Ok(if file.fields.contains_key("sliding_window") { given } else { default })
 }
 
@@ -51,4 +41,13 @@ pub fn windows(
         )));
     }
     Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}
+
+/// Each layer's window, in a family whose layers all have the config's `sliding_window`, if any.
+pub fn one_window_for_all(file: &JsonFile, layers: usize) -> Result<Vec<Option<usize>>> {
+    let window = sliding_window(file, None)?;
+    if window.is_some() && file.get::<Vec<String>>("layer_types")?.is_some() {
+        return Err(file.invalid("layer_types", "this model_type gives all layers its window"));
+    }
+    Ok(vec![window; layers])
 }

@@ -58,6 +58,12 @@ impl AttentionOptions {
     pub fn with_head_norms(block: &Block) -> Self {
         Self { qk_norms: Some(NormSpan::Head), ..Self::of(block) }
     }
+
+    /// For a family whose config holds the rotary positions of its sliding layers: the others take
+    /// `rotary`.
+    pub fn rotated_if_full(self, rotary: &Rotary) -> Self {
+        if self.window.is_some() { self } else { Self { rotary: Some(rotary.clone()), ..self } }
+    }
 }
 
 pub struct SelfAttention {

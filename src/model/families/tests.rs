@@ -1,6 +1,7 @@
 //! Reading `config.json`, for every family.
 
 use crate::error::Result;
+use crate::model::Model;
 use crate::model::config::{Biases, Config, RotaryConfig};
 use crate::model::hf::names::{CONFIG, GENERATION_CONFIG};
 use crate::model::hf::testing::{assert_refused, folder_with};
@@ -159,4 +160,88 @@ fn of_all_quantisations_only_nf4_is_taken_and_others_are_refused_by_name() {
     }
     let gpt2 = format!(r#""model_type": "gpt2", "quantization_config": {{{nf4}}}"#);
     assert_refused(small_with(&gpt2), "GPT-2");
+}
+
+fn small_of(model_type: &str, changes: &str) -> Result<Config> {
+    let sizes = r#""num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0"#;
+    small_with(&format!(r#""model_type": "{model_type}", {sizes}, {changes}"#))
+}
+
+#[test]
+fn the_older_spellings_give_what_the_newer_do() {
+    let linear = r#"{"rope_type": "linear", "factor": 8, "rope_theta": 50}"#;
+    let local = r#"{"rope_theta": 7}"#;
+    let gemma3 = format!(
+        r#""layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": {{"full_attention": {linear}, "sliding_attention": {local}}}"#
+    );
+    let factors = r#""short_factor": [1, 2, 3, 4], "long_factor": [5, 6, 7, 8]"#;
+    for (model_type, older, newer) in [
+        (
+            "gemma3_text",
+            r#""sliding_window_pattern": 2, "rope_local_base_freq": 7, "rope_theta": 50,
+            "rope_scaling": {"rope_type": "linear", "factor": 8}"#,
+            &*gemma3,
+        ),
+        (
+            "gemma4_unified_text",
+            r#""attention_k_eq_v": true, "global_head_dim": 16, "num_global_key_value_heads": 1"#,
+            r#""attention_k_eq_v": true,
+            "per_layer_config": {"02": {"head_dim": 16, "num_key_value_heads": 1}}"#,
+        ),
+        (
+            "phi3",
+            &format!(r#""rope_scaling": {{"type": "su", {factors}}}"#),
+            &format!(r#""rope_parameters": {{"rope_type": "longrope", {factors}}}"#),
+        ),
+        ("smollm3", r#""no_rope_layer_interval": 2"#, r#""no_rope_layers": [1, 0, 1]"#),
+    ] {
+        assert_eq!(small_of(model_type, older).unwrap(), small_of(model_type, newer).unwrap());
+    }
+}
+
+#[test]
+fn what_a_family_does_not_follow_is_refused_by_name() {
+    for (model_type, key, value) in [
+        ("mistral", "sliding_window", "0"),
+        ("mistral", "layer_types", r#"["full_attention"]"#),
+        ("mistral", "partial_rotary_factor", "0.5"),
+        ("ministral3", "rope_parameters", r#"{"rope_type": "default"}"#),
+        ("phi3", "rope_scaling", r#"{"type": "linear", "factor": 2}"#),
+        ("phi3", "partial_rotary_factor", "0.4"),
+        ("smollm3", "no_rope_layers", "[1]"),
+        ("granite", "logits_scaling", "0"),
+        ("olmo3", "rope_parameters", r#"{"rope_theta": 5}"#),
+        ("gemma3_text", "hidden_activation", r#""silu""#),
+        ("gemma3_text", "attn_logit_softcapping", "50"),
+        ("gemma3_text", "use_bidirectional_attention", "true"),
+        ("gemma3_text", "sliding_window", "null"),
+        ("gemma4_text", "hidden_size_per_layer_input", "256"),
+        ("gemma4_unified_text", "num_kv_shared_layers", "1"),
+        ("gemma4_unified_text", "enable_moe_block", "true"),
+        ("gemma4_unified_text", "use_bidirectional_attention", r#""all""#),
+        ("gemma4_unified_text", "per_layer_config", r#"{"0": {"head_dim": 4}}"#),
+        ("gemma4_unified_text", "per_layer_config", r#"{"2": {"hidden_size": 4}}"#),
+        ("gemma3", "text_config", "null"),
+        ("gemma3", "text_config", r#"{"model_type": "llama"}"#),
+        ("gemma3", "text_config", r#"{"final_logit_softcapping": 30}"#),
+        ("mistral3", "text_config", r#"{"hidden_act": "relu"}"#),
+        ("mistral3", "quantization_config", r#"{"quant_method": "fp8"}"#),
+    ] {
+        assert_refused(small_of(model_type, &format!(r#""{key}": {value}"#)), key);
+    }
+}
+
+#[test]
+fn a_changed_window_or_multiplier_changes_a_models_identity() {
+    let identity = |model_type, changes| {
+        Model::without_files(small_of(model_type, changes).unwrap(), None).identity().unwrap()
+    };
+    for (model_type, one, other) in [
+        ("mistral", r#""sliding_window": 5"#, r#""sliding_window": 6"#),
+        ("granite", r#""logits_scaling": 5"#, r#""logits_scaling": 6"#),
+    ] {
+        assert_ne!(identity(model_type, one), identity(model_type, other));
+    }
+    assert!(!identity("qwen2", r#""sliding_window": 5"#).contains_key("layers"));
 }

@@ -1,4 +1,5 @@
-//! The small files that go wherever a model goes: its config, tokenizer and templates.
+//! What goes wherever a model goes: its config, tokenizer and templates, and any tensors that are
+//! only carried.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,11 +7,14 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::StoredWeights;
+use super::carried::{CarriedTensor, WrappedNames};
 use super::dtype::torch_name;
 use super::folder::ModelFolder;
 use super::lfs::refuse_lfs_pointer;
 use super::names::{
-    COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES, QUANTIZATION,
+    COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES, PROCESSORS, QUANTIZATION,
+    TEXT_CONFIG,
 };
 use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
@@ -23,6 +27,8 @@ pub struct Companions {
     config: Map<String, Value>,
     /// The contents of all files but `config.json`, by their paths within the folder.
     others: BTreeMap<String, Vec<u8>>,
+    pub(super) carried: Vec<CarriedTensor>,
+    pub(super) wrapped_names: Option<WrappedNames>,
 }
 
 impl Companions {
@@ -31,7 +37,22 @@ impl Companions {
         let mut config = folder.json(CONFIG)?.fields;
         // Motley writes only decoded weights.
         config.shift_remove(QUANTIZATION);
-        Ok(Self { config, others: read_others(&folder)? })
+        Ok(Self { config, others: read_others(&folder)?, ..Self::default() })
+    }
+
+    pub fn carry(&mut self, tensors: Vec<CarriedTensor>) {
+        self.carried.extend(tensors);
+    }
+
+    /// Takes along the tensors of `weights` that are not the text model's, and keeps its names.
+    pub fn carry_from(&mut self, weights: &StoredWeights) {
+        self.carry(weights.carried.clone());
+        self.wrapped_names = weights.wrapped_names;
+    }
+
+    /// The bytes that carried tensors add to a whole model's files.
+    pub fn carried_bytes(&self) -> u64 {
+        self.carried.iter().map(|tensor| tensor.byte_count() as u64).sum()
     }
 
     /// Gives each of `keys` its value, unless the config sets it. Other tools need these keys, for
@@ -46,7 +67,8 @@ impl Companions {
 
     /// Takes the tokenizer and the templates of an adapter's folder instead of its own.
     pub fn take_tokenizer_from(&mut self, folder: &Path) -> Result<()> {
-        self.others.retain(|name, _| name == GENERATION_CONFIG);
+        self.others
+            .retain(|name, _| name == GENERATION_CONFIG || PROCESSORS.contains(&name.as_str()));
         let mut others = read_others(&folder.into())?;
         others.remove(GENERATION_CONFIG);
         self.others.extend(others);
@@ -77,8 +99,14 @@ impl Companions {
     pub(super) fn write_config(&self, folder: &Path, dtype: Dtype) -> Result<()> {
         let mut config = self.config.clone();
         config.insert("dtype".into(), torch_name(dtype).into());
-        if let Some(older_spelling) = config.get_mut("torch_dtype") {
-            *older_spelling = torch_name(dtype).into();
+        let update = |keys: &mut Map<String, Value>| {
+            let given =
+                keys.iter_mut().filter(|(key, _)| ["dtype", "torch_dtype"].contains(&key.as_str()));
+            given.for_each(|(_, value)| *value = torch_name(dtype).into());
+        };
+        update(&mut config);
+        if let Some(Value::Object(text)) = config.get_mut(TEXT_CONFIG) {
+            update(text);
         }
         write_json(&folder.join(CONFIG), &config.into())
     }

@@ -1,5 +1,6 @@
 //! Writes a model folder that transformers loads.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
+use super::carried::CarriedTensor;
 use super::companions::Companions;
 use super::dtype::{encode_finite, to_safetensors, torch_name};
 use super::names::{WEIGHTS, WEIGHTS_INDEX};
@@ -27,7 +29,8 @@ pub type ValueSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 /// Writes `tensors` to the new folder `to`, which appears whole or not at all.
 ///
 /// `fetch` is called once for each tensor, in order, and what it passes on is not kept. The
-/// config, with its dtype set, and the tokenizer, template and generation files come from `source`.
+/// config, with its dtype set, the tokenizer, template and generation files, and any carried tensors
+/// come from `source`.
 pub fn export(
     to: &Path,
     source: Option<&Companions>,
@@ -40,90 +43,149 @@ pub fn export(
             source.write_config(folder, dtype)?;
             source.write_others(folder)?;
         }
-        write_weights(folder, dtype, tensors, SHARD_BYTES, fetch)
+        write_weights(folder, &entries(source, dtype, tensors), SHARD_BYTES, fetch)
     })
+}
+
+/// One tensor of the files that are being written.
+struct Entry<'a> {
+    name_in_file: String,
+    dtype: safetensors::Dtype,
+    shape: Vec<usize>,
+    source: EntrySource<'a>,
+}
+
+enum EntrySource<'a> {
+    Fetched { name: &'a str, dtype: Dtype },
+    Carried(&'a CarriedTensor),
+}
+
+impl Entry<'_> {
+    fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn bytes(&self) -> usize {
+        self.elements() * self.dtype.bitsize() / 8
+    }
+}
+
+fn entries<'a>(
+    source: Option<&'a Companions>,
+    dtype: Dtype,
+    tensors: &'a [NamedShape],
+) -> Vec<Entry<'a>> {
+    let wrapped_names = source.and_then(|source| source.wrapped_names);
+    let fetched = tensors.iter().map(|(name, shape)| Entry {
+        name_in_file: wrapped_names.map_or_else(|| name.clone(), |names| names.in_files(name)),
+        dtype: to_safetensors(dtype),
+        shape: shape.clone(),
+        source: EntrySource::Fetched { name, dtype },
+    });
+    let carried = source.into_iter().flat_map(|source| &source.carried).map(|tensor| Entry {
+        name_in_file: tensor.name.clone(),
+        dtype: tensor.dtype(),
+        shape: tensor.shape(),
+        source: EntrySource::Carried(tensor),
+    });
+    let mut entries: Vec<_> = fetched.chain(carried).collect();
+    // With the widest types first, every tensor is aligned for readers that map the file.
+    entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
+    entries
 }
 
 fn write_weights(
     folder: &Path,
-    dtype: Dtype,
-    tensors: &[NamedShape],
+    entries: &[Entry],
     shard_bytes: usize,
     mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
-    let shards = split(tensors, shard_bytes / dtype.bytes());
+    let shards = split(entries, shard_bytes);
     if shards.len() <= 1 {
-        return write_shard(&folder.join(WEIGHTS), dtype, tensors, fetch);
+        return write_entries(&folder.join(WEIGHTS), entries, fetch);
     }
     let mut places = BTreeMap::new();
     for (number, shard) in (1..).zip(&shards) {
         let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
-        write_shard(&folder.join(&file), dtype, shard, &mut fetch)?;
-        places.extend(shard.iter().map(|(name, _)| (name, file.clone())));
+        write_entries(&folder.join(&file), shard, &mut fetch)?;
+        places.extend(shard.iter().map(|entry| (&entry.name_in_file, file.clone())));
     }
-    let parameters: usize = tensors.iter().map(elements).sum();
-    let totals = json!({"total_parameters": parameters, "total_size": parameters * dtype.bytes()});
+    let parameters: usize = entries.iter().map(Entry::elements).sum();
+    let bytes: usize = entries.iter().map(Entry::bytes).sum();
+    let totals = json!({"total_parameters": parameters, "total_size": bytes});
     write_json(&folder.join(WEIGHTS_INDEX), &json!({"metadata": totals, "weight_map": places}))
 }
 
-/// Splits the tensors into shards of at most `limit` elements. A larger tensor gets a shard of its
-/// own.
-fn split(tensors: &[NamedShape], limit: usize) -> Vec<&[NamedShape]> {
+/// Splits the tensors into shards of at most `limit` bytes. A larger tensor gets a shard of its own.
+fn split<'a, 'b>(entries: &'a [Entry<'b>], limit: usize) -> Vec<&'a [Entry<'b>]> {
     let mut shards = Vec::new();
     let mut start = 0;
     let mut held = 0;
-    for (index, tensor) in tensors.iter().enumerate() {
-        if index > start && held + elements(tensor) > limit {
-            shards.push(&tensors[start..index]);
+    for (index, entry) in entries.iter().enumerate() {
+        if index > start && held + entry.bytes() > limit {
+            shards.push(&entries[start..index]);
             start = index;
             held = 0;
         }
-        held += elements(tensor);
+        held += entry.bytes();
     }
-    shards.push(&tensors[start..]);
+    shards.push(&entries[start..]);
     shards
 }
 
-/// Streams one safetensors file. The crate's own writer is not used, because it reorders tensors
-/// and its source of data cannot fail.
+/// Writes `tensors` to one safetensors file.
 pub(super) fn write_shard(
     path: &Path,
     dtype: Dtype,
     tensors: &[NamedShape],
+    fetch: impl FnMut(&str, ValueSink) -> Result<()>,
+) -> Result<()> {
+    write_entries(path, &entries(None, dtype, tensors), fetch)
+}
+
+/// Streams one safetensors file. The crate's own writer is not used, because it reorders tensors
+/// and its source of data cannot fail.
+fn write_entries(
+    path: &Path,
+    entries: &[Entry],
     mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
 ) -> Result<()> {
     let failed = |cause| Error::writing(path, cause);
     let mut file = crate::durable::create_file(path).map_err(failed)?;
-    file.write_all(&header(dtype, tensors)).map_err(failed)?;
-    for tensor @ (name, shape) in tensors {
+    file.write_all(&header(entries)).map_err(failed)?;
+    for entry in entries {
         let mut written = 0;
-        fetch(name, &mut |values| {
-            written += values.len();
-            values.chunks(PIECE_ELEMENTS).try_for_each(|piece| {
-                let bytes = encode_finite(dtype, piece);
-                let bytes = bytes.map_err(|value| does_not_fit(name, value, dtype))?;
-                file.write_all(&bytes).map_err(failed)
-            })
-        })?;
-        assert_eq!(written, elements(tensor), "{name} does not fill the shape {shape:?}");
+        let mut write = |bytes: &[u8]| {
+            written += bytes.len();
+            file.write_all(bytes).map_err(failed)
+        };
+        match entry.source {
+            EntrySource::Carried(tensor) => tensor.copy(write)?,
+            EntrySource::Fetched { name, dtype } => fetch(name, &mut |values| {
+                values.chunks(PIECE_ELEMENTS).try_for_each(|piece| {
+                    let bytes = encode_finite(dtype, piece);
+                    write(&bytes.map_err(|value| does_not_fit(name, value, dtype))?)
+                })
+            })?,
+        }
+        let Entry { name_in_file, shape, .. } = entry;
+        assert_eq!(written, entry.bytes(), "{name_in_file} does not fill the shape {shape:?}");
     }
     crate::durable::sync(&file).map_err(failed)
 }
 
 /// All that precedes the data, padded so that the data is aligned for readers that map it.
-fn header(dtype: Dtype, tensors: &[NamedShape]) -> Vec<u8> {
+fn header(entries: &[Entry]) -> Vec<u8> {
     let mut end = 0;
-    let entries = tensors.iter().map(|tensor @ (name, shape)| {
-        let data_offsets = (end, end + elements(tensor) * dtype.bytes());
+    let infos = entries.iter().map(|entry| {
+        let data_offsets = (end, end + entry.bytes());
         end = data_offsets.1;
-        (
-            name.clone(),
-            TensorInfo { dtype: to_safetensors(dtype), shape: shape.clone(), data_offsets },
-        )
+        let info = TensorInfo { dtype: entry.dtype, shape: entry.shape.clone(), data_offsets };
+        (entry.name_in_file.clone(), info)
     });
     // transformers 4 refuses a file that does not name its framework.
     let framework = HashMap::from([("format".into(), "pt".into())]);
-    let header = Metadata::new(Some(framework), entries.collect()).expect("offsets follow shapes");
+    let header = Metadata::new(Some(framework), infos.collect()).expect("offsets follow shapes");
     let mut text = serde_json::to_vec(&header).expect("a header has only string keys");
     text.resize(text.len().next_multiple_of(8), b' ');
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
@@ -136,11 +198,6 @@ fn does_not_fit(name: &str, value: f32, dtype: Dtype) -> Error {
     } else {
         Error::diverged(format!("{name} holds {value}, so the model is not worth saving"))
     }
-}
-
-fn elements(tensor: &NamedShape) -> usize {
-    let (_, shape) = tensor;
-    shape.iter().product()
 }
 
 #[cfg(test)]
@@ -189,11 +246,11 @@ mod tests {
         let folder = folder_with(&[]);
         let mut fetched = Vec::new();
         let fetch = |name: &str, sink: ValueSink| {
-            let values = vec![fetched.len() as f32; elements(&tensors[fetched.len()])];
+            let values = vec![fetched.len() as f32; tensors[fetched.len()].1.iter().product()];
             fetched.push(name.to_owned());
             sink(&values)
         };
-        write_weights(folder.path(), Dtype::F32, &tensors, 16, fetch).unwrap();
+        write_weights(folder.path(), &entries(None, Dtype::F32, &tensors), 16, fetch).unwrap();
         assert_eq!(fetched, ["z", "b", "y", "a"]);
         let index = JsonFile::read(&folder.path().join(WEIGHTS_INDEX)).unwrap();
         let shard = |number| format!("model-0000{number}-of-00003.safetensors");

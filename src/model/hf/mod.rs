@@ -4,6 +4,7 @@
 //! transformers is the specification. A folder means here what it means there, or is refused.
 
 mod adapter;
+mod carried;
 mod companions;
 mod converted_base;
 mod dtype;
@@ -26,6 +27,7 @@ mod weight_file;
 mod weights;
 
 pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
+pub use carried::{CarriedTensor, LAYER_SCALAR, plain_name};
 pub use companions::Companions;
 pub use converted_base::{WeightSample, WeightSamples};
 pub use dtype::rounded;

@@ -11,7 +11,7 @@ pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// Optional files that go wherever the model goes: down from the hub, and into an export.
-pub const COMPANIONS: [&str; 10] = [
+pub const COMPANIONS: [&str; 13] = [
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -22,7 +22,13 @@ pub const COMPANIONS: [&str; 10] = [
     "merges.txt",
     CHAT_TEMPLATE,
     "chat_template.json",
+    PROCESSORS[0],
+    PROCESSORS[1],
+    PROCESSORS[2],
 ];
+/// The files that say how a wrapper prepares images, sound and video.
+pub const PROCESSORS: [&str; 3] =
+    ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"];
 
 /// A folder of further chat templates, which go with the model too.
 pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
@@ -32,3 +38,8 @@ pub const QUANTIZATION: &str = "quantization_config";
 
 /// The key in [`CONFIG`] and [`GENERATION_CONFIG`] for the tokens that end generation.
 pub const END_TOKENS: &str = "eos_token_id";
+/// The key in a wrapper's [`CONFIG`] that describes its text model.
+pub const TEXT_CONFIG: &str = "text_config";
+/// The key in [`CONFIG`] that ties the head to the embedding.
+pub const TIED: &str = "tie_word_embeddings";
+pub const HEAD_WEIGHT: &str = "lm_head.weight";

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::dtype::from_safetensors;
+use super::dtype::{from_safetensors, to_safetensors};
 use super::nf4::Nf4Matrix;
 use super::shard::ShardEntry;
 use super::weight_file::Region;
@@ -79,6 +79,17 @@ impl StoredTensor {
             | Layout::Interleaved { bytes, .. }
             | Layout::Unreadable { bytes, .. }
             | Layout::Nf4(Nf4Matrix { codes: bytes, .. }) => bytes.path(),
+        }
+    }
+
+    /// Its type and its bytes, if a safetensors file can take them as they are.
+    pub fn raw(&self) -> Option<(safetensors::Dtype, &Region)> {
+        match &self.layout {
+            Layout::Plain { format: Format::Float(dtype), bytes } => {
+                Some((to_safetensors(*dtype), bytes))
+            }
+            Layout::Unreadable { dtype, bytes } => Some((*dtype, bytes)),
+            _ => None,
         }
     }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::names::CONFIG;
+use super::carried::{CarriedTensor, LAYER_SCALAR, WrappedNames, plain_name};
+use super::names::{CONFIG, HEAD_WEIGHT as HEAD};
 use super::shard::{PIECE_ELEMENTS, ShardEntry, open_shard};
 use super::stored_tensor::StoredTensor;
 use super::{files, nf4};
@@ -13,7 +14,6 @@ use crate::gpu::Dtype;
 use crate::quant::Format;
 
 const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "transformer.wte.weight"];
-const HEAD: &str = "lm_head.weight";
 /// Older checkpoints store these buffers, which transformers too computes from the config.
 const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
 
@@ -24,7 +24,10 @@ pub struct StoredWeights {
     /// The folder, or the GGUF file.
     place: PathBuf,
     is_gguf: bool,
+    /// A wrapped text model's are listed by their [plain names](plain_name).
     tensors: BTreeMap<String, StoredTensor>,
+    pub(super) wrapped_names: Option<WrappedNames>,
+    pub(super) carried: Vec<CarriedTensor>,
 }
 
 impl StoredWeights {
@@ -58,11 +61,28 @@ impl StoredWeights {
                 |name: String| if name == HEAD { name } else { format!("transformer.{name}") };
             tensors = tensors.into_iter().map(|(name, tensor)| (wrap(name), tensor)).collect();
         }
-        Ok(Self { place: folder.to_owned(), is_gguf: false, tensors })
+        let wrapped_names = WrappedNames::detect(tensors.keys());
+        let mut own = BTreeMap::new();
+        let mut carried = Vec::new();
+        for (name, tensor) in tensors {
+            let is_of_text_model = wrapped_names.is_none_or(|names| names.is_of_text_model(&name));
+            if !is_of_text_model || name.ends_with(LAYER_SCALAR) {
+                carried.push(CarriedTensor::stored(name, tensor));
+            } else if own.insert(plain_name(&name).into_owned(), tensor).is_some() {
+                return Err(Error::reading(folder, format!("{name} is stored under two names")));
+            }
+        }
+        Ok(Self { place: folder.to_owned(), is_gguf: false, tensors: own, wrapped_names, carried })
     }
 
     pub fn of_gguf(file: &Path, tensors: BTreeMap<String, StoredTensor>) -> Self {
-        Self { place: file.to_owned(), is_gguf: true, tensors }
+        Self {
+            place: file.to_owned(),
+            is_gguf: true,
+            tensors,
+            wrapped_names: None,
+            carried: Vec::new(),
+        }
     }
 
     /// Whether the weights were converted from a model's own, to GGUF or to fewer bits.
@@ -74,11 +94,22 @@ impl StoredWeights {
         self.tensors.keys().map(String::as_str)
     }
 
+    pub fn layer_scalars(&self) -> impl Iterator<Item = &CarriedTensor> {
+        self.carried.iter().filter(|tensor| tensor.name.ends_with(LAYER_SCALAR))
+    }
+
+    /// Whether a head is stored that differs from the embedding.
+    pub fn has_own_head(&self) -> Result<bool> {
+        let has_both = [HEAD, EMBEDDINGS[0]].iter().all(|name| self.tensors.contains_key(*name));
+        Ok(has_both && !self.are_equal(HEAD, EMBEDDINGS[0])?)
+    }
+
     /// Checks that the stored tensors are the model's, no fewer and no more.
     ///
     /// A model that expects an embedding and no output head is taken to tie the two.
     pub fn check(&self, expected: &[(String, Vec<usize>)]) -> Result<()> {
-        let wanted: BTreeSet<&str> = expected.iter().map(|(name, _)| name.as_str()).collect();
+        let plain: Vec<_> = expected.iter().map(|(name, _)| plain_name(name)).collect();
+        let wanted: BTreeSet<&str> = plain.iter().map(|name| &**name).collect();
         let embedding = EMBEDDINGS.into_iter().find(|name| wanted.contains(name));
         let tied = embedding.is_some() && !wanted.contains(HEAD);
         let is_stored =
@@ -182,13 +213,15 @@ impl StoredWeights {
     }
 
     fn find(&self, name: &str) -> Result<&StoredTensor> {
+        let name = &*plain_name(name);
         // Some writers keep a tied matrix under the head's name alone, and transformers takes it.
         let head = || self.tensors.get(HEAD).filter(|_| EMBEDDINGS.contains(&name));
         let tensor = self.tensors.get(name).or_else(head);
         tensor.ok_or_else(|| self.mismatch(format!("the weights lack {name}")))
     }
 
-    fn mismatch(&self, problem: String) -> Error {
+    /// The error for weights that do not suit the model.
+    pub fn mismatch(&self, problem: String) -> Error {
         self.refusal(match self.is_gguf {
             true => {
                 format!("{problem}, so its tensors are not those of the model that it describes")

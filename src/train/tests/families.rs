@@ -1,8 +1,91 @@
 //! The other model families, and LoRA, against transformers and PEFT.
 
+use std::collections::BTreeMap;
+
 use super::*;
 use crate::config::Switch;
-use crate::model::Lora;
+use crate::kernels::Kernels;
+use crate::model::{Generator, Lora, Sampling};
+
+/// These fixtures have one batch, and share their sizes.
+const SMALL_FAMILIES: [&str; 11] = [
+    "mistral",
+    "ministral",
+    "ministral3",
+    "phi3",
+    "smollm3",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+];
+const WRAPPERS: [&str; 4] = ["gemma3", "mistral3", "gemma4", "gemma4_unified"];
+
+#[test]
+fn the_small_families_and_the_wrappers_match_transformers_in_both_precisions() {
+    for name in SMALL_FAMILIES.iter().chain(&WRAPPERS) {
+        println!("{name}");
+        let fixture = Fixture::open(name);
+        let model = &fixture.model;
+        let ids =
+            |key: &str| serde_json::from_value::<Vec<u32>>(fixture.expected[key].clone()).unwrap();
+        for (settings, operands, error) in
+            [(settings(), Dtype::F32, 2e-5), (f16(256.0), Dtype::F16, 1e-2)]
+        {
+            let packed = Settings { micro_batch_size: Some(4), ..settings };
+            fixture.check_first_step(&mut start(model, &packed, Kind::ZbH1, 2, &[8]), error);
+
+            let kernels = Kernels::new(&shared_tuning(gpu(), operands));
+            let greedy = Sampling { temperature: 0.0, top_p: 1.0, seed: 0 };
+            let mut generator = Generator::new(model, kernels, greedy).unwrap();
+            let mut context = ids("prompt");
+            for right in ids("greedy") {
+                assert_eq!(generator.next_token(&context, usize::MAX).unwrap(), right);
+                context.push(right);
+            }
+        }
+    }
+}
+
+/// The type and the bytes of each tensor in a folder's one file of weights.
+fn stored_in(folder: &Path) -> BTreeMap<String, (safetensors::Dtype, Vec<u8>)> {
+    let bytes = std::fs::read(folder.join("model.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    file.iter().map(|(name, view)| (name.into(), (view.dtype(), view.data().to_vec()))).collect()
+}
+
+#[test]
+fn a_result_keeps_the_names_of_its_source_and_all_that_is_not_trained() {
+    for name in WRAPPERS.into_iter().chain(["gemma4_unified_text"]) {
+        let Fixture { folder, model, .. } = Fixture::open(name);
+        let scratch = tempfile::tempdir().unwrap();
+        let result = scratch.path().join("result");
+        model.deliver_stored(&result, Dtype::Bf16).unwrap();
+        let [source, written] = [&folder.join("model"), &result].map(|folder| stored_in(folder));
+        assert!(source.keys().eq(written.keys()), "{name}");
+        let unchanged = source.iter().filter(|(name, tensor)| written[*name] == **tensor).count();
+        assert!(unchanged > 0 && unchanged == source.len() - model.tensors().len(), "{name}");
+        let config = |model: &Model| model.origin.as_ref().unwrap().config.clone();
+        assert_eq!(config(&Model::open(&result).unwrap()), config(&model));
+    }
+}
+
+#[test]
+fn an_adapter_on_a_wrapper_names_only_its_text_model_and_merges_into_the_whole() {
+    let fixture = Fixture::open("gemma3");
+    let lora = Lora { targets: vec!["q_proj".into()], ..Lora::new(2) };
+    let model = fixture.model.clone().with_lora(&lora).unwrap();
+    let modules = [0, 1].map(|at| format!("model.language_model.layers.{at}.self_attn.q_proj"));
+    assert_eq!(model.adapter.as_ref().unwrap().config.targets, modules);
+
+    let scratch = tempfile::tempdir().unwrap();
+    let [adapter, merged] = ["adapter", "merged"].map(|name| scratch.path().join(name));
+    model.export(&adapter, Dtype::F32, |name, sink| sink(&model.initial_tensor(name, 0)?)).unwrap();
+    Model::open(&adapter).unwrap().export_merged(&merged, None).unwrap();
+    assert!(stored_in(&merged) == stored_in(&fixture.folder.join("model")));
+}
 
 #[test]
 fn every_family_and_adapter_has_the_gradients_of_transformers() {

@@ -19,10 +19,7 @@ fn assert_same_model(found: &Model, original: &Model) {
     }
     // These are the settings that GGUF has no place for, or that the drafts leave out.
     let Config { pad_token, end_tokens, notices, rotary, .. } = original.clone();
-    assert_eq!(
-        &Config { pad_token, end_tokens, notices, rotary, ..found.clone() },
-        original
-    );
+    assert_eq!(&Config { pad_token, end_tokens, notices, rotary, ..found.clone() }, original);
 }
 
 #[test]
