@@ -7,12 +7,13 @@
 // 1     v      d_out          weights by d_out   dv
 //
 // Unless it is transposed, the right slice is the same as the left one, and two buffers hold it
-// alternately.
+// alternately. With `single_buffer`, which is not for transposing, there is only one. That halves the
+// memory for slices, and costs two more barriers a round.
 
 // Weights are at most 1, and this power of two keeps the small ones out of the subnormals of f16.
 const LIFT = 14.0;
 
-{{ operand_array("slices", 2 * (left_slots + right_slots), 8) }}
+{{ operand_array("slices", 2 * (left_slots + (0 if single_buffer else right_slots)), 8) }}
 {{ operand_array("weights", 2 * owned_tokens * weight_pitch, 4) }}
 // The statistics of a round's queries, lifted and scaled as they are used. All invocations store
 // some, though only the first STRIDE count, so that the fetch is not behind a branch.
@@ -56,11 +57,13 @@ var<workgroup> statistics: array<vec2<f32>, {{ invocations }}>;
 
   {% if transposes %}
         let right = {{ 2 * left_slots }}u;
+  {% elif single_buffer %}
+        let right = left;
   {% else %}
         let right = left;
         left = {{ 2 * left_slots }}u - left;
   {% endif %}
-  {% for tensor in ["q", "d_out"] %}
+  {% for tensor in ["q", "d_out"] if not single_buffer %}
         {{ stage(tensor, "left", "left + " ~ loop.index0 * left_slots ~ "u") }}
     {% if transposes %}{{ stage(tensor ~ "_right", "right", "right + " ~ loop.index0 * right_slots ~ "u") }}{% endif %}
   {% endfor %}
@@ -81,6 +84,13 @@ var<workgroup> statistics: array<vec2<f32>, {{ invocations }}>;
   {% endcall %}
         workgroupBarrier();
         {{ gather_weights("right + role * " ~ right_slots ~ "u") }}
+  {% if single_buffer %}
+        workgroupBarrier();
+    {% for tensor in ["q", "d_out"] %}
+        {{ stage(tensor, "left", loop.index0 * left_slots ~ "u") }}
+    {% endfor %}
+        workgroupBarrier();
+  {% endif %}
     }
     // This reports the magnitude as store_d_scores would. That function is avoided, because it
     // rounds in slow integer arithmetic.

@@ -2,20 +2,20 @@
 //
 // An invocation keeps `each` owned tokens, and all of a workgroup walks together, so that one load
 // serves every lane. `split` neighbours in a subgroup share a head, each with every split-th quad
-// of it, because a GPU has too few registers for a whole one.
+// of it, because a GPU has too few registers for a whole one. A workgroup owns `owned_tokens`.
 // In the queries' pass, which is a plain product, an invocation keeps four tokens instead.
 // A launch has at most 60,000 queries and keys, because Mesa 22 ends longer loops early.
 {% set quads = range(0, head_quads, split) %}
 {% set mine = range(each) %}
 
-const OWNED = {{ 32 * each }}u;
+const OWNED = {{ owned_tokens }}u;
 // Weights are computed relative to a ceiling this far above a score, so that few later scores pass
 // it.
 const HEADROOM = 4.0;
 
 fn whole_head(part: vec4<f32>) -> f32 {
     var sum = total(part);
-{% for distance in [1, 2, 4] if distance < split %}
+{% for distance in [1, 2, 4, 8, 16] if distance < split %}
     sum += subgroupShuffleXor(sum, {{ distance }}u);
 {% endfor %}
     return sum;
@@ -35,14 +35,14 @@ fn whole_head(part: vec4<f32>) -> f32 {
   {% endfor %}
 {% endmacro %}
 
-@compute @workgroup_size({{ (8 * each if pass == "queries" else 32) * split }})
+@compute @workgroup_size({{ owned_tokens // (4 if pass == "queries" else each) * split }})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) index: u32) {
     let part = {{ "index % " ~ split ~ "u" if split > 1 else "0u" }};
     let walk = walk_of(group.x * OWNED, OWNED);
     let head = group.y * HEAD + part;
     let kv_head = group.y / args.sharing * HEAD + part;
 {% for e in mine if pass != "queries" %}
-    let place{{ e }} = group.x * OWNED + index / {{ split }}u + {{ 32 * e }}u;
+    let place{{ e }} = group.x * OWNED + index / {{ split }}u + {{ owned_tokens // each * e }}u;
     let token{{ e }} = min(place{{ e }}, {{ owned }} - 1u);
     let window{{ e }} = window_of(token{{ e }});
 {% endfor %}

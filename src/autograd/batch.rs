@@ -41,6 +41,9 @@ pub struct Batch {
     pub past: VecDeque<KvCache>,
     /// The same caches, once this batch's tokens have been added to them.
     pub present: VecDeque<KvCache>,
+    /// Whether this batch took the text to a length with other rotary frequencies. Its results are
+    /// then wrong, and the text must be read again from its start.
+    pub is_past_outdated: bool,
 }
 
 /// The cosines and sines of a batch's tokens, which all layers with these frequencies share.
@@ -66,6 +69,7 @@ impl Batch {
             is_recomputed: false,
             past: VecDeque::new(),
             present: VecDeque::new(),
+            is_past_outdated: false,
         }
     }
 

@@ -73,7 +73,7 @@ impl PipelineCache {
         super::translate_for_all_backends(&source);
         #[cfg(test)]
         let source = match limits.emulated_subgroup {
-            Some(size) => super::emulate::without_cooperative_matrices(&source, size),
+            Some(size) => super::emulate::in_plain_code(&source, size),
             None => source,
         };
         let Some(target) = limits.spirv else { return Ok(ShaderCode::Wgsl(source)) };

@@ -1,4 +1,4 @@
-//! Lets tests run the cooperative shaders for tiles and subgroups that the device at hand lacks.
+//! Lets tests run the shaders for tiles and subgroups that the device at hand lacks.
 //! That checks their indices and barriers, and says nothing about a driver that has them.
 
 use std::collections::BTreeSet;
@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use minijinja::{Environment, Value, context};
 
 const EMULATION: &str = include_str!("../../shaders/emulated_cooperative.wgsl");
+const SHUFFLE: &str = include_str!("../../shaders/emulated_shuffle.wgsl");
 
 /// One way in which a shader moves tiles.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -31,9 +32,23 @@ impl Access {
     }
 }
 
-/// `source` with plain code in place of cooperative matrices. It must be written for a device
-/// whose only subgroup size is `subgroup`.
-pub fn without_cooperative_matrices(source: &str, subgroup: u32) -> String {
+/// `source` with plain code in place of cooperative matrices and shuffles. It must be written for a
+/// device whose only subgroup size is `subgroup`.
+pub fn in_plain_code(source: &str, subgroup: u32) -> String {
+    without_shuffles(&without_cooperative_matrices(source, subgroup))
+}
+
+fn without_shuffles(source: &str) -> String {
+    const START_OF_MAIN: &str = "@builtin(local_invocation_index) index: u32) {";
+    if !source.contains("subgroupShuffleXor") {
+        return source.into();
+    }
+    assert!(source.contains(START_OF_MAIN), "a shader that shuffles must know its `index`");
+    let body = source.replace(START_OF_MAIN, &format!("{START_OF_MAIN} shuffler = index;"));
+    body.replace("subgroupShuffleXor", "shuffle_xor") + SHUFFLE
+}
+
+fn without_cooperative_matrices(source: &str, subgroup: u32) -> String {
     if !source.contains("enable wgpu_cooperative_matrix;") {
         return source.into();
     }

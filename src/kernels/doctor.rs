@@ -7,17 +7,14 @@ use serde::Serialize;
 use super::label::KernelLabel;
 use super::tuning::{Case, Operation, Tuning, Variant};
 use super::variants::{MatmulForm, MatmulOrder};
-use super::{Heads, KernelMode, Kernels, checks};
+use super::{Attention, Heads, KernelMode, Kernels, checks};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu, is_compiler_crash};
-
-/// The size of most models' heads.
-const HEAD_COLS: usize = 64;
 
 type Procedure = fn(&mut Kernels) -> Result<()>;
 
 /// The checks of kernels that have one variant, and of whole operations.
-const PLAIN_CHECKS: [(&str, Procedure); 19] = [
+const PLAIN_CHECKS: &[(&str, Procedure)] = &[
     ("rounding", checks::elementwise::rounding),
     ("widening", checks::elementwise::widening),
     ("sum", checks::elementwise::combine),
@@ -26,6 +23,7 @@ const PLAIN_CHECKS: [(&str, Procedure); 19] = [
     ("gains of norms", checks::norm::other_gains),
     ("gelu", checks::elementwise::gelu),
     ("rotary", checks::rotary::rotate),
+    ("partial rotary", checks::rotary::rotate_partly_and_scale),
     ("embedding", checks::embedding::repeated_ids),
     ("quantised matrices", checks::encoded::all_formats),
     ("quantised embedding", checks::encoded::look_up),
@@ -36,6 +34,11 @@ const PLAIN_CHECKS: [(&str, Procedure); 19] = [
         checks::attention::whole(kernels, &[33, 1, 70], Heads::new(6, 2, 10))
     }),
     ("cached attention", |kernels| checks::attention::in_pieces(kernels, Heads::new(6, 2, 10))),
+    ("sliding window", |kernels| {
+        let attention = Attention::from(Heads::new(6, 2, 10)).with_window(Some(9));
+        checks::attention::whole(kernels, &[33, 1, 70], attention)?;
+        checks::attention::in_pieces(kernels, attention)
+    }),
     ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
     ("capped logits", checks::head::capped_cross_entropy),
     ("summed loss", checks::head::sum_loss),
@@ -56,7 +59,7 @@ const ROW_CHECKS: [(&str, Procedure); 5] = [
 pub struct Check {
     label: KernelLabel,
     body: CheckBody,
-    /// The cooperative shaders of the same operation for other subgroup sizes. A working device may
+    /// The shaders of the same operation for other subgroup sizes. A working device may
     /// fail this check only if one of those passes.
     alternatives: Vec<Case>,
 }
@@ -92,7 +95,8 @@ impl Check {
     pub fn all(gpu: &Gpu, mode: KernelMode, words: &[String]) -> Vec<Self> {
         let mut all = Vec::new();
         for operands in [Dtype::F32, Dtype::F16] {
-            let plain_checks = PLAIN_CHECKS.into_iter().filter(|_| mode != KernelMode::Cooperative);
+            let plain_checks =
+                PLAIN_CHECKS.iter().copied().filter(|_| mode != KernelMode::Cooperative);
             all.extend(plain_checks.map(|(kernel, procedure)| Self {
                 label: KernelLabel::new(kernel, operands, ""),
                 body: CheckBody::Procedure(procedure, None),
@@ -142,13 +146,19 @@ impl Check {
     }
 }
 
+fn usual_case(gpu: &Gpu, operands: Dtype, operation: Operation, variant: Variant) -> Option<Case> {
+    let head_cols = variant.usual_head_cols(operation, &gpu.limits);
+    Case::usual(operation, variant, &gpu.limits, operands, head_cols)
+}
+
 fn alternatives(gpu: &Gpu, operands: Dtype, operation: Operation, variant: Variant) -> Vec<Case> {
-    let differs =
-        |other: &Variant| variant.subgroup().zip(other.subgroup()).is_some_and(|(a, b)| a != b);
+    let smallest = gpu.limits.subgroup_sizes.as_ref().map_or(0, |sizes| *sizes.start() as usize);
+    let differs = |other: &Variant| match [variant, *other].map(Variant::lanes_for_a_head) {
+        [Some(own), Some(fewer)] => own > smallest && fewer < own,
+        _ => variant.subgroup().zip(other.subgroup()).is_some_and(|(a, b)| a != b),
+    };
     let others = operation.candidates(gpu, operands).into_iter().filter(differs);
-    others
-        .filter_map(|other| Case::usual(operation, other, &gpu.limits, operands, HEAD_COLS))
-        .collect()
+    others.filter_map(|other| usual_case(gpu, operands, operation, other)).collect()
 }
 
 /// What there is to check of one variant, by name.
@@ -164,7 +174,7 @@ fn subjects(
         };
         return ROW_CHECKS.map(body).into();
     }
-    let usual = Case::usual(operation, variant, &gpu.limits, operands, HEAD_COLS);
+    let usual = usual_case(gpu, operands, operation, variant);
     let mut cases: Vec<_> = usual.map(|case| (operation.to_string(), case)).into_iter().collect();
     if let Some(Case::Product(variant, form)) = usual {
         if form.order == MatmulOrder::Tn {

@@ -98,6 +98,11 @@ impl<'a> Generator<'a> {
             rows = traced.output;
             logits = traced.logits;
         }
+        if batch.is_past_outdated {
+            self.seen.truncate(self.first);
+            drop((batch, logits, self.kernels.stream.take_flags()));
+            return self.next_token(text, ids);
+        }
         self.seen = text.to_vec();
         self.past = batch.present;
         let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;

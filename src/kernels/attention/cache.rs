@@ -25,7 +25,7 @@ impl KvCache {
     }
 
     /// How many tokens it has room for.
-    pub fn capacity(&self) -> usize {
+    pub(in crate::kernels) fn capacity(&self) -> usize {
         self.kv.rows()
     }
 }

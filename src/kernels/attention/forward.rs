@@ -84,7 +84,7 @@ impl Kernels {
         tokens: &Tokens,
         attention: Attention,
     ) -> AttentionState {
-        self.tuning.note_attention(&tokens.packed, attention.heads);
+        self.tuning.note_attention(&tokens.packed, attention);
         let attended = self.lay_out_attention(qkv, tokens, attention, usize::MAX);
         self.attend_forward(attended)
     }

@@ -8,7 +8,6 @@ use crate::kernels::tuning::{Case, Operation, Variant, WorkShape};
 use crate::kernels::variants::MatmulVariant;
 use crate::kernels::{KernelLabel, KernelMode, Kernels, Tuning};
 
-const HEAD_COLS: usize = 64;
 /// A larger naive product could take minutes, or trip a GPU's watchdog.
 const LARGEST_NAIVE: usize = 1024;
 const NAIVE: Variant = Variant::Product(MatmulVariant::Naive);
@@ -25,14 +24,15 @@ pub fn measure(
 ) -> Result<Option<Variant>> {
     let gpu = others.gpu();
     let operands = others.operands();
+    let head_cols = |variant: Variant| variant.usual_head_cols(operation, &gpu.limits);
     let shape = |variant| match operation {
         Operation::Split => {
             WorkShape::Product([size.div_ceil(32) * 8, size.div_ceil(32) * 8, 8 * size])
         }
         Operation::Attention(_) if gpu.info.kind == DeviceKind::Software => {
-            WorkShape::attention(512, 4, HEAD_COLS)
+            WorkShape::attention(512, 256_usize.div_ceil(head_cols(variant)), head_cols(variant))
         }
-        Operation::Attention(_) => WorkShape::attention(2048, 16, HEAD_COLS),
+        Operation::Attention(_) => WorkShape::attention(2048, 16, head_cols(variant)),
         _ if variant == NAIVE => WorkShape::Product([size.min(LARGEST_NAIVE); 3]),
         _ => WorkShape::Product([size; 3]),
     };
@@ -53,17 +53,21 @@ pub fn measure(
 
     let mut fastest = None;
     for variant in variants {
-        let defect = match Case::usual(operation, variant, &gpu.limits, operands, HEAD_COLS) {
-            Some(case) => case.defect(gpu, operands)?,
-            None if operation == Operation::Split => None,
-            None => continue,
-        };
+        let defect =
+            match Case::usual(operation, variant, &gpu.limits, operands, head_cols(variant)) {
+                Some(case) => case.defect(gpu, operands)?,
+                None if operation == Operation::Split => None,
+                None => continue,
+            };
         let speed = match defect {
             Some(defect) => Speed::Unusable { unusable: defect.to_string() },
             None => {
                 let gflops =
                     naive.filter(|_| variant == NAIVE).map_or_else(|| timed(variant), Ok)?;
-                fastest = fastest.filter(|&(best, _)| best > gflops).or(Some((gflops, variant)));
+                if !variant.is_for_wide_heads() {
+                    fastest =
+                        fastest.filter(|&(best, _)| best > gflops).or(Some((gflops, variant)));
+                }
                 Speed::Arithmetic { gflops, times_naive: naive.map(|naive| gflops / naive) }
             }
         };

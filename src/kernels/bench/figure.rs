@@ -28,6 +28,11 @@ pub enum Speed {
         gb_per_second: f64,
         share_of_copy: f64,
     },
+    /// The time of attention in a sliding window, and its share of the time without one.
+    Window {
+        seconds: f64,
+        share_of_full: f64,
+    },
     /// It gave a wrong answer or did not compile, so training never uses it.
     Unusable {
         unusable: String,
@@ -47,6 +52,14 @@ impl fmt::Display for Figure {
             }
             Speed::Bandwidth { gb_per_second, share_of_copy } => {
                 write!(f, "{gb_per_second:8.1} GB/s   {:7.0}% of a copy", 100.0 * share_of_copy)
+            }
+            Speed::Window { seconds, share_of_full } => {
+                write!(
+                    f,
+                    "{:8.1} ms     {:7.0}% of full attention",
+                    1e3 * seconds,
+                    100.0 * share_of_full
+                )
             }
             Speed::Unusable { .. } => write!(f, "wrong or refused here, so never used"),
         }

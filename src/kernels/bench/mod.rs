@@ -4,6 +4,7 @@ mod arithmetic;
 mod bandwidth;
 mod best_product;
 mod figure;
+mod window;
 
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ pub use best_product::BestProduct;
 use figure::Figure;
 
 use super::tuning::Operation;
-use super::{KernelMode, Tuning};
+use super::{Choice, KernelMode, Tuning};
 use crate::error::Result;
 use crate::gpu::{Dtype, Gpu};
 
@@ -28,13 +29,16 @@ pub fn measure(
     for operands in [Dtype::F32, Dtype::F16] {
         // Thin gradients are split with the best variant for whole ones.
         let mut best = Tuning::plain(gpu, operands);
+        let mut fastest = Vec::new();
         for operation in Operation::all().filter(|&operation| operation != Operation::Rows) {
             if let Some(variant) =
                 arithmetic::measure(&best, operation, size, mode, words, &mut report)?
             {
                 best = best.with_only(operation, variant);
+                fastest.push(Choice::always(operation, vec![variant]));
             }
         }
+        window::measure(&Tuning::plain(gpu, operands), &fastest, mode, words, &mut report)?;
         if mode != KernelMode::Cooperative {
             bandwidth::measure(gpu, operands, words, &mut report)?;
         }

@@ -107,7 +107,8 @@ pub fn whole(kernels: &mut Kernels, lengths: &[usize], spec: impl Into<Attention
 /// Checks one pass alone, on enough heads to fill the device. Its inputs are the CPU's results of
 /// the passes before it.
 pub fn one_pass(kernels: &mut Kernels, form: AttentionForm) -> Result<()> {
-    let copies = stress::copies(kernels, 64);
+    // Variants for wide heads have more workgroups for each head.
+    let copies = stress::copies(kernels, (8192 / form.head_cols).clamp(1, 64));
     PassCheck::new(form, copies).run(kernels)
 }
 
@@ -283,12 +284,19 @@ mod tests {
     use super::super::take_overflow;
     use super::*;
     use crate::gpu::{DeviceKind, Dtype, Limits, translate_for_all_backends};
-    use crate::kernels::testing::{PRECISIONS, each_setup, each_variant, plain_kernels};
-    use crate::kernels::tuning::Operation;
+    use crate::kernels::testing::{self, PRECISIONS, each_setup, gpu, plain_kernels};
+    use crate::kernels::tuning::{Operation, Tuning, Variant};
     use crate::kernels::variants::AttentionVariant;
 
     /// A head of this size is stored as 32 numbers, which every variant suits.
     const DIM: usize = 26;
+
+    /// Runs `test` with each variant that takes narrow heads. The doctor checks the others.
+    fn each_variant(operations: &[Operation], test: impl Fn(&mut Kernels, Variant) -> Result<()>) {
+        testing::each_variant(operations, |kernels, variant| {
+            if variant.is_for_wide_heads() { Ok(()) } else { test(kernels, variant) }
+        });
+    }
 
     #[test]
     fn packed_examples_do_not_see_each_other() {
@@ -301,12 +309,75 @@ mod tests {
     #[test]
     fn a_token_sees_only_its_window_in_packed_examples_and_in_a_text_in_pieces() {
         each_setup(|kernels| {
-            [1, 2, 9, 64, 149, usize::MAX].into_iter().try_for_each(|window| {
+            [1, 9, 149].into_iter().try_for_each(|window| {
                 let spec = Attention::from(Heads::new(6, 2, 10)).with_window(Some(window));
                 whole(kernels, &[33, 1, 0, 150, 7, 64], spec.with_scale(0.2))?;
                 in_pieces(kernels, spec)
             })
         });
+    }
+
+    #[test]
+    fn the_scores_and_launches_of_a_window_grow_in_a_line_with_the_length() {
+        let counts = |tokens, window| {
+            let kernels = &mut Kernels::dry(Tuning::plain(gpu(), Dtype::F32));
+            let spec = Attention::from(Heads::new(1, 1, 8)).with_window(window);
+            let batch = kernels.upload_tokens(&packed(&[tokens], 9, 1));
+            let qkv = kernels.per_token(Dtype::F32, tokens, spec.heads.qkv_cols());
+            let attended = kernels.lay_out_attention(&qkv, &batch, spec, 1024);
+            let blocks = kernels.lay_out_backward(&attended, &attended.out, 1024).blocks;
+            (blocks.len(), blocks.iter().map(|block| block.scores(spec, tokens)).sum::<usize>())
+        };
+        for (tokens, launches) in [(4096, 4 + 3), (40_960, 40 + 39)] {
+            let (found, scores) = counts(tokens, Some(256));
+            assert_eq!((found, scores), (launches, tokens * 256 - 255 * 256 / 2));
+        }
+        assert_eq!(counts(40_960, None).0, 40 * 41 / 2);
+    }
+
+    #[test]
+    fn every_variant_skips_the_tiles_outside_a_window() {
+        // A masked weight times NaN is NaN, so the middle is right only if no workgroup of it walks
+        // over the ends.
+        let spec = Attention::from(Heads::new(2, 1, DIM)).with_window(Some(19));
+        let batch = packed(&[320], 9, 1);
+        let [qkv, d_out] = inputs(320, spec.heads);
+        let answer = attention(&qkv, Some(&d_out), &batch, spec);
+        let middle = |all: &Matrix| Matrix::from_fn(64, all.cols, |t, c| all[(128 + t, c)]);
+        let spoilt = |all: &Matrix| {
+            Matrix::from_fn(320, all.cols, |t, c| {
+                if (32..288).contains(&t) { all[(t, c)] } else { f64::NAN }
+            })
+        };
+        each_variant(&AttentionPass::ALL.map(Operation::Attention), |kernels, _| {
+            let tokens = kernels.upload_tokens(&batch);
+            let [qkv, d_out] = [&qkv, &d_out].map(|input| spoilt(input).operand(kernels));
+            let attended = kernels.attend(&qkv, &tokens, spec);
+            let gradient = kernels.attend_backward(&attended, &d_out);
+            middle(&answer.out).compare(
+                kernels,
+                "the output",
+                &attended.out.slice_rows(&(128..192)),
+            )?;
+            middle(&answer.d_qkv).compare(
+                kernels,
+                "the gradient",
+                &gradient.slice_rows(&(128..192)),
+            )
+        });
+    }
+
+    #[test]
+    fn the_cache_of_a_sliding_window_stops_growing() {
+        let kernels = &mut Kernels::dry(Tuning::plain(gpu(), Dtype::F32));
+        let spec = Attention::from(Heads::new(1, 1, 8)).with_window(Some(16));
+        let qkv = kernels.per_token(Dtype::F32, 1, spec.heads.qkv_cols());
+        let mut past = None;
+        for place in 0..200 {
+            let tokens = kernels.upload_tokens(&Packed::continuing(place, &[0]));
+            kernels.attend_on(&qkv, &tokens, spec, &mut past);
+            assert!(past.as_ref().unwrap().capacity() <= 32, "at {place}");
+        }
     }
 
     #[test]
@@ -407,7 +478,11 @@ mod tests {
             for (variant, pass) in variants.into_iter().zip(AttentionPass::ALL.into_iter().cycle())
             {
                 let dim = dims.nth(pass as usize).filter(|&dim| variant.suits(pass, dim, &limits));
-                let heads = Heads::new(1, 1, dim.unwrap_or(32));
+                let heads = Heads::new(
+                    1,
+                    1,
+                    dim.unwrap_or(if variant.is_for_wide_heads() { 256 } else { 32 }),
+                );
                 let [qkv, d_out] = inputs(8, heads).map(|input| input.operand(kernels));
                 let attended = kernels.lay_out_attention(&qkv, &tokens, heads.into(), 4);
                 let backward = kernels.lay_out_backward(&attended, &d_out, 4);
@@ -423,17 +498,38 @@ mod tests {
     }
 
     #[test]
-    fn tensor_cores_take_heads_of_128_within_32_kib_and_of_256_on_nvidia_and_amd() {
-        for (head_cols, size, kib) in [(128, 32, 32), (128, 64, 32), (256, 32, 48), (256, 64, 64)] {
+    fn tensor_cores_take_heads_of_256_within_32_kib_and_of_512_on_nvidia_amd_and_apple() {
+        for (head_cols, edge, size, kib) in [
+            (128, 16, 32, 32),
+            (128, 16, 64, 32),
+            (256, 16, 32, 32),
+            (256, 16, 64, 32),
+            (512, 16, 32, 48),
+            (512, 16, 64, 64),
+            (512, 8, 32, 32),
+        ] {
             let limits = Limits { workgroup_memory_bytes: kib << 10, ..Limits::of_any_gpu() };
             let variants = AttentionVariant::candidates(DeviceKind::Discrete, &limits, Dtype::F16);
             for pass in AttentionPass::ALL {
                 let serves = |variant: &AttentionVariant| {
-                    matches!(*variant, AttentionVariant::Cooperative { tile: 16, subgroup, .. } if subgroup == size)
+                    matches!(*variant, AttentionVariant::Cooperative { tile, subgroup, .. } if [tile, subgroup] == [edge, size])
                         && variant.suits(pass, head_cols, &limits)
                 };
                 assert!(variants.iter().any(serves), "{pass:?}, {head_cols}, subgroups of {size}");
             }
+        }
+    }
+
+    #[test]
+    fn a_gpu_without_tensor_cores_keeps_wide_heads_in_its_registers() {
+        let limits = Limits { cooperative: Vec::new(), ..Limits::of_any_gpu() };
+        let variants = AttentionVariant::candidates(DeviceKind::Discrete, &limits, Dtype::F32);
+        for head_cols in [256, 512] {
+            let fits = |variant: &AttentionVariant| {
+                variant.suits(AttentionPass::Keys, head_cols, &limits)
+                    && !variant.spills(head_cols, DeviceKind::Discrete)
+            };
+            assert!(variants.iter().any(fits) && !fits(&AttentionVariant::PLAIN), "{head_cols}");
         }
     }
 

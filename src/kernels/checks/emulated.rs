@@ -1,4 +1,4 @@
-//! The cooperative shaders for the tiles and subgroups of real cards, in emulation.
+//! The shaders for the tiles and subgroups of real cards, in emulation.
 
 use std::sync::Arc;
 
@@ -71,8 +71,14 @@ fn the_attention_of_nvidia_and_amd_is_right() {
     for (subgroup, owned, stride, transposes, head_cols) in
         [(32, 64, 16, false, 40), (64, 32, 32, true, 24)]
     {
-        let variant =
-            AttentionVariant::Cooperative { tile: 16, subgroup, owned, stride, transposes };
+        let variant = AttentionVariant::Cooperative {
+            tile: 16,
+            subgroup,
+            owned,
+            stride,
+            transposes,
+            single_buffer: false,
+        };
         assert_right(&emulating_gpu(subgroup, true), variant, head_cols);
     }
 }
@@ -85,6 +91,7 @@ fn the_attention_of_apple_is_right() {
         owned: 32,
         stride: 16,
         transposes: false,
+        single_buffer: false,
     };
     assert_right(&emulating_gpu(32, false), variant, 16);
 }
@@ -99,6 +106,29 @@ fn two_subgroups_share_a_wide_head() {
         owned: 16,
         stride: 16,
         transposes: false,
+        single_buffer: false,
     };
     assert_right(&emulating_gpu(32, true), variant, 136);
+}
+
+#[test]
+fn the_keys_of_a_wide_head_take_a_single_buffer() {
+    let variant = AttentionVariant::Cooperative {
+        tile: 16,
+        subgroup: 32,
+        owned: 16,
+        stride: 16,
+        transposes: false,
+        single_buffer: true,
+    };
+    let form = AttentionForm { pass: AttentionPass::Keys, head_cols: 256, in_blocks: false };
+    assert_eq!(
+        Case::Attention(variant, form).defect(&emulating_gpu(32, true), Dtype::F16),
+        Ok(None)
+    );
+}
+
+#[test]
+fn a_whole_subgroup_shares_a_wide_head_in_registers() {
+    assert_right(&emulating_gpu(32, true), AttentionVariant::Register { each: 2, split: 32 }, 256);
 }

@@ -174,6 +174,12 @@ impl Comparison<'_> {
             (_, Variant::Rows(team), WorkSize::RowWidth(width)) => {
                 team.suits(width / QUAD).then_some(Case::Rows(team))
             }
+            // Such a variant cannot win, and a launch of it might outlast the driver's watchdog.
+            (_, Variant::Attention(own), WorkSize::HeadCols(cols))
+                if own.spills(cols, self.others.gpu().info.kind) =>
+            {
+                None
+            }
             (operation, _, WorkSize::HeadCols(cols)) => {
                 Case::usual(operation, variant, limits, operands, cols)
             }

@@ -55,12 +55,12 @@ fn a_variant_that_is_wrong_or_refused_is_passed_over_and_the_message_says_if_non
 
 #[test]
 fn wrong_or_unsuited_attention_is_passed_over_and_the_message_says_if_none_is_left() {
-    // Shuffles join at most eight parts, and a head of 64 is not 32 runs of quads.
+    // Shuffles join only a power of two of parts, and a head of 24 is not whole runs of 32 quads.
     let [wrong, unsuited] =
-        [16, 32].map(|split| Variant::Attention(AttentionVariant::Register { each: 1, split }));
+        [3, 32].map(|split| Variant::Attention(AttentionVariant::Register { each: 1, split }));
     let operation = Operation::Attention(AttentionPass::Forward);
     let check = |ranking| {
-        checks::attention::in_pieces(&mut ranked(operation, ranking), Heads::new(1, 1, 64))
+        checks::attention::in_pieces(&mut ranked(operation, ranking), Heads::new(1, 1, 24))
     };
     let with_plain = [unsuited, wrong, operation.plain()];
     let without = [unsuited, wrong];

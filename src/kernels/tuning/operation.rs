@@ -85,11 +85,38 @@ impl Variant {
         )
     }
 
+    pub fn is_for_wide_heads(self) -> bool {
+        matches!(self, Self::Attention(variant) if variant.is_for_wide_heads())
+    }
+
+    /// The size of the heads that reports check and time it on. That is the size of most models'
+    /// heads, or for a variant for wide heads the widest that it takes.
+    pub fn usual_head_cols(self, operation: Operation, limits: &Limits) -> usize {
+        match (self, operation) {
+            (Self::Attention(variant), Operation::Attention(pass)) if self.is_for_wide_heads() => {
+                if variant.suits(pass, 512, limits) {
+                    512
+                } else {
+                    256
+                }
+            }
+            _ => 64,
+        }
+    }
+
     /// The subgroup size that a cooperative shader is written for.
     pub fn subgroup(self) -> Option<usize> {
         match self {
             Self::Product(MatmulVariant::Cooperative { subgroup, .. })
             | Self::Attention(AttentionVariant::Cooperative { subgroup, .. }) => Some(subgroup),
+            _ => None,
+        }
+    }
+
+    /// How many lanes of a subgroup share a head, if it is a register variant that splits heads.
+    pub fn lanes_for_a_head(self) -> Option<usize> {
+        match self {
+            Self::Attention(AttentionVariant::Register { split: split @ 2.., .. }) => Some(split),
             _ => None,
         }
     }

@@ -12,7 +12,7 @@ use crate::gpu::{Dtype, Gpu, Launch, QUAD};
 use crate::kernels::variants::{
     AttentionForm, AttentionPass, AttentionVariant, MatmulVariant, Product, Team,
 };
-use crate::kernels::{Heads, Packed};
+use crate::kernels::{Attention, Packed};
 use crate::setting::DEVICES;
 use crate::threads::lock;
 
@@ -116,16 +116,19 @@ impl Tuning {
         })
     }
 
+    /// The variant for a pass. The ranking may be that of narrower heads, so one that would spill
+    /// its registers is taken only if no other works.
     pub(in crate::kernels) fn attention(&self, form: AttentionForm) -> Result<AttentionVariant> {
-        self.first_right(
-            Operation::Attention(form.pass),
-            WorkSize::HeadCols(form.head_cols),
-            |variant| {
+        let AttentionForm { pass, head_cols, .. } = form;
+        let best = |may_spill: bool| {
+            self.first_right(Operation::Attention(pass), WorkSize::HeadCols(head_cols), |variant| {
                 let Variant::Attention(variant) = variant else { return None };
-                let suits = variant.suits(form.pass, form.head_cols, &self.gpu.limits);
+                let suits = variant.suits(pass, head_cols, &self.gpu.limits)
+                    && (may_spill || !variant.spills(head_cols, self.gpu.info.kind));
                 suits.then(|| (vec![Case::Attention(variant, form)], variant))
-            },
-        )
+            })
+        };
+        best(false).or_else(|_| best(true))
     }
 
     /// The team that reduces `rows` rows of `quads`.
@@ -146,10 +149,13 @@ impl Tuning {
 
     /// Tells a dry run the whole shape of attention. The passes ask for their variants by the head
     /// size alone.
-    pub(in crate::kernels) fn note_attention(&self, packed: &Packed, heads: Heads) {
+    pub(in crate::kernels) fn note_attention(&self, packed: &Packed, attention: Attention) {
+        let heads = attention.heads;
+        let length = packed.examples().first().map_or(1, |example| example.len());
         let shape = WorkShape::Attention {
             tokens: packed.ids().len(),
-            length: packed.examples().first().map_or(1, |example| example.len()),
+            // In an example of two windows, a query sees one window of keys on average.
+            length: attention.window.map_or(length, |window| length.min(window.saturating_mul(2))),
             heads: heads.queries,
             key_heads: heads.keys,
             head_size: heads.dim,

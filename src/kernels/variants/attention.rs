@@ -17,6 +17,11 @@ pub const ATTENTION_SHADERS: [Shader; 4] = [REGISTER, FORWARD, KEYS, QUERIES];
 
 /// The columns of a head whose tiles fit the registers of one subgroup.
 const COLS_PER_SUBGROUP: usize = 128;
+/// The most numbers of wide heads that an invocation of a register variant keeps of one tensor. The
+/// keys' pass keeps four tensors, and a GPU has at most 256 registers for each invocation.
+const MOST_KEPT_NUMBERS: usize = 32;
+/// The largest workgroup of a register variant. A larger one has fewer registers for each invocation.
+const MOST_REGISTER_INVOCATIONS: usize = 256;
 /// The largest workgroup. A larger one leaves each invocation too few registers for its tiles.
 const MOST_INVOCATIONS: usize = 512;
 
@@ -65,15 +70,26 @@ pub struct AttentionForm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "family", rename_all = "lowercase")]
 pub enum AttentionVariant {
-    Register { each: usize, split: usize },
-    Cooperative { tile: usize, subgroup: usize, owned: usize, stride: usize, transposes: bool },
+    Register {
+        each: usize,
+        split: usize,
+    },
+    Cooperative {
+        tile: usize,
+        subgroup: usize,
+        owned: usize,
+        stride: usize,
+        transposes: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        single_buffer: bool,
+    },
 }
 
 impl AttentionVariant {
     /// The variant that suits every head on every device.
     pub const PLAIN: Self = Self::Register { each: 1, split: 1 };
     /// The fewest [`owned_tokens`](Self::owned_tokens) of any variant.
-    pub const FEWEST_OWNED_TOKENS: usize = 32;
+    pub const FEWEST_OWNED_TOKENS: usize = 8;
 
     /// The variants that a device may be able to run, the likeliest winners on its kind first.
     pub fn candidates(kind: DeviceKind, limits: &Limits, operands: Dtype) -> Vec<Self> {
@@ -87,17 +103,34 @@ impl AttentionVariant {
         let sizes = limits.tiles_and_subgroups(Dtype::F16);
         for (tile, subgroup) in sizes.into_iter().filter(|_| operands == Dtype::F16) {
             for &(owned, stride) in shapes {
-                let variant =
-                    |transposes| Self::Cooperative { tile, subgroup, owned, stride, transposes };
+                let variant = |transposes| Self::Cooperative {
+                    tile,
+                    subgroup,
+                    owned,
+                    stride,
+                    transposes,
+                    single_buffer: false,
+                };
                 if limits.can_transpose_tiles(operands) {
                     for_gpus.push(variant(true));
                 }
                 for_gpus.push(variant(false));
             }
+            // This one stages as little as can be, so that the widest heads fit.
+            for_gpus.push(Self::Cooperative {
+                tile,
+                subgroup,
+                owned: 16,
+                stride: tile,
+                transposes: false,
+                single_buffer: true,
+            });
         }
         // A driver that may pick subgroups too small for a split is caught by the check.
         let largest = limits.subgroup_sizes.as_ref().map_or(0, |sizes| *sizes.end() as usize);
-        let splits = [(2, 8), (1, 4), (1, 8)].into_iter().filter(|&(_, split)| split <= largest);
+        let splits = [(2, 32), (1, 16), (1, 32), (2, 8), (1, 4), (1, 8)]
+            .into_iter()
+            .filter(|&(_, split)| split <= largest);
         for_gpus.extend(splits.map(|(each, split)| Self::Register { each, split }));
         match kind {
             DeviceKind::Software => {
@@ -110,12 +143,30 @@ impl AttentionVariant {
     /// Whether it can run this pass on heads of `head_cols`.
     pub fn suits(self, pass: AttentionPass, head_cols: usize, limits: &Limits) -> bool {
         match self {
+            _ if self.is_for_wide_heads() && head_cols <= COLS_PER_SUBGROUP => false,
             Self::Register { split, .. } => head_cols.is_multiple_of(split * QUAD),
             Self::Cooperative { .. } => {
                 self.invocations(pass, head_cols) <= MOST_INVOCATIONS
                     && self.workgroup_bytes(pass, head_cols) <= limits.workgroup_memory_bytes
             }
         }
+    }
+
+    /// Whether it is only for heads of more than 128. On narrower ones it could not win.
+    pub fn is_for_wide_heads(self) -> bool {
+        match self {
+            Self::Register { split, .. } => split > 8,
+            Self::Cooperative { single_buffer, .. } => single_buffer,
+        }
+    }
+
+    /// Whether its share of a wide head is more than the registers of such a device hold. A CPU
+    /// keeps what is left over in its cache, at little cost.
+    pub fn spills(self, head_cols: usize, kind: DeviceKind) -> bool {
+        let Self::Register { each, split } = self else { return false };
+        kind != DeviceKind::Software
+            && head_cols > COLS_PER_SUBGROUP
+            && each * head_cols / split > MOST_KEPT_NUMBERS
     }
 
     /// The size of a cooperative variant's workgroup, or 0 for another variant.
@@ -125,7 +176,9 @@ impl AttentionVariant {
     }
 
     pub fn workgroup_bytes(self, pass: AttentionPass, head_cols: usize) -> usize {
-        let Self::Cooperative { tile, owned, stride, transposes, .. } = self else { return 0 };
+        let Self::Cooperative { tile, owned, stride, transposes, single_buffer, .. } = self else {
+            return 0;
+        };
         let cols = head_cols.next_multiple_of(head_split(head_cols) * tile);
         let padded_f16 = |rows: usize, cols: usize| rows * (cols + 8) * 2;
         let right =
@@ -138,7 +191,8 @@ impl AttentionVariant {
                     slices_and_weights + (self.invocations(pass, head_cols) + 1) * 4
                 }
                 AttentionPass::Keys => {
-                    2 * slices_and_weights + self.invocations(pass, head_cols) * 8
+                    let spared = if single_buffer { right(cols) } else { 0 };
+                    2 * (slices_and_weights - spared) + self.invocations(pass, head_cols) * 8
                 }
                 AttentionPass::Queries => right(cols) + right(owned),
             }
@@ -147,7 +201,7 @@ impl AttentionVariant {
     /// How many tokens one workgroup makes the results for.
     pub fn owned_tokens(self) -> usize {
         match self {
-            Self::Register { each, .. } => 32 * each,
+            Self::Register { each, split } => each * (MOST_REGISTER_INVOCATIONS / split).min(32),
             Self::Cooperative { owned, .. } => owned,
         }
     }
@@ -156,10 +210,11 @@ impl AttentionVariant {
         let family =
             |shader, name| Launch::new(shader).choice("family", name).choice("pass", pass.name());
         match self {
-            Self::Register { each, split } => {
-                family(REGISTER, "register").constant("each", each).constant("split", split)
-            }
-            Self::Cooperative { tile, subgroup, owned, stride, transposes } => {
+            Self::Register { each, split } => family(REGISTER, "register")
+                .constant("each", each)
+                .constant("split", split)
+                .constant("owned_tokens", self.owned_tokens()),
+            Self::Cooperative { tile, subgroup, owned, stride, transposes, single_buffer } => {
                 let shader = match pass {
                     AttentionPass::Forward => FORWARD,
                     AttentionPass::Keys => KEYS,
@@ -177,6 +232,7 @@ impl AttentionVariant {
                     .constant("stride", stride)
                     .constant("invocations", self.invocations(pass, head_cols))
                     .constant("transposes", usize::from(transposes))
+                    .constant("single_buffer", usize::from(single_buffer))
                     .constant("split", head_split(head_cols))
             }
         }
@@ -206,9 +262,10 @@ impl fmt::Display for AttentionVariant {
         match *self {
             Self::Register { each, split: 1 } => write!(f, "register {each}"),
             Self::Register { each, split } => write!(f, "register {each}, split by {split}"),
-            Self::Cooperative { tile, subgroup, owned, stride, transposes } => {
+            Self::Cooperative { tile, subgroup, owned, stride, transposes, single_buffer } => {
                 write!(f, "cooperative {tile}, {owned} by {stride} in {subgroup}")?;
-                f.write_str(if transposes { ", transposing" } else { "" })
+                f.write_str(if transposes { ", transposing" } else { "" })?;
+                f.write_str(if single_buffer { ", one buffer" } else { "" })
             }
         }
     }
