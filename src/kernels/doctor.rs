@@ -147,7 +147,7 @@ impl Check {
 }
 
 fn usual_case(gpu: &Gpu, operands: Dtype, operation: Operation, variant: Variant) -> Option<Case> {
-    let head_cols = variant.usual_head_cols(operation, &gpu.limits);
+    let head_cols = variant.usual_head_cols(operation, gpu);
     Case::usual(operation, variant, &gpu.limits, operands, head_cols)
 }
 

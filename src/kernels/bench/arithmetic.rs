@@ -24,7 +24,7 @@ pub fn measure(
 ) -> Result<Option<Variant>> {
     let gpu = others.gpu();
     let operands = others.operands();
-    let head_cols = |variant: Variant| variant.usual_head_cols(operation, &gpu.limits);
+    let head_cols = |variant: Variant| variant.usual_head_cols(operation, gpu);
     let shape = |variant| match operation {
         Operation::Split => {
             WorkShape::Product([size.div_ceil(32) * 8, size.div_ceil(32) * 8, 8 * size])

@@ -354,6 +354,8 @@ mod tests {
             let [qkv, d_out] = [&qkv, &d_out].map(|input| spoilt(input).operand(kernels));
             let attended = kernels.attend(&qkv, &tokens, spec);
             let gradient = kernels.attend_backward(&attended, &d_out);
+            // In f16 the ends count as an overflow.
+            take_overflow(kernels)?;
             middle(&answer.out).compare(
                 kernels,
                 "the output",

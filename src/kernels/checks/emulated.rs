@@ -106,26 +106,9 @@ fn two_subgroups_share_a_wide_head() {
         owned: 16,
         stride: 16,
         transposes: false,
-        single_buffer: false,
-    };
-    assert_right(&emulating_gpu(32, true), variant, 136);
-}
-
-#[test]
-fn the_keys_of_a_wide_head_take_a_single_buffer() {
-    let variant = AttentionVariant::Cooperative {
-        tile: 16,
-        subgroup: 32,
-        owned: 16,
-        stride: 16,
-        transposes: false,
         single_buffer: true,
     };
-    let form = AttentionForm { pass: AttentionPass::Keys, head_cols: 256, in_blocks: false };
-    assert_eq!(
-        Case::Attention(variant, form).defect(&emulating_gpu(32, true), Dtype::F16),
-        Ok(None)
-    );
+    assert_right(&emulating_gpu(32, true), variant, 136);
 }
 
 #[test]

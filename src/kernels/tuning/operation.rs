@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::gpu::{DeviceKind, Dtype, Gpu, Limits};
 use crate::kernels::variants::{AttentionPass, AttentionVariant, MatmulOrder, MatmulVariant, Team};
 
+const USUAL_HEAD_COLS: usize = 64;
+
 /// A kind of work that can be done in several ways, which differ in speed and in their last bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -90,18 +92,18 @@ impl Variant {
     }
 
     /// The size of the heads that reports check and time it on. That is the size of most models'
-    /// heads, or for a variant for wide heads the widest that it takes.
-    pub fn usual_head_cols(self, operation: Operation, limits: &Limits) -> usize {
-        match (self, operation) {
-            (Self::Attention(variant), Operation::Attention(pass)) if self.is_for_wide_heads() => {
-                if variant.suits(pass, 512, limits) {
-                    512
-                } else {
-                    256
-                }
-            }
-            _ => 64,
-        }
+    /// heads. A variant for wide heads gets the widest that it takes, or on a CPU the narrowest.
+    pub fn usual_head_cols(self, operation: Operation, gpu: &Gpu) -> usize {
+        let (Self::Attention(variant), Operation::Attention(pass)) = (self, operation) else {
+            return USUAL_HEAD_COLS;
+        };
+        let sizes: &[_] = match gpu.info.kind {
+            _ if !variant.is_for_wide_heads() => &[],
+            DeviceKind::Software => &[136, 256],
+            _ => &[512, 256],
+        };
+        let suits = |&head_cols: &usize| variant.suits(pass, head_cols, &gpu.limits);
+        sizes.iter().copied().find(suits).unwrap_or(USUAL_HEAD_COLS)
     }
 
     /// The subgroup size that a cooperative shader is written for.
