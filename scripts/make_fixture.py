@@ -16,7 +16,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 Row = dict[str, list[int]]
 
@@ -66,6 +66,21 @@ QWEN = {**UNTIED, "num_hidden_layers": 2, "intermediate_size": 10}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": QWEN,
     "qwen3": {**QWEN, "head_dim": 10, "attention_bias": True},
+    # No size of a delta net is whole quads, and half of each attention head is rotated.
+    "qwen3_5_text": {
+        **QWEN,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 12,
+        # A first token's output is (q·k) v, and its norm would magnify f16's rounding of a tiny q·k.
+        "rms_norm_eps": 1e-3,
+        "partial_rotary_factor": 0.5,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 6,
+        "linear_value_head_dim": 3,
+    },
     "gpt2": {
         "n_embd": 18,
         "num_hidden_layers": 2,
@@ -138,6 +153,11 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
         "ministral3",
         {"vision_config": TOWER | PATCHES, "tie_word_embeddings": False},
     ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"vision_config": {"depth": 1, "hidden_size": 4, "intermediate_size": 3, "num_heads": 1}
+         | {"patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4}},
+    ),
     "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}}),
     "gemma4": (
         "gemma4_text",
@@ -147,6 +167,7 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # Part of a stack, a whole stack, and layers with and without a bias or a residual.
 ADAPTERS = {"qwen3": ["k_proj", "o_proj", "gate_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"]}
+ADAPTERS["qwen3_5_text"] = ["in_proj_qkv", "in_proj_a", "in_proj_z", "out_proj", "q_proj"]
 
 
 def make_model(family: str, settings: dict[str, Any]) -> torch.nn.Module:
@@ -156,6 +177,10 @@ def make_model(family: str, settings: dict[str, Any]) -> torch.nn.Module:
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.15 * torch.randn_like(weight)
+        # As transformers draws them, most heads of a delta net forget all within one token.
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.copy_(torch.linspace(-4, 1, len(weight)))
     return model.eval()
 
 
@@ -276,7 +301,7 @@ def write_small_fixture(folder: Path, name: str) -> None:
     draw = random.Random(5)
     shutil.rmtree(folder, ignore_errors=True)
     family, around = WRAPPERS.get(name, (name, None))
-    settings = copy.deepcopy(COMMON | SMALL_FAMILIES[family])
+    settings = copy.deepcopy(COMMON | (FAMILIES | SMALL_FAMILIES)[family])
     if around is None:
         config = transformers.AutoConfig.for_model(name, **settings)
         auto_class = transformers.AutoModelForCausalLM
@@ -290,6 +315,10 @@ def write_small_fixture(folder: Path, name: str) -> None:
         for weight in [*model.parameters(), *scalars]:
             weight += 0.25 * torch.randn_like(weight)
     model.save_pretrained(folder / "model")
+    if name == "qwen3_5":
+        # Its releases also hold layers for multi-token prediction, which transformers skips.
+        path = folder / "model" / "model.safetensors"
+        save_file(load_file(path) | {"mtp.fc.weight": torch.randn(3, 6)}, path, {"format": "pt"})
 
     rows = make_rows(draw)[:BATCH_SIZE]
     lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)

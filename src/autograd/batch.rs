@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::gpu::Tensor;
 use crate::ids::{Microbatch, Replica, Step};
 use crate::kernels::{Angles, Kernels, KvCache, Packed, Rotary, Tokens};
 
@@ -44,6 +45,11 @@ pub struct Batch {
     /// Whether this batch took the text to a length with other rotary frequencies. Its results are
     /// then wrong, and the text must be read again from its start.
     pub is_past_outdated: bool,
+    /// For a prediction, what each convolution and each delta rule has kept of the earlier tokens,
+    /// in order.
+    pub past_states: VecDeque<Tensor>,
+    /// The same, after this batch's tokens.
+    pub present_states: VecDeque<Tensor>,
 }
 
 /// The cosines and sines of a batch's tokens, which all layers with these frequencies share.
@@ -70,6 +76,8 @@ impl Batch {
             past: VecDeque::new(),
             present: VecDeque::new(),
             is_past_outdated: false,
+            past_states: VecDeque::new(),
+            present_states: VecDeque::new(),
         }
     }
 

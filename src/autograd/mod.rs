@@ -5,6 +5,7 @@
 mod activations;
 mod backward;
 mod batch;
+mod delta_net;
 mod ends;
 mod linear;
 mod norms;
@@ -16,6 +17,7 @@ mod weight;
 
 pub use backward::{Deferred, Recorded};
 pub use batch::{Batch, PassInfo, Purpose};
+pub use delta_net::Decay;
 pub use linear::{LowRank, LowRankUp};
 pub use norms::HeadNorms;
 pub use pieces::TokenWise;

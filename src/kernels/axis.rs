@@ -20,6 +20,11 @@ impl Axis {
         Self { runs: 2 * heads, used: head_dim / 2 }
     }
 
+    /// `size` numbers in runs of `used`, which divides it.
+    pub(crate) fn in_runs(size: usize, used: usize) -> Self {
+        Self { runs: size / used, used }
+    }
+
     /// One axis after the other, if their runs are alike.
     pub(crate) fn then(self, next: Self) -> Option<Self> {
         (self.used == next.used).then_some(Self { runs: self.runs + next.runs, ..self })

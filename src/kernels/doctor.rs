@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::label::KernelLabel;
 use super::tuning::{Case, Operation, Tuning, Variant};
-use super::variants::{MatmulForm, MatmulOrder};
+use super::variants::{DeltaVariant, MatmulForm, MatmulOrder, MatmulVariant};
 use super::{Attention, Heads, KernelMode, Kernels, checks};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu, is_compiler_crash};
@@ -39,6 +39,10 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
         checks::attention::whole(kernels, &[33, 1, 70], attention)?;
         checks::attention::in_pieces(kernels, attention)
     }),
+    ("gates", checks::gate::both_functions),
+    ("query gates", checks::gate::split_and_join),
+    ("convolution", |kernels| checks::convolution::whole(kernels, &[33, 1, 2, 70], 4)),
+    ("cached delta net", checks::delta::in_pieces),
     ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
     ("capped logits", checks::head::capped_cross_entropy),
     ("summed loss", checks::head::sum_loss),
@@ -47,11 +51,12 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
 ];
 
 /// The checks that run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 5] = [
+const ROW_CHECKS: [(&str, Procedure); 6] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
     ("softmax", checks::head::softmax),
     ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),
+    ("delta rule", checks::delta::packed_examples),
     ("layer norm", |kernels| checks::norm::NormCheck::new(3, 1, 270, true).run(kernels)),
 ];
 
@@ -184,6 +189,14 @@ fn subjects(
             cases.push((format!("{operation}, unaligned"), Case::Product(variant, unpaired)));
         }
     }
+    if let (Operation::Product(MatmulOrder::Nt), Variant::Product(variant)) = (operation, variant) {
+        // Many products' variants share one of the delta rule's, which is listed with the first.
+        let beside = |variant| DeltaVariant::beside(variant, gpu.info.kind);
+        let all = MatmulVariant::candidates(gpu.info.kind, &gpu.limits, operands, MatmulOrder::Nt);
+        if all.into_iter().find(|&other| beside(other) == beside(variant)) == Some(variant) {
+            cases.push(("delta products".into(), Case::Delta(beside(variant))));
+        }
+    }
     cases.into_iter().map(|(kernel, case)| (kernel, CheckBody::Case(case))).collect()
 }
 
@@ -191,7 +204,6 @@ fn subjects(
 mod tests {
     use super::*;
     use crate::kernels::testing::gpu;
-    use crate::kernels::variants::MatmulVariant;
 
     fn assert_none_fails(is_chosen: impl Fn(&KernelLabel) -> bool) {
         let mut checks = Check::all(gpu(), KernelMode::Auto, &[]);

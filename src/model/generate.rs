@@ -10,6 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::Model;
 use crate::autograd::{Batch, PassInfo, Purpose, Weights};
 use crate::error::{Error, Result};
+use crate::gpu::Tensor;
 use crate::kernels::{Kernels, KvCache, Packed};
 use crate::setting::{TEMPERATURE, TOP_P};
 
@@ -48,6 +49,8 @@ pub struct Generator<'a> {
     first: usize,
     /// The keys and values of the tokens from `first` on.
     past: VecDeque<KvCache>,
+    /// What convolutions and delta rules have kept of the same tokens.
+    states: VecDeque<Tensor>,
 }
 
 impl<'a> Generator<'a> {
@@ -65,11 +68,12 @@ impl<'a> Generator<'a> {
             seen: Vec::new(),
             first: 0,
             past: VecDeque::new(),
+            states: VecDeque::new(),
         })
     }
 
-    /// Draws the token that follows `text`, which must not be empty, from the ids below `ids`. Keys
-    /// and values are kept, so a text that goes on from the last one costs only its new tokens.
+    /// Draws the token that follows `text`, which must not be empty, from the ids below `ids`. Keys,
+    /// values and states are kept, so a text that goes on from the last costs only its new tokens.
     pub fn next_token(&mut self, text: &[u32], ids: usize) -> Result<u32> {
         // A model's last position never had a target, so it was never trained.
         let window = self
@@ -85,11 +89,13 @@ impl<'a> Generator<'a> {
             self.first = if text.len() > window { text.len() - kept } else { 0 };
             self.seen = text[..self.first].to_vec();
             self.past = VecDeque::new();
+            self.states = VecDeque::new();
         }
         let packed = Packed::continuing(self.seen.len() - self.first, &text[self.seen.len()..]);
         let mut batch =
             Batch::upload(&mut self.kernels, &packed, Purpose::Predict, PassInfo::default());
         batch.past = std::mem::take(&mut self.past);
+        batch.past_states = std::mem::take(&mut self.states);
         let mut rows = None;
         let mut logits = None;
         for layer in 0..self.model.layers.len() {
@@ -105,6 +111,7 @@ impl<'a> Generator<'a> {
         }
         self.seen = text.to_vec();
         self.past = batch.present;
+        self.states = batch.present_states;
         let logits = logits.ok_or_else(|| Error::input("the model's last layer has no logits"))?;
         let flags = self.kernels.stream.take_flags();
         let logits = self.kernels.stream.read(&logits)?;

@@ -28,10 +28,15 @@ pub struct ParameterSpec {
     pub transposed: bool,
     /// The standard deviation of a matrix's random initial values.
     pub init_std: f32,
+    /// If this is set, a vector starts from the logarithms of numbers drawn evenly between these two.
+    pub log_of_uniform: Option<[f32; 2]>,
     /// A row that starts from zeros: that of the padding token.
     pub zero_row: Option<usize>,
     /// Whether it is an embedding or a head, with a row for each token or position.
     pub is_table: bool,
+    /// Whether it is a matrix of a convolution's taps, with a row for each channel. Files hold that as
+    /// `[rows, 1, cols]`, and a device always in f32.
+    pub is_filter: bool,
     /// The format of each of its tensors, if a device keeps it encoded while it is not trained.
     pub formats: Option<Vec<Format>>,
     parts: Vec<StackedTensor>,
@@ -53,8 +58,10 @@ impl ParameterSpec {
             frozen: false,
             transposed: false,
             init_std: 0.02,
+            log_of_uniform: None,
             zero_row: None,
             is_table: false,
+            is_filter: false,
             formats: None,
             parts,
         }
@@ -97,6 +104,9 @@ impl ParameterSpec {
 
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
         self.parts.iter().map(|StackedTensor { name, rows }| match self.role {
+            Role::Matrix if self.is_filter => {
+                (name.clone(), vec![rows.size(), 1, self.cols.size()])
+            }
             Role::Matrix if self.transposed => (name.clone(), vec![self.cols.size(), rows.size()]),
             Role::Matrix => (name.clone(), vec![rows.size(), self.cols.size()]),
             Role::Gain | Role::Bias => (name.clone(), vec![rows.size()]),
@@ -121,8 +131,13 @@ impl ParameterSpec {
         self.stored_shape().iter().product()
     }
 
+    /// Whether matrix products read it.
+    pub fn is_operand(&self) -> bool {
+        self.role == Role::Matrix && !self.is_filter
+    }
+
     pub fn working_dtype(&self, operands: Dtype) -> Dtype {
-        if self.role == Role::Matrix { operands } else { Dtype::F32 }
+        if self.is_operand() { operands } else { Dtype::F32 }
     }
 
     /// The stored numbers that belong to the tensor `name`, padding included.

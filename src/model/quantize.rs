@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::parameter::{ParameterSpec, Role, transpose};
+use super::parameter::{ParameterSpec, transpose};
 use super::{Lora, Model};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -27,8 +27,7 @@ impl Model {
         let is_base = |spec: &ParameterSpec| spec.frozen || self.adapter.is_none();
         let mut all = Vec::new();
         for spec in &self.parameters {
-            let may_be_encoded =
-                is_base(spec) && spec.role == Role::Matrix && choice != Quantize::Off;
+            let may_be_encoded = is_base(spec) && spec.is_operand() && choice != Quantize::Off;
             all.push(may_be_encoded.then(|| self.stored_formats(spec)).transpose()?);
         }
         let quantized = all.iter().flatten().flatten().filter(|format| format.is_quantized());

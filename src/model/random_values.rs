@@ -16,10 +16,15 @@ const STREAM_NUMBERS: usize = 4 << 20;
 impl ParameterSpec {
     /// Some `numbers` of the tensor `name`, in the order of a file.
     pub(super) fn random_values(&self, name: &str, numbers: Range<usize>, seed: u64) -> Vec<f32> {
+        let key = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(name).finalize();
+        if let Some([low, high]) = self.log_of_uniform {
+            let mut random = ChaCha8Rng::from_seed(key.into());
+            let draws = std::iter::repeat_with(|| random.random_range(low..high).ln());
+            return draws.take(numbers.end).skip(numbers.start).collect();
+        }
         if self.role != Role::Matrix || self.init_std == 0.0 {
             return vec![f32::from(self.role == Role::Gain); numbers.len()];
         }
-        let key = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(name).finalize();
         let stream = |index: usize| {
             let mut random = ChaCha8Rng::from_seed(key.into());
             random.set_stream(index as u64);

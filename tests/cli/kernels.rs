@@ -27,8 +27,8 @@ fn the_doctor_names_the_device_and_each_variant_that_it_checked() {
 fn a_device_or_a_kernel_that_does_not_exist_is_refused() {
     let project = Project::new();
     assert_refused(&mut project.command("doctor --devices 99"), &["no device 99"]);
-    assert_refused(&mut project.command("doctor --only convolution"), &["convolution"]);
-    assert_refused(&mut project.command("bench kernels --only convolution"), &["convolution"]);
+    assert_refused(&mut project.command("doctor --only fourier"), &["fourier"]);
+    assert_refused(&mut project.command("bench kernels --only fourier"), &["fourier"]);
     assert_refused(&mut project.command("bench kernels --size 100"), &["multiple of 8"]);
 }
 

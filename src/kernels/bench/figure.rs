@@ -22,6 +22,11 @@ pub enum Speed {
         gflops: f64,
         times_naive: Option<f64>,
     },
+    /// The time of a long example, and how many times that of a shorter one it is.
+    Growth {
+        seconds: f64,
+        times_shorter: f64,
+    },
     /// The speed of a kernel that is bound by memory, counted in the fewest bytes that it must read
     /// and write.
     Bandwidth {
@@ -49,6 +54,9 @@ impl fmt::Display for Figure {
                     Some(ratio) => write!(f, "{ratio:7.1}× naive"),
                     None => Ok(()),
                 }
+            }
+            Speed::Growth { seconds, times_shorter } => {
+                write!(f, "{:8.1} ms     {times_shorter:7.1}× as long", 1e3 * seconds)
             }
             Speed::Bandwidth { gb_per_second, share_of_copy } => {
                 write!(f, "{gb_per_second:8.1} GB/s   {:7.0}% of a copy", 100.0 * share_of_copy)

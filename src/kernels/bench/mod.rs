@@ -3,6 +3,7 @@
 mod arithmetic;
 mod bandwidth;
 mod best_product;
+mod delta_net;
 mod figure;
 mod window;
 
@@ -42,6 +43,7 @@ pub fn measure(
         if mode != KernelMode::Cooperative {
             bandwidth::measure(gpu, operands, words, &mut report)?;
         }
+        delta_net::measure(&Tuning::plain(gpu, operands), mode, words, &mut report)?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{attention, head, matmul};
+use super::{attention, delta_products, head, matmul};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu};
 use crate::kernels::tuning::{Case, Operation, Variant};
@@ -21,6 +21,7 @@ impl Case {
                     plain.with_only(Operation::Attention(form.pass), Variant::Attention(variant));
                 attention::one_pass(&mut Kernels::isolated(tuning), form)
             }
+            Self::Delta(variant) => delta_products::exact(&mut Kernels::isolated(plain), variant),
             Self::Rows(team) => {
                 let tuning = plain.with_only(Operation::Rows, Variant::Rows(team));
                 head::softmax(&mut Kernels::isolated(tuning))

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::delta_products;
 use crate::gpu::{Adapter, Dtype, Gpu, Limits};
 use crate::kernels::tuning::Case;
 use crate::kernels::variants::{
-    AttentionForm, AttentionPass, AttentionVariant, MatmulForm, MatmulOrder, MatmulVariant,
-    WorkgroupBlock,
+    AttentionForm, AttentionPass, AttentionVariant, DeltaVariant, MatmulForm, MatmulOrder,
+    MatmulVariant, WorkgroupBlock,
 };
+use crate::kernels::{Kernels, Tuning};
 
 /// The first adapter, standing in for a card with subgroups of `subgroup`. Without `on_vulkan` it
 /// gets the shaders that Metal would.
@@ -114,4 +116,16 @@ fn two_subgroups_share_a_wide_head() {
 #[test]
 fn a_whole_subgroup_shares_a_wide_head_in_registers() {
     assert_right(&emulating_gpu(32, true), AttentionVariant::Register { each: 2, split: 32 }, 256);
+}
+
+#[test]
+fn the_delta_rules_products_of_real_cards_are_exact() {
+    for (tile, on_vulkan, operands, order) in
+        [(16, true, Dtype::F16, MatmulOrder::Nn), (8, false, Dtype::F32, MatmulOrder::Tn)]
+    {
+        let kernels =
+            &mut Kernels::isolated(Tuning::plain(&emulating_gpu(32, on_vulkan), operands));
+        let variant = DeltaVariant::Cooperative { tile, subgroup: 32 };
+        delta_products::in_order(kernels, variant, order, 1).unwrap();
+    }
 }

@@ -3,11 +3,15 @@
 
 pub mod attention;
 mod case;
+pub mod convolution;
+pub mod delta;
+mod delta_products;
 pub mod elementwise;
 pub mod embedding;
 #[cfg(test)]
 mod emulated;
 pub mod encoded;
+pub mod gate;
 pub mod head;
 pub mod matmul;
 mod matrix;

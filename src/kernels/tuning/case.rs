@@ -3,7 +3,7 @@
 use super::{Operation, Variant};
 use crate::gpu::{Dtype, Limits};
 use crate::kernels::variants::{
-    AttentionForm, AttentionVariant, MatmulForm, MatmulOrder, MatmulVariant, Team,
+    AttentionForm, AttentionVariant, DeltaVariant, MatmulForm, MatmulOrder, MatmulVariant, Team,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,6 +11,8 @@ pub enum Case {
     Product(MatmulVariant, MatmulForm),
     Attention(AttentionVariant, AttentionForm),
     Rows(Team),
+    /// The delta rule's products, in all their forms.
+    Delta(DeltaVariant),
 }
 
 impl Case {

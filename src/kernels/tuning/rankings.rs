@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 use crate::gpu::{Dtype, Gpu, Launch, QUAD};
 use crate::kernels::variants::{
-    AttentionForm, AttentionPass, AttentionVariant, MatmulVariant, Product, Team,
+    AttentionForm, AttentionPass, AttentionVariant, DeltaVariant, MatmulOrder, MatmulVariant,
+    Product, Team,
 };
 use crate::kernels::{Attention, Packed};
 use crate::setting::DEVICES;
@@ -129,6 +130,15 @@ impl Tuning {
             })
         };
         best(false).or_else(|_| best(true))
+    }
+
+    /// The variant for the delta rule's products, which follows that of a product of `sizes`.
+    pub(in crate::kernels) fn delta_products(&self, sizes: [usize; 3]) -> Result<DeltaVariant> {
+        self.first_right(Operation::Product(MatmulOrder::Nt), WorkSize::Product(sizes), |variant| {
+            let Variant::Product(variant) = variant else { return None };
+            let variant = DeltaVariant::beside(variant, self.gpu.info.kind);
+            Some((vec![Case::Delta(variant)], variant))
+        })
     }
 
     /// The team that reduces `rows` rows of `quads`.

@@ -2,12 +2,14 @@
 //! asks of a device. This describes launches, and runs none.
 
 mod attention;
+mod delta;
 mod matmul;
 mod order;
 mod product;
 mod team;
 
 pub use attention::{ATTENTION_SHADERS, AttentionForm, AttentionPass, AttentionVariant};
+pub use delta::DeltaVariant;
 #[cfg(test)]
 pub use matmul::WorkgroupBlock;
 pub use matmul::{MATMUL_SHADERS, MatmulVariant};

@@ -8,6 +8,7 @@
 mod checks;
 mod decoder;
 mod decoder_config;
+mod delta_net;
 mod family;
 mod gemma3;
 mod gemma4;
@@ -24,6 +25,7 @@ mod phi3;
 mod quantization;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod rotary;
 mod self_attention;
 mod shared_keys;
@@ -46,6 +48,7 @@ const FAMILIES: &[Family] = &[
     llama::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3_5::FAMILY,
     mistral::FAMILY,
     mistral::MINISTRAL,
     ministral3::FAMILY,
@@ -60,8 +63,13 @@ const FAMILIES: &[Family] = &[
     gpt2::FAMILY,
 ];
 
-const WRAPPERS: &[Wrapper] =
-    &[gemma3::WRAPPER, gemma4::WRAPPER, gemma4::UNIFIED_WRAPPER, ministral3::WRAPPER];
+const WRAPPERS: &[Wrapper] = &[
+    gemma3::WRAPPER,
+    gemma4::WRAPPER,
+    gemma4::UNIFIED_WRAPPER,
+    ministral3::WRAPPER,
+    qwen3_5::WRAPPER,
+];
 
 impl Config {
     /// Reads the folder's config, in the older spelling or that of transformers 5.

@@ -29,6 +29,8 @@ pub enum Projections {
     Fused,
     /// The values are the keys, before their norm. This needs `qk_norms`.
     ValuesFromKeys,
+    /// In `q_proj` each head is followed by a gate, whose sigmoid multiplies that head's output.
+    Gated,
 }
 
 /// What one norm of queries or keys covers.
@@ -68,6 +70,7 @@ impl AttentionOptions {
 
 pub struct SelfAttention {
     qkv: Linear,
+    is_gated: bool,
     norms: Option<HeadNorms>,
     attention: Attention,
     rotary: Option<Rotary>,
@@ -81,10 +84,12 @@ impl SelfAttention {
         let width = block.width();
         let q = heads.query_axis();
         let kv = heads.key_axis();
+        let is_gated = projections == Projections::Gated;
+        let q_rows = if is_gated { q.then(q).expect("equal axes") } else { q };
         let separate =
-            [("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
+            [("self_attn.q_proj", q_rows), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
         let parts = match projections {
-            Projections::Separate => &separate[..],
+            Projections::Separate | Projections::Gated => &separate[..],
             Projections::Fused => &[("self_attn.qkv_proj", heads.qkv_axis())],
             Projections::ValuesFromKeys => &separate[..2],
         };
@@ -105,17 +110,26 @@ impl SelfAttention {
         block.cost.settings.push(format!("{heads:?}, rotary: {}", rotary.is_some()));
         let attention = Attention::from(heads).with_window(window);
         let attention = options.scale.map_or(attention, |scale| attention.with_scale(scale));
-        Self { qkv, norms, attention, rotary, out }
+        Self { qkv, is_gated, norms, attention, rotary, out }
     }
 }
 
 impl Sublayer for SelfAttention {
     fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
         let mut h = self.qkv.apply(tape, x, None)?;
+        let mut gates = None;
+        if self.is_gated {
+            let [qkv, own] = tape.split_query_gates(&h, self.attention.heads)?;
+            h = qkv;
+            gates = Some(own);
+        }
         if let Some(norms) = self.norms {
             h = tape.head_norms(&h, self.attention.heads, norms)?;
         }
-        let h = tape.attention(&h, self.attention, self.rotary.as_ref())?;
+        h = tape.attention(&h, self.attention, self.rotary.as_ref())?;
+        if let Some(gates) = gates {
+            h = tape.sigmoid_gate(&h, &gates)?;
+        }
         self.out.apply(tape, &h, residual)
     }
 }

@@ -18,6 +18,8 @@ const WRAPPED_BODIES: [&str; 4] = [
 ];
 const WRAPPED_HEAD: &str = "language_model.lm_head.weight";
 const BODY: &str = "model.";
+/// The start of the names of the layers for multi-token prediction, which transformers skips.
+pub const DRAFT_LAYERS: &str = "mtp.";
 /// The end of the name of a layer's stored factor on its output.
 pub const LAYER_SCALAR: &str = ".layer_scalar";
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::carried::{CarriedTensor, LAYER_SCALAR, WrappedNames, plain_name};
+use super::carried::{CarriedTensor, DRAFT_LAYERS, LAYER_SCALAR, WrappedNames, plain_name};
 use super::names::{CONFIG, HEAD_WEIGHT as HEAD};
 use super::shard::{PIECE_ELEMENTS, ShardEntry, open_shard};
 use super::stored_tensor::StoredTensor;
@@ -66,7 +66,7 @@ impl StoredWeights {
         let mut carried = Vec::new();
         for (name, tensor) in tensors {
             let is_of_text_model = wrapped_names.is_none_or(|names| names.is_of_text_model(&name));
-            if !is_of_text_model || name.ends_with(LAYER_SCALAR) {
+            if !is_of_text_model || name.ends_with(LAYER_SCALAR) || name.starts_with(DRAFT_LAYERS) {
                 carried.push(CarriedTensor::stored(name, tensor));
             } else if own.insert(plain_name(&name).into_owned(), tensor).is_some() {
                 return Err(Error::reading(folder, format!("{name} is stored under two names")));

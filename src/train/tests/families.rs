@@ -21,7 +21,7 @@ const SMALL_FAMILIES: [&str; 11] = [
     "gemma4_text",
     "gemma4_unified_text",
 ];
-const WRAPPERS: [&str; 4] = ["gemma3", "mistral3", "gemma4", "gemma4_unified"];
+const WRAPPERS: [&str; 5] = ["gemma3", "mistral3", "gemma4", "gemma4_unified", "qwen3_5"];
 
 #[test]
 fn the_small_families_and_the_wrappers_match_transformers_in_both_precisions() {

@@ -3,6 +3,7 @@
 mod adapters;
 mod barrier;
 mod buffers;
+mod delta_nets;
 mod families;
 mod faults;
 mod library;
