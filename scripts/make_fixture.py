@@ -30,6 +30,7 @@ STEPS = 3
 WARMUP_STEPS = 2
 LEARNING_RATE = 0.002
 CLIP_NORM = 0.5
+LOSS_SCALE = 64
 PROMPT_TOKENS = 5
 GREEDY_TOKENS = 8
 
@@ -73,7 +74,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
         "head_dim": 12,
-        # A first token's output is (q·k) v, and its norm would magnify f16's rounding of a tiny q·k.
+        # A first token's output is (q·k) v, whose norm would magnify the rounding of a tiny q·k.
         "rms_norm_eps": 1e-3,
         "partial_rotary_factor": 0.5,
         "linear_num_key_heads": 2,
@@ -109,8 +110,11 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": 
 LOCAL = {"rope_type": "default", "rope_theta": 10.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
 PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+# This limits how far a norm after a sublayer magnifies a small output and its rounding.
+LARGE_EPS = {"rms_norm_eps": 0.05}
 GEMMA4 = {
     **MIXED,
+    **LARGE_EPS,
     "global_head_dim": 8,
     "final_logit_softcapping": 2.0,
     "rope_parameters": {"sliding_attention": LOCAL, "full_attention": PROPORTIONAL},
@@ -134,10 +138,15 @@ SMALL_FAMILIES: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.6,
         "logits_scaling": 0.8,
     },
-    "olmo2": SMALL,
-    "olmo3": {**MIXED, "rope_parameters": {"sliding_attention": LOCAL, "full_attention": YARN}},
+    "olmo2": SMALL | LARGE_EPS,
+    "olmo3": {
+        **MIXED,
+        **LARGE_EPS,
+        "rope_parameters": {"sliding_attention": LOCAL, "full_attention": YARN},
+    },
     "gemma3_text": {
         **MIXED,
+        **LARGE_EPS,
         "query_pre_attn_scalar": 3,
         "rope_parameters": {"sliding_attention": LOCAL, "full_attention": LINEAR},
     },
@@ -161,8 +170,11 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}}),
     "gemma4": (
         "gemma4_text",
-        {"vision_config": TOWER | {"num_key_value_heads": 1, "head_dim": 4}
-         | {"patch_size": 2, "position_embedding_size": 4}},
+        {
+            "vision_config": TOWER
+            | {"num_key_value_heads": 1, "head_dim": 4}
+            | {"patch_size": 2, "position_embedding_size": 4}
+        },
     ),
 }
 # Part of a stack, a whole stack, and layers with and without a bias or a residual.
@@ -295,11 +307,8 @@ def write_adapter_fixture(folder: Path, base: Path, targets: list[str], seed: in
     write_expected(folder, model, random.Random(seed))
 
 
-def write_small_fixture(folder: Path, name: str) -> None:
-    """A model of a small family or a wrapper, with what its first batch and its prompt give."""
-    torch.manual_seed(5)
-    draw = random.Random(5)
-    shutil.rmtree(folder, ignore_errors=True)
+def make_small_model(name: str) -> torch.nn.Module:
+    """A model of a small family or of a wrapper."""
     family, around = WRAPPERS.get(name, (name, None))
     settings = copy.deepcopy(COMMON | (FAMILIES | SMALL_FAMILIES)[family])
     if around is None:
@@ -313,25 +322,54 @@ def write_small_fixture(folder: Path, name: str) -> None:
     scalars = [buffer for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
     with torch.no_grad():
         for weight in [*model.parameters(), *scalars]:
-            weight += 0.25 * torch.randn_like(weight)
+            weight += 0.2 * torch.randn_like(weight)
+        # Gemma 4 does not scale its scores, and leaves that to these weights.
+        for key, weight in model.named_parameters():
+            if family.startswith("gemma4") and key.endswith("q_norm.weight"):
+                weight *= 0.3
+    return model
+
+
+def gradients_in(
+    dtype: torch.dtype, model: torch.nn.Module, rows: list[Row]
+) -> tuple[float, dict[str, torch.Tensor]]:
+    """The loss and the gradients of a copy of the model that computes in `dtype`."""
+    model = copy.deepcopy(model).to(dtype)
+    loss = mean_loss(model, rows)
+    (LOSS_SCALE * loss).backward()
+    used = {key: w.grad for key, w in model.named_parameters() if w.grad is not None}
+    return loss.item(), {key: gradient.double() / LOSS_SCALE for key, gradient in used.items()}
+
+
+def write_small_fixture(folder: Path, name: str) -> None:
+    """Write a small model, with what its first batch and its prompt give."""
+    draw = random.Random(5)
+    rows = make_rows(draw)[:BATCH_SIZE]
+    # In so narrow a model, a norm may meet a row near zero and magnify its rounding. Such a model
+    # would say nothing about f16, so it must be one that PyTorch's own f16 gets right.
+    for seed in range(20):
+        torch.manual_seed(seed)
+        model = make_small_model(name)
+        loss, gradients = gradients_in(torch.float64, model, rows)
+        _, rounded = gradients_in(torch.float16, model, rows)
+        error = max((rounded[key] - g).norm() / g.norm() for key, g in gradients.items())
+        if error < 0.005:
+            break
+    else:
+        raise RuntimeError(f"no seed gives a {name} that is stable in f16")
+    shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder / "model")
     if name == "qwen3_5":
         # Its releases also hold layers for multi-token prediction, which transformers skips.
         path = folder / "model" / "model.safetensors"
         save_file(load_file(path) | {"mtp.fc.weight": torch.randn(3, 6)}, path, {"format": "pt"})
-
-    rows = make_rows(draw)[:BATCH_SIZE]
     lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     (folder / "data.jsonl").write_text("".join(lines))
-    model = model.double()
-    loss = mean_loss(model, rows)
-    loss.backward()
-    gradients = {key: w.grad for key, w in model.named_parameters() if w.grad is not None}
     save_as_f32(gradients, folder / "gradients.safetensors")
     norm = torch.nn.utils.get_total_norm(gradients.values())
     with torch.no_grad():
-        greedy = greedy_example(model, draw, variety=3)
-    expected = {"loss": [loss.item()], "grad_norm": [norm.item()], **greedy}
+        greedy = greedy_example(model.double(), draw, variety=3)
+    expected = {"loss": [loss], "grad_norm": [norm.item()], **greedy}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
