@@ -1,10 +1,12 @@
 //! Benchmarks that need workers or links.
 
+mod quantized;
 mod step;
 mod waiting;
 
 use motley_transport::NodeSettings;
 use motley_transport::bench::{self, AllReduceFigures};
+pub use quantized::quantized;
 pub use step::train;
 pub use waiting::{overlap, pipeline};
 

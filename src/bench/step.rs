@@ -19,7 +19,7 @@ use crate::optim::Decay;
 use crate::placement::{Lengths, Placer, PlanRequest};
 use crate::train::{StartOptions, Trainer};
 
-const WARM_UP_STEPS: usize = 2;
+pub(super) const WARM_UP_STEPS: usize = 2;
 
 #[derive(Serialize)]
 pub struct StepFigures {
@@ -59,10 +59,10 @@ struct Sample {
     usage_after: Usage,
 }
 
-struct TimedStep {
-    record: StepRecord,
+pub(super) struct TimedStep {
+    pub record: StepRecord,
     /// Its update included.
-    time: Duration,
+    pub time: Duration,
 }
 
 /// Times `steps` steps on random tokens, `length` of them going in for each example. The command
@@ -79,15 +79,7 @@ pub fn train(
     settings.check()?;
     let layout =
         Placer::on_this_host(PlanRequest::new(&model, &settings, Lengths::uniform(length)))?;
-    let mut random = ChaCha8Rng::seed_from_u64(0);
-    let mut example = || {
-        Example::new(
-            &(0..=length)
-                .map(|_| random.random_range(0..model.vocabulary as u32))
-                .collect::<Vec<_>>(),
-        )
-    };
-    let batch: Vec<_> = (0..settings.batch_size).map(|_| example()).collect();
+    let batch = random_batch(&model, settings.batch_size, length);
     let flops_per_token = flops_per_token(&model, length);
 
     let device = layout.devices[0].local().expect("a device of this host");
@@ -154,8 +146,18 @@ pub fn train(
     })
 }
 
+/// `length` tokens go into the model for each example.
+pub(super) fn random_batch(model: &Model, examples: usize, length: usize) -> Vec<Example> {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    let mut example = || {
+        let ids = (0..=length).map(|_| random.random_range(0..model.vocabulary as u32));
+        Example::new(&ids.collect::<Vec<_>>())
+    };
+    (0..examples).map(|_| example()).collect()
+}
+
 /// A step's update comes after its record, and reading a small weight waits for that.
-fn timed_step(trainer: &mut Trainer, batch: &[Example]) -> Result<TimedStep> {
+pub(super) fn timed_step(trainer: &mut Trainer, batch: &[Example]) -> Result<TimedStep> {
     let tensors = trainer.model().tensors().into_iter();
     let smallest = tensors.min_by_key(|(_, shape)| shape.iter().product::<usize>());
     let start = Instant::now();

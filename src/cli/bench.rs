@@ -65,6 +65,27 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Time LoRA steps on a base in NF4 and in Q8_0, in turns with the same base unquantised
+    Quantized {
+        /// A hub id or a folder. By default a built-in Llama of 4.5 million parameters
+        #[arg(long, value_name = "M")]
+        model: Option<String>,
+        /// An adapter as `motley devices` numbers them; the first by default
+        #[arg(long, value_name = "N")]
+        device: Option<usize>,
+        /// The tokens in a step
+        #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+        tokens: u32,
+        /// Steps to time on each base, after two to warm up
+        #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+        steps: u32,
+        /// Of matrix operands
+        #[arg(long, default_value = "f16", value_parser = choices::precision(), ignore_case = true)]
+        precision: Precision,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Time an all-reduce of f32 over QUIC on loopback
     AllReduce {
         /// The members of the ring
@@ -113,6 +134,12 @@ pub fn run(command: Command) -> Result<()> {
                 ..Settings::default()
             };
             show(&bench::train(model, &settings, tokens as usize, steps as usize, started)?, json)
+        }
+        Command::Quantized { model, device, tokens, steps, precision, json } => {
+            let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
+            let devices = vec![device.map_or_else(default_device, Ok)?];
+            let settings = Settings { devices, precision, ..Settings::default() };
+            show(&bench::quantized(model, &settings, tokens as usize, steps as usize)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
         Command::Overlap { json } => show(&bench::overlap()?, json),

@@ -42,10 +42,11 @@ impl StepProgress {
         let steps_left = self.total.saturating_sub(record.step.0);
         let left =
             Duration::try_from_secs_f64(seconds / self.recent.len() as f64 * steps_left as f64);
+        let speed = tokens as f64 / seconds.max(1e-9);
+        let decimals = if speed < 10.0 { 2 } else { 0 };
         let status = format!(
-            "{}  {:.0} tokens/s  {} left{}",
+            "{}  {speed:.decimals$} tokens/s  {} left{}",
             record.loss.map_or("nothing to train on".into(), |loss| format!("loss {loss:.4}")),
-            tokens as f64 / seconds.max(1e-9),
             HumanDuration(left.unwrap_or(Duration::MAX / 2)),
             match record.skipped && record.loss.is_some() {
                 true => format!("  (skipped: overflow at scale {})", record.loss_scale),
