@@ -123,8 +123,13 @@ impl Tensor {
         self.scale
     }
 
-    pub fn element(&self) -> ElementType {
-        self.element
+    /// A tensor with the type, shape and scale of `like`, in this one's bytes from `start` on.
+    pub fn carve(&self, start: usize, like: &Self) -> Self {
+        assert!(self.is_contiguous() && start + like.bytes() <= self.bytes());
+        let first_byte = self.offset * self.element.bytes() + start;
+        assert!(first_byte.is_multiple_of(QUAD * size_of::<u32>()));
+        let offset = first_byte / like.element.bytes();
+        Self { storage: self.storage.clone(), offset, stride: like.cols, ..like.clone() }
     }
 
     /// The format of its numbers. It panics for a tensor of integers.

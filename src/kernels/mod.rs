@@ -17,6 +17,7 @@ pub mod doctor;
 mod elementwise;
 mod embedding;
 mod encoded;
+mod fetch;
 mod head;
 mod heads;
 pub mod inventory;

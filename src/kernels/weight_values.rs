@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::encoded::EncodedMatrix;
 use super::{Addend, Kernels, MatmulOrder, Tokens};
-use crate::gpu::{Dtype, Residence, Scale, Tensor};
+use crate::gpu::{Dtype, Scale, Tensor};
 
 #[derive(Clone)]
 pub enum WeightValues {
@@ -60,6 +60,14 @@ impl WeightValues {
             Self::Encoded(matrix) => matrix.tensors(),
         }
     }
+
+    /// The same weight, in the tensors that `copy` makes of its own.
+    pub fn with_tensors(&self, mut copy: impl FnMut(&Tensor) -> Tensor) -> Self {
+        match self {
+            Self::Dense(tensor) => Self::Dense(copy(tensor)),
+            Self::Encoded(matrix) => Self::Encoded(matrix.with_tensors(copy)),
+        }
+    }
 }
 
 impl Kernels {
@@ -94,20 +102,6 @@ impl Kernels {
                 self.look_up_encoded(tokens, matrix, &y);
                 y
             }
-        }
-    }
-
-    /// Copies a weight from the host's memory into the device's, in the format that it has.
-    pub fn fetch_weight(&mut self, weight: &WeightValues) -> WeightValues {
-        let mut fetch = |from: &Tensor| {
-            let [rows, cols] = from.shape();
-            let to = self.stream.allocate_exactly(Residence::Device, from.element(), rows, cols);
-            self.stream.copy(from, &to);
-            to.with_scale(from.scale())
-        };
-        match weight {
-            WeightValues::Dense(tensor) => WeightValues::Dense(fetch(tensor)),
-            WeightValues::Encoded(matrix) => WeightValues::Encoded(matrix.with_tensors(fetch)),
         }
     }
 }

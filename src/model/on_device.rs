@@ -20,6 +20,11 @@ impl ParameterSpec {
         Some(self.parts().map(|(_, rows)| rows).zip(formats.iter().copied()).collect())
     }
 
+    /// Whether it may lie in the host's memory. Vectors are too small to be worth a copy.
+    pub fn can_be_offloaded(&self) -> bool {
+        self.frozen && self.role == Role::Matrix
+    }
+
     /// The bytes of what layers read of it, in training.
     pub fn working_bytes(&self, operands: Dtype) -> usize {
         let of_part =

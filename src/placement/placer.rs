@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::advice::{Room, with_advice};
+use super::advice::{Occasion, Room, with_advice};
 use super::constraints::{self, Placement};
 use super::layout::Layout;
 use super::plan_file::stored_precision;
@@ -137,15 +137,16 @@ impl<'a> Placer<'a> {
             request.operands = precision::choose(hosts, request, stored, may_drop_pins, stop)?;
         }
         let placed = constraints::place(hosts, request, may_drop_pins).map_err(|error| {
-            // A run that is under way cannot take advice that changes what it trains.
-            if may_drop_pins || stored.is_some() {
+            // A run that has lost hosts waits for others, and has given up its pins already.
+            if may_drop_pins {
                 return error;
             }
+            let occasion = if stored.is_some() { Occasion::Resume } else { Occasion::Start };
             let limits = hosts.memory_limits().into_iter().zip(hosts.host_memory_limits());
             let rooms: Vec<_> = limits
                 .map(|(device_bytes, host_memory)| Room { device_bytes, host_memory })
                 .collect();
-            with_advice(error, request, &rooms)
+            with_advice(error, request, &rooms, occasion)
         });
         let Placement { layout, dropped_pins } = placed?;
         if !dropped_pins.is_empty() {
@@ -259,6 +260,6 @@ pub fn forecast_described(file: &Path, request: PlanRequest) -> Result<(Forecast
     };
     let rooms: Vec<_> = hardware.devices.iter().map(room).collect();
     let (_, forecast) = planner::plan(&request.workload()?, &hardware, &settings.pins()?)
-        .map_err(|error| with_advice(error, &request, &rooms))?;
+        .map_err(|error| with_advice(error, &request, &rooms, Occasion::Forecast))?;
     Ok((forecast, operands))
 }

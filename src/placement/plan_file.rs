@@ -15,10 +15,10 @@ use crate::error::{Error, Result};
 use crate::events::{self, Event};
 use crate::gpu::{Adapter, Dtype};
 use crate::kernels::{Choice, KernelMode};
-use crate::schedule::{Kind, Plan, ReplicaPlan, ScheduleChoice};
+use crate::schedule::{Kind, Offload, Plan, ReplicaPlan, ScheduleChoice};
 use crate::setting::{
-    BATCH_SIZE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OPTIMIZER_BARRIER, PLAN, PP, PRECISION,
-    RECOMPUTE, SCHEDULE,
+    BATCH_SIZE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OFFLOAD, OPTIMIZER_BARRIER, PLAN, PP,
+    PRECISION, RECOMPUTE, SCHEDULE,
 };
 use crate::text_file;
 
@@ -111,6 +111,7 @@ impl Layout {
             ScheduleChoice::Given(_, schedule) => replica.schedule == *schedule,
         };
         let mut stages = replicas.iter().flat_map(|replica| &replica.stages);
+        let offloads = stages.clone().any(|stage| stage.offload != Offload::default());
         let kept = [
             (
                 DEVICES,
@@ -123,6 +124,7 @@ impl Layout {
                 RECOMPUTE,
                 pins.recompute.is_none_or(|pinned| stages.all(|stage| stage.recompute == pinned)),
             ),
+            (OFFLOAD, pins.offload.is_none_or(|pinned| pinned == offloads)),
         ];
         match kept.into_iter().find(|(_, kept)| !kept) {
             Some((setting, _)) => Err(Error::input(format!(

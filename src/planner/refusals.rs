@@ -7,7 +7,7 @@
 use bytesize::ByteSize;
 
 use super::candidate::{Candidate, Shortfall};
-use super::context::PlanningContext;
+use super::context::{DeviceModel, PlanningContext};
 use super::grouping::GroupingBounds;
 use super::parameters::{ParameterBlock, blocks};
 use super::plural::count;
@@ -246,23 +246,27 @@ fn check_parameters(
 
 /// The error for a search that found no layout that fits. `closest` is the one that lacks least.
 pub fn nothing_fits(context: &PlanningContext, closest: Option<&Candidate>) -> Error {
-    let figures = closest.filter(|candidate| candidate.missing_bytes > 0.0).map_or(String::new(), |candidate| {
+    let mut message = "the model is too large to train with its activations".to_owned();
+    if let Some(candidate) = closest.filter(|candidate| candidate.missing_bytes > 0.0) {
         let Shortfall { device, bytes: missing } = candidate.worst_shortfall;
-        let available = context.devices[device].memory;
-        format!(
-            ": the closest layout, with microbatches of {} and examples of {} tokens, needs {} on {}, which has {}",
-            candidate.layout.micro_batch_size,
-            context.workload.most_tokens,
-            size(available + missing),
-            context.name(device),
-            size(available),
-        )
-    });
-    let offloads = closest.is_some_and(|candidate| candidate.layout.offloads());
-    let even = if offloads { ", even with what its host's memory can take" } else { "" };
-    Error::does_not_fit(format!(
-        "the model is too large to train with its activations{figures}{even}"
-    ))
+        let name = context.name(device);
+        let DeviceModel { memory, host_memory, .. } = context.devices[device];
+        let lack = if candidate.layout.offloads() {
+            format!(
+                "lacks {} on {name}, which has {} and may offload {}",
+                size(missing),
+                size(memory),
+                ByteSize(host_memory.bytes)
+            )
+        } else {
+            format!("needs {} on {name}, which has {}", size(memory + missing), size(memory))
+        };
+        message += &format!(
+            ": the closest layout, with microbatches of {} and examples of {} tokens, {lack}",
+            candidate.layout.micro_batch_size, context.workload.most_tokens
+        );
+    }
+    Error::does_not_fit(message)
 }
 
 fn size(bytes: f64) -> ByteSize {

@@ -14,7 +14,7 @@ use crate::planner::Pins;
 use crate::schedule::{Offload, StagePlan};
 
 /// The most modes that a stage chooses among.
-const MODES: usize = 4;
+const MODES: usize = 5;
 
 /// The load that a split puts on its devices. Less is better, and earlier fields count first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
@@ -115,12 +115,20 @@ impl<'a> SavingsChooser<'a> {
         let is_long = context.most_tokens(size) > context.workload.piece_tokens as f64;
         let recomputing = ActivationMode { recompute: true, ..ActivationMode::default() };
         let in_pieces = ActivationMode { in_pieces: is_long, ..recomputing };
-        let offloading = ActivationMode { offloads_inputs: true, ..in_pieces };
-        let mut modes = vec![ActivationMode::default(), recomputing, in_pieces, offloading];
+        let offloading = |mode| ActivationMode { offloads_inputs: true, ..mode };
+        let mut modes = vec![
+            ActivationMode::default(),
+            recomputing,
+            in_pieces,
+            offloading(recomputing),
+            offloading(in_pieces),
+        ];
         modes.dedup();
         modes.retain(|mode| pins.recompute.is_none_or(|pinned| pinned == mode.recompute));
         match pins.offload {
-            Some(true) => modes = modes.split_off(modes.len() - 1),
+            Some(true) => {
+                modes.retain(|mode| mode.offloads_inputs || pins.recompute == Some(false))
+            }
             Some(false) => modes.retain(|mode| !mode.offloads_inputs),
             None => {}
         }
@@ -162,7 +170,18 @@ impl<'a> SavingsChooser<'a> {
                 frozen_layers: self.fetchable(tenancy).0,
                 ..Savings::default()
             };
-            return (all, self.load(tenancy, all).0);
+            // Pieces change the order of sums, so even here they are taken only if they are needed.
+            let with_mode = |mode| {
+                let savings = Savings { mode, stages: tenancy.stages.len(), ..all };
+                (savings, self.load(tenancy, savings).0)
+            };
+            let better = |best: (_, SplitLoad), next: (_, SplitLoad)| {
+                if next.1 < best.1 { next } else { best }
+            };
+            return (0..self.modes.len())
+                .map(with_mode)
+                .reduce(better)
+                .expect("the pins allow a mode");
         }
         let with_modes = || {
             let others = (1..=tenancy.stages.len()).flat_map(|stages| {

@@ -21,7 +21,7 @@ fn layers(stage: &StageForecast) -> String {
         only => only.concat(),
     };
     match stage {
-        StageForecast { in_pieces: true, .. } => names + " recomputed in pieces",
+        StageForecast { in_pieces: true, .. } => names + " recomputed, MLPs in pieces",
         StageForecast { recompute: true, .. } => names + " recomputed",
         _ => names,
     }
@@ -57,13 +57,17 @@ impl Forecast {
     pub fn offload_lines(&self) -> impl Iterator<Item = String> {
         let devices = self.replicas.iter().flat_map(|replica| &replica.devices);
         devices.filter(|device| device.offloaded_bytes > 0).map(|device| {
+            let cost = match 100.0 * device.offload_seconds / self.step_seconds {
+                ..1.0 => "under 1% of a step".into(),
+                percent => {
+                    format!("{} s, or {percent:.0}% of a step", figure(device.offload_seconds))
+                }
+            };
             format!(
-                "device {} keeps {} in its host's memory ({}), which takes {} s of a step, or {:.0}%",
+                "Device {} keeps {} in its host's memory ({}), which takes {cost}",
                 device.device,
                 ByteSize(device.offloaded_bytes),
-                offloaded(device),
-                figure(device.offload_seconds),
-                100.0 * device.offload_seconds / self.step_seconds
+                offloaded(device)
             )
         })
     }

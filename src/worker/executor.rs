@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use super::channel::Channel;
 use super::event_loop::{EventLoop, Halt};
-use super::layer_fetcher::LayerFetcher;
+use super::layer_fetcher::{LayerFetcher, room_bytes};
 use super::protocol::{StepRequest, Task};
 use super::reporter::ActionResults;
 use super::setup::Assignment;
@@ -54,6 +54,8 @@ struct Executor<'a> {
     assignment: &'a Assignment,
     request: &'a StepRequest,
     attempt: Attempt,
+    /// The bytes of the largest layer that this worker fetches.
+    fetch_room_bytes: usize,
     /// The tensors between two stages of this same worker, which never leave the device.
     local_transfers: HashMap<TransferId, Tensor>,
     /// What each F has left for its I or B.
@@ -97,7 +99,13 @@ impl<'a> Executor<'a> {
         request: &'a StepRequest,
         attempt: Attempt,
     ) -> Self {
+        let fetched = assignment.fetched_layers();
         Self {
+            fetch_room_bytes: room_bytes(
+                &assignment.setup.model,
+                fetched,
+                parts.parameters.weights(),
+            ),
             parts,
             assignment,
             request,
@@ -153,7 +161,11 @@ impl<'a> Executor<'a> {
         let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
         batch.piece_tokens = model.piece_tokens.filter(|_| plan.in_pieces);
 
-        let mut fetcher = LayerFetcher::new(model, plan.fetched_layers(model.layers.len()));
+        let mut fetcher = LayerFetcher::new(
+            model,
+            self.fetch_room_bytes,
+            plan.fetched_layers(model.layers.len()),
+        );
         let mut layers = Vec::new();
         let mut start = None;
         for layer in self.assignment.layers(stage) {
@@ -197,7 +209,11 @@ impl<'a> Executor<'a> {
         let model = &self.assignment.setup.model;
         let plan = &self.assignment.pipeline().stages[stage.0];
 
-        let mut fetcher = LayerFetcher::new(model, plan.fetched_layers(model.layers.len()).rev());
+        let mut fetcher = LayerFetcher::new(
+            model,
+            self.fetch_room_bytes,
+            plan.fetched_layers(model.layers.len()).rev(),
+        );
         for (layer, saved) in self.assignment.layers(stage).zip(layers).rev() {
             self.beat(action, layer);
             let kernels = &mut self.parts.context.kernels;

@@ -4,23 +4,39 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use crate::autograd::{Weight, Weights};
+use crate::autograd::{Parameter, Weight, Weights};
 use crate::kernels::Kernels;
 use crate::model::Model;
+
+/// The room that the largest of `layers` takes once it is fetched.
+pub(super) fn room_bytes(
+    model: &Model,
+    layers: impl Iterator<Item = usize>,
+    stored: &Weights,
+) -> usize {
+    let of_layer = |layer| movable(model, layer).map(|own| stored[&own].working.room_bytes()).sum();
+    layers.map(of_layer).max().unwrap_or(0)
+}
+
+fn movable(model: &Model, layer: usize) -> impl Iterator<Item = Parameter> {
+    model.layers[layer].parameters.iter().copied().filter(|&own| model.spec(own).can_be_offloaded())
+}
 
 /// The fetches of one pass through one stage.
 pub(super) struct LayerFetcher<'a> {
     model: &'a Model,
+    /// The bytes of the largest offloaded layer.
+    room_bytes: usize,
     /// The layers whose pass is still to come, in order.
     upcoming: VecDeque<usize>,
-    /// The frozen weights of the first of those, once they have been copied.
+    /// The offloaded weights of the first of those, once they have been copied.
     ahead: Option<Weights>,
 }
 
 impl<'a> LayerFetcher<'a> {
     /// `layers` are the offloaded ones, in the order in which the pass runs them.
-    pub fn new(model: &'a Model, layers: impl Iterator<Item = usize>) -> Self {
-        Self { model, upcoming: layers.collect(), ahead: None }
+    pub fn new(model: &'a Model, room_bytes: usize, layers: impl Iterator<Item = usize>) -> Self {
+        Self { model, room_bytes, upcoming: layers.collect(), ahead: None }
     }
 
     /// The weights for a pass over `layer`, all on the device. Those of the layer before must have
@@ -46,12 +62,11 @@ impl<'a> LayerFetcher<'a> {
     fn fetch_next(&mut self, kernels: &mut Kernels, stored: &Weights) {
         let (Some(&layer), None) = (self.upcoming.front(), &self.ahead) else { return };
         let mut weights = Weights::new();
-        for &parameter in &self.model.layers[layer].parameters {
-            if self.model.spec(parameter).frozen {
-                let weight = &stored[&parameter];
-                let working = kernels.fetch_weight(&weight.working);
-                weights.insert(parameter, Weight { working, ..weight.clone() });
-            }
+        let mut room = kernels.fetch_room(self.room_bytes);
+        for parameter in movable(self.model, layer) {
+            let weight = &stored[&parameter];
+            let working = kernels.fetch_weight(&weight.working, &mut room);
+            weights.insert(parameter, Weight { working, ..weight.clone() });
         }
         self.ahead = Some(weights);
     }

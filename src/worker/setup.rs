@@ -87,7 +87,12 @@ impl Assignment {
         pipeline.stages.iter().enumerate().filter(is_own).map(|(_, stage)| stage)
     }
 
-    /// A frozen weight lies in the host's memory if all of this worker's layers that use it are
+    /// The layers of all its stages that are fetched for each pass.
+    pub fn fetched_layers(&self) -> impl Iterator<Item = usize> {
+        self.stages().flat_map(|stage| stage.fetched_layers(self.setup.model.layers.len()))
+    }
+
+    /// A frozen matrix lies in the host's memory if all of this worker's layers that use it are
     /// offloaded.
     pub fn weight_residence(&self, parameter: Parameter) -> Residence {
         let model = &self.setup.model;
@@ -98,7 +103,7 @@ impl Assignment {
             let uses = |layer: &usize| model.layers[*layer].parameters.contains(&parameter);
             !stage.layers.clone().filter(uses).all(is_offloaded)
         };
-        if !model.spec(parameter).frozen || self.stages().any(needs_it_at_hand) {
+        if !model.spec(parameter).can_be_offloaded() || self.stages().any(needs_it_at_hand) {
             Residence::Device
         } else {
             Residence::Host

@@ -106,6 +106,8 @@ impl WeightServer {
         loop {
             let request = wire::receive(&link, REQUEST_TAG).await?;
             answers.spawn(self.clone().answer(link.clone(), request, budget.clone()));
+            // An answer fails only with its link, which the worker notices too.
+            while answers.try_join_next().is_some() {}
         }
     }
 

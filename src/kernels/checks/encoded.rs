@@ -26,7 +26,8 @@ pub fn look_up(kernels: &mut Kernels) -> Result<()> {
 /// Decodes a copy from the host's memory, without its first row.
 fn decode(kernels: &mut Kernels, parts: &[(Axis, Format)], cols: Axis) -> Result<()> {
     let (on_host, expected) = upload(kernels, parts, cols);
-    let on_device = kernels.fetch_weight(&on_host);
+    let mut room = kernels.fetch_room(on_host.room_bytes());
+    let on_device = kernels.fetch_weight(&on_host, &mut room);
     let decoded = kernels.operand(&on_device.slice_rows(&(1..expected.rows)));
     let expected = Matrix::from_fn(expected.rows - 1, expected.cols, |r, c| expected[(r + 1, c)]);
     expected.compare(kernels, "the decoded matrix", &decoded)

@@ -111,4 +111,10 @@ fn long_examples_run_in_pieces_before_anything_moves() {
         (plan.replicas[0].stages[0].in_pieces, plan.replicas[0].stages[0].offload)
     };
     assert_eq!([stage(73), stage(67)], [false, true].map(|pieces| (pieces, Offload::default())));
+
+    let pins = Pins { offload: Some(true), micro_batch_size: Some(1), ..free() };
+    let in_pieces = |megabytes| {
+        planned(&job, &cards(&job, 1, megabytes, 1000), &pins).0.replicas[0].stages[0].in_pieces
+    };
+    assert_eq!([in_pieces(29), in_pieces(23)], [false, true]);
 }

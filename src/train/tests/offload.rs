@@ -4,7 +4,7 @@ use super::*;
 use crate::model::Lora;
 use crate::placement::{Lengths, PlanRequest};
 use crate::planner::{self, DeviceProfile, Hardware, HostMemory, LinkProfile, PassTime};
-use crate::quant::Quantize;
+use crate::quant::{Format, Quantize};
 use crate::schedule::{Offload, StagePlan};
 
 const NOTHING: Offload =
@@ -77,6 +77,14 @@ fn each_kind_of_offload_has_the_peaks_that_the_planner_predicts() {
     let full = scaled_down_llama(folder.path());
     let adapted = full.clone().with_lora(&Lora::new(8)).unwrap();
     let quantized = adapted.clone().quantized(Quantize::Nf4).unwrap();
+    // As in GGUF's mixes, and in NF4 files that leave some layers in 16 bits.
+    let mut mixed = quantized.clone();
+    for layer in 1..3 {
+        for parameter in &mixed.layers[layer].parameters {
+            let formats = mixed.parameters[parameter.0].formats.iter_mut();
+            formats.for_each(|formats| formats.fill(Format::Q8_0));
+        }
+    }
     let settings = Settings { optimizer: Optimizer::Adamw, batch_size: 2, ..f16(256.0) };
     let example = |first: u32| Example::new(&Vec::from_iter(first..=first + TOKENS as u32));
     for (model, recompute, in_pieces, offload) in [
@@ -85,6 +93,7 @@ fn each_kind_of_offload_has_the_peaks_that_the_planner_predicts() {
         (&adapted, true, false, Offload { inputs: true, ..NOTHING }),
         (&full, false, false, Offload { optimizer: true, ..NOTHING }),
         (&adapted, true, false, Offload { frozen_layers: 5, ..NOTHING }),
+        (&mixed, false, false, Offload { frozen_layers: 6, ..NOTHING }),
         (&quantized, true, true, EVERYTHING),
     ] {
         let mut model = model.clone();
