@@ -19,6 +19,7 @@ pub mod doctor;
 mod elementwise;
 mod embedding;
 mod encoded;
+mod fetch;
 mod gate;
 mod head;
 mod heads;
