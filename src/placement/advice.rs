@@ -13,7 +13,7 @@ use crate::model::{Lora, Model};
 use crate::planner::{self, DeviceProfile, Hardware, HostMemory, LinkProfile, PassTime, Pins};
 use crate::quant::Quantize;
 use crate::setting::{
-    DP, LORA_RANK, MEMORY, MICRO_BATCH_SIZE, OPTIMIZER, PP, PRECISION, QUANTIZE, SEQ_LEN,
+    DEVICES, DP, LORA_RANK, MEMORY, MICRO_BATCH_SIZE, OPTIMIZER, PP, PRECISION, QUANTIZE, SEQ_LEN,
 };
 
 /// The rank that is proposed instead of a full tune, or of a higher one.
@@ -53,7 +53,7 @@ pub fn with_advice(
         return error;
     }
     let mut advice = match Trials::new(request, pins, rooms, occasion).remedies().as_slice() {
-        [] => "It needs more devices, or larger ones".into(),
+        [] => format!("It needs more {DEVICES}, or larger ones"),
         remedies => format!("It would fit {}", remedies.iter().join(", or ")),
     };
     if !request.settings.memory.is_empty() {

@@ -110,7 +110,7 @@ fn bad_input_gets_one_message_with_cause_and_fix_and_leaves_nothing_behind() {
         ("--model ./nowhere", &["nowhere"]),
         ("--model mamba", &["mamba", "llama"]),
         ("--model huge", &["too large", "TiB", "--devices"]),
-        ("--memory 64KiB", &["too large", "KiB", "--devices"]),
+        ("--memory 64KiB", &["too large", "KiB", "raise --memory"]),
         ("--data far.jsonl", &["far.jsonl", "line 2", "67"]),
         ("--pp 7 --devices 0,0,0,0,0,0", &["--pp", "6"]),
         ("--pp 2 --dp 2", &["--devices"]),
