@@ -33,6 +33,7 @@ CLIP_NORM = 0.5
 LOSS_SCALE = 64
 PROMPT_TOKENS = 5
 GREEDY_TOKENS = 8
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 # Awkward sizes, so that the edges of the kernels' tiles are tested.
 COMMON = {
@@ -177,15 +178,25 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+# The middle layer is dense.
+EXPERTS = {**QWEN, "hidden_size": 16, "moe_intermediate_size": 6, "num_experts": 5}
+EXPERTS |= {"num_experts_per_tok": 2, "num_hidden_layers": 3, "mlp_only_layers": [1]}
+EXPERT_MODELS = {
+    "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
+    "qwen3_moe-balanced": {**EXPERTS, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+}
+# The least distance between the logits of a chosen expert and another, in the first batch.
+ROUTER_MARGIN = 0.004
 # Part of a stack, a whole stack, and layers with and without a bias or a residual.
 ADAPTERS = {"qwen3": ["k_proj", "o_proj", "gate_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"]}
 ADAPTERS["qwen3_5_text"] = ["in_proj_qkv", "in_proj_a", "in_proj_z", "out_proj", "q_proj"]
+ADAPTERS["qwen3_moe"] = ["o_proj", "gate", "gate_proj", "up_proj", "down_proj"]
 
 
 def make_model(family: str, settings: dict[str, Any]) -> torch.nn.Module:
     """A model whose norms are not 1 and whose attention is far from uniform."""
     config = transformers.AutoConfig.for_model(family, **{**COMMON, **settings})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.15 * torch.randn_like(weight)
@@ -222,6 +233,31 @@ def mean_loss(model: torch.nn.Module, rows: list[Row]) -> torch.Tensor:
     )
 
 
+def routed(model: torch.nn.Module, rows: list[Row]) -> tuple[Any, torch.Tensor]:
+    """The output for the rows as one padded batch, and its mask. A row ends with its last label."""
+    ends = [max(at for at, label in enumerate(row["labels"]) if label != MASKED) for row in rows]
+    ids = [row["input_ids"] + [0] * (LONGEST_ROW - len(row["input_ids"])) for row in rows]
+    mask = torch.arange(LONGEST_ROW) <= torch.tensor(ends)[:, None]
+    return model(torch.tensor(ids), attention_mask=mask.long(), output_router_logits=True), mask
+
+
+def training_loss(model: torch.nn.Module, rows: list[Row]) -> torch.Tensor:
+    loss = mean_loss(model, rows)
+    if getattr(model.config, "output_router_logits", False):
+        loss = loss + model.config.router_aux_loss_coef * routed(model, rows)[0].aux_loss
+    return loss
+
+
+def has_clear_choices(model: torch.nn.Module, rows: list[Row]) -> bool:
+    """Whether rounding to f16 leaves every token with its experts."""
+    if not hasattr(model.config, "num_experts_per_tok"):
+        return True
+    output, mask = routed(model, rows)
+    logits = torch.cat([layer[mask.flatten()] for layer in output.router_logits])
+    best = logits.topk(model.config.num_experts_per_tok + 1).values
+    return bool((best[:, -2] - best[:, -1]).min() > ROUTER_MARGIN)
+
+
 def greedy_example(
     model: torch.nn.Module, draw: random.Random, variety: int = 5
 ) -> dict[str, list[int]]:
@@ -239,8 +275,22 @@ def greedy_example(
     raise RuntimeError("no prompt has a clear and varied continuation; change the seed")
 
 
+def as_in_files(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """transformers holds all experts of a layer in two parameters, and files a tensor for each."""
+    module, _, kind = name.rpartition(".")
+    if not module.endswith(".experts"):
+        return {name: tensor}
+    parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    return {
+        f"{module}.{expert}.{part}.weight": piece.clone()
+        for expert, matrix in enumerate(tensor)
+        for part, piece in zip(parts, matrix.chunk(len(parts)), strict=True)
+    }
+
+
 def save_as_f32(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    save_file({name: tensor.detach().float() for name, tensor in tensors.items()}, path)
+    parts = (as_in_files(name, tensor.detach().float()) for name, tensor in tensors.items())
+    save_file({name: tensor for part in parts for name, tensor in part.items()}, path)
 
 
 def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, list[float]]:
@@ -255,7 +305,7 @@ def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, li
     losses, norms = [], []
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()
-        loss = mean_loss(model, rows[(step - 1) * BATCH_SIZE : step * BATCH_SIZE])
+        loss = training_loss(model, rows[(step - 1) * BATCH_SIZE : step * BATCH_SIZE])
         loss.backward()
         if step == 1:
             gradients = {name: weight.grad for name, weight in weights.items()}
@@ -273,6 +323,8 @@ def train(model: torch.nn.Module, rows: list[Row], folder: Path) -> dict[str, li
 
 def write_expected(folder: Path, model: torch.nn.Module, draw: random.Random) -> None:
     rows = make_rows(draw)
+    while not has_clear_choices(model, rows[:BATCH_SIZE]):
+        rows = make_rows(draw)
     lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     (folder / "data.jsonl").write_text("".join(lines))
     model = model.double()
@@ -295,7 +347,7 @@ def write_fixture(
 def write_adapter_fixture(folder: Path, base: Path, targets: list[str], seed: int) -> None:
     torch.manual_seed(seed)
     shutil.rmtree(folder, ignore_errors=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, **EAGER)
     lora = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(model, lora).eval()
     model.save_pretrained(folder / "adapter")
@@ -303,7 +355,10 @@ def write_adapter_fixture(folder: Path, base: Path, targets: list[str], seed: in
     (folder / "adapter" / "README.md").unlink()
     path = folder / "adapter" / "adapter_config.json"
     portable = {"base_model_name_or_path": None, "target_modules": targets}
-    path.write_text(json.dumps(json.loads(path.read_text()) | portable, indent=2) + "\n")
+    config = json.loads(path.read_text()) | portable
+    if config["target_parameters"]:
+        config["target_parameters"].sort()
+    path.write_text(json.dumps(config, indent=2) + "\n")
     write_expected(folder, model, random.Random(seed))
 
 
@@ -385,6 +440,8 @@ def main() -> None:
         write_fixture(fixtures / family, family, settings, shard_size="1GB", seed=3)
     for name in [*SMALL_FAMILIES, *WRAPPERS]:
         write_small_fixture(fixtures / name, name)
+    for name, settings in EXPERT_MODELS.items():
+        write_fixture(fixtures / name, "qwen3_moe", settings, shard_size="1GB", seed=3)
     for family, targets in ADAPTERS.items():
         write_adapter_fixture(fixtures / f"{family}-lora", fixtures / family / "model", targets, 4)
 

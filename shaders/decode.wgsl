@@ -3,6 +3,8 @@
 // bytes   whole blocks, holding rows of `cols` numbers from the row `first_row` of a tensor
 // y       [rows, 4 quads] in any precision, with the padding that its two axes have
 // tokens  [rows] u32 (id, ...), only in a look-up
+// span    [1] u32 (first, past the last), optional: the rows that will be multiplied by y. If there
+//         are none, y is left alone
 //
 // In the pass "rows", row 0 of y is the tensor's padded row `first_place`. In a "look-up" each row
 // of y is the row of its token's id, and is left alone unless that id is one of the `places` from
@@ -118,6 +120,12 @@ fn unpadded(place: u32, run: u32, used: u32) -> u32 {
 }
 
 fn visit(row: u32, quad: u32) {
+{% if "span" in bound %}
+    let span = load_span(0u, 0u);
+    if span.x == span.y {
+        return;
+    }
+{% endif %}
 {% if pass == "look-up" %}
     let place = load_tokens(row, 0u).x;
     // Places before the first wrap round to large numbers, so one comparison tests both ends.

@@ -82,11 +82,16 @@ fn fetch_{{ name }}(cursor: Cursor, first_k: u32, short: bool) -> Piece_{{ name 
 // The first column and row of a workgroup's block. Workgroups that run together go down a band of
 // eight blocks before they go across, so that they share both operands in the cache.
 fn origin_of(group: vec2<u32>) -> vec2<u32> {
+{% if grouped and a_along_k %}
+    // Here y has chosen the group already.
+    return group * vec2({{ cols }}u, {{ rows }}u);
+{% else %}
     let blocks = vec2(args.n + {{ cols - 1 }}u, args.m + {{ rows - 1 }}u) / vec2({{ cols }}u, {{ rows }}u);
     let band = group.y / 8u * 8u;
     let height = min(8u, blocks.y - band);
     let place = (group.y - band) * blocks.x + group.x;
     return vec2(place / height, band + place % height) * vec2({{ cols }}u, {{ rows }}u);
+{% endif %}
 }
 
 // The first column and row of a subgroup's tiles, within its workgroup's block.
@@ -107,6 +112,7 @@ fn corner_of(subgroup: u32) -> vec2<u32> {
 {% endmacro %}
 
 {% call entry() %}
+    {{ find_group() }}
     let origin = origin_of(group.xy);
     let corner = corner_of(subgroup);
     let terms = terms_of(group.z);

@@ -15,7 +15,8 @@ fn number_{{ name }}(row: u32, col: u32) -> f32 {
 {% endfor %}
 
 @compute @workgroup_size(16, 16)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) id: vec3<u32>) {
+    {{ find_group() }}
     let row = min(id.y, args.m - 1u);
     let terms = terms_of(id.z);
     var product = vec4(0.0);

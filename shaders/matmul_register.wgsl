@@ -8,6 +8,7 @@
 
 @compute @workgroup_size({{ width }}, {{ height }})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(global_invocation_id) id: vec3<u32>) {
+    {{ find_group() }}
     let first_row = {{ "group.y" if height == 1 else "id.y" }} * {{ rows }}u;
     let terms = terms_of(group.z);
 {% for q in range(quads) %}

@@ -54,6 +54,7 @@ fn main(
     @builtin(local_invocation_id) local: vec3<u32>,
     @builtin(local_invocation_index) index: u32,
 ) {
+    {{ find_group() }}
 {% for r in range(4 * each) %}{% for q in range(each) %}
     var sum{{ r }}_{{ q }} = vec4(0.0);
 {% endfor %}{% endfor %}

@@ -30,7 +30,7 @@ struct Args {
     {{ scalar.name }}: {{ scalar.type }},
 {% endfor %}
 }
-var<immediate> args: Args;
+var<immediate> {{ "launch_args" if declares_args is defined else "args" }}: Args;
 
 const LOWEST = -1e38;
 const NONE = 0xffffffffu;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::gpu::Tensor;
 use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Angles, Kernels, KvCache, Packed, Rotary, Tokens};
+use crate::kernels::{Angles, ExpertTally, Kernels, KvCache, Packed, Rotary, Tokens};
 
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,15 @@ pub struct PassInfo {
     pub microbatch: Microbatch,
 }
 
+/// A microbatch's part in the balance loss, which takes two passes over the whole batch.
+#[derive(Clone)]
+pub enum Balance {
+    /// In the first, every router adds to this tally.
+    Count(ExpertTally),
+    /// In the second, the summed loss gains this much from a token's probability of each expert.
+    Slopes(Tensor),
+}
+
 /// A microbatch on a device, and what its layers share.
 pub struct Batch {
     pub tokens: Tokens,
@@ -37,6 +46,8 @@ pub struct Batch {
     pub piece_tokens: Option<usize>,
     /// Whether a forward pass is a recomputation, whose output is of no use.
     pub is_recomputed: bool,
+    /// None unless the model has a balance loss and is trained.
+    pub balance: Option<Balance>,
     /// For a prediction, the keys and values of the text's earlier tokens, for each use of
     /// attention in order.
     pub past: VecDeque<KvCache>,
@@ -73,6 +84,7 @@ impl Batch {
             angles: Vec::new(),
             piece_tokens: None,
             is_recomputed: false,
+            balance: None,
             past: VecDeque::new(),
             present: VecDeque::new(),
             is_past_outdated: false,

@@ -7,6 +7,7 @@ mod backward;
 mod batch;
 mod delta_net;
 mod ends;
+mod experts;
 mod linear;
 mod norms;
 mod pieces;
@@ -16,8 +17,9 @@ mod token_rows;
 mod weight;
 
 pub use backward::{Deferred, Recorded};
-pub use batch::{Batch, PassInfo, Purpose};
+pub use batch::{Balance, Batch, PassInfo, Purpose};
 pub use delta_net::Decay;
+pub use experts::{ExpertLowRank, Routed};
 pub use linear::{LowRank, LowRankUp};
 pub use norms::HeadNorms;
 pub use pieces::TokenWise;

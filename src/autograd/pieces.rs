@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::backward::BackwardPass;
-use super::{Batch, Parameter, PassInfo, Purpose, Tape, Traced, Value, Weights};
+use super::{Balance, Batch, Parameter, PassInfo, Purpose, Tape, Traced, Value, Weights};
 use crate::error::Result;
 use crate::gpu::{Dtype, Tensor};
 use crate::kernels::{Axis, Kernels, Packed, PassCursor};
@@ -26,6 +26,7 @@ struct PiecewiseEnd {
     ids: Vec<u32>,
     purpose: Purpose,
     place: PassInfo,
+    balance: Option<Balance>,
     /// Where the layer's forward pass stood when it reached this end.
     cursor: Option<PassCursor>,
 }
@@ -44,6 +45,7 @@ impl Tape<'_> {
             ids: self.token_ids().to_vec(),
             purpose: self.purpose(),
             place: self.place(),
+            balance: self.batch.balance.clone(),
             cursor: self.kernels.sites.cursor(),
         };
         let output = if self.batch.is_recomputed {
@@ -116,6 +118,7 @@ impl PiecewiseEnd {
     ) -> Result<(Traced, Batch)> {
         let packed = Packed::continuing(0, &self.ids[piece.clone()]);
         let mut batch = Batch::upload(kernels, &packed, self.purpose, self.place);
+        batch.balance.clone_from(&self.balance);
         let input = Some(self.input.slice_rows(piece));
         let run = |tape: &mut Tape, x: Option<Value>| {
             tape.kernels.sites.return_to(self.cursor);

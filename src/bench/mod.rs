@@ -1,9 +1,11 @@
 //! Benchmarks that need workers or links.
 
+mod experts;
 mod quantized;
 mod step;
 mod waiting;
 
+pub use experts::experts;
 use motley_transport::NodeSettings;
 use motley_transport::bench::{self, AllReduceFigures};
 pub use quantized::quantized;

@@ -86,6 +86,18 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Time a layer with 2 of 16 experts, beside a dense MLP of the same active size
+    Experts {
+        /// An adapter as `motley devices` numbers them; the first by default
+        #[arg(long, value_name = "N")]
+        device: Option<usize>,
+        /// Whether products run on tensor cores
+        #[arg(long, default_value = "auto", value_parser = choices::kernels())]
+        kernels: KernelMode,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Time an all-reduce of f32 over QUIC on loopback
     AllReduce {
         /// The members of the ring
@@ -140,6 +152,9 @@ pub fn run(command: Command) -> Result<()> {
             let devices = vec![device.map_or_else(default_device, Ok)?];
             let settings = Settings { devices, precision, ..Settings::default() };
             show(&bench::quantized(model, &settings, tokens as usize, steps as usize)?, json)
+        }
+        Command::Experts { device, kernels, json } => {
+            show(&bench::experts(&open_device(device)?, kernels)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
         Command::Overlap { json } => show(&bench::overlap()?, json),

@@ -152,6 +152,11 @@ impl Tensor {
         [self.rows, self.cols]
     }
 
+    /// The numbers from the start of one row to that of the next.
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// The number of quads in one row.
     pub fn quads(&self) -> usize {
         self.cols / QUAD

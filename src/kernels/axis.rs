@@ -35,6 +35,17 @@ impl Axis {
         self.runs.is_multiple_of(2).then_some(Self { runs: self.runs / 2, ..self })
     }
 
+    /// `count` of it, one after another.
+    pub(crate) fn times(self, count: usize) -> Self {
+        Self { runs: self.runs * count, ..self }
+    }
+
+    /// One of the `count` equal parts that it is made of.
+    pub(crate) fn share(self, count: usize) -> Self {
+        assert!(self.runs.is_multiple_of(count), "{self} is not {count} equal parts");
+        Self { runs: self.runs / count, ..self }
+    }
+
     /// Whether both put every number in the same place.
     pub(crate) fn fits(self, other: Self) -> bool {
         let dense = |axis: Self| axis.runs == 1 || axis.run() == axis.used;

@@ -45,16 +45,21 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
     ("cached delta net", checks::delta::in_pieces),
     ("cross-entropy", |kernels| checks::head::cross_entropy(kernels, 37, 22, 211)),
     ("capped logits", checks::head::capped_cross_entropy),
+    ("routing", checks::routing::whole),
+    ("experts", |kernels| checks::grouped::all_orders(kernels, &[7, 0, 70], [20, 36])),
+    ("experts' adapters", checks::grouped::interleaved),
+    ("quantised experts", checks::grouped::quantised),
     ("summed loss", checks::head::sum_loss),
     ("divide", checks::optimizer::divide),
     ("update", checks::optimizer::update),
 ];
 
 /// The checks that run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 6] = [
+const ROW_CHECKS: [(&str, Procedure); 7] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
     ("softmax", checks::head::softmax),
+    ("weighted swiglu", checks::routing::weighted_swiglu),
     ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),
     ("delta rule", checks::delta::packed_examples),
     ("layer norm", |kernels| checks::norm::NormCheck::new(3, 1, 270, true).run(kernels)),
@@ -182,6 +187,8 @@ fn subjects(
     let usual = usual_case(gpu, operands, operation, variant);
     let mut cases: Vec<_> = usual.map(|case| (operation.to_string(), case)).into_iter().collect();
     if let Some(Case::Product(variant, form)) = usual {
+        let grouped = MatmulForm { grouped: true, ..form };
+        cases.push((format!("{operation}, grouped"), Case::Product(variant, grouped)));
         if form.order == MatmulOrder::Tn {
             cases.push((format!("{operation}, split"), Case::split(variant, operands)));
         } else if form.paired {
@@ -216,7 +223,23 @@ mod tests {
 
     #[test]
     fn every_product_that_this_device_offers_is_exact_in_every_order() {
-        assert_none_fails(|label| label.kernel.starts_with("matmul"));
+        assert_none_fails(|label| {
+            label.kernel.starts_with("matmul") && !label.kernel.ends_with("grouped")
+        });
+    }
+
+    /// Groups are found by code that all variants share, so a few of those are enough.
+    #[test]
+    fn grouped_products_are_exact_in_every_family() {
+        let chosen = [
+            ["nt, grouped", "f32", "register 16x4 "],
+            ["nn, grouped", "f16", "staged 64x64"],
+            ["tn, grouped", "f32", "staged 64x64"],
+            ["grouped", "f16", "cooperative 8, 32x32"],
+        ];
+        assert_none_fails(|label| {
+            chosen.iter().any(|words| label.holds_all(&words.map(String::from)))
+        });
     }
 
     #[test]

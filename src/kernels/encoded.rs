@@ -167,6 +167,16 @@ impl Kernels {
 
     /// A copy in the operands' precision, to be dropped after one product.
     pub(super) fn decode(&mut self, matrix: &EncodedMatrix) -> Tensor {
+        self.decode_where_used(matrix, |_| None)
+    }
+
+    /// Like [`decode`](Self::decode). `span_of` may give the rows of a grouped product that use the
+    /// stacked tensor which starts at a row. If there are none, that tensor's numbers are arbitrary.
+    pub(super) fn decode_where_used(
+        &mut self,
+        matrix: &EncodedMatrix,
+        span_of: impl Fn(usize) -> Option<Tensor>,
+    ) -> Tensor {
         let [rows, cols] = matrix.shape();
         let room_quads = self.decoding_capacity.max(rows * cols) / QUAD;
         let room = self.stream.allocate_exactly(Residence::Device, self.operands, room_quads, QUAD);
@@ -177,6 +187,7 @@ impl Kernels {
             let y = decoded.slice_rows(&(first..first + places.len()));
             self.for_each_quad(y.quads(), &[&y], |rows| {
                 let launch = slab.launch("rows", matrix.cols, places.start + rows.start);
+                let launch = launch.read_some("span", span_of(slab.part_start));
                 launch.moving(slab.format.bytes(rows.len() * cols)).write("y", y.slice_rows(rows))
             });
         }

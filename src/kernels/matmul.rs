@@ -33,7 +33,7 @@ impl Kernels {
         };
         assert!(addends.len() <= MOST_ADDENDS && addends.iter().all(|x| x.shape() == c.shape()));
         let [a, b, c] = [a, b, c].map(Tensor::clone);
-        let product = Product { order, a, b, c, accumulate, addends, split: None };
+        let product = Product { order, a, b, c, accumulate, addends, split: None, groups: None };
         let Product { a, b, c, .. } = &product;
         let sizes @ [m, n, k] = product.sizes();
         assert_eq!([a.shape(), b.shape()], order.operands(sizes), "the operands of {order:?}");

@@ -42,6 +42,8 @@ pub struct Config {
     pub windows: Vec<Option<usize>>,
     /// The constant factor on each layer's output, in a family that stores one among its weights.
     pub layer_scalars: Vec<f32>,
+    /// The weight of the routers' balance loss, if training adds one.
+    pub balance_weight: Option<f64>,
     /// The settings that only the model's family knows. See [`own`](Self::own).
     pub(crate) own: serde_json::Value,
     /// What the user should be told once, such as dropout that is not applied.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex};
 
+use super::balance_loss::BalanceLoss;
 use super::cost::LayerCost;
 use super::hf;
 use super::origin::{LoraAdapter, Origin};
@@ -89,6 +90,8 @@ pub struct Model {
     /// How many tokens its MLPs take at a time, where memory is too short for all. None if its
     /// layers cannot run in pieces.
     pub(crate) piece_tokens: Option<usize>,
+    /// What training adds to the loss of each batch, for the routers of its experts.
+    pub(crate) balance_loss: Option<BalanceLoss>,
 }
 
 impl Model {
@@ -102,6 +105,7 @@ impl Model {
             origin: None,
             own_weights: None,
             piece_tokens: None,
+            balance_loss: None,
             adapter: None,
             modules: Vec::new(),
             tables: Vec::new(),

@@ -34,6 +34,10 @@ impl Model {
             let pad_token = config.pad_token.map_or("none".into(), |id| id.to_string());
             identity.insert("pad-token".into(), pad_token);
         }
+        if self.parameters.iter().any(|spec| spec.experts.is_some()) {
+            let weight = self.balance_loss.map_or(0.0, |loss| loss.weight);
+            identity.insert("balance-loss".into(), weight.to_string());
+        }
         Ok(identity)
     }
 

@@ -95,7 +95,7 @@ impl Model {
     }
 
     /// Puts a parameter onto a device that trains nothing.
-    pub(super) fn load(
+    pub(crate) fn load(
         &self,
         kernels: &mut Kernels,
         parameter: Parameter,

@@ -1,6 +1,6 @@
 //! A stock model's linear layers: stacked matrices, with their biases and adapters.
 
-use super::hf::AdapterConfig;
+use super::hf::{AdapterConfig, ends_in};
 use super::{Model, ParameterSpec, Role};
 use crate::autograd::{LowRank, LowRankUp, Parameter, Tape, Value};
 use crate::error::Result;
@@ -40,6 +40,20 @@ impl Linear {
 
     /// Applies the layer to `x`. If there is a `residual`, the result is added to it, in f32.
     pub fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
+        self.apply_in(residual.map_or(tape.operands(), |_| Dtype::F32), tape, x, residual)
+    }
+
+    pub fn apply_in_f32(&self, tape: &mut Tape, x: &Value) -> Result<Value> {
+        self.apply_in(Dtype::F32, tape, x, None)
+    }
+
+    fn apply_in(
+        &self,
+        dtype: Dtype,
+        tape: &mut Tape,
+        x: &Value,
+        residual: Option<&Value>,
+    ) -> Result<Value> {
         let change = self
             .adapter
             .as_ref()
@@ -47,13 +61,32 @@ impl Linear {
             .transpose()?;
         let bias = self.bias.map(|bias| tape.repeat(bias)).transpose()?;
         let addends = [change, bias, residual.cloned()].into_iter().flatten().collect();
-        tape.product(x, self.matrix, addends, residual.map_or(tape.operands(), |_| Dtype::F32))
+        tape.product(x, self.matrix, addends, dtype)
     }
 }
 
-/// Whether a target names this module, as PEFT decides it.
-pub fn is_target_of(target: &str, module: &str) -> bool {
-    module.strip_suffix(target).is_some_and(|before| before.is_empty() || before.ends_with('.'))
+/// Declares an adapter's A, for inputs of `cols`.
+pub fn declare_a(model: &mut Model, parts: Vec<(String, Axis)>, cols: Axis) -> Parameter {
+    // This is the standard deviation of the uniform distribution that PEFT draws A from.
+    declare_trained(model, parts, cols, (3.0 * cols.size() as f32).sqrt().recip())
+}
+
+/// Declares an adapter's B. It starts at zero, so the adapted model starts as its base.
+pub fn declare_b(model: &mut Model, tensor: (String, Axis), cols: Axis) -> Parameter {
+    declare_trained(model, vec![tensor], cols, 0.0)
+}
+
+fn declare_trained(
+    model: &mut Model,
+    parts: Vec<(String, Axis)>,
+    cols: Axis,
+    init_std: f32,
+) -> Parameter {
+    let parameter = model.declare(ParameterSpec::new(Role::Matrix, parts, cols));
+    let spec = &mut model.parameters[parameter.0];
+    spec.frozen = false;
+    spec.init_std = init_std;
+    parameter
 }
 
 /// Declares the adapter's matrices for those of `modules` that it targets. None if it targets none.
@@ -63,28 +96,18 @@ fn adapt(
     modules: &[(String, Axis)],
     cols: Axis,
 ) -> Option<LowRank> {
-    let mut declare = |parts, cols, init_std| {
-        let parameter = model.declare(ParameterSpec::new(Role::Matrix, parts, cols));
-        let spec = &mut model.parameters[parameter.0];
-        spec.frozen = false;
-        spec.init_std = init_std;
-        parameter
-    };
     let rank = Axis::from(config.rank);
     let mut downs = Vec::new();
     let mut up = Vec::new();
     for (module, rows) in modules {
         let [a, b] = AdapterConfig::tensor_names(module);
-        let is_target = config.targets.iter().any(|target| is_target_of(target, module));
+        let is_target = config.targets.iter().any(|target| ends_in(module, target));
         downs.extend(is_target.then_some((a, rank)));
-        // B starts at zero, so the adapted model starts as its base.
-        let parameter = is_target.then(|| declare(vec![(b, *rows)], rank, 0.0));
+        let parameter = is_target.then(|| declare_b(model, (b, *rows), rank));
         up.push(LowRankUp { rows: *rows, parameter });
     }
-    // This is the standard deviation of the uniform distribution that PEFT draws A from.
-    let init_std = (3.0 * cols.size() as f32).sqrt().recip();
     (!downs.is_empty()).then(|| LowRank {
-        down: declare(downs, cols, init_std),
+        down: declare_a(model, downs, cols),
         up,
         scale: config.scale(),
     })

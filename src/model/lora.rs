@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::Model;
 use super::definition::TableNames;
-use super::hf::{self, AdapterConfig};
+use super::hf::{self, AdapterConfig, ExpertMatrix, ExpertSizes, ends_in};
 use super::origin::LoraAdapter;
-use super::{Model, linear};
 use crate::error::{Error, Result};
 use crate::setting::{BASE, LORA_ALPHA, LORA_RANK, MERGE, MODEL};
 
@@ -53,6 +53,7 @@ impl Model {
             alpha,
             rank_stabilised: false,
             targets,
+            expert_sizes: ExpertSizes::usual(rank, alpha),
             notices: Vec::new(),
         };
         self.adapted(LoraAdapter { config, weights: None })
@@ -107,7 +108,11 @@ impl Model {
             )));
         }
         let is_unknown = |target: &&String| {
-            !self.modules.iter().any(|module| linear::is_target_of(target, module))
+            let is_named = |module: &String| {
+                ends_in(module, target)
+                    || part_names(module).iter().any(|part| ends_in(part, target))
+            };
+            !self.modules.iter().any(is_named)
         };
         let unknown = adapter.config.targets.iter().find(is_unknown);
         let known = self.module_kinds().join(", ");
@@ -120,12 +125,10 @@ impl Model {
                 "the model has no linear layer {target} to adapt. It has {known}"
             )));
         }
-        // In PEFT, the end of a name would also select a vision tower's modules.
-        if origin.config.wrapper.is_some() {
-            let targets = &adapter.config.targets;
-            let is_target =
-                |module: &&String| targets.iter().any(|own| linear::is_target_of(own, module));
-            adapter.config.targets = self.modules.iter().filter(is_target).cloned().collect();
+        // In PEFT, the end of a name would also select a vision tower's modules, or experts.
+        let has_experts = self.modules.iter().any(|module| ExpertMatrix::of(module).is_some());
+        if origin.config.wrapper.is_some() || has_experts {
+            adapter.config.targets = self.whole_names(&adapter.config.targets)?;
         }
         let mut tokens = adapter.config.tokens.values().flatten();
         if let Some(id) = tokens.find(|&&id| id as usize >= self.vocabulary) {
@@ -159,10 +162,37 @@ impl Model {
         Ok(Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) })
     }
 
+    /// The linear layers that `targets` name. As in PEFT, the experts' gate and up may also be named
+    /// apart, but only both.
+    fn whole_names(&self, targets: &[String]) -> Result<Vec<String>> {
+        let is_target = |name: &String| targets.iter().any(|target| ends_in(name, target));
+        let mut names = Vec::new();
+        for module in &self.modules {
+            let (named, others): (Vec<_>, Vec<_>) =
+                part_names(module).into_iter().partition(is_target);
+            match (named.first(), others.first()) {
+                (Some(named), Some(other)) if !is_target(module) => {
+                    return Err(Error::input(format!(
+                        "{named} cannot be adapted without {other}, since PEFT has one matrix for both"
+                    )));
+                }
+                (None, _) if !is_target(module) => {}
+                _ => names.push(module.clone()),
+            }
+        }
+        Ok(names)
+    }
+
     /// The last parts of the linear layers' names, such as `q_proj`, without repeats.
     fn module_kinds(&self) -> Vec<String> {
         let kinds: BTreeSet<_> =
             self.modules.iter().filter_map(|module| module.rsplit('.').next()).collect();
         kinds.into_iter().map(str::to_owned).collect()
     }
+}
+
+/// For a matrix of experts, the names of the matrices that it is made of.
+fn part_names(module: &str) -> Vec<String> {
+    let Some((experts, matrix)) = ExpertMatrix::of(module) else { return Vec::new() };
+    matrix.parts().iter().map(|part| format!("{experts}.{part}")).collect()
 }

@@ -1,12 +1,13 @@
 //! Merging a LoRA adapter into its base model, a range of rows at a time.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use super::Model;
-use super::hf::{self, AdapterConfig, StoredWeights, ValueSink};
+use super::hf::{self, AdapterConfig, ExpertMatrix, StoredWeights, ValueSink};
 use super::origin::LoraAdapter;
 use super::parameter::transpose;
 use super::result::{DtypeChoice, refuse_diverged};
@@ -37,10 +38,14 @@ impl Model {
         let frozen = self.parameters.iter().filter(|spec| spec.frozen);
         let tensors: Vec<_> = frozen.flat_map(|spec| spec.tensors()).collect();
 
+        let mut expert_changes = ExpertChanges { config, stored: changes, recent: HashMap::new() };
         let merged = |name: &str, sink: ValueSink| {
             let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
             let cols: usize = shape[1..].iter().product();
-            let change = self.change_to(name, config, changes)?;
+            let change = match expert_changes.product_for(name, shape[0], cols)? {
+                Some(product) => Change { product: Some(product), ..Change::default() },
+                None => self.change_to(name, config, changes)?,
+            };
             for rows in cut(shape[0], range_len / cols) {
                 let mut values = read_base(name, rows.start * cols..rows.end * cols)?;
                 change.apply(rows, &mut values);
@@ -85,6 +90,37 @@ impl Model {
             change.new_rows = rows.map(|(&id, row)| (id as usize, row.to_vec())).collect();
         }
         Ok(change)
+    }
+}
+
+/// Picks single experts' changes out of the tensors that hold those of a whole layer.
+struct ExpertChanges<'a> {
+    config: &'a AdapterConfig,
+    stored: &'a StoredWeights,
+    /// The name and the values of the last B of each kind. Every expert has columns all over it.
+    recent: HashMap<ExpertMatrix, (String, Vec<f32>)>,
+}
+
+impl ExpertChanges<'_> {
+    /// The change to the tensor `name` of `rows` by `cols`, if that belongs to an adapted expert.
+    fn product_for(&mut self, name: &str, rows: usize, cols: usize) -> Result<Option<Product>> {
+        let Some(tensor) = hf::ExpertTensor::named(name) else { return Ok(None) };
+        let hf::ExpertTensor { experts, expert, matrix, part } = tensor;
+        let Some(change) = self.config.expert_change(experts, matrix) else { return Ok(None) };
+        let rank = change.rank;
+        let [a, b] = AdapterConfig::tensor_names(&change.wrapper);
+        if self.recent.get(&matrix).is_none_or(|(known, _)| *known != b) {
+            self.recent.insert(matrix, (b.clone(), self.stored.read(&b)?));
+        }
+        let (_, all_b) = &self.recent[&matrix];
+        let of_part = all_b.chunks(all_b.len() / matrix.parts().len()).nth(part).expect("a part");
+        let count = of_part.len() / (rows * rank);
+        Ok(Some(Product {
+            left: of_part[expert..].iter().step_by(count).copied().collect(),
+            right: self.stored.read_part(&a, expert * rank * cols..(expert + 1) * rank * cols)?,
+            rank,
+            scale: change.scale,
+        }))
     }
 }
 

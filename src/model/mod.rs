@@ -5,11 +5,13 @@
 //! files, `gguf` presents a GGUF file as such a folder, and `families` turns the config into layers.
 //! Each other file adds one ability to `Model`.
 
+mod balance_loss;
 pub mod blueprint;
 mod config;
 mod cost;
 mod definition;
 mod dry_run;
+mod experts;
 mod export;
 mod families;
 mod generate;
@@ -34,10 +36,12 @@ mod segment;
 mod token_table;
 mod untrained_tokens;
 
+pub(crate) use balance_loss::BalanceLoss;
 pub use config::{Config, RotaryConfig};
 pub(crate) use cost::{LayerCost, Mixing};
 pub(crate) use definition::Layer;
 pub use definition::Model;
+pub(crate) use experts::ExpertMlp;
 pub use generate::{Generator, Sampling};
 pub use lora::Lora;
 pub use open::locate_without_weights;

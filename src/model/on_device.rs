@@ -5,7 +5,9 @@ use super::segment::Segment;
 use crate::autograd::{Parameter, Weight};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Magnitude, Residence, Scale};
-use crate::kernels::{Axis, BLOCK_IDS, Kernels, Site, WeightValues, suitable_exponent};
+use crate::kernels::{
+    Axis, BLOCK_IDS, Kernels, Site, WeightValues, decoded_together, suitable_exponent,
+};
 use crate::quant::{EncodedValues, Format, largest_magnitude};
 use crate::setting::PRECISION;
 
@@ -23,6 +25,16 @@ impl ParameterSpec {
     /// Whether it may lie in the host's memory. Vectors are too small to be worth a copy.
     pub fn can_be_offloaded(&self) -> bool {
         self.frozen && self.role == Role::Matrix
+    }
+
+    /// How many of its rows are decoded at a time, if it stays encoded.
+    fn decoded_rows(&self) -> usize {
+        let [rows, cols] = self.stored_shape();
+        match self.experts {
+            Some(count) => rows / count * decoded_together(rows / count * cols).min(count),
+            None if self.is_table => rows.min(BLOCK_IDS),
+            None => rows,
+        }
     }
 
     /// The bytes of what layers read of it, in training.
@@ -45,10 +57,7 @@ impl ParameterSpec {
         let [rows, cols] = self.stored_shape();
         let working = match self.encoded_parts(kernels.operands, trains) {
             Some(parts) => {
-                // A head is decoded a block of ids at a time.
-                kernels.reserve_decoding(
-                    cols * if self.is_table { rows.min(BLOCK_IDS) } else { rows },
-                );
+                kernels.reserve_decoding(self.decoded_rows() * cols);
                 WeightValues::Encoded(kernels.encoded_zeros(&parts, self.cols, residence))
             }
             None => {

@@ -37,6 +37,8 @@ pub struct ParameterSpec {
     /// Whether it is a matrix of a convolution's taps, with a row for each channel. Files hold that as
     /// `[rows, 1, cols]`, and a device always in f32.
     pub is_filter: bool,
+    /// How many experts' matrices it stacks, if it is that of a layer's experts.
+    pub experts: Option<usize>,
     /// The format of each of its tensors, if a device keeps it encoded while it is not trained.
     pub formats: Option<Vec<Format>>,
     parts: Vec<StackedTensor>,
@@ -62,6 +64,7 @@ impl ParameterSpec {
             zero_row: None,
             is_table: false,
             is_filter: false,
+            experts: None,
             formats: None,
             parts,
         }

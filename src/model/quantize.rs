@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::hf::{ROUTER, ends_in};
 use super::parameter::{ParameterSpec, transpose};
 use super::{Lora, Model};
 use crate::error::{Error, Result};
@@ -73,10 +74,12 @@ impl Model {
         spec.names().map(of_tensor).collect()
     }
 
-    /// Whether `spec` is the matrix of a linear layer other than the head.
+    /// Whether `spec` is the matrix of experts, or of a linear layer other than the head or a router.
     fn is_linear_layer(&self, spec: &ParameterSpec) -> bool {
         let mut modules = spec.names().filter_map(|name| name.strip_suffix(".weight"));
-        modules.any(|module| self.modules.iter().any(|own| own == module))
+        let is_listed = |module: &str| self.modules.iter().any(|own| own == module);
+        spec.experts.is_some()
+            || modules.any(|module| is_listed(module) && !ends_in(module, ROUTER))
     }
 
     /// Some `numbers` of a tensor of the base, as a job computes with them: rounded by any

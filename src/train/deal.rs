@@ -36,7 +36,13 @@ pub fn deal(batch: &[Example], setup: &Setup, most_inputs: usize) -> Result<Deal
     let batch: Vec<_> = batch.iter().filter(|example| example.trained_tokens() > 0).collect();
     let pack = |examples: &[&Example]| {
         let mut packed = Packed::default();
-        examples.iter().for_each(|example| packed.push(example.inputs(), example.targets()));
+        for example in examples {
+            // An example's last token predicts nothing, but it does count in a balance loss.
+            let last = setup.model.balance_loss.and(example.targets().last().copied().flatten());
+            let inputs = [example.inputs(), last.as_slice()].concat();
+            let targets = [example.targets(), last.map(|_| None).as_slice()].concat();
+            packed.push(&inputs, &targets);
+        }
         match packed.largest_id() {
             id if (id as usize) < vocabulary => Ok(packed),
             id => Err(Error::input(format!(

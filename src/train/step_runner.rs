@@ -7,11 +7,13 @@ use super::commit::{AttemptTotals, Committer, SentRequest, StepTotals};
 use super::deal::DealtBatch;
 use super::gradients::Gradients;
 use super::worker_group::WorkerGroup;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::StepRecord;
 use crate::ids::Step;
+use crate::kernels::ExpertUse;
 use crate::optim::Update;
-use crate::worker::{Command, Report, Setup, StepRequest, Task, Verdict};
+use crate::setting::BATCH_SIZE;
+use crate::worker::{BalancePass, Command, Report, Setup, StepRequest, Task, Verdict};
 
 pub type GradientHook = Box<dyn FnMut(&mut Gradients) -> Result<()> + Send>;
 
@@ -72,6 +74,12 @@ impl StepRunner {
 
     /// Runs a batch, and holds its gradients for the next call of [`begin`](Self::begin).
     pub fn accumulate(&mut self, batch: DealtBatch) -> Result<()> {
+        if self.setup.model.balance_loss.is_some() {
+            return Err(Error::input(format!(
+                "`accumulate` cannot be used with output_router_logits, because the balance loss \
+                 needs all of a step's batch at once. Raise {BATCH_SIZE}, which takes no more memory"
+            )));
+        }
         let mut totals = self.add_batch(batch, Reduction::HeldBack, None)?;
         if totals.trained_tokens > 0 {
             self.collect(&mut totals)?;
@@ -82,7 +90,8 @@ impl StepRunner {
 
     /// The update that `open` will most likely get, if the step on `next` may start from that.
     pub fn guess_update(&self, open: &StepTotals, next: &DealtBatch) -> Option<Update> {
-        let needs_barrier = self.setup.plan.barrier || self.hook.is_some();
+        let is_balanced = self.setup.model.balance_loss.is_some();
+        let needs_barrier = self.setup.plan.barrier || self.hook.is_some() || is_balanced;
         if needs_barrier || open.trained_tokens == 0 || next.trained_tokens == 0 {
             return None;
         }
@@ -125,7 +134,7 @@ impl StepRunner {
         let mut measures_magnitudes = is_first;
         loop {
             let mut totals = StepTotals { step: self.last_begun, ..StepTotals::default() };
-            self.send_request(totals.step, batch, Task::Evaluate, measures_magnitudes, None)?;
+            self.send_request(totals.step, batch, Task::Evaluate, measures_magnitudes, None, None)?;
             self.collect(&mut totals)?;
             let must_redo = self.committer.must_redo(&mut totals, &self.setup.model);
             if !must_redo.map_err(|error| self.workers.fail(error.within("evaluation")))? {
@@ -161,10 +170,36 @@ impl StepRunner {
             let reduce = (reduction == Reduction::Now).then(|| totals.correction());
             let task = Task::Train { tokens: totals.divisor, reduce };
             let measures_magnitudes = self.committer.tensor_scaler.measures(totals.step);
-            self.send_request(totals.step, &batch, task, measures_magnitudes, guess)?;
+            let balance = self.count_expert_use(&mut totals, &batch)?;
+            self.send_request(totals.step, &batch, task, measures_magnitudes, guess, balance)?;
             totals.requests.push(SentRequest { batch, task });
         }
         Ok(totals)
+    }
+
+    /// If the model has a balance loss, has the workers count their experts' use on `batch`, and adds
+    /// that loss to `totals`. Returns what the workers then need for its gradient.
+    fn count_expert_use(
+        &mut self,
+        totals: &mut StepTotals,
+        batch: &DealtBatch,
+    ) -> Result<Option<BalancePass>> {
+        let Some(loss) = self.setup.model.balance_loss else { return Ok(None) };
+        self.send_request(
+            totals.step,
+            batch,
+            Task::Evaluate,
+            false,
+            None,
+            Some(BalancePass::Count),
+        )?;
+        let mut used = ExpertUse::default();
+        self.collect(totals)?.iter().for_each(|report| used.add(&report.expert_use));
+        // The workers' losses are sums, which are divided by the trained tokens later.
+        let tokens = batch.trained_tokens as f64;
+        totals.attempt.loss += tokens * loss.of(&used);
+        let slopes = loss.slopes(&used).into_iter().map(|slope| (tokens * slope) as f32);
+        Ok(Some(BalancePass::Slopes(slopes.collect())))
     }
 
     fn commit_trained(
@@ -196,7 +231,7 @@ impl StepRunner {
                 self.discard_early_work()?;
             }
             for SentRequest { batch, task } in &early.requests {
-                self.send_request(early.step, batch, *task, measures_magnitudes, None)?;
+                self.send_request(early.step, batch, *task, measures_magnitudes, None, None)?;
             }
         }
         Ok(record)
@@ -214,7 +249,8 @@ impl StepRunner {
         totals.attempt = AttemptTotals::default();
         let mut reports = Vec::new();
         for SentRequest { batch, task } in totals.requests.clone() {
-            self.send_request(totals.step, &batch, task, true, None)?;
+            let balance = self.count_expert_use(totals, &batch)?;
+            self.send_request(totals.step, &batch, task, true, None, balance)?;
             reports = self.collect(totals)?;
         }
         Ok(reports)
@@ -242,6 +278,7 @@ impl StepRunner {
         task: Task,
         measures_magnitudes: bool,
         guess: Option<Update>,
+        balance: Option<BalancePass>,
     ) -> Result<()> {
         self.requests_sent += 1;
         self.workers.send_each(|rank| {
@@ -253,6 +290,7 @@ impl StepRunner {
                 microbatches: batch.microbatches[replica.0].clone(),
                 measures_magnitudes,
                 guess: guess.clone(),
+                balance: balance.clone(),
             })
         })
     }

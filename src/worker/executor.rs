@@ -11,15 +11,15 @@ use std::time::Instant;
 use super::channel::Channel;
 use super::event_loop::{EventLoop, Halt};
 use super::layer_fetcher::{LayerFetcher, room_bytes};
-use super::protocol::{StepRequest, Task};
+use super::protocol::{BalancePass, StepRequest, Task};
 use super::reporter::ActionResults;
 use super::setup::Assignment;
 use super::transfer::{Attempt, TransferId};
-use crate::autograd::{Batch, Deferred, PassInfo, Purpose, Recorded, Traced, Weights};
+use crate::autograd::{Balance, Batch, Deferred, PassInfo, Purpose, Recorded, Traced, Weights};
 use crate::error::Result;
-use crate::gpu::{Dtype, Residence, Tensor};
+use crate::gpu::{Dtype, QUAD, Residence, Tensor};
 use crate::ids::{Microbatch, Stage};
-use crate::kernels::{Kernels, Site};
+use crate::kernels::{ExpertTally, Kernels, Site};
 use crate::model::Model;
 use crate::schedule::{Action, Work};
 
@@ -160,6 +160,7 @@ impl<'a> Executor<'a> {
         let packed = &self.request.microbatches[microbatch.0];
         let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
         batch.piece_tokens = model.piece_tokens.filter(|_| plan.in_pieces);
+        batch.balance = self.balance();
 
         let mut fetcher = LayerFetcher::new(
             model,
@@ -171,6 +172,10 @@ impl<'a> Executor<'a> {
         for layer in self.assignment.layers(stage) {
             self.wait_for_weights(layer)?;
             start.get_or_insert_with(Instant::now);
+            if matches!(batch.balance, Some(Balance::Count(_))) && !model.layers[layer].has_output {
+                rows = None;
+                break;
+            }
             self.beat(action, layer);
             let kernels = &mut self.parts.context.kernels;
             let weights = fetcher.weights_for(layer, kernels, self.parts.parameters.weights());
@@ -187,6 +192,9 @@ impl<'a> Executor<'a> {
             self.download_losses(&traced.losses);
             rows = traced.output;
         }
+        if let Some(Balance::Count(tally)) = &batch.balance {
+            self.results.expert_tallies.push(tally.download(&mut self.parts.context.kernels));
+        }
         if trains {
             self.saved.insert((stage, microbatch), SavedStage { batch, layers });
         }
@@ -194,6 +202,20 @@ impl<'a> Executor<'a> {
             self.send(self.transfer_id(Channel::Activations, Stage(stage.0 + 1), microbatch), rows);
         }
         Ok(start.expect("a stage has a layer"))
+    }
+
+    /// What the routers of one F need for the balance loss.
+    fn balance(&mut self) -> Option<Balance> {
+        let experts = self.assignment.setup.model.balance_loss?.router.experts;
+        let kernels = &mut self.parts.context.kernels;
+        Some(match self.request.balance.as_ref()? {
+            BalancePass::Count => Balance::Count(ExpertTally::new(kernels, experts)),
+            BalancePass::Slopes(slopes) => {
+                let mut row = slopes.to_vec();
+                row.resize(experts.next_multiple_of(QUAD), 0.0);
+                Balance::Slopes(kernels.stream.tensor_from(Dtype::F32, row.len(), &row))
+            }
+        })
     }
 
     /// Runs an I, or a B, which computes each layer's weight gradients straight after its input's.

@@ -47,7 +47,9 @@ pub use bucket_queue::BUCKETS_IN_FLIGHT;
 pub use copy::receive_copy;
 pub use heartbeat::Heartbeat;
 pub use mailbox::ReplySink;
-pub use protocol::{Command, GradSync, Reply, Report, StepRequest, Task, Verdict, Wanted};
+pub use protocol::{
+    BalancePass, Command, GradSync, Reply, Report, StepRequest, Task, Verdict, Wanted,
+};
 pub use setup::Setup;
 pub use threads::{Liveness, WorkerThreads};
 pub use weight_cache::WeightCache;

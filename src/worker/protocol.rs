@@ -10,7 +10,7 @@ use crate::checkpoint::Selection;
 use crate::error::Error;
 use crate::events::{Span, WorkerStats};
 use crate::ids::Step;
-use crate::kernels::{Magnitudes, Packed, Scales};
+use crate::kernels::{ExpertUse, Magnitudes, Packed, Scales};
 use crate::optim::Update;
 
 /// When a gradient's reduction starts. All give the same bits.
@@ -59,6 +59,17 @@ pub struct StepRequest {
     /// The update that the previous step will most likely get. If there is one, the forward passes
     /// start before that step's verdict, on weights that provisionally hold this update.
     pub guess: Option<Update>,
+    /// Its part in a balance loss, if it has one.
+    pub balance: Option<BalancePass>,
+}
+
+/// The two requests that a step with a balance loss takes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum BalancePass {
+    /// An evaluation that reports the experts' use, and stops before the head.
+    Count,
+    /// The training itself, with what the summed loss gains from a token's probability of each expert.
+    Slopes(Arc<[f32]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,6 +121,8 @@ pub enum Reply {
 pub struct Report {
     /// The sum of the loss over this worker's tokens.
     pub loss: f64,
+    /// After a [count](BalancePass::Count), the use of the experts in this worker's layers.
+    pub expert_use: ExpertUse,
     /// The squared norm of the unscaled gradients that the worker owns.
     pub squared_norm: f64,
     /// Whether a gradient without a scale of its own overflowed.

@@ -10,7 +10,7 @@ use super::setup::Assignment;
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};
 use crate::gpu::{Download, Dtype, Magnitude};
-use crate::kernels::{Site, note_magnitude, total_loss};
+use crate::kernels::{ExpertUse, Site, note_magnitude, total_loss};
 use crate::optim::Shards;
 use crate::setting::STATIC_GRAPH;
 
@@ -18,6 +18,7 @@ use crate::setting::STATIC_GRAPH;
 #[derive(Default)]
 pub(super) struct ActionResults {
     pub losses: Vec<Download>,
+    pub expert_tallies: Vec<Download>,
     /// The parameters that got a gradient. `None` if no backward pass ran.
     pub used: Option<BTreeSet<Parameter>>,
 }
@@ -65,10 +66,14 @@ impl Reporter {
         let flags = context.kernels.stream.take_flags();
         let spans = context.spans.take();
         let losses = results.losses;
+        let expert_tallies = results.expert_tallies;
         let replies = context.replies.clone();
         context.spawner.spawn(async move {
             for loss in losses {
                 report.loss += total_loss(&loss.await?);
+            }
+            for tally in expert_tallies {
+                report.expert_use.add(&ExpertUse::from_tally(&tally.await?));
             }
             if let Some(squares) = squares {
                 let squares = Dtype::F32.decode(&squares.await?);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{attention, delta_products, head, matmul};
+use super::{attention, delta_products, grouped, head, matmul};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Gpu};
 use crate::kernels::tuning::{Case, Operation, Variant};
@@ -13,6 +13,9 @@ impl Case {
     pub fn defect(self, gpu: &Arc<Gpu>, operands: Dtype) -> Result<Option<Error>> {
         let plain = Tuning::plain(gpu, operands);
         let checked = match self {
+            Self::Product(variant, form) if form.grouped => {
+                grouped::exact(&mut Kernels::isolated(plain), variant, form)
+            }
             Self::Product(variant, form) => {
                 matmul::exact(&mut Kernels::isolated(plain), variant, form)
             }

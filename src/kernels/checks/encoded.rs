@@ -34,7 +34,11 @@ fn decode(kernels: &mut Kernels, parts: &[(Axis, Format)], cols: Axis) -> Result
 }
 
 /// Puts random blocks into the host's memory, a few rows at a time. Also returns what they stand for.
-fn upload(kernels: &mut Kernels, parts: &[(Axis, Format)], cols: Axis) -> (WeightValues, Matrix) {
+pub(super) fn upload(
+    kernels: &mut Kernels,
+    parts: &[(Axis, Format)],
+    cols: Axis,
+) -> (WeightValues, Matrix) {
     let mut matrix = kernels.encoded_zeros(parts, cols, Residence::Host);
     if kernels.operands == Dtype::F16 {
         matrix.scale = Scale::power_of_two(6);

@@ -64,6 +64,7 @@ impl ExactProduct {
             accumulate: form.accumulate,
             addends: form.addends.into_iter().flatten().map(like_c).collect(),
             split: form.split.then(|| Split { terms, most_parts: k.div_ceil(terms) }),
+            groups: None,
         };
         Self { product, sizes, values }
     }
@@ -233,8 +234,16 @@ mod tests {
             let [a, b] = order.operands(sizes);
             let [a, b, c] =
                 [a, b, [m, n]].map(|[rows, cols]| kernels.stream.allocate(Dtype::F32, rows, cols));
-            let product =
-                Product { order, a, b, c, accumulate: true, addends: Vec::new(), split: None };
+            let product = Product {
+                order,
+                a,
+                b,
+                c,
+                accumulate: true,
+                addends: Vec::new(),
+                split: None,
+                groups: None,
+            };
             product.blocks(MatmulVariant::PLAIN, &gpu().limits, 128)[0].split
         };
         assert_eq!(
@@ -267,6 +276,7 @@ mod tests {
             accumulate: false,
             addends: Vec::new(),
             split: None,
+            groups: None,
         };
         for (longest_sum, launches) in [(8192, 2), (65_536, 1)] {
             let limits = crate::gpu::Limits { longest_sum, ..gpu().limits.clone() };

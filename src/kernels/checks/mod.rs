@@ -12,12 +12,14 @@ pub mod embedding;
 mod emulated;
 pub mod encoded;
 pub mod gate;
+pub mod grouped;
 pub mod head;
 pub mod matmul;
 mod matrix;
 pub mod norm;
 pub mod optimizer;
 pub mod rotary;
+pub mod routing;
 mod stress;
 
 #[cfg(test)]

@@ -103,8 +103,8 @@ impl Tuning {
         product: &Product,
     ) -> Result<(MatmulVariant, Vec<Product>)> {
         let operation = Operation::Product(product.order);
-        let size = WorkSize::Product(product.sizes());
-        self.note(operation, WorkShape::Product(product.sizes()));
+        let size = WorkSize::Product(product.tuned_sizes());
+        self.note(operation, WorkShape::Product(product.tuned_sizes()));
         let wanted_groups = match self.ranking(Operation::Split, size) {
             &[Variant::Split(groups), ..] => groups,
             _ => 0,

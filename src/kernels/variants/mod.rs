@@ -3,6 +3,7 @@
 
 mod attention;
 mod delta;
+mod groups;
 mod matmul;
 mod order;
 mod product;
@@ -10,6 +11,7 @@ mod team;
 
 pub use attention::{ATTENTION_SHADERS, AttentionForm, AttentionPass, AttentionVariant};
 pub use delta::DeltaVariant;
+pub use groups::{Groups, Stacking};
 #[cfg(test)]
 pub use matmul::WorkgroupBlock;
 pub use matmul::{MATMUL_SHADERS, MatmulVariant};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{MatmulOrder, MatmulVariant};
+use super::{Groups, MatmulOrder, MatmulVariant};
 use crate::gpu::{Dtype, Launch, Limits, QUAD, Tensor, power_of_two_within};
 use crate::kernels::sizes::{QUADS_PER_SUM_GROUP, blocks};
 
@@ -26,6 +26,7 @@ pub struct Product {
     pub accumulate: bool,
     pub addends: Vec<Tensor>,
     pub split: Option<Split>,
+    pub groups: Option<Groups>,
 }
 
 /// Parts of the sums that are made side by side, and then added to `c` in a fixed order.
@@ -58,6 +59,7 @@ pub struct MatmulForm {
     pub split: bool,
     /// Whether the operands are read two quads at a time.
     pub paired: bool,
+    pub grouped: bool,
 }
 
 impl MatmulForm {
@@ -66,7 +68,15 @@ impl MatmulForm {
         let accumulate = order == MatmulOrder::Tn;
         let output = if accumulate { Dtype::F32 } else { operands };
         let paired = variant.reads_pairs() && operands == Dtype::F16;
-        Self { order, output, accumulate, addends: [None; MOST_ADDENDS], split: false, paired }
+        Self {
+            order,
+            output,
+            accumulate,
+            addends: [None; MOST_ADDENDS],
+            split: false,
+            paired,
+            grouped: false,
+        }
     }
 }
 
@@ -77,14 +87,37 @@ impl Product {
         [self.c.rows(), self.c.cols(), k]
     }
 
+    /// The sizes of a product without groups that gives a device as much to do at a time.
+    pub fn tuned_sizes(&self) -> [usize; 3] {
+        let [m, n, k] = self.sizes();
+        match (&self.groups, self.order) {
+            (Some(groups), MatmulOrder::Tn) => [m * groups.among, n, k.div_ceil(groups.among)],
+            _ => [m, n, k],
+        }
+    }
+
+    /// The same product, with a matrix for each of `groups` in place of its own.
+    pub fn for_groups(&self, groups: Groups) -> Self {
+        let mut product = self.clone();
+        let matrix = if self.order == MatmulOrder::Tn { &mut product.c } else { &mut product.b };
+        *matrix = groups.first_matrix();
+        Self { groups: Some(groups), ..product }
+    }
+
     pub fn form(&self, variant: MatmulVariant) -> MatmulForm {
+        let steps_in_pairs = self.order == MatmulOrder::Tn
+            || self.groups.as_ref().is_none_or(|groups| groups.step_quads().is_multiple_of(2));
         MatmulForm {
             order: self.order,
             output: self.c.dtype(),
             accumulate: self.accumulate,
             addends: std::array::from_fn(|index| self.addends.get(index).map(Tensor::dtype)),
             split: self.split.is_some(),
-            paired: variant.reads_pairs() && self.a.lies_in_pairs() && self.b.lies_in_pairs(),
+            paired: variant.reads_pairs()
+                && self.a.lies_in_pairs()
+                && self.b.lies_in_pairs()
+                && steps_in_pairs,
+            grouped: self.groups.is_some(),
         }
     }
 
@@ -94,15 +127,34 @@ impl Product {
 
     /// The launch that writes to `c`, which is the product's own output, or room for all parts of a
     /// product that is split.
-    pub fn launch_onto(&self, variant: MatmulVariant, c: Tensor) -> Launch {
+    pub fn launch_onto(&self, variant: MatmulVariant, mut c: Tensor) -> Launch {
         let form = self.form(variant);
         let [m, n, k] = self.sizes();
         let [rows, cols] = variant.group_tile();
         let terms = self.split.map_or(k, |split| split.terms);
         let mut launch = variant.shader(self.a.dtype());
+        let mut grid = [n.div_ceil(cols), m.div_ceil(rows), k.div_ceil(terms)];
+        let mut flops = 2 * m * n * k;
+        let mut b = &self.b;
+        if let Some(groups) = &self.groups {
+            if self.order == MatmulOrder::Tn {
+                c = groups.matrices.clone();
+                grid[2] = groups.count();
+            } else {
+                b = &groups.matrices;
+                grid[1] = m / rows + groups.count();
+            }
+            flops = flops * groups.count() / groups.among;
+            launch = launch
+                .constant("declares_args", 1)
+                .constant("tile_rows", rows)
+                .uint("groups", groups.count())
+                .uint("group_step", groups.step_quads())
+                .uint("first_row", groups.first_row);
+        }
         let operands = [
             ("a", &self.a, form.order != MatmulOrder::Tn),
-            ("b", &self.b, form.order == MatmulOrder::Nt),
+            ("b", b, form.order == MatmulOrder::Nt),
         ];
         for (name, operand, along_k) in operands {
             let is_transposed =
@@ -117,6 +169,7 @@ impl Product {
             launch = launch.read(name, addend.clone());
         }
         launch
+            .read_some("spans", self.groups.as_ref().map(|groups| groups.spans.clone()))
             .choice("order", form.order.name())
             .constant("accumulate", usize::from(form.accumulate && !form.split))
             .constant("split", usize::from(form.split))
@@ -127,8 +180,8 @@ impl Product {
             .uint("n", n)
             .uint("k", k)
             .uint("terms", terms)
-            .groups([n.div_ceil(cols), m.div_ceil(rows), k.div_ceil(terms)])
-            .flops(2 * m * n * k)
+            .groups(grid)
+            .flops(flops)
     }
 
     /// Whether later launches add to the sums of earlier ones. No variant changes that.
@@ -165,7 +218,9 @@ impl Product {
     /// that blocks end where buffers do.
     fn block_sizes(&self, variant: MatmulVariant, limits: &Limits) -> [usize; 3] {
         let [rows, cols] = variant.group_tile();
-        let mut most = [limits.groups * rows, limits.groups * cols, limits.longest_sum];
+        // Up to half of the workgroups along m are the spare ones of the groups.
+        let down = if self.groups.is_some() { limits.groups / 2 } else { limits.groups };
+        let mut most = [down * rows, limits.groups * cols, limits.longest_sum];
         let [[a_rows, _], [b_rows, _]] = self.order.operands([0, 1, 2]);
         let along_m = self.addends.iter().chain([&self.c]).map(|tensor| (0, tensor));
         for (dimension, tensor) in along_m.chain([(a_rows, &self.a), (b_rows, &self.b)]) {
@@ -196,6 +251,10 @@ impl Product {
             accumulate: self.accumulate || k.start > 0,
             addends: addends.map(|addend| cut(addend, [m, n])).collect(),
             split: None,
+            groups: self.groups.as_ref().map(|groups| match self.order {
+                MatmulOrder::Tn => groups.block(k.start, [m, n]),
+                _ => groups.block(m.start, in_b),
+            }),
         }
     }
 
@@ -224,7 +283,7 @@ impl Product {
             .min(limits.binding_bytes / self.c.bytes())
             .min(limits.groups);
         let parts = most_parts.min(k / FEWEST_SPLIT_TERMS);
-        (is_gradient && can_be_summed && parts > 1).then(|| Split {
+        (is_gradient && can_be_summed && parts > 1 && self.groups.is_none()).then(|| Split {
             terms: k.div_ceil(parts).next_multiple_of(Split::ROUND_TERMS),
             most_parts,
         })

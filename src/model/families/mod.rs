@@ -26,6 +26,7 @@ mod quantization;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_moe;
 mod rotary;
 mod self_attention;
 mod shared_keys;
@@ -49,6 +50,7 @@ const FAMILIES: &[Family] = &[
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_5::FAMILY,
+    qwen3_moe::FAMILY,
     mistral::FAMILY,
     mistral::MINISTRAL,
     ministral3::FAMILY,

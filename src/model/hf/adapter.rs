@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::converted_base::{ConvertedBase, WeightSamples};
+use super::expert_adapter::{self, ExpertMatrix, ExpertSizes};
 use super::export::{NamedShape, ValueSink, write_shard};
 use super::hub::peft_name;
 use super::json_file::JsonFile;
@@ -80,9 +81,19 @@ pub struct AdapterConfig {
     pub alpha: f64,
     /// Whether alpha is divided by the root of the rank instead of the rank.
     pub rank_stabilised: bool,
-    /// The linear layers to adapt, each by its whole name or by the part after some dot.
+    /// The linear layers to adapt, each by its whole name or by the part after some dot. In a model
+    /// with experts, all have their whole names.
     pub targets: Vec<String>,
+    pub expert_sizes: ExpertSizes,
     pub notices: Vec<String>,
+}
+
+/// An adapter's change to one matrix of a layer's experts.
+pub struct ExpertChange {
+    /// The module that its tensors are named after.
+    pub wrapper: String,
+    pub rank: usize,
+    pub scale: f32,
 }
 
 /// The keys of `adapter_config.json` that Motley reads.
@@ -143,6 +154,8 @@ impl AdapterConfig {
         let module = |name: &str| {
             Some(name.strip_prefix("base_model.model.")?.strip_suffix(".lora_A.weight")?.to_owned())
         };
+        let targets =
+            expert_adapter::targets_of(&json, weights.names().filter_map(module).collect())?;
         let dropout = keys.lora_dropout.filter(|&rate| rate != 0.0);
         let converted = ConvertedBase::read(folder)?;
         let config = Self {
@@ -153,7 +166,8 @@ impl AdapterConfig {
             rank: keys.r.map_or(8, UpTo::get),
             alpha: keys.lora_alpha.map_or(8.0, Positive::get),
             rank_stabilised: keys.use_rslora == Some(true),
-            targets: weights.names().filter_map(module).collect(),
+            expert_sizes: ExpertSizes::read(&json, &targets)?,
+            targets,
             notices: dropout
                 .map(|rate| format!("{CONFIG} has lora_dropout {rate}; Motley applies no dropout"))
                 .into_iter()
@@ -164,8 +178,23 @@ impl AdapterConfig {
 
     /// What `B A` is multiplied by.
     pub fn scale(&self) -> f32 {
-        let rank = self.rank as f64;
-        (self.alpha / if self.rank_stabilised { rank.sqrt() } else { rank }) as f32
+        self.scale_for(self.rank, self.alpha)
+    }
+
+    fn scale_for(&self, rank: usize, alpha: f64) -> f32 {
+        let rank = rank as f64;
+        (alpha / if self.rank_stabilised { rank.sqrt() } else { rank }) as f32
+    }
+
+    /// What it does to `matrix` of the module `experts`, if anything.
+    pub fn expert_change(&self, experts: &str, matrix: ExpertMatrix) -> Option<ExpertChange> {
+        let rank = self.expert_sizes.ranks.get(&matrix).copied().unwrap_or(self.rank);
+        let alpha = self.expert_sizes.alphas.get(&matrix).copied().unwrap_or(self.alpha);
+        self.targets.contains(&matrix.within(experts)).then(|| ExpertChange {
+            wrapper: expert_adapter::wrapper_of(experts, matrix, &self.targets),
+            rank,
+            scale: self.scale_for(rank, alpha),
+        })
     }
 
     /// The names of A and B for a linear layer.
@@ -186,7 +215,9 @@ fn refuse_unsupported(json: &JsonFile, keys: &PeftKeys) -> Result<()> {
         return Err(json.invalid("peft_type", r#"Motley supports only "LORA""#));
     }
     let unset = [json!(null), json!(false), json!([]), json!({})];
-    let mut others = json.fields.iter().filter(|(key, _)| !UNDERSTOOD.contains(&key.as_str()));
+    let is_understood =
+        |key: &str| UNDERSTOOD.contains(&key) || expert_adapter::KEYS.contains(&key);
+    let mut others = json.fields.iter().filter(|(key, _)| !is_understood(key));
     if let Some((key, _)) = others.find(|(_, value)| !unset.contains(value)) {
         return Err(json.invalid(key, "Motley supports only plain LoRA of one rank"));
     }
@@ -278,11 +309,13 @@ pub fn export_adapter(
         "r": config.rank,
         "lora_alpha": whole_alpha.unwrap_or(json!(config.alpha)),
         "use_rslora": config.rank_stabilised,
-        "target_modules": config.targets,
         "fan_in_fan_out": transposed,
         "lora_dropout": 0.0,
         "bias": "none",
     });
+    for (key, value) in expert_adapter::target_keys(&config.targets, &config.expert_sizes) {
+        settings[key] = value;
+    }
     if !config.tokens.is_empty() {
         settings[TOKENS] = json!(config.tokens);
     }

@@ -4,6 +4,7 @@ mod adapters;
 mod barrier;
 mod buffers;
 mod delta_nets;
+mod experts;
 mod families;
 mod faults;
 mod library;
@@ -191,8 +192,19 @@ impl Fixture {
         ["untied", "tied"].map(Self::open)
     }
 
-    fn all() -> [Self; 7] {
-        ["untied", "tied", "qwen2", "qwen3", "gpt2", "qwen3-lora", "gpt2-lora"].map(Self::open)
+    fn all() -> [Self; 9] {
+        [
+            "untied",
+            "tied",
+            "qwen2",
+            "qwen3",
+            "gpt2",
+            "qwen3-lora",
+            "gpt2-lora",
+            "qwen3_moe",
+            "qwen3_moe-lora",
+        ]
+        .map(Self::open)
     }
 
     fn figure(&self, pointer: &str) -> f64 {
