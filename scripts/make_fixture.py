@@ -378,10 +378,12 @@ def make_small_model(name: str) -> torch.nn.Module:
     with torch.no_grad():
         for weight in [*model.parameters(), *scalars]:
             weight += 0.2 * torch.randn_like(weight)
-        # Gemma 4 does not scale its scores, and leaves that to these weights.
         for key, weight in model.named_parameters():
+            # Gemma 4 does not scale its scores, and leaves that to these weights.
             if family.startswith("gemma4") and key.endswith("q_norm.weight"):
                 weight *= 0.3
+            if key.endswith("A_log"):
+                weight.copy_(torch.linspace(-4, 1, len(weight)))
     return model
 
 
