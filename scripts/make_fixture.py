@@ -165,8 +165,10 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "qwen3_5": (
         "qwen3_5_text",
-        {"vision_config": {"depth": 1, "hidden_size": 4, "intermediate_size": 3, "num_heads": 1}
-         | {"patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4}},
+        {
+            "vision_config": {"depth": 1, "hidden_size": 4, "intermediate_size": 3, "num_heads": 1}
+            | {"patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4}
+        },
     ),
     "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}}),
     "gemma4": (

@@ -9,6 +9,7 @@
 //! [`checks`] compares their results with the CPU.
 
 mod attention;
+mod attention_spec;
 mod axis;
 pub mod bench;
 mod checks;
@@ -45,7 +46,8 @@ mod tuning;
 mod variants;
 mod weight_values;
 
-pub use attention::{Attention, KvCache};
+pub use attention::KvCache;
+pub use attention_spec::Attention;
 pub use axis::Axis;
 pub use context::Kernels;
 pub use convolution::{Convolution, MOST_TAPS};

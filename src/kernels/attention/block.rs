@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Attention;
+use crate::kernels::Attention;
 use crate::kernels::Packed;
 use crate::kernels::sizes::blocks;
 

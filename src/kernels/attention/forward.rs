@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Attention, AttentionBlock, KvCache};
+use super::{AttentionBlock, KvCache};
 use crate::gpu::{Dtype, Launch, QUAD, Tensor};
+use crate::kernels::Attention;
 use crate::kernels::variants::{AttentionForm, AttentionPass, AttentionVariant};
 use crate::kernels::{Kernels, Tokens};
 

@@ -4,10 +4,8 @@ mod backward;
 mod block;
 mod cache;
 mod forward;
-mod spec;
 
 pub use backward::SCORE_RUN;
 pub use block::AttentionBlock;
 pub use cache::KvCache;
 pub use forward::AttentionState;
-pub use spec::Attention;

@@ -3,8 +3,6 @@
 
 use std::sync::Arc;
 
-use super::mlp::{GatedMlp, MlpOptions};
-use super::self_attention::{AttentionOptions, SelfAttention};
 use crate::autograd::{Parameter, Tape, TokenWise, Value};
 use crate::error::Result;
 use crate::kernels::{Axis, Gain, Rotary};
@@ -71,37 +69,6 @@ impl NormPlaces {
             Self::Both => [[input, post_attention], [Some("pre_feedforward_layernorm"), post_mlp]],
         }
     }
-}
-
-/// Adds all layers of a model whose blocks have attention and a gated MLP, as `attention` and `mlp`
-/// describe them.
-pub fn add_layers(
-    model: &mut Model,
-    config: &Config,
-    style: DecoderStyle,
-    attention: impl Fn(&Block) -> AttentionOptions,
-    mlp: MlpOptions,
-) {
-    let mut decoder = Decoder::begin(model, config, style);
-    for index in 0..config.layers {
-        decoder.add_block(
-            index,
-            |block| SelfAttention::new(block, attention(block)),
-            |block| GatedMlp::new(block, mlp),
-        );
-    }
-    decoder.finish();
-}
-
-/// Adds all layers of a model that differs from Llama only in what [`Config`] holds.
-pub fn add_usual_layers(model: &mut Model, config: &Config) {
-    add_layers(
-        model,
-        config,
-        DecoderStyle::default(),
-        AttentionOptions::of,
-        MlpOptions::of(config),
-    );
 }
 
 /// A model that has its embedding, and is getting its blocks.

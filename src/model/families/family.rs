@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{decoder, decoder_config, layer_types};
+use super::{decoder_config, layer_types, usual_blocks};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -44,7 +44,7 @@ impl Family {
             layer_types: &[layer_types::FULL],
             read_config,
             keys_for_export: decoder_config::keys_for_export,
-            add_layers: decoder::add_usual_layers,
+            add_layers: usual_blocks::add_usual_layers,
         }
     }
 }

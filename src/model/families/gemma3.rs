@@ -4,13 +4,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::checks::{self, CAUSAL_ATTENTION, SmallSize};
-use super::decoder::{self, Block, DecoderStyle, NormPlaces};
+use super::decoder::{Block, DecoderStyle, NormPlaces};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types::{self, FULL, SLIDING};
 use super::mlp::MlpOptions;
 use super::rotary;
 use super::self_attention::AttentionOptions;
+use super::usual_blocks;
 use super::wrapper::Wrapper;
 use crate::error::Result;
 use crate::kernels::Activation;
@@ -101,7 +102,7 @@ fn add_layers(model: &mut Model, config: &Config) {
         scale: Some(score_scale),
         ..AttentionOptions::with_head_norms(block).rotated_if_full(&full_rotary)
     };
-    decoder::add_layers(model, config, style(config, logit_cap), attention, mlp(config));
+    usual_blocks::add_layers(model, config, style(config, logit_cap), attention, mlp(config));
 }
 
 pub fn style(config: &Config, logit_cap: Option<f32>) -> DecoderStyle {

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::checks::{self, CAUSAL_ATTENTION, SmallSize};
-use super::decoder::{self, Block, DecoderStyle};
+use super::decoder::{Block, DecoderStyle};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types::{self, FULL, SLIDING};
 use super::self_attention::{AttentionOptions, Projections};
+use super::usual_blocks;
 use super::wrapper::Wrapper;
 use super::{gemma3, rotary};
 use crate::error::Result;
@@ -215,5 +216,5 @@ fn add_layers(model: &mut Model, config: &Config) {
         options
     };
     let style = DecoderStyle { gains_plus_one: false, ..gemma3::style(config, logit_cap) };
-    decoder::add_layers(model, config, style, attention, gemma3::mlp(config));
+    usual_blocks::add_layers(model, config, style, attention, gemma3::mlp(config));
 }

@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::checks;
-use super::decoder::{self, Block, DecoderStyle};
+use super::decoder::{Block, DecoderStyle};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::mlp::MlpOptions;
 use super::self_attention::AttentionOptions;
+use super::usual_blocks;
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -52,5 +53,5 @@ fn add_layers(model: &mut Model, config: &Config) {
         scale: Some(multipliers.attention),
         ..AttentionOptions::of(block)
     };
-    decoder::add_layers(model, config, style, attention, MlpOptions::of(config));
+    usual_blocks::add_layers(model, config, style, attention, MlpOptions::of(config));
 }

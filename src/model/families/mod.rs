@@ -3,7 +3,7 @@
 //!
 //! To add a family, write a file that defines a [`Family`], and list it in [`FAMILIES`]. A variant of
 //! Llama reads its sizes with `decoder_config`, and puts its blocks together with `decoder` from
-//! `self_attention`, `mlp` or parts of its own.
+//! `self_attention`, `mlp` or parts of its own. `usual_blocks` does that for the first two.
 
 mod checks;
 mod decoder;
@@ -33,6 +33,7 @@ mod shared_keys;
 mod smollm3;
 #[cfg(test)]
 mod tests;
+mod usual_blocks;
 mod wrapper;
 
 use serde_json::{Value, json};
@@ -87,7 +88,7 @@ impl Config {
         let model_type = file.get::<String>("model_type")?.unwrap_or_default();
         if let Some(wrapper) = find_wrapper(&model_type) {
             require_class(&file, wrapper.architecture, None)?;
-            let (family, text) = wrapper.text_model(&file)?;
+            let (family, text) = wrapper.text_model(&file, FAMILIES)?;
             let config = shared_keys::read_config(folder, &text, family)?;
             return Ok(Self { wrapper: Some(model_type), ..config });
         }

@@ -1,11 +1,12 @@
 //! OLMo 2: norms after each sublayer instead of before, and across all heads' queries and keys.
 
 use super::checks;
-use super::decoder::{self, Block, DecoderStyle, NormPlaces};
+use super::decoder::{Block, DecoderStyle, NormPlaces};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::mlp::MlpOptions;
 use super::self_attention::{AttentionOptions, NormSpan};
+use super::usual_blocks;
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -31,7 +32,7 @@ fn read_config(file: &JsonFile) -> Result<Config> {
 }
 
 fn add_layers(model: &mut Model, config: &Config) {
-    decoder::add_layers(model, config, style(), attention, MlpOptions::of(config));
+    usual_blocks::add_layers(model, config, style(), attention, MlpOptions::of(config));
 }
 
 pub fn style() -> DecoderStyle {

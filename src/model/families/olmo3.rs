@@ -1,10 +1,11 @@
 //! OLMo 3: OLMo 2 with a sliding window on three layers of four, and rotary scaling on the fourth.
 
-use super::decoder::{self, Block};
+use super::decoder::Block;
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types::{self, FULL, SLIDING};
 use super::mlp::MlpOptions;
+use super::usual_blocks;
 use super::{olmo2, rotary};
 use crate::error::Result;
 use crate::model::Model;
@@ -39,5 +40,5 @@ fn read_config(file: &JsonFile) -> Result<Config> {
 fn add_layers(model: &mut Model, config: &Config) {
     let full_rotary = config.own::<RotaryConfig>().build(config.head_dim);
     let attention = |block: &Block| olmo2::attention(block).rotated_if_full(&full_rotary);
-    decoder::add_layers(model, config, olmo2::style(), attention, MlpOptions::of(config));
+    usual_blocks::add_layers(model, config, olmo2::style(), attention, MlpOptions::of(config));
 }

@@ -1,12 +1,13 @@
 //! Phi-3, 3.5 and 4: Llama with fused projections, partial rotary positions and longrope.
 
-use super::decoder::{self, Block, DecoderStyle};
+use super::decoder::{Block, DecoderStyle};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types;
 use super::mlp::MlpOptions;
 use super::rotary::{self, ORIGINAL_POSITIONS, RotaryDefaults};
 use super::self_attention::{AttentionOptions, Projections};
+use super::usual_blocks;
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -51,5 +52,5 @@ fn add_layers(model: &mut Model, config: &Config) {
         ..AttentionOptions::of(block)
     };
     let mlp = MlpOptions { is_fused: true, ..MlpOptions::of(config) };
-    decoder::add_layers(model, config, DecoderStyle::default(), attention, mlp);
+    usual_blocks::add_layers(model, config, DecoderStyle::default(), attention, mlp);
 }

@@ -1,12 +1,13 @@
 //! Qwen3 without experts: Llama with a norm on each head's queries and keys.
 
-use super::decoder::{self, DecoderStyle};
+use super::decoder::DecoderStyle;
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types::{FULL, SLIDING};
 use super::mlp::MlpOptions;
 use super::qwen2;
 use super::self_attention::AttentionOptions;
+use super::usual_blocks;
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -28,5 +29,11 @@ fn read_config(file: &JsonFile) -> Result<Config> {
 
 fn add_layers(model: &mut Model, config: &Config) {
     let attention = AttentionOptions::with_head_norms;
-    decoder::add_layers(model, config, DecoderStyle::default(), attention, MlpOptions::of(config));
+    usual_blocks::add_layers(
+        model,
+        config,
+        DecoderStyle::default(),
+        attention,
+        MlpOptions::of(config),
+    );
 }

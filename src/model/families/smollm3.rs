@@ -3,13 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::checks::SmallSize;
-use super::decoder::{self, Block, DecoderStyle};
+use super::decoder::{Block, DecoderStyle};
 use super::decoder_config::{self, DecoderDefaults};
 use super::family::Family;
 use super::layer_types::{self, FULL, SLIDING};
 use super::mlp::MlpOptions;
 use super::rotary::RotaryDefaults;
 use super::self_attention::AttentionOptions;
+use super::usual_blocks;
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::config::Config;
@@ -74,5 +75,11 @@ fn add_layers(model: &mut Model, config: &Config) {
         rotary: is_rotated[block.index].then(|| block.rotary.clone()),
         ..AttentionOptions::of(block)
     };
-    decoder::add_layers(model, config, DecoderStyle::default(), attention, MlpOptions::of(config));
+    usual_blocks::add_layers(
+        model,
+        config,
+        DecoderStyle::default(),
+        attention,
+        MlpOptions::of(config),
+    );
 }

@@ -21,7 +21,11 @@ pub struct Wrapper {
 
 impl Wrapper {
     /// The family of the text model, and its config with the keys that the wrapper decides.
-    pub fn text_model(&self, file: &JsonFile) -> Result<(&'static Family, JsonFile)> {
+    pub fn text_model(
+        &self,
+        file: &JsonFile,
+        families: &'static [Family],
+    ) -> Result<(&'static Family, JsonFile)> {
         quantization::is_nf4(file)?;
         let mut text = file.section(TEXT_CONFIG)?;
         if text.fields.is_empty() {
@@ -29,9 +33,8 @@ impl Wrapper {
         }
         let given = text.get::<String>("model_type")?;
         let model_type = given.as_deref().unwrap_or(self.text_types[0]);
-        let Some(family) =
-            super::find(model_type).filter(|_| self.text_types.contains(&model_type))
-        else {
+        let family = families.iter().find(|family| family.model_type == model_type);
+        let Some(family) = family.filter(|_| self.text_types.contains(&model_type)) else {
             let problem = format!("{} wraps only {}", self.model_type, self.text_types.join(", "));
             return Err(text.invalid("model_type", problem));
         };
