@@ -11,6 +11,8 @@ use crate::error::{Error, Result};
 pub struct Example {
     inputs: Vec<u32>,
     targets: Vec<Option<u32>>,
+    /// The number of ids that it was made of, before any was dropped.
+    pub(crate) row_length: usize,
 }
 
 impl Example {
@@ -38,7 +40,7 @@ impl Example {
     }
 
     fn shifted(ids: &[u32], targets: Vec<Option<u32>>) -> Self {
-        Self { inputs: ids[..targets.len()].to_vec(), targets }
+        Self { inputs: ids[..targets.len()].to_vec(), targets, row_length: ids.len() }
     }
 
     /// The ids that the model reads.

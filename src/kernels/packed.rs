@@ -14,6 +14,8 @@ pub struct Packed {
     ids: Vec<u32>,
     targets: Vec<Option<u32>>,
     examples: Vec<Range<usize>>,
+    /// For each example, the length of the row that it is the start of.
+    row_lengths: Vec<usize>,
     /// How many tokens came before these, when one text is generated piece by piece.
     past: usize,
 }
@@ -21,7 +23,14 @@ pub struct Packed {
 impl Packed {
     /// Adds an example in which `inputs[t]` should predict `targets[t]`.
     pub fn push(&mut self, inputs: &[u32], targets: &[Option<u32>]) {
+        self.push_from_row(inputs, targets, inputs.len());
+    }
+
+    /// The same for an example that leaves out the end of its row, where nothing is trained.
+    /// Longrope goes by the whole row's length, as it does in transformers.
+    pub fn push_from_row(&mut self, inputs: &[u32], targets: &[Option<u32>], row_length: usize) {
         assert_eq!(inputs.len(), targets.len());
+        self.row_lengths.push(row_length);
         self.examples.push(self.ids.len()..self.ids.len() + inputs.len());
         self.ids.extend(inputs);
         self.targets.extend(targets);
@@ -69,6 +78,10 @@ impl Packed {
 
     pub fn examples(&self) -> &[Range<usize>] {
         &self.examples
+    }
+
+    pub(super) fn row_lengths(&self) -> &[usize] {
+        &self.row_lengths
     }
 
     /// For each token, the places of its example.

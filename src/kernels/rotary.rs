@@ -160,9 +160,11 @@ impl Kernels {
         let width = settings.row_width();
         let mut values = Vec::with_capacity(tokens.count() * width);
         let mut tables = lock(&rotary.0.rows);
-        for example in tokens.packed.examples() {
+        for (example, row_length) in
+            tokens.packed.examples().iter().zip(tokens.packed.row_lengths())
+        {
             let positions = tokens.packed.past()..tokens.packed.past() + example.len();
-            let long = settings.long_for(positions.end);
+            let long = settings.long_for(positions.start + row_length);
             let table = &mut tables[usize::from(long.is_some())];
             for position in table.len() / width..positions.end {
                 table.extend(settings.row(long.unwrap_or(&settings.frequencies), position));

@@ -122,7 +122,7 @@ impl Model {
     fn is_new_rows(&self, name: &str) -> bool {
         let mut stored = self.adapter.iter().flat_map(|adapter| &adapter.weights);
         self.tables.iter().any(|table| table.rows == name)
-            && !stored.any(|stored| stored.names().any(|own| own == name))
+            && !stored.any(|stored| stored.names().any(|own| own == hf::plain_name(name)))
     }
 
     /// For new token rows, returns those rows of the base model, which they start from.

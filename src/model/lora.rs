@@ -62,7 +62,13 @@ impl Model {
     /// Freezes an opened model and gives it the PEFT adapter in `folder`, to use or train on.
     pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let (config, weights) = AdapterConfig::read(folder)?;
+        let (mut config, weights) = AdapterConfig::read(folder)?;
+        // A wrapper's text model has other names in each class and version of transformers.
+        for target in &mut config.targets {
+            if let Some(module) = self.modules.iter().find(|own| hf::plain_name(own) == *target) {
+                target.clone_from(module);
+            }
+        }
         let weights = Arc::new(weights);
         let model = self.adapted(LoraAdapter { config, weights: Some(weights.clone()) });
         let mut model = model.map_err(|error| error.within(folder.display()))?;

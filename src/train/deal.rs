@@ -41,7 +41,7 @@ pub fn deal(batch: &[Example], setup: &Setup, most_inputs: usize) -> Result<Deal
             let last = setup.model.balance_loss.and(example.targets().last().copied().flatten());
             let inputs = [example.inputs(), last.as_slice()].concat();
             let targets = [example.targets(), last.map(|_| None).as_slice()].concat();
-            packed.push(&inputs, &targets);
+            packed.push_from_row(&inputs, &targets, example.row_length);
         }
         match packed.largest_id() {
             id if (id as usize) < vocabulary => Ok(packed),

@@ -8,7 +8,9 @@ use serde_json::Value;
 use crate::data::tokenizer_settings::TokenizerSettings;
 use crate::error::Result;
 use crate::model::hf::ModelFolder;
-use crate::model::hf::names::{CHAT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER_CONFIG};
+use crate::model::hf::names::{
+    CHAT_TEMPLATE, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TOKENIZER_CONFIG,
+};
 
 pub const DEFAULT: &str = "default";
 /// The name of the template for chats that have tools.
@@ -21,7 +23,8 @@ pub struct TemplateSource {
 }
 
 /// Finds the folder's [`DEFAULT`] and [`TOOL_USE`] templates, where it has them. If any template is
-/// in a file of its own, those in the tokenizer's config are disregarded.
+/// in a file of its own, those in the tokenizer's config are disregarded. A processor's file counts
+/// only if there is no other.
 pub fn find(
     folder: &ModelFolder,
     settings: &TokenizerSettings,
@@ -53,6 +56,12 @@ pub fn find(
             let text = text.replace("\r\n", "\n").replace('\r', "\n");
             sources.insert(name, TemplateSource { file: folder.path(TOKENIZER_CONFIG), text });
         }
+    }
+    if sources.is_empty()
+        && folder.holds(PROCESSOR_TEMPLATE)
+        && let Some(text) = folder.json(PROCESSOR_TEMPLATE)?.get("chat_template")?
+    {
+        sources.insert(DEFAULT, TemplateSource { file: folder.path(PROCESSOR_TEMPLATE), text });
     }
     Ok(sources)
 }

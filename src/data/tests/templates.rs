@@ -25,9 +25,12 @@ fn a_prompt_ends_where_the_answer_starts_and_the_answer_at_a_stop_token() {
 }
 
 #[test]
-fn a_template_s_own_file_wins_over_the_default_in_the_config() {
+fn a_template_s_own_file_wins_over_the_config_and_that_over_the_processor() {
     let folder = Folder::new();
     folder.write("tokenizer.json", TokenizerFamily::ByteLevel.json().to_string());
+    let of_processor = json!({"chat_template": format!("processor{TEMPLATE}")});
+    folder.write("chat_template.json", of_processor.to_string());
+    assert!(prompt(&Tokenizer::open(folder.path()).unwrap(), None).starts_with("processor<"));
     let named = |name: &str| json!({"name": name, "template": format!("{name}{TEMPLATE}")});
     let config = json!({"chat_template": [named("tool_use"), named("default")]});
     folder.write("tokenizer_config.json", config.to_string());

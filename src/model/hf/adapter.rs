@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::carried::plain_name;
 use super::converted_base::{ConvertedBase, WeightSamples};
 use super::expert_adapter::{self, ExpertMatrix, ExpertSizes};
 use super::export::{NamedShape, ValueSink, write_shard};
@@ -264,9 +265,10 @@ fn read_tokens(json: &JsonFile, keys: &PeftKeys, weights: &StoredWeights) -> Res
         let ids = match &keys.trainable_token_indices {
             None => return Err(json.invalid(TOKENS, "rows are stored")),
             Some(TokenIndices::List(ids)) => Some(ids),
-            Some(TokenIndices::ByModule(lists)) => {
-                lists.iter().find(|(end, _)| module.ends_with(*end)).map(|(_, ids)| ids)
-            }
+            Some(TokenIndices::ByModule(lists)) => lists
+                .iter()
+                .find(|(end, _)| module.ends_with(&*plain_name(end)))
+                .map(|(_, ids)| ids),
         };
         let are_different = |ids: &&Vec<u32>| BTreeSet::from_iter(*ids).len() == ids.len();
         let Some(ids) = ids.filter(|ids| !ids.is_empty()).filter(are_different) else {

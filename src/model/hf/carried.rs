@@ -18,13 +18,18 @@ const WRAPPED_BODIES: [&str; 4] = [
 ];
 const WRAPPED_HEAD: &str = "language_model.lm_head.weight";
 const BODY: &str = "model.";
+/// What PEFT puts before the names of a base model's modules.
+const ADAPTED: &str = "base_model.model.";
 /// The start of the names of the layers for multi-token prediction, which transformers skips.
 pub const DRAFT_LAYERS: &str = "mtp.";
 /// The end of the name of a layer's stored factor on its output.
 pub const LAYER_SCALAR: &str = ".layer_scalar";
 
-/// A tensor's name in a text model that has no wrapper.
+/// A tensor's name in a text model that has no wrapper, or in an adapter on such a model.
 pub fn plain_name(name: &str) -> Cow<'_, str> {
+    if let Some(in_base) = name.strip_prefix(ADAPTED) {
+        return format!("{ADAPTED}{}", plain_name(in_base)).into();
+    }
     if name == WRAPPED_HEAD {
         return HEAD_WEIGHT.into();
     }

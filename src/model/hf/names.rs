@@ -7,6 +7,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where older processors keep the chat template.
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -21,7 +23,7 @@ pub const COMPANIONS: [&str; 13] = [
     "vocab.json",
     "merges.txt",
     CHAT_TEMPLATE,
-    "chat_template.json",
+    PROCESSOR_TEMPLATE,
     PROCESSORS[0],
     PROCESSORS[1],
     PROCESSORS[2],

@@ -85,6 +85,34 @@ fn an_adapter_on_a_wrapper_names_only_its_text_model_and_merges_into_the_whole()
     model.export(&adapter, Dtype::F32, |name, sink| sink(&model.initial_tensor(name, 0)?)).unwrap();
     Model::open(&adapter).unwrap().export_merged(&merged, None).unwrap();
     assert!(stored_in(&merged) == stored_in(&fixture.folder.join("model")));
+
+    // The names that PEFT gives on the text model alone, and under an older transformers.
+    let file = adapter.join("adapter_model.safetensors");
+    let bytes = std::fs::read(&file).unwrap();
+    let (name, _) = &model.tensors()[1];
+    for body in ["model.layers", "language_model.model.layers"] {
+        let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+        let renamed =
+            tensors.map(|(name, view)| (name.replace("model.language_model.layers", body), view));
+        std::fs::write(&file, safetensors::serialize(renamed, None).unwrap()).unwrap();
+        let opened = Model::open(&adapter).unwrap();
+        assert_eq!(opened.tensors(), model.tensors());
+        assert_eq!(opened.initial_tensor(name, 9), model.initial_tensor(name, 0));
+    }
+}
+
+#[test]
+fn longrope_goes_by_the_whole_row_although_its_untrained_end_is_never_run() {
+    // This model takes its long factors for rows of more than 8 tokens.
+    let trainer = &mut start(&Fixture::open("phi3").model, &settings(), Kind::OneFOneB, 1, &[1]);
+    let mut loss = |length: u32| {
+        let ids = Vec::from_iter(10..10 + length);
+        let labels: Vec<_> = ids.iter().map(|&id| (id < 16).then_some(id)).collect();
+        trainer.evaluate([Example::with_labels(&ids, &labels)]).unwrap()
+    };
+    let [six, eight, nine, twenty] = [6, 8, 9, 20].map(&mut loss);
+    assert_eq!([six, nine], [eight, twenty]);
+    assert_ne!(eight, nine);
 }
 
 #[test]
