@@ -17,6 +17,10 @@ pub fn are_of_type(
     match file.get::<Vec<String>>("layer_types")? {
         None => Ok((0..layers).map(usual).collect()),
         Some(types) if types.len() == layers => Ok(types.iter().map(|own| own == kind).collect()),
+        // Where all layers are alike, a list that was left as it was when some were cut is still clear.
+        Some(types) if !types.is_empty() && types.iter().all(|own| own == FULL) => {
+            Ok(vec![kind == FULL; layers])
+        }
         Some(_) => Err(file.invalid("layer_types", format!("there are {layers} layers"))),
     }
 }

@@ -25,7 +25,7 @@ const WRAPPERS: [&str; 5] = ["gemma3", "mistral3", "gemma4", "gemma4_unified", "
 
 #[test]
 fn the_small_families_and_the_wrappers_match_transformers_in_both_precisions() {
-    for name in SMALL_FAMILIES.iter().chain(&WRAPPERS) {
+    for name in SMALL_FAMILIES.iter().chain(&WRAPPERS).chain(&["qwen3_moe"]) {
         println!("{name}");
         let fixture = Fixture::open(name);
         let model = &fixture.model;
