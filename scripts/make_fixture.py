@@ -181,9 +181,9 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 # The middle layer is dense.
-EXPERTS = {**QWEN, "hidden_size": 16, "moe_intermediate_size": 6, "num_experts": 5}
+EXPERTS: dict[str, Any] = {**QWEN, "hidden_size": 16, "moe_intermediate_size": 6, "num_experts": 5}
 EXPERTS |= {"num_experts_per_tok": 2, "num_hidden_layers": 3, "mlp_only_layers": [1]}
-EXPERT_MODELS = {
+EXPERT_MODELS: dict[str, dict[str, Any]] = {
     "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
     "qwen3_moe-balanced": {**EXPERTS, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
