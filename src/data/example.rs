@@ -7,12 +7,19 @@ use crate::error::{Error, Result};
 ///
 /// Inputs after the last trained target are dropped, because in a causal model they change neither
 /// the loss nor a gradient. An example with nothing to train is therefore empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct Example {
     inputs: Vec<u32>,
     targets: Vec<Option<u32>>,
     /// The number of ids that it was made of, before any was dropped.
     pub(crate) row_length: usize,
+}
+
+/// Examples are equal if they have the same inputs and targets, whatever was dropped after those.
+impl PartialEq for Example {
+    fn eq(&self, other: &Self) -> bool {
+        self.inputs == other.inputs && self.targets == other.targets
+    }
 }
 
 impl Example {

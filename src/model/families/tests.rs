@@ -204,7 +204,7 @@ fn the_older_spellings_give_what_the_newer_do() {
 fn what_a_family_does_not_follow_is_refused_by_name() {
     for (model_type, key, value) in [
         ("mistral", "sliding_window", "0"),
-        ("mistral", "layer_types", r#"["full_attention"]"#),
+        ("mistral", "layer_types", r#"["sliding_attention"]"#),
         ("mistral", "partial_rotary_factor", "0.5"),
         ("ministral3", "rope_parameters", r#"{"rope_type": "default"}"#),
         ("phi3", "rope_scaling", r#"{"type": "linear", "factor": 2}"#),
