@@ -156,6 +156,8 @@ SMALL_FAMILIES: dict[str, dict[str, Any]] = {
 }
 TOWER = {"hidden_size": 4, "intermediate_size": 3, "num_hidden_layers": 1, "num_attention_heads": 1}
 PATCHES = {"image_size": 4, "patch_size": 2}
+# Ids that occur in the rows and in the prompt. Gemma 4 embeds them as the pad token.
+PLACEHOLDERS = {"image_token_id": 39, "audio_token_id": 21, "video_token_id": 59}
 # Each wrapper with the family of its text model, and its other settings.
 WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3_text", {"vision_config": TOWER | PATCHES, "mm_tokens_per_image": 1}),
@@ -170,13 +172,14 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
             | {"patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4}
         },
     ),
-    "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}}),
+    "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}} | PLACEHOLDERS),
     "gemma4": (
         "gemma4_text",
         {
             "vision_config": TOWER
             | {"num_key_value_heads": 1, "head_dim": 4}
-            | {"patch_size": 2, "position_embedding_size": 4}
+            | {"patch_size": 2, "position_embedding_size": 4},
+            **PLACEHOLDERS,
         },
     ),
 }

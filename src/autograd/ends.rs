@@ -9,7 +9,15 @@ use crate::kernels::{Axis, Head, HeadBlocks, Tokens};
 impl<'a> Tape<'a> {
     /// Each token's row of `table`. The row of `padding_id` is not trained.
     pub fn embed(&mut self, table: Parameter, padding_id: Option<u32>) -> Result<Value> {
-        let tokens = self.batch.tokens.clone();
+        self.embed_tokens(self.batch.tokens.clone(), table, padding_id)
+    }
+
+    pub(super) fn embed_tokens(
+        &mut self,
+        tokens: Tokens,
+        table: Parameter,
+        padding_id: Option<u32>,
+    ) -> Result<Value> {
         let weight = self.table("the token id", table, &tokens)?;
         Ok(self.look_up(table, weight, tokens, padding_id))
     }

@@ -28,17 +28,26 @@ pub(super) struct Replacement {
 }
 
 impl Tape<'_> {
-    /// [`embed`](Self::embed) of a frozen `table`, with `replaced` in their places.
+    /// [`embed`](Self::embed) of a frozen `table`, with `replaced` in their places. The ids
+    /// `read_as_padding` get the row of `padding_id`.
     pub(crate) fn embed_replacing(
         &mut self,
         table: Parameter,
         replaced: Option<&TokenRows>,
         padding_id: Option<u32>,
+        read_as_padding: &[u32],
     ) -> Result<Value> {
-        let embedded = self.embed(table, padding_id)?;
+        let tokens = match padding_id.filter(|_| !read_as_padding.is_empty()) {
+            Some(padding_id) => {
+                let packed = self.batch.tokens.packed.replacing(read_as_padding, padding_id);
+                self.kernels.upload_tokens(&packed)
+            }
+            None => self.batch.tokens.clone(),
+        };
+        let embedded = self.embed_tokens(tokens.clone(), table, padding_id)?;
         let Some(TokenRows { parameter, ids }) = replaced.cloned() else { return Ok(embedded) };
         let rows = self.matrix("trained tokens", parameter)?;
-        let places = Packed::places_in(&ids, self.token_ids().iter().copied());
+        let places = Packed::places_in(&ids, tokens.packed.ids().iter().copied());
         let places = self.kernels.upload_tokens(&places);
         self.kernels.embed_onto(&places, rows.working.dense(), &embedded.tensor);
         let padding = ids.iter().position(|&id| Some(id) == padding_id).map(|place| place as u32);

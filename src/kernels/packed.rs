@@ -56,6 +56,12 @@ impl Packed {
         Self { ids, targets, ..self.clone() }
     }
 
+    /// The same examples, with `new` for each input that is among `old`.
+    pub fn replacing(&self, old: &[u32], new: u32) -> Self {
+        let ids = self.ids.iter().map(|&id| if old.contains(&id) { new } else { id }).collect();
+        Self { ids, ..self.clone() }
+    }
+
     /// One example that trains nothing, with each id's place in `list` as its id. Ids that are not
     /// listed get one beyond every table.
     pub fn places_in(list: &[u32], ids: impl Iterator<Item = u32>) -> Self {

@@ -34,6 +34,8 @@ pub struct Config {
     pub init_std: f32,
     /// The embedding row that starts at zero and gets no gradient from lookups.
     pub pad_token: Option<u32>,
+    /// The placeholders for images and sound that the wrapper embeds as the pad token.
+    pub read_as_padding: Vec<u32>,
     /// The tokens that end generation.
     pub end_tokens: Vec<u32>,
     /// It has no frequencies in a model without rotary positions.

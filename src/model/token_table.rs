@@ -47,8 +47,14 @@ impl TokenTable {
         trained.chain([self.matrix]).collect()
     }
 
-    pub fn embed(&self, tape: &mut Tape, padding_id: Option<u32>) -> Result<Value> {
-        tape.embed_replacing(self.matrix, self.trained_rows.as_ref(), padding_id)
+    /// The ids `read_as_padding` get the row of `padding_id`, which is not trained.
+    pub fn embed(
+        &self,
+        tape: &mut Tape,
+        padding_id: Option<u32>,
+        read_as_padding: &[u32],
+    ) -> Result<Value> {
+        tape.embed_replacing(self.matrix, self.trained_rows.as_ref(), padding_id, read_as_padding)
     }
 
     pub fn cross_entropy(&self, tape: &mut Tape, x: &Value, cap: Option<f32>) -> Result<()> {

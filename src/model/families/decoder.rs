@@ -102,8 +102,9 @@ impl<'a> Decoder<'a> {
         model.parameters[matrix.0].zero_row = pad_token.map(|id| id as usize);
         let embedding = TokenTable::new(model, matrix);
         let table = embedding.clone();
+        let read_as_padding = config.read_as_padding.clone();
         model.input_layer(&name, &embedding.parameters(), move |tape| {
-            let rows = table.embed(tape, pad_token)?;
+            let rows = table.embed(tape, pad_token, &read_as_padding)?;
             Ok(tape.scale(rows, style.embedding_scale))
         });
         Self { model, config, style, embedding, rotary: config.rotary.build(config.head_dim) }

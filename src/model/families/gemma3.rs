@@ -32,6 +32,7 @@ pub const WRAPPER: Wrapper = Wrapper {
     text_types: &[FAMILY.model_type],
     is_tied_by_default: true,
     unused_text_keys: &["final_logit_softcapping"],
+    padded_placeholders: &[],
 };
 
 pub const DEFAULTS: DecoderDefaults = DecoderDefaults {

@@ -37,6 +37,11 @@ pub const UNIFIED_WRAPPER: Wrapper = Wrapper {
     text_types: &[UNIFIED.model_type],
     is_tied_by_default: true,
     unused_text_keys: &[],
+    padded_placeholders: &[
+        ("image_token_id", 258_880),
+        ("audio_token_id", 258_881),
+        ("video_token_id", 258_884),
+    ],
 };
 
 pub const WRAPPER: Wrapper = Wrapper {

@@ -135,7 +135,7 @@ fn add_layers(model: &mut Model, config: &Config) {
     let embedding = table.clone();
     let parameters = [table.parameters(), vec![positions]].concat();
     model.input_layer("transformer.wte", &parameters, move |tape| {
-        let of_tokens = embedding.embed(tape, None)?;
+        let of_tokens = embedding.embed(tape, None, &[])?;
         let of_positions = tape.embed_positions(positions)?;
         tape.add(&of_tokens, &of_positions)
     });

@@ -24,6 +24,7 @@ pub const WRAPPER: Wrapper = Wrapper {
     text_types: &["mistral", "ministral", "ministral3"],
     is_tied_by_default: true,
     unused_text_keys: &[],
+    padded_placeholders: &[],
 };
 
 const DEFAULTS: DecoderDefaults = DecoderDefaults {

@@ -90,7 +90,7 @@ impl Config {
             require_class(&file, wrapper.architecture, None)?;
             let (family, text) = wrapper.text_model(&file, FAMILIES)?;
             let config = shared_keys::read_config(folder, &text, family)?;
-            return Ok(Self { wrapper: Some(model_type), ..config });
+            return wrapper.around(config, &file);
         }
         let family = find(&model_type).ok_or_else(|| unknown_model_type(&file))?;
         require_class(&file, family.architecture, family.older_architecture)?;

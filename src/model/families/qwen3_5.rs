@@ -33,6 +33,7 @@ pub const WRAPPER: Wrapper = Wrapper {
     text_types: &[FAMILY.model_type],
     is_tied_by_default: false,
     unused_text_keys: &[],
+    padded_placeholders: &[],
 };
 
 const DEFAULTS: DecoderDefaults = DecoderDefaults {

@@ -4,6 +4,7 @@
 use super::family::Family;
 use super::quantization;
 use crate::error::Result;
+use crate::model::config::Config;
 use crate::model::hf::JsonFile;
 use crate::model::hf::names::{END_TOKENS, TEXT_CONFIG, TIED};
 
@@ -17,6 +18,8 @@ pub struct Wrapper {
     pub is_tied_by_default: bool,
     /// Keys that the text model follows alone, but not in this wrapper. They are refused.
     pub unused_text_keys: &'static [&'static str],
+    /// The keys that name placeholders which it embeds as the pad token, with their defaults.
+    pub padded_placeholders: &'static [(&'static str, u32)],
 }
 
 impl Wrapper {
@@ -48,5 +51,20 @@ impl Wrapper {
             text.fields.insert(END_TOKENS.into(), ends);
         }
         Ok((family, text))
+    }
+
+    /// The config of the `text` model as it runs in this wrapper, whose own config is `file`.
+    pub fn around(&self, text: Config, file: &JsonFile) -> Result<Config> {
+        let mut file = file.clone();
+        file.fill_in(self.padded_placeholders.iter().map(|&(key, id)| (key, id.into())));
+        let mut read_as_padding = Vec::new();
+        for (key, _) in self.padded_placeholders {
+            read_as_padding.extend(file.get::<u32>(key)?);
+        }
+        if !read_as_padding.is_empty() && text.pad_token.is_none() {
+            let problem = format!("{} embeds its placeholders as that token", self.architecture);
+            return Err(file.invalid_in(TEXT_CONFIG, "pad_token_id", problem));
+        }
+        Ok(Config { wrapper: Some(self.model_type.into()), read_as_padding, ..text })
     }
 }
