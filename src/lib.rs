@@ -60,6 +60,7 @@ mod placement;
 mod planner;
 mod profile;
 mod quant;
+mod ranges;
 mod report;
 mod run;
 mod schedule;

@@ -12,6 +12,7 @@ use super::{Balance, Batch, Parameter, PassInfo, Purpose, Tape, Traced, Value, W
 use crate::error::Result;
 use crate::gpu::{Dtype, Tensor};
 use crate::kernels::{Axis, Kernels, Packed, PassCursor};
+use crate::ranges::blocks;
 
 /// Takes the residual stream to the residual stream, and treats each token by itself.
 pub type TokenWise = Arc<dyn Fn(&mut Tape, Value) -> Result<Value> + Send + Sync>;
@@ -69,9 +70,7 @@ impl Tape<'_> {
 
 impl PiecewiseEnd {
     fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let tokens = self.ids.len();
-        let size = self.piece_tokens;
-        (0..tokens).step_by(size).map(move |start| start..tokens.min(start + size))
+        blocks(self.ids.len(), self.piece_tokens)
     }
 
     fn forward(&self, kernels: &mut Kernels, weights: &Weights) -> Result<Tensor> {

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::shader_files::shader;
-use super::sizes::{QUADS_PER_SUM_GROUP, blocks};
+use super::sizes::QUADS_PER_SUM_GROUP;
 use super::{Kernels, Tokens};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
+use crate::ranges::blocks;
 
 const CONVOLUTION: Shader = shader!("convolution" after "gates_common", "quads_common");
 const FILTER_GRADIENT: Shader = shader!("convolution");

@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 
 use super::shader_files::shader;
-use super::sizes::blocks;
 use super::{Axis, Kernels, Packed, Tokens};
 use crate::gpu::{Dtype, ElementType, Launch, QUAD, Residence, Scale, Shader, Tensor};
 use crate::quant::{Format, NF4_CODE_BOOK};
+use crate::ranges::{blocks, overlap};
 
 const DECODE: Shader = shader!("decode" after "quads_common");
 static CODE_BOOK_TEXT: LazyLock<String> = LazyLock::new(|| NF4_CODE_BOOK.iter().join(" "));
@@ -104,10 +104,6 @@ impl EncodedMatrix {
         let slabs = self.slabs.iter().map(|slab| Slab { bytes: copy(&slab.bytes), ..slab.clone() });
         Self { slabs: slabs.collect(), ..self.clone() }
     }
-}
-
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
-    Some(a.start.max(b.start)..a.end.min(b.end)).filter(|both| !both.is_empty())
 }
 
 impl Kernels {

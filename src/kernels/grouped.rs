@@ -4,10 +4,10 @@
 //! reads it, so launches are sized for any groups, and workgroups that find no rows end at once.
 
 use super::shader_files::shader;
-use super::sizes::blocks;
 use super::variants::{Groups, MatmulOrder, Product, Stacking};
 use super::{Kernels, WeightValues};
 use crate::gpu::{Dtype, Launch, QUAD, Residence, Shader, Tensor};
+use crate::ranges::blocks;
 
 const INTERLEAVE: Shader = shader!("interleave" after "quads_common");
 

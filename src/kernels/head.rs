@@ -6,9 +6,10 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::shader_files::shader;
-use super::sizes::{NEIGHBOURS, blocks};
+use super::sizes::NEIGHBOURS;
 use super::{Addend, Axis, Kernels, MatmulOrder, Tokens, WeightValues};
 use crate::gpu::{Dtype, Launch, QUAD, Residence, Shader, Tensor};
+use crate::ranges::blocks;
 
 pub(super) const CROSS_ENTROPY: Shader = shader!("cross_entropy" after "rows_common");
 const CROSS_ENTROPY_BY_QUAD: Shader = shader!("cross_entropy" after "quads_common");

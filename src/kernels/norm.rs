@@ -2,8 +2,9 @@
 
 use super::Kernels;
 use super::shader_files::shader;
-use super::sizes::{LOOP_ROUNDS, QUADS_PER_SUM_GROUP, blocks};
+use super::sizes::{LOOP_ROUNDS, QUADS_PER_SUM_GROUP};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
+use crate::ranges::blocks;
 
 pub(super) const NORM: Shader = shader!("norm" after "rows_common");
 const SUM_ROWS: Shader = shader!("sum_rows");

@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use super::Kernels;
 use super::shader_files::shader;
-use super::sizes::{LOOP_ROUNDS, blocks, row_blocks};
+use super::sizes::{LOOP_ROUNDS, row_blocks};
 use crate::gpu::{Download, Dtype, ElementType, Launch, QUAD, Residence, Shader, Tensor};
+use crate::ranges::blocks;
 
 const ROUTE: Shader = shader!("route" after "quads_common");
 const SORT: Shader = shader!("sort_choices" after "quads_common");

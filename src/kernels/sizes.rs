@@ -14,12 +14,7 @@ pub const NEIGHBOURS: usize = 8;
 /// The size of the workgroup in `shaders/sum_rows.wgsl`.
 pub const QUADS_PER_SUM_GROUP: usize = 32;
 
-/// Cuts `0..total` into ranges of at most `step`.
-pub fn blocks(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..total).step_by(step).map(move |start| start..total.min(start.saturating_add(step)))
-}
-
-/// Cuts the rows that `tensors` share like [`blocks`], and also wherever one of them goes on in
+/// Cuts the rows that `tensors` share into ranges of at most `step`, and also wherever one of them goes on in
 /// another buffer. A row that itself lies in two is a block of its own.
 pub fn row_blocks(tensors: &[&Tensor], step: usize) -> impl Iterator<Item = Range<usize>> {
     let total = tensors[0].rows();

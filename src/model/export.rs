@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::Model;
 use super::hf::{self, ValueSink};
 use super::result::{DtypeChoice, refuse_diverged};
-use super::row_ranges::{RANGE_LEN, cut};
+use super::row_ranges::RANGE_LEN;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::ranges::blocks;
 
 impl Model {
     /// The name of the folder that a run writes its result to.
@@ -57,7 +58,7 @@ impl Model {
         let tensors = self.tensors();
         self.deliver(to, Some(dtype), |name, sink| {
             let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
-            cut(shape.iter().product(), RANGE_LEN)
+            blocks(shape.iter().product(), RANGE_LEN)
                 .try_for_each(|elements| sink(&stored.read_part(name, elements)?))
         })
     }

@@ -11,9 +11,10 @@ use super::hf::{self, AdapterConfig, ExpertMatrix, StoredWeights, ValueSink};
 use super::origin::LoraAdapter;
 use super::parameter::transpose;
 use super::result::{DtypeChoice, refuse_diverged};
-use super::row_ranges::{RANGE_LEN, cut};
+use super::row_ranges::RANGE_LEN;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::ranges::blocks;
 use crate::setting::MERGE;
 
 impl Model {
@@ -46,7 +47,7 @@ impl Model {
                 Some(product) => Change { product: Some(product), ..Change::default() },
                 None => self.change_to(name, config, changes)?,
             };
-            for rows in cut(shape[0], range_len / cols) {
+            for rows in blocks(shape[0], range_len / cols) {
                 let mut values = read_base(name, rows.start * cols..rows.end * cols)?;
                 change.apply(rows, &mut values);
                 refuse_diverged(name, &values)?;

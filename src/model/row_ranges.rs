@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::{ParameterSpec, Role};
 use crate::gpu::QUAD;
 use crate::kernels::Axis;
+use crate::ranges::blocks;
 
 /// How many numbers of a tensor are in memory at a time while it is written: 16 MiB in f32.
 pub const RANGE_LEN: usize = 4 << 20;
@@ -51,9 +52,9 @@ impl ParameterSpec {
         };
         if whole.is_transposed {
             let width = (most_len / rows / QUAD).max(1) * QUAD;
-            cut(stride, width).map(|cols| RowRange { cols, ..whole.clone() }).collect()
+            blocks(stride, width).map(|cols| RowRange { cols, ..whole.clone() }).collect()
         } else {
-            cut(rows, most_len / stride).map(|rows| RowRange { rows, ..whole.clone() }).collect()
+            blocks(rows, most_len / stride).map(|rows| RowRange { rows, ..whole.clone() }).collect()
         }
     }
 }
@@ -88,12 +89,6 @@ impl RowRange {
             stored.chunks(axis.run()).flat_map(|run| &run[..axis.used()]).copied().collect()
         }
     }
-}
-
-/// Cuts `0..len` into ranges of `step`, or of 1 if that is 0. The last may be shorter.
-pub fn cut(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    let step = step.max(1);
-    (0..len).step_by(step).map(move |start| start..len.min(start.saturating_add(step)))
 }
 
 #[cfg(test)]

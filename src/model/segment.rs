@@ -8,6 +8,7 @@ use super::hf::StoredWeights;
 use super::parameter::{ParameterSpec, Role, transpose};
 use crate::error::Result;
 use crate::kernels::{Axis, aligned_rows};
+use crate::ranges::blocks;
 
 /// About how many numbers a segment has.
 const SEGMENT_NUMBERS: usize = 2 << 20;
@@ -34,8 +35,7 @@ impl ParameterSpec {
             false => (numbers / cols).max(1).next_multiple_of(aligned_rows(cols)),
         };
         let of_part = |(part, (_, axis)): (usize, (&str, Axis))| {
-            let rows = move |first: usize| first..axis.size().min(first.saturating_add(step));
-            (0..axis.size()).step_by(step).map(move |first| Segment { part, rows: rows(first) })
+            blocks(axis.size(), step).map(move |rows| Segment { part, rows })
         };
         self.parts().enumerate().flat_map(of_part).collect()
     }

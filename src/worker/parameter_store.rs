@@ -17,6 +17,7 @@ use crate::gpu::{Dtype, Scale, Tensor};
 use crate::kernels::{Kernels, Scales, Site};
 use crate::model::Role;
 use crate::optim::{Piece, Shards, Update};
+use crate::ranges::blocks;
 
 /// How many numbers are read back at a time for a hash, which bounds the staging memory.
 const HASH_CHUNK_LEN: usize = 4 << 20;
@@ -230,9 +231,8 @@ impl ParameterStore {
         for (&parameter, weight) in &self.weights {
             let mut hash = Sha256::new();
             for tensor in weight.working.tensors() {
-                let len = tensor.rows() * tensor.cols();
-                for start in (0..len).step_by(HASH_CHUNK_LEN) {
-                    let chunk = tensor.flat(&(start..len.min(start + HASH_CHUNK_LEN)));
+                for numbers in blocks(tensor.rows() * tensor.cols(), HASH_CHUNK_LEN) {
+                    let chunk = tensor.flat(&numbers);
                     hash.update(context.kernels.stream.download(&[chunk]).wait()?);
                 }
             }

@@ -2,7 +2,6 @@
 //! time.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::context::WorkerContext;
@@ -11,6 +10,7 @@ use super::setup::Assignment;
 use super::weight_cache::WeightCache;
 use super::weight_server::{self, StartingValues, WeightRequest};
 use crate::gpu::Dtype;
+use crate::ranges::overlap;
 
 /// How many segments are requested ahead of the one that is being uploaded. They keep a link with
 /// a long delay busy.
@@ -34,13 +34,11 @@ impl WeightLoader {
             let mut wants_scale = spec.frozen && spec.working_dtype(operands) == Dtype::F16;
             for segment in spec.segments() {
                 let stored = spec.stored_range_of(&segment);
-                let within =
-                    |own: &Range<usize>| own.start.max(stored.start)..own.end.min(stored.end);
-                let owned = pieces.iter().map(|piece| within(&piece.numbers));
+                let owned = pieces.iter().filter_map(|piece| overlap(&piece.numbers, &stored));
                 unrequested.push_back(WeightRequest {
                     serial: unrequested.len() as u64,
                     parameter,
-                    owned: owned.filter(|numbers| !numbers.is_empty()).collect(),
+                    owned: owned.collect(),
                     segment,
                     wants_scale: std::mem::take(&mut wants_scale),
                     is_remote: cache.is_some(),

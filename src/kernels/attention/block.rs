@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::kernels::Attention;
 use crate::kernels::Packed;
-use crate::kernels::sizes::blocks;
+use crate::ranges::blocks;
 
 /// The queries and keys of one launch.
 pub struct AttentionBlock {

@@ -7,8 +7,8 @@ use super::{ChunkProducts, DeltaHeads};
 use crate::error::Result;
 use crate::gpu::{Dtype, Launch, Limits, QUAD, Residence, Shader, Tensor};
 use crate::kernels::shader_files::shader;
-use crate::kernels::sizes::blocks;
 use crate::kernels::{Kernels, Tokens};
+use crate::ranges::blocks;
 
 const KEYS: Shader = shader!("delta_keys" after "rows_common");
 const VALUES: Shader = shader!("delta_values" after "quads_common");

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use crate::error::Result;
 use crate::gpu::{Dtype, QUAD, Tensor, WorkTotals};
-use crate::kernels::sizes::blocks;
 use crate::kernels::tuning::{Operation, WorkShape};
 use crate::kernels::variants::AttentionPass;
 use crate::kernels::{Addend, Gain, Heads, Kernels, MatmulOrder, Norm, Packed};
+use crate::ranges::blocks;
 
 /// The shortest sample worth timing. In a shorter one, the wait for the submission would count for
 /// too much.

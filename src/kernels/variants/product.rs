@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::{Groups, MatmulOrder, MatmulVariant};
 use crate::gpu::{Dtype, Launch, Limits, QUAD, Tensor, power_of_two_within};
-use crate::kernels::sizes::{QUADS_PER_SUM_GROUP, blocks};
+use crate::kernels::sizes::QUADS_PER_SUM_GROUP;
+use crate::ranges::blocks;
 
 /// How many tensors a product can add as it stores its result: a bias and a residual.
 pub const MOST_ADDENDS: usize = 2;
