@@ -55,9 +55,10 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
 ];
 
 /// The checks that run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 7] = [
+const ROW_CHECKS: [(&str, Procedure); 8] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
+    ("f16 cuts", checks::cut::round_trip),
     ("softmax", checks::head::softmax),
     ("weighted swiglu", checks::routing::weighted_swiglu),
     ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),

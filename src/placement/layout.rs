@@ -53,6 +53,7 @@ impl Layout {
             micro_batch_size: settings.micro_batch_size.unwrap_or(1),
             barrier: settings.optimizer_barrier.pinned().unwrap_or(true),
             replicas: shares.iter().enumerate().map(replica).collect(),
+            f16_cuts: Default::default(),
         };
         Self {
             devices: vec![device.clone().into(); plan.devices.len()],
@@ -105,6 +106,10 @@ impl fmt::Display for Layout {
         let pp = replicas.iter().map(|replica| replica.ranks.len()).max().unwrap_or(0);
         let dp = replicas.len();
         let kind = &replicas[0].kind;
-        write!(f, "pp {pp} × dp {dp}, {kind}, microbatches of {micro_batch_size}, {precision}")
+        write!(f, "pp {pp} × dp {dp}, {kind}, microbatches of {micro_batch_size}, {precision}")?;
+        match self.plan.f16_cuts.len() {
+            0 => Ok(()),
+            count => write!(f, ", {count} of {} cuts in f16", self.plan.cuts().len()),
+        }
     }
 }

@@ -4,7 +4,7 @@ use crate::cluster::{OfferedDevice, wire_times};
 use crate::config::Settings;
 use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype};
-use crate::kernels::Choice;
+use crate::kernels::{Choice, packed_cut_cols};
 use crate::model::{Model, ParameterSpec};
 use crate::planner::{
     DeviceProfile, Hardware, HostMemory, LayerMemory, LayerSize, ParameterSize, Workload,
@@ -116,6 +116,8 @@ impl<'a> PlanRequest<'a> {
             mean_tokens: lengths.mean,
             most_tokens: lengths.most,
             boundary_bytes: 4 * model.width.stored() as u64,
+            f16_cut_bytes: 2 * packed_cut_cols(model.width.stored()) as u64,
+            f16_cuts: (operands != Dtype::F16).then_some(false),
             wire_bytes: settings.wire_dtype(operands).bytes() as u64,
         }
     }

@@ -2,12 +2,13 @@
 //! search's own effort.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::offload::{FrozenLayers, pass_traffic};
 use super::parameters::{ParameterBlock, blocks};
 use crate::planner::{Hardware, HostMemory, Workload};
-use crate::schedule::StagePlan;
+use crate::schedule::{Cut, Plan, StagePlan};
 
 /// Every time and rate is brought into this range, so that sums and ratios stay finite.
 const SMALLEST: f64 = 1e-15;
@@ -61,6 +62,9 @@ pub struct PlanningContext<'a> {
     pub mean_tokens: f64,
     /// For each device, the first one that could take its place in any layout. That may be itself.
     pub first_equivalent: Vec<usize>,
+    /// The links that carry cuts in f16, by the devices that they go from and to, once a plan has
+    /// settled them.
+    f16_links: Option<BTreeSet<[usize; 2]>>,
     /// The effort spent so far. A unit is about one layer looked at, or one action placed.
     effort: Cell<usize>,
 }
@@ -104,6 +108,7 @@ impl<'a> PlanningContext<'a> {
             blocks,
             mean_tokens,
             first_equivalent,
+            f16_links: None,
             effort: Cell::new(0),
         }
     }
@@ -176,9 +181,36 @@ impl<'a> PlanningContext<'a> {
         examples as f64 * self.workload.most_tokens as f64
     }
 
-    /// The bytes that a microbatch sends from one stage to the next, in each direction.
+    /// The bytes that a microbatch sends from one stage to the next, in each direction, in f16 if
+    /// that is allowed.
     pub fn activation_bytes(&self, examples: usize) -> f64 {
-        examples as f64 * self.mean_tokens * self.workload.boundary_bytes as f64
+        self.rows_bytes(examples, self.workload.f16_cuts != Some(false))
+    }
+
+    /// The same between two devices, in the type that a plan has settled for them, if one has.
+    pub fn cut_bytes(&self, from: usize, to: usize, examples: usize) -> f64 {
+        match &self.f16_links {
+            Some(links) => self.rows_bytes(examples, links.contains(&[from, to])),
+            None => self.activation_bytes(examples),
+        }
+    }
+
+    fn rows_bytes(&self, examples: usize, is_f16: bool) -> f64 {
+        let Workload { boundary_bytes, f16_cut_bytes, .. } = *self.workload;
+        examples as f64
+            * self.mean_tokens
+            * if is_f16 { f16_cut_bytes } else { boundary_bytes } as f64
+    }
+
+    /// From now on, only these `cuts` of `plan` carry f16.
+    pub fn set_f16_cuts(&mut self, plan: &Plan, cuts: &BTreeSet<Cut>) {
+        let pairs = cuts.iter().map(|cut| cut.ranks().map(|rank| plan.devices[rank]));
+        self.f16_links = Some(pairs.flat_map(|[a, b]| [[a, b], [b, a]]).collect());
+    }
+
+    /// The pairs of devices between which a plan has settled on f16.
+    pub fn f16_pairs(&self) -> Vec<[usize; 2]> {
+        self.f16_links.iter().flatten().copied().filter(|[from, to]| from < to).collect()
     }
 
     /// The bytes of a block's gradients as they are sent.

@@ -26,6 +26,8 @@ pub struct Forecast {
     pub micro_batch_size: usize,
     pub barrier: bool,
     pub replicas: Vec<ReplicaForecast>,
+    /// The pairs of devices between which activations and their gradients travel in f16.
+    pub f16_cuts: Vec<[usize; 2]>,
     /// The device or link that is busy for longest, in words.
     pub bottleneck: String,
     /// The fastest device that could do the job alone, if any can.
@@ -144,6 +146,7 @@ impl Forecast {
             micro_batch_size: layout.micro_batch_size,
             barrier: layout.barrier,
             replicas: layout.replicas.iter().zip(&scheduled.schedules).map(replica).collect(),
+            f16_cuts: context.f16_pairs(),
             bottleneck: bottleneck(context, &used, &simulated),
             single_device: single_device(context, pins.and_then(|pins| pins.offload)),
             checkpoint_bytes: 0,

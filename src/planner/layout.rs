@@ -311,7 +311,7 @@ impl ScheduledLayout {
             schedule: Schedule::new(schedule.rows).expect("generated schedules are valid"),
         };
         let replicas = replicas.into_iter().zip(self.schedules).map(replica).collect();
-        Plan { devices, micro_batch_size, barrier, replicas }
+        Plan { devices, micro_batch_size, barrier, replicas, f16_cuts: Default::default() }
     }
 
     /// For each device, the most memory that it holds at any time.

@@ -13,6 +13,7 @@
 mod activations;
 mod candidate;
 mod context;
+mod cuts;
 mod forecast;
 mod grouping;
 mod in_flight;
@@ -50,7 +51,7 @@ use crate::schedule::Plan;
 pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Plan, Forecast)> {
     let memory: Vec<_> = hardware.devices.iter().map(|device| device.memory_bytes).collect();
     check_feasible(workload, &memory, pins)?;
-    let context = PlanningContext::new(workload, hardware);
+    let mut context = PlanningContext::new(workload, hardware);
     // The best single device gets no margin, or a plan that is slower than it could win.
     let speed = match search::best_single_device(&context, pins.offload) {
         Some((device, _)) => context.devices[device].speed,
@@ -58,8 +59,10 @@ pub fn plan(workload: &Workload, hardware: &Hardware, pins: &Pins) -> Result<(Pl
     };
     let chosen =
         search::search(&PlanningContext::new(workload, hardware).with_margin(speed), pins)?;
-    let forecast = Forecast::new(&context, &chosen, Some(pins));
-    Ok((chosen.into_plan(), forecast))
+    let mut plan = chosen.clone().into_plan();
+    plan.f16_cuts = cuts::choose_f16_cuts(workload, hardware, &plan);
+    context.set_f16_cuts(&plan, &plan.f16_cuts);
+    Ok((plan, Forecast::new(&context, &chosen, Some(pins))))
 }
 
 /// Whether [`plan`] would find a plan. It takes less time.
@@ -72,9 +75,7 @@ pub fn fits(workload: &Workload, hardware: &Hardware, pins: &Pins) -> bool {
 /// Predicts what an existing plan achieves. The plan must have passed [`Plan::check`], and name
 /// only devices of `hardware`.
 pub fn forecast(workload: &Workload, hardware: &Hardware, plan: &Plan) -> Forecast {
-    Forecast::new(
-        &PlanningContext::new(workload, hardware),
-        &ScheduledLayout::from_plan(plan),
-        None,
-    )
+    let mut context = PlanningContext::new(workload, hardware);
+    context.set_f16_cuts(plan, &plan.f16_cuts);
+    Forecast::new(&context, &ScheduledLayout::from_plan(plan), None)
 }

@@ -14,9 +14,13 @@ pub struct Workload {
     pub mean_tokens: f64,
     /// The tokens in the longest example, which decide the memory that is needed.
     pub most_tokens: usize,
-    /// The bytes for each token that go from one stage to the next, in each direction. A recomputed
-    /// layer keeps only this much.
+    /// The bytes for each token that go from one stage to the next in f32, in each direction. A
+    /// recomputed layer keeps only this much.
     pub boundary_bytes: u64,
+    /// The bytes for each token that cross a cut in f16.
+    pub f16_cut_bytes: u64,
+    /// Whether all cuts carry f16, or none. `None` leaves it to the planner, cut by cut.
+    pub f16_cuts: Option<bool>,
     /// The bytes that are sent for each number of a gradient that is reduced.
     pub wire_bytes: u64,
     /// The tokens in one piece, for the layers that can run in pieces.

@@ -233,7 +233,7 @@ impl StepSimulator<'_> {
             if let Some(next) = action.consumer(work.passes.len()) {
                 let [from, to] =
                     [action, next].map(|action| work.replica.device_of(action.stage.0));
-                let bytes = self.context.activation_bytes(self.examples(work, action));
+                let bytes = self.context.cut_bytes(from, to, self.examples(work, action));
                 progress.arrivals[work.slot(next)] = Some(self.network.send(from, to, bytes, end));
                 woken.push((index, work.replica.placement[next.stage.0]));
             }

@@ -113,6 +113,10 @@ impl fmt::Display for Forecast {
         let tokens = figure(self.tokens_per_second);
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
         writeln!(f, "bottleneck: {}", self.bottleneck)?;
+        if !self.f16_cuts.is_empty() {
+            let pairs = self.f16_cuts.iter().map(|[a, b]| format!("{a} and {b}")).join(", ");
+            writeln!(f, "cuts in f16: between devices {pairs}")?;
+        }
         self.offload_lines().try_for_each(|line| writeln!(f, "{line}"))?;
         if self.checkpoint_bytes > 0 {
             writeln!(f, "a checkpoint takes {} of host memory", ByteSize(self.checkpoint_bytes))?;

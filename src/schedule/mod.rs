@@ -32,7 +32,7 @@ pub use self::generate::{
     MAX_DEVICES, MAX_DEVICES_TIMES_MICROBATCHES, check_size, fixed_rows, generate, generate_rows,
 };
 pub use self::kind::Kind;
-pub use self::plan::{Offload, Plan, ReplicaPlan, StagePlan};
+pub use self::plan::{Cut, Offload, Plan, ReplicaPlan, StagePlan};
 pub use self::search::{FULL_EFFORT, step_time_lower_bound};
 pub use self::simulate::{is_faster, step_time};
 pub use self::timeline::SimulatedTimeline;

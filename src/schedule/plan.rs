@@ -1,5 +1,6 @@
 //! A job's layout: who holds which layers, takes which examples, and works in which order.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,23 @@ pub struct Plan {
     /// forward pass.
     pub barrier: bool,
     pub replicas: Vec<ReplicaPlan>,
+    /// The cuts that activations and their gradients cross in f16. They cross all others in f32.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub f16_cuts: BTreeSet<Cut>,
+}
+
+/// Two ranks that hold neighbouring stages, the lower first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cut([usize; 2]);
+
+impl Cut {
+    pub fn between(one: usize, other: usize) -> Self {
+        Self([one.min(other), one.max(other)])
+    }
+
+    pub fn ranks(self) -> [usize; 2] {
+        self.0
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +106,13 @@ impl ReplicaPlan {
         self.ranks[self.schedule.device_of(stage)]
     }
 
+    /// A cut for each stage whose next one is on another rank.
+    pub fn cuts(&self) -> impl Iterator<Item = Cut> {
+        let neighbours = (1..self.stages.len())
+            .map(|stage| [stage - 1, stage].map(|stage| self.rank_of(Stage(stage))));
+        neighbours.filter(|[a, b]| a != b).map(|[a, b]| Cut::between(a, b))
+    }
+
     /// The layers of all stages on `rank`.
     pub fn layers_of(&self, rank: usize) -> impl Iterator<Item = usize> {
         let held = move |(stage, _): &(usize, &StagePlan)| self.rank_of(Stage(*stage)) == rank;
@@ -98,6 +123,10 @@ impl ReplicaPlan {
 impl Plan {
     pub fn batch_size(&self) -> usize {
         self.replicas.iter().map(|replica| replica.examples).sum()
+    }
+
+    pub fn cuts(&self) -> BTreeSet<Cut> {
+        self.replicas.iter().flat_map(ReplicaPlan::cuts).collect()
     }
 
     /// The replica of a rank, and the rank's device in that replica's schedule.
@@ -155,6 +184,10 @@ impl Plan {
                 &format!("its stages must cover the model's {layers} layers in order"),
             )?;
         }
-        Ok(())
+        let are_cuts = self.f16_cuts.is_subset(&self.cuts());
+        require(
+            are_cuts,
+            "an f16 cut must name two ranks with neighbouring stages, the lower first",
+        )
     }
 }

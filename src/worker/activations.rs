@@ -1,6 +1,7 @@
 //! Activations and their gradients, on their way between the stages of two workers.
 //!
-//! A message holds the rows of one tensor, and then one byte that says which attempt made them.
+//! A transfer is two messages: one byte that says which attempt made it, and the rows of one tensor.
+//! The plan says whether those are in f32, or packed in f16.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
@@ -11,9 +12,10 @@ use tokio::task::JoinHandle;
 use super::context::WorkerContext;
 use super::mailbox::Incoming;
 use super::transfer::{Attempt, TransferId};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::events::Activity;
-use crate::gpu::Tensor;
+use crate::gpu::{Dtype, Tensor};
+use crate::schedule::Cut;
 
 #[derive(Default)]
 pub(super) struct ActivationExchange {
@@ -40,6 +42,7 @@ impl ActivationExchange {
         attempt: Attempt,
         rows: Tensor,
     ) {
+        let rows = if is_f16_cut(context, to) { context.kernels.pack_cut(&rows) } else { rows };
         let download = context.kernels.stream.download(&[rows]);
         self.sends.retain(|sent, _| sent.serial == id.serial);
         let earlier_send = self.sends.remove(&id);
@@ -51,8 +54,8 @@ impl ActivationExchange {
             if let Some(earlier_send) = earlier_send {
                 _ = earlier_send.await;
             }
-            let payload = [&rows[..], &[attempt as u8]].concat();
-            link.send(id.tag(), payload.into()).await?;
+            link.send(id.tag(), vec![attempt as u8].into()).await?;
+            link.send(id.tag(), rows).await?;
             let name = format!("{:?} {} to stage {}", id.channel, id.microbatch, id.stage);
             spans.end(Activity::Send, name, start);
             Ok(None)
@@ -67,12 +70,12 @@ impl ActivationExchange {
         }
         let link = context.mesh.link(from);
         context.spawner.spawn(async move {
-            let mut rows = link.recv(id.tag()).await?;
-            let attempt = match rows.split_off(rows.len().saturating_sub(1))[..] {
+            let attempt = match link.recv(id.tag()).await?[..] {
                 [0] => Attempt::First,
                 [1] => Attempt::Redo,
                 _ => return Err(Error::other(format!("worker {from} sent an unreadable tensor"))),
             };
+            let rows = link.recv(id.tag()).await?;
             Ok(Some(Incoming::Activation { id, attempt, rows }))
         });
     }
@@ -94,4 +97,26 @@ impl ActivationExchange {
         self.expected.remove(&id);
         (arrived.attempt == attempt).then_some(arrived.rows)
     }
+}
+
+/// Puts the rows of `tokens` that rank `from` has sent on the device, in f32.
+pub(super) fn upload_rows(
+    context: &mut WorkerContext,
+    from: usize,
+    tokens: usize,
+    bytes: &[u8],
+) -> Result<Tensor> {
+    let width = context.assignment.setup.model.width.stored();
+    let is_packed = is_f16_cut(context, from);
+    let rows = match is_packed {
+        true => context.kernels.packed_cut(tokens, width),
+        false => context.kernels.per_token(Dtype::F32, tokens, width),
+    };
+    context.upload_received(std::slice::from_ref(&rows), bytes)?;
+    Ok(if is_packed { context.kernels.unpack_cut(&rows) } else { rows })
+}
+
+fn is_f16_cut(context: &WorkerContext, peer: usize) -> bool {
+    let assignment = &context.assignment;
+    assignment.setup.plan.f16_cuts.contains(&Cut::between(assignment.rank, peer))
 }

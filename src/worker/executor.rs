@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::activations::upload_rows;
 use super::channel::Channel;
 use super::event_loop::{EventLoop, Halt};
 use super::layer_fetcher::{LayerFetcher, room_bytes};
@@ -368,10 +369,7 @@ impl<'a> Executor<'a> {
             }
         };
         let tokens = self.request.microbatches[id.microbatch.0].ids().len();
-        let width = self.assignment.setup.model.width.stored();
-        let rows = self.parts.context.kernels.per_token(Dtype::F32, tokens, width);
-        self.parts.context.upload_received(std::slice::from_ref(&rows), &bytes)?;
-        Ok(rows)
+        Ok(upload_rows(&mut self.parts.context, from, tokens, &bytes)?)
     }
 }
 

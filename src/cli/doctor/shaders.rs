@@ -36,6 +36,7 @@ pub fn entries(
 ) -> Result<Vec<InventoryEntry>> {
     let passes = |kernels: &mut Kernels| {
         for model in jobs {
+            kernels.launch_cut(model.width.stored());
             for [tokens, length] in MICROBATCHES {
                 model.dry_run(kernels, tokens, length.min(model.most_positions()))?;
             }

@@ -4,6 +4,7 @@
 pub mod attention;
 mod case;
 pub mod convolution;
+pub mod cut;
 pub mod delta;
 mod delta_products;
 pub mod elementwise;

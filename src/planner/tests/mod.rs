@@ -1,6 +1,7 @@
 //! Made-up models and hardware, and the checks that every plan must pass.
 
 mod behaviours;
+mod cuts;
 mod offload;
 mod properties;
 mod refusals;
@@ -45,6 +46,8 @@ fn model(layers: usize, batch_size: usize) -> Workload {
         mean_tokens: 100.0,
         most_tokens: 100,
         boundary_bytes: 400,
+        f16_cut_bytes: 208,
+        f16_cuts: Some(false),
         wire_bytes: 4,
         piece_tokens: usize::MAX,
     }

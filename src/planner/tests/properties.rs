@@ -108,6 +108,7 @@ fn all_plans(workload: &Workload, devices: usize) -> Vec<Plan> {
                 micro_batch_size: 1,
                 barrier: true,
                 replicas: replicas.clone(),
+                f16_cuts: Default::default(),
             });
         }
     }
