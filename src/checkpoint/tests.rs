@@ -18,7 +18,8 @@ fn model() -> Model {
 }
 
 fn writer(store: &Store, keep: usize) -> Writer {
-    Writer { folder: HeldFolder::take(store.folder().parent().unwrap()).unwrap().into(), keep }
+    let folder = HeldFolder::take(store.folder().parent().unwrap()).unwrap();
+    Writer::new(folder.into(), Retention::newest(keep))
 }
 
 /// The pieces of two owners, with one value for each quantity.

@@ -1,10 +1,11 @@
 //! Writes checkpoints into the folder that a run holds, and makes room there when it must.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use std::time::SystemTime;
 
 use super::state::{PieceSource, Quantity, TrainedState};
-use super::{Counters, RunInfo, Store, contents, manifest};
+use super::{Counters, Retention, RunInfo, Store, contents, manifest};
 use crate::durable;
 use crate::error::{ErrorKind, Result};
 use crate::events::{self, Warning};
@@ -17,11 +18,16 @@ const MOST_MOVES: usize = 3;
 #[derive(Clone)]
 pub struct Writer {
     pub folder: Arc<HeldFolder>,
-    /// How many of the newest checkpoints stay, if there is room.
-    pub keep: usize,
+    retention: Retention,
+    /// On a tight disk every save has to make room, which is worth one warning.
+    warning_of_room: Arc<Once>,
 }
 
 impl Writer {
+    pub fn new(folder: Arc<HeldFolder>, retention: Retention) -> Self {
+        Self { folder, retention, warning_of_room: Arc::new(Once::new()) }
+    }
+
     /// Writes checkpoint 0, which needs no tensors.
     pub fn save_start(&self, run: &RunInfo) -> Result<()> {
         self.add_checkpoint(0, 0, |folder| {
@@ -66,7 +72,7 @@ impl Writer {
             })
         })?;
         // A checkpoint that cannot be removed now is tried again after the next save.
-        while self.remove_oldest(self.keep).is_some() {}
+        while self.remove_surplus(self.retention).is_some() {}
         Ok(())
     }
 
@@ -90,21 +96,26 @@ impl Writer {
         }
     }
 
-    /// Removes the oldest checkpoint unless it is the only one, and returns whether it did.
+    /// Removes a checkpoint other than the newest, and returns whether it did.
     fn make_room(&self) -> bool {
-        let removed = self.remove_oldest(1);
+        let removed = self.remove_surplus(Retention { count: 1, ..self.retention });
         if let Some(step) = removed.filter(|&step| step > 0) {
-            events::warn(Warning::CheckpointRemoved { step });
+            self.warning_of_room.call_once(|| events::warn(Warning::CheckpointRemoved { step }));
         }
         removed.is_some()
     }
 
-    /// Removes the oldest checkpoint if there are more than `keep`, and returns its step.
-    fn remove_oldest(&self, keep: usize) -> Option<u64> {
+    /// Removes one checkpoint if there are more than `retention` keeps, and returns its step.
+    fn remove_surplus(&self, retention: Retention) -> Option<u64> {
         let run_folder = self.folder.path().ok()?;
-        let (step, oldest) =
-            Store::of_run(&run_folder).list().ok()?.into_iter().skip(keep).next_back()?;
+        let checkpoints = Store::of_run(&run_folder).list().ok()?;
+        let written_at = |folder: &Path| {
+            let time = folder.join(manifest::NAME).metadata().and_then(|file| file.modified());
+            time.unwrap_or(SystemTime::UNIX_EPOCH)
+        };
+        let times: Vec<_> = checkpoints.iter().map(|(_, folder)| written_at(folder)).collect();
+        let (step, surplus) = &checkpoints[retention.surplus(&times)?];
         self.folder.confirm(&run_folder).ok()?;
-        durable::remove_folder(&oldest).ok().map(|()| step)
+        durable::remove_folder(surplus).ok().map(|()| *step)
     }
 }

@@ -119,10 +119,10 @@ flags! {
         /// Let --resume go on from its step though the data reads differently now
         #[arg(long, toggle())]
         accept_changed_data: bool,
-        /// In steps, or as a time. The last step is always saved
-        #[arg(long, value_name = "N|10m", default_value = "10m")]
+        /// In steps, or as a time. auto costs 1% of the time, and waits ten minutes at most
+        #[arg(long, value_name = "N|10m", default_value = "auto")]
         checkpoint_every: Interval,
-        /// How many of the newest stay
+        /// How many stay: the newest, or with auto also ones ten minutes apart
         #[arg(long, value_name = "N", default_value_t = 3)]
         keep_checkpoints: usize,
         /// Passes over the data: one, unless --steps is given. With both, the run ends at the first

@@ -140,6 +140,8 @@ impl<'de> Deserialize<'de> for LossScale {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Interval {
+    /// As often as costs training about 1% of its time, and at least every ten minutes.
+    Auto,
     /// After every step whose number is a multiple of this.
     Steps(u64),
     /// Whenever this long has passed since the last save began.
@@ -156,17 +158,21 @@ impl FromStr for Interval {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "auto" {
+            return Ok(Self::Auto);
+        }
         let steps = text.parse().ok().map(Self::Steps);
         let interval = steps.or_else(|| humantime::parse_duration(text).ok().map(Self::Time));
         interval
             .filter(|interval| !interval.is_zero())
-            .ok_or("expected a number of steps, or a time such as 10m")
+            .ok_or("expected auto, a number of steps, or a time such as 10m")
     }
 }
 
 impl fmt::Display for Interval {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
+            Self::Auto => "auto".fmt(f),
             Self::Steps(steps) => steps.fmt(f),
             Self::Time(time) => humantime::format_duration(time).fmt(f),
         }

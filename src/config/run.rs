@@ -2,7 +2,6 @@
 
 use std::ops::Not;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +63,7 @@ pub struct RunSettings {
     pub accept_changed_data: bool,
     /// How often a checkpoint is saved. The last step always is.
     pub checkpoint_every: Interval,
-    /// How many of the newest checkpoints stay.
+    /// How many checkpoints stay: the newest, or under [`Interval::Auto`] also ones ten minutes apart.
     pub keep_checkpoints: usize,
     /// The type of the result. By default the source's if that keeps what was learnt, or else f32.
     pub save_dtype: Option<Dtype>,
@@ -99,7 +98,7 @@ impl Default for RunSettings {
             out: None,
             resume: false,
             accept_changed_data: false,
-            checkpoint_every: Interval::Time(Duration::from_secs(10 * 60)),
+            checkpoint_every: Interval::Auto,
             keep_checkpoints: 3,
             save_dtype: None,
             trace: false,

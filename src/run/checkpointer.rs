@@ -1,14 +1,14 @@
-//! When a run is saved, and how: a small state by a thread while training goes on, and a large one
+//! How a run is saved: a small state by a thread while training goes on, and a large one
 //! straight from the workers while training pauses.
 
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::cadence::{Cadence, Work};
 use crate::checkpoint::{Counters, RunInfo, Writer};
 use crate::cluster::membership::SAVE_RETRY_DELAY;
-use crate::config::Interval;
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{self, Event, Warning};
+use crate::events::{self, Event, StepRecord, Warning};
 use crate::stop::StopToken;
 use crate::train::Trainer;
 
@@ -24,15 +24,27 @@ struct PendingSave {
     writing: Writing,
 }
 
+/// A write that succeeds tells how long it has taken in the background.
 enum Writing {
-    InBackground(JoinHandle<Result<()>>),
-    Ended(Result<()>),
+    InBackground(JoinHandle<Result<Duration>>),
+    Ended(Result<Duration>),
+}
+
+impl Writing {
+    fn wait(self) -> Result<Duration> {
+        match self {
+            Self::InBackground(thread) => {
+                thread.join().unwrap_or_else(|_| Err(Error::other("its writer panicked")))
+            }
+            Self::Ended(written) => written,
+        }
+    }
 }
 
 pub struct Checkpointer {
     pub writer: Writer,
     info: RunInfo,
-    interval: Interval,
+    cadence: Cadence,
     saved: u64,
     pending: Option<PendingSave>,
     /// When training went on after the last save. A streamed one may take longer than the interval,
@@ -47,11 +59,11 @@ pub struct Checkpointer {
 
 impl Checkpointer {
     /// The checkpoint of the step `saved` is on the disk already.
-    pub fn new(writer: Writer, info: RunInfo, interval: Interval, saved: u64) -> Self {
+    pub fn new(writer: Writer, info: RunInfo, cadence: Cadence, saved: u64) -> Self {
         Self {
             writer,
             info,
-            interval,
+            cadence,
             saved,
             pending: None,
             last_pause_end: Instant::now(),
@@ -70,16 +82,33 @@ impl Checkpointer {
         self.is_next_step_due = true;
     }
 
-    /// Whether training should pause after `step`: to be saved, or to hear how the last save went.
-    pub fn wants_pause(&self, step: u64) -> bool {
-        self.is_due(step) || (self.pending.is_some() && !self.is_writing())
+    pub fn note_step(&mut self, record: &StepRecord) {
+        let work = Work { tokens: record.tokens, seconds: record.seconds };
+        self.cadence.note_step(work, self.is_writing());
+    }
+
+    /// Whether training should pause after `step`: to be saved, or to hear why the last save failed.
+    pub fn wants_pause(&mut self, step: u64) -> bool {
+        if !self.is_writing()
+            && let Some(PendingSave { step, writing }) = self.pending.take()
+        {
+            match writing.wait() {
+                Ok(time) => self.note_saved(step, time),
+                failure => {
+                    self.pending = Some(PendingSave { step, writing: Writing::Ended(failure) });
+                    return true;
+                }
+            }
+        }
+        self.is_due(step)
     }
 
     pub fn is_due(&self, step: u64) -> bool {
         let since_last = self.last_pause_end.elapsed();
-        let is_regular = match self.interval {
-            Interval::Steps(steps) => step.is_multiple_of(steps),
-            Interval::Time(time) => since_last >= time,
+        let is_regular = if self.has_last_failed {
+            self.cadence.is_due_after_failure(step, since_last)
+        } else {
+            self.cadence.is_due(step, since_last)
         };
         let is_retry = self.has_last_failed
             && since_last >= SAVE_RETRY_DELAY
@@ -93,8 +122,9 @@ impl Checkpointer {
     }
 
     /// Saves the last step, and returns once the workers may take the next. `examples` is how many
-    /// the run has taken. Memory holds one snapshot at most, so the last save must have been finished.
-    pub fn begin(&mut self, trainer: &mut Trainer, examples: u64) -> Result<()> {
+    /// the run has taken, and training has waited since `paused`. Memory holds one snapshot at most,
+    /// so the last save must have been finished.
+    pub fn begin(&mut self, trainer: &mut Trainer, examples: u64, paused: Instant) -> Result<()> {
         assert!(self.pending.is_none(), "the last save has not been finished");
         let step = trainer.steps_done();
         if step == self.saved {
@@ -110,16 +140,19 @@ impl Checkpointer {
             drop(state);
             // The failure of a worker or a host is the run's, and not this save's.
             trainer.check()?;
-            Writing::Ended(written.map(announce))
+            Writing::Ended(written.map(announce).map(|()| Duration::ZERO))
         } else {
             let snapshot = trainer.snapshot()?;
             let writer = self.writer.clone();
             let info = self.info.clone();
             Writing::InBackground(thread::spawn(events::inherit_sink(move || {
-                writer.save(&model, &mut snapshot()?, &counters, &info).map(announce)
+                let start = Instant::now();
+                writer.save(&model, &mut snapshot()?, &counters, &info).map(announce)?;
+                Ok(start.elapsed())
             })))
         };
         self.pending = Some(PendingSave { step, writing });
+        self.cadence.note_save(paused.elapsed());
         self.last_pause_end = Instant::now();
         self.is_next_step_due = false;
         Ok(())
@@ -140,16 +173,18 @@ impl Checkpointer {
 
     fn join_writer(&mut self) -> Result<()> {
         let Some(PendingSave { step, writing }) = self.pending.take() else { return Ok(()) };
-        let written = match writing {
-            Writing::InBackground(thread) => {
-                thread.join().unwrap_or_else(|_| Err(Error::other("its writer panicked")))
-            }
-            Writing::Ended(written) => written,
-        };
+        let written = writing.wait();
         self.has_last_failed = written.is_err();
-        written.map_err(|error| error.within(format_args!("step {step} was not saved")))?;
-        self.saved = step;
+        let time =
+            written.map_err(|error| error.within(format_args!("step {step} was not saved")))?;
+        self.note_saved(step, time);
         Ok(())
+    }
+
+    fn note_saved(&mut self, step: u64, write_time: Duration) {
+        self.saved = step;
+        self.has_last_failed = false;
+        self.cadence.note_write(write_time);
     }
 }
 

@@ -13,13 +13,17 @@ use crate::setting::{LORA_RANK, OUT};
 /// The newest stays until the next is whole. The result takes the place of one of them.
 const CHECKPOINTS_AT_ONCE: u64 = 2;
 
-pub fn check(job: &Job, run: &Path) -> Result<()> {
-    let Some(free) = durable::free_bytes(run) else { return Ok(()) };
+pub fn checkpoint_bytes(job: &Job) -> u64 {
     let bytes_per_number = 4 + job.settings.training.moment_bytes();
     let small_files = job.model.companions().map_or(0, |companions| companions.bytes());
     let whole_model = job.model.companions().filter(|_| job.model.adapter.is_none());
     let carried = whole_model.map_or(0, |companions| companions.carried_bytes());
-    let checkpoint = bytes_per_number * job.model.size() as u64 + small_files + carried;
+    bytes_per_number * job.model.size() as u64 + small_files + carried
+}
+
+pub fn check(job: &Job, run: &Path) -> Result<()> {
+    let Some(free) = durable::free_bytes(run) else { return Ok(()) };
+    let checkpoint = checkpoint_bytes(job);
     let stored = Store::of_run(run).list()?.iter().filter(|(step, _)| *step > 0).count();
     let needed = CHECKPOINTS_AT_ONCE.saturating_sub(stored as u64) * checkpoint;
     if free >= needed {

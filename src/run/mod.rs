@@ -2,12 +2,13 @@
 //!
 //! `builder` has the public [`Run`]. It prepares a `job`, from a `model_source` and a `data_source`,
 //! and hands that to the `coordinator`, whose loop is the place to start reading. Under each layout a
-//! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`. A resumed run
-//! must keep its `identity`, and a complete one writes its `result`.
+//! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`, as often as its
+//! `cadence` says. A resumed run must keep its `identity`, and a complete one writes its `result`.
 //!
 //! `forecast` and `export` do the work of `motley plan` and `motley export`.
 
 mod builder;
+mod cadence;
 mod checkpointer;
 mod coordinator;
 mod data_source;

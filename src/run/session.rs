@@ -1,8 +1,13 @@
 //! A run under one layout: its workers' steps, evaluations and checkpoints.
 
+use std::cell::RefCell;
+use std::time::Instant;
+
 use serde_json::Value;
 
+use super::cadence::{self, Cadence};
 use super::checkpointer::{Checkpointer, DiskWait, SaveOutcome};
+use super::disk_space;
 use super::folder::{PLAN, RunFolder};
 use super::job::Job;
 use crate::checkpoint::{Checkpoint, RunInfo, Writer};
@@ -46,7 +51,8 @@ impl<'a> Session<'a> {
         let trainer = Trainer::start(model.clone(), &settings.training, layout, options)?;
 
         let folder = folder.claim()?;
-        let writer = Writer { folder: folder.clone(), keep: settings.keep_checkpoints };
+        let retention = cadence::retention(settings.checkpoint_every, settings.keep_checkpoints);
+        let writer = Writer::new(folder.clone(), retention);
         let info = RunInfo { plan_inputs, plan: layout.to_json(), ..job.info.clone() };
         if resumed_step.is_none() {
             // First of all, so that whatever else a killed start leaves can be resumed.
@@ -77,7 +83,8 @@ impl<'a> Session<'a> {
         let outputs = Outputs::open(&folder, description)?;
         let done = trainer.steps_done();
         events::emit(Event::TrainingStarted { done, steps: batches.steps() });
-        let checkpointer = Checkpointer::new(writer, info, settings.checkpoint_every, done);
+        let cadence = Cadence::new(settings.checkpoint_every, disk_space::checkpoint_bytes(job));
+        let checkpointer = Checkpointer::new(writer, info, cadence, done);
         Ok(Self {
             job,
             batches,
@@ -108,13 +115,18 @@ impl<'a> Session<'a> {
         }
         let first = self.done() + 1;
         let Self { job, batches, trainer, outputs, checkpointer, last_recorded, .. } = self;
-        let mut pauses_after =
-            |step| wants_pause() || job.evaluates_after(step) || checkpointer.wants_pause(step);
+        let checkpointer = RefCell::new(checkpointer);
+        let mut pauses_after = |step| {
+            wants_pause()
+                || job.evaluates_after(step)
+                || checkpointer.borrow_mut().wants_pause(step)
+        };
         let steps =
             (first..=batches.steps()).take_while(|&step| step == first || !pauses_after(step - 1));
         outputs.resume();
         trainer.train(steps.map(|step| batches.of_step(step)), |record| {
             outputs.step(record);
+            checkpointer.borrow_mut().note_step(record);
             *last_recorded = record.step.0;
             events::emit(Event::Step(record.clone()));
             Ok(())
@@ -203,11 +215,12 @@ impl<'a> Session<'a> {
     }
 
     fn begin_save(&mut self) -> Result<()> {
+        let paused = Instant::now();
         self.finish_save_or_warn()?;
         // Lines that cannot be written have had their warning, and weights matter more.
         _ = self.outputs.sync();
         let position = self.batches.position_after(self.done());
-        self.checkpointer.begin(&mut self.trainer, position)
+        self.checkpointer.begin(&mut self.trainer, position, paused)
     }
 
     /// A save that fails costs nothing yet: the older checkpoints stay, and it is tried again.

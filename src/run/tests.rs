@@ -42,6 +42,8 @@ fn examples(count: u32) -> Vec<Example> {
 fn settings(out: &Path) -> RunSettings {
     let mut settings =
         RunSettings { out: Some(out.into()), resume: true, ..RunSettings::default() };
+    // Automatic saves would fall on other steps on a slower machine.
+    settings.checkpoint_every = Interval::Steps(u64::MAX);
     settings.training.steps = Some(8);
     settings.training.batch_size = 2;
     settings.training.lr = Some(0.02);

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use super::{StartOptions, Trainer};
-use crate::checkpoint::{Store, Writer};
+use crate::checkpoint::{Retention, Store, Writer};
 use crate::cluster::Device;
 use crate::config::{Optimizer, Precision, Settings};
 use crate::data::{Dataset, Example, ReadOptions, Tokenizer};
@@ -83,7 +83,7 @@ fn save_and_load(mut trainer: Trainer, settings: &Settings, layout: &Layout) -> 
     let store = Store::of_run(folder.path());
     let model = trainer.model().clone();
     let mut state = trainer.snapshot().unwrap()().unwrap();
-    let writer = Writer { folder: HeldFolder::take(folder.path()).unwrap().into(), keep: 1 };
+    let writer = Writer::new(HeldFolder::take(folder.path()).unwrap().into(), Retention::newest(1));
     writer.save(&model, &mut state, &trainer.counters(), &Default::default()).unwrap();
     let resumed = Some(store.newest().unwrap().unwrap().checkpoint);
     Trainer::start(model, settings, layout, StartOptions { resumed, ..StartOptions::default() })

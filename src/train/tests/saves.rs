@@ -62,7 +62,7 @@ impl<S: PieceSource> PieceSource for Counting<S> {
 
 fn writer_in(run: &Path) -> Writer {
     std::fs::create_dir(run).unwrap();
-    Writer { folder: HeldFolder::take(run).unwrap().into(), keep: 9 }
+    Writer::new(HeldFolder::take(run).unwrap().into(), Retention::newest(9))
 }
 
 /// Two replicas of two stages, after a step of AdamW.
