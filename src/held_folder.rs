@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use same_file::Handle;
 
@@ -17,6 +18,9 @@ use crate::setting::OUT;
 use crate::threads::lock;
 
 const LOCK: &str = ".lock";
+/// [`is_held`] takes the lock for an instant, which must not turn a run away.
+const LOCK_RETRIES: u32 = 10;
+const LOCK_RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// A folder that this process has locked, and follows when it is moved.
 pub struct HeldFolder(Mutex<LockedFolder>);
@@ -54,6 +58,12 @@ impl HeldFolder {
             folder.follow()?;
         }
         Ok(folder.path.clone())
+    }
+
+    /// Where the folder was last found, unless it has been moved or removed since.
+    pub fn path_if_in_place(&self) -> Option<PathBuf> {
+        let folder = lock(&self.0);
+        folder.is_at(&folder.path).then(|| folder.path.clone())
     }
 
     /// Fails unless the folder is still where [`path`](Self::path) said.
@@ -118,6 +128,12 @@ impl LockedFolder {
     }
 }
 
+/// Whether a process holds `folder`, as far as its file system shows locks to this machine.
+pub fn is_held(folder: &Path) -> bool {
+    File::open(folder.join(LOCK))
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
 fn lock_in(folder: &Path) -> Result<Handle> {
     let refusal = |cause: std::io::Error| {
         Error::input(format!("cannot write to {}: {cause}. Choose another {OUT}", folder.display()))
@@ -127,7 +143,12 @@ fn lock_in(folder: &Path) -> Result<Handle> {
     let file = File::options().create(true).write(true).truncate(false).open(folder.join(LOCK));
     let file = file.map_err(refusal)?;
     // Some network file systems have no locks, which is no reason not to train there.
-    if let Err(TryLockError::WouldBlock) = file.try_lock() {
+    let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    let stays_taken = |_| {
+        std::thread::sleep(LOCK_RETRY_PAUSE);
+        is_taken()
+    };
+    if is_taken() && (0..LOCK_RETRIES).all(stays_taken) {
         return Err(Error::input(format!(
             "a run is going on in {}. Stop it, or choose another {OUT}",
             folder.display()

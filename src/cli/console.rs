@@ -7,15 +7,18 @@ use std::sync::Mutex;
 use indicatif::{ProgressBar, ProgressStyle, WeakProgressBar};
 
 use crate::error::{Error, Result};
+use crate::printable::printable;
 use crate::threads::lock;
 
 /// The newest bar.
 static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
 /// From any thread. In one write, so that the lines of tasks that share a log stay whole.
+/// A message may quote another host, so its control characters are escaped.
 pub fn note(message: impl Display) {
+    let line = printable(&format!("{message}\n"));
     // A closed pipe is no reason to end a run.
-    above_bar(|| _ = std::io::stderr().write_all(format!("{message}\n").as_bytes()));
+    above_bar(|| _ = std::io::stderr().write_all(line.as_bytes()));
 }
 
 pub fn warn(message: impl Display) {
@@ -47,5 +50,11 @@ pub fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value).expect("plain data") + "\n")
+    let json = serde_json::to_string_pretty(value).expect("plain data");
+    // JSON lets the control characters above 31 stand, which some terminals obey too.
+    let escaped = |c: char| match c {
+        '\x7f'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    print(json.chars().map(escaped).collect::<String>() + "\n")
 }

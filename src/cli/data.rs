@@ -12,6 +12,7 @@ use crate::config::RowSettings;
 use crate::data::{Dataset, Preview, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::{Config, hf, locate_without_weights};
+use crate::printable::printable;
 use crate::run::weights_in;
 use crate::train::read_options;
 
@@ -93,15 +94,6 @@ fn marked(number: usize, preview: &Preview, [open, close]: [&str; 2]) -> String 
         out += &if span.trained { format!("{open}{text}{close}") } else { text };
     }
     out + "\n\n"
-}
-
-/// Control characters in the data would be obeyed by the terminal, instead of being seen.
-fn printable(text: &str) -> String {
-    let shown = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
-    };
-    text.chars().map(shown).collect()
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use super::console::note;
-use super::step_progress::StepProgress;
+use super::step_progress::{StepProgress, figures};
 use super::task_bar::TaskBar;
 use crate::events::{Event, Warning};
 use crate::text_file;
@@ -38,6 +38,14 @@ impl EventPrinter {
             Event::Step(ref record) => {
                 if let Some(progress) = &mut *lock(&self.steps) {
                     progress.step(record);
+                }
+            }
+            Event::JobAdvanced { step, steps, loss, tokens_per_second, seconds_left } => {
+                let mut shown = lock(&self.steps);
+                let progress = shown.get_or_insert_with(|| StepProgress::new(step, steps));
+                // Before a layout's first step has ended, there is nothing to say of it.
+                if seconds_left.is_some() || step == steps {
+                    progress.follow(step, figures(loss, tokens_per_second, seconds_left));
                 }
             }
             Event::TrainingEnded { .. } => *lock(&self.steps) = None,

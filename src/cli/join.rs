@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use clap::ArgMatches;
 use motley_transport::Ticket;
 
-use super::console::note;
 use super::flags::JoinFlags;
 use crate::cluster::Agent;
 use crate::config::JoinSettings;
@@ -25,18 +24,16 @@ pub struct Args {
 pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     let mut settings = JoinSettings { ticket: args.ticket.concat(), ..JoinSettings::default() };
     args.flags.apply_to(&mut settings, given);
-    Agent::new(settings).with_stop_token(StopToken::on_signals()).serve()?;
-    note("The job needs this host no longer");
-    Ok(())
+    Agent::new(settings).with_stop_token(StopToken::on_signals()).serve()
 }
 
 /// Refuses a ticket among the arguments of another command, whose error would repeat the secret.
 pub fn refuse_misplaced_ticket(arguments: &[OsString]) -> Result<()> {
     let is_ticket =
         |word: &OsString| word.len() > 50 && word.to_string_lossy().starts_with(Ticket::PREFIX);
-    if arguments.get(1).is_some_and(|command| command != "join") && arguments.iter().any(is_ticket)
-    {
-        return Err(Error::input("a ticket is only for `motley join`"));
+    let takes_none = |command: &OsString| command != "join" && command != "status";
+    if arguments.get(1).is_some_and(takes_none) && arguments.iter().any(is_ticket) {
+        return Err(Error::input("a ticket is only for `motley join` and `motley status`"));
     }
     Ok(())
 }

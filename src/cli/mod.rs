@@ -12,6 +12,7 @@ mod flags;
 mod generate;
 mod join;
 mod schedule;
+mod status;
 mod step_progress;
 mod task_bar;
 mod train;
@@ -39,6 +40,8 @@ enum Command {
     Train(Box<train::Args>),
     /// Lend this host's GPUs to a job on another
     Join(join::Args),
+    /// Show who takes part in a run, and how far it has come
+    Status(status::Args),
     /// Show the layout that `train` would choose, and why
     #[command(allow_negative_numbers = true, args_override_self = true)]
     Plan(Box<train::PlanArgs>),
@@ -99,6 +102,7 @@ fn run() -> Result<()> {
     match cli.command {
         Command::Train(args) => train::train(&args, given),
         Command::Join(args) => join::run(&args, given),
+        Command::Status(args) => status::run(&args),
         Command::Plan(args) => train::plan(&args, given),
         Command::Data(args) => data::run(&args, given),
         Command::Generate(args) => generate::run(&args),

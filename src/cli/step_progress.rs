@@ -1,25 +1,23 @@
 //! The progress of training: a bar on a terminal, and plain lines anywhere else.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
+use itertools::Itertools;
 
 use super::console::{bar, note};
 use crate::events::StepRecord;
+use crate::status::Pace;
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
-/// The steps that speed and time left are averaged over.
-const RECENT_STEPS: usize = 20;
+/// The same for a host that only lends its devices.
+const BETWEEN_LINES_OF_AGENT: Duration = Duration::from_secs(30);
 
 pub struct StepProgress {
     bar: ProgressBar,
     total: u64,
-    /// The steps from before a resume.
-    done: u64,
-    /// Tokens and seconds.
-    recent: VecDeque<(u64, f64)>,
+    pace: Pace,
     last_line: Option<Instant>,
 }
 
@@ -27,39 +25,39 @@ impl StepProgress {
     pub fn new(done: u64, total: u64) -> Self {
         let bar = bar(total, "step {pos}/{len} {wide_bar} {msg}").with_position(done);
         bar.tick();
-        Self { bar, total, done, recent: VecDeque::new(), last_line: None }
+        Self { bar, total, pace: Pace::default(), last_line: None }
     }
 
+    /// A step of this process's own run.
     pub fn step(&mut self, record: &StepRecord) {
-        // The first step also compiles shaders, so it counts only while it is the only one.
-        if record.step.0 == self.done + 2 {
-            self.recent.clear();
-        }
-        self.recent.push_front((record.tokens, record.seconds));
-        self.recent.truncate(RECENT_STEPS);
-        let tokens: u64 = self.recent.iter().map(|(tokens, _)| tokens).sum();
-        let seconds: f64 = self.recent.iter().map(|(_, seconds)| seconds).sum();
-        let steps_left = self.total.saturating_sub(record.step.0);
-        let left =
-            Duration::try_from_secs_f64(seconds / self.recent.len() as f64 * steps_left as f64);
-        let speed = tokens as f64 / seconds.max(1e-9);
-        let decimals = if speed < 10.0 { 2 } else { 0 };
-        let status = format!(
-            "{}  {speed:.decimals$} tokens/s  {} left{}",
-            record.loss.map_or("nothing to train on".into(), |loss| format!("loss {loss:.4}")),
-            HumanDuration(left.unwrap_or(Duration::MAX / 2)),
-            match record.skipped && record.loss.is_some() {
-                true => format!("  (skipped: overflow at scale {})", record.loss_scale),
-                false => String::new(),
+        self.pace.push(record, Vec::new());
+        let seconds_left = self.pace.seconds_for(self.total.saturating_sub(record.step.0));
+        let figures = figures(record.loss, self.pace.tokens_per_second(), seconds_left);
+        let status = match record.loss {
+            None => format!("nothing to train on  {figures}"),
+            Some(_) if record.skipped => {
+                format!("{figures}  (skipped: overflow at scale {})", record.loss_scale)
             }
-        );
-        let is_due = self.last_line.is_none_or(|last| last.elapsed() >= BETWEEN_LINES);
-        if self.bar.is_hidden() && (is_due || steps_left == 0 || record.skipped) {
-            note(format_args!("step {}/{}  {status}", record.step, self.total));
+            Some(_) => figures,
+        };
+        let pause = if record.skipped { Duration::ZERO } else { BETWEEN_LINES };
+        self.show(record.step.0, status, pause);
+    }
+
+    /// Where the run on another host stands.
+    pub fn follow(&mut self, step: u64, figures: String) {
+        self.show(step, figures, BETWEEN_LINES_OF_AGENT);
+    }
+
+    /// A log gets a line if it has had none for `pause`, and for the last step.
+    fn show(&mut self, step: u64, status: String, pause: Duration) {
+        let is_due = self.last_line.is_none_or(|last| last.elapsed() >= pause);
+        if self.bar.is_hidden() && (is_due || step == self.total) {
+            note(format_args!("step {step}/{}  {status}", self.total));
             self.last_line = Some(Instant::now());
         }
         self.bar.set_message(status);
-        self.bar.set_position(record.step.0);
+        self.bar.set_position(step);
     }
 }
 
@@ -67,6 +65,24 @@ impl Drop for StepProgress {
     fn drop(&mut self) {
         self.bar.abandon();
     }
+}
+
+/// Those of the figures that are known, as they follow the step.
+pub fn figures(
+    loss: Option<f64>,
+    tokens_per_second: Option<f64>,
+    seconds_left: Option<f64>,
+) -> String {
+    let speed = |speed: f64| {
+        let decimals = if speed < 10.0 { 2 } else { 0 };
+        format!("{speed:.decimals$} tokens/s")
+    };
+    let time_left = |seconds| {
+        let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX / 2);
+        format!("{} left", HumanDuration(time))
+    };
+    let loss = loss.map(|loss| format!("loss {loss:.4}"));
+    [loss, tokens_per_second.map(speed), seconds_left.map(time_left)].iter().flatten().join("  ")
 }
 
 #[cfg(test)]

@@ -8,8 +8,9 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::addresses::{self, USUAL_PORT};
 use super::agent_tasks::AgentTasks;
+use super::job_view::JobView;
 use super::membership::{Deadlines, Disconnect, SilenceChange, Watchdog, WatchdogTick};
-use super::message::{self, HEARTBEAT_INTERVAL, Hello, Outbox, ToAgent, ToCoordinator};
+use super::message::{self, Greeting, HEARTBEAT_INTERVAL, Hello, Outbox, ToAgent, ToCoordinator};
 use super::offer::Offer;
 use super::ticket;
 use crate::config::JoinSettings;
@@ -95,8 +96,8 @@ pub(super) struct BoundAgent {
 
 /// How one connection to the coordinator has ended.
 enum Parting {
-    /// The coordinator has sent this host away, with this outcome.
-    Dismissed(Result<()>),
+    /// The coordinator has sent this host away, with an error or with an event that says why.
+    Dismissed(Result<Event>),
     CoordinatorLost(Error),
 }
 
@@ -111,7 +112,7 @@ impl BoundAgent {
             let cause = match self.serve_connection(contact) {
                 Parting::Dismissed(outcome) => {
                     block_on(self.node.leave());
-                    return outcome;
+                    return outcome.map(events::emit);
                 }
                 Parting::CoordinatorLost(cause) => cause,
             };
@@ -137,7 +138,7 @@ impl BoundAgent {
             addresses: self.addresses.clone(),
             task_rank: self.task_rank,
         };
-        if let Err(error) = block_on(message::send_hello(&contact, &hello)) {
+        if let Err(error) = block_on(message::greet(&contact, &Greeting::Join(hello))) {
             return Parting::CoordinatorLost(error);
         }
         let host_timeout = match block_on(message::receive(&contact)) {
@@ -166,6 +167,7 @@ impl BoundAgent {
     ) -> Result<Parting, Disconnect> {
         // An agent asks no questions, so the coordinator cannot stall on one.
         let mut watchdog = Watchdog::new(Deadlines { silence: host_timeout, stall: Duration::MAX });
+        let mut job = JobView::new(self.task_rank.is_some());
         let mut has_asked_to_leave = false;
         let mut heartbeats = interval(HEARTBEAT_INTERVAL);
         heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -175,7 +177,11 @@ impl BoundAgent {
                 _ = heartbeats.tick() => {}
                 message = message::receive(contact) => {
                     match message? {
-                        ToAgent::Dismiss(outcome) => return Ok(Parting::Dismissed(outcome)),
+                        ToAgent::Dismiss(outcome) => {
+                            return Ok(Parting::Dismissed(outcome.map(|()| job.farewell())));
+                        }
+                        ToAgent::Progress(progress) => job.update(*progress),
+                        ToAgent::StandBy => events::emit(Event::StandingBy),
                         message => tasks.submit(message),
                     }
                     continue;

@@ -132,7 +132,11 @@ impl TaskRunner {
                     self.take_workers().stop(self.host_timeout);
                 }
                 // These never reach the queue of a healthy run.
-                ToAgent::Welcome { .. } | ToAgent::Command { .. } | ToAgent::Dismiss(_) => {}
+                ToAgent::Welcome { .. }
+                | ToAgent::Progress(_)
+                | ToAgent::StandBy
+                | ToAgent::Command { .. }
+                | ToAgent::Dismiss(_) => {}
             }
             self.activity.beat(IDLE.into());
         }

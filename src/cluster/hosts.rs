@@ -16,7 +16,7 @@ use super::membership::{Census, LaunchMode};
 use super::message::{Profiles, Question};
 use super::offer::{Offer, Slot};
 use super::peer::{Answered, Peer, PendingAnswer};
-use super::{allotment, routes};
+use super::{allotment, routes, status};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
@@ -25,6 +25,7 @@ use crate::kernels::Choice;
 use crate::planner::HostMemory;
 use crate::profile::{DevicePool, LostDevice, Measurements, ProfileRequest};
 use crate::setting::STALL_TIMEOUT;
+use crate::status::{Status, StatusBoard};
 use crate::threads::lock;
 
 pub struct Host {
@@ -161,7 +162,25 @@ impl Hosts {
 
     /// From now on, the hosts that `listener` lets in are newcomers.
     pub fn accept_from(&mut self, listener: Arc<Listener>) {
+        listener.set_own_offer(&self.members[0].offer);
         self.listener = Some(listener);
+    }
+
+    /// What gives the run's status from any thread, with the hosts that are there at the time.
+    pub fn status_source(&self, board: &StatusBoard) -> impl Fn() -> Status + Send + use<> {
+        let listener = self.listener.clone();
+        let board = board.clone();
+        let own = self.members[0].offer.clone();
+        move || match &listener {
+            Some(listener) => listener.status(),
+            None => status::assemble(&board, Some(&own), &[]),
+        }
+    }
+
+    /// Once a layout is settled: tells the members that it has no worker for.
+    pub fn tell_idle_members(&self) {
+        let peers = self.members.iter().filter_map(|member| member.peer.as_ref());
+        peers.for_each(|peer| peer.stand_by_if_idle());
     }
 
     pub fn mode(&self) -> LaunchMode {

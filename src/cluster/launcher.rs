@@ -15,6 +15,7 @@ use crate::config::{HostSettings, RunSettings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Warning};
 use crate::setting::{HOSTS, LISTEN, SECRET_FILE};
+use crate::status::StatusBoard;
 use crate::stop::StopToken;
 
 /// The names of the environment variables that one launcher sets.
@@ -142,7 +143,12 @@ impl Launcher {
     }
 
     /// The part of rank 0: it listens for the others.
-    pub fn listen(&self, settings: &RunSettings, stop: &StopToken) -> Result<Listener> {
+    pub fn listen(
+        &self,
+        settings: &RunSettings,
+        stop: &StopToken,
+        board: &StatusBoard,
+    ) -> Result<Listener> {
         // A host's own name often resolves to loopback there, so that is never what it listens on.
         let ip = if self.first_host.is_some() { EVERY_INTERFACE } else { LOOPBACK };
         let address = settings.cluster.listen.unwrap_or(SocketAddr::new(ip, self.port));
@@ -152,7 +158,7 @@ impl Launcher {
                 error.with_kind(ErrorKind::Input).with_advice(advice)
             })?;
         let mode = LaunchMode::Launcher { tasks: self.tasks };
-        Ok(Listener::open(node, mode, &settings.training, stop))
+        Ok(Listener::open(node, mode, &settings.training, stop, board))
     }
 
     /// The part of every other rank: it lends its devices to rank 0 until the run ends.

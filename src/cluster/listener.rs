@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use motley_transport::{Calls, Contact, Node, Secret, Ticket};
@@ -11,13 +11,15 @@ use tokio::task::JoinHandle;
 
 use super::addresses::{self, EVERY_INTERFACE, USUAL_PORT};
 use super::membership::{Deadlines, LaunchMode};
-use super::message::{self, HEARTBEAT_INTERVAL, Hello};
+use super::message::{self, Greeting, HEARTBEAT_INTERVAL, Hello, Outbox};
+use super::offer::Offer;
 use super::peer::{CoordinatorEnd, Peer};
-use super::ticket;
+use super::{status, ticket};
 use crate::config::{HostSettings, RunSettings, Settings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, EventSink, Warning};
 use crate::setting::LISTEN;
+use crate::status::{Status, StatusBoard};
 use crate::stop::StopToken;
 use crate::threads::{block_on, lock, runtime};
 
@@ -35,6 +37,8 @@ pub struct Listener {
 /// What the listener shares with the tasks that greet callers.
 struct Admissions {
     coordinator: CoordinatorEnd,
+    /// What the coordinator itself brings, once it has looked at its devices.
+    own_offer: OnceLock<Offer>,
     peers: Mutex<AdmittedPeers>,
 }
 
@@ -51,7 +55,12 @@ struct AdmittedPeers {
 
 impl Listener {
     /// Listens, and writes the ticket to `file`. A resumed run keeps its ticket good.
-    pub fn with_ticket(settings: &RunSettings, file: &Path, stop: &StopToken) -> Result<Self> {
+    pub fn with_ticket(
+        settings: &RunSettings,
+        file: &Path,
+        stop: &StopToken,
+        board: &StatusBoard,
+    ) -> Result<Self> {
         let wanted = &settings.cluster;
         let unreadable = |cause| {
             let file = file.display();
@@ -72,7 +81,7 @@ impl Listener {
         let addresses = addresses::advertised(&wanted.advertise, &node)?;
         events::emit(Event::Listening { addresses: addresses.clone() });
 
-        let listener = Self::open(node, LaunchMode::Ticket, &settings.training, stop);
+        let listener = Self::open(node, LaunchMode::Ticket, &settings.training, stop, board);
         ticket::write(&Ticket::new(secret, addresses), file)?;
         Ok(listener)
     }
@@ -82,16 +91,34 @@ impl Listener {
         mode: LaunchMode,
         settings: &Settings,
         stop: &StopToken,
+        board: &StatusBoard,
     ) -> Self {
         let deadlines =
             Deadlines { silence: settings.host_timeout(), stall: settings.stall_timeout() };
         node.set_silence_limit(message::mesh_silence_limit(deadlines.silence));
         let calls = node.listen();
-        let coordinator =
-            CoordinatorEnd { node, deadlines, stop: stop.clone(), events: EventSink::current() };
-        let admissions = Arc::new(Admissions { coordinator, peers: Mutex::default() });
+        let coordinator = CoordinatorEnd {
+            node,
+            deadlines,
+            stop: stop.clone(),
+            events: EventSink::current(),
+            board: board.clone(),
+        };
+        let admissions = Arc::new(Admissions {
+            coordinator,
+            own_offer: OnceLock::new(),
+            peers: Mutex::default(),
+        });
         let accepting = runtime().spawn(admissions.clone().accept(calls));
         Self { mode, admissions, accepting }
+    }
+
+    pub(super) fn set_own_offer(&self, offer: &Offer) {
+        self.admissions.own_offer.get_or_init(|| offer.clone());
+    }
+
+    pub(super) fn status(&self) -> Status {
+        self.admissions.status()
     }
 
     pub(super) fn take_arrivals(&self) -> Vec<Arc<Peer>> {
@@ -106,12 +133,15 @@ impl Listener {
             Some(error)
                 if error.kind() == ErrorKind::Interrupted && self.mode == LaunchMode::Ticket =>
             {
-                let message = "interrupted. If it is resumed, the same ticket joins it again";
+                let message =
+                    "the job was stopped. If it is resumed, the same ticket joins it again";
                 Err(Error::new(ErrorKind::Interrupted, message))
             }
-            Some(error) => Err(error.clone()),
+            Some(error) if error.kind() == ErrorKind::Interrupted => {
+                Err(error.clone().within("the job was stopped"))
+            }
+            Some(error) => Err(error.clone().within("the job has failed")),
         };
-        let outcome = outcome.map_err(|error| error.within("the job has ended"));
 
         let mut peers = lock(&self.admissions.peers);
         for peer in peers.present.drain(..) {
@@ -155,7 +185,7 @@ impl Admissions {
         let mut reported = HashSet::new();
         while let Some(call) = calls.next().await {
             match call {
-                Ok(contact) => _ = tokio::spawn(self.clone().admit(contact)),
+                Ok(contact) => _ = tokio::spawn(self.clone().attend_to(contact)),
                 Err(motley_transport::Error::Refused { address, cause, .. })
                     if reported.len() < MOST_REPORTED_REFUSALS
                         && reported.insert((address.ip(), cause.clone())) =>
@@ -167,8 +197,20 @@ impl Admissions {
         }
     }
 
-    async fn admit(self: Arc<Self>, contact: Contact) {
-        let Some(hello) = self.wait_for_hello(&contact).await else { return };
+    async fn attend_to(self: Arc<Self>, contact: Contact) {
+        match self.wait_for_greeting(&contact).await {
+            Some(Greeting::Join(hello)) => self.admit(hello, contact),
+            Some(Greeting::AskStatus) => Outbox::new(&contact).send(self.status()),
+            None => {}
+        }
+    }
+
+    fn status(&self) -> Status {
+        let peers = lock(&self.peers).present.clone();
+        status::assemble(&self.coordinator.board, self.own_offer.get(), &peers)
+    }
+
+    fn admit(&self, hello: Hello, contact: Contact) {
         let mut peers = lock(&self.peers);
         peers.count += 1;
         let peer = Peer::welcome(peers.count, hello, contact, self.coordinator.clone());
@@ -182,12 +224,12 @@ impl Admissions {
         }
     }
 
-    async fn wait_for_hello(&self, contact: &Contact) -> Option<Hello> {
+    async fn wait_for_greeting(&self, contact: &Contact) -> Option<Greeting> {
         while contact.silence() < HELLO_TIMEOUT {
             let receiving = tokio::time::timeout(HEARTBEAT_INTERVAL, message::receive(contact));
-            if let Ok(hello) = receiving.await {
+            if let Ok(greeting) = receiving.await {
                 // A caller that hangs up was looking for an earlier coordinator at this address.
-                return hello.ok();
+                return greeting.ok();
             }
         }
         self.coordinator.events.warn(Warning::HandshakeTimedOut { address: contact.address() });

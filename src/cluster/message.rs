@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::Choice;
 use crate::profile::{Measurements, ProfileRequest};
+use crate::status::Progress;
 use crate::threads::runtime;
 use crate::wire;
 use crate::worker::{Command, Liveness, Reply, Setup};
@@ -26,7 +27,15 @@ const TAG: Tag = Tag { channel: 0, round: 0, index: 0 };
 /// How often an agent sends a heartbeat.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
-/// An agent's first message.
+/// A caller's first message.
+#[derive(Serialize, Deserialize)]
+pub enum Greeting {
+    Join(Hello),
+    /// The answer is a [`Status`](crate::status::Status), and the end of the call.
+    AskStatus,
+}
+
+/// What an agent says of itself as it joins.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub offer: Offer,
@@ -54,6 +63,10 @@ pub enum ToAgent {
     StopWorkers {
         group: u64,
     },
+    /// Where the run stands. It comes when that changes, at most a few times a second.
+    Progress(Box<Progress>),
+    /// The plan has no worker for the agent.
+    StandBy,
     /// The last message, with the outcome that the agent ends with.
     Dismiss(Result<()>),
 }
@@ -148,8 +161,8 @@ impl<T> Clone for Outbox<T> {
     }
 }
 
-pub async fn send_hello(contact: &Contact, hello: &Hello) -> Result<()> {
-    Ok(contact.link().send(TAG, wire::encode(hello)).await?)
+pub async fn greet(contact: &Contact, greeting: &Greeting) -> Result<()> {
+    Ok(contact.link().send(TAG, wire::encode(greeting)).await?)
 }
 
 /// The next message. It is safe to cancel.

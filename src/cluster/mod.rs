@@ -5,6 +5,7 @@
 //! I/O, what the run does as they come and go.
 //!
 //! Every other host runs an `agent`, which keeps in touch while `agent_tasks` does the work.
+//! Its `job_view` tells its user of the job, whose `status` anyone with the ticket may ask for.
 //! `message` has all that the two sides say. A host finds its run through a `ticket` or a `launcher`.
 //! Its `offer` has the `local_devices` that a scheduler leaves `visible`, and the hosts of one
 //! machine each get an `allotment` of those and of their memory.
@@ -15,6 +16,7 @@ mod agent_tasks;
 mod allotment;
 mod device;
 mod hosts;
+mod job_view;
 mod launcher;
 mod listener;
 mod local_devices;
@@ -24,6 +26,7 @@ mod offer;
 mod peer;
 mod remote_workers;
 mod routes;
+mod status;
 mod ticket;
 mod visible;
 
@@ -37,4 +40,5 @@ pub use offer::Machine;
 pub use peer::Peer;
 pub use remote_workers::RemoteStart;
 pub use routes::wire_times;
+pub use status::ask_status;
 pub use ticket::TICKET;

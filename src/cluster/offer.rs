@@ -4,12 +4,14 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::addresses;
 use super::local_devices::{default_devices, named_devices};
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
 use crate::gpu::{DeviceInfo, host_memory};
+use crate::printable::one_line;
 use crate::setting::{DEVICES, MEMORY};
 
 /// Hosts on one machine share its memory and its network card.
@@ -37,6 +39,11 @@ impl Machine {
             memory_bytes: host_memory(),
         });
         &OWN
+    }
+
+    /// The same for machines that are equal.
+    pub fn fingerprint(&self) -> String {
+        format!("{:.16x}", Sha256::digest(format!("{} {:?}", self.name, self.addresses)))
     }
 }
 
@@ -77,6 +84,10 @@ impl Offer {
         let mut sizes = memory.iter().copied().cycle();
         let slots = devices.into_iter().map(|device| Slot { device, memory_bytes: sizes.next() });
         Ok(Self { machine: Machine::own().clone(), slots: slots.collect() })
+    }
+
+    pub fn device_names(&self) -> Vec<String> {
+        self.slots.iter().map(|slot| one_line(&slot.device.name)).collect()
     }
 }
 

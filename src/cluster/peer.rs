@@ -19,6 +19,8 @@ use super::message::{
 use super::offer::{Machine, Offer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, EventSink, Warning};
+use crate::printable::one_line;
+use crate::status::{HostState, Progress, StatusBoard};
 use crate::stop::StopToken;
 use crate::threads::lock;
 use crate::wire;
@@ -34,6 +36,7 @@ pub(super) struct CoordinatorEnd {
     pub deadlines: Deadlines,
     pub stop: StopToken,
     pub events: EventSink,
+    pub board: StatusBoard,
 }
 
 pub struct Peer {
@@ -59,6 +62,10 @@ struct PeerState {
     activity: String,
     watchdog: Watchdog,
     wants_to_leave: bool,
+    /// Whether it has been told that the plan does without it.
+    stands_by: bool,
+    /// What it was last told of the run.
+    told_progress: Progress,
     /// Where the answers to its open questions go, the oldest first.
     open_questions: VecDeque<mpsc::Sender<Vec<u8>>>,
     /// The worker group that it is part of.
@@ -118,8 +125,8 @@ impl Peer {
     ) -> Arc<Self> {
         let Hello { offer, mut addresses, task_rank } = hello;
         let title = task_rank.map_or(format!("host {id}"), |rank| format!("rank {rank}"));
-        let name = format!("{title} ({} at {})", offer.machine.name, contact.address());
-        let devices = offer.slots.iter().map(|slot| slot.device.name.clone()).collect();
+        let name = format!("{title} ({} at {})", one_line(&offer.machine.name), contact.address());
+        let devices = offer.device_names();
         coordinator.events.emit(Event::HostJoined { host: name.clone(), devices });
         // The address that it has called from is the likeliest to work for the others too.
         addresses.retain(|&address| address != contact.address());
@@ -137,6 +144,8 @@ impl Peer {
             activity: "joining".into(),
             watchdog: Watchdog::new(coordinator.deadlines),
             wants_to_leave: false,
+            stands_by: false,
+            told_progress: Progress::default(),
             open_questions: VecDeque::new(),
             assignment: None,
         };
@@ -180,6 +189,37 @@ impl Peer {
         lock(&self.state).assignment.is_some()
     }
 
+    pub(super) fn host_state(&self) -> HostState {
+        match &*lock(&self.state) {
+            state if state.watchdog.is_silent() => HostState::Silent,
+            PeerState { wants_to_leave: true, .. } => HostState::Leaving,
+            PeerState { assignment: Some(_), .. } => HostState::Working,
+            PeerState { stands_by: true, .. } => HostState::StandingBy,
+            _ => HostState::Waiting,
+        }
+    }
+
+    /// Tells the host that it stands by, unless it has workers or knows that already.
+    pub(super) fn stand_by_if_idle(&self) {
+        if !self.has_workers() && !std::mem::replace(&mut lock(&self.state).stands_by, true) {
+            self.tell_progress();
+            self.send(ToAgent::StandBy);
+        }
+    }
+
+    /// Sends where the run stands, if that has changed.
+    fn tell_progress(&self) {
+        // All under the lock, so that older news never overtakes newer.
+        let state = &mut *lock(&self.state);
+        let progress = self.coordinator.board.progress();
+        if let Ok(outbox) = &state.outbox
+            && progress != state.told_progress
+        {
+            outbox.send(ToAgent::Progress(Box::new(progress.clone())));
+            state.told_progress = progress;
+        }
+    }
+
     pub(super) fn ask<T>(self: &Arc<Self>, question: Question) -> PendingAnswer<T> {
         let (sender, receiver) = mpsc::channel();
         let state = &mut *lock(&self.state);
@@ -193,6 +233,8 @@ impl Peer {
     pub(super) fn start_workers(&self, start: StartWorkers, replies: &ReplySink) {
         let assignment = AssignedGroup { group: start.group, replies: replies.clone() };
         lock(&self.state).assignment = Some(assignment);
+        lock(&self.state).stands_by = false;
+        self.tell_progress();
         self.send(ToAgent::StartWorkers(Box::new(start)));
     }
 
@@ -210,6 +252,7 @@ impl Peer {
 
     /// Ends the host's part in the run. Its agent returns `outcome`.
     pub(super) fn dismiss(&self, outcome: Result<()>) {
+        self.tell_progress();
         self.send(ToAgent::Dismiss(outcome));
         self.mark_gone(Error::new(ErrorKind::HostLost, format!("{} has left", self.name)));
     }
@@ -258,7 +301,13 @@ impl Peer {
         while self.is_present() {
             let connection = tokio::select! {
                 message = message::receive(&contact) => message.map(|message| self.handle(message)),
-                _ = ticks.tick() => self.check_deadlines(contact.silence(), ticks.period()),
+                _ = ticks.tick() => {
+                    // News that piles up in an outage would delay the recovery from it.
+                    if contact.silence() < 2 * HEARTBEAT_INTERVAL {
+                        self.tell_progress();
+                    }
+                    self.check_deadlines(contact.silence(), ticks.period())
+                }
             };
             if let Err(disconnect) = connection {
                 self.give_up(&disconnect);

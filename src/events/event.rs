@@ -159,6 +159,27 @@ pub enum Event {
     /// This host's workers hold their layers.
     #[display("Training, with {} of the weights from the cache", ByteSize(*cached_bytes))]
     WeightsLoaded { cached_bytes: u64 },
+    /// The plan does without this host's devices, until the hosts change.
+    #[display("This host stands by: the job's plan does without its devices for now")]
+    StandingBy,
+    /// The run that this host has joined cannot train for now.
+    #[display("The job waits: {reason}")]
+    JobWaits { reason: String },
+    /// That run has ended `step` of its `steps`. Fast steps are not all told of.
+    #[display("The job is at step {step} of {steps}")]
+    JobAdvanced {
+        step: u64,
+        steps: u64,
+        loss: Option<f64>,
+        tokens_per_second: Option<f64>,
+        seconds_left: Option<f64>,
+    },
+    /// That run has written its result.
+    #[display("The job has finished")]
+    JobFinished,
+    /// That run has let this host go, as it asked.
+    #[display("This host has left, and the job goes on without it")]
+    Released,
     /// The coordinator was silent, and has been heard again.
     #[display("The coordinator is back")]
     CoordinatorBack,

@@ -36,9 +36,21 @@ impl EventSink {
         OF_THREAD.with_borrow(Self::clone)
     }
 
+    /// A sink that shows each event to `observer` before it goes to this one.
+    pub fn observed_by(self, observer: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        Self::new(move |event| {
+            observer(event);
+            self.deliver(event);
+        })
+    }
+
     pub fn emit(&self, event: Event) {
+        self.deliver(&event);
+    }
+
+    fn deliver(&self, event: &Event) {
         if let Some(listener) = self.0.clone().or_else(|| lock(&OF_PROCESS).clone()) {
-            listener(&event);
+            listener(event);
         }
     }
 

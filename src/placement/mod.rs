@@ -7,6 +7,7 @@
 //! that does not fit gets `advice`.
 
 mod advice;
+mod assignments;
 mod constraints;
 mod host_memory;
 mod layout;

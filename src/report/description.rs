@@ -1,5 +1,7 @@
 //! What the outputs of a run are told about it before its first step.
 
+use crate::status::StatusBoard;
+
 pub struct RunDescription {
     pub title: String,
     /// The labels and texts of lines for the report: the model, the data, the plan.
@@ -12,4 +14,6 @@ pub struct RunDescription {
     pub done: Option<u64>,
     /// Whether to write a trace for Perfetto.
     pub trace: bool,
+    /// It is told of each step, and has the marks for the report.
+    pub board: StatusBoard,
 }

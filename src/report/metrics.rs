@@ -1,13 +1,18 @@
 //! `metrics.jsonl`, the one record of a run: the other outputs are rebuilt from it on a resume.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::events::StepRecord;
 use crate::ids::Step;
+
+pub const METRICS: &str = "metrics.jsonl";
+/// How much of the file's end is read for its latest figures. It holds a few thousand steps.
+const TAIL_BYTES: u64 = 1 << 20;
 
 /// The validation loss after a step.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -103,6 +108,38 @@ impl Metrics {
         self.length += std::mem::take(&mut self.unwritten).len() as u64;
         Ok(())
     }
+}
+
+/// The last figures in a run's `metrics.jsonl`.
+#[derive(Default)]
+pub struct LatestMetrics {
+    pub step: u64,
+    pub loss: Option<f64>,
+    pub validation_loss: Option<f64>,
+}
+
+/// None if the folder has no such file. A run may be writing it meanwhile.
+pub fn latest_metrics(folder: &Path) -> Result<Option<LatestMetrics>> {
+    let path = folder.join(METRICS);
+    let mut tail = Vec::new();
+    let read = File::open(&path).and_then(|mut file| {
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+        file.read_to_end(&mut tail)
+    });
+    match read {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(|cause| Error::reading(&path, cause))?,
+    };
+    let mut latest = LatestMetrics::default();
+    for line in tail.split(|&byte| byte == b'\n') {
+        if let Ok(StepRecord { step, loss, .. }) = serde_json::from_slice(line) {
+            latest.step = step.0;
+            latest.loss = loss;
+        } else if let Ok(Evaluation { loss, .. }) = serde_json::from_slice(line) {
+            latest.validation_loss = loss;
+        }
+    }
+    Ok(Some(latest))
 }
 
 #[cfg(test)]

@@ -1,10 +1,13 @@
 //! The files through which people and their tools follow a run.
 
+mod changes;
 mod description;
 mod history;
 mod metrics;
 mod outputs;
 mod page;
+mod recorder;
+mod replace;
 mod series;
 mod tensorboard;
 #[cfg(test)]
@@ -13,4 +16,7 @@ mod trace;
 mod usage;
 
 pub use description::RunDescription;
+pub use metrics::{LatestMetrics, latest_metrics};
 pub use outputs::{OUTPUT_NAMES, Outputs};
+pub use page::page_says_running;
+pub use recorder::{Recorder, STATUS, STATUS_INTERVAL, StoredStatus};

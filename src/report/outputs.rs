@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::changes::CHANGES;
 use super::description::RunDescription;
 use super::history::History;
-use super::metrics::{Evaluation, Metrics, MetricsLine};
-use super::page::{Page, RunState};
+use super::metrics::{Evaluation, METRICS, Metrics, MetricsLine};
+use super::page::{PAGE, Page, RunState};
 use super::tensorboard::EventFile;
 use super::trace::{self, Trace};
 use super::usage::TimeUsage;
@@ -16,14 +17,13 @@ use crate::error::{Error, Result};
 use crate::events::{self, Event, StepRecord, Warning};
 use crate::held_folder::HeldFolder;
 use crate::ids::Step;
+use crate::status::StatusBoard;
 
-const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "tensorboard";
-const PAGE: &str = "report.html";
 const TRACE: &str = "trace.json";
 
-/// What [`Outputs`] makes in a run folder.
-pub const OUTPUT_NAMES: [&str; 4] = [METRICS, EVENTS, PAGE, TRACE];
+/// The files of a run folder that record the run.
+pub const OUTPUT_NAMES: [&str; 5] = [METRICS, EVENTS, PAGE, TRACE, CHANGES];
 
 /// A stream that ends at its first failure, because nothing after a torn record can be read.
 struct Expendable<T> {
@@ -64,6 +64,7 @@ pub struct Outputs {
     page: Page,
     history: History,
     usage: TimeUsage,
+    board: StatusBoard,
     /// Whether the last write failed, so that one outage is one warning.
     are_metrics_failing: bool,
     is_page_failing: bool,
@@ -93,6 +94,7 @@ impl Outputs {
             let path = trace::free_path(folder.join(TRACE));
             Expendable::create(path, |path| Trace::create(path, &about.workers))
         });
+        about.board.set_losses(history.loss.latest(), history.validation_loss.latest());
         let mut outputs = Self {
             folder: held.clone(),
             metrics_path: path,
@@ -100,6 +102,7 @@ impl Outputs {
             events,
             trace,
             usage: TimeUsage::new(&about.workers),
+            board: about.board.clone(),
             page: Page::new(about),
             history,
             are_metrics_failing: false,
@@ -117,7 +120,7 @@ impl Outputs {
     }
 
     pub fn step(&mut self, record: &StepRecord) {
-        self.usage.step(record);
+        self.board.step(record, self.usage.step(record));
         self.page.timeline.step(record);
         if let Some(trace) = &mut self.trace {
             trace.write(|trace| trace.step(record));

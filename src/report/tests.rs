@@ -9,6 +9,7 @@ use super::{OUTPUT_NAMES, Outputs, RunDescription, tensorboard};
 use crate::events::StepRecord;
 use crate::events::{Activity, Span, WorkerStats};
 use crate::ids::Step;
+use crate::status::StatusBoard;
 
 fn description(done: Option<u64>) -> RunDescription {
     let workers = vec!["worker 0".into()];
@@ -19,6 +20,7 @@ fn description(done: Option<u64>) -> RunDescription {
         steps: 6,
         done,
         trace: true,
+        board: StatusBoard::default(),
     }
 }
 
@@ -117,8 +119,9 @@ fn a_run_with_little_or_nothing_to_show_has_a_page() {
         let page = read(folder.path(), "report.html");
         assert!(page.contains(">stopped<") && !page.contains("NaN"));
         assert_eq!(page.matches("No values").count(), empty_charts);
-        // The one further file is the folder's lock.
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), OUTPUT_NAMES.len() + 1);
+        let names = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name());
+        let others = names.filter(|name| OUTPUT_NAMES.iter().all(|known| name != known));
+        assert_eq!(Vec::from_iter(others), [".lock"]);
     }
 }
 

@@ -42,8 +42,10 @@ impl TimeUsage {
         self.since = Instant::now();
     }
 
-    pub fn step(&mut self, record: &StepRecord) {
+    /// Returns the seconds of this step in which each worker computed.
+    pub fn step(&mut self, record: &StepRecord) -> Vec<f64> {
         self.seconds += record.seconds;
+        let mut of_step = Vec::new();
         for (worker, stats) in self.workers.iter_mut().zip(&record.workers) {
             let computing = covered(
                 stats.spans.iter().filter(|span| span.activity == Activity::Compute),
@@ -53,7 +55,9 @@ impl TimeUsage {
             worker.sending += covered(stats.spans.iter(), self.since) - computing;
             worker.bytes = worker.bytes.max(stats.allocated_bytes);
             worker.offloaded_bytes = worker.offloaded_bytes.max(stats.offloaded_bytes);
+            of_step.push(computing);
         }
+        of_step
     }
 
     /// The workers by rank, or none before the first step.

@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::events::{Event, EventSink};
 use crate::model::Model;
 use crate::setting::{HOSTS, LISTEN};
+use crate::status::StatusBoard;
 use crate::stop::StopToken;
 
 /// All that `motley train` does: data, checkpoints, resume, evaluation, other hosts and recovery.
@@ -101,7 +102,9 @@ impl Run {
     /// Trains to the last step, and writes the result. Under torchrun, mpirun or srun, every task
     /// calls this, and the first one coordinates.
     pub fn train(self) -> Result<RunOutcome> {
-        self.events.clone().scope(|| {
+        let board = StatusBoard::default();
+        let observer = board.clone();
+        self.events.clone().observed_by(move |event| observer.note(event)).scope(|| {
             let mut listener = match Launcher::detect(&self.settings.cluster)? {
                 Some(launcher) if launcher.rank > 0 => {
                     self.settings.check_without_files()?;
@@ -109,10 +112,13 @@ impl Run {
                     return Ok(RunOutcome::LentDevices);
                 }
                 // Before any other check, so that the other tasks hear why if one fails.
-                Some(launcher) => Some(Arc::new(launcher.listen(&self.settings, &self.stop)?)),
+                Some(launcher) => {
+                    Some(Arc::new(launcher.listen(&self.settings, &self.stop, &board)?))
+                }
                 None => None,
             };
-            let outcome = self.coordinate(&mut listener);
+            let outcome = self.coordinate(&mut listener, &board);
+            board.end(outcome.as_ref().err());
             if let Some(listener) = listener {
                 listener.close(outcome.as_ref().err());
             }
@@ -121,7 +127,11 @@ impl Run {
     }
 
     /// If other hosts may join with a ticket, this opens the `listener` for them.
-    fn coordinate(self, listener: &mut Option<Arc<Listener>>) -> Result<RunOutcome> {
+    fn coordinate(
+        self,
+        listener: &mut Option<Arc<Listener>>,
+        board: &StatusBoard,
+    ) -> Result<RunOutcome> {
         let has_other_hosts = listener.is_some() || self.settings.cluster.issues_ticket();
         if has_other_hosts && self.model.as_ref().is_some_and(|model| model.origin.is_none()) {
             return Err(Error::input(format!(
@@ -131,7 +141,8 @@ impl Run {
         }
         let PreparedRun { job, folder, checkpoint } =
             Job::prepare(self.settings, self.model, self.examples)?;
-        let result = Coordinator::new(&job, folder, checkpoint, listener, self.stop)?.run()?;
+        let result =
+            Coordinator::new(&job, folder, checkpoint, listener, self.stop, board)?.run()?;
         Ok(RunOutcome::Trained { result: result.folder, weight_hash: result.weight_hash })
     }
 }

@@ -18,8 +18,9 @@ use crate::cluster::{Admit, Listener, TICKET};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Subject};
 use crate::placement::{Layout, Placer};
-use crate::report::Outputs;
+use crate::report::{Outputs, Recorder};
 use crate::setting::{OUT, RESUME};
+use crate::status::StatusBoard;
 use crate::stop::{StopToken, interrupted, interrupted_with};
 
 pub struct Coordinator<'a> {
@@ -29,6 +30,9 @@ pub struct Coordinator<'a> {
     membership: Membership,
     stop: StopToken,
     started: Instant,
+    board: StatusBoard,
+    /// None until the run has its folder.
+    recorder: Option<Recorder>,
 
     /// What the next workers will load. `plan` reads it from the disk, and `start_workers` takes it.
     checkpoint: Option<Checkpoint>,
@@ -48,6 +52,7 @@ impl<'a> Coordinator<'a> {
     /// The loop: wait for hosts, plan, train, and after a fault or a change of hosts plan again.
     pub fn run(mut self) -> Result<RunResult> {
         let mut outcome = Outcome::Done;
+        self.start_recorder();
         loop {
             let seen = self.observe();
             let instruction = self.membership.next(outcome, &seen);
@@ -62,14 +67,22 @@ impl<'a> Coordinator<'a> {
                 Instruction::CompareLayouts if self.placer.gains_from_newcomers() => {
                     Outcome::BetterLayoutFound
                 }
-                Instruction::CompareLayouts => Outcome::Done,
+                Instruction::CompareLayouts => {
+                    self.placer.hosts.tell_idle_members();
+                    Outcome::Done
+                }
                 Instruction::TrySave => self.session().try_save().into(),
                 Instruction::SaveToStop => self.session().save_to_stop().into(),
                 Instruction::SaveAfterError => self.save_after_error(),
                 Instruction::WriteResult => self.write_result().into(),
                 Instruction::StopWorkers => self.stop_workers(),
                 Instruction::FindLosses => self.placer.hosts.find_losses().into(),
-                Instruction::End(ending) => return self.end(ending),
+                Instruction::End(ending) => {
+                    let result = self.end(ending);
+                    // The recorder writes this as it is dropped.
+                    self.board.end(result.as_ref().err());
+                    return result;
+                }
             };
         }
     }
@@ -93,7 +106,9 @@ impl<'a> Coordinator<'a> {
         checkpoint: Option<Checkpoint>,
         listener: &mut Option<Arc<Listener>>,
         stop: StopToken,
+        board: &StatusBoard,
     ) -> Result<Self> {
+        board.begin(job.batches.steps(), checkpoint.as_ref().map(|saved| saved.counters.step.0));
         let mut placer = Placer::new(job.plan_request(), &stop)?;
         if listener.is_some() || job.settings.cluster.issues_ticket() {
             placer.check_feasible_on_any_hosts()?;
@@ -101,7 +116,12 @@ impl<'a> Coordinator<'a> {
                 Some(already_open) => already_open,
                 None => {
                     let ticket = folder.claim()?.path()?.join(TICKET);
-                    listener.insert(Arc::new(Listener::with_ticket(&job.settings, &ticket, &stop)?))
+                    listener.insert(Arc::new(Listener::with_ticket(
+                        &job.settings,
+                        &ticket,
+                        &stop,
+                        board,
+                    )?))
                 }
             };
             placer.hosts.accept_from(listener.clone());
@@ -120,6 +140,8 @@ impl<'a> Coordinator<'a> {
             placer,
             stop,
             started: Instant::now(),
+            board: board.clone(),
+            recorder: None,
             checkpoint,
             has_started: false,
             layout: None,
@@ -127,6 +149,14 @@ impl<'a> Coordinator<'a> {
             last_outputs: None,
             result: None,
         })
+    }
+
+    /// Does nothing before the run has its folder, or a second time.
+    fn start_recorder(&mut self) {
+        if let Some(folder) = self.folder.held().filter(|_| self.recorder.is_none()) {
+            let status = self.placer.hosts.status_source(&self.board);
+            self.recorder = Some(Recorder::start(folder, self.board.clone(), status));
+        }
     }
 
     fn session(&mut self) -> &mut Session<'a> {
@@ -156,6 +186,7 @@ impl<'a> Coordinator<'a> {
 
     fn plan(&mut self, options: PlanOptions) -> Result<()> {
         self.layout = None;
+        self.board.note_planning();
         if self.has_saved && self.checkpoint.is_none() {
             self.checkpoint = Some(self.folder.checkpoint_to_go_on_from()?);
         }
@@ -178,6 +209,7 @@ impl<'a> Coordinator<'a> {
         let layout = self.layout.take().expect("a layout has been planned");
         events::emit(Event::Described { subject: Subject::Plan, description: layout.to_string() });
         self.placer.explain(&layout);
+        self.board.set_workers(layout.worker_statuses(&self.job.model));
 
         let checkpoint = self.checkpoint.take();
         let has_steps_left = checkpoint
@@ -196,10 +228,13 @@ impl<'a> Coordinator<'a> {
             checkpoint,
             &mut self.folder,
             &self.stop,
+            &self.board,
         );
+        self.start_recorder();
         self.has_saved |= self.folder.saved_step().is_some();
         let session = self.session.insert(session?);
         self.last_outputs = None;
+        self.placer.hosts.tell_idle_members();
         if save_after_first_step {
             session.checkpointer.save_after_next_step();
         }
@@ -225,13 +260,13 @@ impl<'a> Coordinator<'a> {
         Outcome::Done
     }
 
-    fn end(mut self, ending: Ending) -> Result<RunResult> {
+    fn end(&mut self, ending: Ending) -> Result<RunResult> {
         let outputs = self.session.take().map(Session::end).or(self.last_outputs.take());
         let finished = outputs.map_or(Ok(()), Outputs::finish);
         match ending {
             Ending::Finished => {
                 finished?;
-                let result = self.result.expect("the result has been written");
+                let result = self.result.take().expect("the result has been written");
                 result.announce();
                 Ok(result)
             }

@@ -72,6 +72,11 @@ impl RunFolder {
         }
     }
 
+    /// None until the folder of a new run has been claimed.
+    pub fn held(&self) -> Option<Arc<HeldFolder>> {
+        if let State::Held(held) = &self.state { Some(held.clone()) } else { None }
+    }
+
     /// The newest checkpoint that verifies. Any newer ones are set aside.
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
         if matches!(self.state, State::Chosen { .. }) {

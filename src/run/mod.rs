@@ -5,7 +5,7 @@
 //! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`, as often as its
 //! `cadence` says. A resumed run must keep its `identity`, and a complete one writes its `result`.
 //!
-//! `forecast` and `export` do the work of `motley plan` and `motley export`.
+//! `forecast`, `status` and `export` do the work of `motley plan`, `motley status` and `motley export`.
 
 mod builder;
 mod cadence;
@@ -21,6 +21,7 @@ mod job;
 mod model_source;
 mod result;
 mod session;
+mod status;
 #[cfg(test)]
 mod tests;
 
@@ -28,3 +29,4 @@ pub use builder::{Run, RunOutcome};
 pub use export::export;
 pub use folder::weights_in;
 pub use forecast::forecast;
+pub use status::status_of;

@@ -17,6 +17,7 @@ use crate::events::{self, Event, Warning};
 use crate::ids::Step;
 use crate::placement::Layout;
 use crate::report::{Outputs, RunDescription};
+use crate::status::StatusBoard;
 use crate::stop::StopToken;
 use crate::train::{Batches, StartOptions, Trainer};
 
@@ -42,6 +43,7 @@ impl<'a> Session<'a> {
         resumed: Option<Checkpoint>,
         folder: &mut RunFolder,
         stop: &StopToken,
+        board: &StatusBoard,
     ) -> Result<Self> {
         let Job { model, settings, .. } = job;
         let counters = resumed.as_ref().map(|checkpoint| checkpoint.counters.clone());
@@ -78,6 +80,7 @@ impl<'a> Session<'a> {
             steps: batches.steps(),
             done: resumed_step,
             trace: settings.trace,
+            board: board.clone(),
         };
         stop.watch_signals()?;
         let outputs = Outputs::open(&folder, description)?;

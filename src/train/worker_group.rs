@@ -130,7 +130,7 @@ impl WorkerGroup {
                 setup,
                 operands: layout.operands,
                 devices: &layout.devices,
-                descriptions: layout.worker_names(&setup.model),
+                descriptions: layout.assignments(&setup.model),
                 transport,
             };
             self.wait_for_task(start.send_to(&self.peers, &replies))?

@@ -6,6 +6,7 @@
 mod axis;
 mod chart;
 mod format;
+mod marks;
 mod timeline;
 
 use std::path::Path;
@@ -18,9 +19,12 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use super::description::RunDescription;
 use super::history::History;
+use super::replace::replace;
 use super::usage::TimeUsage;
 use format::{duration, number, percent};
 use timeline::MeasuredTimeline;
+
+pub const PAGE: &str = "report.html";
 
 /// The least time between two writes of the page.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(10);
@@ -61,14 +65,8 @@ impl Page {
         state: RunState,
     ) -> io::Result<()> {
         let start = Instant::now();
-        // The name is fixed, so that killed runs leave at most one unfinished file.
-        let partial = path.with_extension("html.partial");
         let html = self.render(history, usage, state).map_err(io::Error::other);
-        let written = html.and_then(|html| fs::write(&partial, html));
-        let replaced = written.and_then(|()| fs::rename(&partial, path));
-        if replaced.is_err() {
-            _ = fs::remove_file(&partial);
-        }
+        let replaced = html.and_then(|html| replace(path, html));
         let pause = start.elapsed() * PAUSE_PER_COST;
         self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         replaced
@@ -80,7 +78,8 @@ impl Page {
         usage: &TimeUsage,
         state: RunState,
     ) -> Result<String, minijinja::Error> {
-        let RunDescription { title, facts, workers, steps, done, .. } = &self.description;
+        let RunDescription { title, facts, workers, steps, done, board, .. } = &self.description;
+        let marks = board.marks_after(0);
         let status = match state {
             RunState::Running => "running",
             RunState::Ended if history.last_step < *steps => "stopped",
@@ -96,6 +95,8 @@ impl Page {
             facts => Value::from_iter(facts.iter().map(|(label, text)| context! { label, text })),
             figures => figures(history),
             charts => chart::all(history),
+            mark_lines => marks::lines(&marks, history.last_step),
+            marks => marks::list(&marks),
             workers => time_of_workers(usage),
             timeline => self.timeline.draw(workers),
         };
@@ -105,6 +106,12 @@ impl Page {
         // The `.html` at the end of the template's name turns escaping on.
         templates.render_named_str("report.html", include_str!("report.html"), page)
     }
+}
+
+/// Whether the page in `folder` was left by a run that had not ended. Every release marks that alike.
+pub fn page_says_running(folder: &Path) -> bool {
+    fs::read_to_string(folder.join(PAGE))
+        .is_ok_and(|page| page.contains(r#"class="status running""#))
 }
 
 fn figures(history: &History) -> Value {

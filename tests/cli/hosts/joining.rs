@@ -164,5 +164,5 @@ fn a_host_joins_and_leaves_with_no_step_lost_and_is_told_how_to_come_back() {
     expect_no_loss(&mut coordinator, &done);
     assert_eq!(project.layout_size(), A_STAGE_ON_EACH_OF_TWO);
     project.stop_and_compare(&mut coordinator);
-    agent.expect_exit(1, "interrupted. If it is resumed, the same ticket");
+    agent.expect_exit(1, "the job was stopped. If it is resumed, the same ticket");
 }

@@ -1,0 +1,67 @@
+//! What an agent tells its user of the job, from the progress that its coordinator sends.
+
+use crate::events::{self, Event, Subject};
+use crate::status::{Progress, RunState};
+
+pub(super) struct JobView {
+    latest: Progress,
+    /// The tasks of a launcher share a log, in which the first has said it all.
+    is_quiet: bool,
+}
+
+impl JobView {
+    pub fn new(is_quiet: bool) -> Self {
+        Self { latest: Progress::default(), is_quiet }
+    }
+
+    /// Emits what is new in `now`.
+    pub fn update(&mut self, now: Progress) {
+        if !self.is_quiet {
+            news(&self.latest, &now).into_iter().for_each(events::emit);
+        }
+        self.latest = now;
+    }
+
+    /// Why this host has been sent away without an error.
+    pub fn farewell(&self) -> Event {
+        match self.latest.state {
+            RunState::Finished => Event::JobFinished,
+            _ => Event::Released,
+        }
+    }
+}
+
+/// A connection may be lost in the middle of training, which then ends for this host.
+impl Drop for JobView {
+    fn drop(&mut self) {
+        self.update(Progress::default());
+    }
+}
+
+fn news(before: &Progress, now: &Progress) -> Vec<Event> {
+    let mut news = Vec::new();
+    let was_training = before.state == RunState::Training;
+    for (subject, before, now) in
+        [(Subject::Model, &before.model, &now.model), (Subject::Plan, &before.plan, &now.plan)]
+    {
+        if let Some(description) = now.clone().filter(|_| now != before) {
+            news.push(Event::Described { subject, description });
+        }
+    }
+    let has_advanced = match now.state {
+        RunState::Training if !was_training => true,
+        // The last steps may come with the news of an end, but a resume's step is no advance.
+        state => now.step > before.step && (was_training || !state.is_live()),
+    };
+    if let Some(steps) = now.steps.filter(|_| has_advanced) {
+        let Progress { step, loss, tokens_per_second, seconds_left, .. } = *now;
+        news.push(Event::JobAdvanced { step, steps, loss, tokens_per_second, seconds_left });
+    }
+    if (was_training || has_advanced) && now.state != RunState::Training {
+        news.push(Event::TrainingEnded { done: now.step.max(before.step) });
+    }
+    if now.state == RunState::Waiting && now.detail != before.detail {
+        news.extend(now.detail.clone().map(|reason| Event::JobWaits { reason }));
+    }
+    news
+}
