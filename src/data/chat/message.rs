@@ -41,7 +41,11 @@ impl Chat {
                 "`chat_template_kwargs` sets `{name}`; remove it there"
             )));
         }
-        let tools: Vec<_> = tools.into_iter().map(Tool::parse).collect();
+        let mut tools: Vec<_> = tools.into_iter().map(Tool::parse).collect();
+        // LLaMA-Factory stores bare functions, and wraps them for the model.
+        if messages.iter().any(|message| message.is_of_llama_factory) {
+            tools.iter_mut().for_each(Tool::wrap);
+        }
         let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
         calls.for_each(|call| call.remove_padding(&tools));
         Ok(Self { messages, tools, variables })
@@ -100,6 +104,8 @@ pub struct ChatMessage {
     fields_of_parts: Vec<(String, Value)>,
     /// The names of the fields that the user left out.
     pub ignored_fields: Vec<String>,
+    /// Whether it was spelled as in LLaMA-Factory's files: with `from`, or as a `function_call`.
+    is_of_llama_factory: bool,
 }
 
 impl ChatMessage {
@@ -113,6 +119,7 @@ impl ChatMessage {
             other_fields: Map::new(),
             fields_of_parts: Vec::new(),
             ignored_fields: Vec::new(),
+            is_of_llama_factory: false,
         }
     }
 
@@ -165,14 +172,11 @@ impl ChatMessage {
             )));
         };
         // LLaMA-Factory writes an assistant's calls as the content of a message with this role.
-        let role = if role.trim().eq_ignore_ascii_case("function_call") {
-            let calls = fields.shift_remove("content");
-            fields.extend(calls.map(|calls| ("tool_calls".into(), calls)));
-            "assistant"
-        } else {
-            &role
-        };
-        let mut message = Self { ignored_fields, ..Self::new(ChatRole::parse(role)?, "") };
+        let is_call = role.trim().eq_ignore_ascii_case("function_call");
+        let role = if is_call { ChatRole::Assistant } else { ChatRole::parse(&role)? };
+        let is_of_llama_factory =
+            is_call || keys.iter().any(|key| key.eq_ignore_ascii_case("from"));
+        let mut message = Self { ignored_fields, is_of_llama_factory, ..Self::new(role, "") };
         if let Some(calls) = fields.shift_remove("tool_calls") {
             message.calls = ToolCall::list(calls)?;
         }
@@ -180,6 +184,7 @@ impl ChatMessage {
             message.reasoning = Some(text_of(&reasoning)?);
         }
         match fields.shift_remove("content") {
+            Some(calls) if is_call => message.read_calls(&calls)?,
             Some(content) => message.read_content(&content, columns)?,
             None if !message.calls.is_empty() => {}
             None => {
@@ -192,6 +197,18 @@ impl ChatMessage {
         message.reasoning.take_if(|reasoning| reasoning.trim().is_empty());
         message.is_trained &= take_switches(&mut fields)?;
         Ok(Self { other_fields: fields, ..message })
+    }
+
+    /// Reads the content of a `function_call` turn, in which reasoning may precede the calls.
+    fn read_calls(&mut self, content: &Value) -> Result<()> {
+        let text = content.as_str().map_or_else(|| content.to_string(), String::from);
+        let thought = text.trim_start().strip_prefix("<think>");
+        let (thought, calls) = thought.and_then(|rest| rest.split_once("</think>")).unzip();
+        if let Some(thought) = thought {
+            self.reasoning.get_or_insert_default().push_str(thought.trim());
+        }
+        self.calls.extend(ToolCall::in_text(calls.unwrap_or(&text))?);
+        Ok(())
     }
 
     fn read_content(&mut self, content: &Value, columns: &Columns) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The functions that an assistant may call, and its calls, however they were stored.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::data::python;
 use crate::error::{Error, Result};
@@ -30,6 +30,11 @@ impl Tool {
         Self(tool)
     }
 
+    /// Gives it OpenAI's wrapper, unless it has that.
+    pub fn wrap(&mut self) {
+        wrap(&mut self.0);
+    }
+
     pub fn name(&self) -> Option<&str> {
         function(&self.0)["name"].as_str()
     }
@@ -56,6 +61,26 @@ impl ToolCall {
             Value::String(text) if text.trim().is_empty() => Ok(Vec::new()),
             call => Ok(vec![Self::parse(call)?]),
         }
+    }
+
+    /// The calls in the text of LLaMA-Factory's `function_call` turn: one call or a list of them in
+    /// JSON, which may stand in `<tool_call>` tags. They get OpenAI's wrapper, which templates expect.
+    pub fn in_text(text: &str) -> Result<Vec<Self>> {
+        let mut calls = Vec::new();
+        let mut rest = text.trim();
+        while !rest.is_empty() {
+            let json = rest.strip_prefix("<tool_call>").unwrap_or(rest);
+            let mut values = serde_json::Deserializer::from_str(json).into_iter();
+            let Some(Ok(value)) = values.next() else { return Err(no_call_in(rest)) };
+            calls.extend(Self::list(value).map_err(|error| no_call_in(rest).with_source(error))?);
+            rest = json[values.byte_offset()..].trim_start();
+            rest = rest.strip_prefix("</tool_call>").unwrap_or(rest).trim_start();
+        }
+        if calls.is_empty() {
+            return Err(no_call_in(text));
+        }
+        calls.iter_mut().for_each(|call| wrap(&mut call.json));
+        Ok(calls)
     }
 
     pub fn parse(call: Value) -> Result<Self> {
@@ -122,6 +147,19 @@ impl ToolCall {
 pub fn unquoted(value: Value) -> Value {
     let spelled = value.as_str().filter(|text| text.trim_start().starts_with(['{', '[']));
     spelled.and_then(|text| serde_json::from_str(text).ok()).unwrap_or(value)
+}
+
+fn no_call_in(text: &str) -> Error {
+    Error::input(format!(
+        "a `function_call` turn must hold JSON like {{\"name\": ..., \"arguments\": {{...}}}}, or a \
+         list of such, and this has `{text:.60}`"
+    ))
+}
+
+fn wrap(function: &mut Value) {
+    if function["name"].is_string() && !function["function"].is_object() {
+        *function = json!({"type": "function", "function": function.take()});
+    }
 }
 
 fn function(wrapper: &Value) -> &Value {

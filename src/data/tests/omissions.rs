@@ -120,15 +120,45 @@ fn arguments_are_learnt_as_an_object_whichever_way_the_row_and_the_template_have
 }
 
 #[test]
-fn a_message_from_function_call_is_an_answer_that_makes_that_call() {
-    let row = json!({"conversations": [
-        {"from": "human", "value": "Tide?"},
-        {"from": "function_call", "value": r#"{"name": "look", "arguments": {"at": 1}}"#},
-    ]});
-    let calls = "{% for c in m.tool_calls or [] %}{{ (c.function or c).name }} \
-                 {{- (c.function or c).arguments | tojson }}{% endfor %}";
-    let template = template(&format!("{{{{ m.content }}}}{calls}"));
-    assert_eq!(trained(&template, &row), [r#"look{"at": 1}<|close|>"#]);
+fn llama_factorys_turns_and_tools_give_the_tokens_of_the_same_messages() {
+    let turn = format!("{{{{ m.reasoning_content }}}}{{{{ m.content }}}}{CALLS}");
+    let template = format!("{{{{ tools | tojson }}}}{}", template(&turn));
+    let look = json!({"name": "look", "parameters": {"properties": {"at": {"type": "integer"}}}});
+    let [one, two] = [1, 2].map(|at| json!({"name": "look", "arguments": {"at": at}}));
+    let wrapped = |function: &Value| json!({"type": "function", "function": function});
+    let shared = |calls: Value| {
+        json!({"tools": json!([look]).to_string(), "conversations": [
+            {"from": "human", "value": "Tide?"},
+            {"from": "function_call", "value": calls},
+            {"from": "observation", "value": "{\"tide\": \"low\"}"},
+            {"from": "gpt", "value": "Low."},
+        ]})
+    };
+    let tagged = format!("<tool_call>\n{one}\n</tool_call>\n<tool_call>{two}</tool_call>");
+    for (value, calls, reasoning) in [
+        (json!(one.to_string()), vec![&one], None),
+        (one.clone(), vec![&one], None),
+        (json!(json!([one, two]).to_string()), vec![&one, &two], None),
+        (json!(tagged), vec![&one, &two], None),
+        (json!(format!("<think>\nAsk.\n</think>\n\n{one}")), vec![&one], Some("Ask.")),
+    ] {
+        let calls: Vec<_> = calls.into_iter().map(wrapped).collect();
+        let same = json!({"tools": [wrapped(&look)], "messages": [
+            {"role": "user", "content": "Tide?"},
+            {"role": "assistant", "tool_calls": calls, "reasoning_content": reasoning},
+            {"role": "tool", "content": "{\"tide\": \"low\"}"},
+            {"role": "assistant", "content": "Low."},
+        ]});
+        let read = |row: &Value| examples(&read(&template, row, &[]).unwrap());
+        assert_eq!(read(&shared(value.clone())), read(&same), "{value}");
+    }
+    assert_eq!(
+        trained(&template, &shared(one.clone())),
+        [r#"look{"at": 1}<|close|>"#, "Low.<|close|>"]
+    );
+    for broken in ["look(1)".into(), format!("{one} and more"), "[]".into(), String::new()] {
+        assert_refused(read(&template, &shared(broken.into()), &[]), &["`function_call`"]);
+    }
 }
 
 #[test]
