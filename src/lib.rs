@@ -49,6 +49,7 @@ mod durable;
 mod error;
 mod events;
 mod faults;
+mod file_content;
 mod folders;
 mod gpu;
 mod held_folder;

@@ -4,16 +4,16 @@
 //! no character is replaced: bytes that do not decode are an error that names their line.
 
 use std::fmt;
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use encoding_rs::{Decoder, DecoderResult};
 
 use crate::error::{Error, Result};
+use crate::file_content::FileContent;
 
 /// The largest file that [`read`] holds in memory.
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: usize = 64 << 20;
 const BLOCK_BYTES: usize = 64 << 10;
 /// How much of a line is quoted on each side of a syntax error.
 const EXCERPT: usize = 40;
@@ -24,7 +24,7 @@ pub fn read(path: &Path) -> Result<String> {
     let mut text = String::new();
     while !reader.is_finished() {
         reader.read_block(&mut text)?;
-        if reader.bytes_read() > MAX_FILE_BYTES {
+        if text.len() > MAX_FILE_BYTES {
             let fault = "it is over 64 MiB, so it cannot be the file that is meant";
             return Err(Error::reading(path, fault));
         }
@@ -65,27 +65,29 @@ impl fmt::Display for FileLine<'_> {
 /// Python reads text.
 pub struct TextReader {
     path: PathBuf,
-    file: File,
+    content: FileContent,
     decoder: Decoder,
     /// The number of the line that the next block starts on.
     line: u64,
-    bytes_read: u64,
     after_carriage_return: bool,
     finished: bool,
 }
 
 impl TextReader {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self {
+        Ok(Self::new(path, FileContent::open(path)?))
+    }
+
+    pub fn new(path: &Path, content: FileContent) -> Self {
+        Self {
             path: path.into(),
-            file: File::open(path).map_err(|cause| Error::reading(path, cause))?,
+            content,
             // This decoder drops a byte-order mark, and switches to the encoding that it names.
             decoder: encoding_rs::UTF_8.new_decoder(),
             line: 1,
-            bytes_read: 0,
             after_carriage_return: false,
             finished: false,
-        })
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -97,8 +99,9 @@ impl TextReader {
         FileLine { path: &self.path, line }
     }
 
+    /// How many of the bytes on the disk have been read.
     pub fn bytes_read(&self) -> u64 {
-        self.bytes_read
+        self.content.position()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -115,8 +118,7 @@ impl TextReader {
     }
 
     fn read_block(&mut self, text: &mut String) -> Result<()> {
-        let block = read_up_to(&self.file, BLOCK_BYTES, &self.path)?;
-        self.bytes_read += block.len() as u64;
+        let block = read_up_to(&mut self.content, BLOCK_BYTES, &self.path)?;
         self.finished = block.len() < BLOCK_BYTES;
         let capacity = self.decoder.max_utf8_buffer_length_without_replacement(block.len());
         let mut decoded = String::with_capacity(capacity.expect("a block is small"));
@@ -153,7 +155,7 @@ impl TextReader {
 }
 
 /// Reads the next `bytes` bytes of the file, or fewer at its end.
-pub fn read_up_to(file: &File, bytes: usize, path: &Path) -> Result<Vec<u8>> {
+pub fn read_up_to(file: impl Read, bytes: usize, path: &Path) -> Result<Vec<u8>> {
     let mut block = Vec::with_capacity(bytes);
     file.take(bytes as u64).read_to_end(&mut block).map_err(|cause| Error::reading(path, cause))?;
     Ok(block)

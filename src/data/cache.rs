@@ -17,14 +17,14 @@ use crate::events::{LongTask, TaskProgress};
 use crate::folders;
 
 /// Raise this whenever the same files would give another store.
-const FORMAT_VERSION: u32 = 4;
+const FORMAT_VERSION: u32 = 5;
 const PARTIAL_SUFFIX: &str = ".partial";
 /// A partial store that has not grown for this long was left by a process that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct TokenCache {
     pub folder: PathBuf,
-    /// Data sets of fewer bytes are tokenized into memory on every start.
+    /// Data sets of fewer bytes, once unpacked, are tokenized into memory on every start.
     pub min_bytes: u64,
 }
 
@@ -37,7 +37,7 @@ impl TokenCache {
     /// Returns the store of these files, and tokenizes them first unless it is cached. All files
     /// share one store, so that a thousand shards need only one open file.
     pub fn store(&self, sources: &[DataFile], ingest: &Ingest) -> Result<TokenStore> {
-        if sources.iter().map(|source| source.bytes).sum::<u64>() < self.min_bytes {
+        if self.is_small(sources)? {
             let mut bytes = Vec::new();
             ingest.write(sources, &mut bytes, &|_| {})?;
             return TokenStore::open(bytes).map_err(read_failed);
@@ -57,6 +57,14 @@ impl TokenCache {
             written => written,
         }?;
         TokenStore::open(file).map_err(read_failed)
+    }
+
+    fn is_small(&self, sources: &[DataFile]) -> Result<bool> {
+        let mut room = self.min_bytes;
+        for source in sources {
+            room -= source.content_bytes(room)?;
+        }
+        Ok(room > 0)
     }
 
     /// The store gets its name only when it is whole, so processes may race to make the same one.

@@ -59,14 +59,19 @@ impl<'a> Ingest<'a> {
             };
             let kind = match source.format {
                 FileFormat::Text => {
-                    self.text(TextReader::open(source.path)?, push_ids, progress)?;
+                    self.text(source.text()?, push_ids, progress)?;
                     DataForm::Text
                 }
                 FileFormat::Tokens(file) => {
-                    file.read(source.path, self.options.vocab_size, |ids, bytes_read| {
-                        progress(bytes_read);
-                        push_ids(ids)
-                    })?;
+                    file.read(
+                        source.path,
+                        source.content()?,
+                        self.options.vocab_size,
+                        |ids, bytes_read| {
+                            progress(bytes_read);
+                            push_ids(ids)
+                        },
+                    )?;
                     DataForm::Tokens
                 }
                 FileFormat::Rows(format) => {

@@ -1,10 +1,9 @@
 //! Tokens as llm.c and nanoGPT store them: little-endian ids, with or without a header.
 
-use std::fs::File;
-use std::io::{Seek, SeekFrom};
 use std::path::Path;
 
 use crate::error::{Error, Result};
+use crate::file_content::FileContent;
 use crate::text_file::read_up_to;
 
 /// llm.c's header is 256 words: a magic number, a version, the count of tokens, and zeros.
@@ -80,20 +79,20 @@ impl TokenFile {
         }
     }
 
-    /// Calls `take` with each block of ids, and with the number of bytes read so far.
+    /// Calls `take` with each block of the ids in `content`, and with the number of bytes read so far.
     pub fn read(
         self,
         path: &Path,
+        mut content: FileContent,
         vocab_size: usize,
         mut take: impl FnMut(&[u32], u64) -> Result<()>,
     ) -> Result<()> {
-        let unreadable = |cause| Error::reading(path, cause);
-        let mut file = File::open(path).map_err(unreadable)?;
-        let start = if self.has_header { HEADER_BYTES } else { 0 };
-        file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
+        if self.has_header {
+            read_up_to(&mut content, HEADER_BYTES as usize, path)?;
+        }
         let mut count = 0;
         loop {
-            let block = read_up_to(&file, BLOCK_BYTES, path)?;
+            let block = read_up_to(&mut content, BLOCK_BYTES, path)?;
             if block.is_empty() {
                 return Ok(());
             }
@@ -109,7 +108,7 @@ impl TokenFile {
                 )));
             }
             count += ids.len() as u64;
-            take(&ids, start + count * self.id_bytes as u64)?;
+            take(&ids, content.position())?;
         }
     }
 }

@@ -4,16 +4,19 @@
 //! healthy. So a file is running text only when no other format fits.
 
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::Path;
 
 use csv::StringRecord;
 
 use super::bin::TokenFile;
+use super::compression::{Compression, content_extension};
 use super::table::TableHeader;
 use crate::data::columns::Columns;
 use crate::data::row_form::FORMS;
 use crate::delimited::{self, DELIMITERS};
 use crate::error::{Error, Result};
+use crate::file_content::FileContent;
 use crate::setting::COLUMNS;
 use crate::text_file::{FileLine, TextReader, read_up_to};
 
@@ -44,9 +47,7 @@ const fn unsupported(
     UnsupportedFormat { name, signatures, extensions, fix }
 }
 
-const UNSUPPORTED: [UnsupportedFormat; 11] = [
-    unsupported("a gzip file", &[b"\x1f\x8b"], &["gz", "tgz"], UNPACK),
-    unsupported("a Zstandard file", &[b"\x28\xb5\x2f\xfd"], &["zst"], UNPACK),
+const UNSUPPORTED: [UnsupportedFormat; 9] = [
     unsupported("an xz file", &[b"\xfd7zXZ"], &["xz"], UNPACK),
     unsupported("a bzip2 file", &[b"BZh91AY&SY"], &["bz2"], UNPACK),
     unsupported("a spreadsheet", &[], &["xlsx", "xls", "ods"], TO_ROWS),
@@ -56,7 +57,7 @@ const UNSUPPORTED: [UnsupportedFormat; 11] = [
         &["pdf", "docx", "doc", "odt", "rtf", "epub"],
         TO_TEXT,
     ),
-    unsupported("an archive", &[b"PK\x03\x04"], &["zip", "tar", "7z"], UNPACK),
+    unsupported("an archive", &[b"PK\x03\x04"], &["zip", "tar", "tgz", "7z"], UNPACK),
     unsupported("an Arrow file", &[b"ARROW1\0"], &["arrow", "feather"], TO_ROWS),
     unsupported("a NumPy file", &[b"\x93NUMPY"], &["npy"], TO_IDS),
     unsupported("UTF-32 text", &[b"\xff\xfe\0\0", b"\0\0\xfe\xff"], &[], TO_TEXT),
@@ -96,8 +97,9 @@ pub enum RowFormat {
 #[derive(Debug)]
 pub struct DataFile<'a> {
     pub path: &'a Path,
-    /// The size of the file.
+    /// The size of the file on the disk.
     pub bytes: u64,
+    pub compression: Option<Compression>,
     pub format: FileFormat,
 }
 
@@ -121,13 +123,21 @@ impl<'a> DataFile<'a> {
             return Err(refuse("a pipe or a device", "save the data to a file first"));
         }
 
-        let head = read_up_to(&File::open(path).map_err(unreadable)?, HEAD_BYTES, path)?;
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let extension = content_extension(&name);
+        // In a file of tokens, a signature may just be the first tokens.
+        let compression_of =
+            |head: &[u8], is_tokens: bool| Compression::detect(head).filter(|_| !is_tokens);
+        let stored_head = read_up_to(File::open(path).map_err(unreadable)?, HEAD_BYTES, path)?;
+        let compression = compression_of(&stored_head, name.to_lowercase().ends_with(".bin"));
+        let mut file = Self { path, bytes: metadata.len(), compression, format: FileFormat::Text };
+
+        let head = read_up_to(file.content()?, HEAD_BYTES, path)?;
+        if compression_of(&head, extension == "bin").is_some() {
+            return Err(refuse("compressed twice", UNPACK));
+        }
         let is_named = |extensions: &[&str]| extensions.contains(&extension.as_str());
-        // In a file of tokens, a signature of two bytes may just be the first token.
-        let is_signed = |signature: &&[u8]| {
-            head.starts_with(signature) && (signature.len() > 2 || !is_named(&["bin"]))
-        };
+        let is_signed = |signature: &&[u8]| head.starts_with(signature);
         let is_unsupported = |form: &&UnsupportedFormat| {
             is_named(form.extensions) || form.signatures.iter().any(is_signed)
         };
@@ -135,16 +145,36 @@ impl<'a> DataFile<'a> {
             return Err(refuse(form.name, form.fix));
         }
 
-        let bytes = metadata.len();
-        let format = if is_named(&["parquet"]) || head.starts_with(PARQUET_SIGNATURE) {
+        file.format = if is_named(&["parquet"]) || head.starts_with(PARQUET_SIGNATURE) {
             FileFormat::Rows(RowFormat::Parquet)
         } else if is_named(&["bin"]) {
-            let file = TokenFile::detect(&head, bytes);
-            FileFormat::Tokens(file.map_err(|fault| Error::reading(path, fault))?)
+            let tokens = TokenFile::detect(&head, file.content_bytes(u64::MAX)?);
+            FileFormat::Tokens(tokens.map_err(|fault| Error::reading(path, fault))?)
         } else {
-            text_format(path, &extension, columns)?
+            text_format(file.text()?, &extension, columns)?
         };
-        Ok(Self { path, bytes, format })
+        Ok(file)
+    }
+
+    /// Streams the file's bytes, unpacked.
+    pub fn content(&self) -> Result<FileContent> {
+        match self.compression {
+            Some(compression) => FileContent::through(self.path, |file| compression.unpack(file)),
+            None => FileContent::open(self.path),
+        }
+    }
+
+    pub fn text(&self) -> Result<TextReader> {
+        Ok(TextReader::new(self.path, self.content()?))
+    }
+
+    /// The size of its [`content`](Self::content), up to `limit`. A compressed file is read to find it.
+    pub fn content_bytes(&self, limit: u64) -> Result<u64> {
+        if self.compression.is_none() {
+            return Ok(self.bytes.min(limit));
+        }
+        io::copy(&mut self.content()?.take(limit), &mut io::sink())
+            .map_err(|cause| Error::reading(self.path, cause))
     }
 
     /// The name of the format for the summary. Text and JSON are the usual ones, and are not named.
@@ -167,10 +197,9 @@ impl<'a> DataFile<'a> {
 }
 
 /// Tells whether a text file holds JSON rows, a table or running text.
-fn text_format(path: &Path, extension: &str, columns: &Columns) -> Result<FileFormat> {
+fn text_format(mut reader: TextReader, extension: &str, columns: &Columns) -> Result<FileFormat> {
     let is_named_json = ["json", "jsonl", "ndjson"].contains(&extension);
     let is_named_table = ["csv", "tsv"].contains(&extension);
-    let mut reader = TextReader::open(path)?;
     let mut text = String::new();
     reader.read(&mut text, HEAD_BYTES).map_err(|error| {
         let is_named_text = is_named_json || is_named_table || extension == "txt";
@@ -183,7 +212,8 @@ fn text_format(path: &Path, extension: &str, columns: &Columns) -> Result<FileFo
     } else if head.trim().is_empty() {
         Ok(FileFormat::Text)
     } else if is_named_table || is_table(head, text.len() < HEAD_BYTES) {
-        let header = TableHeader::find(head, columns).ok_or_else(|| no_header(path, head))?;
+        let header =
+            TableHeader::find(head, columns).ok_or_else(|| no_header(reader.path(), head))?;
         Ok(FileFormat::Rows(RowFormat::Table(header)))
     } else {
         Ok(FileFormat::Text)

@@ -1,6 +1,7 @@
 //! The formats of data files. Every format that holds rows gives each row as a JSON object.
 
 mod bin;
+mod compression;
 mod detect;
 mod json;
 mod parquet;
@@ -14,7 +15,6 @@ pub use self::rows::{MAX_ROW_BYTES, RawRow, RowSource};
 pub use self::table::TableRows;
 use super::columns::Columns;
 use crate::error::Result;
-use crate::text_file::TextReader;
 
 /// Opens a file whose rows are stored in `format`.
 pub fn open_rows(
@@ -22,10 +22,9 @@ pub fn open_rows(
     format: RowFormat,
     columns: &Columns,
 ) -> Result<Box<dyn RowSource>> {
-    let text = || TextReader::open(file.path);
     Ok(match format {
-        RowFormat::Json => Box::new(JsonRows::new(text()?, MAX_ROW_BYTES)),
-        RowFormat::Table(header) => Box::new(TableRows::new(text()?, header, MAX_ROW_BYTES)?),
+        RowFormat::Json => Box::new(JsonRows::new(file.text()?, MAX_ROW_BYTES)),
+        RowFormat::Table(header) => Box::new(TableRows::new(file.text()?, header, MAX_ROW_BYTES)?),
         RowFormat::Parquet => Box::new(ParquetRows::open(file, columns)?),
     })
 }

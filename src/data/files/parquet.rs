@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs::File;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
@@ -20,9 +21,11 @@ use crate::data::field_names::FieldName;
 use crate::data::row_form::FORMS;
 use crate::error::{Error, Result};
 use crate::setting::COLUMNS;
+use crate::text_file::read_up_to;
 
 /// How many values are decoded at once. It is small because each value may be a whole book.
 const BATCH_SIZE: usize = 64;
+const COPY_BYTES: usize = 1 << 20;
 
 pub struct ParquetRows {
     path: PathBuf,
@@ -40,7 +43,7 @@ pub struct ParquetRows {
 impl ParquetRows {
     pub fn open(source: &DataFile, columns: &Columns) -> Result<Self> {
         let path = source.path;
-        let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+        let file = seekable(source)?;
         let reader = guarded(path, || SerializedFileReader::new(file))?;
         let metadata = reader.metadata();
         let schema = metadata.file_metadata().schema();
@@ -128,6 +131,23 @@ impl ParquetRows {
         };
         let parsed = self.json_fields.contains(names).then(|| serde_json::from_str(text).ok());
         Ok(parsed.flatten().unwrap_or_else(|| text.into()))
+    }
+}
+
+/// Parquet is read from its end, so a compressed file is first unpacked into a temporary one.
+fn seekable(source: &DataFile) -> Result<File> {
+    if source.compression.is_none() {
+        return File::open(source.path).map_err(|cause| Error::reading(source.path, cause));
+    }
+    let unwritable = |cause| Error::writing(&std::env::temp_dir(), cause);
+    let mut copy = tempfile::tempfile().map_err(unwritable)?;
+    let mut content = source.content()?;
+    loop {
+        let block = read_up_to(&mut content, COPY_BYTES, source.path)?;
+        if block.is_empty() {
+            return Ok(copy);
+        }
+        copy.write_all(&block).map_err(unwritable)?;
     }
 }
 

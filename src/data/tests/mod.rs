@@ -3,6 +3,7 @@
 mod caching;
 mod chats;
 mod columns;
+mod compressed;
 mod forms;
 mod instructions;
 mod lengths;

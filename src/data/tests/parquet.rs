@@ -13,7 +13,7 @@ use crate::setting::COLUMNS;
 type Column<'a> = (&'a [&'a str], &'a [i16], Option<&'a [i16]>);
 
 /// A file that has the columns twice, in two row groups.
-fn parquet(fields: &str, columns: &[Column], compression: Compression) -> Vec<u8> {
+pub fn parquet(fields: &str, columns: &[Column], compression: Compression) -> Vec<u8> {
     let schema = Arc::new(parse_message_type(&format!("message rows {{ {fields} }}")).unwrap());
     let properties = Arc::new(WriterProperties::builder().set_compression(compression).build());
     let mut file = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
