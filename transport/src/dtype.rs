@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_collect_to_vec};
+use bytes::Buf;
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
@@ -63,15 +64,27 @@ impl Dtype {
         }
     }
 
-    /// Adds `addend`, if any, to `sum` in f32, clamps to the finite range and rounds to nearest.
-    /// Returns whether any value was clamped, as infinities and NaNs are.
+    /// Adds `addend` to `sum` in f32, clamps to the finite range and rounds to nearest. Returns
+    /// whether any value was clamped, as infinities and NaNs are.
+    ///
+    /// The addend is read where it lies, and its chunks may end in the middle of a value.
     #[must_use]
-    pub(crate) fn accumulate(self, sum: &mut [u8], addend: Option<&[u8]>) -> bool {
-        assert!(addend.is_none_or(|addend| addend.len() == sum.len()), "unequal addends");
+    pub(crate) fn accumulate(self, sum: &mut [u8], addend: impl Buf) -> bool {
+        assert_eq!(addend.remaining(), sum.len(), "unequal addends");
         match self {
-            Self::F32 => accumulate_wide(sum, addend),
+            Self::F32 => accumulate_wide(sum, addend) && self.clamp(sum),
             Self::F16 => accumulate::<f16>(sum, addend),
             Self::Bf16 => accumulate::<bf16>(sum, addend),
+        }
+    }
+
+    /// Replaces infinities and NaNs by the largest value of their sign. Returns whether there were any.
+    #[must_use]
+    pub(crate) fn clamp(self, values: &mut [u8]) -> bool {
+        match self {
+            Self::F32 => clamp_stored(values, f32::MAX.to_le_bytes()),
+            Self::F16 => clamp_stored(values, f16::MAX.to_le_bytes()),
+            Self::Bf16 => clamp_stored(values, bf16::MAX.to_le_bytes()),
         }
     }
 }
@@ -121,25 +134,21 @@ impl HalfFloat for bf16 {
     }
 }
 
-fn accumulate<T: HalfFloat>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
-    let block_bytes = BLOCK * size_of::<T>();
-    let mut addend_blocks = addend.unwrap_or_default().chunks(block_bytes);
+fn accumulate<T: HalfFloat>(sum: &mut [u8], mut addend: impl Buf) -> bool {
     let mut staged = [T::zeroed(); BLOCK];
     let mut totals = [0.0; BLOCK];
     let mut terms = [0.0; BLOCK];
     let mut overflow = false;
 
-    for block in sum.chunks_mut(block_bytes) {
+    for block in sum.chunks_mut(BLOCK * size_of::<T>()) {
         let count = block.len() / size_of::<T>();
         let staged = &mut staged[..count];
         let totals = &mut totals[..count];
         cast_slice_mut(staged).copy_from_slice(block);
         T::widen(staged, totals);
-        if let Some(addend) = addend_blocks.next() {
-            cast_slice_mut(staged).copy_from_slice(addend);
-            T::widen(staged, &mut terms[..count]);
-            totals.iter_mut().zip(&terms).for_each(|(total, term)| *total += term);
-        }
+        addend.copy_to_slice(cast_slice_mut(staged));
+        T::widen(staged, &mut terms[..count]);
+        totals.iter_mut().zip(&terms).for_each(|(total, term)| *total += term);
         overflow |= clamp(totals, T::LIMIT);
         T::narrow(totals, staged);
         block.copy_from_slice(cast_slice(staged));
@@ -147,24 +156,55 @@ fn accumulate<T: HalfFloat>(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
     overflow
 }
 
-/// Accumulates f32, which takes one pass since nothing has to be converted.
-fn accumulate_wide(sum: &mut [u8], addend: Option<&[u8]>) -> bool {
-    let sum = sum.as_chunks_mut().0;
+/// Adds f32, which takes one pass since nothing has to be converted. Returns whether any sum is not
+/// finite.
+fn accumulate_wide(sum: &mut [u8], mut addend: impl Buf) -> bool {
+    let mut left = sum.as_chunks_mut().0;
     let mut overflow = false;
-    for (total, term) in sum.iter_mut().zip(addend.unwrap_or_default().as_chunks().0) {
+    while !left.is_empty() {
+        let added = match addend.chunk().as_chunks().0 {
+            // This value lies in two chunks, or more.
+            [] => {
+                overflow |= add_wide(left, &[addend.get_f32_le().to_le_bytes()]);
+                1
+            }
+            terms => {
+                overflow |= add_wide(left, terms);
+                let count = terms.len();
+                addend.advance(count * size_of::<f32>());
+                count
+            }
+        };
+        left = &mut left[added..];
+    }
+    overflow
+}
+
+/// Adds `terms` to as many of the first `totals`.
+fn add_wide(totals: &mut [[u8; 4]], terms: &[[u8; 4]]) -> bool {
+    let mut overflow = false;
+    for (total, term) in totals.iter_mut().zip(terms) {
         let value = f32::from_le_bytes(*total) + f32::from_le_bytes(*term);
         overflow |= exceeds(value, f32::MAX);
         *total = value.to_le_bytes();
     }
-    if overflow || addend.is_none() {
-        let mut values = [0.0; BLOCK];
-        for block in sum.chunks_mut(BLOCK) {
-            let values = &mut values[..block.len()];
-            cast_slice_mut(values).copy_from_slice(block);
-            if clamp(values, f32::MAX) {
-                overflow = true;
-                block.copy_from_slice(cast_slice(values));
-            }
+    overflow
+}
+
+/// Clamps values of `N` bytes to `limit` without converting them. In every format the last two bytes
+/// hold the sign and the exponent, and so tell whether a value is finite.
+fn clamp_stored<const N: usize>(values: &mut [u8], limit: [u8; N]) -> bool {
+    const SIGN: u8 = 0x80;
+    let size = |value: &[u8; N]| i16::from_le_bytes([value[N - 2], value[N - 1]]) & i16::MAX;
+    let is_beyond = |value: &[u8; N]| size(value) > size(&limit);
+    let values = values.as_chunks_mut::<N>().0;
+    // Without an early exit, the scan vectorises.
+    let overflow = values.iter().fold(false, |any, value| any | is_beyond(value));
+    if overflow {
+        for value in values.iter_mut().filter(|value| is_beyond(value)) {
+            let sign = value[N - 1] & SIGN;
+            *value = limit;
+            value[N - 1] |= sign;
         }
     }
     overflow
@@ -189,10 +229,11 @@ fn clamp(values: &mut [f32], limit: f32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::message::ChunkedMessage;
 
     fn add<T: Pod>(dtype: Dtype, mut sum: T, addend: T) -> (T, bool) {
         let overflow =
-            dtype.accumulate(bytemuck::bytes_of_mut(&mut sum), Some(bytemuck::bytes_of(&addend)));
+            dtype.accumulate(bytemuck::bytes_of_mut(&mut sum), bytemuck::bytes_of(&addend));
         (sum, overflow)
     }
 
@@ -216,13 +257,42 @@ mod tests {
     }
 
     #[test]
+    fn an_addend_adds_the_same_however_it_is_cut_into_chunks() {
+        let values: Vec<_> = (0..1500).map(|index| index as f32 / 7.0).collect();
+        for dtype in Dtype::ALL {
+            let addend = bytes::Bytes::from(dtype.encode(&[&values[1..], &[f32::NAN]].concat()));
+            let mut expected = dtype.encode(&values);
+            assert!(dtype.accumulate(&mut expected, &addend[..]));
+            for chunk_bytes in [1, 3, 6, 1201] {
+                let mut chunked = ChunkedMessage::default();
+                addend.chunks(chunk_bytes).for_each(|chunk| chunked.push(addend.slice_ref(chunk)));
+                let mut sum = dtype.encode(&values);
+                assert!(dtype.accumulate(&mut sum, chunked));
+                assert_eq!(sum, expected, "{dtype} in chunks of {chunk_bytes}");
+            }
+        }
+    }
+
+    #[test]
+    fn clamping_changes_only_what_is_not_finite() {
+        for (dtype, limit) in Dtype::ALL.into_iter().zip([f32::MAX, f16::LIMIT, bf16::LIMIT]) {
+            let finite = dtype.encode(&[limit, -limit, -0.0, 1e-7]);
+            let mut values = finite.clone();
+            assert!(!dtype.clamp(&mut values));
+            values.extend(dtype.encode(&[f32::INFINITY, f32::NEG_INFINITY, f32::NAN]));
+            assert!(dtype.clamp(&mut values));
+            assert_eq!(values, [finite, dtype.encode(&[limit, -limit, limit])].concat());
+        }
+    }
+
+    #[test]
     fn every_f16_adds_as_the_scalar_rule_says_at_an_odd_address() {
         let values: Vec<f16> = (0..=u16::MAX).chain(0..5).map(f16::from_bits).collect();
         let addends: Vec<f16> = values.iter().map(|v| f16::from_bits(v.to_bits() / 3)).collect();
         let shifted = |values: &[f16]| [&[0u8], cast_slice(values)].concat();
         let mut sum = shifted(&values);
 
-        assert!(Dtype::F16.accumulate(&mut sum[1..], Some(&shifted(&addends)[1..])));
+        assert!(Dtype::F16.accumulate(&mut sum[1..], &shifted(&addends)[1..]));
 
         let sums: Vec<f16> = bytemuck::pod_collect_to_vec(&sum[1..]);
         for ((value, addend), sum) in values.iter().zip(addends).zip(sums) {

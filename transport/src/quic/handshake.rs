@@ -12,7 +12,7 @@ use quinn::{Connection, ConnectionError, RecvStream, SendStream};
 use super::node_id::NodeId;
 
 /// Raise this with every change to the handshake, to frames, or to the messages of a collective.
-pub(super) const PROTOCOL_VERSION: u32 = 1;
+pub(super) const PROTOCOL_VERSION: u32 = 2;
 pub(super) const RELEASE_BYTES: usize = 64;
 
 /// The first message in each direction. In every version of the protocol, it must start with the

@@ -12,6 +12,7 @@
 
 mod acceptor;
 mod backend;
+mod bare;
 mod close_message;
 mod config;
 mod contact;
@@ -27,6 +28,7 @@ mod path;
 mod silence;
 mod streams;
 
+pub(crate) use bare::{BareNode, BareRing};
 pub use contact::{Calls, Contact};
 pub(crate) use loopback::{LOOPBACK, mesh_with_one_rank_per_node};
 pub use mesh_setup::Place;

@@ -82,22 +82,7 @@ impl Node {
                 release.len()
             )));
         }
-        let (server, client) = identity.tls().map_err(|cause| Error::setup("set up TLS", cause))?;
-        let transport = Arc::new(config::transport(*max_datagram_bytes));
-        let mut server = ServerConfig::with_crypto(Arc::new(server));
-        server.transport_config(transport.clone());
-        let mut client = ClientConfig::new(Arc::new(client));
-        client.transport_config(transport);
-
-        crate::buffer::keep_freed_packets();
-        let failed = |cause| Error::setup(format!("listen on UDP {address}"), cause);
-        let socket = config::socket(address).map_err(failed)?;
-        let address = socket.local_addr().map_err(failed)?;
-        let config = config::endpoint(secret, *max_datagram_bytes);
-        let mut endpoint =
-            Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime)).map_err(failed)?;
-        endpoint.set_default_client_config(client);
-
+        let (endpoint, address) = open_endpoint(address, secret, identity, *max_datagram_bytes)?;
         let node = NodeId(u64::from_le_bytes(crate::secret::random()));
         let greeting = Greeting { version, node, takes_calls: false, release: release.clone() };
         let acceptor = Arc::new(Acceptor::new(greeting));
@@ -164,6 +149,31 @@ impl Node {
     pub async fn leave(self) {
         _ = tokio::time::timeout(LEAVE_TIMEOUT, self.endpoint.wait_idle()).await;
     }
+}
+
+/// Binds a socket for connections in both directions, and returns it with its address.
+pub(super) fn open_endpoint(
+    address: SocketAddr,
+    secret: &Secret,
+    identity: &TlsIdentity,
+    max_datagram_bytes: u16,
+) -> Result<(Endpoint, SocketAddr)> {
+    let (server, client) = identity.tls().map_err(|cause| Error::setup("set up TLS", cause))?;
+    let transport = Arc::new(config::transport(max_datagram_bytes));
+    let mut server = ServerConfig::with_crypto(Arc::new(server));
+    server.transport_config(transport.clone());
+    let mut client = ClientConfig::new(Arc::new(client));
+    client.transport_config(transport);
+
+    crate::buffer::keep_freed_packets();
+    let failed = |cause| Error::setup(format!("listen on UDP {address}"), cause);
+    let socket = config::socket(address).map_err(failed)?;
+    let address = socket.local_addr().map_err(failed)?;
+    let config = config::endpoint(secret, max_datagram_bytes);
+    let mut endpoint =
+        Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime)).map_err(failed)?;
+    endpoint.set_default_client_config(client);
+    Ok((endpoint, address))
 }
 
 impl Drop for AcceptTask {

@@ -17,7 +17,7 @@ use crate::message::ChunkedMessage;
 use crate::tag::MessageKey;
 
 /// How many packets are taken from quinn at a time. Each read takes its lock once.
-const CHUNKS_PER_READ: usize = 64;
+pub(super) const CHUNKS_PER_READ: usize = 64;
 
 /// Queues the messages and credits for a peer. The link's window bounds what it holds. Dropping it ends
 /// the streams after all that is queued, which is how the peer learns that this rank has left.

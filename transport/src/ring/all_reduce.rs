@@ -1,14 +1,15 @@
-//! All-reduce in place: a reduce-scatter and an all-gather that hold nothing but slices in flight.
+//! All-reduce in place: a reduce-scatter and an all-gather that add to the tensor straight from the
+//! packets that arrive, and send from where it lies.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::header::Collective;
+use super::lending::LendingTensor;
 use super::member::Ring;
-use super::reduce_scatter::{Reduced, add_to_partial_sum};
-use crate::buffer::SliceBuffer;
+use super::reduce_scatter::Reduced;
+use crate::message::ChunkedMessage;
 use crate::{Dtype, Result, Tag, lock};
 
 impl Ring {
@@ -25,55 +26,56 @@ impl Ring {
         let starts: Vec<_> = (0..=self.size).map(|at| values.len().min(at * shard_bytes)).collect();
         let lengths: Vec<_> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
         let lengths = self.agree_on_lengths(tag, collective, dtype, lengths).await?;
+        let own_length = lengths[self.position];
 
-        // The sending half of a relay reads the tensor while the receiving half writes it.
-        let tensor = Mutex::new(BytesMut::from(values));
-        let within = |shard: usize, part: &Range<usize>| {
-            starts[shard] + part.start..starts[shard] + part.end
-        };
-        let copy =
-            |shard, part| SliceBuffer::copy_of(&lock(&tensor)[within(shard, &part)]).freeze();
-        let mut overflow = self.size == 1 && dtype.accumulate(&mut lock(&tensor), None);
+        let mut values = BytesMut::from(values);
+        let mut overflow = self.size == 1 && dtype.clamp(&mut values);
+        let mut tensor = LendingTensor::new(values, &lengths);
 
         // The reduce-scatter leaves this member with the sum of its own shard.
-        let first = self.before(self.position, 1);
-        self.relay(
-            tag,
-            &lengths,
-            first,
-            |part| copy(first, part),
-            |slice, mut partial| {
-                let own = &mut lock(&tensor)[within(slice.shard, &slice.range)];
-                if slice.shard != self.position {
-                    return add_to_partial_sum(dtype, partial, own, &mut overflow);
-                }
-                // A chunk may end in the middle of a value, so the bytes are first copied to a block
-                // that fits the L1 cache.
-                let mut staged = [0; 8 << 10];
-                for block in own.chunks_mut(staged.len()) {
-                    partial.copy_to_slice(&mut staged[..block.len()]);
-                    overflow |= dtype.accumulate(block, Some(&staged[..block.len()]));
-                }
-                partial
-            },
-        )
-        .await?;
+        let add = |own: &mut [u8], partial| overflow |= dtype.accumulate(own, partial);
+        self.relay_in_place(tag, &lengths, self.before(self.position, 1), &mut tensor, add).await?;
+        // A member passes on headers only after it has received all slices.
+        let (_, overflow) = self.gather_lengths(tag, collective, own_length, overflow).await?;
+        tensor.reclaim().await;
 
         // The all-gather brings it the sums of all the others.
-        let (_, overflow) =
-            self.gather_lengths(tag, collective, lengths[self.position], overflow).await?;
+        let replace = |own: &mut [u8], mut sum: ChunkedMessage| sum.copy_to_slice(own);
+        self.relay_in_place(tag, &lengths, self.position, &mut tensor, replace).await?;
+        if tensor.lends() {
+            self.gather_lengths(tag, collective, own_length, overflow).await?;
+            tensor.reclaim().await;
+        }
+        Ok(Reduced { sum: tensor.into_whole(), overflow })
+    }
+
+    /// A [relay](Self::relay) that lets `merge` take each slice that arrives into its place in
+    /// `tensor`, and sends the result on from there.
+    async fn relay_in_place(
+        &self,
+        tag: Tag,
+        lengths: &[usize],
+        first: usize,
+        tensor: &mut LendingTensor,
+        mut merge: impl FnMut(&mut [u8], ChunkedMessage),
+    ) -> Result<()> {
+        // The sending half of a relay reads the tensor while the receiving half writes it.
+        let tensor = Mutex::new(tensor);
+        let last = (first + 1) % self.size;
         self.relay(
             tag,
-            &lengths,
-            self.position,
-            |part| copy(self.position, part),
-            |slice, sum| {
-                let mut own = &mut lock(&tensor)[within(slice.shard, &slice.range)];
-                sum.chunks().for_each(|chunk| own.put_slice(chunk));
-                sum
+            lengths,
+            first,
+            |range| lock(&tensor).lend(first, &range),
+            |slice, payload| {
+                let mut tensor = lock(&tensor);
+                merge(tensor.slice_mut(slice.shard, &slice.range), payload);
+                match slice.shard == last {
+                    true => ChunkedMessage::default(),
+                    false => tensor.lend(slice.shard, &slice.range).into(),
+                }
             },
         )
-        .await?;
-        Ok(Reduced { sum: std::mem::take(&mut *lock(&tensor)).freeze(), overflow })
+        .await
     }
 }

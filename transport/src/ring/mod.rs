@@ -6,6 +6,7 @@
 mod all_gather;
 mod all_reduce;
 mod header;
+mod lending;
 mod member;
 mod reduce_scatter;
 mod relay;

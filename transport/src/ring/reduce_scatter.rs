@@ -4,7 +4,6 @@ use bytes::Bytes;
 
 use super::header::{Collective, CollectiveHeader};
 use super::member::Ring;
-use crate::message::ChunkedMessage;
 use crate::{Dtype, Error, Result, Tag};
 
 /// The result of a reduction.
@@ -66,7 +65,7 @@ impl Ring {
 
         if self.size == 1 {
             sum.extend_from_slice(&shards[0]);
-            overflow = dtype.accumulate(&mut sum, None);
+            overflow = dtype.clamp(&mut sum);
         }
         let first = self.before(self.position, 1);
         self.relay(
@@ -76,16 +75,19 @@ impl Ring {
             |part| shards[first].slice(part),
             |slice, partial| {
                 let addend = || &shards[slice.shard][slice.range.clone()];
-                if slice.shard == self.position {
-                    partial.chunks().for_each(|chunk| sum.extend_from_slice(chunk));
-                    // This runs even with nothing to add, because in a ring of two no member has
-                    // checked these values for overflow yet.
-                    overflow |=
-                        dtype.accumulate(&mut sum[slice.range.clone()], owners_add.then(addend));
-                    partial
-                } else {
-                    add_to_partial_sum(dtype, partial, addend(), &mut overflow)
+                if slice.shard != self.position {
+                    let mut forwarded = partial.copy();
+                    overflow |= dtype.accumulate(&mut forwarded, addend());
+                    return forwarded.freeze().into();
                 }
+                partial.chunks().for_each(|chunk| sum.extend_from_slice(chunk));
+                let arrived = &mut sum[slice.range.clone()];
+                overflow |= match owners_add {
+                    true => dtype.accumulate(arrived, addend()),
+                    // In a ring of two, no member has checked these values yet.
+                    false => dtype.clamp(arrived),
+                };
+                partial
             },
         )
         .await?;
@@ -130,16 +132,4 @@ impl Ring {
             )),
         }
     }
-}
-
-/// Returns the partial sum that a member forwards, for a shard that it does not own.
-pub(super) fn add_to_partial_sum(
-    dtype: Dtype,
-    partial: ChunkedMessage,
-    addend: &[u8],
-    overflow: &mut bool,
-) -> ChunkedMessage {
-    let mut sum = partial.copy();
-    *overflow |= dtype.accumulate(&mut sum, Some(addend));
-    sum.freeze().into()
 }

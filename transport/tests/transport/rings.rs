@@ -13,6 +13,7 @@ on_every_kind_of_mesh!(
     long_and_unequal_shards_pipeline,
     all_gather_takes_any_lengths,
     all_reduce_gives_every_member_the_same_bits,
+    a_long_all_reduce_sums_every_slice_in_place,
     one_bad_value_raises_every_members_flag,
     a_bad_value_is_flagged_even_where_nothing_is_added,
     rings_and_buckets_share_links_and_tags,
@@ -138,6 +139,22 @@ async fn all_reduce_gives_every_member_the_same_bits(kind: MeshKind) {
     }
 }
 
+/// Its shards are long enough to be sent from the tensor itself, and every member leaves at once.
+async fn a_long_all_reduce_sums_every_slice_in_place(kind: MeshKind) {
+    for (ranks, count) in [(2, 3 * MIB + 1), (3, 2 * MIB)] {
+        let ramp = move |slope| encode(Dtype::F32, (0..count).map(|at| (at % 251 * slope) as f32));
+        let results = kind.on_ring(ranks, |rank, ring| async move {
+            let values = ramp(rank + 1);
+            let address = values.as_ptr().addr();
+            let result = ring.all_reduce(tag(0), Dtype::F32, values).await.unwrap();
+            assert_eq!(result.sum.as_ptr().addr(), address);
+            result
+        });
+        let expected = reduced(ramp(ranks * (ranks + 1) / 2), false);
+        assert!(results.await.iter().all(|result| *result == expected));
+    }
+}
+
 async fn one_bad_value_raises_every_members_flag(kind: MeshKind) {
     for (dtype, bad) in DTYPES.into_iter().zip([f32::NAN, f32::INFINITY, f32::NEG_INFINITY]) {
         for culprit in 0..3 {
@@ -252,6 +269,7 @@ fn the_benchmark_reports_bus_bandwidth_and_refuses_nonsense() {
     let figures = bench::all_reduce(4, 4000, &Default::default()).unwrap();
     assert_eq!((figures.ranks, figures.bytes), (4, 4000));
     assert!((figures.bus_gb_per_second * figures.seconds * 1e9 - 6000.0).abs() < 1e-6);
+    assert!(figures.bare_gb_per_second > 0.0 && figures.bare_gb_per_second.is_finite());
     for (ranks, bytes) in [(1, 4000), (2, 0), (2, 4001)] {
         assert!(matches!(
             bench::all_reduce(ranks, bytes, &Default::default()),
