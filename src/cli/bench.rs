@@ -98,7 +98,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Time an all-reduce of f32 over QUIC on loopback
+    /// Time an all-reduce of f32 over QUIC on loopback, in turns with bare quinn
     AllReduce {
         /// The members of the ring
         #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..=64))]
@@ -204,13 +204,24 @@ fn all_reduce(ranks: usize, bytes: usize, mtu: Option<u16>, json: bool) -> Resul
     let figures = bench::all_reduce(ranks, bytes, mtu)?;
     let seconds = figures.seconds;
     let rate = figures.bus_gb_per_second;
-    match json {
-        true => print_json(
-            &json!({ "ranks": ranks, "bytes": bytes, "seconds": seconds, "bus_gb_per_second": rate }),
-        ),
-        false => print(format_args!(
-            "{bytes} bytes on {ranks} ranks: {:.3} ms, {rate:.3} GB/s bus bandwidth\n",
-            seconds * 1e3
-        )),
+    let bare_rate = figures.bare_gb_per_second;
+    let share = rate / bare_rate;
+    if json {
+        return print_json(&json!({
+            "ranks": ranks,
+            "bytes": bytes,
+            "seconds": seconds,
+            "bus_gb_per_second": rate,
+            "bare_gb_per_second": bare_rate,
+            "share_of_bare": share,
+            "share_of_bare_by_cpu": figures.share_of_bare_by_cpu,
+        }));
     }
+    let by_cpu = figures.share_of_bare_by_cpu.map(|share| format!(", and {share:.2} by CPU time"));
+    print(format_args!(
+        "{bytes} bytes on {ranks} ranks: {:.3} ms, {rate:.3} GB/s bus bandwidth\n\
+         that is {share:.2} of bare quinn's {bare_rate:.3} GB/s{}\n",
+        seconds * 1e3,
+        by_cpu.unwrap_or_default()
+    ))
 }
