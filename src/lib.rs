@@ -79,7 +79,7 @@ mod worker;
 pub use autograd::{Parameter, PassInfo, Tape, Value};
 pub use cluster::Agent;
 pub use config::{
-    HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
+    CutDtype, HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
     RunSettings, ScheduleSource, Settings, Switch, Transport,
 };
 pub use data::Example;

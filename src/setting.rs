@@ -65,6 +65,7 @@ settings! {
     CLUSTER = "cluster",
     COLUMNS = "columns",
     COMPILE_ONLY = "compile_only",
+    CUT_DTYPE = "cut_dtype",
     DATA = "data",
     DEVICE = "device",
     DEVICES = "devices",

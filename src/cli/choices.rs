@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use crate::config::{Optimizer, Precision, Switch, Transport};
+use crate::config::{CutDtype, Optimizer, Precision, Switch, Transport};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
@@ -31,6 +31,14 @@ pub fn precision() -> impl TypedValueParser<Value = Precision> {
         PossibleValue::new("bf16").alias("bfloat16").hide(true),
     ];
     PossibleValuesParser::new(possible).try_map(|name| name.parse::<Precision>())
+}
+
+pub fn cut_dtype() -> impl TypedValueParser<Value = CutDtype> {
+    one_of(&[
+        ("auto", CutDtype::Auto, "f16 only in an f16 run, across a link that the step waits for"),
+        ("f32", CutDtype::F32, "As they are"),
+        ("f16", CutDtype::F16, "In half the bytes, with a scale for each row"),
+    ])
 }
 
 pub fn dtype() -> impl TypedValueParser<Value = Dtype> {

@@ -10,7 +10,7 @@ use clap::{Arg, ArgAction, ArgMatches};
 use super::choices;
 use crate::config::spelling::{parse_listen_address, parse_size};
 use crate::config::{
-    HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
+    CutDtype, HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
     RunSettings, ScheduleSource, Settings, Switch, Transport,
 };
 use crate::gpu::Dtype;
@@ -241,6 +241,9 @@ flags! {
         /// Whether products and attention run on tensor cores
         #[arg(long, default_value = "auto", value_parser = choices::kernels())]
         kernels: KernelMode,
+        /// Of activations and their gradients between stages
+        #[arg(long, default_value = "auto", value_parser = choices::cut_dtype())]
+        cut_dtype: CutDtype,
         /// Of gradients between workers. It follows the precision by default
         #[arg(long, value_parser = choices::dtype())]
         reduce_dtype: Option<Dtype>,

@@ -59,6 +59,26 @@ impl<'de> Deserialize<'de> for Precision {
     }
 }
 
+/// The type in which activations and their gradients travel between stages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CutDtype {
+    /// f16 only in an f16 run, across a link that the step waits for.
+    Auto,
+    /// As they are.
+    F32,
+    /// In half the bytes, with a scale for each row.
+    F16,
+}
+
+impl CutDtype {
+    /// Whether every cut carries f16 or none does, unless that is left to the planner.
+    pub(crate) fn pinned_f16(self) -> Option<bool> {
+        (self != Self::Auto).then_some(self == Self::F16)
+    }
+}
+
 /// The update rule, as PyTorch defines it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

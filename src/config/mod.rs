@@ -17,7 +17,7 @@ pub mod spelling;
 mod tests;
 mod training;
 
-pub use choices::{Interval, LossScale, Optimizer, Precision, Switch, Transport};
+pub use choices::{CutDtype, Interval, LossScale, Optimizer, Precision, Switch, Transport};
 pub use file::ConfigFile;
 pub use hosts::{HostSettings, JoinSettings};
 pub use paths::{CONFIG, run_of};

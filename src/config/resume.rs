@@ -25,6 +25,7 @@ impl RunSettings {
             || now.micro_batch_size != was.micro_batch_size
             || now.precision != was.precision
             || now.kernels != was.kernels
+            || now.cut_dtype != was.cut_dtype
             || now.recompute != was.recompute;
 
         let mut kept = self.clone();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{LossScale, Optimizer, Precision, Switch, Transport};
+use super::choices::{CutDtype, LossScale, Optimizer, Precision, Switch, Transport};
 use super::limits::{self, require};
 use super::schedule_source::ScheduleSource;
 use super::spelling;
@@ -59,6 +59,8 @@ pub struct Settings {
     pub quantize: Quantize,
     /// Whether products and attention run on tensor cores.
     pub kernels: KernelMode,
+    /// The type of activations and their gradients between stages.
+    pub cut_dtype: CutDtype,
     /// The type of gradients between workers. It follows the precision by default.
     pub reduce_dtype: Option<Dtype>,
     /// What gradients are divided by before their sum. About the root of the replicas by default.
@@ -136,6 +138,7 @@ impl Default for Settings {
             precision: Precision::Auto,
             quantize: Quantize::Auto,
             kernels: KernelMode::Auto,
+            cut_dtype: CutDtype::Auto,
             reduce_dtype: None,
             predivide_factor: None,
             loss_scale: LossScale::Dynamic,

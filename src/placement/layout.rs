@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::cluster::{Device, Peer};
-use crate::config::Settings;
+use crate::config::{CutDtype, Settings};
 use crate::gpu::Dtype;
 use crate::kernels::{KernelMode, Tuning};
 use crate::model::{Layer, Model};
@@ -48,13 +48,16 @@ impl Layout {
             kind: "given".into(),
             schedule: schedule.clone(),
         };
-        let plan = Plan {
+        let mut plan = Plan {
             devices: (0..pp * shares.len()).collect(),
             micro_batch_size: settings.micro_batch_size.unwrap_or(1),
             barrier: settings.optimizer_barrier.pinned().unwrap_or(true),
             replicas: shares.iter().enumerate().map(replica).collect(),
             f16_cuts: Default::default(),
         };
+        if settings.cut_dtype == CutDtype::F16 {
+            plan.f16_cuts = plan.cuts();
+        }
         Self {
             devices: vec![device.clone().into(); plan.devices.len()],
             operands: device.operands(),

@@ -15,7 +15,7 @@ use super::{precision, search};
 use crate::checkpoint::Checkpoint;
 use crate::cluster::membership::LaunchMode;
 use crate::cluster::{Admit, Hosts, HostsSignature};
-use crate::config::{Precision, ScheduleSource, Switch};
+use crate::config::{CutDtype, Precision, ScheduleSource, Switch};
 use crate::error::Result;
 use crate::events::{self, Event, Warning};
 use crate::gpu::Dtype;
@@ -53,6 +53,8 @@ struct PlanInputs<'a> {
     offload: Option<Switch>,
     #[serde(skip_serializing_if = "Option::is_none")]
     quantize: Option<Quantize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cut_dtype: Option<CutDtype>,
     hosts: HostsSignature,
     /// A hash of the schedule's and the plan's files, which keep their names when they are edited.
     files: String,
@@ -206,6 +208,7 @@ impl<'a> Placer<'a> {
             kernels: Some(settings.kernels).filter(|&mode| mode != KernelMode::Auto),
             offload: Some(settings.offload).filter(|&switch| switch != Switch::Auto),
             quantize: Some(settings.quantize).filter(|&choice| choice != Quantize::Auto),
+            cut_dtype: Some(settings.cut_dtype).filter(|&choice| choice != CutDtype::Auto),
             hosts: self.hosts.signature(),
             files: format!("{:x}", Sha256::digest(schedule_text + &plan_text.unwrap_or_default())),
         })

@@ -17,8 +17,8 @@ use crate::gpu::{Adapter, Dtype};
 use crate::kernels::{Choice, KernelMode};
 use crate::schedule::{Kind, Offload, Plan, ReplicaPlan, ScheduleChoice};
 use crate::setting::{
-    BATCH_SIZE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OFFLOAD, OPTIMIZER_BARRIER, PLAN, PP,
-    PRECISION, RECOMPUTE, SCHEDULE,
+    BATCH_SIZE, CUT_DTYPE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OFFLOAD, OPTIMIZER_BARRIER,
+    PLAN, PP, PRECISION, RECOMPUTE, SCHEDULE,
 };
 use crate::text_file;
 
@@ -112,6 +112,8 @@ impl Layout {
         };
         let mut stages = replicas.iter().flat_map(|replica| &replica.stages);
         let offloads = stages.clone().any(|stage| stage.offload != Offload::default());
+        let f16_cuts_under = |is_f16| if is_f16 { self.plan.cuts() } else { Default::default() };
+        let pinned_cuts = settings.cut_dtype.pinned_f16().map(f16_cuts_under);
         let kept = [
             (
                 DEVICES,
@@ -125,6 +127,7 @@ impl Layout {
                 pins.recompute.is_none_or(|pinned| stages.all(|stage| stage.recompute == pinned)),
             ),
             (OFFLOAD, pins.offload.is_none_or(|pinned| pinned == offloads)),
+            (CUT_DTYPE, pinned_cuts.is_none_or(|pinned| pinned == self.plan.f16_cuts)),
         ];
         match kept.into_iter().find(|(_, kept)| !kept) {
             Some((setting, _)) => Err(Error::input(format!(

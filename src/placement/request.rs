@@ -117,7 +117,7 @@ impl<'a> PlanRequest<'a> {
             most_tokens: lengths.most,
             boundary_bytes: 4 * model.width.stored() as u64,
             f16_cut_bytes: 2 * packed_cut_cols(model.width.stored()) as u64,
-            f16_cuts: (operands != Dtype::F16).then_some(false),
+            f16_cuts: settings.cut_dtype.pinned_f16().or((operands != Dtype::F16).then_some(false)),
             wire_bytes: settings.wire_dtype(operands).bytes() as u64,
         }
     }

@@ -3,6 +3,7 @@
 mod adapters;
 mod barrier;
 mod buffers;
+mod cuts;
 mod delta_nets;
 mod experts;
 mod families;
