@@ -26,8 +26,13 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # A fault ends all four pods, so this allows five of them.
-  backoffLimit: 20
+  # A fault or an eviction ends all four pods, and ten of those are allowed. Counted for the whole
+  # Job, each would lengthen the pause before the restart four times over.
+  backoffLimitPerIndex: 10
+  # No pod can go on without the others.
+  maxFailedIndexes: 0
+  # A pod that is still saving holds the run's folder, so its successor must wait.
+  podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
       # Bad input will not get better.
@@ -37,8 +42,10 @@ spec:
     spec:
       subdomain: motley
       restartPolicy: Never
-      # SIGTERM saves a checkpoint.
-      terminationGracePeriodSeconds: 120
+      # After SIGTERM the job ends its step and saves it. Allow for both.
+      terminationGracePeriodSeconds: 300
+      # As process 1, motley would be deaf to a SIGTERM that comes before it has anything to save.
+      shareProcessNamespace: true
       containers:
         - name: motley
           image: example.com/your/motley:latest
@@ -55,11 +62,19 @@ spec:
             - name: MOTLEY_SECRET
               valueFrom:
                 secretKeyRef: { name: motley, key: secret }
+            # So that a restart downloads nothing again.
+            - name: HF_HOME
+              value: /work/huggingface
             # Without `graphics`, NVIDIA's runtime leaves its Vulkan driver out.
             - name: NVIDIA_DRIVER_CAPABILITIES
               value: compute,graphics,utility
           resources:
+            # No limit on the CPU, since a throttled pod holds up all the others.
+            requests:
+              cpu: "4"
             limits:
+              # Offloading plans within this.
+              memory: 32Gi
               nvidia.com/gpu: 1
           volumeMounts:
             - name: work
