@@ -152,6 +152,7 @@ pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     rename(&new, path).map_err(|cause| Error::writing(path, cause))
 }
 
-fn staged_name(path: &Path) -> PathBuf {
+/// The name under which a file is built, or a folder is taken apart.
+pub fn staged_name(path: &Path) -> PathBuf {
     path.with_file_name(format!("{STAGING}{}", path.file_name().unwrap_or_default().display()))
 }

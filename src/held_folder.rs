@@ -134,25 +134,30 @@ pub fn is_held(folder: &Path) -> bool {
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-fn lock_in(folder: &Path) -> Result<Handle> {
-    let refusal = |cause: std::io::Error| {
-        Error::input(format!("cannot write to {}: {cause}. Choose another {OUT}", folder.display()))
-            .with_source(cause)
-    };
-    fs::create_dir_all(folder).map_err(refusal)?;
-    let file = File::options().create(true).write(true).truncate(false).open(folder.join(LOCK));
-    let file = file.map_err(refusal)?;
+/// Makes `folder` if need be, and holds it until the result is dropped. None if another process does.
+pub fn try_lock(folder: &Path) -> std::io::Result<Option<File>> {
+    fs::create_dir_all(folder)?;
+    let file = File::options().create(true).write(true).truncate(false).open(folder.join(LOCK))?;
     // Some network file systems have no locks, which is no reason not to train there.
     let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     let stays_taken = |_| {
         std::thread::sleep(LOCK_RETRY_PAUSE);
         is_taken()
     };
-    if is_taken() && (0..LOCK_RETRIES).all(stays_taken) {
+    let is_refused = is_taken() && (0..LOCK_RETRIES).all(stays_taken);
+    Ok((!is_refused).then_some(file))
+}
+
+fn lock_in(folder: &Path) -> Result<Handle> {
+    let refusal = |cause: std::io::Error| {
+        Error::input(format!("cannot write to {}: {cause}. Choose another {OUT}", folder.display()))
+            .with_source(cause)
+    };
+    let Some(file) = try_lock(folder).map_err(refusal)? else {
         return Err(Error::input(format!(
             "a run is going on in {}. Stop it, or choose another {OUT}",
             folder.display()
         )));
-    }
+    };
     Handle::from_file(file).map_err(refusal)
 }

@@ -82,6 +82,7 @@ settings! {
     IGNORE_COLUMNS = "ignore_columns",
     INITIAL_LOSS_SCALE = "initial_loss_scale",
     KEEP_CHECKPOINTS = "keep_checkpoints",
+    KEEP_COPY = "keep_copy",
     KERNELS = "kernels",
     LATENCY = "latency",
     LISTEN = "listen",

@@ -2,6 +2,7 @@
 //! every file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
@@ -100,8 +101,17 @@ pub(super) fn write(
 /// Reads the manifest, and checks it and every file against their hashes. A mismatch or a missing
 /// file is [`ErrorKind::Damaged`], after which an older checkpoint may do.
 pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
-    let damaged = |cause: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::Damaged, format!("{} is damaged: {cause}", folder.display()))
+    read_and_compare(folder, &folder.display(), |name| hash(&folder.join(name)))
+}
+
+/// The same, with the hashes that `hash_of_file` finds. Errors call the checkpoint by its `title`.
+pub(super) fn read_and_compare(
+    folder: &Path,
+    title: &dyn Display,
+    hash_of_file: impl Fn(&str) -> io::Result<String>,
+) -> Result<Manifest> {
+    let damaged = |cause: &dyn Display| {
+        Error::new(ErrorKind::Damaged, format!("{title} is damaged: {cause}"))
     };
     let unreadable = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => damaged(&format_args!("it has no {NAME}")),
@@ -124,7 +134,7 @@ pub(super) fn read_verified(folder: &Path) -> Result<Manifest> {
         return Err(damaged(&format_args!("its {NAME} has changed")));
     }
     for (name, stated) in &manifest.files {
-        match hash(&folder.join(name)) {
+        match hash_of_file(name) {
             Ok(found) if found == *stated => {}
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(unreadable(cause)),
             _ => return Err(damaged(&format_args!("{name} is missing, cut short or changed"))),
@@ -140,24 +150,26 @@ fn hash_of(text: &str) -> String {
 /// Hashes all files below the folder, by their relative paths. A streamed save keeps training
 /// waiting for this, so the files are hashed side by side.
 fn hashes(folder: &Path) -> io::Result<BTreeMap<String, String>> {
-    let of_entry = |entry: fs::DirEntry| -> io::Result<Vec<_>> {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if entry.path().is_dir() {
-            let within = hashes(&entry.path())?.into_iter();
-            Ok(within.map(|(file, hash)| (format!("{name}/{file}"), hash)).collect())
-        } else {
-            Ok(vec![(name, hash(&entry.path())?)])
-        }
-    };
-    let all: io::Result<Vec<_>> = own_entries(folder)?.into_par_iter().map(of_entry).collect();
-    Ok(all?.into_iter().flatten().collect())
+    let with_hash = |name: String| hash(&folder.join(&name)).map(|hash| (name, hash));
+    file_names(folder)?.into_par_iter().map(with_hash).collect()
 }
 
-/// Lists a folder without the hidden files that macOS and NFS add to it.
-fn own_entries(folder: &Path) -> io::Result<Vec<fs::DirEntry>> {
-    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
-    entries.retain(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-    Ok(entries)
+/// The relative paths of all files below the folder, without the hidden ones that macOS and NFS add.
+pub(super) fn file_names(folder: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with('.') {
+            continue;
+        }
+        if path.is_dir() {
+            names.extend(file_names(&path)?.iter().map(|file| format!("{name}/{file}")));
+        } else {
+            names.push(name.into_owned());
+        }
+    }
+    Ok(names)
 }
 
 fn hash(file: &Path) -> io::Result<String> {

@@ -13,6 +13,7 @@ mod manifest;
 mod progress;
 mod reader;
 mod retention;
+pub mod run_id;
 mod scales;
 mod state;
 mod store;

@@ -1,6 +1,7 @@
 //! Opens one checkpoint, and reads the state of parameters from it.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{self, Counters, RunInfo};
@@ -37,6 +38,25 @@ impl Checkpoint {
     /// Whether `folder` has a manifest. Nothing is verified.
     pub fn is_in(folder: &Path) -> bool {
         folder.join(manifest::NAME).is_file()
+    }
+
+    /// The relative paths of the files in `folder`. Nothing is verified.
+    pub fn file_names(folder: &Path) -> Result<Vec<String>> {
+        manifest::file_names(folder).map_err(|cause| Error::reading(folder, cause))
+    }
+
+    /// Verifies the checkpoint of `step`, whose files had these `hashes` as they were put into `folder`.
+    pub fn verify_received(
+        folder: &Path,
+        step: u64,
+        hashes: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        let hash = |name: &str| hashes.get(name).cloned().ok_or(io::ErrorKind::NotFound.into());
+        let found = manifest::read_and_compare(folder, &"the checkpoint", hash)?.counters.step.0;
+        if found != step {
+            return Err(Error::other(format!("the checkpoint is that of step {found}")));
+        }
+        Ok(())
     }
 
     /// Verifies every file, and opens the tensors. A file that is missing or differs from what was

@@ -90,7 +90,12 @@ impl Store {
         durable::rename_aside(damaged, "damaged").map(drop)
     }
 
-    pub(super) fn folder(&self) -> &Path {
+    /// Where the checkpoint of `step` is, or would be.
+    pub fn folder_of(&self, step: u64) -> PathBuf {
+        self.folder.join(format!("step-{step:08}"))
+    }
+
+    pub fn folder(&self) -> &Path {
         &self.folder
     }
 }

@@ -66,7 +66,7 @@ impl Writer {
         self.write_with_room(bytes, |run_folder| {
             let store = Store::of_run(run_folder);
             durable::remove_leftovers(store.folder());
-            durable::create_folder(&store.folder().join(format!("step-{step:08}")), |folder| {
+            durable::create_folder(&store.folder_of(step), |folder| {
                 fill(folder)?;
                 self.folder.confirm(run_folder)
             })

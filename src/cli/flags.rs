@@ -369,6 +369,9 @@ flags! {
         /// The disk space for pretrained weights, which spares the next job sending them; 0 keeps none
         #[arg(long, value_name = "SIZE", default_value = "20GiB", value_parser = parse_size)]
         cache_size: u64,
+        /// Keep a copy of the job's newest checkpoint here, to go on from if the coordinator is lost
+        #[arg(long, value_name = "DIR")]
+        keep_copy: Option<PathBuf>,
     }
 }
 

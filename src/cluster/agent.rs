@@ -8,7 +8,9 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::addresses::{self, USUAL_PORT};
 use super::agent_tasks::AgentTasks;
+use super::copies::{CopyFolder, CopyKeeper};
 use super::job_view::JobView;
+use super::lineage::Lineage;
 use super::membership::{Deadlines, Disconnect, SilenceChange, Watchdog, WatchdogTick};
 use super::message::{self, Greeting, HEARTBEAT_INTERVAL, Hello, Outbox, ToAgent, ToCoordinator};
 use super::offer::Offer;
@@ -53,6 +55,8 @@ impl Agent {
             settings.check()?;
             let ticket = ticket::given(&settings.ticket)?;
             let offer = Offer::own(&settings.devices, &settings.memory)?;
+            let copy = settings.keep_copy.as_ref().map(|path| CopyFolder::open(path, &settings));
+            let copy = copy.transpose()?;
             let node = match settings.listen {
                 Some(address) => addresses::bind(address, &ticket.secret)?,
                 None => {
@@ -63,6 +67,8 @@ impl Agent {
             let addresses = addresses::advertised(&settings.advertise, &node)?;
             let cache_bytes = settings.cache_size;
             let agent = BoundAgent {
+                lineage: Lineage::enter(&ticket.addresses, node.id().0),
+                copy: copy.clone(),
                 node,
                 addresses,
                 ticket,
@@ -74,6 +80,9 @@ impl Agent {
             match agent.serve(Duration::from_secs_f64(settings.host_timeout)) {
                 Err(error) if error.kind().is_transient() && stop.is_stopped() => {
                     Err(interrupted_with(error))
+                }
+                Err(error) if error.kind() != ErrorKind::Interrupted => {
+                    Err(copy.iter().filter_map(CopyFolder::advice).fold(error, Error::with_line))
                 }
                 outcome => outcome,
             }
@@ -91,6 +100,9 @@ pub(super) struct BoundAgent {
     /// Its rank among a launcher's tasks, if it is one.
     pub task_rank: Option<usize>,
     pub cache_bytes: u64,
+    pub lineage: Lineage,
+    /// Where it keeps a copy of the run, if it does.
+    pub copy: Option<CopyFolder>,
     pub stop: StopToken,
 }
 
@@ -137,6 +149,7 @@ impl BoundAgent {
             offer: self.offer.clone(),
             addresses: self.addresses.clone(),
             task_rank: self.task_rank,
+            ended_nodes: self.lineage.ended_nodes(),
         };
         if let Err(error) = block_on(message::greet(&contact, &Greeting::Join(hello))) {
             return Parting::CoordinatorLost(error);
@@ -149,19 +162,26 @@ impl BoundAgent {
             Ok(_) => return lost(Disconnect::Unreadable(Error::fault("it has not said welcome"))),
             Err(disconnect) => return lost(disconnect),
         };
+        self.lineage.forget_ended();
         self.node.set_silence_limit(message::mesh_silence_limit(host_timeout));
 
         let outbox = Outbox::new(&contact);
         let tasks =
             AgentTasks::start(&self.node, &contact, outbox.clone(), host_timeout, self.cache_bytes);
-        block_on(self.keep_in_touch(&contact, &tasks, &outbox, host_timeout)).unwrap_or_else(lost)
+        let keeper = self.copy.clone().map(|folder| {
+            let outbox = outbox.clone();
+            CopyKeeper::start(folder, move |request| outbox.send(ToCoordinator::Copy(request)))
+        });
+        block_on(self.keep_in_touch(&contact, &tasks, keeper.as_ref(), &outbox, host_timeout))
+            .unwrap_or_else(lost)
     }
 
-    /// Passes the coordinator's messages on to `tasks`, and sends heartbeats.
+    /// Passes the coordinator's messages on to `tasks` and `keeper`, and sends heartbeats.
     async fn keep_in_touch(
         &self,
         contact: &Contact,
         tasks: &AgentTasks,
+        keeper: Option<&CopyKeeper>,
         outbox: &Outbox<ToCoordinator>,
         host_timeout: Duration,
     ) -> Result<Parting, Disconnect> {
@@ -182,6 +202,7 @@ impl BoundAgent {
                         }
                         ToAgent::Progress(progress) => job.update(*progress),
                         ToAgent::StandBy => events::emit(Event::StandingBy),
+                        ToAgent::Copy(reply) if let Some(keeper) = keeper => keeper.submit(reply),
                         message => tasks.submit(message),
                     }
                     continue;

@@ -135,6 +135,7 @@ impl TaskRunner {
                 ToAgent::Welcome { .. }
                 | ToAgent::Progress(_)
                 | ToAgent::StandBy
+                | ToAgent::Copy(_)
                 | ToAgent::Command { .. }
                 | ToAgent::Dismiss(_) => {}
             }

@@ -7,6 +7,7 @@ use motley_transport::{Secret, Ticket};
 
 use super::addresses::{self, EVERY_INTERFACE, LOOPBACK, USUAL_PORT};
 use super::agent::BoundAgent;
+use super::lineage::Lineage;
 use super::listener::Listener;
 use super::membership::LaunchMode;
 use super::offer::Offer;
@@ -158,7 +159,7 @@ impl Launcher {
                 error.with_kind(ErrorKind::Input).with_advice(advice)
             })?;
         let mode = LaunchMode::Launcher { tasks: self.tasks };
-        Ok(Listener::open(node, mode, &settings.training, stop, board))
+        Listener::open(node, mode, &settings.training, stop, board, None)
     }
 
     /// The part of every other rank: it lends its devices to rank 0 until the run ends.
@@ -184,6 +185,8 @@ impl Launcher {
             task_rank: Some(self.rank),
             // Home folders on clusters are small, and their networks fast, so no weights are kept.
             cache_bytes: 0,
+            lineage: Lineage::default(),
+            copy: None,
             stop: stop.clone(),
         };
         agent.serve(training.stall_timeout())

@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use motley_transport::{Calls, Contact, Node, Secret, Ticket};
 use tokio::task::JoinHandle;
 
 use super::addresses::{self, EVERY_INTERFACE, USUAL_PORT};
-use super::membership::{Deadlines, LaunchMode};
+use super::copies::CopySource;
+use super::membership::{Deadlines, Disconnect, LaunchMode, WAIT_INTERVAL};
 use super::message::{self, Greeting, HEARTBEAT_INTERVAL, Hello, Outbox};
 use super::offer::Offer;
 use super::peer::{CoordinatorEnd, Peer};
@@ -18,6 +18,7 @@ use super::{status, ticket};
 use crate::config::{HostSettings, RunSettings, Settings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, EventSink, Warning};
+use crate::held_folder::HeldFolder;
 use crate::setting::LISTEN;
 use crate::status::{Status, StatusBoard};
 use crate::stop::StopToken;
@@ -25,6 +26,8 @@ use crate::threads::{block_on, lock, runtime};
 
 /// A caller that says nothing for this long is named and dropped.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(4);
+/// A wait for a copy that ends within this time is not mentioned.
+const SHORT_WAIT: Duration = Duration::from_secs(2);
 /// Strangers must not be able to fill a log.
 const MOST_REPORTED_REFUSALS: usize = 100;
 
@@ -32,6 +35,8 @@ pub struct Listener {
     pub mode: LaunchMode,
     admissions: Arc<Admissions>,
     accepting: JoinHandle<()>,
+    /// The run's folder stays held until the last copy has been read from it.
+    _folder: Option<Arc<HeldFolder>>,
 }
 
 /// What the listener shares with the tasks that greet callers.
@@ -54,14 +59,15 @@ struct AdmittedPeers {
 }
 
 impl Listener {
-    /// Listens, and writes the ticket to `file`. A resumed run keeps its ticket good.
+    /// Listens, and writes the ticket into the run's `folder`. A resumed run keeps its ticket good.
     pub fn with_ticket(
         settings: &RunSettings,
-        file: &Path,
+        folder: Arc<HeldFolder>,
         stop: &StopToken,
         board: &StatusBoard,
     ) -> Result<Self> {
         let wanted = &settings.cluster;
+        let file = &folder.path()?.join(ticket::TICKET);
         let unreadable = |cause| {
             let file = file.display();
             Error::input(format!(
@@ -81,18 +87,21 @@ impl Listener {
         let addresses = addresses::advertised(&wanted.advertise, &node)?;
         events::emit(Event::Listening { addresses: addresses.clone() });
 
-        let listener = Self::open(node, LaunchMode::Ticket, &settings.training, stop, board);
+        let listener =
+            Self::open(node, LaunchMode::Ticket, &settings.training, stop, board, Some(folder))?;
         ticket::write(&Ticket::new(secret, addresses), file)?;
         Ok(listener)
     }
 
+    /// Hosts can keep copies of the run if there is a `folder`.
     pub(super) fn open(
         node: Node,
         mode: LaunchMode,
         settings: &Settings,
         stop: &StopToken,
         board: &StatusBoard,
-    ) -> Self {
+        folder: Option<Arc<HeldFolder>>,
+    ) -> Result<Self> {
         let deadlines =
             Deadlines { silence: settings.host_timeout(), stall: settings.stall_timeout() };
         node.set_silence_limit(message::mesh_silence_limit(deadlines.silence));
@@ -103,6 +112,7 @@ impl Listener {
             stop: stop.clone(),
             events: EventSink::current(),
             board: board.clone(),
+            copy_source: folder.as_ref().map(CopySource::new).transpose()?,
         };
         let admissions = Arc::new(Admissions {
             coordinator,
@@ -110,7 +120,7 @@ impl Listener {
             peers: Mutex::default(),
         });
         let accepting = runtime().spawn(admissions.clone().accept(calls));
-        Self { mode, admissions, accepting }
+        Ok(Self { mode, admissions, accepting, _folder: folder })
     }
 
     pub(super) fn set_own_offer(&self, offer: &Offer) {
@@ -144,17 +154,43 @@ impl Listener {
         };
 
         let mut peers = lock(&self.admissions.peers);
-        for peer in peers.present.drain(..) {
-            peer.dismiss(outcome.clone());
-        }
-        peers.outcome = Some(outcome);
-        let hosts_seen = 1 + peers.count;
+        peers.outcome = Some(outcome.clone());
+        let present = std::mem::take(&mut peers.present);
         drop(peers);
-        if matches!(self.mode, LaunchMode::Launcher { tasks } if hosts_seen < tasks) {
-            // Tasks start moments apart, and the late ones would otherwise wait for minutes.
-            std::thread::sleep(HELLO_TIMEOUT);
+        // Only a run that has finished waits for copies, so that none holds up a stop.
+        let source = self.admissions.coordinator.copy_source.as_ref().filter(|_| failure.is_none());
+        let last_step = source.map_or(0, CopySource::newest_step);
+        let (keepers, others): (Vec<_>, Vec<_>) =
+            present.into_iter().partition(|peer| peer.awaits_copy(last_step));
+        others.iter().for_each(|peer| peer.dismiss(outcome.clone()));
+        for keeper in keepers {
+            self.wait_for_copy(&keeper, last_step);
+            keeper.dismiss(outcome.clone());
+        }
+        if let LaunchMode::Launcher { tasks } = self.mode {
+            // Tasks start some time apart, and a late one would wait for minutes and then fail.
+            let stall_timeout = self.admissions.coordinator.deadlines.stall;
+            let timeout = if failure.is_none() { stall_timeout } else { HELLO_TIMEOUT };
+            wait_while(timeout, || 1 + lock(&self.admissions.peers).count < tasks);
         }
         block_on(self.admissions.coordinator.node.clone().leave());
+    }
+
+    fn wait_for_copy(&self, keeper: &Peer, step: u64) {
+        let CoordinatorEnd { stop, events, .. } = &self.admissions.coordinator;
+        let is_awaited = || keeper.awaits_copy(step) && !stop.is_stopped();
+        wait_while(SHORT_WAIT, is_awaited);
+        if is_awaited() {
+            events.emit(Event::WaitingForCopy { host: keeper.name.clone(), step });
+            wait_while(Duration::MAX, is_awaited);
+        }
+    }
+}
+
+fn wait_while(timeout: Duration, holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while holds() && start.elapsed() < timeout {
+        std::thread::sleep(WAIT_INTERVAL);
     }
 }
 
@@ -213,6 +249,15 @@ impl Admissions {
     fn admit(&self, hello: Hello, contact: Contact) {
         let mut peers = lock(&self.peers);
         peers.count += 1;
+        // Locks on a shared disk may not show on other machines, so only its own are believed.
+        let is_earlier_self = |peer: &&Arc<Peer>| {
+            let has_ended = hello.ended_nodes.contains(&peer.node.0);
+            peer.node == contact.node() || (has_ended && peer.offer.machine == hello.offer.machine)
+        };
+        // The run takes arrivals under this lock, so it finds the new host as soon as it misses the old.
+        for earlier in peers.present.iter().filter(is_earlier_self) {
+            earlier.give_up(&Disconnect::Replaced);
+        }
         let peer = Peer::welcome(peers.count, hello, contact, self.coordinator.clone());
         peers.present.retain(|peer| peer.is_present());
         match &peers.outcome {

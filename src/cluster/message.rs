@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use super::copies::{CopyReply, CopyRequest};
 use super::membership::Disconnect;
 use super::offer::Offer;
 use crate::error::Result;
@@ -43,6 +44,8 @@ pub struct Hello {
     pub addresses: Vec<SocketAddr>,
     /// Its rank among a launcher's tasks, if it is one.
     pub task_rank: Option<usize>,
+    /// The nodes of earlier agents on its machine, whose processes have ended.
+    pub ended_nodes: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +70,7 @@ pub enum ToAgent {
     Progress(Box<Progress>),
     /// The plan has no worker for the agent.
     StandBy,
+    Copy(CopyReply),
     /// The last message, with the outcome that the agent ends with.
     Dismiss(Result<()>),
 }
@@ -128,6 +132,8 @@ pub enum ToCoordinator {
         rank: usize,
         reply: Reply,
     },
+    /// Only from an agent that keeps a copy of the run.
+    Copy(CopyRequest),
     /// The agent has been asked to stop. It stays until it is dismissed.
     StopRequested,
 }

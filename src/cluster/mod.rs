@@ -6,6 +6,7 @@
 //!
 //! Every other host runs an `agent`, which keeps in touch while `agent_tasks` does the work.
 //! Its `job_view` tells its user of the job, whose `status` anyone with the ticket may ask for.
+//! It may keep `copies` of checkpoints, and after a restart its `lineage` names the process before it.
 //! `message` has all that the two sides say. A host finds its run through a `ticket` or a `launcher`.
 //! Its `offer` has the `local_devices` that a scheduler leaves `visible`, and the hosts of one
 //! machine each get an `allotment` of those and of their memory.
@@ -14,10 +15,12 @@ mod addresses;
 mod agent;
 mod agent_tasks;
 mod allotment;
+mod copies;
 mod device;
 mod hosts;
 mod job_view;
 mod launcher;
+mod lineage;
 mod listener;
 mod local_devices;
 pub mod membership;
@@ -41,4 +44,3 @@ pub use peer::Peer;
 pub use remote_workers::RemoteStart;
 pub use routes::wire_times;
 pub use status::ask_status;
-pub use ticket::TICKET;

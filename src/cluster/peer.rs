@@ -12,6 +12,7 @@ use motley_transport::{Contact, Node, NodeId};
 use serde::de::DeserializeOwned;
 use tokio::time::{MissedTickBehavior, interval};
 
+use super::copies::{CopySender, CopySource};
 use super::membership::{Deadlines, Disconnect, SilenceChange, Watchdog, WatchdogTick};
 use super::message::{
     self, HEARTBEAT_INTERVAL, Hello, Outbox, Question, Route, StartWorkers, ToAgent, ToCoordinator,
@@ -37,6 +38,8 @@ pub(super) struct CoordinatorEnd {
     pub stop: StopToken,
     pub events: EventSink,
     pub board: StatusBoard,
+    /// None under a launcher, whose tasks keep no copies.
+    pub copy_source: Option<CopySource>,
 }
 
 pub struct Peer {
@@ -70,6 +73,8 @@ struct PeerState {
     open_questions: VecDeque<mpsc::Sender<Vec<u8>>>,
     /// The worker group that it is part of.
     assignment: Option<AssignedGroup>,
+    /// There is one once it has asked for a copy of the run.
+    copy_sender: Option<CopySender>,
 }
 
 struct AssignedGroup {
@@ -123,7 +128,7 @@ impl Peer {
         contact: Contact,
         coordinator: CoordinatorEnd,
     ) -> Arc<Self> {
-        let Hello { offer, mut addresses, task_rank } = hello;
+        let Hello { offer, mut addresses, task_rank, .. } = hello;
         let title = task_rank.map_or(format!("host {id}"), |rank| format!("rank {rank}"));
         let name = format!("{title} ({} at {})", one_line(&offer.machine.name), contact.address());
         let devices = offer.device_names();
@@ -148,6 +153,7 @@ impl Peer {
             told_progress: Progress::default(),
             open_questions: VecDeque::new(),
             assignment: None,
+            copy_sender: None,
         };
         let peer = Arc::new(Self {
             id,
@@ -218,6 +224,13 @@ impl Peer {
             outbox.send(ToAgent::Progress(Box::new(progress.clone())));
             state.told_progress = progress;
         }
+    }
+
+    /// Whether it keeps a copy, and is still on its way to that of `step`.
+    pub(super) fn awaits_copy(&self, step: u64) -> bool {
+        let stall_timeout = self.coordinator.deadlines.stall;
+        let awaits = |sender: &CopySender| sender.is_on_its_way_to(step, stall_timeout);
+        lock(&self.state).copy_sender.as_ref().is_some_and(awaits)
     }
 
     pub(super) fn ask<T>(self: &Arc<Self>, question: Question) -> PendingAnswer<T> {
@@ -291,6 +304,7 @@ impl Peer {
         if was_present {
             state.outbox = Err(cause);
             state.open_questions.clear();
+            state.copy_sender = None;
         }
         was_present
     }
@@ -315,7 +329,7 @@ impl Peer {
         }
     }
 
-    fn give_up(&self, disconnect: &Disconnect) {
+    pub(super) fn give_up(&self, disconnect: &Disconnect) {
         if let Disconnect::Stalled(_) = disconnect {
             // It can still hear, so it is told why.
             self.send(ToAgent::Dismiss(Err(Error::fault(format!("this host {disconnect}")))));
@@ -351,6 +365,16 @@ impl Peer {
                 {
                     (assignment.replies)(rank, reply);
                 }
+            }
+            ToCoordinator::Copy(request) => {
+                let CoordinatorEnd { copy_source, events, .. } = &self.coordinator;
+                let (Some(source), Ok(outbox)) = (copy_source, state.outbox.clone()) else {
+                    return;
+                };
+                let reply = move |reply| outbox.send(ToAgent::Copy(reply));
+                let start =
+                    || CopySender::start(source.clone(), self.name.clone(), events.clone(), reply);
+                state.copy_sender.get_or_insert_with(start).submit(request);
             }
             // A launcher's signal is meant for the whole job.
             ToCoordinator::StopRequested if self.task_rank.is_some() => {

@@ -59,6 +59,8 @@ pub struct JoinSettings {
     pub host_timeout: f64,
     /// The bytes of disk for pretrained weights, which spare the next run sending them.
     pub cache_size: u64,
+    /// A folder for a copy of the run's newest checkpoint, from which the run can go on.
+    pub keep_copy: Option<PathBuf>,
 }
 
 impl Default for JoinSettings {
@@ -71,6 +73,7 @@ impl Default for JoinSettings {
             advertise: Vec::new(),
             host_timeout: 30.0,
             cache_size: 20 << 30,
+            keep_copy: None,
         }
     }
 }

@@ -13,6 +13,7 @@ mod resume;
 mod run;
 mod schedule_source;
 pub mod spelling;
+mod take_over;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -20,7 +21,8 @@ mod training;
 pub use choices::{CutDtype, Interval, LossScale, Optimizer, Precision, Switch, Transport};
 pub use file::ConfigFile;
 pub use hosts::{HostSettings, JoinSettings};
-pub use paths::{CONFIG, run_of};
+pub use paths::{CONFIG, METRICS, PLAN, run_of};
+pub use resume::resume_arguments;
 pub use run::{RowSettings, RunSettings};
 pub use schedule_source::ScheduleSource;
 pub use training::Settings;

@@ -9,6 +9,10 @@ use crate::checkpoint::Store;
 
 /// The name of the stored settings in a run's folder.
 pub const CONFIG: &str = "config.toml";
+/// That of its latest plan.
+pub const PLAN: &str = "plan.json";
+/// That of the record of its steps.
+pub const METRICS: &str = "metrics.jsonl";
 
 /// The folder of the run whose stored settings `config` holds, if it is such a file.
 pub fn run_of(config: &Path) -> Option<PathBuf> {

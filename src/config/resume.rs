@@ -1,6 +1,7 @@
 //! How the settings of a resumed run relate to those that it has stored.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use toml::Table;
 
@@ -9,6 +10,7 @@ use super::spelling::items_as_text;
 use super::training::Settings;
 use crate::error::Result;
 use crate::events::Event;
+use crate::setting::{OUT, RESUME};
 
 impl RunSettings {
     /// These stored settings, less those that were chosen to go with a value that `asked` changes.
@@ -69,11 +71,14 @@ impl RunSettings {
         self.training.warmup_steps = self.training.warmup_steps.or(stored.training.warmup_steps);
     }
 
-    /// Whether both name the same model, and the same kind of adapter on it.
+    /// Whether both name the same model, and the same kind of adapter on it. The base of a given
+    /// adapter may lie elsewhere, as on another host, since it is compared by its content.
     pub(crate) fn names_same_model_as(&self, other: &Self) -> bool {
         let own = self.with_canonical_paths();
         let other = other.with_canonical_paths();
-        own.model == other.model && own.adapter == other.adapter && own.lora_rank == other.lora_rank
+        (own.model == other.model || own.adapter.is_some())
+            && own.adapter == other.adapter
+            && own.lora_rank == other.lora_rank
     }
 
     /// An event for each setting that differs from the `stored` one. Another path to the same file is
@@ -105,4 +110,31 @@ impl RunSettings {
 fn describe(table: &Table, key: &str) -> String {
     let items = table.get(key).map(items_as_text).unwrap_or_default();
     if items.is_empty() { "not set".into() } else { items.join(", ") }
+}
+
+/// What resumes the run in `folder`, fit to be pasted into a shell.
+pub fn resume_arguments(folder: &Path) -> String {
+    let folder = folder.to_string_lossy();
+    let quoted = match shlex::try_quote(&folder) {
+        Ok(quoted) if cfg!(unix) => quoted,
+        // The shells of Windows take a backslash as it is, and its paths hold no quotation mark.
+        _ => format!("\"{folder}\"").into(),
+    };
+    format!("{RESUME} {OUT} {quoted}")
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_message_on_resuming_quotes_a_folder_only_if_a_shell_needs_that() {
+        for (folder, word) in [
+            ("runs/chat-1", "runs/chat-1"),
+            ("my runs/$5", "'my runs/$5'"),
+            ("Ada's run", "\"Ada's run\""),
+        ] {
+            assert_eq!(resume_arguments(folder.as_ref()), format!("{RESUME} {OUT} {word}"));
+        }
+    }
 }

@@ -94,6 +94,9 @@ pub enum Event {
     /// The workers have loaded the checkpoint of this step.
     #[display("Resuming after step {step}")]
     Resumed { step: u64 },
+    /// A resumed run has its result already, and ends without opening a device.
+    #[display("The run has finished already, after step {step}")]
+    FinishedEarlier { step: u64 },
     /// Training starts, or starts again under another layout, with `done` of its `steps` behind it.
     #[display("Training from step {done} to step {steps}")]
     TrainingStarted { done: u64, steps: u64 },
@@ -146,6 +149,9 @@ pub enum Event {
     /// A host has been asked to stop. It is released after the next save.
     #[display("{host} asks to leave")]
     HostLeaving { host: String },
+    /// The run has its result, but a host is still getting its copy of the last checkpoint.
+    #[display("The result is written. Waiting until {host} has its copy of step {step}")]
+    WaitingForCopy { host: String, step: u64 },
     /// A host that joined late gets no work for now.
     #[display("No layout would be faster with the new host, so it stands by")]
     HostStandsBy,
@@ -180,6 +186,9 @@ pub enum Event {
     /// That run has let this host go, as it asked.
     #[display("This host has left, and the job goes on without it")]
     Released,
+    /// This host has its first copy of a checkpoint, or its first after a failure.
+    #[display("Step {step} is copied to {}, and newer checkpoints will replace it", folder.display())]
+    CopyKept { step: u64, folder: PathBuf },
     /// The coordinator was silent, and has been heard again.
     #[display("The coordinator is back")]
     CoordinatorBack,

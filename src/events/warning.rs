@@ -92,6 +92,9 @@ pub enum Warning {
     /// A save has failed, and is tried again later.
     #[display("{cause}. The checkpoint of step {saved} stays, and training goes on")]
     SaveFailed { cause: Error, saved: u64 },
+    /// A host has not got its copy of a checkpoint. Further failures in a row are not reported.
+    #[display("step {step} was not copied, and any earlier copy stays: {cause}")]
+    CopyFailed { step: u64, cause: Error },
     /// A run cannot end, because its last steps exist only in memory and cannot be saved.
     #[display("{cause}. The weights are still in memory: make room, and they will be saved")]
     WaitingToSave { cause: Error },

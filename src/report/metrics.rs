@@ -6,11 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::METRICS;
 use crate::error::{Error, Result};
 use crate::events::StepRecord;
 use crate::ids::Step;
 
-pub const METRICS: &str = "metrics.jsonl";
 /// How much of the file's end is read for its latest figures. It holds a few thousand steps.
 const TAIL_BYTES: u64 = 1 << 20;
 

@@ -10,9 +10,9 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::changes::{self, CHANGES};
-use super::metrics::METRICS;
 use super::replace::replace;
 use crate::cluster::Machine;
+use crate::config::METRICS;
 use crate::held_folder::HeldFolder;
 use crate::status::{Status, StatusBoard};
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::coordinator::Coordinator;
 use super::data_source::OwnExamples;
+use super::finished;
 use super::job::{Job, PreparedRun};
 use crate::cluster::{Launcher, Listener};
 use crate::config::RunSettings;
 use crate::data::Example;
 use crate::error::{Error, Result};
-use crate::events::{Event, EventSink};
+use crate::events::{self, Event, EventSink};
 use crate::model::Model;
 use crate::setting::{HOSTS, LISTEN};
 use crate::status::StatusBoard;
@@ -141,8 +142,19 @@ impl Run {
         }
         let PreparedRun { job, folder, checkpoint } =
             Job::prepare(self.settings, self.model, self.examples)?;
-        let result =
-            Coordinator::new(&job, folder, checkpoint, listener, self.stop, board)?.run()?;
+        let run = folder.path()?;
+        let earlier =
+            checkpoint.as_ref().and_then(|last| finished::earlier_result(&job, &run, last));
+        let result = match earlier {
+            Some(result) => {
+                events::emit(Event::FinishedEarlier { step: job.batches.steps() });
+                result.announce();
+                result
+            }
+            None => {
+                Coordinator::new(&job, folder, checkpoint, listener, self.stop, board)?.run()?
+            }
+        };
         Ok(RunOutcome::Trained { result: result.folder, weight_hash: result.weight_hash })
     }
 }

@@ -1,10 +1,10 @@
 //! The loop of a run. The membership machine decides what comes next, and this carries it out.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::disk_space;
+use super::finished;
 use super::folder::RunFolder;
 use super::job::Job;
 use super::result::{self, RunResult};
@@ -14,12 +14,12 @@ use crate::cluster::membership::{
     Ending, Instruction, LaunchMode, Membership, MembershipRules, Observation, Outcome,
     PlanOptions, WAIT_INTERVAL,
 };
-use crate::cluster::{Admit, Listener, TICKET};
+use crate::cluster::{Admit, Listener};
+use crate::config::resume_arguments;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Subject};
 use crate::placement::{Layout, Placer};
 use crate::report::{Outputs, Recorder};
-use crate::setting::{OUT, RESUME};
 use crate::status::StatusBoard;
 use crate::stop::{StopToken, interrupted, interrupted_with};
 
@@ -115,10 +115,10 @@ impl<'a> Coordinator<'a> {
             let listener = match listener {
                 Some(already_open) => already_open,
                 None => {
-                    let ticket = folder.claim()?.path()?.join(TICKET);
+                    let folder = folder.claim()?;
                     listener.insert(Arc::new(Listener::with_ticket(
                         &job.settings,
-                        &ticket,
+                        folder,
                         &stop,
                         board,
                     )?))
@@ -212,11 +212,8 @@ impl<'a> Coordinator<'a> {
         self.board.set_workers(layout.worker_statuses(&self.job.model));
 
         let checkpoint = self.checkpoint.take();
-        let has_steps_left = checkpoint
-            .as_ref()
-            .is_none_or(|checkpoint| checkpoint.counters.step.0 < self.job.batches.steps());
         // After planning, whose refusals are the more basic. A run that recovers has to go on anyway.
-        if !self.has_started && has_steps_left {
+        if !self.has_started && has_steps_left(self.job, checkpoint.as_ref()) {
             disk_space::check(self.job, &self.folder.path()?)?;
         }
         self.has_started = true;
@@ -267,6 +264,7 @@ impl<'a> Coordinator<'a> {
             Ending::Finished => {
                 finished?;
                 let result = self.result.take().expect("the result has been written");
+                finished::note(self.job, &result);
                 result.announce();
                 Ok(result)
             }
@@ -305,17 +303,6 @@ impl<'a> Coordinator<'a> {
     }
 }
 
-/// What resumes the run in `folder`, fit to be pasted into a shell.
-fn resume_arguments(folder: &Path) -> String {
-    let folder = folder.to_string_lossy();
-    let quoted = match shlex::try_quote(&folder) {
-        Ok(quoted) if cfg!(unix) => quoted,
-        // The shells of Windows take a backslash as it is, and its paths hold no quotation mark.
-        _ => format!("\"{folder}\"").into(),
-    };
-    format!("{RESUME} {OUT} {quoted}")
-}
-
 /// All of an observation that does not come from the workers or the disk.
 fn observe_hosts(placer: &mut Placer, stop: &StopToken, started: Instant) -> Observation {
     Observation {
@@ -341,21 +328,10 @@ fn membership_rules(job: &Job, mode: LaunchMode, resumed: Option<&Checkpoint>) -
         },
         host_timeout,
         earlier_hosts: resumed.map_or(0, Placer::host_count_in),
+        has_steps_left: has_steps_left(job, resumed),
     }
 }
 
-#[cfg(all(test, unix))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_message_on_resuming_quotes_a_folder_only_if_a_shell_needs_that() {
-        for (folder, word) in [
-            ("runs/chat-1", "runs/chat-1"),
-            ("my runs/$5", "'my runs/$5'"),
-            ("Ada's run", "\"Ada's run\""),
-        ] {
-            assert_eq!(resume_arguments(folder.as_ref()), format!("{RESUME} {OUT} {word}"));
-        }
-    }
+fn has_steps_left(job: &Job, resumed: Option<&Checkpoint>) -> bool {
+    resumed.is_none_or(|checkpoint| checkpoint.counters.step.0 < job.batches.steps())
 }

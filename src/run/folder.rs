@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, DamagedCheckpoint, Store, WEIGHT_FOLDERS, weights_folder};
-use crate::config::CONFIG;
+use crate::checkpoint::{
+    Checkpoint, DamagedCheckpoint, Store, WEIGHT_FOLDERS, run_id, weights_folder,
+};
+use crate::config::{CONFIG, PLAN};
 use crate::durable;
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
@@ -12,7 +14,6 @@ use crate::held_folder::HeldFolder;
 use crate::report::OUTPUT_NAMES;
 use crate::setting::{MERGE, OUT, RESUME, Setting, TO};
 
-pub const PLAN: &str = "plan.json";
 const RUNS: &str = "runs";
 /// In a result's folder, the step that it is of.
 const STEP: &str = "step.txt";
@@ -107,7 +108,7 @@ impl RunFolder {
         Store::of_run(&held.path().ok()?).newest_step().ok()?
     }
 
-    /// Makes the folder of a new run, and keeps others out of it.
+    /// Makes the folder of a new run, and keeps others out of it. A guest's copy becomes the run's own.
     pub fn claim(&mut self) -> Result<Arc<HeldFolder>> {
         let held = match &mut self.state {
             State::Held(held) => held.clone(),
@@ -126,7 +127,9 @@ impl RunFolder {
             }
         };
         self.state = State::Held(held.clone());
-        durable::remove_leftovers(&held.path()?);
+        let path = held.path()?;
+        durable::remove_leftovers(&path);
+        run_id::promote_copy(&path)?;
         Ok(held)
     }
 }

@@ -1,9 +1,10 @@
 //! The end of a complete run: the last checkpoint, a last look at the model, and the result's folder.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::checkpointer::{DiskWait, SaveOutcome};
 use super::folder;
+use super::job::Job;
 use super::session::Session;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Warning};
@@ -16,7 +17,7 @@ const CLEARLY_WORSE: f64 = 1.002;
 pub struct RunResult {
     pub folder: PathBuf,
     pub weight_hash: String,
-    got_worse: Option<Warning>,
+    pub got_worse: Option<Warning>,
 }
 
 impl RunResult {
@@ -83,14 +84,19 @@ fn losses_on_first_batch(session: &mut Session) -> Result<Option<(f64, f64)>> {
     Ok(session.outputs.first_loss().map(|first| (first, last)))
 }
 
+/// Whether the folder `result` is of this step, and in the type that the job asks for.
+pub fn is_published(job: &Job, result: &Path, step: u64) -> bool {
+    folder::step_of(result) == Some(step)
+        && job.settings.save_dtype.is_none_or(|dtype| hf::dtype_in(result) == Some(dtype))
+}
+
 fn publish(session: &mut Session) -> Result<()> {
     let done = session.done();
     let result = result_folder(session)?;
     let Session { job, batches, trainer, checkpointer, .. } = session;
     let dtype = job.settings.save_dtype;
     // The same command may be given again after its run has finished.
-    let is_there = batches.resumed_step() == done && folder::step_of(&result) == Some(done);
-    if is_there && dtype.is_none_or(|dtype| hf::dtype_in(&result) == Some(dtype)) {
+    if batches.resumed_step() == done && is_published(job, &result, done) {
         return Ok(());
     }
     let writer = &checkpointer.writer;

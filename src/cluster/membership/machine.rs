@@ -145,7 +145,9 @@ impl Membership {
         if seen.is_stop_requested {
             return Instruction::End(Ending::Stopped);
         }
-        if present < expected {
+        // Hosts with a ticket have gone home once the last step is taken. A launcher's tasks will come.
+        let needs_hosts = self.rules.has_steps_left || self.rules.mode.is_launcher();
+        if present < expected && needs_hosts {
             if self.rules.gather_timeout.is_none_or(|timeout| waited < timeout) {
                 if present != reported {
                     self.events.push(Event::WaitingForHosts { present, expected });

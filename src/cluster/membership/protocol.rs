@@ -37,6 +37,8 @@ pub struct MembershipRules {
     pub host_timeout: Duration,
     /// The hosts that a resumed run had at its checkpoint, or 0.
     pub earlier_hosts: usize,
+    /// False for a resumed run that has only its result to write.
+    pub has_steps_left: bool,
 }
 
 /// Who is there at one moment.

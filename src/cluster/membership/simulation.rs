@@ -1,4 +1,4 @@
-//! Seeded histories of joins, silences, kills and signals, against the real machine and watchdogs.
+//! Seeded histories of joins, silences, kills, restarts and signals, against the real machine and watchdogs.
 //!
 //! The simulated coordinator obeys each instruction blindly, as the real one does, and asserts that
 //! doing so is safe. A failure names its seed, from which the history repeats.
@@ -45,6 +45,8 @@ struct SimulatedHost {
     has_workers: bool,
     owes_answer: bool,
     wants_to_leave: bool,
+    /// Whether it was started again after a kill, while it had workers.
+    is_restarted: bool,
 }
 
 struct SimulatedRun {
@@ -56,6 +58,8 @@ struct SimulatedRun {
     checkpoint_every: u64,
     /// The chance of a misfortune in each tick.
     trouble: f64,
+    /// Whether the run is resumed after its last step, and has not planned yet.
+    needs_no_gathering: bool,
 
     now: Duration,
     hosts: Vec<SimulatedHost>,
@@ -71,6 +75,7 @@ struct SimulatedRun {
     checkpoint: Option<Vec<u64>>,
     /// Whether an error has come since the workers started. Only then may steps be lost.
     has_error: bool,
+    errors_since_save: u32,
     result: Option<Vec<u64>>,
 }
 
@@ -87,12 +92,14 @@ impl SimulatedRun {
             _ => (LaunchMode::Ticket, expected_hosts, None),
         };
         let host_timeout = DEADLINES.silence;
+        let has_steps_left = random.random_bool(0.95);
         let rules = MembershipRules {
             mode,
             expected_hosts,
             gather_timeout,
             host_timeout,
             earlier_hosts: 0,
+            has_steps_left,
         };
         let mut run = Self {
             seed,
@@ -100,6 +107,7 @@ impl SimulatedRun {
             needed_hosts: random.random_range(1..=expected_hosts),
             checkpoint_every: random.random_range(1..=STEPS),
             trouble: random.random_range(0.0..0.5),
+            needs_no_gathering: !has_steps_left && !mode.is_launcher(),
             random,
             now: Duration::ZERO,
             hosts: Vec::new(),
@@ -109,11 +117,13 @@ impl SimulatedRun {
             has_failed_link: false,
             has_plan: false,
             workers: None,
-            checkpoint: None,
+            checkpoint: (!has_steps_left).then(|| (1..=STEPS).collect()),
             has_error: false,
+            errors_since_save: 0,
             result: None,
         };
-        let late_hosts = usize::from(run.random.random_bool(0.1));
+        let late_hosts =
+            usize::from(run.random.random_bool(if has_steps_left { 0.1 } else { 0.8 }));
         (1 + late_hosts..expected_hosts).for_each(|_| run.add_host());
         (run, Membership::new(rules))
     }
@@ -134,6 +144,7 @@ impl SimulatedRun {
             has_workers: false,
             owes_answer: false,
             wants_to_leave: false,
+            is_restarted: false,
         });
     }
 
@@ -173,6 +184,14 @@ impl SimulatedRun {
             (1..=3, _) => self.has_failed_link = true,
             (4..=7, _) => self.disk_is_full_until = soon,
             (8..=19, _) if has_tickets => self.add_host(),
+            (20..=22, Some(host)) if has_tickets => {
+                host.health = Health::Dead;
+                // The new process names the old one as it joins.
+                host.is_given_up = true;
+                let had_workers = host.has_workers;
+                self.add_host();
+                self.hosts.last_mut().unwrap().is_restarted = had_workers;
+            }
             (20..=25, Some(host)) => host.health = Health::Dead,
             (26..=32, Some(host)) => host.health = Health::FrozenUntil(soon),
             (33..=34, Some(host)) => host.health = Health::Stuck,
@@ -262,6 +281,9 @@ impl SimulatedRun {
             let goes_on_from_saved =
                 self.workers.as_ref().is_some_and(|own| own.starts_with(saved));
             self.check(goes_on_from_saved, "a saved step has been lost");
+            if self.checkpoint != self.workers {
+                self.errors_since_save = 0;
+            }
             self.checkpoint.clone_from(&self.workers);
         }
         Ok(())
@@ -277,6 +299,11 @@ impl SimulatedRun {
     fn plan(&mut self, admit_newcomers: bool, forget_routes: bool) -> Result<(), Error> {
         self.check(self.workers.is_none(), "it plans while workers hold the devices");
         self.has_failed_link &= !forget_routes;
+        self.needs_no_gathering = false;
+        let leaves_out_restarted =
+            !admit_newcomers && self.hosts.iter().any(|host| host.is_restarted && !host.is_member);
+        let keeps_failing = self.errors_since_save > 1;
+        self.check(!leaves_out_restarted || keeps_failing, "a restarted host has lost its place");
         for host in &mut self.hosts {
             host.is_member |= admit_newcomers;
         }
@@ -325,6 +352,7 @@ impl SimulatedRun {
     fn obey(&mut self, instruction: &Instruction, machine: &Membership) -> Result<Outcome, Error> {
         match *instruction {
             Instruction::Wait => {
+                self.check(!self.needs_no_gathering, "a finished run waits for its hosts");
                 // The machine counts a wait as far shorter than a tick.
                 if self.random.random_bool(0.1) {
                     self.tick();
@@ -398,6 +426,7 @@ fn simulate(seed: u64, counts: &mut BTreeMap<&str, u64>) {
         }
         outcome = run.obey(&instruction, &machine).unwrap_or_else(|error| {
             run.has_error = true;
+            run.errors_since_save += 1;
             Outcome::Failed(error)
         });
 

@@ -28,6 +28,7 @@ impl Driver {
             gather_timeout,
             host_timeout,
             earlier_hosts: 0,
+            has_steps_left: true,
         };
         let census = Census { present, has_spare_local_device: true, ..Census::default() };
         let seen = Observation { census, saved: Some(0), ..Observation::default() };

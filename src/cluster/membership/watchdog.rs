@@ -25,6 +25,8 @@ pub enum Disconnect {
     Stalled(Duration),
     #[display("has forgotten this host, as after a restart")]
     Reset,
+    #[display("has come back as a new host")]
+    Replaced,
     #[display("is cut off: {_0}")]
     CutOff(String),
     #[display("has hung up")]

@@ -42,6 +42,10 @@ fn after_a_fault_every_task_names_the_lost_one_and_exits_with_75_and_the_same_li
     assert_eq!(project.steps_kept(&before_resume), 2);
     assert_eq!(project.layout_size(), LayoutSize { hosts: 3, pp: 3, dp: 1 });
     assert!(!project.path("run/ticket").exists());
+
+    let started = project.last_start();
+    project.launch::<3>(SRUN, flags, "").into_iter().for_each(|mut task| task.expect_code(0));
+    assert_eq!(project.last_start(), started);
     project.compare_with_one_device();
 }
 

@@ -9,6 +9,7 @@ mod launchers;
 mod network;
 mod relay;
 mod streamed_saves;
+mod surviving;
 
 use std::time::SystemTime;
 

@@ -1,0 +1,148 @@
+//! The coordinator's thread that answers one keeper.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::protocol::{CopyReply, CopyRequest, FileEnd};
+use super::source::{CopySource, Outgoing};
+use crate::error::Error;
+use crate::events::{EventSink, Warning};
+use crate::threads::lock;
+
+/// How often the run's folder is looked at for a newer checkpoint.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The handle on the thread, which ends when this is dropped.
+pub struct CopySender {
+    requests: mpsc::Sender<CopyRequest>,
+    progress: Arc<Mutex<Progress>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// The newest step that the keeper has kept, or has failed to.
+    settled: u64,
+    /// When it was last answered, unless it has asked again since.
+    answered: Option<Instant>,
+}
+
+struct Answerer<F> {
+    source: CopySource,
+    host: String,
+    events: EventSink,
+    reply: F,
+    progress: Arc<Mutex<Progress>>,
+    /// The newest step that was offered, or could not be.
+    offered: u64,
+    /// The end of the keeper's metrics, while it waits for an offer.
+    waiting: Option<FileEnd>,
+    outgoing: Option<Outgoing>,
+    /// So that one outage is one warning.
+    is_failing: bool,
+}
+
+impl CopySender {
+    /// `reply` sends to the keeper, which warnings call `host`.
+    pub fn start(
+        source: CopySource,
+        host: String,
+        events: EventSink,
+        reply: impl Fn(CopyReply) + Send + 'static,
+    ) -> Self {
+        let (requests, queued) = mpsc::channel();
+        let progress = Arc::<Mutex<Progress>>::default();
+        let answerer = Answerer {
+            source,
+            host,
+            events: events.clone(),
+            reply,
+            progress: progress.clone(),
+            offered: 0,
+            waiting: None,
+            outgoing: None,
+            is_failing: false,
+        };
+        thread::spawn(move || events.scope(|| answerer.run(&queued)));
+        Self { requests, progress }
+    }
+
+    /// It never waits.
+    pub fn submit(&self, request: CopyRequest) {
+        _ = self.requests.send(request);
+    }
+
+    /// False once the keeper has kept `step`, has failed to, or has spent `patience` on one answer.
+    pub fn is_on_its_way_to(&self, step: u64, patience: Duration) -> bool {
+        let Progress { settled, answered } = *lock(&self.progress);
+        settled < step && answered.is_none_or(|time| time.elapsed() < patience)
+    }
+}
+
+impl<F: Fn(CopyReply)> Answerer<F> {
+    fn run(mut self, requests: &mpsc::Receiver<CopyRequest>) {
+        loop {
+            match requests.recv_timeout(POLL_INTERVAL) {
+                Ok(CopyRequest::NextOffer { failure, metrics }) => self.end_copy(failure, metrics),
+                Ok(CopyRequest::NextPiece) => self.send_piece(),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            self.outgoing.take_if(|outgoing| outgoing.is_in_the_way());
+            self.offer_if_newer();
+        }
+    }
+
+    fn end_copy(&mut self, failure: Option<Error>, metrics: FileEnd) {
+        match failure {
+            Some(cause) => self.warn(cause),
+            // A copy that was withdrawn has shown nothing.
+            None => self.is_failing &= self.outgoing.is_none(),
+        }
+        self.outgoing = None;
+        self.waiting = Some(metrics);
+        *lock(&self.progress) = Progress { settled: self.offered, answered: None };
+    }
+
+    fn send_piece(&mut self) {
+        match self.outgoing.as_mut().map(Outgoing::next_piece) {
+            Some(Ok(piece)) => return self.answer(CopyReply::Piece(piece.into())),
+            Some(Err(cause)) => self.warn(cause),
+            None => {}
+        }
+        self.outgoing = None;
+        self.answer(CopyReply::Withdrawn);
+    }
+
+    fn offer_if_newer(&mut self) {
+        let Some(metrics) = &self.waiting else { return };
+        let step = self.source.newest_step();
+        if step <= self.offered {
+            return;
+        }
+        self.offered = step;
+        match self.source.open(step, metrics) {
+            Ok(Some((offer, outgoing))) => {
+                self.waiting = None;
+                self.outgoing = Some(outgoing);
+                return self.answer(CopyReply::Offer(Box::new(offer)));
+            }
+            Ok(None) => {}
+            Err(cause) => self.warn(cause),
+        }
+        lock(&self.progress).settled = step;
+    }
+
+    fn answer(&self, reply: CopyReply) {
+        lock(&self.progress).answered = Some(Instant::now());
+        (self.reply)(reply);
+    }
+
+    fn warn(&mut self, cause: Error) {
+        if !std::mem::replace(&mut self.is_failing, true) {
+            let cause = cause.within(&self.host);
+            self.events.warn(Warning::CopyFailed { step: self.offered, cause });
+        }
+    }
+}

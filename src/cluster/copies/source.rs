@@ -1,0 +1,124 @@
+//! Reads what a copy is made of from the run's folder, while the run goes on writing there.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use serde::Deserialize;
+
+use super::protocol::{CopyOffer, FileEnd, PIECE_BYTES};
+use crate::checkpoint::{Checkpoint, Store, run_id};
+use crate::config::{CONFIG, METRICS, PLAN};
+use crate::durable;
+use crate::error::{Error, Result};
+use crate::held_folder::HeldFolder;
+
+#[derive(Clone)]
+pub struct CopySource {
+    /// Weak, so that no sender keeps the folder locked after the run.
+    folder: Weak<HeldFolder>,
+    run_id: String,
+}
+
+/// A checkpoint on its way. Its files are open, so the run may remove it meanwhile.
+pub(super) struct Outgoing {
+    checkpoint: PathBuf,
+    bytes: u64,
+    unsent: VecDeque<Take<File>>,
+}
+
+impl CopySource {
+    pub fn new(folder: &Arc<HeldFolder>) -> Result<Self> {
+        Ok(Self { folder: Arc::downgrade(folder), run_id: run_id::of_run(folder)? })
+    }
+
+    /// It is 0 until the run has saved something that it has trained.
+    pub fn newest_step(&self) -> u64 {
+        self.path().and_then(|run| Store::of_run(&run).newest_step().ok()?).unwrap_or(0)
+    }
+
+    /// For a copy whose metrics have this end. The result is None if the checkpoint has gone already.
+    pub(super) fn open(&self, step: u64, kept: &FileEnd) -> Result<Option<(CopyOffer, Outgoing)>> {
+        let Some(run) = self.path() else { return Ok(None) };
+        let checkpoint = Store::of_run(&run).folder_of(step);
+        match self.open_in(&run, step, kept) {
+            Err(_) if !checkpoint.exists() => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    fn path(&self) -> Option<PathBuf> {
+        self.folder.upgrade()?.path_if_in_place()
+    }
+
+    fn open_in(&self, run: &Path, step: u64, kept: &FileEnd) -> Result<(CopyOffer, Outgoing)> {
+        let checkpoint = Store::of_run(run).folder_of(step);
+        let mut files = Vec::new();
+        let mut unsent = VecDeque::new();
+        for name in Checkpoint::file_names(&checkpoint)? {
+            let path = checkpoint.join(&name);
+            let whole = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
+            let (len, file) = whole.map_err(|cause| Error::reading(&path, cause))?;
+            files.push((name, len));
+            unsent.push_back(file.take(len));
+        }
+        let metrics = match open_metrics(&run.join(METRICS), kept, step) {
+            Ok((range, file)) => {
+                unsent.push_back(file.take(range.end - range.start));
+                range
+            }
+            // A run whose folder was lost has none, and its weights matter more.
+            Err(_) => kept.len..kept.len,
+        };
+        let text = |name| {
+            let path = run.join(name);
+            fs::read_to_string(&path).map_err(|cause| Error::reading(&path, cause))
+        };
+        let run_id = self.run_id.clone();
+        let offer =
+            CopyOffer { run_id, step, config: text(CONFIG)?, plan: text(PLAN)?, files, metrics };
+        let outgoing = Outgoing { checkpoint, bytes: offer.bytes(), unsent };
+        Ok((offer, outgoing))
+    }
+}
+
+impl Outgoing {
+    pub fn next_piece(&mut self) -> Result<Vec<u8>> {
+        self.unsent.retain(|file| file.limit() > 0);
+        let Some(file) = self.unsent.front_mut() else { return Ok(Vec::new()) };
+        let mut piece = vec![0; file.limit().min(PIECE_BYTES) as usize];
+        file.read_exact(&mut piece).map_err(|cause| Error::reading(&self.checkpoint, cause))?;
+        Ok(piece)
+    }
+
+    /// Whether its open files hold room that the run has given up, and needs for its next save.
+    pub fn is_in_the_way(&self) -> bool {
+        !self.checkpoint.exists()
+            && durable::free_bytes(&self.checkpoint).is_some_and(|free| free < self.bytes)
+    }
+}
+
+/// Finds the lines up to `step` that a copy lacks, and opens the file at their start. The lines after
+/// them are left out, since a recovery may write those again at any moment.
+fn open_metrics(path: &Path, kept: &FileEnd, step: u64) -> io::Result<(Range<u64>, File)> {
+    #[derive(Deserialize)]
+    struct Line {
+        step: u64,
+    }
+    let mut file = File::open(path)?;
+    let start = if FileEnd::at(&mut file, kept.len)? == *kept { kept.len } else { 0 };
+    let mut end = file.seek(SeekFrom::Start(start))?;
+    let mut lines = BufReader::new(&file);
+    let mut text = Vec::new();
+    while lines.read_until(b'\n', &mut text)? > 0 && text.ends_with(b"\n") {
+        if serde_json::from_slice(&text).is_ok_and(|line: Line| line.step > step) {
+            break;
+        }
+        end += std::mem::take(&mut text).len() as u64;
+    }
+    file.seek(SeekFrom::Start(start))?;
+    Ok((start..end, file))
+}

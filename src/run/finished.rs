@@ -1,0 +1,41 @@
+//! The note that a run has ended well. With it, a command that is repeated needs no device or host.
+
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::job::Job;
+use super::result::{self, RunResult};
+use crate::checkpoint::Checkpoint;
+use crate::config::CONFIG;
+use crate::durable;
+
+const NAME: &str = "finished.json";
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    step: u64,
+    weight_hash: String,
+}
+
+/// Comes after all else that a run writes. Without it, a resume loads the weights to find the same.
+pub fn note(job: &Job, result: &RunResult) {
+    let note = Note { step: job.batches.steps(), weight_hash: result.weight_hash.clone() };
+    let text = format!("{:#}\n", serde_json::json!(note));
+    _ = durable::replace_file(&result.folder.with_file_name(NAME), text.as_bytes());
+}
+
+/// The result in the folder `run`, if going on from `checkpoint` would change nothing there.
+pub fn earlier_result(job: &Job, run: &Path, checkpoint: &Checkpoint) -> Option<RunResult> {
+    let Note { step, weight_hash } =
+        serde_json::from_slice(&fs::read(run.join(NAME)).ok()?).ok()?;
+    let folder = run.join(job.model.result_name());
+    let is_finished = step == job.batches.steps()
+        && step == checkpoint.counters.step.0
+        && result::is_published(job, &folder, step);
+    let is_unchanged = job.is_data_unchanged
+        && job.settings_to_store.to_stored_toml(run).ok()?
+            == fs::read_to_string(run.join(CONFIG)).ok()?;
+    (is_finished && is_unchanged).then_some(RunResult { folder, weight_hash, got_worse: None })
+}
