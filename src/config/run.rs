@@ -131,6 +131,11 @@ impl RowSettings {
 }
 
 impl RunSettings {
+    /// The passes over the data that end the run. That is one if neither they nor steps are given.
+    pub(crate) fn last_epoch(&self) -> Option<u64> {
+        self.epochs.or(self.training.steps.is_none().then_some(1))
+    }
+
     /// The checks of each value by itself.
     pub(super) fn check_ranges(&self) -> Result<()> {
         require(EPOCHS, self.epochs, limits::COUNT)?;

@@ -5,27 +5,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use super::context::PlanningContext;
-use super::grouping::Grouping;
+use super::grouping::{Grouping, least_micro_batch_size};
 use super::in_flight::PeakInFlight;
 use super::layout::{ProposedLayout, ProposedReplica};
 use super::network::{LinkResource, RingHop, hops};
-use super::offload::OFFLOAD_PENALTY;
+use super::penalties::Complications;
 use super::savings::SavingsChooser;
 use super::shares::{ReplicaTiming, shares};
+use super::sketch::Sketch;
 use super::split::{Splitter, cuts_of};
 use crate::planner::Pins;
-use crate::schedule::{
-    Kind, MAX_DEVICES_TIMES_MICROBATCHES, Schedule, ScheduleChoice, Work, fixed_rows,
-};
-
-/// The factor by which each complication must shorten a step to be worth having. Without a barrier,
-/// forward passes are redone whenever gradients are clipped. A larger microbatch takes memory and
-/// lengthens a redo. Every device is one more that can fail.
-const NO_BARRIER_PENALTY: f64 = 1.02;
-const DOUBLE_MICROBATCH_PENALTY: f64 = 1.005;
-const DEVICE_PENALTY: f64 = 1.0005;
-const TWO_STAGES_PENALTY: f64 = 1.002;
-const RECOMPUTE_PENALTY: f64 = 1.002;
+use crate::schedule::{Kind, Schedule, ScheduleChoice, StagePlan, Work, fixed_rows};
 
 /// The choices that are made for all replicas at once.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +25,16 @@ pub struct LayoutOptions {
     pub micro_batch_size: usize,
     /// The most microbatches on a stage that the split leaves room for.
     pub window: usize,
+}
+
+/// A layout that fits as far as its stages go, and what their savings follow from.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub options: LayoutOptions,
+    pub layout: ProposedLayout,
+    /// For each replica, the microbatches that each stage has room for. Without them, that follows
+    /// from the kind of schedule.
+    pub windows: Option<Vec<Vec<usize>>>,
 }
 
 /// A layout, with estimates of its cost and of the memory that it lacks.
@@ -61,6 +61,10 @@ impl Candidate {
     /// Orders candidates from best to worst. One that fits comes before any that does not.
     pub fn compare(&self, other: &Self) -> std::cmp::Ordering {
         self.missing_bytes.total_cmp(&other.missing_bytes).then(self.cost.total_cmp(&other.cost))
+    }
+
+    pub fn into_draft(self) -> Draft {
+        Draft { options: self.options, layout: self.layout, windows: None }
     }
 }
 
@@ -98,17 +102,78 @@ impl<'a> CandidateBuilder<'a> {
     /// Raises a layout's step time by the penalty of each complication that it has.
     pub fn cost(&self, layout: &ProposedLayout, seconds: f64) -> f64 {
         let two_stages = |replica: &ProposedReplica| replica.stages.len() > replica.devices.len();
-        let complications = [
-            (NO_BARRIER_PENALTY, u32::from(!layout.barrier)),
-            (DOUBLE_MICROBATCH_PENALTY, layout.micro_batch_size.ilog2()),
-            (DEVICE_PENALTY, layout.devices().count() as u32),
-            (TWO_STAGES_PENALTY, u32::from(layout.replicas.iter().any(two_stages))),
-            (RECOMPUTE_PENALTY, u32::from(layout.recomputed_layers() > 0)),
-            (OFFLOAD_PENALTY, u32::from(layout.offloads())),
-        ];
-        let factors =
-            complications.into_iter().flat_map(|(penalty, n)| (0..n).map(move |_| penalty));
-        seconds * factors.product::<f64>()
+        let complications = Complications {
+            devices: layout.devices().count(),
+            micro_batch_size: layout.micro_batch_size,
+            lacks_barrier: !layout.barrier,
+            has_two_stages: layout.replicas.iter().any(two_stages),
+            recomputes: layout.recomputed_layers() > 0,
+            offloads: layout.offloads(),
+        };
+        seconds * complications.penalty()
+    }
+
+    /// Whether the pins allow a schedule that adapts to a sketch's cuts and windows.
+    pub fn takes_sketches(&self) -> bool {
+        matches!(self.pins.schedule, ScheduleChoice::Kind(Kind::Auto | Kind::Zb))
+    }
+
+    /// Returns a sketch as a layout, if the pins allow that and it really fits.
+    pub fn draft_of(&self, sketch: &Sketch) -> Option<Draft> {
+        let ScheduleChoice::Kind(kind) = self.pins.schedule else { return None };
+        if !self.takes_sketches() || sketch.score.missing_layers > 0 {
+            return None;
+        }
+        let barrier = self.pins.barrier.unwrap_or(true);
+        let micro_batch_size = sketch.micro_batch_size;
+        let replicas = sketch.pipelines.iter().zip(&sketch.shares).map(|(pipeline, &examples)| {
+            let stage = |place| StagePlan::new(pipeline.layers(place), false);
+            ProposedReplica {
+                examples,
+                devices: pipeline.devices.clone(),
+                kind,
+                placement: kind.placement(pipeline.devices.len()),
+                stages: (0..pipeline.devices.len()).map(stage).collect(),
+            }
+        });
+        let draft = Draft {
+            options: LayoutOptions { kind, barrier, micro_batch_size, window: usize::MAX },
+            layout: ProposedLayout { micro_batch_size, barrier, replicas: replicas.collect() },
+            windows: Some(sketch.pipelines.iter().map(|pipeline| pipeline.windows()).collect()),
+        };
+        self.with_savings(draft, 0..sketch.pipelines.len())
+    }
+
+    /// Chooses the savings of some replicas anew. Returns `None` if none make them fit.
+    pub fn with_savings(
+        &self,
+        mut draft: Draft,
+        changed: impl IntoIterator<Item = usize>,
+    ) -> Option<Draft> {
+        let Draft { options, layout, windows } = &mut draft;
+        let replicas = layout.replicas.len();
+        let fits = changed.into_iter().all(|index| {
+            let replica = &mut layout.replicas[index];
+            let count = replica.microbatches(options.micro_batch_size).max(1);
+            let in_flight = match windows {
+                Some(windows) => windows[index]
+                    .iter()
+                    .map(|&own| PeakInFlight::forwards(own.min(count)))
+                    .collect(),
+                None => self.in_flight(replica, *options),
+            };
+            let cuts = Some(cuts_of(&replica.stages));
+            let missing = self.cut_for(&in_flight, replica, replicas, *options, cuts);
+            missing.iter().all(|&bytes| bytes == 0.0)
+        });
+        fits.then_some(draft)
+    }
+
+    /// The most examples that one replica can take.
+    pub fn most_examples(&self, options: LayoutOptions) -> usize {
+        self.pinned_schedule().map_or(self.context.workload.batch_size, |schedule| {
+            schedule.microbatches().saturating_mul(options.micro_batch_size)
+        })
     }
 
     /// Returns, for each placement of stages, the best candidate with a barrier and the best
@@ -144,11 +209,7 @@ impl<'a> CandidateBuilder<'a> {
     /// The microbatch sizes to try, smallest first.
     pub fn sizes(&self, groups: &Grouping) -> Vec<usize> {
         let batch = self.context.workload.batch_size;
-        let longest = groups.iter().map(Vec::len).max().unwrap_or(1);
-        let least = match self.pinned_schedule() {
-            Some(schedule) => batch.div_ceil(groups.len() * schedule.microbatches()),
-            None => batch.div_ceil(MAX_DEVICES_TIMES_MICROBATCHES / longest),
-        };
+        let least = least_micro_batch_size(self.pins, batch, groups);
         match self.pins.micro_batch_size {
             Some(pinned) => (pinned >= least).then_some(pinned).into_iter().collect(),
             None if self.pinned_schedule().is_some() => vec![least],
@@ -203,9 +264,7 @@ impl<'a> CandidateBuilder<'a> {
         let context = self.context;
         let LayoutOptions { barrier, micro_batch_size, .. } = options;
         let batch = context.workload.batch_size;
-        let most = self
-            .pinned_schedule()
-            .map_or(batch, |schedule| schedule.microbatches().saturating_mul(micro_batch_size));
+        let most = self.most_examples(options);
         if micro_batch_size < *self.sizes(groups).first()? {
             return None;
         }
@@ -279,11 +338,23 @@ impl<'a> CandidateBuilder<'a> {
         options: LayoutOptions,
         cuts: Option<Vec<usize>>,
     ) -> Vec<f64> {
+        self.cut_for(&self.in_flight(replica, options), replica, replicas, options, cuts)
+    }
+
+    /// The same, with room for these microbatches on each stage.
+    fn cut_for(
+        &self,
+        in_flight: &[PeakInFlight],
+        replica: &mut ProposedReplica,
+        replicas: usize,
+        options: LayoutOptions,
+        cuts: Option<Vec<usize>>,
+    ) -> Vec<f64> {
         let splitter = Splitter {
             context: self.context,
             devices: &replica.devices,
             placement: &replica.placement,
-            in_flight: &self.in_flight(replica, options),
+            in_flight,
             replicas,
             barrier: options.barrier,
             savings: SavingsChooser::new(

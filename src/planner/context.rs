@@ -13,6 +13,8 @@ use crate::schedule::{Cut, Plan, StagePlan};
 /// Every time and rate is brought into this range, so that sums and ratios stay finite.
 const SMALLEST: f64 = 1e-15;
 const LARGEST: f64 = 1e15;
+/// Devices are compared on microbatches of this many examples.
+const TYPICAL_MICROBATCH: usize = 4;
 
 fn clamped(value: f64) -> f64 {
     if value.is_nan() { LARGEST } else { value.clamp(SMALLEST, LARGEST) }
@@ -45,6 +47,8 @@ pub struct DeviceModel {
     pub passes: Vec<[LinearTime; 3]>,
     /// The examples a second that it would take through the whole model, if it had the memory.
     pub speed: f64,
+    /// The same on microbatches so large that fixed costs vanish.
+    top_speed: f64,
     /// Its memory in bytes, which is infinite if it is unknown.
     pub memory: f64,
     pub update_seconds: f64,
@@ -60,8 +64,6 @@ pub struct PlanningContext<'a> {
     pub blocks: Vec<ParameterBlock>,
     pub frozen: FrozenLayers,
     pub mean_tokens: f64,
-    /// For each device, the first one that could take its place in any layout. That may be itself.
-    pub first_equivalent: Vec<usize>,
     /// The links that carry cuts in f16, by the devices that they go from and to, once a plan has
     /// settled them.
     f16_links: Option<BTreeSet<[usize; 2]>>,
@@ -72,7 +74,7 @@ pub struct PlanningContext<'a> {
 impl<'a> PlanningContext<'a> {
     pub fn new(workload: &'a Workload, hardware: &'a Hardware) -> Self {
         let mean_tokens = clamped(workload.mean_tokens);
-        let typical = workload.batch_size.div_ceil(hardware.devices.len()).clamp(1, 4);
+        let typical = workload.batch_size.clamp(1, TYPICAL_MICROBATCH);
         let devices = hardware.devices.iter().map(|profile| {
             let passes = profile.layers.iter().map(|passes| {
                 passes.map(|pass| LinearTime {
@@ -82,8 +84,10 @@ impl<'a> PlanningContext<'a> {
             });
             let passes: Vec<_> = passes.collect();
             let seconds: f64 = passes.iter().flatten().map(|pass| pass.of(typical)).sum();
+            let per_example: f64 = passes.iter().flatten().map(|pass| pass.per_example).sum();
             DeviceModel {
                 passes,
+                top_speed: per_example.recip(),
                 speed: typical as f64 / seconds,
                 memory: profile.memory_bytes.map_or(f64::INFINITY, |bytes| bytes as f64),
                 update_seconds: clamped(profile.update_seconds),
@@ -96,9 +100,6 @@ impl<'a> PlanningContext<'a> {
             }
         });
         let devices: Vec<_> = devices.collect();
-        let equivalent =
-            |own| (0..own).find(|&other| are_interchangeable(hardware, own, other)).unwrap_or(own);
-        let first_equivalent = (0..devices.len()).map(equivalent).collect();
         let blocks = blocks(workload);
         Self {
             workload,
@@ -107,9 +108,20 @@ impl<'a> PlanningContext<'a> {
             frozen: FrozenLayers::new(workload.layers.len(), &blocks),
             blocks,
             mean_tokens,
-            first_equivalent,
             f16_links: None,
             effort: Cell::new(0),
+        }
+    }
+
+    /// A context for a variation of the same job on the same devices, with the same cuts in f16.
+    pub fn varied<'b>(
+        &self,
+        workload: &'b Workload,
+        hardware: &'b Hardware,
+    ) -> PlanningContext<'b> {
+        PlanningContext {
+            f16_links: self.f16_links.clone(),
+            ..PlanningContext::new(workload, hardware)
         }
     }
 
@@ -124,12 +136,24 @@ impl<'a> PlanningContext<'a> {
                 pass.per_example *= margin;
             }
             device.speed /= margin;
+            device.top_speed /= margin;
         }
         self
     }
 
     pub fn layers(&self) -> usize {
         self.workload.layers.len()
+    }
+
+    /// The examples a second that some devices take between them if none ever waits.
+    pub fn summed_speed(&self, devices: &[usize]) -> f64 {
+        devices.iter().map(|&device| self.devices[device].speed).sum()
+    }
+
+    /// The time of a step on some devices if none ever waits, and passes have no fixed costs.
+    pub fn least_seconds(&self, devices: impl Iterator<Item = usize>) -> f64 {
+        let speed: f64 = devices.map(|device| self.devices[device].top_speed).sum();
+        self.workload.batch_size as f64 / speed
     }
 
     pub fn name(&self, device: usize) -> &str {
@@ -235,23 +259,13 @@ impl<'a> PlanningContext<'a> {
         self.effort.set(self.effort.get().saturating_add(effort));
     }
 
+    pub fn effort_spent(&self) -> usize {
+        self.effort.get()
+    }
+
     /// Returns a function that is true until `effort` more has been spent.
     pub fn effort_budget(&self, effort: usize) -> impl Fn() -> bool {
         let end = self.effort.get().saturating_add(effort);
         move || self.effort.get() < end
     }
-}
-
-fn are_interchangeable(hardware: &Hardware, one: usize, other: usize) -> bool {
-    let Hardware { devices, links, .. } = hardware;
-    let a = &devices[one];
-    let b = &devices[other];
-    let looks_the_same_from = |third: usize| {
-        let host = devices[third].host;
-        (links[one][third], links[third][one], a.host == host)
-            == (links[other][third], links[third][other], b.host == host)
-    };
-    (a.memory_bytes, a.host_memory, a.update_seconds, a.exchange_seconds, &a.layers)
-        == (b.memory_bytes, b.host_memory, b.update_seconds, b.exchange_seconds, &b.layers)
-        && (0..devices.len()).filter(|third| ![one, other].contains(third)).all(looks_the_same_from)
 }

@@ -9,6 +9,7 @@ use super::parameters::ParameterBlock;
 use super::plural::count;
 use super::search::best_single_device;
 use super::simulate::{SimulatedStep, simulate};
+use super::speed_share::SpeedShare;
 use crate::planner::Pins;
 use crate::schedule::{Offload, ScheduleChoice, StagePlan};
 use crate::setting::{DP, PP};
@@ -23,6 +24,9 @@ pub struct Forecast {
     /// The time of a steady step, which neither overflows nor clips.
     pub step_seconds: f64,
     pub tokens_per_second: f64,
+    pub speed_share: SpeedShare,
+    /// The planner leaves this out, and a caller that knows the data fills it in.
+    pub run: Option<RunLength>,
     pub micro_batch_size: usize,
     pub barrier: bool,
     pub replicas: Vec<ReplicaForecast>,
@@ -37,6 +41,13 @@ pub struct Forecast {
     pub checkpoint_bytes: u64,
     /// A sentence for each device that is not used, with the reason.
     pub left_out: Vec<String>,
+}
+
+/// The steps of a whole run, and their time without loading, evaluations and checkpoints.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct RunLength {
+    pub steps: u64,
+    pub seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -143,6 +154,8 @@ impl Forecast {
         Self {
             step_seconds,
             tokens_per_second: examples as f64 * context.mean_tokens / step_seconds,
+            speed_share: SpeedShare::of(context, scheduled, step_seconds),
+            run: None,
             micro_batch_size: layout.micro_batch_size,
             barrier: layout.barrier,
             replicas: layout.replicas.iter().zip(&scheduled.schedules).map(replica).collect(),

@@ -1,15 +1,15 @@
-//! Which devices form which pipelines: likely groupings, and small changes to one.
+//! Which devices form which pipelines, and how a likely grouping is drawn from an offer.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use itertools::Itertools;
+use rand::Rng;
+use rand::seq::IndexedRandom;
+
 use super::activations::{ActivationMemory, ActivationMode};
-use super::context::PlanningContext;
-use super::offload::OFFLOAD_PENALTY;
-use super::parameters::ParameterBlock;
+use super::context::{DeviceModel, PlanningContext};
 use crate::planner::Pins;
-use crate::schedule::ScheduleChoice;
+use crate::schedule::{MAX_DEVICES_TIMES_MICROBATCHES, ScheduleChoice};
 
 /// For each replica, its devices in pipeline order.
 pub type Grouping = Vec<Vec<usize>>;
@@ -35,233 +35,237 @@ impl GroupingBounds {
         Self { lengths, replicas: pins.dp.map_or(1..=most, |dp| dp..=dp) }
     }
 
-    fn admit(&self, groups: &Grouping) -> bool {
+    pub fn admit(&self, groups: &Grouping) -> bool {
         self.replicas.contains(&groups.len())
             && groups.iter().all(|group| self.lengths.contains(&group.len()))
     }
 }
 
-/// Returns the groupings that are worth a closer look. No two differ only in interchangeable
-/// devices.
-pub fn proposals(context: &PlanningContext, bounds: &GroupingBounds) -> Vec<Grouping> {
-    let mut proposals = Vec::new();
-    let mut seen = BTreeSet::new();
-    for ranking in rankings(context) {
-        for replicas in thinned(bounds.replicas.clone()) {
-            let most = ranking.len().min(replicas * bounds.lengths.end());
-            let mut counts: BTreeSet<_> =
-                thinned(replicas * bounds.lengths.start()..=most).collect();
-            counts.extend(thinned(1..=most / replicas).map(|length| length * replicas));
-            for groups in counts
-                .into_iter()
-                .flat_map(|count| distributions(context, &ranking[..count], replicas))
-            {
-                if bounds.admit(&groups) && seen.insert(signature(context, &groups)) {
-                    proposals.push(groups);
-                }
-            }
+/// The smallest microbatch with which a grouping's schedules can take the whole batch.
+pub fn least_micro_batch_size(pins: &Pins, batch: usize, groups: &Grouping) -> usize {
+    let longest = groups.iter().map(Vec::len).max().unwrap_or(1);
+    batch.div_ceil(match &pins.schedule {
+        ScheduleChoice::Given(_, schedule) => groups.len() * schedule.microbatches(),
+        ScheduleChoice::Kind(_) => MAX_DEVICES_TIMES_MICROBATCHES / longest,
+    })
+}
+
+/// What makes a device good to have.
+#[derive(Clone, Copy)]
+pub enum Merit {
+    Speed,
+    Memory,
+    Both,
+}
+
+impl Merit {
+    pub fn draw(rng: &mut impl Rng) -> Self {
+        *[Self::Speed, Self::Both, Self::Both, Self::Memory].choose(rng).expect("a merit")
+    }
+
+    pub fn of(self, device: &DeviceModel) -> f64 {
+        match self {
+            Self::Speed => device.speed,
+            Self::Memory => finite_memory(device),
+            Self::Both => (device.speed * finite_memory(device)).sqrt(),
         }
     }
-    proposals
 }
 
-/// Returns a key that is the same for groupings that differ only in interchangeable devices.
-pub fn signature(context: &PlanningContext, groups: &Grouping) -> Grouping {
+fn finite_memory(device: &DeviceModel) -> f64 {
+    device.memory.min(u64::MAX as f64)
+}
+
+/// How many devices a grouping has, and in how many replicas.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub devices: usize,
+    pub replicas: usize,
+}
+
+impl Shape {
+    /// Draws a shape of any size, or one `near` another.
+    pub fn draw(
+        bounds: &GroupingBounds,
+        offered: usize,
+        near: Option<Self>,
+        rng: &mut impl Rng,
+    ) -> Self {
+        let (replicas, length) = match near {
+            Some(Self { devices, replicas }) => {
+                let length = devices as f64 / replicas as f64;
+                let replicas = replicas as f64 * rng.random_range(0.6..1.6);
+                (replicas.round() as usize, length * rng.random_range(0.7..1.4))
+            }
+            None => {
+                let length = any_magnitude(*bounds.lengths.end(), rng);
+                let most = offered / length;
+                (if rng.random() { most } else { any_magnitude(most.max(1), rng) }, length as f64)
+            }
+        };
+        let replicas = replicas.clamp(*bounds.replicas.start(), *bounds.replicas.end());
+        let length = if rng.random() { length.round() } else { length };
+        let wanted =
+            if rng.random_ratio(1, 6) { offered } else { (replicas as f64 * length) as usize };
+        let most = offered.min(replicas * bounds.lengths.end());
+        Self { devices: wanted.clamp(replicas * bounds.lengths.start(), most), replicas }
+    }
+}
+
+/// Draws a number from 1 to `most`, each power of two as often as another.
+fn any_magnitude(most: usize, rng: &mut impl Rng) -> usize {
+    let least = 1 << rng.random_range(0..=most.ilog2());
+    rng.random_range(least..=most.min(2 * least - 1))
+}
+
+/// Draws a grouping of the best devices among the first `offered`. What counts as best, and how
+/// they are dealt to the replicas, is left to chance.
+pub fn draw_grouping(
+    context: &PlanningContext,
+    offered: usize,
+    shape: Shape,
+    rng: &mut impl Rng,
+) -> Grouping {
+    context.spend_effort(30 + 12 * offered);
+    let merit = Merit::draw(rng);
+    let mut chosen = ranking(context, offered, merit, rng);
+    chosen.truncate(shape.devices);
+    let mut groups = deal(context, chosen, shape.replicas, merit, rng);
+    let order = PipelineOrder::draw(rng);
+    groups.iter_mut().for_each(|group| order.apply(context, group, shape.replicas));
     groups
-        .iter()
-        .map(|group| group.iter().map(|&device| context.first_equivalent[device]).collect())
-        .collect()
 }
 
-/// Yields every small number of a range, ever fewer of the large ones, and both its ends.
-fn thinned(range: RangeInclusive<usize>) -> impl Iterator<Item = usize> {
-    let ends = [*range.start(), *range.end()];
-    range.filter(move |&count| ends.contains(&count) || count.ilog2() - count.trailing_zeros() < 3)
+/// Ranks devices one by one, or host by host with each host's best few. It may put the hosts that
+/// are near some device first.
+fn ranking(
+    context: &PlanningContext,
+    offered: usize,
+    merit: Merit,
+    rng: &mut impl Rng,
+) -> Vec<usize> {
+    let worth = |device: usize| merit.of(&context.devices[device]);
+    let mut devices: Vec<_> = (0..offered).collect();
+    devices.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
+    let hub = if rng.random() { devices[0] } else { rng.random_range(0..offered) };
+    if rng.random_ratio(3, 4) {
+        let taken = *[1, 2, 3, 4, usize::MAX, usize::MAX].choose(rng).expect("a count");
+        let mut hosts = by_host(context, devices);
+        let host_worth =
+            |host: &[usize]| host.iter().take(taken).map(|&own| worth(own)).sum::<f64>();
+        hosts.sort_by(|a, b| host_worth(b).total_cmp(&host_worth(a)));
+        let best = hosts.iter().flat_map(|host| host.iter().take(taken));
+        devices =
+            best.chain(hosts.iter().flat_map(|host| host.iter().skip(taken))).copied().collect();
+    }
+    if rng.random_ratio(1, 4) {
+        // Links of about one rate have the same exponent.
+        let distance = |device| context.sending_seconds(hub, device, 1.0).to_bits() >> 52;
+        devices.sort_by_key(|&device| distance(device));
+    }
+    devices
 }
 
-/// Returns the orders in which to take devices: fastest first, largest first, and nearest to the
-/// fastest host first.
-fn rankings(context: &PlanningContext) -> BTreeSet<Vec<usize>> {
-    let devices = &context.devices;
-    let descending = |key: &dyn Fn(usize) -> [f64; 3]| {
-        let mut keyed: Vec<_> = (0..devices.len()).map(|device| (key(device), device)).collect();
-        keyed.sort_by(|a, b| b.0.partial_cmp(&a.0).expect("clamped values are numbers"));
-        keyed.into_iter().map(|(_, device)| device).collect::<Vec<_>>()
-    };
-    let host_speed = |device: usize| -> f64 {
-        devices
-            .iter()
-            .filter(|other| other.host == devices[device].host)
-            .map(|other| other.speed)
-            .sum()
-    };
-    let hub = descending(&|device| [host_speed(device), devices[device].speed, 0.0])[0];
-    let nearness = |device| -context.sending_seconds(hub, device, 1.0).log2().round();
-    BTreeSet::from([
-        descending(&|device| [devices[device].speed, devices[device].memory, host_speed(device)]),
-        descending(&|device| [devices[device].memory, devices[device].speed, host_speed(device)]),
-        descending(&|device| [nearness(device), host_speed(device), devices[device].speed]),
-    ])
+/// Gathers devices by their hosts, and keeps the order within each.
+pub fn by_host(context: &PlanningContext, mut devices: Vec<usize>) -> Vec<Vec<usize>> {
+    let host = |&device: &usize| context.devices[device].host;
+    devices.sort_by_key(host);
+    devices.chunk_by(|a, b| host(a) == host(b)).map(<[usize]>::to_vec).collect()
 }
 
-/// Returns several ways to distribute the chosen devices among the replicas.
-fn distributions(context: &PlanningContext, chosen: &[usize], replicas: usize) -> [Grouping; 4] {
-    let mut by_host = chosen.to_vec();
-    by_host.sort_by_key(|&device| context.devices[device].host);
+/// Deals the chosen devices to the replicas.
+fn deal(
+    context: &PlanningContext,
+    chosen: Vec<usize>,
+    replicas: usize,
+    merit: Merit,
+    rng: &mut impl Rng,
+) -> Grouping {
+    let count = chosen.len();
+    let hosts = by_host(context, chosen);
     let by_rule = |replica_of: &dyn Fn(usize) -> usize| {
         let mut groups = vec![Vec::new(); replicas];
-        for (index, &device) in by_host.iter().enumerate() {
+        for (index, &device) in hosts.iter().flatten().enumerate() {
             groups[replica_of(index)].push(device);
         }
         groups
     };
-    // Each device goes to the replica that has least so far, so lengths may differ.
-    let balanced = |worth: &dyn Fn(usize) -> f64| {
-        let mut order = chosen.to_vec();
-        order.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
+    // Each lot goes to the replica that has least so far, so lengths may differ.
+    let balanced = |mut lots: Vec<&[usize]>| {
+        context.spend_effort(lots.len() * replicas / 8);
+        let worth =
+            |lot: &[usize]| lot.iter().map(|&own| merit.of(&context.devices[own])).sum::<f64>();
+        lots.sort_by(|a, b| worth(b).total_cmp(&worth(a)));
         let mut groups = vec![(0.0_f64, Vec::new()); replicas];
-        for device in order {
+        for lot in lots {
             let least = groups.iter_mut().min_by(|a, b| a.0.total_cmp(&b.0)).expect("a replica");
-            least.0 += worth(device);
-            least.1.push(device);
+            least.0 += worth(lot);
+            least.1.extend(lot);
         }
         groups.into_iter().map(|(_, group)| group).collect()
     };
-    let distributions: [Grouping; 4] = [
+    match rng.random_range(0..5) {
         // The first keeps pipelines inside hosts, and the second keeps rings inside hosts.
-        by_rule(&|index| index * replicas / chosen.len()),
-        by_rule(&|index| index % replicas),
-        balanced(&|device| context.devices[device].speed),
-        balanced(&|device| context.devices[device].memory.min(u64::MAX as f64)),
-    ];
-    distributions.map(|mut groups| {
-        groups.iter_mut().for_each(|group| order_pipeline(context, group, replicas));
-        sorted_by_host(context, groups)
-    })
+        0 => by_rule(&|index| index * replicas / count),
+        1 => by_rule(&|index| index % replicas),
+        2 | 3 if hosts.len() >= replicas => balanced(hosts.iter().map(Vec::as_slice).collect()),
+        _ => balanced(hosts.iter().flat_map(|host| host.chunks(1)).collect()),
+    }
 }
 
-/// Puts a pipeline's devices in order. Large ones come first, because early stages hold the most
-/// microbatches. A host's devices stay together, because a change of host crosses the network. The
-/// last device must have room for the head, though.
-fn order_pipeline(context: &PlanningContext, group: &mut [usize], replicas: usize) {
-    let key = |&index: &usize| {
-        let device = &context.devices[index];
-        let all = group.iter().map(|&other| &context.devices[other]);
-        let on_host = all.filter(|other| other.host == device.host);
-        let largest = on_host.map(|other| other.memory as u64).max();
-        (Reverse(largest), device.host, Reverse(device.memory as u64), index)
-    };
-    let keys: BTreeSet<_> = group.iter().map(key).collect();
-    for (place, (.., device)) in group.iter_mut().zip(keys) {
-        *place = device;
+/// Which devices come first in a pipeline. Early stages hold the most microbatches.
+#[derive(Clone, Copy)]
+pub enum PipelineOrder {
+    Largest,
+    /// A slow device has few layers, so its memory lasts for more microbatches.
+    MostMemoryForSpeed,
+}
+
+impl PipelineOrder {
+    pub fn draw(rng: &mut impl Rng) -> Self {
+        if rng.random_ratio(1, 3) { Self::Largest } else { Self::MostMemoryForSpeed }
     }
 
-    let head = context.layers() - 1;
-    let blocks = context.blocks.iter().filter(|block| block.layers.last() == Some(&head));
-    let activations =
-        ActivationMemory::of(context.workload, head..head + 1, ActivationMode::default());
-    let needed = blocks.map(|block| block.bytes(replicas * block.layers.len(), true)).sum::<f64>()
-        + context.most_tokens(1) * activations.forward_bytes
-        + activations.reserve_bytes(context.most_tokens(1));
-    if let Some(large_enough) =
-        (1..group.len()).rfind(|&place| context.devices[group[place]].memory >= needed)
-    {
-        group[large_enough..].rotate_left(1);
+    /// A host's devices stay together, because a change of host crosses the network. The last
+    /// device must have room for the head, though.
+    pub fn apply(self, context: &PlanningContext, group: &mut Vec<usize>, replicas: usize) {
+        if group.len() < 2 {
+            return;
+        }
+        context.spend_effort(8 * group.len());
+        let key = |devices: &[usize]| {
+            let memory = devices.iter().map(|&own| finite_memory(&context.devices[own]));
+            match self {
+                Self::Largest => memory.fold(0.0, f64::max),
+                Self::MostMemoryForSpeed => memory.sum::<f64>() / context.summed_speed(devices),
+            }
+        };
+        group.sort_by(|&a, &b| key(&[b]).total_cmp(&key(&[a])).then(a.cmp(&b)));
+        let hosts = by_host(context, std::mem::take(group)).into_iter();
+        group.extend(hosts.sorted_by(|a, b| key(b).total_cmp(&key(a))).flatten());
+
+        let head = context.layers() - 1;
+        // Blocks are in the order of their first layers, and only the embedding's is tied to the head.
+        let ends = context.blocks.iter().take(2).chain(context.blocks.iter().skip(2).next_back());
+        let blocks = ends.filter(|block| block.layers.last() == Some(&head));
+        let activations =
+            ActivationMemory::of(context.workload, head..head + 1, ActivationMode::default());
+        let needed =
+            blocks.map(|block| block.bytes(replicas * block.layers.len(), true)).sum::<f64>()
+                + context.most_tokens(1) * activations.forward_bytes
+                + activations.reserve_bytes(context.most_tokens(1));
+        if let Some(large_enough) =
+            (1..group.len()).rfind(|&place| context.devices[group[place]].memory >= needed)
+        {
+            group[large_enough..].rotate_left(1);
+        }
     }
 }
 
 /// Drops empty replicas and sorts the rest. Rings follow the order of the replicas, so those of one
 /// host are made neighbours.
-fn sorted_by_host(context: &PlanningContext, mut groups: Grouping) -> Grouping {
+pub fn in_ring_order(context: &PlanningContext, mut groups: Grouping) -> Grouping {
     groups.retain(|group| !group.is_empty());
-    groups.sort_by_key(|group| {
-        (context.devices[group[0]].host, context.first_equivalent[group[0]], group[0])
-    });
+    groups.sort_by_key(|group| (context.devices[group[0]].host, group[0]));
     groups
-}
-
-/// Yields the groupings with one device dropped, exchanged for another, added or moved.
-pub fn neighbours<'a>(
-    context: &'a PlanningContext,
-    bounds: &'a GroupingBounds,
-    groups: &'a Grouping,
-) -> impl Iterator<Item = Grouping> + 'a {
-    let without = |device: usize| {
-        let mut groups = groups.clone();
-        groups.iter_mut().for_each(|group| group.retain(|&other| other != device));
-        groups
-    };
-    let used = || groups.iter().flatten().copied();
-    let exchanges = used().flat_map(move |one| {
-        let others = (0..context.devices.len())
-            .filter(move |&other| context.first_equivalent[other] != context.first_equivalent[one]);
-        others.map(move |other| {
-            let exchanged = |&device: &usize| match device {
-                _ if device == one => other,
-                _ if device == other => one,
-                _ => device,
-            };
-            groups.iter().map(|group| group.iter().map(exchanged).collect()).collect()
-        })
-    });
-    let moves = (0..context.devices.len()).flat_map(move |device| {
-        (0..=groups.len()).map(move |replica| {
-            let mut groups = without(device);
-            groups.push(Vec::new());
-            groups[replica].push(device);
-            groups
-        })
-    });
-    let changes = used().map(without).chain(exchanges).chain(moves);
-    changes.map(|groups| sorted_by_host(context, groups)).filter(|groups| bounds.admit(groups))
-}
-
-/// An optimistic estimate for a grouping, which is cheap enough to make for all of them.
-pub struct RoughEstimate {
-    /// The least memory that any replica has left when it holds the parameters and nothing else.
-    pub spare_bytes: f64,
-    /// The time of a step if the devices never wait, or the links if those are slower.
-    pub seconds: f64,
-}
-
-pub fn rough_estimate(context: &PlanningContext, pins: &Pins, groups: &Grouping) -> RoughEstimate {
-    let replicas = groups.len();
-    let parameters: f64 = context.blocks.iter().map(|block| block.bytes(replicas, true)).sum();
-    let memory = |group: &Vec<usize>| {
-        group.iter().map(|&device| context.devices[device].memory).sum::<f64>()
-    };
-    let speed: f64 = groups.iter().flatten().map(|&device| context.devices[device].speed).sum();
-    let computing = context.workload.batch_size as f64 / speed;
-
-    let synced =
-        context.blocks.iter().map(|block| context.reduced_bytes(block) + block.gathered_bytes);
-    let synced = synced.sum::<f64>() * (replicas - 1) as f64 / replicas as f64;
-    let activation_bytes = context.activation_bytes(context.workload.batch_size / replicas);
-    let mut syncing = 0.0_f64;
-    let mut passing = 0.0_f64;
-    for (group, next) in groups.iter().zip(groups.iter().cycle().skip(1)) {
-        for (place, &device) in group.iter().enumerate() {
-            let peer = next[place * next.len() / group.len()];
-            syncing =
-                syncing.max(context.sending_seconds(device, peer, synced / group.len() as f64));
-            let after = group[(place + 1).min(group.len() - 1)];
-            passing = passing.max(context.sending_seconds(device, after, activation_bytes));
-        }
-    }
-    let seconds = computing.max(passing) + syncing;
-    let spare_bytes = groups.iter().map(memory).fold(f64::INFINITY, f64::min) - parameters;
-    if spare_bytes >= 0.0 || pins.offload == Some(false) {
-        return RoughEstimate { spare_bytes, seconds };
-    }
-    let of_block =
-        |block: &ParameterBlock| block.frozen_bytes + block.owned_state_bytes(replicas, true);
-    let movable: f64 = context.blocks.iter().map(of_block).sum();
-    let with_hosts = |group: &Vec<usize>| {
-        let hosts = group.iter().map(|&device| context.devices[device].host_memory.bytes as f64);
-        memory(group) + hosts.sum::<f64>().min(movable)
-    };
-    RoughEstimate {
-        spare_bytes: groups.iter().map(with_hosts).fold(f64::INFINITY, f64::min) - parameters,
-        seconds: OFFLOAD_PENALTY * seconds,
-    }
 }

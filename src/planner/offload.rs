@@ -6,10 +6,6 @@ use super::parameters::ParameterBlock;
 use crate::planner::Workload;
 use crate::schedule::StagePlan;
 
-/// A layout that offloads must be this much faster than one that does not, because it pins memory
-/// that the host's other programs then lack.
-pub const OFFLOAD_PENALTY: f64 = 1.1;
-
 /// The frozen weights that only one layer uses, which can be fetched for its passes.
 pub struct FrozenLayers {
     /// The bytes of all layers before each, and last those of all.

@@ -105,6 +105,29 @@ pub struct Tenancy<'a> {
     pub parts: f64,
 }
 
+/// The modes that the pins allow, from the one that saves least. A microbatch `is_long` if it has
+/// more tokens than a piece.
+pub fn allowed_modes(pins: &Pins, is_long: bool) -> Vec<ActivationMode> {
+    let recomputing = ActivationMode { recompute: true, ..ActivationMode::default() };
+    let in_pieces = ActivationMode { in_pieces: is_long, ..recomputing };
+    let offloading = |mode| ActivationMode { offloads_inputs: true, ..mode };
+    let mut modes = vec![
+        ActivationMode::default(),
+        recomputing,
+        in_pieces,
+        offloading(recomputing),
+        offloading(in_pieces),
+    ];
+    modes.dedup();
+    modes.retain(|mode| pins.recompute.is_none_or(|pinned| pinned == mode.recompute));
+    match pins.offload {
+        Some(true) => modes.retain(|mode| mode.offloads_inputs || pins.recompute == Some(false)),
+        Some(false) => modes.retain(|mode| !mode.offloads_inputs),
+        None => {}
+    }
+    modes
+}
+
 impl<'a> SavingsChooser<'a> {
     pub fn new(
         context: &'a PlanningContext<'a>,
@@ -113,25 +136,7 @@ impl<'a> SavingsChooser<'a> {
         microbatches: usize,
     ) -> Self {
         let is_long = context.most_tokens(size) > context.workload.piece_tokens as f64;
-        let recomputing = ActivationMode { recompute: true, ..ActivationMode::default() };
-        let in_pieces = ActivationMode { in_pieces: is_long, ..recomputing };
-        let offloading = |mode| ActivationMode { offloads_inputs: true, ..mode };
-        let mut modes = vec![
-            ActivationMode::default(),
-            recomputing,
-            in_pieces,
-            offloading(recomputing),
-            offloading(in_pieces),
-        ];
-        modes.dedup();
-        modes.retain(|mode| pins.recompute.is_none_or(|pinned| pinned == mode.recompute));
-        match pins.offload {
-            Some(true) => {
-                modes.retain(|mode| mode.offloads_inputs || pins.recompute == Some(false))
-            }
-            Some(false) => modes.retain(|mode| !mode.offloads_inputs),
-            None => {}
-        }
+        let modes = allowed_modes(pins, is_long);
         Self { context, offload: pins.offload, modes, size, microbatches }
     }
 

@@ -8,6 +8,10 @@ use super::parameters::ParameterBlock;
 use super::savings::{ParameterBytes, SavingsChooser, SplitLoad, Tenancy};
 use crate::schedule::StagePlan;
 
+/// A cut is first sought among at most about this many places, so that the effort grows only as the
+/// layers do.
+const COARSE_PLACES: usize = 40;
+
 /// Splits the model's layers among the stages of one pipeline.
 pub struct Splitter<'a> {
     pub context: &'a PlanningContext<'a>,
@@ -24,13 +28,27 @@ pub struct Splitter<'a> {
 impl Splitter<'_> {
     /// Returns the best cuts found: the first layer of each stage, and then the number of layers.
     pub fn cuts(&self) -> Vec<usize> {
-        let cuts = self.cut_exactly();
+        let layers = self.context.layers();
+        let stages = self.placement.len();
+        let mut stride = layers.div_ceil(COARSE_PLACES.max(2 * stages));
+        // The embedding and the head are unlike the rest, and may each need a stage.
+        let everywhere = (1..layers - 1).step_by(stride).chain([layers - 1]).collect();
+        let mut cuts = self.best_among(vec![everywhere; stages - 1]);
+        while stride > 1 {
+            stride = stride.div_ceil(2);
+            let around = |&cut: &usize| {
+                let places = (0..=2).filter_map(|step| (cut + step * stride).checked_sub(stride));
+                places.filter(|place| (1..layers).contains(place)).collect()
+            };
+            cuts = self.best_among(cuts[1..stages].iter().map(around).collect());
+        }
         if self.placement.len() > self.devices.len() { self.even_out(cuts) } else { cuts }
     }
 
-    /// Finds the best cuts by dynamic programming. They are exact if each device has one stage.
-    /// Stages that share a device each get an equal part of its time and memory.
-    fn cut_exactly(&self) -> Vec<usize> {
+    /// Finds the best cuts by dynamic programming, given the `places` that each cut between two
+    /// stages may have, in order. Stages that share a device each get an equal part of its time and
+    /// memory.
+    fn best_among(&self, places: Vec<Vec<usize>>) -> Vec<usize> {
         let context = self.context;
         let stages = self.placement.len();
         let layers = context.layers();
@@ -40,39 +58,51 @@ impl Splitter<'_> {
         }
         let tied: Vec<_> = context.blocks.iter().filter(|block| block.is_tied()).collect();
 
-        // `best[s][l]` is the least load with which `s` stages hold the first `l` layers, and the
-        // first layer of the last of those stages.
-        let mut best = vec![vec![(SplitLoad::WORST, 0); layers + 1]; stages + 1];
+        let places = [vec![vec![0]], places, vec![vec![layers]]].concat();
+
+        // `best[s][p]` is the least load with which `s` stages hold the layers before their end's
+        // place `p`, and the place of the last of those stages' start.
+        let mut best: Vec<_> =
+            places.iter().map(|own| vec![(SplitLoad::WORST, 0); own.len()]).collect();
         best[0][0].0 = SplitLoad::default();
         for (stage, &place) in self.placement.iter().enumerate() {
             let device = &context.devices[self.devices[place]];
             let parts = self.placement.iter().filter(|&&other| other == place).count() as f64;
-            let last_end = layers - (stages - 1 - stage);
-            for end in if stage + 1 == stages { layers } else { stage + 1 }..=last_end {
+            let possible = stage + 1..=layers - (stages - 1 - stage);
+            let ends = places[stage + 1].iter().enumerate();
+            for (end_place, &end) in ends.filter(|(_, end)| possible.contains(end)) {
                 let mut demand = [self.savings.empty_stage(end, self.in_flight[stage])];
                 let mut untied = ParameterBytes::default();
-                for start in (stage..end).rev() {
-                    context.spend_effort(1);
-                    self.savings.grow(&mut demand[0], device);
-                    untied = untied + own_bytes[start];
+                let starts = places[stage].iter().enumerate().rev();
+                for (start_place, &start) in
+                    starts.filter(|(_, start)| (stage..end).contains(start))
+                {
+                    while demand[0].layers.start > start {
+                        context.spend_effort(2);
+                        self.savings.grow(&mut demand[0], device);
+                        untied = untied + own_bytes[demand[0].layers.start];
+                    }
+                    context.spend_effort(2);
                     let holds = |layer| (start..end).contains(&layer);
                     let shared = tied.iter().map(|block| self.block_bytes(block, holds));
                     demand[0].parameters = shared.fold(untied, Add::add);
                     let (_, own) = self.savings.choose(Tenancy { device, stages: &demand, parts });
                     // A longer stage only loads its device more.
-                    if own > best[stage + 1][end].0 {
+                    if own > best[stage + 1][end_place].0 {
                         break;
                     }
-                    let whole = best[stage][start].0.and(own);
-                    if whole < best[stage + 1][end].0 {
-                        best[stage + 1][end] = (whole, start);
+                    let whole = best[stage][start_place].0.and(own);
+                    if whole < best[stage + 1][end_place].0 {
+                        best[stage + 1][end_place] = (whole, start_place);
                     }
                 }
             }
         }
         let mut cuts = vec![layers; stages + 1];
+        let mut place = 0;
         for stage in (0..stages).rev() {
-            cuts[stage] = best[stage + 1][cuts[stage + 1]].1;
+            place = best[stage + 1][place].1;
+            cuts[stage] = places[stage][place];
         }
         cuts
     }
@@ -98,7 +128,7 @@ impl Splitter<'_> {
         let total =
             |loads: &[SplitLoad]| loads.iter().copied().fold(SplitLoad::default(), SplitLoad::and);
         let mut loads = self.evaluate(&cuts).1;
-        for _ in 0..self.context.layers() {
+        for _ in 0..self.context.layers().min(COARSE_PLACES) {
             let worse = |a: usize, b: usize| if loads[b] > loads[a] { b } else { a };
             let worst = (0..loads.len()).fold(0, worse);
             let givers = (0..stages).filter(|&stage| self.placement[stage] == worst);

@@ -1,18 +1,40 @@
 //! A forecast as `motley plan` prints it.
 
+use std::cmp::Reverse;
 use std::fmt;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
 
-use super::forecast::{DeviceForecast, Forecast, SingleDevice, StageForecast};
+use super::forecast::{DeviceForecast, Forecast, RunLength, SingleDevice, StageForecast};
 
 use super::plural::count;
+use super::speed_share::SpeedShare;
 
 /// Writes three significant digits, or all the digits before the point if those are more.
 fn figure(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{value:.decimals$}")
+}
+
+/// Writes the parts as whole percentages that add up to 100, and leaves out the losses of none.
+fn speed_share(share: &SpeedShare) -> String {
+    let exact = share.parts().map(|(_, part)| 100.0 * part);
+    let mut percents = exact.map(|percent| percent as usize);
+    // Those that lost most in rounding down get the points that are missing.
+    let by_remainder =
+        (0..exact.len()).sorted_by_key(|&part| Reverse((1e6 * exact[part].fract()).round() as u32));
+    for part in by_remainder.take(100_usize.saturating_sub(percents.iter().sum())) {
+        percents[part] += 1;
+    }
+    let losses =
+        share.parts().into_iter().zip(percents).skip(1).filter(|&(_, percent)| percent > 0);
+    let losses = losses.enumerate().map(|(index, ((words, _), percent))| match index {
+        0 => format!("; {percent}% goes to {words}"),
+        _ => format!(", {percent}% to {words}"),
+    });
+    format!("{}% reached{}", percents[0], losses.format(""))
 }
 
 fn layers(stage: &StageForecast) -> String {
@@ -112,6 +134,11 @@ impl fmt::Display for Forecast {
         let seconds = figure(self.step_seconds);
         let tokens = figure(self.tokens_per_second);
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
+        if let Some(RunLength { steps, seconds }) = self.run {
+            let time = humantime::format_duration(Duration::from_secs(seconds.round() as u64));
+            writeln!(f, "whole run: {} in {time}", count(steps as usize, "step", "steps"))?;
+        }
+        writeln!(f, "summed speed: {}", speed_share(&self.speed_share))?;
         writeln!(f, "bottleneck: {}", self.bottleneck)?;
         if !self.f16_cuts.is_empty() {
             let pairs = self.f16_cuts.iter().map(|[a, b]| format!("{a} and {b}")).join(", ");

@@ -9,9 +9,9 @@ use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 use crate::gpu::Dtype;
 use crate::placement::{Lengths, Placer, PlanRequest, forecast_described};
-use crate::planner::Forecast;
+use crate::planner::{Forecast, RunLength};
 use crate::setting::{CLUSTER, DEVICES, MEMORY, PLAN};
-use crate::train::{read_options, warn_of_notices};
+use crate::train::{Batches, read_options, warn_of_notices};
 
 /// For this host, or for the hardware that the file `cluster` describes. Also returns the precision.
 pub fn forecast(settings: &RunSettings, cluster: Option<&Path>) -> Result<(Forecast, Dtype)> {
@@ -28,6 +28,7 @@ pub fn forecast(settings: &RunSettings, cluster: Option<&Path>) -> Result<(Forec
     }
     let mut model = model_source::open(settings)?;
     warn_of_notices(&model);
+    let mut batches = None;
     let lengths = if settings.data.is_empty() {
         // Only to check the length against the model's positions.
         let config = &model.origin.as_ref().expect("an opened model").config;
@@ -37,15 +38,22 @@ pub fn forecast(settings: &RunSettings, cluster: Option<&Path>) -> Result<(Forec
     } else {
         let data = data_source::open(settings, model, OwnExamples::default(), None)?;
         model = data.model;
-        data_source::lengths(&data.training, data.held_out.as_ref())
+        let lengths = data_source::lengths(&data.training, data.held_out.as_ref());
+        batches = Some(Batches::new(data.training, training, settings.last_epoch(), false));
+        lengths
     };
 
     let request = PlanRequest::new(&model, training, lengths);
-    if let Some(file) = cluster {
-        return forecast_described(file, request);
-    }
-    if settings.cluster.issues_ticket() {
+    if cluster.is_none() && settings.cluster.issues_ticket() {
         events::warn(Warning::ForecastForOneHost);
     }
-    Placer::forecast_on_this_host(request.with_checkpoints())
+    let (mut forecast, operands) = match cluster {
+        Some(file) => forecast_described(file, request)?,
+        None => Placer::forecast_on_this_host(request.with_checkpoints())?,
+    };
+    forecast.run = batches.map(|batches| {
+        let steps = batches.steps();
+        RunLength { steps, seconds: steps as f64 * forecast.step_seconds }
+    });
+    Ok((forecast, operands))
 }

@@ -105,7 +105,7 @@ impl Job {
         let RunData { model, training, held_out } =
             data_source::open(&settings, sourced.model, own_examples, trained_tokens)?;
 
-        let epochs = settings.epochs.or(settings.training.steps.is_none().then_some(1));
+        let epochs = settings.last_epoch();
         let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);
         if let Some(checkpoint) = resumed {
             batches = batches.resumed_at(&checkpoint.counters);

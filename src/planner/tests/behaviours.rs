@@ -81,17 +81,17 @@ fn a_device_five_times_slower_still_helps_in_a_pipeline() {
 
 #[test]
 fn a_slow_device_keeps_time_to_spare_under_a_margin() {
-    let model = model(12, 120);
+    let model = model(12, 126);
     let exact = cluster(&model, &[1.0, 5.0], FAST_LINK);
     let with_margin = Hardware { margin_exponent: 0.1, ..exact.clone() };
     let [tight, loose] = [&exact, &with_margin].map(|own| planned(&model, own, &pinned(1, 2)));
-    assert_eq!([shares(&tight.0), shares(&loose.0)], [[100, 20], [103, 17]]);
+    assert_eq!([shares(&tight.0), shares(&loose.0)], [[105, 21], [106, 20]]);
     assert_eq!(loose.1.step_seconds, forecast(&model, &exact, &loose.0).step_seconds);
 
-    // The margin costs 3% if the timings are right, and saves more if they are a tenth off.
+    // The margin costs 1% if the timings are right, and saves more if they are a tenth off.
     let really = cluster(&model, &[1.0, 5.5], FAST_LINK);
     let [tight, loose] = [tight, loose].map(|(plan, _)| forecast(&model, &really, &plan));
-    assert!(tight.step_seconds > 1.06 * loose.step_seconds, "{tight}{loose}");
+    assert!(tight.step_seconds > 1.04 * loose.step_seconds, "{tight}{loose}");
 }
 
 #[test]
@@ -256,6 +256,7 @@ replica 0: 4 examples in 4 microbatches, schedule 1f1b
        1  gpu 1  32.6 MiB of 47.7 MiB   80%  layer 2 to layer 3 (2)
 
 predicted step: 0.0300 s, 13333 tokens/s
+summed speed: 53% reached; 34% goes to devices left out, 13% to waiting in the pipeline
 bottleneck: gpu 0 computes for 80% of a step
 best single device: none can hold the model
 gpu 2 is left out: {PP} 2 with {DP} 1 takes only 2 devices

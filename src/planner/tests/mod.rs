@@ -5,6 +5,8 @@ mod cuts;
 mod offload;
 mod properties;
 mod refusals;
+mod search;
+mod speed_share;
 
 use std::collections::BTreeSet;
 
@@ -122,6 +124,9 @@ fn check(workload: &Workload, hardware: &Hardware, pins: &Pins, plan: &Plan, for
     assert_eq!(used.len(), plan.devices.len());
     assert_eq!(used.len() + forecast.left_out.len(), hardware.devices.len());
     assert!(forecast.step_seconds > 0.0 && forecast.step_seconds.is_finite());
+    let parts = forecast.speed_share.parts().map(|(_, part)| part);
+    assert!(parts.iter().all(|&part| part >= 0.0), "{parts:?}");
+    assert!((parts.iter().sum::<f64>() - 1.0).abs() < 1e-9, "{parts:?}");
 
     assert!(pins.dp.is_none_or(|dp| dp == plan.replicas.len()));
     assert!(pins.micro_batch_size.is_none_or(|size| size == plan.micro_batch_size));
