@@ -48,11 +48,7 @@ fn summary(progress: &Progress) -> Vec<String> {
     let Progress { state, step, loss, tokens_per_second, seconds_left, .. } = *progress;
     let of_steps = progress.steps.map(|steps| format!("/{steps}")).unwrap_or_default();
     let figures = figures(loss, tokens_per_second, seconds_left);
-    let saved = match progress.saved_step {
-        Some(saved) if saved < step => format!("step {saved}, and not the {} since", step - saved),
-        Some(saved) => format!("step {saved}"),
-        None => "nothing yet".into(),
-    };
+    let saved = progress.saved_step.map_or("nothing yet".into(), |saved| format!("step {saved}"));
     let detail = progress.detail.as_deref().map(printable).unwrap_or_default();
     let mut rows = vec![("State", Some(state.to_string()))];
     rows.extend(detail.lines().map(|line| ("", Some(line.into()))));
@@ -67,7 +63,7 @@ fn summary(progress: &Progress) -> Vec<String> {
 }
 
 fn describe_host(host: &HostStatus, run: RunState) -> Vec<String> {
-    let HostStatus { name, state, devices, workers } = host;
+    let HostStatus { name, state, devices, workers, copied_step } = host;
     // What a host was doing when its run was last heard of says nothing of now.
     let is_current = run.is_live() && run != RunState::Silent;
     let mut lines = vec![if is_current { format!("{name}: {state}") } else { name.clone() }];
@@ -75,6 +71,7 @@ fn describe_host(host: &HostStatus, run: RunState) -> Vec<String> {
         lines.push(format!("  {}", devices.iter().format(", ")));
     }
     lines.extend(workers.iter().map(describe_worker));
+    lines.extend(copied_step.map(|step| format!("  It has a copy of step {step}")));
     lines
 }
 
@@ -98,6 +95,7 @@ mod tests {
             name: text(),
             state: HostState::Working,
             devices: vec![text()],
+            copied_step: None,
             workers,
         };
         let progress =

@@ -11,21 +11,22 @@ use crate::status::Pace;
 
 /// Keeps a log of fast steps short.
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
-/// The same for a host that only lends its devices.
-const BETWEEN_LINES_OF_AGENT: Duration = Duration::from_secs(30);
+/// On a host that only lends its devices, the pause doubles with each line, up to this.
+const MOST_BETWEEN_LINES: Duration = Duration::from_secs(80);
 
 pub struct StepProgress {
     bar: ProgressBar,
     total: u64,
     pace: Pace,
     last_line: Option<Instant>,
+    lines: u32,
 }
 
 impl StepProgress {
     pub fn new(done: u64, total: u64) -> Self {
         let bar = bar(total, "step {pos}/{len} {wide_bar} {msg}").with_position(done);
         bar.tick();
-        Self { bar, total, pace: Pace::default(), last_line: None }
+        Self { bar, total, pace: Pace::default(), last_line: None, lines: 0 }
     }
 
     /// A step of this process's own run.
@@ -46,7 +47,8 @@ impl StepProgress {
 
     /// Where the run on another host stands.
     pub fn follow(&mut self, step: u64, figures: String) {
-        self.show(step, figures, BETWEEN_LINES_OF_AGENT);
+        let pause = BETWEEN_LINES.saturating_mul(2u32.saturating_pow(self.lines.saturating_sub(1)));
+        self.show(step, figures, pause.min(MOST_BETWEEN_LINES));
     }
 
     /// A log gets a line if it has had none for `pause`, and for the last step.
@@ -55,6 +57,7 @@ impl StepProgress {
         if self.bar.is_hidden() && (is_due || step == self.total) {
             note(format_args!("step {step}/{}  {status}", self.total));
             self.last_line = Some(Instant::now());
+            self.lines += 1;
         }
         self.bar.set_message(status);
         self.bar.set_position(step);

@@ -65,3 +65,36 @@ fn news(before: &Progress, now: &Progress) -> Vec<Event> {
     }
     news
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(state: RunState, step: u64) -> Progress {
+        Progress { state, step, steps: Some(9), ..Progress::default() }
+    }
+
+    #[test]
+    fn the_last_step_is_told_though_it_comes_with_the_end_and_that_of_a_checkpoint_is_not() {
+        let ((), events) = events::record(|| {
+            let mut view = JobView::new(false);
+            view.update(at(RunState::Starting, 4));
+            view.update(at(RunState::Training, 5));
+            assert!(matches!(view.farewell(), Event::Released));
+            view.update(at(RunState::Finished, 9));
+            assert!(matches!(view.farewell(), Event::JobFinished));
+        });
+        use Event::{JobAdvanced, TrainingEnded};
+        assert!(
+            matches!(
+                events[..],
+                [
+                    JobAdvanced { step: 5, .. },
+                    JobAdvanced { step: 9, .. },
+                    TrainingEnded { done: 9 }
+                ]
+            ),
+            "{events:?}"
+        );
+    }
+}

@@ -79,7 +79,11 @@ impl Launcher {
     /// None unless a launcher has started more than one task.
     pub fn detect(settings: &HostSettings) -> Result<Option<Self>> {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        Self::from_variables(settings, variable)
+        let launcher = Self::from_variables(settings, variable)?;
+        if launcher.is_some() {
+            warn_of_one_core();
+        }
+        Ok(launcher)
     }
 
     fn from_variables(
@@ -213,6 +217,14 @@ impl Launcher {
                 Err(_) => std::thread::sleep(Duration::from_secs(1)),
             }
         }
+    }
+}
+
+fn warn_of_one_core() {
+    if std::thread::available_parallelism().is_ok_and(|usable| usable.get() == 1)
+        && let Some(cores @ 2..) = sysinfo::System::physical_core_count()
+    {
+        events::warn(Warning::OneCoreOnly { cores });
     }
 }
 

@@ -226,6 +226,11 @@ impl Peer {
         }
     }
 
+    /// The step of the copy that it keeps, once it has taken one on this connection.
+    pub(super) fn copied_step(&self) -> Option<u64> {
+        lock(&self.state).copy_sender.as_ref()?.kept_step()
+    }
+
     /// Whether it keeps a copy, and is still on its way to that of `step`.
     pub(super) fn awaits_copy(&self, step: u64) -> bool {
         let stall_timeout = self.coordinator.deadlines.stall;

@@ -29,12 +29,14 @@ pub(super) fn assemble(board: &StatusBoard, own: Option<&Offer>, peers: &[Arc<Pe
         },
         devices: own.map(Offer::device_names).unwrap_or_default(),
         workers,
+        copied_step: None,
     };
     let others = peers.iter().filter(|peer| peer.is_present()).map(|peer| HostStatus {
         name: peer.name.clone(),
         state: peer.host_state(),
         devices: peer.offer.device_names(),
         workers: board.workers_on(peer.id),
+        copied_step: peer.copied_step(),
     });
     Status { progress, hosts: [coordinator].into_iter().chain(others).collect() }
 }

@@ -154,6 +154,12 @@ pub enum Warning {
     #[display("faults keep coming, so the job saves after one step, and new hosts wait a little")]
     RepeatedFaults,
 
+    /// A launcher has left this task one core of several, on which its threads take turns.
+    #[display(
+        "this task may use only one of {cores} cores, which slows it. Give mpirun `--bind-to none`, \
+         or ask the scheduler for more"
+    )]
+    OneCoreOnly { cores: usize },
     /// A launcher's first task has no address yet.
     #[display("{cause}. Trying again")]
     CoordinatorNotFound { cause: Error },

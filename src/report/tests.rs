@@ -3,13 +3,14 @@
 use std::fs;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{OUTPUT_NAMES, Outputs, RunDescription, tensorboard};
-use crate::events::StepRecord;
-use crate::events::{Activity, Span, WorkerStats};
+use super::{OUTPUT_NAMES, Outputs, Recorder, RunDescription, changes, tensorboard};
+use crate::events::{Activity, Event, Span, StepRecord, WorkerStats};
+use crate::held_folder::HeldFolder;
 use crate::ids::Step;
-use crate::status::StatusBoard;
+use crate::status::{Status, StatusBoard};
 
 fn description(done: Option<u64>) -> RunDescription {
     let workers = vec!["worker 0".into()];
@@ -25,7 +26,7 @@ fn description(done: Option<u64>) -> RunDescription {
 }
 
 fn open(folder: &Path, description: RunDescription) -> crate::Result<Outputs> {
-    Outputs::open(&crate::held_folder::HeldFolder::take(folder)?.into(), description)
+    Outputs::open(&HeldFolder::take(folder)?.into(), description)
 }
 
 fn record(step: u64, loss: Option<f64>) -> StepRecord {
@@ -173,4 +174,31 @@ fn a_run_outlives_outputs_that_cannot_be_written_and_the_page_comes_back() {
     outputs.finish().unwrap();
     assert_eq!(metrics(folder, "loss").len(), 6);
     assert!(read(folder, "report.html").contains(">finished<"));
+}
+
+#[test]
+fn the_marks_of_earlier_processes_stay_through_a_torn_line_and_reach_the_page_as_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let stored = include_str!("../../tests/fixtures/status-1/changes.jsonl");
+    fs::write(folder.join("changes.jsonl"), format!("{stored}{{\"step\":17")).unwrap();
+    let held = Arc::new(HeldFolder::take(folder).unwrap());
+    let board = StatusBoard::default();
+    let recorder = Recorder::start(held.clone(), board.clone(), Status::default);
+    let description = RunDescription { board: board.clone(), steps: 200, ..description(None) };
+    let mut outputs = Outputs::open(&held, description).unwrap();
+    train(&mut outputs, 1..=200, 3.0);
+    board.note(&Event::HostLeaving { host: "<img>".into() });
+    outputs.finish().unwrap();
+    drop(recorder);
+
+    let marks = changes::read(folder);
+    let steps = marks.iter().map(|mark| mark.step);
+    assert_eq!(Vec::from_iter(steps), [0, 32, 47, 70, 70, 154, 159, 178, 200]);
+    let page = read(folder, "report.html");
+    assert!(page.contains("&lt;img&gt;") && !page.contains("<img"));
+    assert_eq!(page.matches("<td><span class=\"key pin").count(), marks.len());
+    // On each chart. Step 0 has no line, and the two marks of step 70 share one.
+    assert_eq!(page.matches("class=\"mark\"").count(), 5 * 7);
+    assert_eq!(page.matches(r#"left:35.0%"><b class="lost""#).count(), 5);
 }

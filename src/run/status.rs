@@ -8,9 +8,9 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::folder::step_of;
-use crate::checkpoint::{Store, weights_folder};
+use crate::checkpoint::{Store, run_id, weights_folder};
 use crate::cluster::Machine;
-use crate::config::{CONFIG, RunSettings};
+use crate::config::{CONFIG, METRICS, RunSettings};
 use crate::error::{Error, Result};
 use crate::held_folder::is_held;
 use crate::report::{self, LatestMetrics, STATUS, STATUS_INTERVAL, StoredStatus};
@@ -27,56 +27,62 @@ pub fn status_of(run: &Path) -> Result<Status> {
 }
 
 /// Where it is in doubt whether the run lives, this waits `patience` for a sign.
-pub(super) fn status_within(run: &Path, patience: Duration) -> Result<Status> {
+fn status_within(run: &Path, patience: Duration) -> Result<Status> {
     // Before and after the rest, since a run may end or start meanwhile.
     let was_held = is_held(run);
     let files = RunFiles::read(run)?;
-    let stored = read_stored(run).filter(|stored| !files.are_newer_than(&stored.status.progress));
+    let stored = read_stored(run).filter(|stored| !files.supersede(&stored.status.progress));
     let is_held = was_held || is_held(run);
-    let Some(stored) = stored else { return files.status_without_record(run, is_held) };
+    let Some(stored) = stored else { return files.status_without_record(is_held) };
+    if is_current(run, &stored, is_held, patience) {
+        return Ok(read_stored(run).unwrap_or(stored).status);
+    }
 
+    let StoredStatus { time, status: Status { progress: said, mut hosts }, .. } = stored;
+    let (state, detail) = if !said.state.is_live() {
+        hosts.clear();
+        (RunState::Starting, Some("A process prepares to resume it".into()))
+    } else if is_held {
+        let detail = format!(
+            "A process holds its folder, but has said nothing since {time}. It is suspended, or \
+             prepares to resume"
+        );
+        (RunState::Silent, Some(detail))
+    } else if files.has_result(said.steps) {
+        (RunState::Finished, None)
+    } else {
+        let detail = files.with_advice(&format!("Its process was last heard at {time}"));
+        (RunState::Killed, Some(detail))
+    };
+    Ok(Status { progress: files.progress(state, detail, said), hosts })
+}
+
+/// Whether what the run has `stored` of itself is still true.
+fn is_current(run: &Path, stored: &StoredStatus, is_held: bool, patience: Duration) -> bool {
     let age = last_sign(run).and_then(|time| time.elapsed().ok()).unwrap_or_default();
-    let StoredStatus { machine, time, mut status } = stored;
-    let was_live = status.progress.state.is_live();
-    let is_lock_visible = is_held || machine == Machine::own().fingerprint();
-    let is_current = match (was_live, is_held) {
-        (false, false) => true,
-        (_, true) if age < patience => true,
-        (false, true) => false,
-        (true, false) if is_lock_visible || age > MOST_CLOCK_SKEW => false,
-        (true, _) => changes_within(run, patience),
-    };
-    if is_current {
-        return Ok(read_stored(run).map_or(status, |newer| newer.status));
+    if !stored.status.progress.state.is_live() {
+        // A run holds its folder for a moment after its last word.
+        return !is_held || age < patience;
     }
-
-    let (state, detail) = match (was_live, is_held) {
-        (false, _) => (RunState::Starting, "A process prepares to resume it".into()),
-        (true, true) => (
-            RunState::Silent,
-            format!(
-                "A process holds its folder, but has said nothing since {time}. It is suspended, \
-                 or prepares to resume"
-            ),
-        ),
-        (true, false) => {
-            (RunState::Killed, files.with_advice(&format!("Its process was last heard at {time}")))
-        }
-    };
-    if state == RunState::Starting {
-        status.hosts.clear();
+    if is_held {
+        return age < patience || changes_within(run, patience);
     }
-    status.progress = files.progress(state, Some(detail), status.progress);
-    Ok(status)
+    let is_elsewhere = stored.machine != Machine::own().fingerprint();
+    is_elsewhere && age < MOST_CLOCK_SKEW && changes_within(run, patience)
 }
 
 fn read_stored(run: &Path) -> Option<StoredStatus> {
     serde_json::from_slice(&fs::read(run.join(STATUS)).ok()?).ok()
 }
 
-/// When the status was last written. Opening the file makes NFS ask its server.
+/// When the status was last written.
 fn last_sign(run: &Path) -> Option<SystemTime> {
-    fs::File::open(run.join(STATUS)).and_then(|file| file.metadata()?.modified()).ok()
+    last_change(&run.join(STATUS))
+}
+
+/// Opening the file makes NFS ask its server, instead of its cache.
+fn last_change(file: &Path) -> Option<SystemTime> {
+    fs::File::open(file).and_then(|file| file.metadata()?.modified()).ok()
 }
 
 /// It compares no clocks, which differ between machines.
@@ -93,24 +99,37 @@ fn changes_within(run: &Path, patience: Duration) -> bool {
 }
 
 /// What every release has left in a run's folder.
-struct RunFiles {
+struct RunFiles<'a> {
+    run: &'a Path,
     metrics: Option<LatestMetrics>,
     saved_step: Option<u64>,
 }
 
-impl RunFiles {
-    fn read(run: &Path) -> Result<Self> {
+impl<'a> RunFiles<'a> {
+    fn read(run: &'a Path) -> Result<Self> {
         let saved_step = Store::of_run(run).newest_step()?;
-        Ok(Self { metrics: report::latest_metrics(run)?, saved_step })
+        Ok(Self { run, metrics: report::latest_metrics(run)?, saved_step })
     }
 
     fn step(&self) -> u64 {
         self.metrics.as_ref().map(|metrics| metrics.step).max(self.saved_step).unwrap_or(0)
     }
 
-    /// Whether an older release, which stores no status, has gone on since the run `ended`.
-    fn are_newer_than(&self, ended: &Progress) -> bool {
-        !ended.state.is_live() && self.saved_step > Some(ended.step)
+    /// Whether an older release, which stores no status, has gone on since the run `said` this.
+    fn supersede(&self, said: &Progress) -> bool {
+        // Both times are from the disk's clock.
+        let is_later = last_change(&self.run.join(METRICS)).zip(last_sign(self.run)).is_some_and(
+            |(written, sign)| written.duration_since(sign).is_ok_and(|gap| gap > LONGEST_PAUSE),
+        );
+        self.step() > said.step && (is_later || !said.state.is_live())
+    }
+
+    /// Whether the folder has the result of its last step, and of `steps` at least. A finished run
+    /// may have been extended since.
+    fn has_result(&self, steps: Option<u64>) -> bool {
+        let least_step = steps.unwrap_or(0).max(self.step());
+        let result = weights_folder(self.run);
+        result.is_some_and(|result| step_of(&result).is_none_or(|step| step >= least_step))
     }
 
     /// What the run has last `said`, brought up to date.
@@ -136,8 +155,9 @@ impl RunFiles {
         }
     }
 
-    /// For a run of an older release, or one whose disk had no room for its last status.
-    fn status_without_record(&self, run: &Path, is_held: bool) -> Result<Status> {
+    /// For a copy, a run of an older release, or one whose disk had no room for its last status.
+    fn status_without_record(&self, is_held: bool) -> Result<Status> {
+        let run = self.run;
         if !is_held && self.metrics.is_none() && self.saved_step.is_none() {
             return Err(Error::input(format!(
                 "{} holds no run. Name the folder that was given to {OUT}",
@@ -146,14 +166,13 @@ impl RunFiles {
         }
         let settings = RunSettings::from_file(run.join(CONFIG)).unwrap_or_default();
         let asked_steps = settings.training.steps;
-        // A finished run may have been extended since.
-        let least_step = asked_steps.unwrap_or(0).max(self.step());
-        let is_current = |result: &Path| step_of(result).is_none_or(|step| step >= least_step);
-        let has_result = weights_folder(run).is_some_and(|result| is_current(&result));
         let (state, detail) = match (is_held, report::page_says_running(run)) {
+            _ if run_id::of_copy(run).is_some() => {
+                (RunState::Copy, Some("A host keeps this of a run on another"))
+            }
             (true, true) => (RunState::Training, None),
             (true, false) => (RunState::Starting, None),
-            _ if has_result => (RunState::Finished, None),
+            _ if self.has_result(asked_steps) => (RunState::Finished, None),
             (false, true) => (RunState::Killed, Some("No process holds its folder")),
             (false, false) => (RunState::Ended, Some("It has left no record of why")),
         };
@@ -163,3 +182,6 @@ impl RunFiles {
         Ok(Status { progress, hosts: Vec::new() })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -52,6 +52,8 @@ pub enum RunState {
     Silent,
     /// Stopped or failed, by a release that did not record which.
     Ended,
+    /// The folder is another host's copy of a run, and says nothing of the run itself.
+    Copy,
 }
 
 impl RunState {
@@ -68,6 +70,8 @@ pub struct HostStatus {
     /// The names of all that it offers.
     pub devices: Vec<String>,
     pub workers: Vec<WorkerStatus>,
+    /// That of the checkpoint which it keeps a copy of.
+    pub copied_step: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]

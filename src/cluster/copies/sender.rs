@@ -24,6 +24,8 @@ pub struct CopySender {
 struct Progress {
     /// The newest step that the keeper has kept, or has failed to.
     settled: u64,
+    /// The newest that it has kept.
+    kept: Option<u64>,
     /// When it was last answered, unless it has asked again since.
     answered: Option<Instant>,
 }
@@ -73,9 +75,13 @@ impl CopySender {
         _ = self.requests.send(request);
     }
 
+    pub fn kept_step(&self) -> Option<u64> {
+        lock(&self.progress).kept
+    }
+
     /// False once the keeper has kept `step`, has failed to, or has spent `patience` on one answer.
     pub fn is_on_its_way_to(&self, step: u64, patience: Duration) -> bool {
-        let Progress { settled, answered } = *lock(&self.progress);
+        let Progress { settled, answered, .. } = *lock(&self.progress);
         settled < step && answered.is_none_or(|time| time.elapsed() < patience)
     }
 }
@@ -95,6 +101,7 @@ impl<F: Fn(CopyReply)> Answerer<F> {
     }
 
     fn end_copy(&mut self, failure: Option<Error>, metrics: FileEnd) {
+        let is_kept = failure.is_none() && self.outgoing.is_some();
         match failure {
             Some(cause) => self.warn(cause),
             // A copy that was withdrawn has shown nothing.
@@ -102,7 +109,9 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         }
         self.outgoing = None;
         self.waiting = Some(metrics);
-        *lock(&self.progress) = Progress { settled: self.offered, answered: None };
+        let mut progress = lock(&self.progress);
+        let kept = if is_kept { Some(self.offered) } else { progress.kept };
+        *progress = Progress { settled: self.offered, kept, answered: None };
     }
 
     fn send_piece(&mut self) {

@@ -8,6 +8,7 @@ mod joining;
 mod launchers;
 mod network;
 mod relay;
+mod status;
 mod streamed_saves;
 mod surviving;
 
