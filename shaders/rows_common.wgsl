@@ -6,7 +6,8 @@
 // "shared"    `lanes` neighbours, through workgroup memory
 // "subgroup"  a subgroup, of whatever size the driver picks. A workgroup takes `group_rows` rows
 //
-// `rows` and `quads` give the size of one part. The workgroup's z counts the parts of a row.
+// `rows` and `quads` give the size of one part. The workgroup's z counts the parts of a row. With
+// `prepares_workgroup`, the shader's `prepare_workgroup(index: u32)` first fills its workgroup memory.
 
 struct Team {
     // A team past the last row repeats it, and must write nothing.
@@ -67,6 +68,10 @@ fn main(
     @builtin(num_subgroups) subgroups: u32,
 {% endif %}
 ) {
+{% if prepares_workgroup is defined %}
+    prepare_workgroup(index);
+    workgroupBarrier();
+{% endif %}
     let first = group.x * {{ group_rows }}u;
 {% if team == "subgroup" %}
     // The lanes are counted, because a subgroup need not be full.

@@ -65,6 +65,7 @@ mod quant;
 mod ranges;
 mod report;
 mod run;
+mod sampling;
 mod schedule;
 mod setting;
 mod status;

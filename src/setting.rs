@@ -66,6 +66,7 @@ settings! {
     COLUMNS = "columns",
     COMPILE_ONLY = "compile_only",
     CUT_DTYPE = "cut_dtype",
+    CONTEXT = "context",
     DATA = "data",
     DEVICE = "device",
     DEVICES = "devices",

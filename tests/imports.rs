@@ -10,7 +10,7 @@ use syn::{Attribute, Item, UseTree, Visibility};
 const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["run", "bench"],
-    &["train", "report"],
+    &["train", "report", "sampling"],
     &["placement"],
     &["cluster"],
     &["profile"],

@@ -28,10 +28,6 @@ impl Tape<'_> {
             None => self.kernels.convert(&qkv.tensor, self.kernels.operands),
         };
         if self.purpose() == Purpose::Predict {
-            let read = self.batch.tokens.packed.past();
-            let length = read + self.batch.tokens.count();
-            self.batch.is_past_outdated |=
-                rotary.is_some_and(|rotary| rotary.changes_between(read, length));
             let mut past = self.batch.past.pop_front();
             let out = self.kernels.attend_on(&rotated, &self.batch.tokens, attention, &mut past);
             self.batch.present.extend(past);

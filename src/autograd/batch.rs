@@ -53,9 +53,6 @@ pub struct Batch {
     pub past: VecDeque<KvCache>,
     /// The same caches, once this batch's tokens have been added to them.
     pub present: VecDeque<KvCache>,
-    /// Whether this batch took the text to a length with other rotary frequencies. Its results are
-    /// then wrong, and the text must be read again from its start.
-    pub is_past_outdated: bool,
     /// For a prediction, what each convolution and each delta rule has kept of the earlier tokens,
     /// in order.
     pub past_states: VecDeque<Tensor>,
@@ -87,10 +84,14 @@ impl Batch {
             balance: None,
             past: VecDeque::new(),
             present: VecDeque::new(),
-            is_past_outdated: false,
             past_states: VecDeque::new(),
             present_states: VecDeque::new(),
         }
+    }
+
+    /// The rotary positions that layers have used on it so far.
+    pub fn rotaries(&self) -> impl Iterator<Item = &Rotary> {
+        self.angles.iter().map(|known| &known.rotary)
     }
 
     pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Angles {

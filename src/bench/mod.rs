@@ -1,11 +1,13 @@
 //! Benchmarks that need workers or links.
 
 mod experts;
+mod generate;
 mod quantized;
 mod step;
 mod waiting;
 
 pub use experts::experts;
+pub use generate::generate;
 use motley_transport::NodeSettings;
 use motley_transport::bench::{self, AllReduceFigures};
 pub use quantized::quantized;

@@ -217,20 +217,25 @@ impl fmt::Display for StepFigures {
             "start   {:.1} s to the first step, which took {:.1} s\n",
             self.seconds_to_first_step, self.first_step_seconds
         )?;
-        let mut kernels: Vec<_> = self.kernels.iter().collect();
-        kernels.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
-        let total: f64 = kernels.iter().map(|(_, totals)| totals.seconds).sum();
-        kernels.into_iter().try_for_each(|(name, totals)| {
-            let (amount, unit) =
-                if totals.flops > 0 { (totals.flops, "GFLOP/s") } else { (totals.bytes, "GB/s") };
-            let share = 100.0 * totals.seconds / total;
-            let rate = amount as f64 / totals.seconds / 1e9;
-            writeln!(
-                f,
-                "{share:5.1}% {:10.3} ms {:5}× {rate:9.1} {unit:8} {name}",
-                1e3 * totals.seconds,
-                totals.launches
-            )
-        })
+        write_profile(f, &self.kernels)
     }
+}
+
+/// A line for each kernel, the one with the most time first.
+pub(super) fn write_profile(f: &mut fmt::Formatter<'_>, profile: &Profile) -> fmt::Result {
+    let mut kernels: Vec<_> = profile.iter().collect();
+    kernels.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+    let total: f64 = kernels.iter().map(|(_, totals)| totals.seconds).sum();
+    kernels.into_iter().try_for_each(|(name, totals)| {
+        let (amount, unit) =
+            if totals.flops > 0 { (totals.flops, "GFLOP/s") } else { (totals.bytes, "GB/s") };
+        let share = 100.0 * totals.seconds / total;
+        let rate = amount as f64 / totals.seconds / 1e9;
+        writeln!(
+            f,
+            "{share:5.1}% {:10.3} ms {:5}× {rate:9.1} {unit:8} {name}",
+            1e3 * totals.seconds,
+            totals.launches
+        )
+    })
 }

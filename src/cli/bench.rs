@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::choices;
 use super::console::{print, print_json};
+use super::sampling_flags::LoadingFlags;
 use crate::bench;
 use crate::cluster::{default_device, open_device};
 use crate::config::{Precision, Settings};
@@ -64,6 +65,23 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Time sampling one token at a time, in turns with a plain copy, and show each kernel's share
+    Generate {
+        /// A hub id, a folder, a GGUF file or an adapter. By default a built-in Llama of 4.5 million parameters
+        #[arg(long, value_name = "M")]
+        model: Option<String>,
+        /// The tokens that are read first
+        #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+        prompt_tokens: u32,
+        /// Tokens to time, after two to warm up
+        #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+        tokens: u32,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        loading: LoadingFlags,
     },
     /// Time LoRA steps on a base in NF4 and in Q8_0, in turns with the same base unquantised
     Quantized {
@@ -146,6 +164,12 @@ pub fn run(command: Command) -> Result<()> {
                 ..Settings::default()
             };
             show(&bench::train(model, &settings, tokens as usize, steps as usize, started)?, json)
+        }
+        Command::Generate { model, prompt_tokens, tokens, json, loading } => {
+            let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;
+            let model = model.quantized(loading.quantize)?;
+            let [prompt_tokens, tokens] = [prompt_tokens, tokens].map(|count| count as usize);
+            show(&bench::generate(&model, loading.settings(), prompt_tokens, tokens)?, json)
         }
         Command::Quantized { model, device, tokens, steps, precision, json } => {
             let model = model.map_or_else(|| Ok(Model::small()), |name| Model::open(&name))?;

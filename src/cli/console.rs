@@ -21,6 +21,11 @@ pub fn note(message: impl Display) {
     above_bar(|| _ = std::io::stderr().write_all(line.as_bytes()));
 }
 
+/// Asks for input, which is typed on the same line.
+pub fn prompt(text: &str) {
+    _ = std::io::stderr().write_all(text.as_bytes());
+}
+
 pub fn warn(message: impl Display) {
     note(format_args!("warning: {message}"));
 }

@@ -1,6 +1,7 @@
 //! Arguments and printing, nothing else. It is public only for the binary.
 
 mod bench;
+mod chat;
 mod choices;
 mod console;
 mod data;
@@ -11,6 +12,7 @@ mod export;
 mod flags;
 mod generate;
 mod join;
+mod sampling_flags;
 mod schedule;
 mod status;
 mod step_progress;
@@ -50,6 +52,9 @@ enum Command {
     /// Sample text from a model or a run
     #[command(allow_negative_numbers = true)]
     Generate(generate::Args),
+    /// Talk to a model or a run, on the terminal or on lines of standard input
+    #[command(allow_negative_numbers = true)]
+    Chat(chat::Args),
     /// Write a run's newest checkpoint as a Hugging Face folder, or its adapter as GGUF
     Export(export::Args),
     /// List this host's GPUs
@@ -106,6 +111,7 @@ fn run() -> Result<()> {
         Command::Plan(args) => train::plan(&args, given),
         Command::Data(args) => data::run(&args, given),
         Command::Generate(args) => generate::run(&args),
+        Command::Chat(args) => chat::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),

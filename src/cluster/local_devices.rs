@@ -5,19 +5,12 @@ use std::sync::Arc;
 use super::visible::visible;
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
-use crate::gpu::{Adapter, DeviceInfo, DeviceKind, Dtype, Gpu, SystemFiles, UnseenCard};
-use crate::kernels::{KernelMode, Kernels};
-use crate::profile::tune;
+use crate::gpu::{Adapter, DeviceInfo, DeviceKind, Gpu, SystemFiles, UnseenCard};
 use crate::setting::{DEVICE, Setting};
 
 /// Opens the device with this number, or else the first that a run would take.
 pub fn open_device(index: Option<usize>) -> Result<Arc<Gpu>> {
     Gpu::open(Adapter::numbered(index.map_or_else(default_device, Ok)?)?)
-}
-
-/// The kernels of that device for sampling. They are in f32, where no model overflows.
-pub fn inference_kernels(index: Option<usize>, mode: KernelMode) -> Result<Kernels> {
-    Ok(Kernels::new(&tune(&open_device(index)?, Dtype::F32, mode, |_| Ok(()))?))
 }
 
 /// For a command that takes one device, where the user names none.

@@ -118,8 +118,19 @@ impl Tokenizer {
 
     /// The ids of transformers' `apply_chat_template(messages, add_generation_prompt=True)`.
     pub fn encode_chat_prompt(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
+        self.encode_conversation(system, &[user])
+    }
+
+    /// The same for a longer chat, whose `turns` are the user's and the assistant's in turn.
+    pub(crate) fn encode_conversation(
+        &self,
+        system: Option<&str>,
+        turns: &[&str],
+    ) -> Result<Vec<u32>> {
         let system = system.map(|text| ChatMessage::new(ChatRole::System, text));
-        let messages = system.into_iter().chain([ChatMessage::new(ChatRole::User, user)]).collect();
+        let roles = [ChatRole::User, ChatRole::Assistant].into_iter().cycle();
+        let turns = roles.zip(turns).map(|(role, &text)| ChatMessage::new(role, text));
+        let messages = system.into_iter().chain(turns).collect();
         self.encode(&self.template()?.render_prompt(&Chat::of(messages))?)
     }
 

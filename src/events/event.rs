@@ -228,6 +228,8 @@ pub enum LongTask {
     Tune { device: String, precision: String },
     /// Comparing a device's kernels with the CPU, counted in checks.
     Check { device: String },
+    /// Putting a large model onto devices to sample from it, counted in units of 2^20 numbers.
+    LoadWeights,
     /// Writing a checkpoint so large that training pauses for it, counted in mebibytes.
     Save { step: u64 },
 }
@@ -244,6 +246,7 @@ impl LongTask {
                 format!("Tuning {precision} kernels for {device}, once")
             }
             Self::Check { device } => format!("Checking {device}"),
+            Self::LoadWeights => "Loading the weights".into(),
             Self::Save { step } => format!("Saving step {step} ({})", ByteSize::mib(total)),
         }
     }

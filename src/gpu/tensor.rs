@@ -132,6 +132,12 @@ impl Tensor {
         Self { storage: self.storage.clone(), offset, stride: like.cols, ..like.clone() }
     }
 
+    /// The bits of an f32 tensor, as integers.
+    pub fn as_words(&self) -> Self {
+        assert_eq!(self.dtype(), Dtype::F32);
+        Self { element: ElementType::U32, ..self.clone() }
+    }
+
     /// The format of its numbers. It panics for a tensor of integers.
     pub fn dtype(&self) -> Dtype {
         match self.element {

@@ -8,6 +8,15 @@ use super::tuning::{Operation, Variant};
 use super::{Sites, Tuning};
 use crate::gpu::{Dtype, ElementType, Gpu, Launch, Residence, Stream, Tensor, power_of_two_within};
 
+/// The most tokens of a text that is sampled.
+#[derive(Clone, Copy, Debug)]
+pub struct TextLimits {
+    /// All that the model sees, which caches have room for.
+    pub context: usize,
+    /// Those of one forward pass.
+    pub piece: usize,
+}
+
 /// A worker's stream, and what its launchers share.
 pub struct Kernels {
     pub stream: Stream,
@@ -19,6 +28,8 @@ pub struct Kernels {
     pub(super) token_capacity: usize,
     /// The numbers that the buffer for decoded matrices has room for.
     pub(super) decoding_capacity: usize,
+    /// This is None in training, which never takes the kernels for single tokens.
+    pub(super) sampling: Option<TextLimits>,
 }
 
 impl Kernels {
@@ -54,7 +65,14 @@ impl Kernels {
             tuning,
             token_capacity: 0,
             decoding_capacity: 0,
+            sampling: None,
         }
+    }
+
+    /// The same kernels, for sampling. They compute in f32, whatever the formats of the weights.
+    pub fn for_sampling(self, limits: TextLimits) -> Self {
+        assert_eq!(self.operands, Dtype::F32);
+        Self { sampling: Some(limits), ..self }
     }
 
     /// Makes room for microbatches of `tokens`. Smaller ones then use the same buffers, so a pool

@@ -27,6 +27,8 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
     ("embedding", checks::embedding::repeated_ids),
     ("quantised matrices", checks::encoded::all_formats),
     ("quantised embedding", checks::encoded::look_up),
+    ("matrix-vector product", checks::sampling::all_formats),
+    ("padded matrix-vector", checks::sampling::odd_shapes),
     ("bias and residual", |kernels| {
         checks::matmul::with_addends(kernels, MatmulOrder::Nt, [77, 44, 36])
     }),
@@ -55,7 +57,7 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
 ];
 
 /// The checks that run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 8] = [
+const ROW_CHECKS: [(&str, Procedure); 10] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
     ("f16 cuts", checks::cut::round_trip),
@@ -63,6 +65,8 @@ const ROW_CHECKS: [(&str, Procedure); 8] = [
     ("weighted swiglu", checks::routing::weighted_swiglu),
     ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),
     ("delta rule", checks::delta::packed_examples),
+    ("experts' matrix-vector", checks::sampling::experts),
+    ("one query", checks::sampling::one_query),
     ("layer norm", |kernels| checks::norm::NormCheck::new(3, 1, 270, true).run(kernels)),
 ];
 

@@ -6,12 +6,13 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 
 use super::shader_files::shader;
+use super::sizes::row_blocks;
 use super::{Axis, Kernels, Packed, Tokens};
 use crate::gpu::{Dtype, ElementType, Launch, QUAD, Residence, Scale, Shader, Tensor};
 use crate::quant::{Format, NF4_CODE_BOOK};
 use crate::ranges::{blocks, overlap};
 
-const DECODE: Shader = shader!("decode" after "quads_common");
+const DECODE: Shader = shader!("decode" after "quads_common", "formats_common");
 static CODE_BOOK_TEXT: LazyLock<String> = LazyLock::new(|| NF4_CODE_BOOK.iter().join(" "));
 
 /// The bytes of a quad of words, which is what a tensor of bytes is counted in.
@@ -29,46 +30,49 @@ pub fn aligned_rows(cols: usize) -> usize {
 /// One or more tensors of a file, one above the other, or a view of some of their rows.
 #[derive(Clone)]
 pub struct EncodedMatrix {
-    slabs: Vec<Slab>,
+    pub(super) slabs: Vec<Slab>,
     /// The rows that this view shows, padding included.
-    rows: Range<usize>,
-    cols: Axis,
+    pub(super) rows: Range<usize>,
+    pub(super) cols: Axis,
     /// The scale that it is decoded under, if that is to f16.
     pub scale: Scale,
 }
 
 /// Some rows of one tensor, few enough for one binding.
 #[derive(Clone)]
-struct Slab {
-    format: Format,
+pub(super) struct Slab {
+    pub format: Format,
     /// Which of the stacked tensors it is from.
     part: usize,
     /// That tensor's axis of rows, and the row of the matrix at which it starts.
     axis: Axis,
-    part_start: usize,
+    pub part_start: usize,
     /// Its rows of that tensor, as a file counts them.
     rows: Range<usize>,
-    bytes: Tensor,
+    pub bytes: Tensor,
 }
 
 impl Slab {
     /// Its rows of the matrix, padding included.
-    fn places(&self) -> Range<usize> {
+    pub fn places(&self) -> Range<usize> {
         let place = |row| self.part_start + self.axis.place_of(row);
         place(self.rows.start)..place(self.rows.end)
     }
 
     /// `first_place` is a row of the matrix.
     fn launch(&self, pass: &'static str, cols: Axis, first_place: usize) -> Launch {
-        let launch = Launch::new(DECODE)
-            .in_short_words()
-            .choice("pass", pass)
+        self.bound_to(Launch::new(DECODE).in_short_words().choice("pass", pass), cols)
+            .constant("pads_rows", usize::from(self.axis.is_padded()))
+            .uint("first_place", first_place - self.part_start)
+    }
+
+    /// Gives a launch all that `shaders/formats_common.wgsl` needs.
+    pub fn bound_to(&self, launch: Launch, cols: Axis) -> Launch {
+        let launch = launch
             .choice("format", self.format.name())
             .constant("block_len", self.format.block_len())
             .constant("block_bytes", self.format.block_bytes())
-            .constant("pads_rows", usize::from(self.axis.is_padded()))
             .constant("pads_cols", usize::from(cols.is_padded()))
-            .uint("first_place", first_place - self.part_start)
             .uint("first_row", self.rows.start)
             .uint("row_run", self.axis.run())
             .uint("rows_used", self.axis.used())
@@ -107,6 +111,23 @@ impl EncodedMatrix {
 }
 
 impl Kernels {
+    /// A contiguous f32 tensor as a matrix in that format. Nothing is copied.
+    pub(super) fn viewed_as_encoded(&self, tensor: &Tensor) -> EncodedMatrix {
+        let [all_rows, cols] = tensor.shape();
+        let slab_bytes = self.stream.gpu().limits.binding_bytes.min(MOST_SLAB_BYTES);
+        let slab = |rows: Range<usize>| Slab {
+            format: Format::Float(Dtype::F32),
+            part: 0,
+            axis: all_rows.into(),
+            part_start: 0,
+            bytes: tensor.flat(&(rows.start * cols..rows.end * cols)).as_words(),
+            rows,
+        };
+        let slabs =
+            row_blocks(&[tensor], tensor.rows_within(slab_bytes).max(1)).map(slab).collect();
+        EncodedMatrix { slabs, rows: 0..all_rows, cols: cols.into(), scale: Scale::default() }
+    }
+
     /// A matrix of zeros. `parts` has the rows and the format of each stacked tensor.
     pub fn encoded_zeros(
         &mut self,
@@ -166,12 +187,12 @@ impl Kernels {
         self.decode_where_used(matrix, |_| None)
     }
 
-    /// Like [`decode`](Self::decode). `span_of` may give the rows of a grouped product that use the
-    /// stacked tensor which starts at a row. If there are none, that tensor's numbers are arbitrary.
+    /// Like [`decode`](Self::decode). `span_of` may give the rows of a grouped product that use
+    /// some rows of the matrix. If there are none, the numbers of those are arbitrary.
     pub(super) fn decode_where_used(
         &mut self,
         matrix: &EncodedMatrix,
-        span_of: impl Fn(usize) -> Option<Tensor>,
+        span_of: impl Fn(&Range<usize>) -> Option<Tensor>,
     ) -> Tensor {
         let [rows, cols] = matrix.shape();
         let room_quads = self.decoding_capacity.max(rows * cols) / QUAD;
@@ -183,7 +204,7 @@ impl Kernels {
             let y = decoded.slice_rows(&(first..first + places.len()));
             self.for_each_quad(y.quads(), &[&y], |rows| {
                 let launch = slab.launch("rows", matrix.cols, places.start + rows.start);
-                let launch = launch.read_some("span", span_of(slab.part_start));
+                let launch = launch.read_some("span", span_of(&places));
                 launch.moving(slab.format.bytes(rows.len() * cols)).write("y", y.slice_rows(rows))
             });
         }

@@ -3,6 +3,8 @@
 //! `spans` has a row for each group, with its first row and the row after its last. The host never
 //! reads it, so launches are sized for any groups, and workgroups that find no rows end at once.
 
+use std::ops::Range;
+
 use super::shader_files::shader;
 use super::variants::{Groups, MatmulOrder, Product, Stacking};
 use super::{Kernels, WeightValues};
@@ -39,6 +41,13 @@ impl Kernels {
         assert_ne!(order, MatmulOrder::Tn);
         let Grouping { spans, stacking } = grouping;
         let count = spans.rows();
+        if stacking == Stacking::OneAboveAnother && self.takes_rows_singly(order, a, count) {
+            let matrix = match matrices {
+                WeightValues::Dense(tensor) => &self.viewed_as_encoded(tensor),
+                WeightValues::Encoded(matrix) => matrix,
+            };
+            return self.matvec(a, matrix, Some(spans), addend.cloned().as_slice(), c);
+        }
         let rows_each = matrices.rows() / count;
         let together = match matrices {
             WeightValues::Dense(_) => count,
@@ -51,8 +60,9 @@ impl Kernels {
                 WeightValues::Encoded(matrix) => {
                     assert_eq!(stacking, Stacking::OneAboveAnother);
                     let own = matrix.slice_rows(&(some.start * rows_each..some.end * rows_each));
-                    let span_of = |row: usize| {
-                        Some(spans.slice_rows(&(row / rows_each..row / rows_each + 1)))
+                    let span_of = |rows: &Range<usize>| {
+                        let groups = rows.start / rows_each..rows.end.div_ceil(rows_each);
+                        (groups.len() == 1).then(|| spans.slice_rows(&groups))
                     };
                     self.decode_where_used(&own, span_of)
                 }

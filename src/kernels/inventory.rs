@@ -79,6 +79,8 @@ impl Inventory<'_> {
             (self.passes)(kernels)?;
             bench::launch_memory_bound(kernels);
             kernels.launch_every_decoder();
+            kernels.launch_every_matvec();
+            kernels.launch_every_one_query();
             launches.extend(kernels.stream.take_launches());
         }
         Ok(launches)

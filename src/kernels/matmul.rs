@@ -32,6 +32,9 @@ impl Kernels {
             Addend::Tensors(tensors) => (false, tensors.to_vec()),
         };
         assert!(addends.len() <= MOST_ADDENDS && addends.iter().all(|x| x.shape() == c.shape()));
+        if self.takes_rows_singly(order, a, 1) && !accumulate && b.is_contiguous() {
+            return self.matvec(a, &self.viewed_as_encoded(b), None, &addends, c);
+        }
         let [a, b, c] = [a, b, c].map(Tensor::clone);
         let product = Product { order, a, b, c, accumulate, addends, split: None, groups: None };
         let Product { a, b, c, .. } = &product;

@@ -43,6 +43,14 @@ impl Packed {
         packed
     }
 
+    /// The same for some `places` of a longer `text`, whose whole length longrope goes by.
+    pub fn piece_of(text: &[u32], places: Range<usize>) -> Self {
+        let mut packed = Self { past: places.start, ..Self::default() };
+        let rest = text.len() - places.start;
+        packed.push_from_row(&text[places.clone()], &vec![None; places.len()], rest);
+        packed
+    }
+
     pub fn past(&self) -> usize {
         self.past
     }

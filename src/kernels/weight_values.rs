@@ -4,7 +4,15 @@ use std::ops::Range;
 
 use super::encoded::EncodedMatrix;
 use super::{Addend, Kernels, MatmulOrder, Tokens};
-use crate::gpu::{Dtype, Scale, Tensor};
+use crate::gpu::{Dtype, QUAD, Scale, Tensor, power_of_two_within};
+use crate::ranges::blocks;
+
+/// How many rows of `cols` numbers are decoded at a time while a prompt is read. That is enough to
+/// fill a device with their product, and leaves most of its memory to the cache.
+pub fn rows_decoded_for_sampling(cols: usize) -> usize {
+    const DECODED_NUMBERS: usize = 32 << 20;
+    power_of_two_within(DECODED_NUMBERS / cols).max(QUAD)
+}
 
 #[derive(Clone)]
 pub enum WeightValues {
@@ -88,8 +96,40 @@ impl Kernels {
         addend: Addend,
         c: &Tensor,
     ) {
-        let b = self.operand(weight);
-        self.matmul(order, a, &b, addend, c);
+        let addends = match addend {
+            Addend::Nothing => Some(&[][..]),
+            Addend::Tensors(tensors) => Some(tensors),
+            Addend::Output | Addend::OutputUsing(_) => None,
+        };
+        let samples = self.sampling.is_some() && order == MatmulOrder::Nt;
+        match (weight, addends.filter(|_| samples)) {
+            (WeightValues::Encoded(matrix), Some(addends)) => {
+                self.multiply_for_sampling(a, matrix, addends, c);
+            }
+            _ => {
+                let b = self.operand(weight);
+                self.matmul(order, a, &b, addend, c);
+            }
+        }
+    }
+
+    /// A few tokens read the matrix as it is. For more, it is decoded a block of rows at a time.
+    fn multiply_for_sampling(
+        &mut self,
+        x: &Tensor,
+        matrix: &EncodedMatrix,
+        addends: &[Tensor],
+        y: &Tensor,
+    ) {
+        if self.takes_rows_singly(MatmulOrder::Nt, x, 1) {
+            return self.matvec(x, matrix, None, addends, y);
+        }
+        let [all_rows, cols] = matrix.shape();
+        for rows in blocks(all_rows, rows_decoded_for_sampling(cols)) {
+            let b = self.decode(&matrix.slice_rows(&rows));
+            let addends: Vec<_> = addends.iter().map(|addend| addend.slice_cols(&rows)).collect();
+            self.matmul(MatmulOrder::Nt, x, &b, Addend::Tensors(&addends), &y.slice_cols(&rows));
+        }
     }
 
     /// The rows of `table` for each token, in f32. Only those rows are read, so the table may lie

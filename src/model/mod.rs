@@ -42,7 +42,7 @@ pub(crate) use cost::{LayerCost, Mixing};
 pub(crate) use definition::Layer;
 pub use definition::Model;
 pub(crate) use experts::ExpertMlp;
-pub use generate::{Generator, Sampling};
+pub use generate::{Generator, MemoryNeeds, Sampling, WeightStorage, WeightWidth};
 pub use lora::Lora;
 pub use open::locate_without_weights;
 pub use parameter::{ParameterSpec, Role};

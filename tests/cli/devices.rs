@@ -40,7 +40,7 @@ fn no_command_takes_the_cpu_unasked() {
         (format!("train {JOB} --out run"), "--devices 0"),
         (format!("plan {JOB}"), "--devices 0"),
         ("join ticket".into(), "--devices 0"),
-        ("generate model --prompt 0".into(), "--device 0"),
+        ("generate model --prompt 0".into(), "--devices 0"),
         ("bench train".into(), "--device 0"),
         ("bench kernels".into(), "--device 0"),
     ] {

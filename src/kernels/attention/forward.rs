@@ -117,11 +117,16 @@ impl Kernels {
         past: &mut Option<KvCache>,
     ) -> Tensor {
         let places = tokens.packed.past()..tokens.packed.past() + tokens.count();
-        let attention = attention.within(places.end);
         let new = qkv.slice_cols(&attention.heads.kv_columns());
-        let kv = self.extend_cache(past.take(), &new, &attention.keys_of(&places));
+        let keys = attention.keys_of(&places);
+        let kv = self.extend_cache(past.take(), &new, &keys, attention.window);
         *past = Some(kv.clone());
+        if self.sampling.is_some() && places.len() == 1 {
+            let q = qkv.slice_cols(&(0..attention.heads.kv_columns().start));
+            return self.attend_one_query(&q, &kv.rows(&keys), attention);
+        }
 
+        let attention = attention.within(places.end);
         let side = self.attention_block(attention, places.end);
         let blocks = AttentionBlock::continuing(&places, attention, side);
         let attended = self.room_for(blocks, qkv, kv, tokens, attention, places.end);

@@ -4,6 +4,7 @@ mod backward;
 mod block;
 mod cache;
 mod forward;
+mod one_query;
 
 pub use backward::SCORE_RUN;
 pub use block::AttentionBlock;

@@ -92,14 +92,38 @@ const REDUCTIONS: [NamedWork; 4] = [
     }),
 ];
 
+/// On a real GPU, the tensors must be larger than its caches.
+fn rows_on(gpu: &Gpu) -> usize {
+    if gpu.info.kind == DeviceKind::Software { 2048 } else { 32_768 }
+}
+
+/// The copy shader on a stream of its own, to be timed in turns with other work.
+pub struct PlainCopy {
+    kernels: Kernels,
+    work: TimedWork,
+    bytes: u64,
+}
+
+impl PlainCopy {
+    pub fn new(gpu: &Arc<Gpu>) -> Self {
+        let mut kernels = Kernels::isolated(Tuning::plain(gpu, Dtype::F32));
+        let work = copy(&mut kernels, rows_on(gpu));
+        Self { bytes: work.work(&mut kernels).bytes, kernels, work }
+    }
+
+    /// The bytes that it reads and writes in a second, in one sample.
+    pub fn bandwidth(&mut self) -> Result<f64> {
+        Ok(self.bytes as f64 / self.work.seconds(&mut self.kernels, 1)?)
+    }
+}
+
 pub fn measure(
     gpu: &Arc<Gpu>,
     precision: Dtype,
     words: &[String],
     report: &mut dyn FnMut(Figure) -> Result<()>,
 ) -> Result<()> {
-    // On a real GPU, the tensors must be larger than its caches.
-    let rows = if gpu.info.kind == DeviceKind::Software { 2048 } else { 32_768 };
+    let rows = rows_on(gpu);
     let teams = Operation::Rows.candidates(gpu, precision);
     let with_teams = |entry| teams.iter().map(move |&team| (entry, Some(team)));
     let plain = [("copy", copy as _)].into_iter().chain(ELEMENTWISE).map(|entry| (entry, None));

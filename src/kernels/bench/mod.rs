@@ -9,6 +9,7 @@ mod window;
 
 use std::sync::Arc;
 
+pub use bandwidth::PlainCopy;
 pub(super) use bandwidth::launch_memory_bound;
 pub use best_product::BestProduct;
 use figure::Figure;

@@ -16,7 +16,7 @@ use crate::quant::Format;
 /// The rows of some groups: more than a tile, none, one, and some that start at an odd row.
 const AWKWARD_COUNTS: [usize; 4] = [130, 0, 1, 21];
 
-fn spans_of(counts: &[usize]) -> Vec<Range<usize>> {
+pub(super) fn spans_of(counts: &[usize]) -> Vec<Range<usize>> {
     let mut end = 0;
     let mut next = |count: usize| {
         end += count;
@@ -25,7 +25,7 @@ fn spans_of(counts: &[usize]) -> Vec<Range<usize>> {
     counts.iter().map(|&count| next(count)).collect()
 }
 
-fn upload_spans(kernels: &mut Kernels, spans: &[Range<usize>]) -> Tensor {
+pub(super) fn upload_spans(kernels: &mut Kernels, spans: &[Range<usize>]) -> Tensor {
     let rows: Vec<_> =
         spans.iter().map(|span| [span.start as u32, span.end as u32, 0, 0]).collect();
     let tensor = kernels.stream.allocate(ElementType::U32, rows.len(), QUAD);
@@ -34,7 +34,7 @@ fn upload_spans(kernels: &mut Kernels, spans: &[Range<usize>]) -> Tensor {
 }
 
 /// The grouped product, with the groups' matrices one above another.
-fn on_cpu(order: MatmulOrder, spans: &[Range<usize>], a: &Matrix, b: &Matrix) -> Matrix {
+pub(super) fn on_cpu(order: MatmulOrder, spans: &[Range<usize>], a: &Matrix, b: &Matrix) -> Matrix {
     let (height, mut c) = match order {
         MatmulOrder::Nt => (b.rows / spans.len(), Matrix::zeros(a.rows, b.rows / spans.len())),
         MatmulOrder::Nn => (a.cols, Matrix::zeros(a.rows, b.cols)),

@@ -21,6 +21,7 @@ pub mod norm;
 pub mod optimizer;
 pub mod rotary;
 pub mod routing;
+pub mod sampling;
 mod stress;
 
 #[cfg(test)]

@@ -2,9 +2,8 @@
 
 use super::*;
 use crate::config::Switch;
-use crate::kernels::Kernels;
-use crate::model::{Generator, Sampling};
 use crate::quant::Quantize;
+use crate::sampling::assert_greedy;
 use crate::schedule::Offload;
 
 const FIXTURES: [&str; 2] = ["qwen3_5_text", "qwen3_5_text-lora"];
@@ -61,17 +60,7 @@ fn offloading_a_quantised_base_changes_no_bit_and_only_its_linear_layers_are_qua
 #[test]
 fn greedy_decoding_from_cached_states_gives_the_tokens_of_transformers() {
     let Fixture { model, expected, .. } = Fixture::open(FIXTURES[0]);
-    let ids = |key: &str| serde_json::from_value::<Vec<u32>>(expected[key].clone()).unwrap();
-    for operands in [Dtype::F32, Dtype::F16] {
-        let kernels = Kernels::new(&shared_tuning(gpu(), operands));
-        let greedy = Sampling { temperature: 0.0, top_p: 1.0, seed: 0 };
-        let mut generator = Generator::new(&model, kernels, greedy).unwrap();
-        // The states of another text must be forgotten.
-        generator.next_token(&ids("greedy"), usize::MAX).unwrap();
-        let mut context = ids("prompt");
-        for right in ids("greedy") {
-            assert_eq!(generator.next_token(&context, usize::MAX).unwrap(), right);
-            context.push(right);
-        }
+    for dtype in [Dtype::F32, Dtype::F16] {
+        assert_greedy(&model, &expected, dtype);
     }
 }

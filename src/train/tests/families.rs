@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::config::Switch;
-use crate::kernels::Kernels;
-use crate::model::{Generator, Lora, Sampling};
+use crate::model::Lora;
+use crate::sampling::assert_greedy;
 
 /// These fixtures have one batch, and share their sizes.
 const SMALL_FAMILIES: [&str; 11] = [
@@ -29,22 +29,12 @@ fn the_small_families_and_the_wrappers_match_transformers_in_both_precisions() {
         println!("{name}");
         let fixture = Fixture::open(name);
         let model = &fixture.model;
-        let ids =
-            |key: &str| serde_json::from_value::<Vec<u32>>(fixture.expected[key].clone()).unwrap();
         for (settings, operands, error) in
             [(settings(), Dtype::F32, 2e-5), (f16(256.0), Dtype::F16, 1e-2)]
         {
             let packed = Settings { micro_batch_size: Some(4), ..settings };
             fixture.check_first_step(&mut start(model, &packed, Kind::ZbH1, 2, &[8]), error);
-
-            let kernels = Kernels::new(&shared_tuning(gpu(), operands));
-            let greedy = Sampling { temperature: 0.0, top_p: 1.0, seed: 0 };
-            let mut generator = Generator::new(model, kernels, greedy).unwrap();
-            let mut context = ids("prompt");
-            for right in ids("greedy") {
-                assert_eq!(generator.next_token(&context, usize::MAX).unwrap(), right);
-                context.push(right);
-            }
+            assert_greedy(model, &fixture.expected, operands);
         }
     }
 }

@@ -2,8 +2,7 @@
 
 use super::*;
 use crate::config::{Switch, Transport};
-use crate::kernels::Kernels;
-use crate::model::{Generator, Sampling};
+use crate::sampling::assert_greedy;
 use crate::worker::GradSync;
 
 const F32_ERROR: f64 = 2e-5;
@@ -190,14 +189,6 @@ fn a_steady_step_makes_no_buffer_and_no_shader() {
 #[test]
 fn greedy_decoding_gives_the_tokens_of_transformers() {
     for Fixture { model, expected, .. } in Fixture::all() {
-        let ids = |key: &str| serde_json::from_value::<Vec<u32>>(expected[key].clone()).unwrap();
-        let kernels = Kernels::new(&shared_tuning(gpu(), Dtype::F32));
-        let greedy = Sampling { temperature: 0.0, top_p: 1.0, seed: 0 };
-        let mut generator = Generator::new(&model, kernels, greedy).unwrap();
-        let mut context = ids("prompt");
-        for right in ids("greedy") {
-            assert_eq!(generator.next_token(&context, usize::MAX).unwrap(), right);
-            context.push(right);
-        }
+        assert_greedy(&model, &expected, Dtype::F32);
     }
 }

@@ -1,0 +1,243 @@
+// y = W x + addends for single tokens. W is read once, in the format in which it is stored, and
+// everything is summed in f32.
+//
+// bytes             as in formats_common.wgsl: the `places` rows of a matrix from `first_place` on,
+//                   padding included. They belong to the stacked tensor that starts at `part_start`
+// x                 [parts, 4 quads] f32
+// y                 [parts, 4 output_quads] f32. Its first column is the row `first_output` of the
+//                   matrix. Columns whose rows are not in `bytes` are left alone
+// addend0, addend1  as y. The first `addends` of them are added
+// spans             [groups] u32 (first, past the last): the rows of x, counted from `first_token`,
+//                   that take each of several matrices of `rows_each`. One group needs none
+//
+// A team makes `team_quads` quads of y, whose rows of W share every load of x. Its lanes take
+// neighbouring steps along those rows, and the `pass` says what a step is:
+//
+// "floats"  16 bytes of numbers
+// "blocks"  two runs of 16 quantised numbers, whose codes lie in the same bytes or in adjacent ones
+// "quads"   one quad, for rows that are padded or are no whole number of the other steps
+{% set team_rows = range(4 * team_quads) %}
+
+{% if pass == "floats" and format != "f32" %}
+struct Inputs {
+    first: vec4<f32>,
+    second: vec4<f32>,
+}
+
+fn inputs_of(token: u32, step: u32) -> Inputs {
+    return Inputs(load_x(token, 2u * step), load_x(token, 2u * step + 1u));
+}
+
+// Each pass gives four terms of one step of the row whose first number is `start`.
+fn terms(start: u32, step: u32, x: Inputs) -> vec4<f32> {
+    let bits = load_bytes(start / 8u + step, 0u);
+    return fma(widen_{{ format }}(bits.xy), x.first, widen_{{ format }}(bits.zw) * x.second);
+}
+{% elif pass != "blocks" %}
+fn inputs_of(token: u32, step: u32) -> vec4<f32> {
+    return load_x(token, step);
+}
+
+fn terms(start: u32, step: u32, x: vec4<f32>) -> vec4<f32> {
+    return padded_quad(start, step) * x;
+}
+{% else %}
+struct Run {
+    quads: mat4x4<f32>,
+    // The sum of its quads, which a block's offset is multiplied by.
+    sum: vec4<f32>,
+}
+
+struct Inputs {
+    first: Run,
+    second: Run,
+}
+
+fn run_of(token: u32, quad: u32) -> Run {
+    let x = mat4x4(load_x(token, quad), load_x(token, quad + 1u), load_x(token, quad + 2u), load_x(token, quad + 3u));
+    return Run(x, (x[0] + x[1]) + (x[2] + x[3]));
+}
+
+fn inputs_of(token: u32, step: u32) -> Inputs {
+  {% set apart = 16 if format == "q6_k" else 8 if block_len == 256 else 4 %}
+    // The runs lie {{ apart }} quads apart, and the steps beside this one fill the gap.
+    let quad = step / {{ apart // 4 }}u * {{ 2 * apart }}u + step % {{ apart // 4 }}u * 4u;
+    return Inputs(run_of(token, quad), run_of(token, quad + {{ apart }}u));
+}
+
+// The 16 bytes at an even offset. No word is read that holds none of them.
+fn sixteen_at(offset: u32) -> vec4<u32> {
+  {% if block_bytes % 16 == 0 %}
+    return load_bytes(offset / 16u, 0u);
+  {% else %}
+    {% if long_words %}
+      {% for name, ahead in [("a", 0), ("b", 8), ("c", 15)] %}
+    let {{ name }} = words_of(bytes_quads[args.bytes_offset + ((offset + {{ ahead }}u) >> 4u)][((offset + {{ ahead }}u) >> 3u) & 1u]);
+      {% endfor %}
+    let is_odd = (offset & 4u) != 0u;
+    let words = select(vec4(a, b), vec4(a.y, b, c.x), is_odd);
+    let last = select(c.x, c.y, is_odd);
+    {% else %}
+    let words = vec4(word_at(offset), word_at(offset + 4u), word_at(offset + 8u), word_at(offset + 12u));
+    let last = word_at(offset + 15u);
+    {% endif %}
+    {% if block_bytes % 4 == 0 %}
+    return words;
+    {% else %}
+    return select(words, (words >> vec4(16u)) | (vec4(words.yzw, last) << vec4(16u)), (offset & 2u) != 0u);
+    {% endif %}
+  {% endif %}
+}
+
+// A field of each of 16 bytes, in the low bits of that byte.
+fn field_of(bytes: vec4<u32>, shift: u32, mask: u32) -> vec4<u32> {
+    return (bytes >> vec4(shift)) & vec4(mask * 0x01010101u);
+}
+
+// The terms of a run whose numbers are `scale` times their byte of `codes`, less `offset`.
+fn run_terms(codes: vec4<u32>, scale: f32, offset: f32, x: Run) -> vec4<f32> {
+    var sum = vec4(0.0);
+  {% for word in range(4) %}
+    sum = fma(vec4<f32>(vec4<i32>(fields(codes[{{ word }}], 0u, 255u))), x.quads[{{ word }}], sum);
+  {% endfor %}
+    return scale * sum - offset * x.sum;
+}
+
+  {% if prepares_workgroup is defined %}
+// On a GPU, a load from here is much cheaper than the selections of nf4_values.
+var<workgroup> code_book: array<f32, 16>;
+
+fn prepare_workgroup(index: u32) {
+    if index < 16u {
+        code_book[index] = nf4_values(vec4(index)).x;
+    }
+}
+  {% endif %}
+
+fn terms(start: u32, step: u32, x: Inputs) -> vec4<f32> {
+    let block = (start / 32u + step) / {{ block_len // 32 }}u * {{ block_bytes }}u;
+    let within = (start / 32u + step) % {{ block_len // 32 }}u;
+  {% if format == "nf4" %}
+    let bytes = sixteen_at(block + 4u + 16u * within);
+    var sum = vec4(0.0);
+    {% for quad in range(8) %}
+    {
+        let codes = (vec4(bytes[{{ quad // 2 }}] >> {{ quad % 2 * 16 }}u) >> vec4(4u, 0u, 12u, 8u)) & vec4(15u);
+      {% if prepares_workgroup is defined %}
+        let values = vec4(code_book[codes.x], code_book[codes.y], code_book[codes.z], code_book[codes.w]);
+      {% else %}
+        let values = nf4_values(codes);
+      {% endif %}
+        sum = fma(values, x.{{ "first" if quad < 4 else "second" }}.quads[{{ quad % 4 }}], sum);
+    }
+    {% endfor %}
+    return sum * bitcast<f32>(word_at(block));
+  {% else %}
+    {% if format in ["q4_0", "q5_0"] %}
+    let bytes = sixteen_at(block + {{ block_bytes - 16 }}u);
+    var first = field_of(bytes, 0u, 15u);
+    var second = field_of(bytes, 4u, 15u);
+      {% if format == "q5_0" %}
+    // The product moves each of four bits into a byte of its own.
+    let fifth = vec4(four_at(block + 2u)) >> vec4(0u, 4u, 8u, 12u);
+    first |= field_of((fifth & vec4(15u)) * 0x204081u, 0u, 1u) << vec4(4u);
+    second |= field_of(((fifth >> vec4(16u)) & vec4(15u)) * 0x204081u, 0u, 1u) << vec4(4u);
+      {% endif %}
+    let scales = vec2(scale_at(block));
+    let offsets = scales * {{ 8 if format == "q4_0" else 16 }}.0;
+    {% elif format == "q8_0" %}
+    let first = sixteen_at(block + 2u) ^ vec4(0x80808080u);
+    let second = sixteen_at(block + 18u) ^ vec4(0x80808080u);
+    let scales = vec2(scale_at(block));
+    let offsets = scales * 128.0;
+    {% elif format in ["q4_k", "q5_k"] %}
+    let bytes = sixteen_at(block + {{ block_bytes - 128 }}u + 16u * within);
+    let group = within & ~1u;
+    var first = field_of(bytes, 0u, 15u);
+    var second = field_of(bytes, 4u, 15u);
+      {% if format == "q5_k" %}
+    let fifth = sixteen_at(block + 16u + 16u * (within % 2u));
+    first |= field_of(fifth, group, 1u) << vec4(4u);
+    second |= field_of(fifth, group + 1u, 1u) << vec4(4u);
+      {% endif %}
+    // These are the scales of both groups, and then their minimums.
+    let header = sixteen_at(block);
+    let shifts = 8u * (group % 4u) + vec4(0u, 8u, 0u, 8u);
+    let own = header.yyzz >> shifts;
+    let low = (header.wwww >> (shifts + vec4(0u, 0u, 4u, 4u))) & vec4(15u);
+    let six = vec4<f32>(vec4<i32>(select(low | ((own >> vec4(2u)) & vec4(48u)), own & vec4(63u), group < 4u)));
+    let scales = scale_from(header.x & 0xffffu) * six.xy;
+    let offsets = scale_from(header.x >> 16u) * six.zw;
+    {% elif format == "q6_k" %}
+    let low = sixteen_at(block + 16u * within);
+    let high = sixteen_at(block + 128u + within / 4u * 32u + within % 2u * 16u);
+    let first = field_of(low, 0u, 15u) | (field_of(high, within & 2u, 3u) << vec4(4u));
+    let second = field_of(low, 4u, 15u) | (field_of(high, (within & 2u) + 4u, 3u) << vec4(4u));
+    let at = block + 192u + within / 4u * 8u + within % 4u;
+    let scales = scale_at(block + 208u) * (vec2<f32>(vec2(byte_at(at), byte_at(at + 4u)) ^ vec2(0x80u)) - 128.0);
+    let offsets = scales * 32.0;
+    {% endif %}
+    return run_terms(first, scales.x, offsets.x, x.first) + run_terms(second, scales.y, offsets.y, x.second);
+  {% endif %}
+}
+{% endif %}
+
+// The first group that ends after this row of x.
+fn group_of(token: u32) -> u32 {
+    var low = 0u;
+    var high = args.groups - 1u;
+    while low < high {
+        let middle = (low + high) / 2u;
+        let is_later = load_spans(middle, 0u).y <= args.first_token + token;
+        low = select(low, middle + 1u, is_later);
+        high = select(middle, high, is_later);
+    }
+    return low;
+}
+
+fn reduce_row(team: Team, token: u32) {
+    let first_quad = team.row * {{ team_quads }}u;
+    let first_place = args.first_output + group_of(token) * args.rows_each + 4u * first_quad;
+    var has_rows = false;
+{% for quad in range(team_quads) %}
+    let places{{ quad }} = first_place + {{ 4 * quad }}u + vec4(0u, 1u, 2u, 3u);
+    // Places before the first wrap round to large numbers, so one comparison tests both ends.
+    let is_here{{ quad }} = places{{ quad }} - args.first_place < vec4(args.places);
+    let in_runs{{ quad }} = (places{{ quad }} - args.part_start) % args.row_run;
+    let sources{{ quad }} = (places{{ quad }} - args.part_start) / args.row_run * args.rows_used + in_runs{{ quad }};
+    let is_stored{{ quad }} = is_here{{ quad }} & (in_runs{{ quad }} < vec4(args.rows_used));
+    // The first row stands in for padding and for rows that are elsewhere, and its sum is dropped.
+    let starts{{ quad }} = select(vec4(0u), (sources{{ quad }} - args.first_row) * args.cols, is_stored{{ quad }});
+    has_rows |= any(is_stored{{ quad }});
+{% endfor %}
+
+{% for row in team_rows %}
+    var sum{{ row }} = vec4(0.0);
+{% endfor %}
+    let steps = select(0u, args.quads / {{ step_quads }}u, has_rows);
+    for (var step = team.lane; step < steps; step += team.lanes) {
+        let x = inputs_of(token, step);
+{% for row in team_rows %}
+        sum{{ row }} += terms(starts{{ row // 4 }}[{{ row % 4 }}], step, x);
+{% endfor %}
+    }
+
+{% for quad in range(team_quads) %}
+    {
+        let quad = first_quad + {{ quad }}u;
+        let mine = vec4({% for row in range(4) %}total(sum{{ 4 * quad + row }}), {% endfor %});
+        var y = select(vec4(0.0), team_sum(team, mine), is_stored{{ quad }});
+        if team.writes && team.lane == 0u && quad < args.output_quads && any(is_here{{ quad }}) {
+  {% for addend in range(2) %}
+            if args.addends > {{ addend }}u {
+                y += load_addend{{ addend }}(token, quad);
+            }
+  {% endfor %}
+            if !all(is_here{{ quad }}) {
+                y = select(load_y(token, quad), y, is_here{{ quad }});
+            }
+            store_y(token, quad, y);
+        }
+    }
+{% endfor %}
+}
