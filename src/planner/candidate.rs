@@ -35,6 +35,8 @@ pub struct Draft {
     /// For each replica, the microbatches that each stage has room for. Without them, that follows
     /// from the kind of schedule.
     pub windows: Option<Vec<Vec<usize>>>,
+    /// Whether its schedules leave time for messages to queue.
+    pub expects_queues: bool,
 }
 
 /// A layout, with estimates of its cost and of the memory that it lacks.
@@ -64,7 +66,7 @@ impl Candidate {
     }
 
     pub fn into_draft(self) -> Draft {
-        Draft { options: self.options, layout: self.layout, windows: None }
+        Draft { options: self.options, layout: self.layout, windows: None, expects_queues: false }
     }
 }
 
@@ -140,6 +142,7 @@ impl<'a> CandidateBuilder<'a> {
             options: LayoutOptions { kind, barrier, micro_batch_size, window: usize::MAX },
             layout: ProposedLayout { micro_batch_size, barrier, replicas: replicas.collect() },
             windows: Some(sketch.pipelines.iter().map(|pipeline| pipeline.windows()).collect()),
+            expects_queues: sketch.has_queues,
         };
         self.with_savings(draft, 0..sketch.pipelines.len())
     }
@@ -150,7 +153,7 @@ impl<'a> CandidateBuilder<'a> {
         mut draft: Draft,
         changed: impl IntoIterator<Item = usize>,
     ) -> Option<Draft> {
-        let Draft { options, layout, windows } = &mut draft;
+        let Draft { options, layout, windows, .. } = &mut draft;
         let replicas = layout.replicas.len();
         let fits = changed.into_iter().all(|index| {
             let replica = &mut layout.replicas[index];

@@ -5,13 +5,17 @@ use super::context::PlanningContext;
 use super::layout::{NamedRows, ScheduledLayout};
 use super::simulate::simulate;
 use crate::schedule::{
-    Kind, PipelineCosts, ScheduleChoice, generate_rows, is_faster, step_time, step_time_lower_bound,
+    FULL_EFFORT, Kind, PipelineCosts, ScheduleChoice, StageCosts, Work, generate_rows, is_faster,
+    step_time, step_time_lower_bound,
 };
 
 /// How many schedules a search tries while layouts are still being compared.
 const QUICK_TRIES: usize = 4;
 /// The effort that it takes a schedule search to place one action, with all that follows from it.
 const EFFORT_PER_ACTION: usize = 10;
+
+/// A message that queues behind another takes this many times as long.
+const QUEUED_DELAY: f64 = 2.0;
 
 const ONE_STAGE_KINDS: [Kind; 5] = [Kind::OneFOneB, Kind::ZbH1, Kind::GPipe, Kind::ZbH2, Kind::Zb];
 
@@ -29,7 +33,7 @@ pub struct Finalist {
 pub struct ScheduledReplica {
     pipeline: PipelineCosts,
     schedule: NamedRows,
-    /// The time of its passes if it had its links to itself.
+    /// The time of its passes as the schedule generators see it.
     pub seconds: f64,
 }
 
@@ -91,11 +95,13 @@ pub fn evaluate(
 
     let mut replicas: Vec<ScheduledReplica> = Vec::new();
     for (replica, pipeline) in layout.replicas.iter().zip(pipelines) {
+        let pipeline = if draft.expects_queues { with_queues(pipeline) } else { pipeline };
         let slots = pipeline.slots();
         let (known, actions) = match scheduling {
             Scheduling::Quick(known) => (known, QUICK_TRIES * slots),
             Scheduling::Thorough(effort) => {
-                let affordable = effort / EFFORT_PER_ACTION / layout.replicas.len();
+                let affordable =
+                    FULL_EFFORT.min(effort / EFFORT_PER_ACTION) / layout.replicas.len();
                 (&[][..], affordable.clamp(QUICK_TRIES * slots, slots * (QUICK_TRIES + slots / 8)))
             }
         };
@@ -151,4 +157,15 @@ fn schedule(
     let (seconds, schedule) =
         timed.reduce(|best, next| if is_faster(next.0, best.0) { next } else { best })?;
     Some(ScheduledReplica { pipeline, schedule, seconds })
+}
+
+/// The schedule generators know no queues, so they are told of longer delays instead.
+fn with_queues(mut pipeline: PipelineCosts) -> PipelineCosts {
+    let stage = |(index, stage): (usize, &StageCosts)| {
+        let times = [Work::Forward, Work::Input, Work::Weight].map(|work| stage.duration(work));
+        let memory = [stage.growth(Work::Forward), -stage.growth(Work::Weight)];
+        StageCosts::new(stage.device, times, memory, QUEUED_DELAY * pipeline.delay_after(index))
+    };
+    pipeline.stages = pipeline.stages.iter().enumerate().map(stage).collect();
+    pipeline
 }

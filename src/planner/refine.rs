@@ -1,4 +1,4 @@
-//! Improves a simulated layout without changing its devices.
+//! Improves a simulated layout by small changes that keep its devices.
 
 use itertools::Itertools;
 
@@ -7,47 +7,51 @@ use super::context::PlanningContext;
 use super::finalist::{Finalist, Scheduling, evaluate};
 use super::simulate::simulate;
 use super::split::{cuts_of, move_layer};
-use crate::schedule::{FULL_EFFORT, is_faster};
+use crate::schedule::is_faster;
 
 /// The margin for slow devices may lengthen a step by this factor.
 const MARGIN_PRICE: f64 = 1.01;
 /// Examples move between replicas in lots of this part of a share, or one by one.
 const LOTS_IN_A_SHARE: usize = 200;
-/// Examples move to one of this many replicas that end first.
-const RECEIVING_REPLICAS: usize = 3;
+/// Examples move from one of this many replicas that end last to one of as many that end first.
+const TRADING_REPLICAS: usize = 3;
 
 /// Returns the best variation of a layout that is found with this effort.
 pub fn refine(builder: &CandidateBuilder, start: Finalist, effort: usize) -> Finalist {
-    let fastest = climb(builder, start, effort / 2, f64::INFINITY, |finalist| finalist.cost);
+    let fastest = climb(builder, start, effort / 2, None, |finalist| finalist.cost);
     let fastest = with_searched_schedules(builder, fastest, effort / 3);
     with_margin(builder, fastest, effort / 6)
 }
 
-/// Takes any small change that lowers `measure` and costs at most `limit`, until there is none.
-/// Without a limit, only changes that lower the cost are looked at.
+/// Takes any small change that lowers `measure`, until there is none. A change may cost up to
+/// `limit`, or else no more than the layout that it replaces.
 fn climb(
     builder: &CandidateBuilder,
     mut best: Finalist,
     effort: usize,
-    limit: f64,
+    limit: Option<f64>,
     measure: impl Fn(&Finalist) -> f64,
 ) -> Finalist {
     let has_budget = builder.context.effort_budget(effort);
-    let mut seen = vec![best.draft.layout.clone()];
+    let mut seen = vec![(best.draft.layout.clone(), best.draft.expects_queues)];
     let mut least = measure(&best);
     while has_budget() {
-        let limit = if limit.is_finite() { limit } else { best.cost };
-        let changes = with_moved_examples(builder, &best)
+        let limit = limit.unwrap_or(best.cost);
+        let with_other_queues =
+            Draft { expects_queues: !best.draft.expects_queues, ..best.draft.clone() };
+        let changes = std::iter::once(with_other_queues)
+            .chain(with_moved_examples(builder, &best))
             .chain(with_other_barrier(builder, &best.draft))
             .chain(with_moved_layers(builder, &best))
             .chain(with_other_windows(builder, &best))
             .chain(with_other_sizes(builder, &best.draft));
         let better = changes.take_while(|_| has_budget()).find_map(|draft| {
             builder.context.spend_effort(seen.len() + 10 * draft.layout.replicas.len());
-            if seen.contains(&draft.layout) {
+            let key = (draft.layout.clone(), draft.expects_queues);
+            if seen.contains(&key) {
                 return None;
             }
-            seen.push(draft.layout.clone());
+            seen.push(key);
             let tried = evaluate(builder, draft, Scheduling::Quick(&best.replicas), limit);
             let tried = tried.filter(|tried| tried.cost <= limit)?;
             Some((measure(&tried), tried)).filter(|&(measured, _)| is_faster(measured, least))
@@ -60,7 +64,7 @@ fn climb(
 
 /// Searches longer for the schedules, with a barrier and without.
 fn with_searched_schedules(builder: &CandidateBuilder, best: Finalist, effort: usize) -> Finalist {
-    let scheduling = Scheduling::Thorough((effort / 2).min(10 * FULL_EFFORT));
+    let scheduling = Scheduling::Thorough(effort / 2);
     let has_budget = builder.context.effort_budget(effort);
     let drafts = [best.draft.clone()].into_iter().chain(with_other_barrier(builder, &best.draft));
     let searched = drafts
@@ -86,7 +90,7 @@ fn with_margin(builder: &CandidateBuilder, best: Finalist, effort: usize) -> Fin
         builder.cost(&finalist.draft.layout, seconds)
     };
     let limit = MARGIN_PRICE * best.cost;
-    climb(builder, best, effort, limit, cost_with_margin)
+    climb(builder, best, effort, Some(limit), cost_with_margin)
 }
 
 /// The replicas, from the one that ends last to the one that ends first.
@@ -101,8 +105,8 @@ fn with_moved_examples<'a>(
     best: &'a Finalist,
 ) -> impl Iterator<Item = Draft> {
     let order = slowest_first(best);
-    let givers = order.iter().copied().take(RECEIVING_REPLICAS).collect_vec();
-    let receivers = order.iter().copied().rev().take(RECEIVING_REPLICAS).collect_vec();
+    let givers = order.iter().copied().take(TRADING_REPLICAS).collect_vec();
+    let receivers = order.iter().copied().rev().take(TRADING_REPLICAS).collect_vec();
     givers.into_iter().cartesian_product(receivers).filter_map(move |(from, to)| {
         let given = best.draft.layout.replicas[from].examples;
         if from == to || given < 2 {

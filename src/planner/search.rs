@@ -25,13 +25,23 @@ use crate::schedule::{Kind, Plan, ScheduleChoice, is_faster};
 pub struct Budget {
     pub at_start: usize,
     pub for_each_device: usize,
+    /// What each of the first [`EARLY_DEVICES`] adds besides.
+    pub for_each_early_device: usize,
 }
 
 impl Budget {
     /// A unit takes 10 to 20 ns.
-    pub const FULL: Self = Self { at_start: 60_000_000, for_each_device: 7_000_000 };
+    pub const FULL: Self =
+        Self { at_start: 20_000_000, for_each_device: 7_000_000, for_each_early_device: 5_000_000 };
+
+    pub fn for_devices(self, devices: usize) -> usize {
+        let early = devices.min(EARLY_DEVICES) * self.for_each_early_device;
+        self.at_start + devices * self.for_each_device + early
+    }
 }
 
+/// One more device changes the best plan most while there are fewer than this.
+const EARLY_DEVICES: usize = 32;
 /// The most sketches that are examined for one more device.
 const EXAMINED_SKETCHES: usize = 24;
 /// A sketch is examined if it is estimated to cost at most this many times the best layout, because
@@ -129,6 +139,8 @@ struct LayoutSearch<'a> {
     examined: Score,
     /// The least cost of any layout before it was refined.
     least_unrefined: f64,
+    /// What the candidates of one grouping took last time.
+    rebuilding_effort: usize,
     chosen: Option<Choice>,
     /// The candidate that lacks least memory, which explains a refusal.
     closest: Option<Candidate>,
@@ -143,6 +155,7 @@ impl<'a> LayoutSearch<'a> {
             budget,
             examined: Score::WORST,
             least_unrefined: f64::INFINITY,
+            rebuilding_effort: 0,
             chosen: None,
             closest: None,
         }
@@ -161,8 +174,12 @@ impl<'a> LayoutSearch<'a> {
 
     /// The effort that is left while the first `devices` are searched.
     fn spare_effort(&self, devices: usize) -> usize {
-        let allowed = self.budget.at_start + devices * self.budget.for_each_device;
-        allowed.saturating_sub(self.context.effort_spent())
+        self.budget.for_devices(devices).saturating_sub(self.context.effort_spent())
+    }
+
+    /// What a new layout must cost less than, to be refined and to beat the `best` new one so far.
+    fn limit(&self, best: Option<&Finalist>) -> f64 {
+        (REFINING_REACH * self.least_unrefined).min(best.map_or(f64::INFINITY, |best| best.cost))
     }
 
     /// Returns the best new layout of the first `devices`, if it might beat the plan so far.
@@ -171,24 +188,28 @@ impl<'a> LayoutSearch<'a> {
         let effort = self.spare_effort(devices).max(self.budget.for_each_device);
         self.explorer.explore(devices, effort / 3);
         let (sketches, simulated) = self.simulate_sketches(devices);
-        let limit = REFINING_REACH * self.least_unrefined;
-        let limit = simulated.as_ref().map_or(limit, |best| best.cost.min(limit));
+        let rebuilt = self.rebuild(&sketches, self.limit(simulated.as_ref()), devices);
+        Finalist::best(simulated.into_iter().chain(rebuilt))
+            .filter(|best| best.cost <= self.limit(None))
+    }
 
-        // The sketches' groupings may do better with the exact cuts, or with another placement.
+    /// Tries the sketches' groupings with exact cuts, and with every placement of stages.
+    fn rebuild(&mut self, sketches: &[Sketch], limit: f64, devices: usize) -> Option<Finalist> {
         let effort = self.spare_effort(devices) / 6;
-        let has_budget = self.context.effort_budget(effort);
+        let start = self.context.effort_spent();
         let mut candidates = Vec::new();
         for (index, sketch) in sketches.iter().enumerate() {
             let is_needed = index == 0 && (limit.is_infinite() || !self.builder.takes_sketches());
-            if (is_needed || has_budget()) && might_beat(self.context, sketch, limit) {
+            let spent = self.context.effort_spent();
+            let is_affordable = spent + self.rebuilding_effort <= start + effort;
+            if (is_needed || is_affordable) && might_beat(self.context, sketch, limit) {
                 candidates.extend(self.builder.candidates(&sketch.groups()));
+                self.rebuilding_effort = self.context.effort_spent() - spent;
             }
         }
         let closest = self.closest.iter().chain(&candidates).min_by(|a, b| a.compare(b));
         self.closest = closest.cloned();
-        let rebuilt = best_of(&self.builder, candidates, limit, effort);
-        Finalist::best(simulated.into_iter().chain(rebuilt))
-            .filter(|best| best.cost <= REFINING_REACH * self.least_unrefined)
+        best_of(&self.builder, candidates, limit, effort)
     }
 
     /// Takes the most promising new sketches. Returns them, and the best in the simulation.
@@ -197,8 +218,7 @@ impl<'a> LayoutSearch<'a> {
         let mut sketches = Vec::new();
         let mut best: Option<Finalist> = None;
         while sketches.len() < EXAMINED_SKETCHES {
-            let limit = REFINING_REACH * self.least_unrefined;
-            let limit = best.as_ref().map_or(limit, |best| best.cost.min(limit));
+            let limit = self.limit(best.as_ref());
             let Self { context, examined, .. } = *self;
             let Some(sketch) = self.explorer.next_to_examine(|sketch| {
                 let is_likely = sketch.score.missing_layers <= DOUBTFUL_LAYERS;

@@ -8,8 +8,8 @@ use super::parameters::ParameterBlock;
 use super::savings::{ParameterBytes, SavingsChooser, SplitLoad, Tenancy};
 use crate::schedule::StagePlan;
 
-/// A cut is first sought among at most about this many places, so that the effort grows only as the
-/// layers do.
+/// A cut is first sought among at most about this many places, so that the effort grows about as the
+/// layers do, and not as their square.
 const COARSE_PLACES: usize = 40;
 
 /// Splits the model's layers among the stages of one pipeline.
@@ -37,7 +37,8 @@ impl Splitter<'_> {
         while stride > 1 {
             stride = stride.div_ceil(2);
             let around = |&cut: &usize| {
-                let places = (0..=2).filter_map(|step| (cut + step * stride).checked_sub(stride));
+                let places =
+                    (0..=4).filter_map(|step| (cut + step * stride).checked_sub(2 * stride));
                 places.filter(|place| (1..layers).contains(place)).collect()
             };
             cuts = self.best_among(cuts[1..stages].iter().map(around).collect());

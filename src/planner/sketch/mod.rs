@@ -22,6 +22,9 @@ use crate::planner::Pins;
 
 /// A pipeline is cut anew when its microbatches change by more than this factor.
 const STALE_FACTOR: f64 = 1.3;
+/// Where several cuts keep one link busy, their messages delay the passes by about this part of the
+/// time that they contest.
+const QUEUEING_SHARE: f64 = 0.25;
 /// A step takes as long as its slowest part, so improving any other shows no gain. The cost gives
 /// the typical replica and the typical link these weights, which lead a search across that plateau.
 const TYPICAL_REPLICA_WEIGHT: f64 = 0.25;
@@ -54,6 +57,8 @@ pub struct Sketch {
     /// The examples of each pipeline.
     pub shares: Vec<usize>,
     pub micro_batch_size: usize,
+    /// Whether the messages of several cuts share a link.
+    pub has_queues: bool,
     pub score: Score,
 }
 
@@ -147,7 +152,13 @@ impl<'a> Sketcher<'a> {
             // Among layouts that lack as many layers, the one with most memory is closest.
             let memory: f64 = devices().map(|&device| context.devices[device].memory).sum();
             let score = Score { missing_layers, cost: replicas as f64 / memory.max(1.0) };
-            return Sketch { pipelines, shares: Vec::new(), micro_batch_size, score };
+            return Sketch {
+                pipelines,
+                shares: Vec::new(),
+                micro_batch_size,
+                has_queues: false,
+                score,
+            };
         }
 
         let (shares, typical_replica) = self.shares(&pipelines);
@@ -177,7 +188,9 @@ impl<'a> Sketcher<'a> {
         let update = stages().map(|stage| stage.update).fold(0.0, f64::max);
         let passes =
             slowest_replica + TYPICAL_REPLICA_WEIGHT * (typical_replica - slowest_replica).min(0.0);
-        let on_devices = passes + exchange.max(traffic.sync_seconds - overlap);
+        let link_use = (traffic.shared_seconds / passes).min(1.0);
+        let queueing = QUEUEING_SHARE * link_use * traffic.contested_seconds;
+        let on_devices = passes + queueing + exchange.max(traffic.sync_seconds - overlap);
         let on_links = match traffic.shared_seconds {
             0.0 => 0.0,
             seconds => seconds + shortest_trip,
@@ -193,7 +206,8 @@ impl<'a> Sketcher<'a> {
         };
         let cost =
             (seconds + TYPICAL_LINK_WEIGHT * traffic.typical_seconds) * complications.penalty();
-        Sketch { pipelines, shares, micro_batch_size, score: Score { missing_layers: 0, cost } }
+        let score = Score { missing_layers: 0, cost };
+        Sketch { pipelines, shares, micro_batch_size, has_queues: queueing > 0.0, score }
     }
 
     /// Returns the shares with which the last replica ends soonest, and when all would end if

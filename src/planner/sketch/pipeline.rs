@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::stage::{Conditions, SketchedStage, StageSite, StageTables};
+use super::stage::{Conditions, ROUNDING, SketchedStage, StageSite, StageTables};
 use crate::planner::Pins;
 use crate::planner::context::PlanningContext;
 use crate::schedule::{Kind, ScheduleChoice};
@@ -55,7 +55,8 @@ impl SketchedPipeline {
             // With all microbatches in flight at once, these two are the same wait.
             let later = (count - window).max(0.0);
             let warm_up = warm_up - warm_up.min(cool_down) * (1.0 - later / window).max(0.0);
-            let steady = later * (stage.trip / window - stage.busy()).max(0.0);
+            let turnover = (stage.steady_trip / window).min(self.period).max(stage.trip / window);
+            let steady = later * (turnover - stage.busy()).max(0.0);
             let drain = (cool_down + way_back - window * stage.deferred).max(0.0);
             seconds = seconds.max(lead + warm_up + count * stage.busy() + steady + drain);
 
@@ -69,8 +70,8 @@ impl SketchedPipeline {
 
     /// The microbatches that each stage must have room for to keep the period.
     pub fn windows(&self) -> Vec<usize> {
-        // A trip that takes a whole number of periods must not round up to one more.
-        let needed = |stage: &SketchedStage| (stage.trip / self.period - 1e-6).ceil().max(1.0);
+        let needed =
+            |stage: &SketchedStage| (stage.steady_trip / self.period / ROUNDING).ceil().max(1.0);
         self.stages.iter().map(|stage| needed(stage).min(stage.room) as usize).collect()
     }
 }
@@ -129,6 +130,7 @@ impl<'a> PipelineCutter<'a> {
             }
         };
         while best.period > PERIOD_PRECISION * short {
+            // A pipeline that was filled without a bound is far slower than it need be.
             let middle = (short * best.period).sqrt().min(1.5 * short.max(best.period / 16.0));
             match self.fill(middle) {
                 Ok(filled) => best = Filled { period: filled.period.min(middle), ..filled },
@@ -160,18 +162,19 @@ impl<'a> PipelineCutter<'a> {
         self.tables.passes(device, layers, self.conditions.size).iter().sum()
     }
 
-    /// `next_trip` is the trip of the stage after this one.
+    /// `next` is the stage after this one.
     fn stage(
         &self,
         place: usize,
         layers: Range<usize>,
-        next_trip: f64,
+        next: Option<&SketchedStage>,
         period: f64,
     ) -> Option<SketchedStage> {
         let site = StageSite {
             device: self.devices[place],
             layers,
-            after: self.round_trips[place] + next_trip,
+            after: self.round_trips[place] + next.map_or(0.0, |next| next.trip),
+            steady_after: self.round_trips[place] + next.map_or(0.0, |next| next.steady_trip),
             least_window: self.least_window(place),
         };
         self.tables.stage(&site, period.max(self.link_period), self.conditions)
@@ -198,13 +201,13 @@ impl<'a> PipelineCutter<'a> {
         let microbatches = self.conditions.microbatches;
         let mut cuts = vec![self.tables.context.layers(); self.devices.len() + 1];
         let mut reached = 0.0_f64;
-        let mut next_trip = 0.0;
+        let mut next = None;
         for (place, &device) in self.devices.iter().enumerate().rev() {
             let end = cuts[place + 1];
             let keeping_up = |start| {
-                self.stage(place, start..end, next_trip, period).filter(|stage| {
+                self.stage(place, start..end, next.as_ref(), period).filter(|stage| {
                     stage.busy() <= period
-                        && stage.period(microbatches) <= period.max(self.link_period)
+                        && stage.period(microbatches) <= ROUNDING * period.max(self.link_period)
                 })
             };
             // Each earlier stage needs a layer, and time alone often decides.
@@ -219,29 +222,38 @@ impl<'a> PipelineCutter<'a> {
                 }
             };
             let own = stage.period(microbatches);
-            reached = reached.max(if own > self.link_period { own } else { stage.busy() });
-            next_trip = stage.trip;
+            reached =
+                reached.max(if own > ROUNDING * self.link_period { own } else { stage.busy() });
+            next = Some(stage);
             cuts[place] = start;
         }
         if cuts[0] == 0 { Ok(Filled { cuts, period: reached }) } else { Err(cuts[0]) }
     }
 
-    /// Chooses the stages' savings for `period`, or for the longer one that they turn out to need.
-    fn timed(&self, cuts: Vec<usize>, period: f64) -> Option<SketchedPipeline> {
-        let at = |period: f64| {
-            let mut stages: Vec<SketchedStage> = Vec::with_capacity(self.devices.len());
-            for place in (0..self.devices.len()).rev() {
-                let next_trip = stages.last().map_or(0.0, |next| next.trip);
-                stages.push(self.stage(place, cuts[place]..cuts[place + 1], next_trip, period)?);
+    /// Chooses the stages' savings for `period`. Also returns the period that they then reach.
+    fn stages(&self, cuts: &[usize], period: f64) -> Option<(Vec<SketchedStage>, f64)> {
+        let mut stages = Vec::with_capacity(self.devices.len());
+        for place in (0..self.devices.len()).rev() {
+            stages.push(self.stage(place, cuts[place]..cuts[place + 1], stages.last(), period)?);
+        }
+        stages.reverse();
+        let periods = stages.iter().map(|stage| stage.period(self.conditions.microbatches));
+        let reached = periods.fold(0.0, f64::max);
+        Some((stages, reached))
+    }
+
+    /// Returns the pipeline with the first period from `least` on that its stages keep up with.
+    fn timed(&self, cuts: Vec<usize>, least: f64) -> Option<SketchedPipeline> {
+        let mut period = least.max(self.link_period);
+        let stages = loop {
+            let (stages, reached) = self.stages(&cuts, period)?;
+            if reached <= ROUNDING * period {
+                break stages;
             }
-            stages.reverse();
-            let periods = stages.iter().map(|stage| stage.period(self.conditions.microbatches));
-            let reached = periods.fold(self.link_period, f64::max);
-            Some((stages, reached))
-        };
-        let (stages, period) = match at(period)? {
-            (_, reached) if reached > period.max(self.link_period) => at(reached)?,
-            enough => enough,
+            // Trips change with the period, so a part of the way may be enough.
+            let busiest = stages.iter().map(SketchedStage::busy).fold(0.0, f64::max);
+            let next = (period + (reached - period) / 3.0).max(PERIOD_PRECISION * period);
+            period = next.min(reached).max(busiest);
         };
         let Self { devices, conditions, .. } = *self;
         let devices = devices.to_vec();

@@ -13,6 +13,9 @@ use crate::planner::savings::allowed_modes;
 /// The room that a stage's passes need to run is taken to be that of its last few layers.
 const RESERVING_LAYERS: usize = 3;
 
+/// A trip of a whole number of periods may exceed them by this factor.
+pub const ROUNDING: f64 = 1.0 + 1e-9;
+
 /// What the rest of a layout asks of one pipeline.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conditions {
@@ -29,6 +32,8 @@ pub struct StageSite {
     pub layers: Range<usize>,
     /// The time from the end of an F until its gradient is back.
     pub after: f64,
+    /// The same in a full pipeline, in which passes also wait for their devices.
+    pub steady_after: f64,
     /// The microbatches that a pinned schedule keeps on the stage in any case.
     pub least_window: f64,
 }
@@ -43,6 +48,8 @@ pub struct SketchedStage {
     pub deferred: f64,
     /// The time from the start of an F until the stage has passed its gradient on.
     pub trip: f64,
+    /// The same in a full pipeline that takes a microbatch in each period.
+    pub steady_trip: f64,
     /// The microbatches that it has memory for.
     pub room: f64,
     /// The time of the update, and of the copies of what other replicas share, in each step.
@@ -60,7 +67,7 @@ impl SketchedStage {
     /// The least time between two microbatches. By Little's law, only as many as there is room for
     /// get through in each trip.
     pub fn period(&self, microbatches: f64) -> f64 {
-        let turnover = if self.room < microbatches { self.trip / self.room } else { 0.0 };
+        let turnover = if self.room < microbatches { self.steady_trip / self.room } else { 0.0 };
         self.busy().max(turnover)
     }
 }
@@ -218,6 +225,7 @@ impl<'a> StageTables<'a> {
             tables: self,
             site,
             conditions,
+            period,
             passes: self.passes(site.device, &site.layers, size),
             parameters: self.parameters(&site.layers, replicas),
         };
@@ -233,7 +241,7 @@ impl<'a> StageTables<'a> {
             if best.is_none_or(|best| own < best.period(microbatches)) {
                 best = Some(stage);
             }
-            own <= period.max(stage.busy()) && (!stage.offloads || own <= period)
+            own <= ROUNDING * if stage.offloads { period } else { period.max(stage.busy()) }
         };
 
         let mut resident_room = 0.0_f64;
@@ -250,7 +258,7 @@ impl<'a> StageTables<'a> {
         if self.offload == Some(true) || self.offload.is_none() && may_offload {
             context.spend_effort(6);
             for table in modes {
-                let stage = need.offloading(table, period);
+                let stage = need.offloading(table);
                 if stage.filter(|stage| stage.room > resident_room).is_some_and(&mut suffices) {
                     break;
                 }
@@ -265,6 +273,7 @@ struct StageNeed<'a> {
     tables: &'a StageTables<'a>,
     site: &'a StageSite,
     conditions: Conditions,
+    period: f64,
     passes: [f64; 3],
     parameters: ParameterSums,
 }
@@ -278,6 +287,15 @@ impl StageNeed<'_> {
         let parameters = self.parameters.copy_bytes + self.parameters.state_bytes;
         let kept = table.kept_before[layers.end] - table.kept_before[layers.start];
         (parameters + last.reserve_bytes(tokens), (tokens * kept).max(1e-3))
+    }
+
+    /// The steady trip of a stage whose F and backward pass take `own`. It runs an F in every period,
+    /// so a gradient that comes back too late to be done before the next F waits until after it.
+    fn steady_trip(&self, own: f64) -> f64 {
+        let after = self.site.steady_after;
+        let period = self.period.max(own);
+        let left = ((after / period).floor() + 1.0) * period - after;
+        after + own + if left < own { left } else { 0.0 }
     }
 
     /// The stage with everything on its device.
@@ -296,6 +314,7 @@ impl StageNeed<'_> {
             backward,
             deferred,
             trip: forward + self.site.after + backward,
+            steady_trip: self.steady_trip(forward + backward),
             room: ((device.memory - fixed_bytes) / microbatch_bytes).floor(),
             update: self.parameters.trained_numbers * device.update_seconds,
             exchange: shared * device.exchange_seconds,
@@ -305,13 +324,13 @@ impl StageNeed<'_> {
     }
 
     /// The stage with as much in its host's memory as keeps up with `period`, if the host has room.
-    fn offloading(&self, table: &ModeTable, period: f64) -> Option<SketchedStage> {
+    fn offloading(&self, table: &ModeTable) -> Option<SketchedStage> {
         let context = self.tables.context;
         let layers = &self.site.layers;
         let device = &context.devices[self.site.device];
         let resident = self.resident(table);
         let (fixed_bytes, microbatch_bytes) = self.bytes(table);
-        let window = (resident.trip / period.max(resident.busy())).ceil();
+        let window = (resident.steady_trip / self.period.max(resident.busy())).ceil();
         let window = window.min(self.conditions.microbatches.ceil()).max(self.site.least_window);
         let mut excess = match self.tables.offload {
             Some(true) => f64::INFINITY,
@@ -348,8 +367,9 @@ impl StageNeed<'_> {
         (host_spare >= 0.0).then(|| SketchedStage {
             forward: resident.forward + copies,
             backward: resident.backward + copies,
+            trip: resident.trip + 2.0 * copies,
             // The copies do not count against the window that was chosen without them.
-            trip: resident.trip,
+            steady_trip: resident.steady_trip,
             room: room.floor(),
             update: resident.update + update_traffic(state) * byte_seconds,
             offloads: true,

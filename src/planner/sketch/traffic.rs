@@ -9,6 +9,8 @@ use crate::planner::network::hops;
 #[derive(Clone, Copy, Default)]
 struct Load {
     activations: f64,
+    /// The part of that which the busiest single cut takes.
+    largest_cut: f64,
     sync: f64,
 }
 
@@ -27,6 +29,8 @@ pub struct Traffic {
     pub sync_seconds: f64,
     /// The longest that a link with activations is taken by everything.
     pub shared_seconds: f64,
+    /// The longest that a link is taken by cuts whose messages may meet those of its busiest cut.
+    pub contested_seconds: f64,
     /// The root mean square of all loads, which falls when any of them does.
     pub typical_seconds: f64,
 }
@@ -74,7 +78,10 @@ impl<'a> TrafficCounter<'a> {
         for pair in pipeline.devices.windows(2) {
             for (from, to, is_back) in [(pair[0], pair[1], false), (pair[1], pair[0], true)] {
                 let seconds = self.context().sending_seconds(from, to, bytes);
-                self.occupy(from, to, is_back, |load| load.activations += seconds);
+                self.occupy(from, to, is_back, |load| {
+                    load.activations += seconds;
+                    load.largest_cut = load.largest_cut.max(seconds);
+                });
             }
         }
     }
@@ -113,18 +120,20 @@ impl<'a> TrafficCounter<'a> {
     pub fn finish(self, replicas: usize) -> Traffic {
         let mut sync = 0.0_f64;
         let mut shared_seconds = 0.0_f64;
+        let mut contested_seconds = 0.0_f64;
         let mut squares = 0.0;
         let mut count = 0.0_f64;
         for load in self.loads.iter().flat_map(|loads| loads.local.iter().chain(&loads.interface)) {
             let both = load.activations + load.sync;
             sync = sync.max(load.sync);
             shared_seconds = shared_seconds.max(if load.activations > 0.0 { both } else { 0.0 });
+            contested_seconds = contested_seconds.max(load.activations - load.largest_cut);
             squares += both * both;
             count += f64::from(both > 0.0);
         }
         // A shard crosses all hops but one in turn, in the reduction and again in the gather.
         let delays = 2.0 * (replicas - 1) as f64 * self.longest_delay;
         let typical_seconds = (squares / count.max(1.0)).sqrt();
-        Traffic { sync_seconds: sync + delays, shared_seconds, typical_seconds }
+        Traffic { sync_seconds: sync + delays, shared_seconds, contested_seconds, typical_seconds }
     }
 }

@@ -12,7 +12,8 @@ use crate::planner::search::{Budget, search};
 use crate::planner::sketch::Sketcher;
 use crate::planner::{forecast, plan_within};
 
-const SMALL_BUDGET: Budget = Budget { at_start: 400_000, for_each_device: 100_000 };
+const SMALL_BUDGET: Budget =
+    Budget { at_start: 400_000, for_each_device: 100_000, for_each_early_device: 0 };
 
 /// Unequal devices, `per_host` on each host, of which few or none hold a model of 12 layers.
 fn mixed(workload: &Workload, devices: usize, per_host: usize, rate: f64, seed: u64) -> Hardware {
@@ -103,14 +104,14 @@ fn the_work_stays_within_its_budget_however_many_devices_and_layers_there_are() 
         let context = PlanningContext::new(&workload, &hardware);
         search(&context, &free(), SMALL_BUDGET).unwrap();
         // The last piece of work may overdraw the budget.
-        let allowed = SMALL_BUDGET.at_start + devices * SMALL_BUDGET.for_each_device;
+        let allowed = SMALL_BUDGET.for_devices(devices);
         let spent = context.effort_spent();
         assert!(spent < allowed + allowed / 4, "{spent} for {devices} devices, {layers} layers");
     }
 }
 
 #[test]
-fn the_work_of_cutting_a_pipeline_grows_no_faster_than_its_layers() {
+fn the_work_of_cutting_a_pipeline_grows_about_as_its_layers_do() {
     let [few, many] = [80, 640].map(|layers| {
         let workload = model(layers, 16);
         let hardware = cluster(&workload, &[1.0, 3.0, 2.0, 6.0], FAST_LINK);
@@ -121,7 +122,8 @@ fn the_work_of_cutting_a_pipeline_grows_no_faster_than_its_layers() {
         assert!(stages[0].layers.len().abs_diff(layers / 2) <= 1, "{stages:?}");
         context.effort_spent()
     });
-    assert!(many <= 8 * few, "{few} and {many}");
+    // Each doubling of the layers also adds one short pass.
+    assert!(many <= 10 * few, "{few} and {many}");
 }
 
 #[test]
