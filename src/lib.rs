@@ -85,7 +85,10 @@ pub use config::{
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
-pub use events::{Event, LongTask, StepRecord, Subject, Warning, set_event_sink};
+pub use events::{
+    ChangeCause, DeviceSpeed, Event, LongTask, PlanChange, StepRecord, Subject, Warning,
+    set_event_sink,
+};
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Attention, Axis, Function, Heads, KernelMode, Rotary};

@@ -1,7 +1,5 @@
 //! Operations without parameters, each with its backward pass beside it.
 
-use std::time::Duration;
-
 use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::{Error, Result};
@@ -103,16 +101,23 @@ impl Tape<'_> {
         }))
     }
 
-    /// Passes `x` on unchanged, and only sleeps for `times` in F, I and W. Benchmarks of the
-    /// executor use it.
-    pub(crate) fn idle(&mut self, x: &Value, parameter: Parameter, times: [Duration; 3]) -> Value {
+    /// Passes `x` on unchanged, and in F, I and W only calls `wait`, with that one of `passes` and
+    /// the number of tokens. Benchmarks of the executor use it.
+    pub(crate) fn idle<Pass: 'static>(
+        &mut self,
+        x: &Value,
+        parameter: Parameter,
+        passes: [Pass; 3],
+        wait: impl Fn(Pass, usize) + 'static,
+    ) -> Value {
         let input = x.id;
-        let [forward, backward, weight] = times;
-        std::thread::sleep(forward);
+        let tokens = x.tensor.rows();
+        let [forward, backward, weight] = passes;
+        wait(forward, tokens);
         self.derive(x.tensor.clone(), x.axis, move |pass, dy| {
-            std::thread::sleep(backward);
+            wait(backward, tokens);
             pass.add_gradient(input, dy);
-            pass.defer(parameter, move |_, _| std::thread::sleep(weight));
+            pass.defer(parameter, move |_, _| wait(weight, tokens));
         })
     }
 }

@@ -3,6 +3,8 @@
 mod experts;
 mod generate;
 mod quantized;
+mod rebalance;
+mod stand_in;
 mod step;
 mod waiting;
 
@@ -11,6 +13,7 @@ pub use generate::generate;
 use motley_transport::NodeSettings;
 use motley_transport::bench::{self, AllReduceFigures};
 pub use quantized::quantized;
+pub use rebalance::{RebalanceCase, rebalance};
 pub use step::train;
 pub use waiting::{overlap, pipeline};
 

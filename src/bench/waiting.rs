@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::autograd::{Tape, Value};
 use crate::cluster::open_device;
 use crate::config::{Optimizer, Settings, Switch, Transport};
 use crate::data::Example;
@@ -18,13 +19,13 @@ use crate::optim::Decay;
 use crate::placement::{Layout, Lengths, PlanRequest};
 use crate::planner::{DeviceProfile, Hardware, HostMemory, LinkProfile, PassTime};
 use crate::profile::tune;
-use crate::schedule::{self, Costs, DeviceCosts, Kind};
+use crate::schedule::{self, Costs, DeviceCosts, Kind, Work};
 use crate::setting::GRAD_SYNC;
 use crate::train::{StartOptions, Trainer};
 use crate::worker::GradSync;
 
-const WIDTH: usize = 64;
-const TOKENS: usize = 16;
+pub(super) const WIDTH: usize = 64;
+pub(super) const TOKENS: usize = 16;
 
 /// F, I and W of the 6.2B model on 8 devices in Qi et al., "Zero Bubble Pipeline
 /// Parallelism", in seconds and three times as long, so that the host's own work hardly counts.
@@ -35,22 +36,33 @@ const WEIGHT_MEMORY: f64 = 131_072.0 / 303_104.0;
 const DEVICES: usize = 8;
 const MICROBATCHES: usize = 24;
 
-/// Every layer has a matrix with `rows`, and waits `seconds` in F, I and W.
-fn idle_model(layers: usize, rows: usize, seconds: [f64; 3]) -> Model {
+/// Every layer has a matrix with `rows`, and does nothing in F, I and W but call `wait`, with its
+/// replica, its own number, the pass and the tokens.
+pub(super) fn idle_model(
+    layers: usize,
+    rows: usize,
+    wait: impl Fn(usize, usize, Work, usize) + Clone + Send + Sync + 'static,
+) -> Model {
     let mut model = Model::new(1, WIDTH);
-    let times = seconds.map(Duration::from_secs_f64);
     for layer in 0..layers {
         let name = layer.to_string();
         let own = model.matrix(&name, rows, WIDTH);
+        let wait = wait.clone();
+        let idle = move |tape: &mut Tape, x: &Value| {
+            let replica = tape.place().replica.0;
+            let wait = wait.clone();
+            let passes = [Work::Forward, Work::Input, Work::Weight];
+            tape.idle(x, own, passes, move |work, tokens| wait(replica, layer, work, tokens))
+        };
         match layer {
             0 => model.input_layer(&name, &[own], move |tape| {
-                tape.embed(own, None).map(|x| tape.idle(&x, own, times))
+                tape.embed(own, None).map(|x| idle(tape, &x))
             }),
             _ if layer + 1 < layers => {
-                model.layer(&name, &[own], move |tape, x| Ok(tape.idle(&x, own, times)))
+                model.layer(&name, &[own], move |tape, x| Ok(idle(tape, &x)))
             }
             _ => model.output_layer(&name, &[own], move |tape, x| {
-                let x = tape.idle(&x, own, times);
+                let x = idle(tape, &x);
                 tape.add_loss(&x, 1.0);
                 Ok(())
             }),
@@ -59,7 +71,19 @@ fn idle_model(layers: usize, rows: usize, seconds: [f64; 3]) -> Model {
     model
 }
 
-fn settings(batch_size: usize) -> Settings {
+/// Such a model, whose layers all sleep for `seconds` in F, I and W.
+fn sleeping_model(layers: usize, rows: usize, seconds: [f64; 3]) -> Model {
+    let [forward, input, weight] = seconds.map(Duration::from_secs_f64);
+    idle_model(layers, rows, move |_, _, work, _| {
+        std::thread::sleep(match work {
+            Work::Forward => forward,
+            Work::Input | Work::Backward => input,
+            Work::Weight => weight,
+        });
+    })
+}
+
+pub(super) fn settings(batch_size: usize) -> Settings {
     Settings {
         batch_size,
         optimizer: Optimizer::Sgd,
@@ -70,7 +94,7 @@ fn settings(batch_size: usize) -> Settings {
     }
 }
 
-fn batch(size: usize) -> Vec<Example> {
+pub(super) fn batch(size: usize) -> Vec<Example> {
     vec![Example::new(&[0; TOKENS + 1]); size]
 }
 
@@ -79,7 +103,7 @@ fn throttled(link_rate: Option<f64>) -> StartOptions {
     StartOptions { link_rate, ..StartOptions::default() }
 }
 
-fn device() -> Result<Arc<Tuning>> {
+pub(super) fn device() -> Result<Arc<Tuning>> {
     tune(&open_device(None)?, Dtype::F32, KernelMode::Auto, |_| Ok(()))
 }
 
@@ -124,7 +148,7 @@ pub fn pipeline() -> Result<PipelineFigures> {
         };
         let schedule = schedule::generate(kind, MICROBATCHES, &costs)?.1;
         let settings = Settings { optimizer_barrier: barrier, ..settings(MICROBATCHES) };
-        let model = idle_model(DEVICES, 4, PASS_SECONDS);
+        let model = sleeping_model(DEVICES, 4, PASS_SECONDS);
         let layout = Layout::even(&device, DEVICES, &schedule, &[MICROBATCHES], &settings);
         let predicted_seconds = predict(&model, &settings, &layout, rate);
 
@@ -201,8 +225,12 @@ pub fn overlap() -> Result<OverlapFigures> {
     let step_seconds = |grad_sync, rate| -> Result<f64> {
         let settings = Settings { grad_sync, ..settings(2) };
         let layout = Layout::even(&device, LAYERS, &schedule, &[1, 1], &settings);
-        let mut trainer =
-            Trainer::start(idle_model(LAYERS, ROWS, SECONDS), &settings, &layout, throttled(rate))?;
+        let mut trainer = Trainer::start(
+            sleeping_model(LAYERS, ROWS, SECONDS),
+            &settings,
+            &layout,
+            throttled(rate),
+        )?;
         (0..3).try_fold(f64::INFINITY, |best, _| {
             // This waits for the last step's weights, which would otherwise share the link.
             trainer.weight_hash()?;

@@ -1,11 +1,12 @@
 //! `motley bench`.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::choices;
 use super::console::{print, print_json};
 use super::sampling_flags::LoadingFlags;
-use crate::bench;
+use crate::bench::{self, RebalanceCase};
 use crate::cluster::{default_device, open_device};
 use crate::config::{Precision, Settings};
 use crate::error::{Error, Result};
@@ -137,6 +138,18 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Time an 8B job on four unequal devices that only wait, and how its plan follows their speeds
+    Rebalance {
+        /// Only these cases
+        #[arg(long, value_name = "CASE", num_args = 1.., value_parser = rebalance_case())]
+        only: Vec<RebalanceCase>,
+        /// Run every clock this many times more slowly, on a machine that cannot keep up
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100))]
+        slower: u32,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Measure how much of a reduction over a slow link hides behind the backward pass
     Overlap {
         /// Print JSON
@@ -181,12 +194,32 @@ pub fn run(command: Command) -> Result<()> {
             show(&bench::experts(&open_device(device)?, kernels)?, json)
         }
         Command::Pipeline { json } => show(&bench::pipeline()?, json),
+        Command::Rebalance { only, slower, json } => rebalance(&only, slower.into(), json),
         Command::Overlap { json } => show(&bench::overlap()?, json),
     }
 }
 
 fn show(figures: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Result<()> {
     if json { print_json(figures) } else { print(figures) }
+}
+
+fn rebalance_case() -> impl TypedValueParser<Value = RebalanceCase> {
+    PossibleValuesParser::new(RebalanceCase::ALL.map(RebalanceCase::name)).map(|name| {
+        RebalanceCase::ALL.into_iter().find(|case| case.name() == name).expect("a possible value")
+    })
+}
+
+/// The cases take minutes, so each is printed as it ends.
+fn rebalance(only: &[RebalanceCase], slower: f64, json: bool) -> Result<()> {
+    let mut cases = Vec::new();
+    for &case in if only.is_empty() { &RebalanceCase::ALL } else { only } {
+        let figures = bench::rebalance(case, slower)?;
+        if !json {
+            print(&figures)?;
+        }
+        cases.push(figures);
+    }
+    if json { print_json(&json!({ "cases": cases })) } else { Ok(()) }
 }
 
 fn kernels(

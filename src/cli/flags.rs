@@ -304,6 +304,9 @@ flags! {
         /// A run's plan.json, to repeat that run bit for bit
         #[arg(long, value_name = "FILE")]
         plan: Option<PathBuf>,
+        /// Do not move work between devices when they are faster or slower than measured
+        #[arg(long, toggle())]
+        no_rebalance: bool,
         /// When a gradient's reduction starts
         #[arg(long, default_value = "overlap", value_parser = choices::grad_sync())]
         grad_sync: GradSync,

@@ -20,6 +20,8 @@ pub enum Device {
 pub struct OfferedDevice {
     pub device: Device,
     pub measurements: Measurements,
+    /// How many times as long as these its passes have taken in this run, as far as is known.
+    pub slowdown: f64,
     /// What that worker may take, if it is known.
     pub memory_bytes: Option<u64>,
     /// Whether that comes out of the host's own memory, as for an integrated GPU.
@@ -59,6 +61,11 @@ impl Device {
             Self::Local(tuning) => tuning.choices(),
             Self::Remote { choices, .. } => choices,
         }
+    }
+
+    /// Whether both are workers on one adapter of one host.
+    pub fn is_adapter_of(&self, other: &Self) -> bool {
+        self.host_id() == other.host_id() && self.info().index == other.info().index
     }
 
     /// Whether both are one piece of hardware, which two processes may have opened.

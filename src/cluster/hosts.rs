@@ -35,6 +35,8 @@ pub struct Host {
     pub offer: Offer,
     /// By the adapter's number.
     measurements: BTreeMap<usize, Measurements>,
+    /// By the adapter's number, how many times as long as measured its passes take in this run.
+    slowdowns: BTreeMap<usize, f64>,
     /// The precision that its measurements are for, or will be once they have come.
     profiled_in: Option<Dtype>,
     pending_profile: Option<PendingAnswer<Profiles>>,
@@ -46,6 +48,7 @@ impl Host {
             peer,
             offer,
             measurements: BTreeMap::new(),
+            slowdowns: BTreeMap::new(),
             profiled_in: None,
             pending_profile: None,
         }
@@ -402,6 +405,7 @@ impl Hosts {
                 offered.push(OfferedDevice {
                     device: self.device(member, info.index, operands, &measurements.choices)?,
                     measurements,
+                    slowdown: member.slowdowns.get(&info.index).copied().unwrap_or(1.0),
                     memory_bytes: memory_limits.next().expect("a limit for each slot"),
                     host_memory: host_memory_limits.next().expect("a limit for each slot"),
                     shares_host_memory: info.kind != DeviceKind::Discrete && given_bytes.is_none(),
@@ -409,6 +413,21 @@ impl Hosts {
             }
         }
         Ok(offered)
+    }
+
+    /// The adapters that the members offer, however many workers each has.
+    pub fn adapter_count(&self) -> usize {
+        self.members.iter().map(|member| member.adapters().len()).sum()
+    }
+
+    /// Later plans count on `device` taking this many times as long as its profile says.
+    pub fn set_slowdown(&mut self, device: &Device, slowdown: f64) {
+        let is_its_host = |member: &&mut Host| {
+            member.peer.as_ref().map(|peer| peer.id) == device.peer().map(|peer| peer.id)
+        };
+        if let Some(member) = self.members.iter_mut().find(is_its_host) {
+            member.slowdowns.insert(device.info().index, slowdown);
+        }
     }
 
     /// A member's adapter with the given kernels. On another host, it must be on offer.

@@ -100,6 +100,8 @@ pub struct Settings {
     pub memory: Vec<u64>,
     /// A run's plan.json, to repeat that run bit for bit.
     pub plan: Option<PathBuf>,
+    /// Keeps a run from moving work between devices when they are faster or slower than measured.
+    pub no_rebalance: bool,
     /// When a gradient's reduction starts.
     pub grad_sync: GradSync,
     /// The most bytes of gradients, in f32, that are reduced as one.
@@ -158,6 +160,7 @@ impl Default for Settings {
             offload: Switch::Auto,
             memory: Vec::new(),
             plan: None,
+            no_rebalance: false,
             grad_sync: GradSync::Overlap,
             bucket_size: 32 << 20,
             static_graph: false,

@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use derive_more::Display;
 use itertools::Itertools;
 
+use super::plan_change::PlanChange;
 use super::step_record::StepRecord;
 use super::warning::Warning;
 use crate::setting;
@@ -84,6 +85,9 @@ pub enum Event {
     /// Which device does what under a new plan, or why one is left out.
     #[display("{details}")]
     PlanExplained { details: String },
+    /// Work moves between the run's devices, for the steps after this one.
+    #[display("After step {step} {change}")]
+    PlanChanged { step: u64, change: PlanChange },
 
     /// The run writes to this folder.
     #[display("Run folder: {}", folder.display())]

@@ -2,6 +2,7 @@
 
 mod event;
 mod long_task;
+mod plan_change;
 mod sink;
 mod step_record;
 mod warning;
@@ -9,6 +10,7 @@ mod worker_stats;
 
 pub use event::{Event, LongTask, Subject};
 pub use long_task::TaskProgress;
+pub use plan_change::{ChangeCause, DeviceSpeed, PlanChange};
 #[cfg(test)]
 pub use sink::record;
 pub use sink::{EventSink, emit, inherit_sink, set_event_sink, warn};

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::plan_change::PlanChange;
 use super::worker_stats::WorkerStats;
 use crate::ids::Step;
 
@@ -34,6 +35,12 @@ pub struct StepRecord {
     pub seconds: f64,
     /// Over all devices.
     pub tokens_per_second: f64,
+    /// The change of plan that was made just before it, if one was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_change: Option<PlanChange>,
+    /// For each replica, the tokens in each of its microbatches.
+    #[serde(skip)]
+    pub(crate) microbatch_tokens: Vec<Vec<usize>>,
     /// In the order of their ranks.
     #[serde(skip)]
     pub(crate) workers: Vec<WorkerStats>,

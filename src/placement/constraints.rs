@@ -66,6 +66,12 @@ pub fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::DoesNotFit | ErrorKind::OutOfMemory | ErrorKind::Input)
 }
 
+/// `pins`, and then, if they may be dropped, what is left of them in the order in which `place` tries it.
+pub fn pins_to_try(pins: Pins, may_drop_pins: bool) -> Vec<Pins> {
+    let ways = ways_to_drop(pins).into_iter();
+    ways.filter(|way| may_drop_pins || way.dropped.is_empty()).map(|way| way.pins).collect()
+}
+
 #[derive(Clone)]
 struct FewerPins {
     pins: Pins,

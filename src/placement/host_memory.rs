@@ -17,14 +17,37 @@ struct HeldState<'a> {
     bytes: u64,
 }
 
+/// What a save takes on a host that all of the state passes through.
+fn whole_save_bytes(request: &PlanRequest) -> u64 {
+    let state_bytes = request.model.size() as u64 * (4 + request.settings.moment_bytes());
+    SaveLimits::default().host_bytes(state_bytes, state_bytes)
+}
+
 /// Takes what a checkpoint may need out of the memory that devices may offload to.
 pub fn leave_room_for_checkpoint(request: &PlanRequest, offered: &mut [OfferedDevice]) {
-    let state_bytes = request.model.size() as u64 * (4 + request.settings.moment_bytes());
-    let save_bytes = SaveLimits::default().host_bytes(state_bytes, state_bytes);
+    let save_bytes = whole_save_bytes(request);
     let machines: Vec<_> = offered.iter().map(|own| own.device.machine().clone()).collect();
     for own in offered {
         let workers = machines.iter().filter(|machine| *machine == own.device.machine()).count();
         own.host_memory.bytes = own.host_memory.bytes.saturating_sub(save_bytes / workers as u64);
+    }
+}
+
+/// Lowers the limits of devices that share their machine's memory, so that no plan within them needs
+/// [`fit_checkpoint`].
+pub fn limit_for_any_checkpoint(request: &PlanRequest, offered: &mut [OfferedDevice]) {
+    let limit = |own: &OfferedDevice| {
+        let machine = own.device.machine();
+        let memory = machine.memory_bytes.map(usable).filter(|_| own.shares_host_memory)?;
+        let on_machine = || offered.iter().filter(|other| other.device.machine() == machine);
+        let guests = on_machine().filter(|other| other.device.peer().is_some()).count() as u64;
+        let holders = guests + u64::from(machine == Machine::own());
+        let sharers = on_machine().filter(|other| other.shares_host_memory).count() as u64;
+        Some(memory.saturating_sub(holders * whole_save_bytes(request)) / sharers)
+    };
+    let limits: Vec<_> = offered.iter().map(limit).collect();
+    for (own, limit) in offered.iter_mut().zip(limits) {
+        own.memory_bytes = own.memory_bytes.into_iter().chain(limit).min();
     }
 }
 

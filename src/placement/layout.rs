@@ -13,6 +13,7 @@ use crate::planner::Forecast;
 use crate::schedule::{Plan, ReplicaPlan, Schedule, StagePlan};
 
 /// All that decides a run's bits besides its settings and data.
+#[derive(Clone)]
 pub struct Layout {
     pub plan: Plan,
     /// The device of each rank.
@@ -58,6 +59,11 @@ impl Layout {
         if settings.cut_dtype == CutDtype::F16 {
             plan.f16_cuts = plan.cuts();
         }
+        Self::on_one_device(device, plan, settings)
+    }
+
+    /// For benchmarks and tests: `plan`, with all its ranks on one device.
+    pub fn on_one_device(device: &Arc<Tuning>, plan: Plan, settings: &Settings) -> Self {
         Self {
             devices: vec![device.clone().into(); plan.devices.len()],
             operands: device.operands(),

@@ -5,18 +5,26 @@
 //! `precision` and has `search` put a `request` to the planner, within the user's `constraints` and
 //! the `host_memory` that checkpoints need. `plan_file` stores a `layout` and reads it back. A job
 //! that does not fit gets `advice`.
+//!
+//! While a run trains, the `rebalancer` changes its layout as `rebalance` advises or a plan file says,
+//! and keeps the `history` of its layouts.
 
 mod advice;
 mod assignments;
 mod constraints;
+mod history;
 mod host_memory;
 mod layout;
 mod placer;
 mod plan_file;
 mod precision;
+mod rebalance;
+mod rebalancer;
 mod request;
 mod search;
 
 pub use layout::Layout;
 pub use placer::{Placer, forecast_described};
-pub use request::{Lengths, PlanRequest};
+pub use rebalance::{Controller, Problem};
+pub use rebalancer::Rebalancer;
+pub use request::{Lengths, PlanRequest, TIMING_UNCERTAINTY};

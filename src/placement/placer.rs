@@ -9,14 +9,14 @@ use sha2::{Digest, Sha256};
 use super::advice::{Occasion, Room, with_advice};
 use super::constraints::{self, Placement};
 use super::layout::Layout;
-use super::plan_file::stored_precision;
+use super::plan_file::{history_of, read_history, stored_precision};
 use super::request::{PlanRequest, TIMING_UNCERTAINTY};
 use super::{precision, search};
 use crate::checkpoint::Checkpoint;
 use crate::cluster::membership::LaunchMode;
 use crate::cluster::{Admit, Hosts, HostsSignature};
 use crate::config::{CutDtype, Precision, ScheduleSource, Switch};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
@@ -24,6 +24,7 @@ use crate::planner::{self, DeviceProfile, Forecast, Hardware};
 use crate::profile::DescribedCluster;
 use crate::quant::Quantize;
 use crate::schedule::{MAX_DEVICES, ScheduleChoice};
+use crate::setting::PLAN;
 use crate::stop::StopToken;
 use crate::text_file;
 
@@ -62,7 +63,7 @@ struct PlanInputs<'a> {
 
 pub struct Placer<'a> {
     pub hosts: Hosts,
-    request: PlanRequest<'a>,
+    pub(super) request: PlanRequest<'a>,
     stop: StopToken,
     /// The first layout settles the precision, and no change of hosts changes it after that.
     has_precision: bool,
@@ -75,14 +76,25 @@ impl<'a> Placer<'a> {
         Ok(Self { hosts, request, stop: stop.clone(), has_precision: false })
     }
 
-    /// The layout of a job that runs on this host alone, from its start.
+    /// The layout of a job that runs on this host alone, from its start to its end.
     pub fn on_this_host(request: PlanRequest<'a>) -> Result<Layout> {
+        if let Some(file) = &request.settings.plan
+            && read_history(file)?.has_changes()
+        {
+            return Err(Error::input(format!(
+                "{PLAN} {} changes its layout in mid-run, which only a `Run` repeats. Remove its \
+                 key `earlier` to take its last layout",
+                file.display()
+            )));
+        }
         Self::new(request, &StopToken::new())?.choose(None, false)
     }
 
-    /// What the planner predicts for that layout, and the precision that it is in.
+    /// What the planner predicts for that layout, or for the last of a plan file, and the precision
+    /// that it is in.
     pub fn forecast_on_this_host(request: PlanRequest<'a>) -> Result<(Forecast, Dtype)> {
-        let layout = Self::on_this_host(request)?;
+        let at_end = PlanRequest { steps_done: u64::MAX, ..request };
+        let layout = Self::new(at_end, &StopToken::new())?.choose(None, false)?;
         let operands = layout.operands;
         Ok((search::forecast(layout, &request)?, operands))
     }
@@ -100,6 +112,9 @@ impl<'a> Placer<'a> {
         checkpoint: Option<&Checkpoint>,
         may_drop_pins: bool,
     ) -> Result<Layout> {
+        if let Some(checkpoint) = checkpoint {
+            self.request.steps_done = checkpoint.counters.step.0;
+        }
         if self.hosts.mode() != LaunchMode::Alone {
             if self.has_precision {
                 // First, so that no route is looked for to a host whose devices fail.
@@ -124,8 +139,8 @@ impl<'a> Placer<'a> {
 
     fn restore(&mut self, checkpoint: &Checkpoint) -> Option<Layout> {
         if checkpoint.run.plan_inputs == self.plan_inputs()
-            && let Ok(layout) =
-                Layout::restore(&checkpoint.run.plan, &mut self.hosts, &self.request)
+            && let Ok(history) = history_of(&checkpoint.run.plan)
+            && let Ok(layout) = Layout::restore(history.newest(), &mut self.hosts, &self.request)
         {
             return Some(layout);
         }
@@ -212,6 +227,14 @@ impl<'a> Placer<'a> {
             hosts: self.hosts.signature(),
             files: format!("{:x}", Sha256::digest(schedule_text + &plan_text.unwrap_or_default())),
         })
+    }
+
+    /// Whether the plan of `checkpoint` came from the present settings, on whichever hosts.
+    pub(super) fn has_settings_of(&self, checkpoint: &Checkpoint) -> bool {
+        let stored = &checkpoint.run.plan_inputs;
+        let mut inputs = self.plan_inputs();
+        inputs["hosts"] = stored["hosts"].clone();
+        inputs == *stored
     }
 
     /// How many hosts the run had when it saved `checkpoint`.

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::history::PlanHistory;
 use super::layout::Layout;
 use super::request::PlanRequest;
 use crate::cluster::{Device, Host, Hosts};
@@ -22,7 +23,8 @@ use crate::setting::{
 };
 use crate::text_file;
 
-const PLAN_FORMAT: u32 = 2;
+/// Format 3 has added the earlier layouts of a [`PlanHistory`].
+const PLAN_FORMAT: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,11 +65,73 @@ pub fn stored_precision(json: &Value) -> Option<Dtype> {
     Dtype::deserialize(&json["precision"]).ok()
 }
 
+/// Whether a checkpoint's plan has the precision and the batch size of `layout`.
+pub fn is_for_job_of(json: &Value, layout: &Layout) -> bool {
+    let batch_size = Plan::deserialize(&json["plan"]).ok().map(|plan| plan.batch_size());
+    stored_precision(json) == Some(layout.operands) && batch_size == Some(layout.plan.batch_size())
+}
+
+pub fn read_history(file: &Path) -> Result<PlanHistory> {
+    let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
+    json.and_then(|json| history_of(&json)).map_err(|error| error.within(file.display()))
+}
+
+/// The layouts of a plan file, or of a checkpoint.
+pub fn history_of(json: &Value) -> Result<PlanHistory> {
+    match json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into()) {
+        Some(format) => Err(Error::input(format!(
+            "it has format {format}, from a newer Motley. Upgrade to use it"
+        ))),
+        None => PlanHistory::from_json(json.clone()),
+    }
+}
+
+impl StoredPlan {
+    /// Reads one layout, and refuses it unless it is for this job.
+    fn parse(json: &Value, request: &PlanRequest) -> Result<Self> {
+        let PlanRequest { model, settings, .. } = request;
+        let stored = Self::deserialize(json).map_err(unreadable)?;
+        let Self { precision, bucket_size, plan, workers, .. } = &stored;
+        plan.check(model.layers.len())?;
+        if workers.len() != plan.devices.len() || *bucket_size < 1024 {
+            return Err(Error::input("its workers or its bucket size do not suit its plan"));
+        }
+        if settings.batch_size != plan.batch_size() {
+            let stored = plan.batch_size();
+            let given = settings.batch_size;
+            return Err(Error::input(format!("it is for {BATCH_SIZE} {stored}, not {given}")));
+        }
+        if settings.precision.pinned().is_some_and(|pinned| pinned != *precision) {
+            return Err(Error::input(format!("it is for {PRECISION} {}", precision.name())));
+        }
+        Ok(stored)
+    }
+}
+
 impl Layout {
+    /// The layout that `file` has for the next step. It is refused now if a later one would be.
     pub(super) fn read(file: &Path, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
-        let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
-        json.and_then(|json| Self::restore(&json, hosts, request)?.keeping_pins(request.settings))
-            .map_err(|error| error.within(file.display()))
+        let history = read_history(file)?;
+        Self::next_in(&history, hosts, request).map_err(|error| error.within(file.display()))
+    }
+
+    fn next_in(history: &PlanHistory, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
+        let PlanRequest { settings, steps_done, .. } = *request;
+        let layout = Self::restore(history.layout_after(steps_done), hosts, request)?;
+        let check_later = |step| {
+            let later = StoredPlan::parse(history.layout_after(step), request)?;
+            if later.precision != layout.operands {
+                return Err(Error::input("a run cannot change its precision"));
+            }
+            match_hosts(&later.workers, hosts.members()).map(drop)
+        };
+        let last_step = settings.steps.unwrap_or(u64::MAX);
+        for step in history.change_steps().filter(|&step| steps_done < step && step < last_step) {
+            check_later(step).map_err(|error| error.within(format_args!("after step {step}")))?;
+        }
+        // A later layout may have dropped pins, as after a lost host.
+        let is_first = history.change_steps().all(|step| step > steps_done);
+        if is_first { layout.keeping_pins(settings) } else { Ok(layout) }
     }
 
     pub fn to_json(&self) -> Value {
@@ -138,33 +202,14 @@ impl Layout {
     }
 
     pub(super) fn restore(json: &Value, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
-        let PlanRequest { model, settings, .. } = request;
-        if let Some(format) = json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into())
-        {
-            return Err(Error::input(format!(
-                "it has format {format}, from a newer Motley. Upgrade to use it"
-            )));
-        }
         let StoredPlan { precision, mut kernels, bucket_size, plan, workers, .. } =
-            StoredPlan::deserialize(json).map_err(unreadable)?;
-        plan.check(model.layers.len())?;
-        if workers.len() != plan.devices.len() || bucket_size < 1024 {
-            return Err(Error::input("its workers or its bucket size do not suit its plan"));
-        }
-        if settings.batch_size != plan.batch_size() {
-            let stored = plan.batch_size();
-            let given = settings.batch_size;
-            return Err(Error::input(format!("it is for {BATCH_SIZE} {stored}, not {given}")));
-        }
-        if settings.precision.pinned().is_some_and(|pinned| pinned != precision) {
-            return Err(Error::input(format!("it is for {PRECISION} {}", precision.name())));
-        }
+            StoredPlan::parse(json, request)?;
         match_hosts(&workers, hosts.members())?;
         let is_outdated = workers.iter().any(|worker| worker.choices(precision).is_none());
         if is_outdated {
             events::emit(Event::KernelsRetuned);
             hosts.profile(&request.with_operands(precision).profile_request())?;
-            kernels = settings.kernels;
+            kernels = request.settings.kernels;
         }
         // They are matched again, since a device may have failed its profile.
         let members = match_hosts(&workers, hosts.members())?;

@@ -44,12 +44,21 @@ pub struct PlanRequest<'a> {
     pub operands: Dtype,
     /// Whether host memory must be left for checkpoints.
     pub saves_checkpoints: bool,
+    /// The steps that have been taken, which decide which layout of a plan file holds.
+    pub steps_done: u64,
 }
 
 impl<'a> PlanRequest<'a> {
     /// In f32, until a precision has been chosen, and without checkpoints.
     pub fn new(model: &'a Model, settings: &'a Settings, lengths: Lengths) -> Self {
-        Self { model, settings, lengths, operands: Dtype::F32, saves_checkpoints: false }
+        Self {
+            model,
+            settings,
+            lengths,
+            operands: Dtype::F32,
+            saves_checkpoints: false,
+            steps_done: 0,
+        }
     }
 
     pub fn with_checkpoints(self) -> Self {
@@ -90,7 +99,7 @@ impl<'a> PlanRequest<'a> {
     }
 
     /// The job on devices that have not been tuned.
-    pub(super) fn workload(&self) -> Result<Workload> {
+    pub fn workload(&self) -> Result<Workload> {
         self.workload_splitting(USUAL_SPLIT_GROUPS)
     }
 

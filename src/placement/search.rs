@@ -1,4 +1,4 @@
-//! One call of the planner, on the devices of the members as they measure.
+//! One call of the planner, on the devices of the members as they measure and have run.
 
 use super::host_memory;
 use super::layout::Layout;
@@ -18,8 +18,10 @@ pub fn search(hosts: &mut Hosts, request: &PlanRequest, pins: &Pins) -> Result<L
     if request.saves_checkpoints {
         host_memory::leave_room_for_checkpoint(request, &mut offered);
     }
+    let slowdowns: Vec<_> = offered.iter().map(|own| own.slowdown).collect();
     loop {
-        let (plan, mut forecast) = planner::plan(&workload, &request.hardware(&offered)?, pins)?;
+        let hardware = request.hardware(&offered)?.slowed(&slowdowns);
+        let (plan, mut forecast) = planner::plan(&workload, &hardware, pins)?;
         let layout = Layout {
             devices: plan.devices.iter().map(|&index| offered[index].device.clone()).collect(),
             plan,
@@ -48,6 +50,7 @@ pub fn forecast(layout: Layout, request: &PlanRequest) -> Result<Forecast> {
         Ok(OfferedDevice {
             device,
             measurements,
+            slowdown: 1.0,
             memory_bytes: None,
             host_memory: HostMemory::default(),
             shares_host_memory: false,

@@ -13,6 +13,7 @@
 //! Effort is counted in units of work, so the same input gives the same plan on every host.
 
 mod activations;
+mod adjust;
 mod candidate;
 mod changes;
 mod context;
@@ -40,9 +41,10 @@ mod sketch;
 mod speed_share;
 mod split;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod text;
 
+pub use self::adjust::{employ_idle_replicas, reshare, stage_times, step_seconds};
 use self::context::PlanningContext;
 pub use self::forecast::{Forecast, RunLength};
 use self::layout::ScheduledLayout;

@@ -143,7 +143,7 @@ impl DescribedCluster {
         Estimate { devices, links }
     }
 
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let cluster: Self = text_file::parse_toml(text)?;
         let is_sane = |value: f64| (1e-6..1e9).contains(&value);
         if let Some(device) = cluster.devices.iter().find(|device| !is_sane(device.tflops)) {

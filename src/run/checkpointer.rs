@@ -78,6 +78,11 @@ impl Checkpointer {
         self.saved
     }
 
+    /// What later checkpoints store of the run's layouts.
+    pub fn set_plan(&mut self, plan: serde_json::Value) {
+        self.info.plan = plan;
+    }
+
     pub fn save_after_next_step(&mut self) {
         self.is_next_step_due = true;
     }

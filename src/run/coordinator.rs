@@ -7,9 +7,10 @@ use super::disk_space;
 use super::finished;
 use super::folder::RunFolder;
 use super::job::Job;
+use super::plan_changes::make_due_change;
 use super::result::{self, RunResult};
 use super::session::Session;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, RunInfo};
 use crate::cluster::membership::{
     Ending, Instruction, LaunchMode, Membership, MembershipRules, Observation, Outcome,
     PlanOptions, WAIT_INTERVAL,
@@ -18,7 +19,7 @@ use crate::cluster::{Admit, Listener};
 use crate::config::resume_arguments;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Subject};
-use crate::placement::{Layout, Placer};
+use crate::placement::{Layout, Placer, Rebalancer};
 use crate::report::{Outputs, Recorder};
 use crate::status::StatusBoard;
 use crate::stop::{StopToken, interrupted, interrupted_with};
@@ -27,6 +28,7 @@ pub struct Coordinator<'a> {
     job: &'a Job,
     folder: RunFolder,
     placer: Placer<'a>,
+    rebalancer: Rebalancer,
     membership: Membership,
     stop: StopToken,
     started: Instant,
@@ -63,7 +65,7 @@ impl<'a> Coordinator<'a> {
                 Instruction::StartWorkers { save_after_first_step } => {
                     self.start_workers(save_after_first_step).into()
                 }
-                Instruction::Train => self.train().into(),
+                Instruction::Train => self.train().unwrap_or_else(Outcome::Failed),
                 Instruction::CompareLayouts if self.placer.gains_from_newcomers() => {
                     Outcome::BetterLayoutFound
                 }
@@ -87,16 +89,20 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    /// Saves, takes steps until there is a reason to pause, and evaluates.
-    fn train(&mut self) -> Result<()> {
-        let Self { session, placer, membership, stop, started, .. } = self;
+    /// Changes the plan and saves if that is due, takes steps until there is a reason to pause, and
+    /// evaluates.
+    fn train(&mut self) -> Result<Outcome> {
+        let Self { session, placer, rebalancer, membership, stop, started, .. } = self;
         let session = session.as_mut().expect("workers have started");
+        if make_due_change(session, rebalancer, placer)? == Outcome::SavedToMoveLayers {
+            return Ok(Outcome::SavedToMoveLayers);
+        }
         session.save_if_due()?;
-        session.take_steps(|| {
+        session.take_steps(rebalancer, || {
             placer.profile_newcomers();
             membership.wants_pause(&observe_hosts(placer, stop, *started))
         })?;
-        session.evaluate_if_due()
+        session.evaluate_if_due().map(|()| Outcome::Done)
     }
 
     /// If other hosts may join with a ticket, this opens the `listener` for them.
@@ -138,6 +144,7 @@ impl<'a> Coordinator<'a> {
             job,
             folder,
             placer,
+            rebalancer: Rebalancer::new(!job.settings.training.no_rebalance, job.batches.steps()),
             stop,
             started: Instant::now(),
             board: board.clone(),
@@ -201,7 +208,11 @@ impl<'a> Coordinator<'a> {
         if hosts.mode().is_launcher() {
             hosts.share_out_among_tasks()?;
         }
-        self.layout = Some(self.placer.choose(self.checkpoint.as_ref(), options.may_drop_pins)?);
+        self.layout = Some(self.rebalancer.choose(
+            &mut self.placer,
+            self.checkpoint.as_ref(),
+            options.may_drop_pins,
+        )?);
         Ok(())
     }
 
@@ -217,11 +228,16 @@ impl<'a> Coordinator<'a> {
             disk_space::check(self.job, &self.folder.path()?)?;
         }
         self.has_started = true;
-        let plan_inputs = self.placer.plan_inputs();
+        self.rebalancer.begin(&mut self.placer, &layout, checkpoint.as_ref())?;
+        let info = RunInfo {
+            plan_inputs: self.placer.plan_inputs(),
+            plan: self.rebalancer.stored_plan(),
+            ..self.job.info.clone()
+        };
         let session = Session::start(
             self.job,
             &layout,
-            plan_inputs,
+            info,
             checkpoint,
             &mut self.folder,
             &self.stop,
@@ -230,6 +246,7 @@ impl<'a> Coordinator<'a> {
         self.start_recorder();
         self.has_saved |= self.folder.saved_step().is_some();
         let session = self.session.insert(session?);
+        self.rebalancer.note_started();
         self.last_outputs = None;
         self.placer.hosts.tell_idle_members();
         if save_after_first_step {

@@ -3,7 +3,8 @@
 //! `builder` has the public [`Run`]. It prepares a `job`, from a `model_source` and a `data_source`,
 //! and hands that to the `coordinator`, whose loop is the place to start reading. Under each layout a
 //! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`, as often as its
-//! `cadence` says. A resumed run must keep its `identity`, and a complete one writes its `result`
+//! `cadence` says. Between steps come `plan_changes`.
+//! A resumed run must keep its `identity`, and a complete one writes its `result`
 //! and notes that it has `finished`.
 //!
 //! `forecast`, `status` and `export` do the work of `motley plan`, `motley status` and `motley export`.
@@ -21,6 +22,7 @@ mod forecast;
 mod identity;
 mod job;
 mod model_source;
+mod plan_changes;
 mod result;
 mod session;
 mod status;

@@ -15,7 +15,7 @@ use crate::config::{CONFIG, PLAN};
 use crate::error::Result;
 use crate::events::{self, Event, Warning};
 use crate::ids::Step;
-use crate::placement::Layout;
+use crate::placement::{Layout, Rebalancer};
 use crate::report::{Outputs, RunDescription};
 use crate::status::StatusBoard;
 use crate::stop::StopToken;
@@ -35,11 +35,11 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     /// Starts workers from the checkpoint, or else from the model's own weights, and then claims the
-    /// run's folder. Checkpoints store `plan_inputs`, which the layout came from.
+    /// run's folder. Checkpoints store `info`.
     pub fn start(
         job: &'a Job,
         layout: &Layout,
-        plan_inputs: Value,
+        info: RunInfo,
         resumed: Option<Checkpoint>,
         folder: &mut RunFolder,
         stop: &StopToken,
@@ -55,13 +55,12 @@ impl<'a> Session<'a> {
         let folder = folder.claim()?;
         let retention = cadence::retention(settings.checkpoint_every, settings.keep_checkpoints);
         let writer = Writer::new(folder.clone(), retention);
-        let info = RunInfo { plan_inputs, plan: layout.to_json(), ..job.info.clone() };
         if resumed_step.is_none() {
             // First of all, so that whatever else a killed start leaves can be resumed.
             writer.save_start(&info)?;
         }
         let config = job.settings_to_store.to_stored_toml(&folder.path()?)?;
-        for (name, text) in [(CONFIG, config), (PLAN, format!("{:#}\n", info.plan))] {
+        for (name, text) in [(CONFIG, config), (PLAN, plan_text(&info.plan))] {
             match folder.write_essential(name, &text) {
                 // A full disk must not keep a run from recovering.
                 Err(cause) if resumed_step.is_some() => events::warn(Warning::NotWritten { cause }),
@@ -108,9 +107,13 @@ impl<'a> Session<'a> {
         self.done() >= self.batches.steps() && !self.owes_evaluation()
     }
 
-    /// Takes steps up to the run's end, an evaluation or a save, or until the caller `wants_pause`.
-    /// The pipeline drains only then.
-    pub fn take_steps(&mut self, mut wants_pause: impl FnMut() -> bool) -> Result<()> {
+    /// Takes steps up to the run's end, an evaluation, a save or a change of plan, or until the caller
+    /// `wants_pause`. The pipeline drains only then.
+    pub fn take_steps(
+        &mut self,
+        rebalancer: &mut Rebalancer,
+        mut wants_pause: impl FnMut() -> bool,
+    ) -> Result<()> {
         // What was asked for during a streamed save needs no second one, unless a step comes between.
         let is_saved = self.checkpointer.saved() == self.done();
         if is_saved && self.trainer.streams_saves() && wants_pause() {
@@ -119,21 +122,34 @@ impl<'a> Session<'a> {
         let first = self.done() + 1;
         let Self { job, batches, trainer, outputs, checkpointer, last_recorded, .. } = self;
         let checkpointer = RefCell::new(checkpointer);
+        let rebalancer = RefCell::new(rebalancer);
         let mut pauses_after = |step| {
             wants_pause()
                 || job.evaluates_after(step)
+                || rebalancer.borrow().wants_pause(step)
                 || checkpointer.borrow_mut().wants_pause(step)
         };
         let steps =
             (first..=batches.steps()).take_while(|&step| step == first || !pauses_after(step - 1));
         outputs.resume();
         trainer.train(steps.map(|step| batches.of_step(step)), |record| {
-            outputs.step(record);
-            checkpointer.borrow_mut().note_step(record);
+            let mut record = record.clone();
+            rebalancer.borrow_mut().observe(&mut record);
+            outputs.step(&record);
+            checkpointer.borrow_mut().note_step(&record);
             *last_recorded = record.step.0;
-            events::emit(Event::Step(record.clone()));
+            events::emit(Event::Step(record));
             Ok(())
         })
+    }
+
+    /// Has `plan.json`, and the checkpoints from now on, hold `plan`.
+    pub fn store_plan(&mut self, plan: Value) {
+        if let Err(cause) = self.checkpointer.writer.folder.write_essential(PLAN, &plan_text(&plan))
+        {
+            events::warn(Warning::NotWritten { cause });
+        }
+        self.checkpointer.set_plan(plan);
     }
 
     fn owes_evaluation(&self) -> bool {
@@ -209,7 +225,7 @@ impl<'a> Session<'a> {
     }
 
     /// Tries again until the disk has room, since these weights exist nowhere else.
-    fn save_however_long_it_takes(&mut self) -> Result<()> {
+    pub fn save_however_long_it_takes(&mut self) -> Result<()> {
         let mut wait = DiskWait::new(&self.stop);
         while let SaveOutcome::NotWritten(cause) = self.save_now()? {
             wait.pause_after(cause)?;
@@ -233,4 +249,8 @@ impl<'a> Session<'a> {
         }
         Ok(())
     }
+}
+
+fn plan_text(plan: &Value) -> String {
+    format!("{plan:#}\n")
 }

@@ -129,6 +129,26 @@ impl Plan {
         self.replicas.iter().flat_map(ReplicaPlan::cuts).collect()
     }
 
+    /// Each replica's share of a full batch.
+    pub fn full_shares(&self) -> Vec<usize> {
+        self.replicas.iter().map(|replica| replica.examples).collect()
+    }
+
+    /// Whether it differs from `other` in no more than its shares and the order of its actions, so
+    /// that running workers can change from the one to the other.
+    pub fn keeps_layers_of(&self, other: &Self) -> bool {
+        let is_placed_alike = |(own, other): (&ReplicaPlan, &ReplicaPlan)| {
+            own.ranks == other.ranks
+                && own.stages == other.stages
+                && own.schedule.placement() == other.schedule.placement()
+        };
+        let Self { devices, micro_batch_size, barrier, replicas, f16_cuts } = self;
+        (devices, micro_batch_size, barrier, f16_cuts)
+            == (&other.devices, &other.micro_batch_size, &other.barrier, &other.f16_cuts)
+            && replicas.len() == other.replicas.len()
+            && replicas.iter().zip(&other.replicas).all(is_placed_alike)
+    }
+
     /// The replica of a rank, and the rank's device in that replica's schedule.
     pub fn place_of(&self, rank: usize) -> (Replica, usize) {
         let find = |(replica, plan): (usize, &ReplicaPlan)| {

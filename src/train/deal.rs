@@ -16,6 +16,14 @@ pub struct DealtBatch {
     pub trained_tokens: u64,
 }
 
+impl DealtBatch {
+    /// For each replica, the tokens in each of its microbatches.
+    pub fn microbatch_tokens(&self) -> Vec<Vec<usize>> {
+        let tokens = |microbatch: &Packed| microbatch.ids().len();
+        self.microbatches.iter().map(|own| own.iter().map(tokens).collect()).collect()
+    }
+}
+
 /// `most_inputs` is the length of an example that memory is planned for.
 pub fn deal(batch: &[Example], setup: &Setup, most_inputs: usize) -> Result<DealtBatch> {
     let plan = &setup.plan;

@@ -221,6 +221,9 @@ impl StepRunner {
             self.decide(totals).map_err(|error| self.workers.fail(error))?;
         self.workers.broadcast(Command::Conclude(verdict))?;
         record.workers = reports.into_iter().map(Report::into_stats).collect();
+        if let Some(reported) = totals.requests.last() {
+            record.microbatch_tokens = reported.batch.microbatch_tokens();
+        }
 
         // The early step starts again if a redo has discarded it, or if it must now be measured.
         let measures_magnitudes = self.committer.tensor_scaler.measures(next);

@@ -23,6 +23,7 @@ use crate::gpu::Dtype;
 use crate::model::Model;
 use crate::optim::{LossScaler, Rule};
 use crate::placement::{Layout, Lengths, Placer, PlanRequest};
+use crate::schedule::Plan;
 use crate::stop::StopToken;
 use crate::worker::{Command, Reply, Setup, Wanted, WeightServer};
 
@@ -266,6 +267,14 @@ impl Trainer {
         setup.model.deliver(folder.as_ref(), dtype, |name, sink| {
             state.read(&setup.model, Quantity::Master, name, sink).map(drop)
         })
+    }
+
+    /// Between steps, has the workers go on under `plan`, which must keep their layers.
+    pub(crate) fn set_shares(&mut self, plan: Plan) -> Result<()> {
+        let runner = &mut self.runner;
+        assert!(plan.keeps_layers_of(&runner.setup.plan), "layers move only through a checkpoint");
+        runner.setup = runner.setup.with_plan(plan.clone());
+        runner.workers.broadcast(Command::SetShares(Arc::new(plan)))
     }
 
     /// Whether its workers still hold the weights of the last step, and answer.

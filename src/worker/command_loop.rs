@@ -85,6 +85,10 @@ impl Worker {
                     send_copy(&mut parts.context, parts.parameters.shards(), serial, wanted);
                 }
                 Command::Hash => self.send_hashes()?,
+                Command::SetShares(plan) => {
+                    let setup = &mut parts.context.assignment.setup;
+                    *setup = setup.with_plan(Arc::unwrap_or_clone(plan));
+                }
             }
         }
     }

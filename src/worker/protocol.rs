@@ -12,6 +12,7 @@ use crate::events::{Span, WorkerStats};
 use crate::ids::Step;
 use crate::kernels::{ExpertUse, Magnitudes, Packed, Scales};
 use crate::optim::Update;
+use crate::schedule::Plan;
 
 /// When a gradient's reduction starts. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +45,9 @@ pub enum Command {
     Copy(u64, Wanted),
     /// Asks for a hash of each working weight that the worker holds.
     Hash,
+    /// Between steps, replaces the plan by one with other shares and schedules, and with every layer
+    /// in its place. There is no reply.
+    SetShares(Arc<Plan>),
 }
 
 /// A replica's share of a batch.

@@ -38,6 +38,13 @@ pub struct Setup {
     pub static_graph: bool,
 }
 
+impl Setup {
+    /// The same job under a plan with other shares of the batch.
+    pub fn with_plan(&self, plan: Plan) -> Arc<Self> {
+        Arc::new(Self { plan, ..self.clone() })
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Divisors")]
 struct SerdeDivisors {

@@ -9,7 +9,8 @@
 //!               └──────────────────────────────────────────────────────── FindingLosses
 //! ```
 //!
-//! Every change of hosts goes through a checkpoint: no state is ever repaired in place.
+//! Every change of hosts goes through a checkpoint: no state is ever repaired in place. So does a move
+//! of layers between the same hosts, which goes from `Training` straight to `StoppingToReplan`.
 
 use std::time::Duration;
 
@@ -84,7 +85,7 @@ impl Membership {
 
     /// Takes the outcome of the last instruction, which at first is `Done`, and gives the next.
     pub fn next(&mut self, outcome: Outcome, seen: &Observation) -> Instruction {
-        use Outcome::{BetterLayoutFound, Failed};
+        use Outcome::{BetterLayoutFound, Failed, SavedToMoveLayers};
         if matches!(self.phase, Phase::Training) && seen.done > self.first_step + 1 {
             self.has_trained = true;
         }
@@ -111,6 +112,11 @@ impl Membership {
             (Phase::Starting, _) => self.after_start(seen),
             (Phase::ComparingLayouts, BetterLayoutFound) => {
                 self.enter(Phase::SavingToReplan, Instruction::TrySave)
+            }
+            (Phase::Training, SavedToMoveLayers)
+                if seen.saved == Some(seen.done) && !seen.is_stop_requested =>
+            {
+                self.enter(Phase::StoppingToReplan, Instruction::StopWorkers)
             }
             (Phase::Training | Phase::ComparingLayouts, _) => self.between_steps(seen),
             (Phase::SavingToReplan, _) => self.after_save_to_replan(seen),

@@ -116,6 +116,9 @@ pub enum Outcome {
     Done,
     /// The answer to [`Instruction::CompareLayouts`] if a change would pay.
     BetterLayoutFound,
+    /// An answer to [`Instruction::Train`]: the last step has been saved, so that the workers can
+    /// start again with their layers moved.
+    SavedToMoveLayers,
     Failed(Error),
 }
 

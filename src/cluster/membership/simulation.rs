@@ -365,6 +365,11 @@ impl SimulatedRun {
                 self.plan(admit_newcomers, forget_routes)?;
             }
             Instruction::StartWorkers { .. } => self.start_workers()?,
+            Instruction::Train if self.random.random_bool(0.05) => {
+                self.try_save()?;
+                // The machine must keep the workers if the disk has refused the save.
+                return Ok(Outcome::SavedToMoveLayers);
+            }
             Instruction::Train => self.train(machine)?,
             Instruction::CompareLayouts => {
                 for host in &mut self.hosts {

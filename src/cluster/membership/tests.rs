@@ -185,3 +185,17 @@ fn a_job_survives_every_loss_and_never_circles_without_saving() {
         }
     }
 }
+
+#[test]
+fn layers_move_under_any_launch_mode_and_keep_the_pins() {
+    for mode in [LaunchMode::Alone, LaunchMode::Ticket, LAUNCHER] {
+        let mut driver = Driver::training(mode);
+        let mut ask_to_move = |saved| {
+            driver.seen = Observation { done: 5, saved: Some(saved), ..driver.seen };
+            driver.machine.next(Outcome::SavedToMoveLayers, &driver.seen)
+        };
+        assert_eq!(ask_to_move(4), Instruction::Train);
+        assert_eq!(ask_to_move(5), Instruction::StopWorkers);
+        assert_eq!(may_drop_pins(&driver.succeed()), Some(false));
+    }
+}

@@ -21,7 +21,7 @@ const FAST_LINK: f64 = 1e12;
 
 /// Makes a model of equal layers of a million numbers, which with their gradients and moments take
 /// 16 MB. An example keeps 1 MB in each.
-fn model(layers: usize, batch_size: usize) -> Workload {
+pub fn model(layers: usize, batch_size: usize) -> Workload {
     let memory = LayerMemory {
         forward_bytes: 10_000,
         weight_bytes: 4_000,
@@ -62,7 +62,7 @@ fn tied(mut workload: Workload) -> Workload {
 
 /// Makes devices that are each on a host of their own. At a slowness of 1, an example takes 1 ms in
 /// each pass of each layer.
-fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hardware {
+pub fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hardware {
     let device = |(host, slowness): (usize, &f64)| DeviceProfile {
         name: format!("gpu {host}"),
         memory_bytes: None,
@@ -83,14 +83,14 @@ fn cluster(workload: &Workload, slowness: &[f64], bytes_per_second: f64) -> Hard
     }
 }
 
-fn with_memory(mut hardware: Hardware, megabytes: &[u64]) -> Hardware {
+pub fn with_memory(mut hardware: Hardware, megabytes: &[u64]) -> Hardware {
     for (device, megabytes) in hardware.devices.iter_mut().zip(megabytes.iter().cycle()) {
         device.memory_bytes = Some(megabytes * MB);
     }
     hardware
 }
 
-fn free() -> Pins {
+pub fn free() -> Pins {
     Pins {
         pp: None,
         dp: None,
@@ -102,7 +102,7 @@ fn free() -> Pins {
     }
 }
 
-fn pinned(pp: usize, dp: usize) -> Pins {
+pub fn pinned(pp: usize, dp: usize) -> Pins {
     Pins { pp: Some(pp), dp: Some(dp), ..free() }
 }
 

@@ -14,6 +14,7 @@ mod probe;
 mod quantized;
 mod saves;
 mod scales;
+mod shares;
 mod transformers;
 mod wording;
 

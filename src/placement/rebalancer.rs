@@ -1,0 +1,346 @@
+//! A run's changes of plan: it gets them from the controller or from a plan file, turns them into
+//! layouts, and keeps the history that `plan.json` and the checkpoints store.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+use super::history::PlanHistory;
+use super::layout::Layout;
+use super::placer::Placer;
+use super::rebalance::{Controller, Decision, Problem};
+use super::{constraints, host_memory, plan_file};
+use crate::checkpoint::Checkpoint;
+use crate::cluster::{Device, Hosts, OfferedDevice};
+use crate::error::{Error, Result};
+use crate::events::{self, ChangeCause, Event, PlanChange, StepRecord, Warning};
+use crate::planner;
+use crate::schedule::Plan;
+
+/// A layout for the steps after `done`. It must be [accepted](Rebalancer::accept) or
+/// [abandoned](Rebalancer::abandon).
+pub struct ProposedChange {
+    pub layout: Layout,
+    pub change: PlanChange,
+    done: u64,
+}
+
+/// A layout that waits for the old workers to stop.
+struct PendingMove {
+    layout: Layout,
+    done: u64,
+    roll: Roll,
+}
+
+/// Which hosts are members, and with how many devices.
+#[derive(PartialEq)]
+struct Roll(Vec<(Option<usize>, usize)>);
+
+impl Roll {
+    fn of(hosts: &Hosts) -> Self {
+        let members = hosts.members().iter();
+        Self(
+            members
+                .map(|own| (own.peer.as_ref().map(|peer| peer.id), own.offer.slots.len()))
+                .collect(),
+        )
+    }
+}
+
+/// The devices that a controller's plans count, and the members that offered them.
+struct Offered {
+    devices: Vec<Device>,
+    roll: Roll,
+}
+
+pub struct Rebalancer {
+    /// Whether measured steps may change the plan.
+    is_on: bool,
+    last_step: u64,
+    may_drop_pins: bool,
+    history: PlanHistory,
+    /// The plan file that the run repeats, if there is one.
+    replayed: Option<PlanHistory>,
+    /// It outlives its devices, for the next one to learn its patience from.
+    controller: Option<Controller>,
+    /// None while the controller has no say.
+    offered: Option<Offered>,
+    running: Option<Layout>,
+    pending_move: Option<PendingMove>,
+    /// Whether the workers that start next are those of a move.
+    is_moving: bool,
+    /// When the last move, or else the last start, began.
+    pause_began: Instant,
+    move_seconds: f64,
+    /// The change that the next step's record will tell of.
+    unrecorded: Option<PlanChange>,
+}
+
+impl Rebalancer {
+    pub fn new(is_on: bool, last_step: u64) -> Self {
+        Self {
+            is_on,
+            last_step,
+            may_drop_pins: false,
+            history: PlanHistory::new(Value::Null),
+            replayed: None,
+            controller: None,
+            offered: None,
+            running: None,
+            pending_move: None,
+            is_moving: false,
+            pause_began: Instant::now(),
+            move_seconds: 0.0,
+            unrecorded: None,
+        }
+    }
+
+    /// The layout in which the members go on from `checkpoint`. That is the one that the workers
+    /// were stopped for, if there is one and nothing has happened since, and else the placer's choice.
+    pub fn choose(
+        &mut self,
+        placer: &mut Placer,
+        checkpoint: Option<&Checkpoint>,
+        may_drop_pins: bool,
+    ) -> Result<Layout> {
+        self.running = None;
+        self.may_drop_pins = may_drop_pins;
+        if std::mem::take(&mut self.is_moving) {
+            // Its workers have failed to start.
+            self.abandon();
+        }
+        if let Some(PendingMove { layout, done, roll }) = self.pending_move.take()
+            && done == steps_done(checkpoint)
+            && roll == Roll::of(&placer.hosts)
+        {
+            self.is_moving = true;
+            return Ok(layout);
+        }
+        self.offered = None;
+        self.unrecorded = None;
+        placer.choose(checkpoint, may_drop_pins)
+    }
+
+    /// Call it before workers start under `layout`, since it may have to time their devices.
+    pub fn begin(
+        &mut self,
+        placer: &mut Placer,
+        layout: &Layout,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<()> {
+        let done = steps_done(checkpoint);
+        // After a resume with other settings, no one command could repeat the steps before it.
+        let continued = checkpoint.filter(|saved| {
+            placer.has_settings_of(saved) && plan_file::is_for_job_of(&saved.run.plan, layout)
+        });
+        self.history = continued
+            .and_then(|saved| plan_file::history_of(&saved.run.plan).ok())
+            .unwrap_or_else(|| PlanHistory::new(layout.to_json()));
+        self.history.continue_with(done, layout.to_json());
+        self.running = Some(layout.clone());
+        if self.is_moving {
+            return Ok(());
+        }
+        match &placer.request.settings.plan {
+            // A file that has gone or changed since the run began has been reported by the placer.
+            Some(file) => self.replayed = plan_file::read_history(file).ok(),
+            None => self.start_controller(placer, done)?,
+        }
+        self.pause_began = Instant::now();
+        Ok(())
+    }
+
+    /// The workers have loaded their layers.
+    pub fn note_started(&mut self) {
+        // Until a move has been timed, its save is taken to last as long as a start.
+        let factor = if std::mem::take(&mut self.is_moving) { 1.0 } else { 2.0 };
+        self.move_seconds = factor * self.pause_began.elapsed().as_secs_f64();
+    }
+
+    /// The run's layouts so far, as `plan.json` holds them.
+    pub fn stored_plan(&self) -> Value {
+        self.history.to_json()
+    }
+
+    /// Learns from a step, and notes in its record any change that came just before it.
+    pub fn observe(&mut self, record: &mut StepRecord) {
+        record.plan_change = self.unrecorded.take();
+        if let Some(controller) = self.controller.as_mut().filter(|_| self.offered.is_some()) {
+            controller.observe(record);
+        }
+    }
+
+    /// Whether training should pause after `step`, for a call of [`propose`](Self::propose).
+    pub fn wants_pause(&self, step: u64) -> bool {
+        let is_replayed = |file: &PlanHistory| file.change_steps().any(|last| last == step);
+        step < self.last_step
+            && (self.replayed.as_ref().is_some_and(is_replayed)
+                || self.offered.is_some()
+                    && self.controller.as_ref().is_some_and(Controller::is_due))
+    }
+
+    /// The change that is due between the step `done` and the next, if any.
+    pub fn propose(&mut self, placer: &mut Placer, done: u64) -> Option<ProposedChange> {
+        if !self.wants_pause(done) {
+            return None;
+        }
+        let proposed = match self.replayed {
+            Some(_) => self.replayed_change(placer, done),
+            None => self.measured_change(placer, done),
+        };
+        proposed.unwrap_or_else(|cause| {
+            events::warn(Warning::LayoutKept { cause });
+            None
+        })
+    }
+
+    /// New shares must be given to the workers now. For a move, they must have been saved, and be stopped.
+    pub fn accept(&mut self, placer: &Placer, proposed: ProposedChange) {
+        let ProposedChange { layout, change, done } = proposed;
+        if change.moves_layers {
+            self.pending_move = Some(PendingMove { layout, done, roll: Roll::of(&placer.hosts) });
+        } else {
+            self.history.continue_with(done, layout.to_json());
+            self.running = Some(layout);
+        }
+        self.unrecorded = Some(change.clone());
+        events::emit(Event::PlanChanged { step: done, change });
+    }
+
+    /// The last change that was proposed cannot be made.
+    pub fn abandon(&mut self) {
+        if let Some(controller) = &mut self.controller {
+            controller.abandon();
+        }
+    }
+
+    fn running(&self) -> &Layout {
+        self.running.as_ref().expect("workers have started")
+    }
+
+    fn replayed_change(&self, placer: &mut Placer, done: u64) -> Result<Option<ProposedChange>> {
+        let stored = self.replayed.as_ref().expect("a plan file").layout_after(done);
+        let layout = Layout::restore(stored, &mut placer.hosts, &placer.request)
+            .map_err(|error| error.within(format_args!("the plan for the steps after {done}")))?;
+        let running = self.running();
+        if layout.to_json() == running.to_json() {
+            return Ok(None);
+        }
+        let reshared = Layout { plan: layout.plan.clone(), ..running.clone() };
+        let moves_layers =
+            !layout.plan.keeps_layers_of(&running.plan) || reshared.to_json() != layout.to_json();
+        let change = PlanChange {
+            cause: ChangeCause::Replayed,
+            moves_layers,
+            examples: layout.plan.full_shares(),
+            speedup: None,
+            speeds: Vec::new(),
+        };
+        let layout = if moves_layers { layout } else { reshared };
+        Ok(Some(ProposedChange { layout, change, done }))
+    }
+
+    fn measured_change(
+        &mut self,
+        placer: &mut Placer,
+        done: u64,
+    ) -> Result<Option<ProposedChange>> {
+        let (Some(controller), Some(offered)) = (&mut self.controller, &self.offered) else {
+            return Ok(None);
+        };
+        if offered.roll != Roll::of(&placer.hosts) {
+            // A host that stands by has come or gone.
+            self.start_controller(placer, done)?;
+            self.controller.iter_mut().for_each(Controller::review_plan);
+            return Ok(None);
+        }
+        let began = Instant::now();
+        controller.set_move_seconds(self.move_seconds);
+        let decision = controller.decide();
+        controller.note_deciding_time(began.elapsed().as_secs_f64());
+        for (device, &slowdown) in offered.devices.iter().zip(controller.slowdowns()) {
+            placer.hosts.set_slowdown(device, slowdown);
+        }
+        let Some(Decision { plan, change }) = decision else { return Ok(None) };
+
+        self.pause_began = Instant::now();
+        let running = self.running.clone().expect("workers have started");
+        let layout = if change.moves_layers {
+            let problem = controller.problem();
+            let hardware = problem.hardware_at(controller.slowdowns());
+            Layout {
+                devices: plan.devices.iter().map(|&index| offered.devices[index].clone()).collect(),
+                forecast: Some(planner::forecast(&problem.workload, &hardware, &plan)),
+                plan,
+                ..running
+            }
+        } else {
+            Layout { plan: Plan { replicas: plan.replicas, ..running.plan }, ..running }
+        };
+        Ok(Some(ProposedChange { layout, change, done }))
+    }
+
+    /// Puts the running layout under a new controller, if it could come to a change.
+    fn start_controller(&mut self, placer: &mut Placer, done: u64) -> Result<()> {
+        self.offered = None;
+        let layout = self.running();
+        let Placer { hosts, request, .. } = placer;
+        // A stored layout has started without a profile.
+        if !self.is_on
+            || !Controller::has_time_for_change(self.last_step.saturating_sub(done))
+            || hosts.adapter_count() < 2
+            || !hosts.try_profile(&request.profile_request())?
+        {
+            return Ok(());
+        }
+        hosts.find_routes()?;
+        let mut offered = hosts.offered_devices(request.operands)?;
+        host_memory::leave_room_for_checkpoint(request, &mut offered);
+        host_memory::limit_for_any_checkpoint(request, &mut offered);
+        let first_alike = |own: &OfferedDevice| {
+            let first = offered.iter().position(|other| other.device.is_adapter_of(&own.device));
+            first.expect("a device is on its own adapter")
+        };
+        let problem = Problem {
+            workload: request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?,
+            hardware: request.hardware(&offered)?,
+            adapters: offered.iter().map(first_alike).collect(),
+            pins: constraints::pins_to_try(request.settings.pins()?, self.may_drop_pins),
+        };
+        let slowdowns: Vec<_> = offered.iter().map(|own| own.slowdown).collect();
+        let may_be_for_other_speeds = layout.forecast.is_none()
+            && (self.history.has_changes() || slowdowns.iter().any(|&slowdown| slowdown != 1.0));
+        let plan = Plan { devices: places_among(layout, &offered)?, ..layout.plan.clone() };
+
+        let mut controller = Controller::new(problem, plan, slowdowns, self.last_step);
+        if may_be_for_other_speeds {
+            controller.review_plan();
+        }
+        if let Some(earlier) = &self.controller {
+            controller.inherit_patience(earlier);
+        }
+        if controller.has_work() {
+            let devices = offered.into_iter().map(|own| own.device).collect();
+            self.offered = Some(Offered { devices, roll: Roll::of(hosts) });
+            self.controller = Some(controller);
+        }
+        Ok(())
+    }
+}
+
+fn steps_done(checkpoint: Option<&Checkpoint>) -> u64 {
+    checkpoint.map_or(0, |checkpoint| checkpoint.counters.step.0)
+}
+
+/// For each rank, the index of its device among `offered`. A stored plan's own indices are from a
+/// time when hosts may have come in another order.
+fn places_among(layout: &Layout, offered: &[OfferedDevice]) -> Result<Vec<usize>> {
+    let mut places = Vec::new();
+    for device in &layout.devices {
+        let is_free =
+            |at: &usize| offered[*at].device.is_adapter_of(device) && !places.contains(at);
+        let place = (0..offered.len()).find(is_free);
+        places.push(place.ok_or_else(|| Error::fault(format!("{device} is no longer on offer")))?);
+    }
+    Ok(places)
+}
