@@ -52,6 +52,10 @@ fn two_by_two_over_quic_ends_with_the_weights_of_transformers_and_repeats_bit_fo
         &["--schedule"],
     );
     assert_refused(
+        &mut project.command("train job.toml --plan run/plan.json --cut-dtype f16"),
+        &["--cut-dtype"],
+    );
+    assert_refused(
         &mut project.command("train job.toml --out run"),
         &["run already holds a run", "--resume"],
     );
