@@ -68,6 +68,12 @@ pub struct RunInfo {
     pub data_summary: Option<String>,
     #[serde(default)]
     pub held_out_fingerprint: Option<String>,
+    /// The names of the files that it trains on, to explain such a change too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub data_files: Vec<String>,
+    /// The commit of each data set on the hub, which a resumed run keeps to.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub data_commits: BTreeMap<String, String>,
     /// The tokens whose rows of the embedding an adapter trains.
     #[serde(default)]
     pub trained_tokens: BTreeSet<u32>,

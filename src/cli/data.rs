@@ -9,9 +9,11 @@ use serde_json::json;
 use super::console::{print, print_json};
 use super::flags::RowFlags;
 use crate::config::RowSettings;
-use crate::data::{Dataset, Preview, Tokenizer};
-use crate::error::{Error, Result};
-use crate::model::{Config, hf, locate_without_weights};
+use crate::data::{
+    Commits, Dataset, NewTemplate, Preview, SourceFinder, Tokenizer, check_name, files_of,
+};
+use crate::error::Result;
+use crate::model::{Config, Marker, hf, locate_without_weights};
 use crate::printable::printable;
 use crate::run::weights_in;
 use crate::train::read_options;
@@ -22,12 +24,15 @@ const COLOURED_MARKS: [&str; 2] = ["\x1b[32m⟦", "⟧\x1b[0m"];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Text, .bin tokens, or rows in JSONL, JSON, CSV or Parquet
+    /// Files of text, .bin tokens or rows; folders; globs; or the ids of data sets on the hub
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// A hub id, a Hugging Face folder or a GGUF file. Its weights are not needed
     #[arg(long, value_name = "M")]
     model: String,
+    /// Use this chat template: a Jinja file, or another model's id or folder
+    #[arg(long, value_name = "FILE|M")]
+    chat_template: Option<String>,
     /// Print the first N examples, with the trained tokens marked
     #[arg(long, value_name = "N", default_value_t = 0)]
     show: usize,
@@ -43,21 +48,30 @@ pub struct Args {
 
 pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     // A mistyped name should not cost a download.
-    for file in &args.files {
-        file.metadata()
-            .map_err(|cause| Error::reading(file, format!("{cause}; check the path")))?;
-    }
+    args.files.iter().try_for_each(|name| check_name(name))?;
     let name = weights_in(&args.model)?;
     let adapter = Some(Path::new(&name)).filter(|folder| hf::is_adapter(folder));
-    let base =
-        adapter.map(hf::AdapterConfig::read).transpose()?.and_then(|(config, _)| config.base);
-    let folder = locate_without_weights(base.as_ref().unwrap_or(&name))?;
+    let of_adapter = adapter.map(hf::AdapterConfig::read).transpose()?.map(|(config, _)| config);
+    let base = of_adapter.as_ref().and_then(|adapter| adapter.base.as_ref());
+    let folder = locate_without_weights(base.unwrap_or(&name))?;
+    let mut config = Config::read(&folder)?;
+    if let Some(adapter) = &of_adapter {
+        config.vocab_size = adapter.vocabulary_on(config.vocab_size);
+    }
+    let own_tokenizer = adapter.filter(|own| hf::holds_tokenizer(own));
+    let mut folder = own_tokenizer.map_or(folder, hf::ModelFolder::from);
+    if let Some(donor) = &args.chat_template {
+        let template = NewTemplate::fit(&folder, donor)?;
+        config.vocab_size = Marker::vocabulary_for(&template.markers, config.vocab_size);
+        folder = template.folder;
+    }
     let mut rows = RowSettings::default();
     args.rows.apply_to(&mut rows, given);
-    let options = read_options(&Config::read(&folder)?, args.seq_len, &rows, adapter.is_some())?;
-    let own_tokenizer = adapter.filter(|own| hf::holds_tokenizer(own));
-    let tokenizer = Tokenizer::open(own_tokenizer.map_or(folder, hf::ModelFolder::from))?;
-    let data = Dataset::open(&args.files, &tokenizer, &options)?;
+    let options = read_options(&config, args.seq_len, &rows, adapter.is_some())?;
+    let tokenizer = Tokenizer::open(folder)?;
+    let sources = SourceFinder::new(Commits::new()).training(&args.files)?;
+    let data =
+        Dataset::open(&files_of(&sources), &tokenizer, &options)?.drawn_from(&sources, &[])?;
     options.columns.require_all_found(data.summary().renamed_fields())?;
 
     let previews = (0..args.show.min(data.len())).map(|index| data.preview(index, &tokenizer));

@@ -46,15 +46,18 @@ impl ConfigFile {
                 .map_err(|error| error.within(format_args!("line {line}")))?;
         }
         let relative_to = given.remove(RELATIVE_TO);
-        let start = relative_to.and_then(|folder| start_of_paths(file, as_text(&folder).as_ref()));
+        let start =
+            relative_to.as_ref().and_then(|folder| start_of_paths(file, as_text(folder).as_ref()));
         let mut config = Self { given, start };
-        if let Some(start) = &config.start {
-            let mut settings = config.apply_to(&RunSettings::default())?;
-            settings.resolve_paths_from(start);
-            let mut resolved = settings.to_table()?;
-            resolved.retain(|key, _| config.given.contains_key(key));
-            config.given.extend(resolved);
+        let mut settings = config.apply_to(&RunSettings::default())?;
+        match (&config.start, file.parent()) {
+            (Some(start), _) => settings.resolve_paths_from(start),
+            (None, Some(beside)) if relative_to.is_none() => settings.find_missing_data_in(beside),
+            (None, _) => {}
         }
+        let mut resolved = settings.to_table()?;
+        resolved.retain(|key, _| config.given.contains_key(key));
+        config.given.extend(resolved);
         Ok(config)
     }
 }

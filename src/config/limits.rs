@@ -24,6 +24,7 @@ pub const LENGTH: Allowed<usize> = allowed("from 2 to 16777216", |n| (2..=1 << 2
 pub const AMOUNT: Allowed<f64> = allowed("a number from 0 to 1e30", |x| (0.0..=1e30).contains(&x));
 pub const BETA: Allowed<f64> = allowed("at least 0 and below 1", |x| (0.0..1.0).contains(&x));
 pub const FRACTION: Allowed<f64> = allowed("between 0 and 1", |x| x > 0.0 && x < 1.0);
+pub const WEIGHT: Allowed<f64> = allowed("above 0, and at most 1e30", |x| x > 0.0 && x <= 1e30);
 pub const SCALE: Allowed<f32> =
     allowed("a number from 1e-30 to 1e30", |x| (1e-30..=1e30).contains(&x));
 pub const GROWTH: Allowed<f32> = allowed("from 1 to 65536", |x| (1.0..=65536.0).contains(&x));

@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use super::run::RunSettings;
 use super::schedule_source::ScheduleSource;
 use crate::checkpoint::Store;
+use crate::data::is_on_disk;
 
 /// The name of the stored settings in a run's folder.
 pub const CONFIG: &str = "config.toml";
@@ -45,13 +46,26 @@ impl RunSettings {
     /// Turns paths that count from `start` into ones that the working folder can open. One that is
     /// not found from there stays, for a run that has moved without its files.
     pub(super) fn resolve_paths_from(&mut self, start: &Path) {
-        self.map_input_paths(|path| Some(start.join(path)).filter(|path| path.exists()));
+        self.map_input_paths(|path| Some(start.join(path)).filter(|path| is_on_disk(path)));
+    }
+
+    /// Looks in `folder` for the data and the chat template that the working folder does not have.
+    pub(super) fn find_missing_data_in(&mut self, folder: &Path) {
+        let found = |path: &Path| {
+            Some(folder.join(path)).filter(|beside| !is_on_disk(path) && is_on_disk(beside))
+        };
+        for path in self.data.iter_mut().chain(&mut self.eval_data) {
+            *path = found(path).unwrap_or_else(|| path.clone());
+        }
+        if let Some(path) = self.chat_template.as_ref().and_then(|name| found(name.as_ref())) {
+            self.chat_template = Some(path.to_string_lossy().into_owned());
+        }
     }
 
     /// The reverse. Paths outside `start` become absolute.
     pub(super) fn make_paths_relative_to(&mut self, start: &Path) {
         self.map_input_paths(|path| {
-            let absolute = std::path::absolute(path).ok().filter(|path| path.exists())?;
+            let absolute = std::path::absolute(path).ok().filter(|path| is_on_disk(path))?;
             let within =
                 absolute.strip_prefix(start).ok().filter(|within| *within != Path::new(""));
             Some(within.unwrap_or(&absolute).into())
@@ -71,7 +85,7 @@ impl RunSettings {
             ScheduleSource::Named(name) => Some(name),
             ScheduleSource::Own(_) => None,
         };
-        for name in self.model.iter_mut().chain(schedule) {
+        for name in self.model.iter_mut().chain(&mut self.chat_template).chain(schedule) {
             if let Some(new) = replacement(name.as_ref()) {
                 *name = new.to_string_lossy().into_owned();
             }

@@ -37,6 +37,9 @@ impl RunSettings {
         if asked.epochs != self.epochs {
             kept.training.steps = None;
         }
+        if asked.data.len() != self.data.len() {
+            kept.data_weights.clear();
+        }
         if asked.eval_data != self.eval_data {
             kept.eval_fraction = None;
         }
@@ -71,7 +74,7 @@ impl RunSettings {
         self.training.warmup_steps = self.training.warmup_steps.or(stored.training.warmup_steps);
     }
 
-    /// Whether both name the same model, and the same kind of adapter on it. The base of a given
+    /// Whether both name the same model, and the same chat template and kind of adapter for it. The base of a given
     /// adapter may lie elsewhere, as on another host, since it is compared by its content.
     pub(crate) fn names_same_model_as(&self, other: &Self) -> bool {
         let own = self.with_canonical_paths();
@@ -79,6 +82,7 @@ impl RunSettings {
         (own.model == other.model || own.adapter.is_some())
             && own.adapter == other.adapter
             && own.lora_rank == other.lora_rank
+            && own.chat_template == other.chat_template
     }
 
     /// An event for each setting that differs from the `stored` one. Another path to the same file is

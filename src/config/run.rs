@@ -1,7 +1,7 @@
 //! What a whole run needs beyond [`Settings`]: its model, its data, its folder and its hosts.
 
 use std::ops::Not;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,12 +10,12 @@ use super::hosts::HostSettings;
 use super::limits::{self, require};
 use super::spelling;
 use super::training::Settings;
-use crate::data::Columns;
+use crate::data::{Columns, check_name, is_template_file};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::setting::{
-    ADAPTER, CHECKPOINT_EVERY, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION, HOSTS,
-    KEEP_CHECKPOINTS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, OUT, RESUME,
+    ADAPTER, CHECKPOINT_EVERY, DATA, DATA_WEIGHTS, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION,
+    HOSTS, KEEP_CHECKPOINTS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, OUT, RESUME,
 };
 
 /// All that `motley train` can be told. Start from [`RunSettings::default`].
@@ -34,10 +34,15 @@ pub struct RunSettings {
     pub lora_targets: Vec<String>,
     /// A PEFT adapter to go on from, instead of a new one.
     pub adapter: Option<PathBuf>,
+    /// A chat template for the model, with the tokens that it needs: a Jinja file, or another model.
+    pub chat_template: Option<String>,
 
-    /// The files to train on: text, JSONL, JSON, CSV, Parquet or `.bin`.
+    /// What to train on: files, folders, globs, or `OWNER/NAME[:SUBSET][:SPLIT]` on the hub.
     #[serde(deserialize_with = "spelling::paths")]
     pub data: Vec<PathBuf>,
+    /// For each entry of `data`, the share of the examples that it supplies. By default its own size.
+    #[serde(deserialize_with = "spelling::comma_list")]
+    pub data_weights: Vec<f64>,
     /// Held-out files, for a validation loss at the start, at intervals and at the end.
     #[serde(deserialize_with = "spelling::paths")]
     pub eval_data: Vec<PathBuf>,
@@ -86,8 +91,10 @@ impl Default for RunSettings {
             lora_alpha: None,
             lora_targets: Vec::new(),
             adapter: None,
+            chat_template: None,
 
             data: Vec::new(),
+            data_weights: Vec::new(),
             eval_data: Vec::new(),
             eval_fraction: None,
             eval_every: None,
@@ -139,6 +146,9 @@ impl RunSettings {
     /// The checks of each value by itself.
     pub(super) fn check_ranges(&self) -> Result<()> {
         require(EPOCHS, self.epochs, limits::COUNT)?;
+        self.data_weights
+            .iter()
+            .try_for_each(|&weight| require(DATA_WEIGHTS, weight, limits::WEIGHT))?;
         require(EVAL_EVERY, self.eval_every, limits::COUNT)?;
         require(KEEP_CHECKPOINTS, self.keep_checkpoints as u64, limits::COUNT)?;
         require(EVAL_FRACTION, self.eval_fraction, limits::FRACTION)?;
@@ -165,6 +175,14 @@ impl RunSettings {
         }
         if self.eval_fraction.is_some() && !self.eval_data.is_empty() {
             return Err(Error::input(format!("give {EVAL_DATA} or {EVAL_FRACTION}, not both")));
+        }
+        if ![0, self.data.len()].contains(&self.data_weights.len()) {
+            return Err(Error::input(format!(
+                "{DATA_WEIGHTS} needs one number for each of the {} names in {DATA}, and has {}. Put a \
+                 glob in quotes to make it one name",
+                self.data.len(),
+                self.data_weights.len()
+            )));
         }
         self.check_lora()?;
         self.check_paths()
@@ -206,26 +224,30 @@ impl RunSettings {
 
     /// A mistyped name should be found before the model is downloaded.
     fn check_paths(&self) -> Result<()> {
-        let data_files = self.data.iter().chain(&self.eval_data);
-        let is_config = |file: &&PathBuf| file.extension() == Some("toml".as_ref());
+        let mut data_files = self.data.iter().chain(&self.eval_data).map(PathBuf::as_path);
+        let is_config = |file: &&Path| file.extension() == Some("toml".as_ref());
         if let Some(config) = data_files.clone().find(is_config) {
             return Err(Error::input(format!(
                 "{} would be read as data. Put a config file straight after `motley train`",
                 config.display()
             )));
         }
-        // A resumed run has its adapter in its checkpoint.
-        let adapter = self.adapter.iter().filter(|_| !self.resume);
-        for file in data_files.chain(adapter) {
+        let template =
+            self.chat_template.iter().map(Path::new).filter(|path| is_template_file(path));
+        // A resumed run has its adapter and its template in its checkpoint.
+        let of_model = self.adapter.as_deref().into_iter().chain(template).filter(|_| !self.resume);
+        for file in data_files.clone().chain(of_model.clone()) {
             if file.to_str().is_none() {
                 return Err(Error::input(format!(
                     "the path {} is not UTF-8, so a run cannot store it. Rename it",
                     file.display()
                 )));
             }
+        }
+        for file in of_model {
             file.metadata()
                 .map_err(|cause| Error::reading(file, cause).with_advice("Check its path"))?;
         }
-        Ok(())
+        data_files.try_for_each(check_name)
     }
 }

@@ -12,15 +12,17 @@ use super::example::Example;
 use super::files::DataFile;
 use super::form::DataForm;
 use super::ingest::Ingest;
+use super::mixture::{Mixture, WeightedSource};
 use super::options::ReadOptions;
 use super::order::ExampleOrder;
 use super::preview::Preview;
 use super::selection::Selection;
+use super::sources::Source;
 use super::store::StoredFile;
 use super::summary::{DataSummary, ExampleCounts};
 use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
-use crate::setting::{DATA, EVAL_FRACTION, SEQ_LEN};
+use crate::setting::{DATA, DATA_WEIGHTS, EVAL_FRACTION, SEQ_LEN};
 
 /// Mixed into the seed, so that the held-out examples are drawn independently of the shuffle.
 const SPLIT_SALT: u64 = u64::from_be_bytes(*b"held out");
@@ -33,6 +35,10 @@ pub struct Dataset {
     selection: Selection,
     summary: DataSummary,
     fingerprint: String,
+    /// The counts of each file's selected examples.
+    file_counts: Vec<ExampleCounts>,
+    /// Empty unless its sources have weights.
+    weighted_sources: Vec<WeightedSource>,
 }
 
 impl Dataset {
@@ -70,10 +76,10 @@ impl Dataset {
         let parts = || sources.iter().zip(corpus.parts());
         let forms =
             parts().map(|(source, part)| describe(source, part.kind, ingest.tokenizer)).collect();
-        let (mut dataset, counts) = Self::of(&corpus, &forms, Selection::first(corpus.len()))?;
+        let mut dataset = Self::of(&corpus, &forms, Selection::first(corpus.len()))?;
 
         let summary = &mut dataset.summary;
-        for ((source, part), counts) in parts().zip(counts) {
+        for ((source, part), counts) in parts().zip(dataset.file_counts.iter().copied()) {
             if counts.lost_tokens > 0 && grows_to.is_some() {
                 return Err(beyond_the_model(source, part, counts, seq_len));
             }
@@ -91,16 +97,11 @@ impl Dataset {
         Ok(dataset)
     }
 
-    /// Makes a data set of the selected examples, which it counts and hashes in one pass. Also
-    /// returns the counts of each file.
-    fn of(
-        corpus: &Arc<Corpus>,
-        forms: &Arc<[String]>,
-        selection: Selection,
-    ) -> Result<(Self, Vec<ExampleCounts>)> {
+    /// Makes a data set of the selected examples, which it counts and hashes in one pass.
+    fn of(corpus: &Arc<Corpus>, forms: &Arc<[String]>, selection: Selection) -> Result<Self> {
         let mut summary = DataSummary { seq_len: corpus.seq_len(), ..DataSummary::default() };
         let mut hasher = Sha256::new();
-        let mut of_files = Vec::new();
+        let mut file_counts = Vec::new();
         for (file, form) in forms.iter().enumerate() {
             let mut counts = ExampleCounts::default();
             let is_selected = |number| selection.contains(number);
@@ -112,12 +113,13 @@ impl Dataset {
                 summary.forms.push(form.clone());
             }
             summary.counts += counts;
-            of_files.push(counts);
+            file_counts.push(counts);
         }
         let corpus = Arc::clone(corpus);
         let forms = Arc::clone(forms);
         let fingerprint = format!("{:x}", hasher.finalize());
-        Ok((Self { corpus, forms, selection, summary, fingerprint }, of_files))
+        let weighted_sources = Vec::new();
+        Ok(Self { corpus, forms, selection, summary, fingerprint, file_counts, weighted_sources })
     }
 
     /// Holds out a `fraction` of the examples, chosen by the seed alone, and returns the rest and
@@ -148,12 +150,61 @@ impl Dataset {
         indices.sort_unstable();
 
         let (rest, held_out) = self.selection.partition(&indices);
-        let (mut rest, _) = Self::of(&self.corpus, &self.forms, rest)?;
-        let (held_out, _) = Self::of(&self.corpus, &self.forms, held_out)?;
+        let mut rest = Self::of(&self.corpus, &self.forms, rest)?;
+        let held_out = Self::of(&self.corpus, &self.forms, held_out)?;
         rest.summary.notes = self.summary.notes;
         rest.summary.skipped_rows = self.summary.skipped_rows;
         rest.summary.first_skipped = self.summary.first_skipped;
         Ok((rest, held_out))
+    }
+
+    /// Notes the `sources` that its files came from, and gives each its weight, if there are any. Call it
+    /// after any [`split`](Self::split).
+    pub fn drawn_from(mut self, sources: &[Source], weights: &[f64]) -> Result<Self> {
+        self.summary.sources.extend(sources.iter().filter_map(|source| source.description.clone()));
+        let total_weight: f64 = weights.iter().sum();
+        let epoch = self.len() as f64;
+        let mut file_counts = self.file_counts.iter();
+        for (source, weight) in sources.iter().zip(weights) {
+            let mut counts = ExampleCounts::default();
+            file_counts.by_ref().take(source.files.len()).for_each(|&of_file| counts += of_file);
+            if counts.trained_tokens == 0 {
+                return Err(Error::input(format!(
+                    "{EVAL_FRACTION} leaves nothing of {} to train on, though {DATA_WEIGHTS} asks for \
+                     it; hold out files of your own choice instead",
+                    source.name
+                )));
+            }
+            let share = weight / total_weight;
+            let examples = counts.examples as usize;
+            let mean_tokens = counts.tokens as f64 / examples as f64;
+            self.weighted_sources.push(WeightedSource { examples, mean_tokens, share });
+            self.summary.sources.push(format!(
+                "{} gives {:.1}% of the examples, in {:.2} passes an epoch",
+                source.name,
+                100.0 * share,
+                share * epoch / examples as f64
+            ));
+            let hash = Sha256::digest(format!("{} {examples} {share:.9}", self.fingerprint));
+            self.fingerprint = format!("{hash:x}");
+        }
+        Ok(self)
+    }
+
+    /// The order in which a run takes its examples. Without a seed, each source is in file order.
+    pub fn order(&self, shuffle_seed: Option<u64>) -> Mixture {
+        match self.weighted_sources.as_slice() {
+            [] => Mixture::unweighted(self.len(), shuffle_seed),
+            sources => Mixture::weighted(sources, shuffle_seed),
+        }
+    }
+
+    /// The mean length of the examples that a run takes.
+    pub fn mean_tokens(&self) -> f64 {
+        match self.weighted_sources.as_slice() {
+            [] => self.summary.mean_tokens(),
+            sources => sources.iter().map(|source| source.share * source.mean_tokens).sum(),
+        }
     }
 
     fn first_trained(&self, indices: impl Iterator<Item = usize>) -> Result<usize> {
@@ -197,7 +248,7 @@ impl Dataset {
         self.corpus.parts().iter().flat_map(|part| &part.found.added_tokens).copied().collect()
     }
 
-    /// A hash of the examples in order, and of nothing else: not of the files' names or formats.
+    /// A hash of the examples in order and of any weights, and not of the files' names or formats.
     pub fn fingerprint(&self) -> String {
         self.fingerprint.clone()
     }

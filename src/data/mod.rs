@@ -1,5 +1,6 @@
 //! From the user's files to examples, and the order in which they are trained.
 //!
+//! `sources` turns the names of folders, globs and data sets on the hub into files.
 //! A file passes through these once, before training starts:
 //!
 //! 1. `files` decides what it holds, or refuses it by name, and reads it as text, ids or rows.
@@ -9,7 +10,9 @@
 //! 3. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
 //!
 //! The `corpus` cuts the store into examples. A [`Dataset`] is a `selection` of those, from which
-//! it reads any [`Example`], and an [`ExampleOrder`] says which is next.
+//! it reads any [`Example`], and a [`Mixture`] says which is next.
+//!
+//! `new_template` fits the chat template of a `template_donor` to a model's tokenizer.
 
 mod cache;
 mod chat;
@@ -23,6 +26,8 @@ mod files;
 mod form;
 mod id_row;
 mod ingest;
+mod mixture;
+mod new_template;
 mod notes;
 mod options;
 mod order;
@@ -33,10 +38,12 @@ mod row;
 mod row_form;
 mod selection;
 mod sequence;
+mod sources;
 mod store;
 mod summary;
+mod template_donor;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -47,7 +54,10 @@ mod words;
 pub use columns::Columns;
 pub use dataset::Dataset;
 pub use example::Example;
+pub use mixture::Mixture;
+pub use new_template::NewTemplate;
 pub use options::ReadOptions;
-pub use order::ExampleOrder;
 pub use preview::Preview;
+pub use sources::{Commits, SourceFinder, check_name, files_of, is_on_disk, listed};
+pub use template_donor::is_template_file;
 pub use tokenizer::Tokenizer;

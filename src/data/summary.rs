@@ -20,6 +20,9 @@ pub struct DataSummary {
     pub(super) skipped_rows: u64,
     /// Where the first skipped row is, and what is wrong with it.
     pub(super) first_skipped: Option<String>,
+    /// In words: the files of each folder, glob or data set, and the share of each weighted source.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) sources: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -106,10 +109,10 @@ impl fmt::Display for DataSummary {
                 counted(self.skipped_rows, "bad row")
             )?;
         }
-        Ok(())
+        self.sources.iter().try_for_each(|source| write!(f, "; {source}"))
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }

@@ -93,6 +93,7 @@ impl Folder {
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&path, content).unwrap();
         path
     }
@@ -145,7 +146,7 @@ pub fn bytes() -> Tokenizer {
 pub fn prose(bytes: usize) -> String {
     const WORDS: [&str; 13] =
         ["to", " to", " be", " ", "   ", ".\n", "\n\n", "'s", "111", " é", "語。", "</s>", ","];
-    let order = super::ExampleOrder::new(WORDS.len(), Some(0));
+    let order = super::order::ExampleOrder::new(WORDS.len(), Some(0));
     let mut words = (0..).map(|position| WORDS[order.index(position)]);
     let mut text = String::new();
     while text.len() < bytes {

@@ -10,6 +10,7 @@ use super::tokenizer_settings::TokenizerSettings;
 use crate::error::{Error, Result};
 use crate::model::hf::names::{CONFIG, END_TOKENS, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::model::hf::{self, ModelFolder};
+use crate::setting::CHAT_TEMPLATE;
 
 /// Files that show that a model has a tokenizer, so that bytes would mean nothing to it.
 const OTHER_FORMS: [&str; 8] = [
@@ -99,6 +100,16 @@ impl Tokenizer {
         let backend =
             Backend::Json { tokenizer: Box::new(tokenizer), digest: digest.finalize().into() };
         Ok(Self { backend, start, end, added, template })
+    }
+
+    /// The tokenizer that `tokenizer.json` describes, if the model has one.
+    pub(super) fn backend(&self) -> Option<&tokenizers::Tokenizer> {
+        if let Backend::Json { tokenizer, .. } = &self.backend { Some(tokenizer) } else { None }
+    }
+
+    /// Whether its `tokenizer.json` has no token with this id.
+    pub fn lacks(&self, id: u32) -> bool {
+        self.backend().is_some_and(|tokenizer| tokenizer.id_to_token(id).is_none())
     }
 
     /// Whether ids are the bytes of UTF-8 text.
@@ -209,11 +220,10 @@ impl Tokenizer {
             return Err(error.clone());
         }
         self.template.as_ref().map_err(Error::clone)?.as_ref().ok_or_else(|| {
-            Error::input(
+            Error::input(format!(
                 "the model has no chat template, as is usual for a base model; use its instruct \
-                 version, or put a chat_template.jinja in its folder. A GGUF file gets one with \
-                 `gguf-new-metadata --chat-template-file`",
-            )
+                 version, or train it with {CHAT_TEMPLATE} and that version's id or a Jinja file"
+            ))
         })
     }
 
@@ -223,7 +233,7 @@ impl Tokenizer {
     }
 
     /// The token that ends a document, if the model names one.
-    pub(super) fn end(&self) -> Option<u32> {
+    pub fn end(&self) -> Option<u32> {
         self.end
     }
 
@@ -260,7 +270,7 @@ impl Tokenizer {
     }
 }
 
-fn failed(cause: tokenizers::Error) -> Error {
+pub fn failed(cause: tokenizers::Error) -> Error {
     Error::input(format!("the tokenizer failed: {cause}; check the model's tokenizer.json"))
         .with_source(cause)
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::hf::ModelFolder;
 use crate::model::hf::names::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 
-const DECODER: &str = "added_tokens_decoder";
+pub const DECODER: &str = "added_tokens_decoder";
 const NAMED_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const TOKEN_LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
@@ -29,6 +29,10 @@ impl TokenizerSettings {
             older_added_tokens = read(ADDED_TOKENS)?;
         }
         Ok(Self { settings, older_added_tokens })
+    }
+
+    pub fn all(&self) -> &Map<String, Value> {
+        &self.settings
     }
 
     pub fn get(&self, key: &str) -> &Value {

@@ -18,13 +18,16 @@ pub enum Warning {
     /// A request to the hub has failed, and is made again.
     #[display("trying again, because {cause}")]
     DownloadRetried { cause: Error },
-    /// The hub cannot be asked whether the cached copy of a model is its newest.
+    /// The hub cannot be asked whether the cached copy of a model or a data set is its newest.
     #[display("using the cached copy of {model}, because {cause}")]
     CachedModelUsed { model: String, cause: Error },
 
     /// Something in a model's files is not trained as they say, such as dropout.
     #[display("{notice}")]
     ModelNotice { notice: String },
+    /// Files were left out of the data, or taken into it, in a way that the user may not expect.
+    #[display("{notice}")]
+    DataNotice { notice: String },
     /// Examples are longer than any that the model has seen.
     #[display(
         "{SEQ_LEN} {seq_len} is beyond the {positions} positions that the model was made for"

@@ -33,6 +33,13 @@ impl Model {
         }
     }
 
+    /// Has the exported config name `id` as its end token, if the tokenizer is not the config's own.
+    pub(crate) fn set_end_token(&mut self, id: u32) {
+        if let Some(origin) = self.origin.as_mut().filter(|_| (id as usize) < self.vocabulary) {
+            Arc::make_mut(&mut origin.companions).set_end_token(id);
+        }
+    }
+
     /// Writes a run's final result. Unlike [`export`](Self::export), which also writes checkpoints,
     /// it refuses weights that have diverged. Without `dtype`, it takes one that keeps what was learnt.
     pub(crate) fn deliver(

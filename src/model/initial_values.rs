@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use half::f16;
+use itertools::Itertools;
 
 use super::segment::Segment;
-use super::untrained_tokens::read_rows;
 use super::{Model, hf};
 use crate::autograd::{Parameter, Weight};
 use crate::error::{Error, Result};
@@ -38,6 +38,10 @@ impl Model {
     ) -> Result<EncodedValues> {
         let spec = self.spec(parameter);
         let name = spec.tensor_of(segment);
+        if !spec.frozen && self.first_rows(name).is_some() {
+            let values = self.initial_part(name, spec.numbers_of(segment), seed)?;
+            return Ok(EncodedValues::new(Format::Float(Dtype::F32), &values));
+        }
         let kept = spec.formats.as_ref().map(|formats| formats[segment.part]);
         let file = self.source(spec.frozen).filter(|_| !spec.transposed && !self.is_new_rows(name));
         if let Some(file) = file {
@@ -70,7 +74,8 @@ impl Model {
         let spec = self.spec(self.find(name)?);
         match (self.rows_of_base(name), self.source(spec.frozen)) {
             (Some(rows), _) => Ok(rows?[numbers].to_vec()),
-            (None, Some(weights)) => weights.read_part(name, numbers),
+            (None, Some(weights)) if spec.frozen => weights.read_part(name, numbers),
+            (None, Some(weights)) => self.read_first_values(weights, name, numbers),
             (None, None) => Ok(spec.random_values(name, numbers, seed)),
         }
     }
@@ -130,7 +135,10 @@ impl Model {
         let table =
             self.tables.iter().find(|table| table.rows == name && self.is_new_rows(name))?;
         let ids = &self.adapter.as_ref()?.config.tokens[&table.kind];
-        let rows = read_rows(self.stored_weights()?, &table.tensor, ids, self.width.size());
-        Some(rows.map(|rows| rows.concat()))
+        let base = self.stored_weights()?;
+        let width = self.width.size();
+        let starts = ids.iter().map(|&id| id as usize * width);
+        let rows = starts.map(|at| self.read_first_values(base, &table.tensor, at..at + width));
+        Some(rows.flatten_ok().collect())
     }
 }

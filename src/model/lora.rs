@@ -122,7 +122,7 @@ impl Model {
         };
         let unknown = adapter.config.targets.iter().find(is_unknown);
         let known = self.module_kinds().join(", ");
-        let origin = self
+        let mut origin = self
             .origin
             .clone()
             .ok_or_else(|| Error::input("LoRA needs an opened Hugging Face model"))?;
@@ -136,12 +136,7 @@ impl Model {
         if origin.config.wrapper.is_some() || has_experts {
             adapter.config.targets = self.whole_names(&adapter.config.targets)?;
         }
-        let mut tokens = adapter.config.tokens.values().flatten();
-        if let Some(id) = tokens.find(|&&id| id as usize >= self.vocabulary) {
-            return Err(Error::input(format!(
-                "it trains the token {id}, which the model does not have"
-            )));
-        }
+        origin.grow_vocabulary(&self.tables, self.vocabulary_with(&adapter.config)?);
         if origin.config.tied && adapter.config.tokens.contains_key(hf::HEAD) {
             return Err(Error::input(
                 "its trainable_token_indices untie the head from the embedding, which Motley does not follow",
@@ -166,6 +161,23 @@ impl Model {
         adapter.config.base_samples = self.samples_if_converted()?;
         adapter.config.base = Some(origin.name.clone());
         Ok(Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) })
+    }
+
+    /// An adapter may add tokens, if it has all of their rows in the embedding and the head.
+    fn vocabulary_with(&self, adapter: &AdapterConfig) -> Result<usize> {
+        let vocabulary = adapter.vocabulary_on(self.vocabulary);
+        let has_new_rows = |table: &TableNames| {
+            let ids = adapter.tokens.get(&table.kind).into_iter().flatten();
+            ids.filter(|&&id| id as usize >= self.vocabulary).count()
+                == vocabulary - self.vocabulary
+        };
+        if !self.tables.iter().all(has_new_rows) {
+            return Err(Error::input(format!(
+                "it trains the token {}, which the model does not have",
+                vocabulary - 1
+            )));
+        }
+        Ok(vocabulary)
     }
 
     /// The linear layers that `targets` name. As in PEFT, the experts' gate and up may also be named

@@ -35,6 +35,7 @@ mod row_ranges;
 mod segment;
 mod token_table;
 mod untrained_tokens;
+mod vocabulary;
 
 pub(crate) use balance_loss::BalanceLoss;
 pub use config::{Config, RotaryConfig};
@@ -44,7 +45,9 @@ pub use definition::Model;
 pub(crate) use experts::ExpertMlp;
 pub use generate::{Generator, MemoryNeeds, Sampling, WeightStorage, WeightWidth};
 pub use lora::Lora;
+pub(crate) use open::locate_tokenizer;
 pub use open::locate_without_weights;
 pub use parameter::{ParameterSpec, Role};
 pub(crate) use row_ranges::RANGE_LEN;
 pub use segment::Segment;
+pub(crate) use vocabulary::Marker;

@@ -75,7 +75,9 @@ impl Model {
         let weights = weights.map(Arc::new);
         companions.fill_in_config(families::keys_for_export(&config));
         let companions = Arc::new(companions);
-        let model = Self::build(Origin { name, folder, config, companions, weights }, None);
+        let first_rows = Arc::default();
+        let model =
+            Self::build(Origin { name, folder, config, companions, weights, first_rows }, None);
         if let Some(weights) = model.stored_weights() {
             weights.check(&model.tensors())?;
         }
@@ -103,6 +105,7 @@ impl Model {
             config,
             companions: Arc::default(),
             weights: None,
+            first_rows: Arc::default(),
         };
         let adapter = adapter.map(|config| LoraAdapter { config, weights: None });
         Self::build(origin, adapter)
@@ -146,6 +149,15 @@ impl Model {
 /// Returns the folder of a model, for a caller that needs only its config and its tokenizer. From
 /// the hub, no weights are downloaded unless they are in one file with those, as in GGUF.
 pub fn locate_without_weights(name: &str) -> Result<ModelFolder> {
-    let place = hf::locate_without_weights(name, EARLY_CHECKS)?;
+    folder_without_weights(name, EARLY_CHECKS)
+}
+
+/// Like [`locate_without_weights`], also for a model that Motley cannot train.
+pub(crate) fn locate_tokenizer(name: &str) -> Result<ModelFolder> {
+    folder_without_weights(name, hf::EarlyChecks { config: |_| Ok(()), ..EARLY_CHECKS })
+}
+
+fn folder_without_weights(name: &str, checks: hf::EarlyChecks) -> Result<ModelFolder> {
+    let place = hf::locate_without_weights(name, checks)?;
     Ok(if place.is_dir() { (&place).into() } else { GgufModel::open(&place)?.folder })
 }

@@ -1,5 +1,6 @@
 //! What an opened model keeps of its folder and of its adapter.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::config::Config;
@@ -16,6 +17,9 @@ pub struct Origin {
     pub companions: Arc<Companions>,
     /// None if the model starts from random weights, or came from another host.
     pub weights: Option<Arc<StoredWeights>>,
+    /// For the embedding and the head, each by its tensor's name, the rows that training starts from in
+    /// place of the stored ones, by token.
+    pub first_rows: Arc<BTreeMap<String, BTreeMap<u32, Vec<f32>>>>,
 }
 
 /// A model's LoRA adapter.

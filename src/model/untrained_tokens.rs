@@ -5,7 +5,10 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::Model;
+use super::definition::TableNames;
 use super::hf::StoredWeights;
 use crate::error::Result;
 
@@ -22,6 +25,15 @@ const ALIKE: f32 = 0.15;
 impl Model {
     /// Those of `tokens` that look untrained in the embedding or in the head.
     pub(crate) fn untrained_among(&self, tokens: &BTreeSet<u32>) -> Result<BTreeSet<u32>> {
+        self.tables.iter().map(|table| self.untrained_in(table, tokens)).flatten_ok().collect()
+    }
+
+    /// Those of `tokens` that look untrained in one table.
+    pub(super) fn untrained_in(
+        &self,
+        table: &TableNames,
+        tokens: &BTreeSet<u32>,
+    ) -> Result<BTreeSet<u32>> {
         let mut untrained = BTreeSet::new();
         let Some(weights) = self.stored_weights().filter(|_| !tokens.is_empty()) else {
             return Ok(untrained);
@@ -30,24 +42,22 @@ impl Model {
         let around = tokens.iter().chain([&count]);
         let near = around.flat_map(|&id| id.saturating_sub(NEIGHBOURS)..count.min(id + NEIGHBOURS));
         let near: BTreeSet<_> = near.collect();
-        for table in &self.tables {
-            let rows = |ids: &[u32]| read_rows(weights, &table.tensor, ids, self.width.size());
-            let step = self.vocabulary.div_ceil(SAMPLED_ROWS);
-            let sample = rows(&(0..count).step_by(step).collect::<Vec<_>>())?;
-            let mean = mean_of(&sample);
-            let mut distances: Vec<_> = sample.iter().map(|row| distance(row, &mean)).collect();
-            distances.sort_by(f32::total_cmp);
-            let limit = ALIKE * distances[distances.len() / 2];
+        let rows = |ids: &[u32]| read_rows(weights, &table.tensor, ids, self.width.size());
+        let step = self.vocabulary.div_ceil(SAMPLED_ROWS);
+        let sample = rows(&(0..count).step_by(step).collect::<Vec<_>>())?;
+        let mean = mean_of(&sample);
+        let mut distances: Vec<_> = sample.iter().map(|row| distance(row, &mean)).collect();
+        distances.sort_by(f32::total_cmp);
+        let limit = ALIKE * distances[distances.len() / 2];
 
-            let near_rows = rows(&near.iter().copied().collect::<Vec<_>>())?;
-            let others = || near.iter().zip(&near_rows);
-            let zeros = vec![0.0; mean.len()];
-            for (&id, row) in others().filter(|(id, _)| tokens.contains(id)) {
-                let rivals = others().filter(|(other, _)| **other != id).map(|(_, row)| row);
-                // A table that was enlarged has the mean row for each new token.
-                if rivals.chain([&zeros, &mean]).any(|rival| distance(row, rival) <= limit) {
-                    untrained.insert(id);
-                }
+        let near_rows = rows(&near.iter().copied().collect::<Vec<_>>())?;
+        let others = || near.iter().zip(&near_rows);
+        let zeros = vec![0.0; mean.len()];
+        for (&id, row) in others().filter(|(id, _)| tokens.contains(id)) {
+            let rivals = others().filter(|(other, _)| **other != id).map(|(_, row)| row);
+            // A table that was enlarged has the mean row for each new token.
+            if rivals.chain([&zeros, &mean]).any(|rival| distance(row, rival) <= limit) {
+                untrained.insert(id);
             }
         }
         Ok(untrained)

@@ -1,9 +1,8 @@
 //! A run's examples: read from the files that its settings name, or handed in by its program.
 
-use std::collections::BTreeSet;
-
+use crate::checkpoint::RunInfo;
 use crate::config::RunSettings;
-use crate::data::{Dataset, Example};
+use crate::data::{Commits, Dataset, Example, SourceFinder, files_of};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::placement::Lengths;
@@ -47,6 +46,9 @@ pub struct RunData {
     pub model: Model,
     pub training: Examples,
     pub held_out: Option<Examples>,
+    /// The names of the files that it trains on.
+    pub file_names: Vec<String>,
+    pub commits: Commits,
 }
 
 /// The training examples decide the time of a step, and all examples its memory.
@@ -55,13 +57,13 @@ pub fn lengths(training: &Examples, held_out: Option<&Examples>) -> Lengths {
     Lengths { mean, most: most.max(held_out.map_or(0, |held_out| held_out.lengths().most)) }
 }
 
-/// An adapter also trains the rows of the tokens that the data needs it to learn. A resumed run keeps
-/// the `trained_tokens` that it has.
+/// An adapter also trains the rows of the tokens that the data needs it to learn. A `resumed` run keeps
+/// the tokens that it has, and the commits of its data sets on the hub.
 pub fn open(
     settings: &RunSettings,
     model: Model,
     own: OwnExamples,
-    trained_tokens: Option<&BTreeSet<u32>>,
+    resumed: Option<&RunInfo>,
 ) -> Result<RunData> {
     let checked = |examples| check_own(examples, &model, settings);
     let own_training = own.training.map(checked).transpose()?;
@@ -71,11 +73,12 @@ pub fn open(
     let mut tokenizer = None;
     if own_training.is_none() || !settings.eval_data.is_empty() {
         let loader = Loader::new(&model, settings.training.seq_len, &settings.rows)?;
-        files = read_files(&loader, settings, own_training.is_none())?;
+        let commits = resumed.map(|run| run.data_commits.clone()).unwrap_or_default();
+        files = read_files(&loader, settings, own_training.is_none(), commits)?;
         tokenizer = Some(loader.into_tokenizer());
     }
-    let model = match trained_tokens {
-        Some(tokens) => model.with_trained_tokens(tokens),
+    let model = match resumed {
+        Some(run) => model.with_trained_tokens(&run.trained_tokens),
         None => with_needed_rows(model),
     };
     let mut model = model.quantized_for_training(settings.training.quantize)?;
@@ -86,6 +89,8 @@ pub fn open(
             .or(files.training.map(Examples::from))
             .expect("one source of examples"),
         held_out: own_held_out.or(files.held_out.map(Examples::from)),
+        file_names: files.file_names,
+        commits: files.commits,
     })
 }
 
@@ -93,20 +98,40 @@ pub fn open(
 struct FileData {
     training: Option<Dataset>,
     held_out: Option<Dataset>,
+    file_names: Vec<String>,
+    commits: Commits,
 }
 
-fn read_files(loader: &Loader, settings: &RunSettings, needs_training: bool) -> Result<FileData> {
-    let RunSettings { data, eval_data, .. } = settings;
-    let training = needs_training.then(|| loader.open_for_training(data)).transpose()?;
-    let held_out = (!eval_data.is_empty()).then(|| loader.open(eval_data)).transpose()?;
+fn read_files(
+    loader: &Loader,
+    settings: &RunSettings,
+    needs_training: bool,
+    commits: Commits,
+) -> Result<FileData> {
+    let mut finder = SourceFinder::new(commits);
+    let held_out_sources = finder.held_out(&settings.eval_data)?;
+    let sources = finder.training(&settings.data)?;
+    let open_training = || loader.open_for_training(&files_of(&sources));
+    let open_held_out =
+        || loader.open(&files_of(&held_out_sources))?.drawn_from(&held_out_sources, &[]);
+    let training = needs_training.then(open_training).transpose()?;
+    let held_out = (!held_out_sources.is_empty()).then(open_held_out).transpose()?;
     loader.check_columns(training.iter().chain(&held_out))?;
-    match (training, settings.eval_fraction) {
+    let (training, held_out) = match (training, settings.eval_fraction) {
         (Some(all), Some(fraction)) => {
             let (training, held_out) = all.split(fraction, settings.training.seed.into())?;
-            Ok(FileData { training: Some(training), held_out: Some(held_out) })
+            (Some(training), Some(held_out))
         }
-        (training, _) => Ok(FileData { training, held_out }),
-    }
+        (training, _) => (training, held_out),
+    };
+    Ok(FileData {
+        training: training
+            .map(|all| all.drawn_from(&sources, &settings.data_weights))
+            .transpose()?,
+        held_out,
+        file_names: sources.into_iter().flat_map(|source| source.file_names).collect(),
+        commits: finder.into_commits(),
+    })
 }
 
 /// Refuses now what would otherwise end the run at some later step.

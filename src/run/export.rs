@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::folder::{self, newest_checkpoint};
 use crate::checkpoint::{Checkpoint, Store, weights_folder};
+use crate::data::Tokenizer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
-use crate::model::{Model, hf};
+use crate::model::{Config, Model, hf, locate_without_weights};
 use crate::quant::Quantize;
-use crate::setting::TO;
+use crate::setting::{MERGE, TO};
 use crate::train::add_stop_tokens;
 
 /// The weights that are to be exported.
@@ -38,6 +39,7 @@ pub fn export(
     let mut model = Model::open_on(&source.folder.to_string_lossy(), base)?;
     add_stop_tokens(&mut model, None);
     if is_gguf_adapter {
+        refuse_new_tokens(&model)?;
         model.export_gguf_adapter(to, dtype.unwrap_or(Dtype::F32))?;
     } else if let Some(quantize) = merge {
         model.quantized(quantize)?.export_merged(to, dtype)?;
@@ -46,6 +48,22 @@ pub fn export(
         model.deliver_stored(to, dtype)?;
     }
     Ok(source.step)
+}
+
+/// llama.cpp takes its tokenizer from the base, whatever adapter it is given.
+fn refuse_new_tokens(model: &Model) -> Result<()> {
+    let trained = model.trained_tokens();
+    let Some(origin) = model.origin.as_ref().filter(|_| !trained.is_empty()) else { return Ok(()) };
+    let base = locate_without_weights(&origin.name)?;
+    let vocabulary = Config::read(&base)?.vocab_size;
+    let (before, now) = (Tokenizer::open(base)?, Tokenizer::open(&origin.folder)?);
+    if trained.iter().any(|&id| id as usize >= vocabulary || (before.lacks(id) && !now.lacks(id))) {
+        return Err(Error::input(format!(
+            "the adapter adds tokens to its base, which a GGUF adapter cannot do. Export it to a \
+             folder with {MERGE}, and convert that with llama.cpp's convert_hf_to_gguf.py"
+        )));
+    }
+    Ok(())
 }
 
 fn find_source(from: &Path) -> Result<Source> {

@@ -1,10 +1,13 @@
 //! What must stay the same while a run goes on: all that decides which examples come next, and what
 //! the stored tensors mean. Checkpoints hold it as texts under fixed keys.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, Identity, RunInfo};
 use crate::config::RunSettings;
+use crate::data::listed;
 use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::quant::Quantize;
@@ -132,7 +135,22 @@ fn difference(key: &str, was_run: &RunInfo, now_run: &RunInfo) -> String {
     }
 }
 
+/// Names the files that have appeared or gone, if the run has recorded its files.
+fn file_changes(was: &RunInfo, now: &RunInfo) -> Vec<String> {
+    let only_in = |one: &RunInfo, other: &RunInfo, label: &str| {
+        let others: HashSet<_> = other.data_files.iter().collect();
+        let own =
+            Vec::from_iter(one.data_files.iter().filter(|file| !others.contains(file)).cloned());
+        (!own.is_empty() && !others.is_empty()).then(|| format!("{label}: {}", listed(&own)))
+    };
+    [only_in(now, was, "new"), only_in(was, now, "gone")].into_iter().flatten().collect()
+}
+
 fn data_difference(was: &RunInfo, now: &RunInfo) -> String {
+    let changes = file_changes(was, now);
+    if !changes.is_empty() {
+        return format!("the data differs in its files ({})", changes.join("; "));
+    }
     match (&was.data_summary, &now.data_summary) {
         (Some(was), Some(now)) if was != now => {
             format!("the data differs (it was {was}, and is {now})")

@@ -101,9 +101,9 @@ impl Job {
     ) -> Result<Self> {
         warn_of_notices(&sourced.model);
         sourced.model.check()?;
-        let trained_tokens = resumed.map(|checkpoint| &checkpoint.run.trained_tokens);
-        let RunData { model, training, held_out } =
-            data_source::open(&settings, sourced.model, own_examples, trained_tokens)?;
+        let stored_info = resumed.map(|checkpoint| &checkpoint.run);
+        let RunData { model, training, held_out, file_names, commits } =
+            data_source::open(&settings, sourced.model, own_examples, stored_info)?;
 
         let epochs = settings.last_epoch();
         let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);
@@ -126,6 +126,8 @@ impl Job {
             result_dtype: settings.save_dtype,
             data_summary: Some(batches.examples.summary()),
             held_out_fingerprint: held_out.as_ref().map(Examples::fingerprint),
+            data_files: file_names,
+            data_commits: commits,
             trained_tokens: model.trained_tokens(),
             ..RunInfo::default()
         };

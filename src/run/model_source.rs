@@ -1,12 +1,15 @@
 //! The model that a run's settings name, and what stands in for it when a resumed run cannot find it.
 
+use std::path::Path;
+
 use super::folder::weights_in;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::RunSettings;
+use crate::data::NewTemplate;
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
 use crate::model::{Lora, Model, hf};
-use crate::setting::{ADAPTER, LORA_RANK, MODEL};
+use crate::setting::{ADAPTER, CHAT_TEMPLATE, LORA_RANK, MODEL};
 
 pub struct SourcedModel {
     pub model: Model,
@@ -20,8 +23,12 @@ impl From<Model> for SourcedModel {
     }
 }
 
-/// The model that the settings name, with their adapter.
+/// The model that the settings name, with their adapter and their chat template.
 pub fn open(settings: &RunSettings) -> Result<Model> {
+    with_template_of(settings, open_with_adapter(settings)?)
+}
+
+fn open_with_adapter(settings: &RunSettings) -> Result<Model> {
     let name = match (&settings.model, &settings.adapter) {
         (Some(name), _) => weights_in(name)?,
         // An adapter names its base.
@@ -49,7 +56,15 @@ pub fn adopt(settings: &RunSettings, model: Model) -> Result<Model> {
     if model.origin.is_none() && (settings.adapter.is_some() || settings.lora_rank.is_some()) {
         return Err(Error::input(format!("a model of your own takes no {ADAPTER} or {LORA_RANK}")));
     }
-    with_adapter_of(settings, model)
+    with_template_of(settings, with_adapter_of(settings, model)?)
+}
+
+fn with_template_of(settings: &RunSettings, model: Model) -> Result<Model> {
+    let Some(donor) = &settings.chat_template else { return Ok(model) };
+    let no_tokenizer = || Error::input(format!("a model of your own takes no {CHAT_TEMPLATE}"));
+    let NewTemplate { folder, markers } =
+        NewTemplate::fit(model.folder().ok_or_else(no_tokenizer)?, donor)?;
+    model.with_tokenizer(folder, &markers)
 }
 
 fn with_adapter_of(settings: &RunSettings, model: Model) -> Result<Model> {
@@ -69,6 +84,11 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
     let Ok(saved_weights) = checkpoint.weights_folder() else {
         return open(settings).map(SourcedModel::from);
     };
+    // A template on the hub may have changed or be out of reach, and one on the disk may have gone.
+    let chat_template = settings.chat_template.clone().map(|donor| {
+        if Path::new(&donor).exists() { donor } else { saved_weights.to_string_lossy().into() }
+    });
+    let settings = &RunSettings { chat_template, ..settings.clone() };
     if hf::is_adapter(&saved_weights) {
         let adapter = settings.adapter.as_ref().map(|_| saved_weights);
         return open(&RunSettings { adapter, ..settings.clone() }).map(SourcedModel::from);

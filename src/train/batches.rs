@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::examples::Examples;
 use crate::checkpoint::Counters;
 use crate::config::Settings;
-use crate::data::{Example, ExampleOrder};
+use crate::data::{Example, Mixture};
 use crate::error::Result;
 
 /// A position counts examples from the run's start, through all its epochs.
 #[derive(Clone)]
 pub struct Batches {
     pub examples: Arc<Examples>,
-    order: ExampleOrder,
+    order: Mixture,
     batch_size: u64,
     /// The step and the position of the checkpoint that the run goes on from. The one does not follow
     /// from the other, since an earlier end of the run may have cut a batch short.
@@ -33,7 +33,7 @@ impl Batches {
         shuffle: bool,
     ) -> Self {
         Self {
-            order: ExampleOrder::new(examples.len(), shuffle.then_some(settings.seed.into())),
+            order: examples.order(shuffle.then_some(settings.seed.into())),
             batch_size: settings.batch_size as u64,
             resumed_step: 0,
             resumed_position: 0,

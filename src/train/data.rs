@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::batches::Batches;
 use super::loader::Loader;
 use crate::config::{RowSettings, Settings};
-use crate::data::Example;
+use crate::data::{Commits, Example, SourceFinder, files_of};
 use crate::error::Result;
 use crate::model::Model;
 
@@ -13,15 +13,17 @@ use crate::model::Model;
 pub struct Data(Batches);
 
 impl Data {
-    /// Reads and checks all of the files, with an opened model's tokenizer and chat template.
+    /// Reads and checks all of the files, with an opened model's tokenizer and chat template. As in a
+    /// run, a name may also be a folder, a glob or a data set on the hub.
     ///
     /// Call it before [`Trainer::new`](crate::Trainer::new). The model remembers how long the examples
     /// are, and which of their tokens an adapter must learn from nothing.
     pub fn open(files: &[impl AsRef<Path>], model: &Model, settings: &Settings) -> Result<Self> {
         settings.check()?;
         let files: Vec<PathBuf> = files.iter().map(|file| file.as_ref().into()).collect();
+        let sources = SourceFinder::new(Commits::new()).training(&files)?;
         let loader = Loader::new(model, settings.seq_len, &RowSettings::default())?;
-        let dataset = loader.open_for_training(&files)?;
+        let dataset = loader.open_for_training(&files_of(&sources))?;
         Ok(Self(Batches::new(dataset.into(), settings, None, true)))
     }
 

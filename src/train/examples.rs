@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::data::{Dataset, Example};
+use crate::data::{Dataset, Example, Mixture};
 use crate::error::Result;
 use crate::placement::Lengths;
 
@@ -26,6 +26,14 @@ impl Examples {
         }
     }
 
+    /// The order in which a run takes them.
+    pub fn order(&self, shuffle_seed: Option<u64>) -> Mixture {
+        match self {
+            Self::FromFiles(dataset) => dataset.order(shuffle_seed),
+            Self::InMemory(examples) => Mixture::unweighted(examples.len(), shuffle_seed),
+        }
+    }
+
     /// All of them once, in their own order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Result<Example>> {
         (0..self.len()).map(|index| self.get(index))
@@ -35,7 +43,7 @@ impl Examples {
         match self {
             Self::FromFiles(dataset) => {
                 let summary = dataset.summary();
-                Lengths { mean: summary.mean_tokens(), most: summary.most_tokens() }
+                Lengths { mean: dataset.mean_tokens(), most: summary.most_tokens() }
             }
             Self::InMemory(examples) => {
                 let lengths = examples.iter().map(|example| example.inputs().len());

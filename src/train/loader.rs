@@ -108,6 +108,7 @@ pub fn add_stop_tokens(model: &mut Model, at_hand: Option<Tokenizer>) {
     // Bytes have no end token.
     if let Some(tokenizer) = tokenizer.filter(|tokenizer| !tokenizer.is_bytes()) {
         model.add_stops(&tokenizer.stop_tokens());
+        tokenizer.end().into_iter().for_each(|id| model.set_end_token(id));
     }
 }
 

@@ -22,4 +22,5 @@ mod template;
 mod tools;
 
 pub use message::{Chat, ChatMessage, ChatRole};
+pub use sources::{DEFAULT as DEFAULT_TEMPLATE, TemplateSource, find as find_templates};
 pub use template::Template;

@@ -10,7 +10,7 @@ use crate::data::words::{holds, holds_value};
 use crate::error::{Error, Result};
 use crate::setting::IGNORE_COLUMNS;
 
-const OTHER_TEMPLATE: &str = "put a chat_template.jinja that keeps it in the model's folder";
+const OTHER_TEMPLATE: &str = "give the model a chat template that keeps it";
 
 pub struct OmissionCheck<'a> {
     pub chat: &'a Chat,

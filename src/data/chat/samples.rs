@@ -26,6 +26,13 @@ impl Samples<'_> {
         self.chat(turns().into_iter().take(count).collect())
     }
 
+    /// A system message, a question and its answer.
+    pub fn with_system(&self) -> Chat {
+        let mut chat = self.plain(2);
+        chat.messages.insert(0, ChatMessage::new(ChatRole::System, "Some rule"));
+        chat
+    }
+
     /// The first `count` of a question, a call, its result, an answer, and one more turn.
     pub fn with_call(&self, count: usize) -> Chat {
         let function = json!({"name": FUNCTION, "arguments": {PARAMETER: ARGUMENT}});

@@ -16,7 +16,7 @@ pub const DEFAULT: &str = "default";
 /// The name of the template for chats that have tools.
 pub const TOOL_USE: &str = "tool_use";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TemplateSource {
     pub file: PathBuf,
     pub text: String,

@@ -71,13 +71,20 @@ impl Template {
         settings: &TokenizerSettings,
         added_tokens: Vec<String>,
     ) -> Result<Option<Self>> {
-        let sources = sources::find(folder, settings)?.into_iter();
-        let programs: BTreeMap<_, _> = sources
+        let sources = sources::find(folder, settings)?;
+        Ok((!sources.is_empty()).then(|| Self::new(sources, settings.named_tokens(), added_tokens)))
+    }
+
+    pub fn new(
+        sources: BTreeMap<&'static str, TemplateSource>,
+        named_tokens: Vec<(String, String)>,
+        added_tokens: Vec<String>,
+    ) -> Self {
+        let programs = sources
+            .into_iter()
             .map(|(name, source)| (name, TemplateProgram { source, jinja: OnceLock::new() }))
             .collect();
-        let named_tokens = settings.named_tokens();
-        let has_any = !programs.is_empty();
-        Ok(has_any.then(|| Self { programs, named_tokens, added_tokens, styles: Mutex::default() }))
+        Self { programs, named_tokens, added_tokens, styles: Mutex::default() }
     }
 
     /// Renders a chat and finds its answers. A piece that the template drops is an error, unless
@@ -115,6 +122,24 @@ impl Template {
         let with_tools = Chat { tools: vec![Tool(Value::Null)], ..plain.clone() };
         let styles = [plain, with_tools].into_iter().filter_map(|chat| self.style_for(&chat).ok());
         styles.flat_map(|style| style.frame.stops().cloned().collect::<Vec<_>>()).collect()
+    }
+
+    /// Texts in which the template writes all its markers. The first is that of a plain chat, and the
+    /// others have a system message, tools or reasoning, as far as the template takes those.
+    pub fn sample_texts(&self) -> Result<Vec<String>> {
+        let render = |chat: &Chat, prompts| {
+            self.style_for(chat)?.dialect.render(self.jinja_for(chat)?, chat, prompts)
+        };
+        let plain = Chat::of(Vec::new());
+        let with_tools = Chat { tools: vec![Tool(Value::Null)], ..plain.clone() };
+        let mut texts = vec![render(&Samples(&plain).plain(4), false)?];
+        for samples in [Samples(&plain), Samples(&with_tools)] {
+            let whole = [samples.with_system(), samples.with_call(2), samples.with_call(6)];
+            let whole = whole.into_iter().chain(samples.with_reasoning());
+            texts.extend(whole.filter_map(|chat| render(&chat, false).ok()));
+            texts.extend(render(&samples.plain(1), true).ok());
+        }
+        Ok(texts)
     }
 
     /// Whether the template's source holds this name. If not, it cannot read such a variable.

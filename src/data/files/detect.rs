@@ -47,7 +47,7 @@ const fn unsupported(
     UnsupportedFormat { name, signatures, extensions, fix }
 }
 
-const UNSUPPORTED: [UnsupportedFormat; 9] = [
+static UNSUPPORTED: [UnsupportedFormat; 9] = [
     unsupported("an xz file", &[b"\xfd7zXZ"], &["xz"], UNPACK),
     unsupported("a bzip2 file", &[b"BZh91AY&SY"], &["bz2"], UNPACK),
     unsupported("a spreadsheet", &[], &["xlsx", "xls", "ods"], TO_ROWS),
@@ -105,20 +105,11 @@ pub struct DataFile<'a> {
 
 impl<'a> DataFile<'a> {
     pub fn detect(path: &'a Path, columns: &Columns) -> Result<Self> {
-        let refuse = |what: &str, fix: &str| {
-            Error::input(format!("{} is {what}, which Motley does not read; {fix}", path.display()))
-        };
+        let refuse = |what: &str, fix: &str| refusal(path, what, fix);
         let unreadable = |cause: std::io::Error| {
             Error::reading(path, format!("{cause}; check the path")).with_source(cause)
         };
         let metadata = fs::metadata(path).map_err(unreadable)?;
-        if metadata.is_dir() {
-            let example = path.join("*.jsonl");
-            return Err(refuse(
-                "a folder",
-                &format!("name its files, as in {}", example.display()),
-            ));
-        }
         if !metadata.is_file() {
             return Err(refuse("a pipe or a device", "save the data to a file first"));
         }
@@ -194,6 +185,24 @@ impl<'a> DataFile<'a> {
             _ => FileLine { path: self.path, line }.to_string(),
         }
     }
+}
+
+fn refusal(path: &Path, what: &str, fix: &str) -> Error {
+    Error::input(format!("{} is {what}, which Motley does not read; {fix}", path.display()))
+}
+
+fn unsupported_with(extension: &str) -> Option<&'static UnsupportedFormat> {
+    UNSUPPORTED.iter().find(|form| form.extensions.contains(&extension))
+}
+
+pub fn is_unsupported_extension(extension: &str) -> bool {
+    unsupported_with(extension).is_some()
+}
+
+/// Refuses a file by its name alone, before it is downloaded.
+pub fn refuse_by_extension(name: &str) -> Result<()> {
+    let form = unsupported_with(&content_extension(name));
+    form.map_or(Ok(()), |form| Err(refusal(name.as_ref(), form.name, form.fix)))
 }
 
 /// Tells whether a text file holds JSON rows, a table or running text.

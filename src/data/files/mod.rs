@@ -8,7 +8,10 @@ mod parquet;
 mod rows;
 mod table;
 
-pub use self::detect::{DataFile, FileFormat, RowFormat};
+pub use self::compression::{content_extension, unpacked_name};
+pub use self::detect::{
+    DataFile, FileFormat, RowFormat, is_unsupported_extension, refuse_by_extension,
+};
 pub use self::json::{JsonRows, reason};
 use self::parquet::ParquetRows;
 pub use self::rows::{MAX_ROW_BYTES, RawRow, RowSource};

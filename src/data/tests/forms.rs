@@ -83,5 +83,4 @@ fn what_is_not_a_file_is_refused_and_the_message_says_why() {
     let open = |files: &[_]| Dataset::open(files, &bytes(), options);
     assert_refused(open(&[]), &[&format!("{DATA}")]);
     assert_refused(open(&[folder.path().join("gone.txt")]), &["gone.txt", "check the path"]);
-    assert_refused(open(&[folder.path().into()]), &["a folder", "name its files"]);
 }

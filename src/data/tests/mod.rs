@@ -7,6 +7,7 @@ mod compressed;
 mod forms;
 mod instructions;
 mod lengths;
+mod new_templates;
 mod omissions;
 mod parquet;
 mod rows;

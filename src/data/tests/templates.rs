@@ -76,7 +76,7 @@ fn a_model_without_a_template_refuses_chats_and_the_message_says_why() {
     let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
     assert!(!tokenizer.has_chat_template());
     assert_eq!(tokenizer.stop_tokens(), [END]);
-    let phrases = ["no chat template", "instruct", "chat_template.jinja"];
+    let phrases = ["no chat template", "instruct", &crate::setting::CHAT_TEMPLATE.to_string()];
     assert_refused(open("a.jsonl", CHAT, &tokenizer, 8), &phrases);
     assert_refused(tokenizer.encode_chat_prompt(None, "Hi"), &phrases);
 }

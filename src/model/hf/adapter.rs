@@ -177,6 +177,11 @@ impl AdapterConfig {
         Ok((config, weights))
     }
 
+    /// The size of the vocabulary with any tokens that it adds to a base's.
+    pub fn vocabulary_on(&self, of_base: usize) -> usize {
+        self.tokens.values().flatten().map(|&id| id as usize + 1).fold(of_base, usize::max)
+    }
+
     /// What `B A` is multiplied by.
     pub fn scale(&self) -> f32 {
         self.scale_for(self.rank, self.alpha)

@@ -20,6 +20,8 @@ use crate::durable::{write_file, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 
+const VOCABULARY: &str = "vocab_size";
+
 /// A model's small files. They are held in memory, so that a run can be saved after its source
 /// folder has gone.
 #[derive(Clone, Default)]
@@ -27,6 +29,8 @@ pub struct Companions {
     config: Map<String, Value>,
     /// The contents of all files but `config.json`, by their paths within the folder.
     others: BTreeMap<String, Vec<u8>>,
+    /// Whether the tokenizer is not the one that came with the config.
+    has_other_tokenizer: bool,
     pub(super) carried: Vec<CarriedTensor>,
     pub(super) wrapped_names: Option<WrappedNames>,
 }
@@ -65,14 +69,43 @@ impl Companions {
         }
     }
 
-    /// Takes the tokenizer and the templates of an adapter's folder instead of its own.
-    pub fn take_tokenizer_from(&mut self, folder: &Path) -> Result<()> {
+    /// Takes the tokenizer and the templates of another folder, such as an adapter's, instead of its own.
+    pub fn take_tokenizer_from(&mut self, folder: impl Into<ModelFolder>) -> Result<()> {
+        self.has_other_tokenizer = true;
         self.others
             .retain(|name, _| name == GENERATION_CONFIG || PROCESSORS.contains(&name.as_str()));
         let mut others = read_others(&folder.into())?;
         others.remove(GENERATION_CONFIG);
         self.others.extend(others);
         Ok(())
+    }
+
+    pub fn set_vocabulary(&mut self, size: usize) {
+        let value = Value::from(size);
+        self.text_config().insert(VOCABULARY.into(), value.clone());
+        self.config.entry(VOCABULARY).and_modify(|outer| *outer = value);
+    }
+
+    /// If the tokenizer has been replaced, makes the config name that tokenizer's end token first.
+    pub fn set_end_token(&mut self, id: u32) {
+        if !self.has_other_tokenizer {
+            return;
+        }
+        let name_first = |ids: &mut Value| match ids {
+            Value::Array(ids) if ids.contains(&id.into()) => {}
+            Value::Array(ids) => ids.insert(0, id.into()),
+            _ => *ids = id.into(),
+        };
+        name_first(self.text_config().entry(END_TOKENS).or_insert(Value::Null));
+        self.config.entry(END_TOKENS).and_modify(name_first);
+    }
+
+    /// The keys that describe the text model: a section of a wrapper's config, or else all of it.
+    fn text_config(&mut self) -> &mut Map<String, Value> {
+        if self.config.get(TEXT_CONFIG).is_some_and(Value::is_object) {
+            return self.config[TEXT_CONFIG].as_object_mut().expect("just checked");
+        }
+        &mut self.config
     }
 
     /// Makes `stops` the tokens that end generation.

@@ -1,6 +1,6 @@
 //! Where a model's small files are read from: its config, tokenizer and templates.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +17,8 @@ pub struct ModelFolder {
     /// The folder, or the GGUF file.
     place: PathBuf,
     converted: Option<Arc<ConvertedFiles>>,
+    /// Texts that stand in for its own files. None hides a file.
+    changes: Arc<BTreeMap<String, Option<String>>>,
 }
 
 /// The files of a folder that exists only in memory.
@@ -29,7 +31,7 @@ pub struct ConvertedFiles {
 
 impl<P: AsRef<Path> + ?Sized> From<&P> for ModelFolder {
     fn from(folder: &P) -> Self {
-        Self { place: folder.as_ref().into(), converted: None }
+        Self { place: folder.as_ref().into(), ..Self::default() }
     }
 }
 
@@ -41,7 +43,15 @@ impl From<&Self> for ModelFolder {
 
 impl ModelFolder {
     pub fn converted(source: &Path, files: ConvertedFiles) -> Self {
-        Self { place: source.into(), converted: Some(Arc::new(files)) }
+        Self { place: source.into(), converted: Some(Arc::new(files)), ..Self::default() }
+    }
+
+    /// The same folder with other texts for some files, and without those whose text is None. Nothing
+    /// on the disk changes.
+    pub fn with_changes(&self, changes: BTreeMap<String, Option<String>>) -> Self {
+        let mut changed = self.clone();
+        Arc::make_mut(&mut changed.changes).extend(changes);
+        changed
     }
 
     pub fn place(&self) -> &Path {
@@ -60,6 +70,9 @@ impl ModelFolder {
 
     /// A link whose target is gone, as an interrupted download leaves it, counts as present.
     pub fn holds(&self, name: &str) -> bool {
+        if let Some(change) = self.changes.get(name) {
+            return change.is_some();
+        }
         match &self.converted {
             Some(files) => files.texts.contains_key(name),
             None => self.path(name).symlink_metadata().is_ok(),
@@ -72,23 +85,32 @@ impl ModelFolder {
 
     /// The paths of its further chat templates.
     pub fn named_templates(&self) -> Vec<String> {
-        if let Some(files) = &self.converted {
-            let names = files.texts.keys();
-            return names.filter(|name| name.starts_with(NAMED_TEMPLATES)).cloned().collect();
-        }
-        let names = names_in(&self.path(NAMED_TEMPLATES)).unwrap_or_default().into_iter();
-        let names = names.filter(|name| is_named_template(name));
-        names.map(|name| format!("{NAMED_TEMPLATES}/{name}")).collect()
+        let mut names: BTreeSet<_> = match &self.converted {
+            Some(files) => files.texts.keys().cloned().collect(),
+            None => {
+                let names = names_in(&self.path(NAMED_TEMPLATES)).unwrap_or_default().into_iter();
+                let names = names.filter(|name| is_named_template(name));
+                names.map(|name| format!("{NAMED_TEMPLATES}/{name}")).collect()
+            }
+        };
+        names.extend(self.changes.keys().cloned());
+        names
+            .into_iter()
+            .filter(|name| name.starts_with(NAMED_TEMPLATES) && self.holds(name))
+            .collect()
     }
 
     pub fn text(&self, name: &str) -> Result<String> {
-        let Some(files) = &self.converted else { return text_file::read(&self.path(name)) };
-        let missing = || Error::reading(&self.place, format!("it has no {name}"));
-        files.texts.get(name).cloned().ok_or_else(missing)
+        let text = match (self.changes.get(name), &self.converted) {
+            (Some(change), _) => change.as_ref(),
+            (None, Some(files)) => files.texts.get(name),
+            (None, None) => return text_file::read(&self.path(name)),
+        };
+        text.cloned().ok_or_else(|| Error::reading(&self.place, format!("it has no {name}")))
     }
 
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
-        if self.converted.is_some() {
+        if self.is_in_memory(name) {
             return self.text(name).map(String::into_bytes);
         }
         fs::read(self.path(name)).map_err(|cause| Error::reading(&self.path(name), cause))
@@ -101,7 +123,11 @@ impl ModelFolder {
     /// Reads an optional file. If it does not exist, the result has no fields.
     pub fn json_or_empty(&self, name: &str) -> Result<JsonFile> {
         let path = self.path(name);
-        let exists = if self.converted.is_some() { self.holds(name) } else { path.exists() };
+        let exists = if self.is_in_memory(name) { self.holds(name) } else { path.exists() };
         if exists { self.json(name) } else { JsonFile::from_text(&path, "{}") }
+    }
+
+    fn is_in_memory(&self, name: &str) -> bool {
+        self.converted.is_some() || self.changes.contains_key(name)
     }
 }

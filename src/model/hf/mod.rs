@@ -38,7 +38,9 @@ pub use export::{ValueSink, export};
 pub use files::{holds_tokenizer, is_named_template};
 pub use folder::{ConvertedFiles, ModelFolder};
 pub use gguf_names::{GGUF_MAGIC, has_gguf_extension, split_parts};
-pub use hub::{EarlyChecks, locate, locate_without_weights};
+#[cfg(test)]
+pub use hub::mock as mock_hub;
+pub use hub::{DataSetName, EarlyChecks, HubDataSet, HubSettings, locate, locate_without_weights};
 pub use json_file::JsonFile;
 pub use numbers::{Positive, UpTo};
 pub use stored_tensor::{StoredTensor, interleaved_row};

@@ -25,7 +25,7 @@ const MAX_STATE_BYTES: usize = 1 << 16;
 /// Two codes that stand for zero.
 const ZEROS: u8 = 0x77;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Nf4Matrix {
     pub shape: Vec<usize>,
     pub codes: Region,
@@ -34,7 +34,7 @@ pub struct Nf4Matrix {
     scales: Scales,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Scales {
     Plain(Floats),
     /// Scale `b` is `code_book[codes[b]] * factors[b / group_len] + offset`.
@@ -47,7 +47,7 @@ enum Scales {
     },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Floats {
     bytes: Region,
     dtype: Dtype,

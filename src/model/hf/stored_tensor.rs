@@ -10,13 +10,13 @@ use super::weight_file::Region;
 use crate::error::{Error, Result};
 use crate::quant::Format;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StoredTensor {
     pub shape: Vec<usize>,
     layout: Layout,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Layout {
     Plain {
         format: Format,
@@ -29,6 +29,8 @@ enum Layout {
         head_dim: usize,
     },
     Nf4(Nf4Matrix),
+    /// A shorter matrix, and then rows of zeros.
+    Lengthened(Box<StoredTensor>),
     /// It is refused only if the model needs it, since it may be a buffer that is ignored.
     Unreadable {
         dtype: safetensors::Dtype,
@@ -69,6 +71,11 @@ impl StoredTensor {
         Self { shape, layout: Layout::Interleaved { format, bytes, head_dim } }
     }
 
+    /// This matrix with `rows` rows, of which the new ones are zeros.
+    pub fn lengthened(self, rows: usize) -> Self {
+        Self { shape: vec![rows, self.shape[1]], layout: Layout::Lengthened(Box::new(self)) }
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
@@ -79,6 +86,7 @@ impl StoredTensor {
             | Layout::Interleaved { bytes, .. }
             | Layout::Unreadable { bytes, .. }
             | Layout::Nf4(Nf4Matrix { codes: bytes, .. }) => bytes.path(),
+            Layout::Lengthened(shorter) => shorter.path(),
         }
     }
 
@@ -98,6 +106,7 @@ impl StoredTensor {
         match self.layout {
             Layout::Plain { format, .. } | Layout::Interleaved { format, .. } => Ok(format),
             Layout::Nf4(_) => Ok(Format::Nf4),
+            Layout::Lengthened(ref shorter) => shorter.format(name),
             Layout::Unreadable { dtype, .. } => Err(Error::input(format!(
                 "{}: {name} is stored as {dtype}; use a model in f32, f16, bf16 or NF4",
                 self.path().display()
@@ -127,6 +136,12 @@ impl StoredTensor {
                 bytes.gather(&rows.map(within_row).collect::<Vec<_>>())?
             }
             Layout::Nf4(matrix) => matrix.read(numbers.clone())?,
+            Layout::Lengthened(shorter) => {
+                let mut blocks = shorter.read_blocks(name, numbers)?;
+                // In every format, a block of zero bytes has a scale of zero.
+                blocks.resize(wanted.len(), 0);
+                return Ok(blocks);
+            }
         };
         let Some(block) = format.first_damaged_block(&blocks) else { return Ok(blocks) };
         Err(Error::input(format!(

@@ -19,7 +19,7 @@ const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_
 
 /// A model's weights, in safetensors or GGUF, under transformers' names and shapes. Only headers are
 /// held, so each worker reads what it needs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StoredWeights {
     /// The folder, or the GGUF file.
     place: PathBuf,
@@ -82,6 +82,13 @@ impl StoredWeights {
             tensors,
             wrapped_names: None,
             carried: Vec::new(),
+        }
+    }
+
+    /// Lengthens the embedding or the head to `rows` rows.
+    pub fn add_zero_rows(&mut self, table: &str, rows: usize) {
+        if let Ok(stored) = self.find(table).cloned() {
+            self.tensors.insert(plain_name(table).into(), stored.lengthened(rows));
         }
     }
 

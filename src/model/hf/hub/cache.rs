@@ -1,14 +1,16 @@
-//! One model's part of the cache that Python's `huggingface_hub` keeps:
+//! One repository's part of the cache that Python's `huggingface_hub` keeps:
 //!
 //! ```text
-//! models--OWNER--NAME/
+//! models--OWNER--NAME/      or datasets--OWNER--NAME/
 //!   refs/REVISION           the commit that it last stood for
 //!   blobs/HASH              contents
 //!   snapshots/COMMIT/FILE   links to blobs: a model folder
 //!   .no_exist/COMMIT/FILE   empty, for a file that the commit is known not to have
+//!   listings/COMMIT.json    all of a data set's files; only Motley keeps this
 //! .locks/models--OWNER--NAME/HASH.lock
 //! ```
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Write};
 #[cfg(unix)]
@@ -19,7 +21,8 @@ use std::path::{Path, PathBuf};
 
 use super::super::files;
 use super::super::names::{CONFIG, TOKENIZER};
-use super::name::is_commit;
+use super::client::RemoteFile;
+use super::name::{HubName, is_commit};
 use crate::error::{Error, Result};
 
 pub struct HubCache {
@@ -28,8 +31,8 @@ pub struct HubCache {
 }
 
 impl HubCache {
-    pub fn new(root: &Path, id: &str) -> Self {
-        let name = format!("models--{}", id.replace('/', "--"));
+    pub fn of(root: &Path, name: &HubName) -> Self {
+        let name = format!("{}--{}", name.kind.plural(), name.id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
@@ -90,7 +93,16 @@ impl HubCache {
         if revision == commit { Ok(()) } else { store(&self.reference(revision), commit) }
     }
 
-    fn commit_of(&self, revision: &str) -> Option<String> {
+    /// All files of a commit, if they have been recorded.
+    pub fn listing(&self, commit: &str) -> Option<BTreeMap<String, RemoteFile>> {
+        serde_json::from_slice(&fs::read(self.listing_file(commit)).ok()?).ok()
+    }
+
+    pub fn record_listing(&self, commit: &str, files: &BTreeMap<String, RemoteFile>) -> Result<()> {
+        store(&self.listing_file(commit), &serde_json::json!(files).to_string())
+    }
+
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
         if is_commit(revision) {
             return Some(revision.to_owned());
         }
@@ -99,6 +111,10 @@ impl HubCache {
 
     fn reference(&self, revision: &str) -> PathBuf {
         self.folder.join("refs").join(revision)
+    }
+
+    fn listing_file(&self, commit: &str) -> PathBuf {
+        self.folder.join("listings").join(format!("{commit}.json"))
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -36,8 +36,10 @@ pub struct Listing {
     pub files: BTreeMap<String, RemoteFile>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct RemoteFile {
+    #[serde(rename = "type", default)]
+    kind: String,
     #[serde(rename = "path")]
     pub name: String,
     #[serde(default)]
@@ -46,7 +48,13 @@ pub struct RemoteFile {
     lfs: Option<LargeFile>,
 }
 
-#[derive(Deserialize)]
+impl RemoteFile {
+    pub fn is_folder(&self) -> bool {
+        self.kind == "directory"
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 struct LargeFile {
     oid: String,
 }
@@ -65,7 +73,7 @@ impl<'a> Checksum<'a> {
     }
 }
 
-/// Asks the hub about one model.
+/// Asks the hub about one model or data set.
 pub struct HubClient<'a> {
     pub settings: &'a HubSettings,
     pub name: &'a HubName,
@@ -101,17 +109,8 @@ impl<'a> HubClient<'a> {
     /// Lists the model's files. The revision is first resolved to a commit, so that a push
     /// meanwhile cannot mix two versions.
     pub fn list(&self) -> Result<Listing> {
-        #[derive(Deserialize)]
-        struct Revision {
-            sha: String,
-        }
-        let api = format!("{}/api/models/{}", self.settings.endpoint, self.name.id);
-        let revision = utf8_percent_encode(&self.name.revision, ESCAPED);
-        let Revision { sha: commit } =
-            self.json(self.get(&format!("{api}/revision/{revision}"), 0)?)?;
-        if !is_commit(&commit) {
-            return Err(self.not_a_hub("it names no commit"));
-        }
+        let api = self.api();
+        let commit = self.commit_of(&self.name.revision)?;
         let mut files = self.list_folder(format!("{api}/tree/{commit}"))?;
         if files.remove(NAMED_TEMPLATES).is_some() {
             files.extend(self.list_folder(format!("{api}/tree/{commit}/{NAMED_TEMPLATES}"))?);
@@ -123,10 +122,25 @@ impl<'a> HubClient<'a> {
         Ok(Listing { commit, files })
     }
 
+    /// The commit that a branch or a tag stands for now.
+    pub fn commit_of(&self, revision: &str) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let escaped = utf8_percent_encode(revision, ESCAPED);
+        let Revision { sha } =
+            self.json(self.get(&format!("{}/revision/{escaped}", self.api()), 0)?)?;
+        if is_commit(&sha) { Ok(sha) } else { Err(self.not_a_hub("it names no commit")) }
+    }
+
+    fn api(&self) -> String {
+        format!("{}/api/{}/{}", self.settings.endpoint, self.name.kind.plural(), self.name.id)
+    }
+
     /// The files of a commit in all of its folders.
     pub fn list_all(&self, commit: &str) -> Result<BTreeMap<String, RemoteFile>> {
-        let api = format!("{}/api/models/{}", self.settings.endpoint, self.name.id);
-        self.list_folder(format!("{api}/tree/{commit}?recursive=true"))
+        self.list_folder(format!("{}/tree/{commit}?recursive=true", self.api()))
     }
 
     fn list_folder(&self, mut url: String) -> Result<BTreeMap<String, RemoteFile>> {
@@ -165,7 +179,7 @@ impl<'a> HubClient<'a> {
         let parts: Vec<_> =
             file.split('/').map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect();
         let endpoint = &self.settings.endpoint;
-        let id = &self.name.id;
+        let id = format!("{}{}", self.name.kind.prefix(), self.name.id);
         let response =
             self.get(&format!("{endpoint}/{id}/resolve/{commit}/{}", parts.join("/")), from)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
@@ -210,6 +224,7 @@ impl<'a> HubClient<'a> {
         let status = response.status();
         let code = header(response, "X-Error-Code");
         let responder = response.get_uri();
+        let is_of_api = responder.path().contains(&format!("/api/{}/", self.name.kind.plural()));
         match (code, status.as_u16()) {
             (Some("GatedRepo"), _) => self.gated(),
             (Some("RevisionNotFound"), _) => Error::input(format!(
@@ -217,15 +232,14 @@ impl<'a> HubClient<'a> {
                 self.name.revision
             )),
             // The model exists, and its link to the file has run out or is blocked on the way.
-            (None, 401 | 403 | 404) if !responder.path().contains("/api/models/") => {
-                Error::fault(format!(
-                    "the file store {} answers {status}; check that your network or proxy allows it",
-                    responder.host().unwrap_or(host)
-                ))
-            }
+            (None, 401 | 403 | 404) if !is_of_api => Error::fault(format!(
+                "the file store {} answers {status}; check that your network or proxy allows it",
+                responder.host().unwrap_or(host)
+            )),
             // Without access, a private model looks the same as a missing one.
             (_, 401 | 403 | 404) => Error::input(format!(
-                "{host} offers no model {} ({status}); check the spelling; if it is private, {}",
+                "{host} offers no {} {} ({status}); check the spelling; if it is private, {}",
+                self.name.kind.noun(),
                 self.name,
                 self.how_to_log_in()
             )),
@@ -237,7 +251,8 @@ impl<'a> HubClient<'a> {
     fn gated(&self) -> Error {
         let id = &self.name.id;
         Error::input(format!(
-            "{id} is gated: ask for access at https://huggingface.co/{id}, then {}",
+            "{id} is gated: ask for access at https://huggingface.co/{}{id}, then {}",
+            self.name.kind.prefix(),
             self.how_to_log_in()
         ))
     }

@@ -38,6 +38,8 @@ pub enum MockFailure {
 pub struct MockState {
     pub commit: String,
     pub files: BTreeMap<String, String>,
+    /// Whether [`ID`] is a data set, and no model.
+    pub is_data_set: bool,
     /// Makes the model gated.
     pub required_token: Option<String>,
     pub failures: VecDeque<MockFailure>,
@@ -123,12 +125,21 @@ impl MockState {
         let page = query.split_once("page=").map_or(0, |(_, page)| page.parse().unwrap());
         let recursive = query.contains("recursive=true");
 
-        let (status, body) = match path.split('/').collect::<Vec<_>>()[..] {
-            ["api", "models", "ID", "revision", "main" | "refs%2Fpr%2F1" | "COMMIT"] => {
+        let kind = if self.is_data_set { "datasets" } else { "models" };
+        let mut parts: Vec<_> = path.split('/').collect();
+        let is_of_kind = match parts[..] {
+            ["api", asked, ..] => asked == kind,
+            ["store", ..] => true,
+            _ => !self.is_data_set || parts.remove(0) == kind,
+        };
+
+        let (status, body) = match parts[..] {
+            _ if !is_of_kind => refusal(401, "RepoNotFound"),
+            ["api", _, "ID", "revision", "main" | "refs%2Fpr%2F1" | "COMMIT"] => {
                 ("200 OK".into(), json!({"sha": self.commit}).to_string())
             }
-            ["api", "models", "ID", "revision", _] => refusal(404, "RevisionNotFound"),
-            ["api", "models", "ID", "tree", "COMMIT", ref folder @ ..] => {
+            ["api", _, "ID", "revision", _] => refusal(404, "RevisionNotFound"),
+            ["api", _, "ID", "tree", "COMMIT", ref folder @ ..] => {
                 self.tree(&folder.concat(), recursive, page, admitted)
             }
             ["ID", "resolve", ..] | ["store", ..] if !admitted => refusal(401, "GatedRepo"),
@@ -159,7 +170,10 @@ impl MockState {
             Some((own, _)) if folder.is_empty() => Some(json!({"path": own, "oid": ""})),
             parts => (parts.map_or("", |(own, _)| own) == folder).then(|| entry(file)),
         };
-        let entries: Vec<Value> = self.files.iter().filter_map(listed).collect();
+        let mut entries: Vec<Value> = self.files.iter().filter_map(listed).collect();
+        let folders = self.files.keys().filter_map(|name| Some(name.rsplit_once('/')?.0));
+        let folder_entry = |path| json!({"type": "directory", "path": path, "oid": ""});
+        entries.extend(folders.filter(|_| self.is_data_set).map(folder_entry));
         let mut pages = entries.chunks(FILES_PER_PAGE).skip(page);
         let body = json!(pages.next().unwrap_or_default()).to_string();
         let link = pages.next().map(|_| {

@@ -1,14 +1,16 @@
 //! Turns a model's name into a folder or a GGUF file, through the Hugging Face hub if need be.
+//! `data_set` fetches data through the same client and cache.
 //!
 //! This speaks HTTP itself, because the `hf-hub` crate (1.0) does not check a download against its
 //! hash, starts a broken one again from its first byte, and has no offline mode.
 
 mod cache;
 mod client;
+mod data_set;
 mod download;
 mod gguf;
 #[cfg(test)]
-mod mock;
+pub mod mock;
 mod name;
 mod progress;
 mod proxy;
@@ -21,9 +23,10 @@ use std::path::{Path, PathBuf};
 
 use self::cache::HubCache;
 use self::client::{HubClient, Listing};
+pub use self::data_set::{DataSetName, HubDataSet};
 use self::download::{download, retry};
 use self::name::HubName;
-use self::settings::HubSettings;
+pub use self::settings::HubSettings;
 use super::files::{self, HOW_TO_CONVERT};
 use super::gguf_names::{has_gguf_extension, is_gguf_file};
 use super::names::{COMPANIONS, CONFIG, NAMED_TEMPLATES, WEIGHTS, WEIGHTS_INDEX};
@@ -93,7 +96,7 @@ fn locate_with(
         )));
     };
     let settings = settings()?;
-    let cache = HubCache::new(&settings.cache, &name.id);
+    let cache = HubCache::of(&settings.cache, &name);
     let cached = match name.gguf {
         Some(_) => gguf::cached(&cache, &name),
         None => cache.whole_snapshot(&name.revision, settings.weights),

@@ -1,4 +1,4 @@
-//! A model's name on the hub.
+//! The name of a model or a data set on the hub.
 
 use std::fmt;
 
@@ -12,6 +12,38 @@ pub struct HubName {
     pub id: String,
     pub revision: String,
     pub gguf: Option<GgufChoice>,
+    pub kind: RepositoryKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RepositoryKind {
+    Model,
+    DataSet,
+}
+
+impl RepositoryKind {
+    /// Its name in the hub's interface and in the cache.
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::DataSet => "datasets",
+        }
+    }
+
+    /// What precedes the id in the address of a page or a file.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Model => "",
+            Self::DataSet => "datasets/",
+        }
+    }
+
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::DataSet => "data set",
+        }
+    }
 }
 
 /// Which of a repository's GGUF models is meant.
@@ -43,7 +75,8 @@ impl HubName {
         };
         // In the cache "--" stands for the slash, so the hub allows it in no id.
         let is_valid = is_plain_path(id) && !id.contains("--") && is_plain_path(revision);
-        is_valid.then(|| Self { id: id.into(), revision: revision.into(), gguf })
+        let kind = RepositoryKind::Model;
+        is_valid.then(|| Self { id: id.into(), revision: revision.into(), gguf, kind })
     }
 }
 

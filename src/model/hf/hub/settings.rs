@@ -14,6 +14,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where the hub and the cache are. Not `Debug`, to keep the token out of logs.
+#[derive(Clone)]
 pub struct HubSettings {
     /// An HTTP address without a final slash.
     pub endpoint: String,

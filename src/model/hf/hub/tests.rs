@@ -215,7 +215,12 @@ fn corrupt_bytes_never_enter_the_cache() {
     let fixture = HubFixture::new(&MODEL);
     fixture.hub.state().failures.extend([MockFailure::Corrupt; ATTEMPTS as usize]);
     assert_fails(fixture.locate(ID), Fault, "does not match its checksum");
-    assert!(!HubCache::new(fixture.cache.path(), ID).blobs().join(sha256(CONTENT)).exists());
+    assert!(
+        !HubCache::of(fixture.cache.path(), &HubName::parse(ID).unwrap())
+            .blobs()
+            .join(sha256(CONTENT))
+            .exists()
+    );
     assert_refused(fixture.locate_offline(ID), "no whole copy");
 }
 
@@ -233,7 +238,7 @@ fn simultaneous_runs_download_each_file_once() {
 #[test]
 fn a_stuck_holder_of_the_lock_is_not_waited_for_forever() {
     let fixture = HubFixture::new(&MODEL);
-    let cache = HubCache::new(fixture.cache.path(), ID);
+    let cache = HubCache::of(fixture.cache.path(), &HubName::parse(ID).unwrap());
     let name = HubName::parse(ID).unwrap();
     let mut settings = fixture.hub.settings(fixture.cache.path());
     let Listing { commit, files } = HubClient::new(&settings, &name).list().unwrap();
