@@ -1,10 +1,10 @@
 // Cross-entropy on one block of the vocabulary at a time, so that no buffer holds all logits.
 //
 // logits    [T, ids] f32, for the ids from `first_id`; what lies past `ids` is padding
-// tokens    [T] u32 (anything, target, ...)
+// tokens    [T] u32 (anything, target, the bits of an f32 weight, ...)
 // stats     [T] (largest logit, sum of exp(logit - largest), target's logit, loss), over the blocks
 //           so far
-// d_logits  as logits, in any precision: `seed` times the gradient of the summed loss
+// d_logits  as logits, in any precision: `seed` times the gradient of the weighted losses' sum
 //
 // If `capped`, a logit stands for cap tanh(logit / cap). The pass "cap" writes that to `capped_logits`.
 
@@ -76,7 +76,9 @@ fn visit(row: u32, quad: u32) {
 fn visit(row: u32, place: u32) {
     let stats = load_stats(row, 0u);
     let share = 1.0 / stats.y;
-    let wanted = load_tokens(row, 0u).y - args.first_id;
+    let token = load_tokens(row, 0u);
+    let wanted = token.y - args.first_id;
+    let seed = args.seed * bitcast<f32>(token.z);
     let first = place / 8u * 64u + place % 8u;
     for (var quad = first; quad < min(first + 64u, args.row_quads); quad += 8u) {
         let logits = logits_of(row, quad);
@@ -86,7 +88,7 @@ fn visit(row: u32, place: u32) {
         let bent = logits / args.cap;
         error *= 1.0 - bent * bent;
 {% endif %}
-        store_d_logits(row, quad, select(vec4(0.0), error * args.seed, ids_of(quad) < vec4(args.ids)));
+        store_d_logits(row, quad, select(vec4(0.0), error * seed, ids_of(quad) < vec4(args.ids)));
     }
 }
 {% endif %}

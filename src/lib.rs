@@ -25,6 +25,7 @@
 //! |---|---|
 //! | Model | [`Model::new`]. It is written forward only, on a [`Tape`], and runs under every layout |
 //! | Loss | [`Tape::add_loss`], [`Tape::targets`] |
+//! | Loss on preference pairs | [`Objective`] |
 //! | WGSL operation | [`Function`] |
 //! | Loss scaler | [`LossScaler`] |
 //! | Learning rate | [`Trainer::set_learning_rate`] |
@@ -80,19 +81,19 @@ mod worker;
 pub use autograd::{Parameter, PassInfo, Tape, Value};
 pub use cluster::Agent;
 pub use config::{
-    CutDtype, HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
-    RunSettings, ScheduleSource, Settings, Switch, Transport,
+    CutDtype, HostSettings, Interval, JoinSettings, LossScale, ObjectiveKind, Optimizer, Precision,
+    RowSettings, RunSettings, ScheduleSource, Settings, Switch, Transport,
 };
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{
-    ChangeCause, DeviceSpeed, Event, LongTask, PlanChange, StepRecord, Subject, Warning,
+    ChangeCause, DeviceSpeed, Event, LongTask, PlanChange, Rewards, StepRecord, Subject, Warning,
     set_event_sink,
 };
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};
 pub use kernels::{Attention, Axis, Function, Heads, KernelMode, Rotary};
-pub use model::{Lora, Model};
+pub use model::{Completion, Lora, Model, Objective, PairLoss};
 pub use motley_transport::Dtype as Float;
 pub use optim::{Decay, LossScaler};
 pub use quant::Quantize;

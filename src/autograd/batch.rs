@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::gpu::Tensor;
 use crate::ids::{Microbatch, Replica, Step};
-use crate::kernels::{Angles, ExpertTally, Kernels, KvCache, Packed, Rotary, Tokens};
+use crate::kernels::{Angles, Dropout, ExpertTally, Kernels, KvCache, Packed, Rotary, Tokens};
 
 /// What a forward pass is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,12 @@ pub struct Batch {
     pub is_recomputed: bool,
     /// None unless the model has a balance loss and is trained.
     pub balance: Option<Balance>,
+    /// Whether its examples are the sides of preference pairs. Their loss is then no sum over tokens.
+    pub holds_pairs: bool,
+    /// None unless an adapter with dropout is trained.
+    pub(super) dropout: Option<Dropout>,
+    /// The run's seed, which dropout follows.
+    pub seed: u64,
     /// For a prediction, the keys and values of the text's earlier tokens, for each use of
     /// attention in order.
     pub past: VecDeque<KvCache>,
@@ -82,6 +88,9 @@ impl Batch {
             piece_tokens: None,
             is_recomputed: false,
             balance: None,
+            holds_pairs: false,
+            dropout: None,
+            seed: 0,
             past: VecDeque::new(),
             present: VecDeque::new(),
             past_states: VecDeque::new(),
@@ -92,6 +101,14 @@ impl Batch {
     /// The rotary positions that layers have used on it so far.
     pub fn rotaries(&self) -> impl Iterator<Item = &Rotary> {
         self.angles.iter().map(|known| &known.rotary)
+    }
+
+    /// Has adapters drop this share of their inputs, if the pass trains.
+    pub fn use_dropout(&mut self, kernels: &mut Kernels, rate: f64) {
+        if rate > 0.0 && self.purpose == Purpose::Train && self.dropout.is_none() {
+            let packed = &self.tokens.packed;
+            self.dropout = Some(kernels.dropout(rate, self.seed, self.place.step, packed));
+        }
     }
 
     pub(super) fn angles(&mut self, kernels: &mut Kernels, rotary: &Rotary) -> Angles {

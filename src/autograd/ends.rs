@@ -66,7 +66,7 @@ impl<'a> Tape<'a> {
 
     /// Adds to each trained token's loss the cross-entropy of the logits `x` times the transpose of
     /// `matrix`. In training, the logits are made only once: during I, which then gives the loss and
-    /// the gradients of both `x` and the matrix.
+    /// the gradients of both `x` and the matrix. An [`Objective`](crate::Objective) needs them in F too.
     pub fn cross_entropy(&mut self, x: &Value, matrix: Parameter) -> Result<()> {
         self.cross_entropy_replacing(x, matrix, None, None)
     }
@@ -101,8 +101,13 @@ impl<'a> Tape<'a> {
             self.logits = Some(self.kernels.last_logits(&head));
             return Ok(());
         }
-        if self.purpose() == Purpose::Evaluate {
-            self.losses.push(self.kernels.cross_entropy(&head, &self.batch.tokens));
+        let holds_pairs = self.batch.holds_pairs;
+        let evaluates = self.purpose() == Purpose::Evaluate;
+        if evaluates || holds_pairs && !self.batch.is_recomputed {
+            let stats = self.kernels.cross_entropy(&head, &self.batch.tokens);
+            if holds_pairs { &mut self.pair_stats } else { &mut self.losses }.push(stats);
+        }
+        if evaluates {
             return Ok(());
         }
         self.heads.push(head.blocks);
@@ -117,7 +122,9 @@ impl<'a> Tape<'a> {
             if let Some(replacement) = replacement {
                 replacement.pass_gradients_on(pass);
             }
-            pass.add_loss(result.stats);
+            if !holds_pairs {
+                pass.add_loss(result.stats);
+            }
             pass.add_gradient(input, result.dx);
         });
         Ok(())
@@ -126,7 +133,8 @@ impl<'a> Tape<'a> {
     /// Adds to each trained token's loss `weight` times the sum of its row of `x`. Any layer may.
     ///
     /// A step's loss is the mean over all trained tokens of its batch, so nothing needs dividing
-    /// by a number of microbatches or replicas, or multiplying by a loss scale.
+    /// by a number of microbatches or replicas, or multiplying by a loss scale. In a preference pair,
+    /// the sum over its trained tokens is added to the pair's loss.
     pub fn add_loss(&mut self, x: &Value, weight: f32) {
         let stats = self.kernels.sum_loss(&x.tensor, &self.batch.tokens, weight);
         self.losses.push(stats);

@@ -15,6 +15,8 @@ pub struct LowRank {
     pub down: Parameter,
     /// One for each matrix of the stack.
     pub up: Vec<LowRankUp>,
+    /// For each adapted one, what tells its dropout from that of all others.
+    pub module_keys: Vec<u32>,
     pub scale: f32,
 }
 
@@ -105,8 +107,14 @@ impl Tape<'_> {
     /// The change that `adapter` makes to a product of `x` with the output `axis`, in f32.
     pub(crate) fn low_rank(&mut self, x: &Value, adapter: &LowRank, axis: Axis) -> Result<Value> {
         let operands = self.kernels.operands;
-        let scale = adapter.scale;
-        let narrow = self.linear(x, adapter.down)?;
+        let mut scale = adapter.scale;
+        let narrow = match self.batch.dropout.clone() {
+            Some(dropout) => {
+                scale /= (1.0 - dropout.rate) as f32;
+                self.product_with_dropout(x, adapter.down, &adapter.module_keys, dropout)?
+            }
+            None => self.linear(x, adapter.down)?,
+        };
         let input = narrow.id;
         let [tokens, ranks] = narrow.tensor.shape();
         let h = self.kernels.per_token(operands, tokens, ranks);

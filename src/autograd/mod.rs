@@ -6,6 +6,7 @@ mod activations;
 mod backward;
 mod batch;
 mod delta_net;
+mod dropout;
 mod ends;
 mod experts;
 mod linear;

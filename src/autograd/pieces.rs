@@ -11,7 +11,7 @@ use super::backward::BackwardPass;
 use super::{Balance, Batch, Parameter, PassInfo, Purpose, Tape, Traced, Value, Weights};
 use crate::error::Result;
 use crate::gpu::{Dtype, Tensor};
-use crate::kernels::{Axis, Kernels, Packed, PassCursor};
+use crate::kernels::{Axis, Dropout, Kernels, Packed, PassCursor};
 use crate::ranges::blocks;
 
 /// Takes the residual stream to the residual stream, and treats each token by itself.
@@ -28,6 +28,7 @@ struct PiecewiseEnd {
     purpose: Purpose,
     place: PassInfo,
     balance: Option<Balance>,
+    dropout: Option<Dropout>,
     /// Where the layer's forward pass stood when it reached this end.
     cursor: Option<PassCursor>,
 }
@@ -47,6 +48,7 @@ impl Tape<'_> {
             purpose: self.purpose(),
             place: self.place(),
             balance: self.batch.balance.clone(),
+            dropout: self.batch.dropout.clone(),
             cursor: self.kernels.sites.cursor(),
         };
         let output = if self.batch.is_recomputed {
@@ -118,6 +120,7 @@ impl PiecewiseEnd {
         let packed = Packed::continuing(0, &self.ids[piece.clone()]);
         let mut batch = Batch::upload(kernels, &packed, self.purpose, self.place);
         batch.balance.clone_from(&self.balance);
+        batch.dropout = self.dropout.as_ref().map(|dropout| dropout.of_tokens(piece));
         let input = Some(self.input.slice_rows(piece));
         let run = |tape: &mut Tape, x: Option<Value>| {
             tape.kernels.sites.return_to(self.cursor);

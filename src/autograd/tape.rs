@@ -33,6 +33,8 @@ pub struct Traced {
     /// For each loss, statistics that `total_loss` adds up. In training, those of an output head
     /// come from I instead.
     pub losses: Vec<Tensor>,
+    /// In a batch of pairs, each head's statistics go here instead, in training too.
+    pub pair_stats: Vec<Tensor>,
     /// The heads that I will run.
     pub heads: Vec<HeadBlocks>,
     /// The last token's logits, in a prediction.
@@ -46,6 +48,7 @@ pub struct Tape<'a> {
     pub(super) kernels: &'a mut Kernels,
     pub(super) batch: &'a mut Batch,
     pub(super) losses: Vec<Tensor>,
+    pub(super) pair_stats: Vec<Tensor>,
     pub(super) heads: Vec<HeadBlocks>,
     pub(super) logits: Option<Tensor>,
     pub(super) weights: &'a Weights,
@@ -72,6 +75,7 @@ impl<'a> Tape<'a> {
             kernels,
             batch,
             losses: Vec::new(),
+            pair_stats: Vec::new(),
             heads: Vec::new(),
             logits: None,
             weights,
@@ -101,7 +105,8 @@ impl<'a> Tape<'a> {
                 tape.kernels.copy(&tensor, Dtype::F32)
             }
         });
-        Ok(Traced { output, losses: tape.losses, heads: tape.heads, logits: tape.logits, recorded })
+        let Tape { losses, pair_stats, heads, logits, .. } = tape;
+        Ok(Traced { output, losses, pair_stats, heads, logits, recorded })
     }
 
     /// Where in the job this pass is. A layer may branch on it.

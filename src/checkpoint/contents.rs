@@ -5,7 +5,9 @@ use std::path::Path;
 
 use super::manifest::{self, Counters, RunInfo};
 use super::reader::MOMENT_FOLDERS;
+use super::references::References;
 use super::state::{PieceSource, Quantity, TrainedState};
+use crate::durable::write_file;
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::model::{Model, hf};
@@ -36,6 +38,9 @@ pub(super) fn write(
                 state.read(model, moment, name, sink).map(drop)
             })?;
         }
+    }
+    if let Some(references) = &run.references {
+        write_file(&folder.join(References::NAME), &references.encode())?;
     }
     let result_dtype = run.result_dtype.or(choice.map(|choice| choice.dtype()));
     manifest::write(folder, counters.clone(), RunInfo { result_dtype, ..run.clone() }, updates)

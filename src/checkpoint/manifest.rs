@@ -6,12 +6,14 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::references::References;
 use super::scales::StoredScales;
 use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
@@ -77,6 +79,12 @@ pub struct RunInfo {
     /// The tokens whose rows of the embedding an adapter trains.
     #[serde(default)]
     pub trained_tokens: BTreeSet<u32>,
+    /// The share of its adapter's inputs that training drops.
+    #[serde(default)]
+    pub lora_dropout: f64,
+    /// A file of their own holds them, which is only read by a run that needs it.
+    #[serde(skip)]
+    pub references: Option<Arc<References>>,
 }
 
 #[derive(Serialize, Deserialize)]

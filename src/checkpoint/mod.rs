@@ -4,6 +4,7 @@
 //! checkpoints/step-00000040/
 //!     model/ or adapter/     master weights in f32: a folder that transformers or PEFT loads
 //!     first/, second/        Adam's moments, under the same names
+//!     reference.bin          for preference pairs, their log-probabilities under the starting model
 //!     manifest.json          counters, what the run is, its plan, and every file's hash
 //! ```
 
@@ -12,6 +13,7 @@ mod limits;
 mod manifest;
 mod progress;
 mod reader;
+mod references;
 mod retention;
 pub mod run_id;
 mod scales;
@@ -24,6 +26,7 @@ mod writer;
 pub use limits::SaveLimits;
 pub use manifest::{Counters, Identity, RunInfo};
 pub use reader::{Checkpoint, WEIGHT_FOLDERS, weights_folder};
+pub use references::References;
 pub use retention::Retention;
 pub use scales::{load_scales, store_scales};
 pub use state::{PieceSource, Quantity, SavedPiece, Selection, Snapshot, TrainedState, overlaps};

@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use crate::config::{CutDtype, Optimizer, Precision, Switch, Transport};
+use crate::config::{CutDtype, ObjectiveKind, Optimizer, Precision, Switch, Transport};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
@@ -46,6 +46,14 @@ pub fn dtype() -> impl TypedValueParser<Value = Dtype> {
         ("f32", Dtype::F32, "32 bits"),
         ("f16", Dtype::F16, "16 bits, up to 65504"),
         ("bf16", Dtype::Bf16, "16 bits with the range of f32, and coarser"),
+    ])
+}
+
+pub fn objective() -> impl TypedValueParser<Value = ObjectiveKind> {
+    one_of(&[
+        ("auto", ObjectiveKind::Auto, "dpo if the data holds only preference pairs, and else sft"),
+        ("sft", ObjectiveKind::Sft, "The cross-entropy of each trained token"),
+        ("dpo", ObjectiveKind::Dpo, "Direct preference optimisation, on `chosen` and `rejected`"),
     ])
 }
 

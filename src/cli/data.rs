@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use clap::ArgMatches;
 use serde_json::json;
 
+use super::choices;
 use super::console::{print, print_json};
 use super::flags::RowFlags;
-use crate::config::RowSettings;
+use crate::config::{ObjectiveKind, RowSettings};
 use crate::data::{
-    Commits, Dataset, NewTemplate, Preview, SourceFinder, Tokenizer, check_name, files_of,
+    Commits, Dataset, NewTemplate, Preview, ReadOptions, SourceFinder, Tokenizer, check_name,
+    files_of,
 };
 use crate::error::Result;
 use crate::model::{Config, Marker, hf, locate_without_weights};
@@ -39,6 +41,9 @@ pub struct Args {
     /// The longest example. By default it follows the data, up to the model's limit
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
+    /// With dpo, rows that hold a chat and also a preference pair are read as the pair
+    #[arg(long, default_value = "auto", value_parser = choices::objective())]
+    objective: ObjectiveKind,
     #[command(flatten)]
     rows: RowFlags,
     /// Print one JSON object
@@ -68,10 +73,12 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     let mut rows = RowSettings::default();
     args.rows.apply_to(&mut rows, given);
     let options = read_options(&config, args.seq_len, &rows, adapter.is_some())?;
+    let options = ReadOptions { prefers_pairs: args.objective == ObjectiveKind::Dpo, ..options };
     let tokenizer = Tokenizer::open(folder)?;
     let sources = SourceFinder::new(Commits::new()).training(&args.files)?;
     let data =
         Dataset::open(&files_of(&sources), &tokenizer, &options)?.drawn_from(&sources, &[])?;
+    args.objective.check_against(data.summary().has_pairs())?;
     options.columns.require_all_found(data.summary().renamed_fields())?;
 
     let previews = (0..args.show.min(data.len())).map(|index| data.preview(index, &tokenizer));
@@ -88,7 +95,8 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     let summary = data.summary();
     let mean = summary.mean_tokens();
     let most = summary.most_tokens();
-    print(format_args!("{summary}\nTokens in an example: {mean:.0} on average, {most} at most\n"))
+    let unit = if summary.has_pairs() { "a side of a pair" } else { "an example" };
+    print(format_args!("{summary}\nTokens in {unit}: {mean:.0} on average, {most} at most\n"))
 }
 
 fn wants_colour() -> bool {
@@ -97,12 +105,21 @@ fn wants_colour() -> bool {
         && std::env::var_os("TERM").is_some_and(|terminal| terminal != "dumb")
 }
 
-fn marked(number: usize, preview: &Preview, [open, close]: [&str; 2]) -> String {
+fn marked(number: usize, preview: &Preview, marks: [&str; 2]) -> String {
+    match &preview.rejected {
+        None => marked_sequence(&format!("Example {number}"), preview, marks),
+        Some(rejected) => {
+            marked_sequence(&format!("Pair {number}, chosen"), preview, marks)
+                + &marked_sequence(&format!("Pair {number}, rejected"), rejected, marks)
+        }
+    }
+}
+
+fn marked_sequence(title: &str, preview: &Preview, [open, close]: [&str; 2]) -> String {
     let tokens = preview.input_ids.len();
     let trained = preview.trained_tokens;
     let cut = if preview.truncated { ", truncated" } else { "" };
-    let mut out =
-        format!("Example {number}: {tokens} tokens, {trained} {open}trained{close}{cut}\n");
+    let mut out = format!("{title}: {tokens} tokens, {trained} {open}trained{close}{cut}\n");
     for span in &preview.spans {
         let text = printable(&span.text);
         out += &if span.trained { format!("{open}{text}{close}") } else { text };
@@ -113,7 +130,6 @@ fn marked(number: usize, preview: &Preview, [open, close]: [&str; 2]) -> String 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::ReadOptions;
 
     #[test]
     fn trained_text_is_bracketed_and_control_characters_are_spelled_out() {

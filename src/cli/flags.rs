@@ -10,8 +10,8 @@ use clap::{Arg, ArgAction, ArgMatches};
 use super::choices;
 use crate::config::spelling::{parse_listen_address, parse_size};
 use crate::config::{
-    CutDtype, HostSettings, Interval, JoinSettings, LossScale, Optimizer, Precision, RowSettings,
-    RunSettings, ScheduleSource, Settings, Switch, Transport,
+    CutDtype, HostSettings, Interval, JoinSettings, LossScale, ObjectiveKind, Optimizer, Precision,
+    RowSettings, RunSettings, ScheduleSource, Settings, Switch, Transport,
 };
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
@@ -67,6 +67,8 @@ pub struct TrainFlags {
     #[command(flatten)]
     batches: BatchFlags,
     #[command(flatten)]
+    objective: ObjectiveFlags,
+    #[command(flatten)]
     optimizer: OptimizerFlags,
     #[command(flatten)]
     precision: PrecisionFlags,
@@ -85,6 +87,7 @@ impl TrainFlags {
         self.rows.apply_to(&mut settings.rows, given);
         self.lora.apply_to(settings, given);
         self.batches.apply_to(&mut settings.training, given);
+        self.objective.apply_to(&mut settings.training, given);
         self.optimizer.apply_to(&mut settings.training, given);
         self.precision.apply_to(&mut settings.training, given);
         self.layout.apply_to(&mut settings.training, given);
@@ -163,6 +166,9 @@ flags! {
         /// Its changes are multiplied by this over the rank. By default twice the rank
         #[arg(long, value_name = "A")]
         lora_alpha: Option<f64>,
+        /// The share of its inputs that training drops. By default 0, or what --adapter has
+        #[arg(long, value_name = "P")]
+        lora_dropout: Option<f64>,
         /// The linear layers that it changes. By default all but the head
         #[arg(long, value_name = "q_proj,..", value_delimiter = ',')]
         lora_targets: Vec<String>,
@@ -178,7 +184,7 @@ flags! {
         /// Steps to take: global batches, applied or skipped
         #[arg(long, value_name = "N")]
         steps: Option<u64>,
-        /// Examples in a step, over all replicas
+        /// Examples or preference pairs in a step, over all replicas
         #[arg(long, value_name = "N", default_value_t = 8)]
         batch_size: usize,
         /// Examples in one pass; it changes only rounding. The planner chooses by default
@@ -194,12 +200,25 @@ flags! {
 }
 
 flags! {
+    #[command(next_help_heading = "Objective")]
+    struct ObjectiveFlags for Settings {
+        /// What training minimises
+        #[arg(long, default_value = "auto", value_parser = choices::objective())]
+        objective: ObjectiveKind,
+        /// How closely DPO holds the model to its start. By default 0.1
+        #[arg(long, value_name = "B")]
+        dpo_beta: Option<f64>,
+    }
+}
+
+flags! {
     #[command(next_help_heading = "Optimizer")]
     struct OptimizerFlags for Settings {
         /// The update rule
         #[arg(long, default_value = "adamw", value_parser = choices::optimizer())]
         optimizer: Optimizer,
-        /// The peak learning rate. By default 2e-5, or 2e-4 for LoRA, or 6e-4 from random weights
+        /// The peak learning rate. By default 2e-5, or 2e-4 for LoRA, or 6e-4 from random weights.
+        /// With DPO it is 1e-6, or 1e-5 for LoRA
         #[arg(long, value_name = "X")]
         lr: Option<f64>,
         /// How the rate falls after its warm-up, counted in applied updates

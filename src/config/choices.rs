@@ -79,6 +79,19 @@ impl CutDtype {
     }
 }
 
+/// What training minimises.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ObjectiveKind {
+    /// `Dpo` if the data holds only preference pairs, and else `Sft`.
+    Auto,
+    /// The cross-entropy of each trained token.
+    Sft,
+    /// Direct preference optimisation, on pairs.
+    Dpo,
+}
+
 /// The update rule, as PyTorch defines it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

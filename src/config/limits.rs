@@ -22,6 +22,7 @@ pub const COUNT_OR_ZERO: Allowed<u64> = allowed("at most 10^12", |n| n <= 1_000_
 pub const SIZE: Allowed<usize> = allowed("from 1 to 16777216", |n| (1..=1 << 24).contains(&n));
 pub const LENGTH: Allowed<usize> = allowed("from 2 to 16777216", |n| (2..=1 << 24).contains(&n));
 pub const AMOUNT: Allowed<f64> = allowed("a number from 0 to 1e30", |x| (0.0..=1e30).contains(&x));
+pub const POSITIVE: Allowed<f64> = allowed("above 0, and at most 1e30", |x| x > 0.0 && x <= 1e30);
 pub const BETA: Allowed<f64> = allowed("at least 0 and below 1", |x| (0.0..1.0).contains(&x));
 pub const FRACTION: Allowed<f64> = allowed("between 0 and 1", |x| x > 0.0 && x < 1.0);
 pub const WEIGHT: Allowed<f64> = allowed("above 0, and at most 1e30", |x| x > 0.0 && x <= 1e30);

@@ -18,7 +18,9 @@ mod take_over;
 mod tests;
 mod training;
 
-pub use choices::{CutDtype, Interval, LossScale, Optimizer, Precision, Switch, Transport};
+pub use choices::{
+    CutDtype, Interval, LossScale, ObjectiveKind, Optimizer, Precision, Switch, Transport,
+};
 pub use file::ConfigFile;
 pub use hosts::{HostSettings, JoinSettings};
 pub use paths::{CONFIG, METRICS, PLAN, run_of};

@@ -4,17 +4,43 @@ use std::time::Duration;
 
 use motley_transport::Mesh;
 
-use super::choices::{LossScale, Optimizer, Transport};
+use super::choices::{LossScale, ObjectiveKind, Optimizer, Transport};
 use super::training::Settings;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
-use crate::model::Model;
+use crate::model::{Dpo, Model, PairObjective};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
 use crate::planner::Pins;
-use crate::setting::{LR, LR_SCHEDULE, MIN_LR, STEPS};
+use crate::setting::{
+    COLUMNS, DPO_BETA, IGNORE_COLUMNS, LR, LR_SCHEDULE, MIN_LR, OBJECTIVE, STEPS,
+};
 use crate::threads::lock;
 
+/// TRL's default.
+const USUAL_DPO_BETA: f64 = 0.1;
+
 impl Settings {
+    /// Whether `model` is to be trained on preference pairs, whatever else the data holds.
+    pub(crate) fn asks_for_pairs(&self, model: &Model) -> bool {
+        self.objective == ObjectiveKind::Dpo || self.dpo_beta.is_some() || model.objective.is_some()
+    }
+
+    /// Gives the model the objective that these settings call for, on data that `has_pairs` or not.
+    pub(crate) fn choose_objective(&self, mut model: Model, has_pairs: bool) -> Result<Model> {
+        if matches!(model.objective, Some(PairObjective::Own(_))) {
+            if self.objective != ObjectiveKind::Auto || self.dpo_beta.is_some() {
+                return Err(Error::input(format!(
+                    "with an objective of your own, leave out {OBJECTIVE} and {DPO_BETA}"
+                )));
+            }
+        } else if has_pairs || self.asks_for_pairs(&model) {
+            self.objective.check_against(true)?;
+            let beta = self.dpo_beta.unwrap_or(USUAL_DPO_BETA);
+            model.objective = Some(PairObjective::Dpo(Dpo { beta }));
+        }
+        Ok(model)
+    }
+
     /// The length of examples where neither the user nor the data asks for another.
     pub(crate) fn usual_seq_len(max_positions: usize) -> usize {
         max_positions.clamp(2, 1024)
@@ -27,6 +53,8 @@ impl Settings {
 
     pub(crate) fn resolved_lr(&self, model: &Model) -> f64 {
         self.lr.unwrap_or(match (&model.adapter, model.stored_weights()) {
+            (Some(_), _) if model.objective.is_some() => 1e-5,
+            (None, Some(_)) if model.objective.is_some() => 1e-6,
             (Some(_), _) => 2e-4,
             (None, Some(_)) => 2e-5,
             (None, None) => 6e-4,
@@ -112,6 +140,24 @@ impl Settings {
         }
         let warmup = self.resolved_warmup();
         Ok(RateSchedule { peak, floor, warmup, total, decay: self.lr_schedule })
+    }
+}
+
+impl ObjectiveKind {
+    /// Refuses data that `has_pairs`, or has none, if this objective is for the other kind.
+    pub(crate) fn check_against(self, has_pairs: bool) -> Result<()> {
+        match (self, has_pairs) {
+            (Self::Sft, true) => Err(Error::input(format!(
+                "the data holds preference pairs, and {OBJECTIVE} is sft. Leave that out, or train on \
+                 the better answers with {COLUMNS} completion=chosen (messages=chosen if that is the \
+                 whole chat) and {IGNORE_COLUMNS} rejected"
+            ))),
+            (Self::Dpo, false) => Err(Error::input(format!(
+                "the data holds no preference pairs, which the objective needs. They have `chosen` \
+                 and `rejected`; name other fields with {COLUMNS} chosen=NAME,rejected=NAME"
+            ))),
+            _ => Ok(()),
+        }
     }
 }
 

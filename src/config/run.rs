@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::setting::{
     ADAPTER, CHECKPOINT_EVERY, DATA, DATA_WEIGHTS, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION,
-    HOSTS, KEEP_CHECKPOINTS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, OUT, RESUME,
+    HOSTS, KEEP_CHECKPOINTS, LORA_ALPHA, LORA_DROPOUT, LORA_RANK, LORA_TARGETS, OUT, RESUME,
 };
 
 /// All that `motley train` can be told. Start from [`RunSettings::default`].
@@ -29,6 +29,8 @@ pub struct RunSettings {
     pub lora_rank: Option<usize>,
     /// The adapter's changes are multiplied by this over the rank. By default twice the rank.
     pub lora_alpha: Option<f64>,
+    /// The share of the adapter's inputs that training drops. By default 0, or a stored adapter's own.
+    pub lora_dropout: Option<f64>,
     /// The linear layers that the adapter changes. By default all but the head.
     #[serde(deserialize_with = "spelling::comma_list")]
     pub lora_targets: Vec<String>,
@@ -89,6 +91,7 @@ impl Default for RunSettings {
             model: None,
             lora_rank: None,
             lora_alpha: None,
+            lora_dropout: None,
             lora_targets: Vec::new(),
             adapter: None,
             chat_template: None,
@@ -145,6 +148,7 @@ impl RunSettings {
 
     /// The checks of each value by itself.
     pub(super) fn check_ranges(&self) -> Result<()> {
+        require(LORA_DROPOUT, self.lora_dropout, limits::BETA)?;
         require(EPOCHS, self.epochs, limits::COUNT)?;
         self.data_weights
             .iter()

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{CutDtype, LossScale, Optimizer, Precision, Switch, Transport};
+use super::choices::{CutDtype, LossScale, ObjectiveKind, Optimizer, Precision, Switch, Transport};
 use super::limits::{self, require};
 use super::schedule_source::ScheduleSource;
 use super::spelling;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
@@ -32,9 +32,15 @@ pub struct Settings {
     /// Decides random weights and the order of examples.
     pub seed: u32,
 
+    /// What training minimises.
+    pub objective: ObjectiveKind,
+    /// How closely DPO holds the model to its start. By default 0.1. Giving it chooses DPO.
+    pub dpo_beta: Option<f64>,
+
     /// The update rule.
     pub optimizer: Optimizer,
     /// The peak learning rate. By default 2e-5, or 2e-4 for LoRA, or 6e-4 from random weights.
+    /// On preference pairs it is 1e-6, or 1e-5 for LoRA.
     pub lr: Option<f64>,
     /// How the rate falls after its warm-up, counted in applied updates.
     pub lr_schedule: Decay,
@@ -126,6 +132,9 @@ impl Default for Settings {
             seq_len: None,
             seed: 0,
 
+            objective: ObjectiveKind::Auto,
+            dpo_beta: None,
+
             optimizer: Optimizer::Adamw,
             lr: None,
             lr_schedule: Decay::Cosine,
@@ -178,6 +187,14 @@ impl Settings {
         require(setting::BATCH_SIZE, self.batch_size, limits::SIZE)?;
         require(setting::MICRO_BATCH_SIZE, self.micro_batch_size, limits::SIZE)?;
         require(setting::SEQ_LEN, self.seq_len, limits::LENGTH)?;
+        require(setting::DPO_BETA, self.dpo_beta, limits::POSITIVE)?;
+        if self.dpo_beta.is_some() && self.objective == ObjectiveKind::Sft {
+            return Err(Error::input(format!(
+                "{} means nothing with {} sft: leave one of them out",
+                setting::DPO_BETA,
+                setting::OBJECTIVE
+            )));
+        }
         require(setting::LR, self.lr, limits::AMOUNT)?;
         require(setting::MIN_LR, self.min_lr, limits::AMOUNT)?;
         require(setting::WARMUP_STEPS, self.warmup_steps, limits::COUNT_OR_ZERO)?;

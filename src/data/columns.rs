@@ -6,7 +6,8 @@ use crate::setting::COLUMNS;
 
 /// Data sets and templates use all three for an answer's reasoning.
 pub const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-const OTHER_ROW_FIELDS: [&str; 9] = [
+const OTHER_ROW_FIELDS: [&str; 10] = [
+    "prompt_ids",
     "labels",
     "attention_mask",
     "position_ids",

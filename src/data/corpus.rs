@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use super::cache::read_failed;
 use super::example::Example;
 use super::form::DataForm;
@@ -34,6 +36,8 @@ struct LongDocument {
 /// An example's ids and labels, before they are shifted into inputs and targets.
 pub struct Unshifted {
     pub sequence: Sequence,
+    /// In a preference pair, the rejected side. `sequence` is then the chosen one.
+    pub rejected: Option<Box<Self>>,
     is_truncated: bool,
     /// How many trained tokens were lost to truncation.
     lost_tokens: u64,
@@ -48,6 +52,7 @@ impl Corpus {
             let examples = match (part.kind.is_stream(), long.last()) {
                 (true, _) => corpus.windows_in_stream(part),
                 (false, Some(last)) => last.examples.end + (part.length - last.row - 1),
+                (false, None) if part.kind.is_pairs() => part.length / 2,
                 (false, None) => part.length,
             };
             corpus.ends.push(corpus.len() + examples);
@@ -94,6 +99,10 @@ impl Corpus {
         if part.kind.is_stream() {
             return Ok((part.kind, self.window(part, index)?));
         }
+        if part.kind.is_pairs() {
+            let row = |side| self.store.row(part, 2 * index + side).map_err(read_failed);
+            return Ok((part.kind, self.pair(row(0)?, row(1)?)));
+        }
         let long = &self.long_documents[file];
         let begun = long.partition_point(|document| document.examples.start <= index);
         let cut = match long[..begun].last() {
@@ -124,6 +133,12 @@ impl Corpus {
         if part.kind.is_stream() {
             let mut wanted = (0..).zip(numbers).filter(|&(_, number)| is_wanted(number));
             return wanted.try_for_each(|(index, _)| visit(self.window(part, index)?));
+        }
+        if part.kind.is_pairs() {
+            let rows = self.store.rows(part).map(|row| row.map_err(read_failed));
+            let mut wanted = rows.tuples().zip(numbers).filter(|&(_, number)| is_wanted(number));
+            return wanted
+                .try_for_each(|((chosen, rejected), _)| visit(self.pair(chosen?, rejected?)));
         }
         let mut numbers = numbers;
         for row in self.store.rows(part) {
@@ -193,6 +208,11 @@ impl Corpus {
         (opening, end - (self.seq_len - opening.len())..end.min(ids))
     }
 
+    /// Each side is cut at its end, as by TRL's `keep_start`.
+    fn pair(&self, chosen: Sequence, rejected: Sequence) -> Unshifted {
+        Unshifted { rejected: Some(self.truncated(rejected).into()), ..self.truncated(chosen) }
+    }
+
     fn truncated(&self, mut sequence: Sequence) -> Unshifted {
         let is_truncated = sequence.ids.len() > self.seq_len;
         let lost = sequence.labels.iter().flatten().skip(self.seq_len).flatten();
@@ -201,19 +221,28 @@ impl Corpus {
         if let Some(labels) = &mut sequence.labels {
             labels.truncate(self.seq_len);
         }
-        Unshifted { sequence, is_truncated, lost_tokens }
+        Unshifted { sequence, rejected: None, is_truncated, lost_tokens }
     }
 }
 
 impl Unshifted {
     fn whole(ids: Vec<u32>) -> Self {
-        Self { sequence: Sequence { ids, labels: None }, is_truncated: false, lost_tokens: 0 }
+        Self {
+            sequence: Sequence { ids, labels: None },
+            rejected: None,
+            is_truncated: false,
+            lost_tokens: 0,
+        }
     }
 
     pub fn example(&self) -> Result<Example> {
-        match &self.sequence.labels {
-            Some(labels) => Example::with_labels(&self.sequence.ids, labels),
-            None => Ok(Example::new(&self.sequence.ids)),
+        let own = match &self.sequence.labels {
+            Some(labels) => Example::with_labels(&self.sequence.ids, labels)?,
+            None => Example::new(&self.sequence.ids),
+        };
+        match &self.rejected {
+            Some(rejected) => Ok(own.preferred_to(rejected.example()?)),
+            None => Ok(own),
         }
     }
 
@@ -223,10 +252,25 @@ impl Unshifted {
     }
 
     pub fn counts(&self) -> ExampleCounts {
+        let mut counts = self.counts_of_sequence();
+        let Some(rejected) = &self.rejected else { return counts };
+        counts += rejected.counts();
+        ExampleCounts {
+            examples: 1,
+            pairs: 1,
+            truncated_rows: counts.truncated_rows.min(1),
+            untrained_rows: (counts.trained_tokens == 0).into(),
+            ..counts
+        }
+    }
+
+    /// Without the rejected side of a pair.
+    pub fn counts_of_sequence(&self) -> ExampleCounts {
         let tokens = self.sequence.ids.len();
         let trained_tokens = (0..tokens).filter(|&at| self.is_trained(at)).count() as u64;
         ExampleCounts {
             examples: 1,
+            pairs: 0,
             tokens: tokens as u64,
             trained_tokens,
             truncated_rows: self.is_truncated.into(),

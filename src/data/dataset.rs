@@ -74,6 +74,16 @@ impl Dataset {
         let seq_len = grows_to.map_or(seq_len, |limit| seq_len.max(longest.min(limit)));
         let corpus = Arc::new(Corpus::new(store, start, seq_len)?);
         let parts = || sources.iter().zip(corpus.parts());
+        let file_with =
+            |pairs| parts().find(|(_, part)| part.length > 0 && part.kind.is_pairs() == pairs);
+        if let (Some((pairs, _)), Some((other, part))) = (file_with(true), file_with(false)) {
+            return Err(Error::input(format!(
+                "{} holds preference pairs, and {} holds {}; train on each kind in a run of its own",
+                pairs.path.display(),
+                other.path.display(),
+                part.kind
+            )));
+        }
         let forms =
             parts().map(|(source, part)| describe(source, part.kind, ingest.tokenizer)).collect();
         let mut dataset = Self::of(&corpus, &forms, Selection::first(corpus.len()))?;
@@ -177,7 +187,7 @@ impl Dataset {
             }
             let share = weight / total_weight;
             let examples = counts.examples as usize;
-            let mean_tokens = counts.tokens as f64 / examples as f64;
+            let mean_tokens = counts.mean_tokens();
             self.weighted_sources.push(WeightedSource { examples, mean_tokens, share });
             self.summary.sources.push(format!(
                 "{} gives {:.1}% of the examples, in {:.2} passes an epoch",
@@ -269,6 +279,7 @@ fn describe(source: &DataFile, kind: DataForm, tokenizer: &Tokenizer) -> String 
     let framing = match kind {
         DataForm::Alpaca | DataForm::Completions if tokenizer.has_chat_template() => ", as chats",
         DataForm::Alpaca | DataForm::Completions => ", without a chat template",
+        DataForm::TextPairs if tokenizer.has_chat_template() => ", without the chat template",
         _ => "",
     };
     format!("{kind}{format}{bytes}{framing}")
@@ -299,6 +310,9 @@ fn nothing_to_train(
         _ if part.length == 0 => "it is empty; check the path, or leave the file out",
         _ if counts.truncated_rows > 0 => {
             &format!("every label in each row's first {seq_len} tokens is masked; raise {SEQ_LEN}")
+        }
+        DataForm::TextPairs | DataForm::ChatPairs | DataForm::IdPairs => {
+            "no pair has a token after its prompt; fill in its completions"
         }
         DataForm::IdRows => {
             "every row is masked or has fewer than two ids; a row needs a label other than -100 \

@@ -90,6 +90,15 @@ impl<'a> Fields<'a> {
         self.matching(name).next().is_some()
     }
 
+    /// The field's JSON, without marking the field as read.
+    pub fn peek(&self, name: &str) -> Option<&'a str> {
+        self.matching(name).next()
+    }
+
+    pub fn mark_as_read(&self, name: &str) {
+        self.named(name).for_each(|field| field.was_read.set(true));
+    }
+
     /// The field's string, without marking the field as read.
     pub fn peek_text(&self, name: &str) -> Option<String> {
         self.matching(name).find_map(|json| serde_json::from_str(json).ok())
@@ -98,6 +107,10 @@ impl<'a> Fields<'a> {
     /// Whether the field holds a list or an object, rather than text.
     pub fn has_list(&self, name: &str) -> bool {
         self.matching(name).any(|json| json.starts_with(['[', '{']))
+    }
+
+    pub fn has_object(&self, name: &str) -> bool {
+        self.matching(name).any(|json| json.starts_with('{'))
     }
 
     /// Whether the field holds a list, or text that spells messages in JSON or in Python.
@@ -113,7 +126,7 @@ impl<'a> Fields<'a> {
     /// The field's JSON, which marks the field as read. Two different values under one name are an
     /// error.
     pub fn get(&self, name: &str) -> Result<Option<&'a str>> {
-        self.named(name).for_each(|field| field.was_read.set(true));
+        self.mark_as_read(name);
         let mut values = self.matching(name);
         let first = values.next();
         if values.any(|other| Some(other) != first) {

@@ -15,6 +15,9 @@ pub enum DataForm {
     ShareGpt,
     Alpaca,
     Completions,
+    TextPairs,
+    ChatPairs,
+    IdPairs,
 }
 
 impl DataForm {
@@ -25,7 +28,12 @@ impl DataForm {
 
     /// Whether the file held ids, so that the tokenizer had no part in it.
     pub fn is_ids(self) -> bool {
-        matches!(self, Self::Tokens | Self::IdRows)
+        matches!(self, Self::Tokens | Self::IdRows | Self::IdPairs)
+    }
+
+    /// Whether each row is a preference pair. A store then has two rows for it, the chosen one first.
+    pub fn is_pairs(self) -> bool {
+        matches!(self, Self::TextPairs | Self::ChatPairs | Self::IdPairs)
     }
 }
 
@@ -40,6 +48,9 @@ impl fmt::Display for DataForm {
             Self::ShareGpt => "ShareGPT chats",
             Self::Alpaca => "Alpaca rows",
             Self::Completions => "`prompt`/`completion` rows",
+            Self::TextPairs => "preference pairs of text",
+            Self::ChatPairs => "preference pairs of chats",
+            Self::IdPairs => "preference pairs of ids",
         })
     }
 }

@@ -37,9 +37,24 @@ impl IdRow {
     }
 }
 
+/// Ids are read as floats, because pandas writes 7 as 7.0. An f64 holds every id exactly.
+fn numbers_in(fields: &Fields, name: &str) -> Result<Option<Vec<f64>>> {
+    fields.list(name, "flat list of numbers")
+}
+
+/// The token ids in the field `name`, if it has a value.
+pub fn ids_in(fields: &Fields, name: &str, vocab_size: usize) -> Result<Option<Vec<u32>>> {
+    let id = |(at, number)| id_at(name, at, number, vocab_size);
+    numbers_in(fields, name)?.map(|all| all.into_iter().enumerate().map(id).collect()).transpose()
+}
+
+fn id_at(name: &str, at: usize, number: f64, vocab_size: usize) -> Result<u32> {
+    token_id(number, vocab_size)
+        .map_err(|fault| Error::input(format!("`{name}[{at}]` is {number}, {fault}")))
+}
+
 pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
-    // Ids are read as floats, because pandas writes 7 as 7.0. An f64 holds every id exactly.
-    let list = |name: &str| fields.list::<Vec<f64>>(name, "flat list of numbers");
+    let list = |name: &str| numbers_in(fields, name);
     let numbers = list("input_ids")?.unwrap_or_default();
     let beside_ids = |name: &str| match list(name)? {
         Some(values) if values.len() != numbers.len() => Err(Error::input(format!(
@@ -55,10 +70,7 @@ pub fn read(fields: &Fields, vocab_size: usize) -> Result<IdRow> {
         None => 0..numbers.len(),
     };
 
-    let id = |name: &str, at: usize, number: f64| {
-        token_id(number, vocab_size)
-            .map_err(|fault| Error::input(format!("`{name}[{at}]` is {number}, {fault}")))
-    };
+    let id = |name: &str, at: usize, number: f64| id_at(name, at, number, vocab_size);
     let mut ids = vec![0; numbers.len()];
     let mut labels = vec![None; numbers.len()];
     for at in kept.clone() {

@@ -31,6 +31,7 @@ mod new_template;
 mod notes;
 mod options;
 mod order;
+mod pair_row;
 mod pieces;
 mod preview;
 mod python;

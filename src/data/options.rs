@@ -12,6 +12,8 @@ pub struct ReadOptions {
     pub vocab_size: usize,
     pub columns: Columns,
     pub skips_bad_rows: bool,
+    /// Whether a row that holds a preference pair and also another form is read as the pair.
+    pub prefers_pairs: bool,
     /// The tokens that will stop the trained model, if training cannot add to them: PEFT takes an
     /// adapter's stop tokens from its base. Otherwise this is empty.
     pub fixed_stops: Vec<u32>,
@@ -25,6 +27,7 @@ impl ReadOptions {
             vocab_size,
             columns: Columns::default(),
             skips_bad_rows: false,
+            prefers_pairs: false,
             fixed_stops: Vec::new(),
         }
     }

@@ -15,6 +15,9 @@ pub struct Preview {
     pub trained_tokens: u64,
     pub truncated: bool,
     pub spans: Vec<PreviewSpan>,
+    /// In a preference pair, the rejected side. The other fields are then of the chosen one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<Box<Self>>,
 }
 
 #[derive(Serialize)]
@@ -27,7 +30,7 @@ pub struct PreviewSpan {
 impl Preview {
     pub(super) fn new(cut: &Unshifted, kind: DataForm, tokenizer: &Tokenizer) -> Self {
         let ids = &cut.sequence.ids;
-        let counts = cut.counts();
+        let counts = cut.counts_of_sequence();
         let label = |at: usize| cut.sequence.labels.as_ref().map_or(Some(ids[at]), |all| all[at]);
         let label = |at| label(at).filter(|_| cut.is_trained(at)).map_or(-100, i64::from);
         let text_up_to = |end: usize| {
@@ -58,6 +61,7 @@ impl Preview {
             trained_tokens: counts.trained_tokens,
             truncated: counts.truncated_rows > 0,
             spans,
+            rejected: cut.rejected.as_ref().map(|side| Self::new(side, kind, tokenizer).into()),
         }
     }
 }

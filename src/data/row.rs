@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::chat::{Chat, ChatMessage, ChatRole};
+use super::chat::{Chat, ChatMessage, ChatRole, Rendered};
 use super::columns::{REASONING, is_named};
+use super::field_names::FieldName;
 use super::fields::Fields;
 use super::form::DataForm;
 use super::notes::RowNotes;
 use super::options::ReadOptions;
-use super::row_form::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, RowForm};
+use super::row_form::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, PAIR, PAIR_IDS, RowForm};
 use super::sequence::Sequence;
 use super::tokenizer::Tokenizer;
 use super::unused_fields::{self, RefusedField, TrainedContent, is_reasoning_switch};
@@ -25,7 +26,7 @@ const MAX_CHAT_BYTES: usize = 8 << 20;
 /// A row's tokens, not yet cut to a length.
 pub struct Row {
     pub kind: DataForm,
-    /// The row's one sequence, or several if the row is packed.
+    /// The row's one sequence, several if the row is packed, or the two of a preference pair.
     pub sequences: Vec<Sequence>,
     pub notes: RowNotes,
     /// Set if an unread field could change what is trained. This stops the run even when bad rows
@@ -49,8 +50,9 @@ pub fn tokenize(json: &str, tokenizer: &Tokenizer, options: &ReadOptions) -> Res
     Ok(Row { kind, sequences, notes: reader.notes, field_error })
 }
 
-/// Chooses the form in which to read a row. A form whose fields the user has named comes first.
-fn form_of(fields: &Fields) -> Option<RowForm> {
+/// Chooses the form in which to read a row. A pair comes first if it is preferred, and then a form
+/// whose fields the user has named.
+fn form_of(fields: &Fields, prefers_pairs: bool) -> Option<RowForm> {
     let fits = |form: &RowForm| {
         let has_a_value = form.fields().iter().any(|name| fields.has(name));
         // A `text` beside a `role` is one message of a chat, and not a document.
@@ -59,14 +61,18 @@ fn form_of(fields: &Fields) -> Option<RowForm> {
     };
     let is_asked_for = |form: &RowForm| form.fields().iter().any(|name| fields.is_asked_for(name));
     let mut fitting = RowForm::ALL.into_iter().filter(fits);
-    fitting.clone().find(is_asked_for).or(fitting.next())
+    // A chat beside two single messages is only their prompt.
+    let is_preferred =
+        |form: &RowForm| form.is_pair() && (prefers_pairs || fields.has_object("chosen"));
+    let preferred = fitting.clone().find(is_preferred);
+    preferred.or(fitting.clone().find(is_asked_for)).or(fitting.next())
 }
 
 /// Reads one row, and collects what has to be said about the fields that it does not use.
-struct RowReader<'a> {
-    fields: &'a Fields<'a>,
-    tokenizer: &'a Tokenizer,
-    options: &'a ReadOptions,
+pub(super) struct RowReader<'a> {
+    pub fields: &'a Fields<'a>,
+    pub tokenizer: &'a Tokenizer,
+    pub options: &'a ReadOptions,
     notes: RowNotes,
     refused_fields: Vec<RefusedField>,
 }
@@ -80,7 +86,10 @@ struct Tokenized {
 impl RowReader<'_> {
     fn read(&mut self) -> Result<(DataForm, Vec<Sequence>)> {
         let fields = self.fields;
-        let (kind, mut sequence) = match form_of(fields).ok_or_else(|| no_form(fields))? {
+        let form = form_of(fields, self.options.prefers_pairs).ok_or_else(|| no_form(fields))?;
+        let (kind, mut sequence) = match form {
+            RowForm::IdPair => return Ok((DataForm::IdPairs, self.id_pair()?)),
+            RowForm::Pair => return self.pair(),
             RowForm::Ids => {
                 let row = id_row::read(fields, self.options.vocab_size)?;
                 self.check_unread(TrainedContent::Ids {
@@ -124,7 +133,7 @@ impl RowReader<'_> {
         }
     }
 
-    fn required(&self, name: &str) -> Result<String> {
+    pub(super) fn required(&self, name: &str) -> Result<String> {
         self.fields.text(name)?.ok_or_else(|| {
             Error::input(format!("`{name}` has no value; fill it in, or remove the row"))
         })
@@ -156,7 +165,7 @@ impl RowReader<'_> {
     }
 
     fn chat(&mut self, messages: Vec<ChatMessage>) -> Result<Tokenized> {
-        let template = self.tokenizer.template()?;
+        self.tokenizer.template()?;
         if messages.is_empty() {
             return Ok(Tokenized { sequence: Sequence::default(), text: String::new() });
         }
@@ -165,7 +174,18 @@ impl RowReader<'_> {
             message.is_trained = false;
             self.notes.empty_answers += 1;
         }
-        let rendered = template.render(&chat, &self.options.columns)?;
+        let rendered = self.render(&chat)?;
+        let mut sequence = labelled(&rendered.text, &rendered.answers, self.tokenizer)?;
+        // Some templates end a turn only by starting the next, or with plain text.
+        let closings = rendered.closings.iter().filter_map(|text| self.tokenizer.added_id(text));
+        sequence.end_with_one_of(&closings.chain(self.tokenizer.end()).collect::<Vec<_>>());
+        Ok(Tokenized { sequence, text: rendered.text })
+    }
+
+    /// Puts a chat through the template, and checks the fields that have not reached its text.
+    pub(super) fn render(&mut self, chat: &Chat) -> Result<Rendered> {
+        let template = self.tokenizer.template()?;
+        let rendered = template.render(chat, &self.options.columns)?;
         self.notes.dropped_reasoning += rendered.dropped_reasoning;
         for message in &chat.messages {
             message.ignored_fields.iter().for_each(|name| self.notes.note_unused(name));
@@ -180,16 +200,12 @@ impl RowReader<'_> {
             let trained = TrainedContent::Message { text: &rendered.text };
             self.refuse_field(name, unused_fields::check_text(name, value, trained));
         }
-        let mut sequence = labelled(&rendered.text, &rendered.answers, self.tokenizer)?;
-        // Some templates end a turn only by starting the next, or with plain text.
-        let closings = rendered.closings.iter().filter_map(|text| self.tokenizer.added_id(text));
-        sequence.end_with_one_of(&closings.chain(self.tokenizer.end()).collect::<Vec<_>>());
-        Ok(Tokenized { sequence, text: rendered.text })
+        Ok(rendered)
     }
 
     /// Makes a chat of the messages and of what the row gives beside them: a system prompt,
     /// reasoning, tools and template variables.
-    fn complete(&mut self, mut messages: Vec<ChatMessage>) -> Result<Chat> {
+    pub(super) fn complete(&mut self, mut messages: Vec<ChatMessage>) -> Result<Chat> {
         if messages[0].role != ChatRole::System {
             let system = self.optional("system")?;
             messages.splice(..0, system.map(|text| ChatMessage::new(ChatRole::System, text)));
@@ -269,8 +285,7 @@ impl RowReader<'_> {
     /// Joins a prompt and its answer between the start and end tokens, for a model without a chat
     /// template.
     fn plain(&mut self, prompt: &str, answer: &str) -> Result<Tokenized> {
-        let system = self.optional("system")?.map_or(String::new(), |system| system + "\n\n");
-        let text = [&system, prompt, answer].concat();
+        let text = [&self.plain_system()?, prompt, answer].concat();
         let answer_bytes = text.len() - answer.len()..text.len();
         let is_empty = answer.trim().is_empty();
         self.notes.empty_answers += u64::from(is_empty);
@@ -287,6 +302,11 @@ impl RowReader<'_> {
         Ok(Tokenized { sequence, text })
     }
 
+    /// What the row's system prompt puts before a text that gets no chat template.
+    pub(super) fn plain_system(&self) -> Result<String> {
+        Ok(self.optional("system")?.map_or(String::new(), |system| system + "\n\n"))
+    }
+
     /// If the row ends in a marker that will not stop the trained model, appends a token that will.
     fn end_with_fixed_stop(&self, sequence: &mut Sequence) {
         let is_stop = |at: usize| self.tokenizer.is_added_or_end(sequence.ids[at]);
@@ -299,6 +319,21 @@ impl RowReader<'_> {
         let fields = self.fields;
         let fields = names.map(|name| fields.name_in_file(name));
         self.check_unread(TrainedContent::Pair { question, answer, text, fields });
+    }
+
+    /// [`check_unread`](Self::check_unread) for a preference pair, whose data sets also have fields
+    /// such as `chosen_model` and `rejected_response`, or the chosen chat once more.
+    pub(super) fn check_beside_preference(&mut self, trained: TrainedContent) {
+        let fields = self.fields;
+        let chosen = fields.peek("chosen");
+        for (name, json) in fields.unread() {
+            let field = FieldName::new(name);
+            if field.is_half_of_a_pair() && !field.is_setting() || Some(json) == chosen {
+                self.notes.note_unused(fields.name_in_file(name));
+                fields.mark_as_read(name);
+            }
+        }
+        self.check_unread(trained);
     }
 
     /// Notes each field that the row's form has not read, and refuses those that could change what
@@ -334,13 +369,9 @@ impl RowReader<'_> {
 
 fn no_form(fields: &Fields) -> Error {
     let names: Vec<_> = fields.names().take(12).collect();
-    let mut pairs = [ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
-    Error::input(if fields.has("chosen") && fields.has("rejected") {
-        format!(
-            "this row is a preference pair. {}, and {IGNORE_COLUMNS} rejected",
-            unused_fields::advice_for_pairs()
-        )
-    } else if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
+    let mut pairs =
+        [PAIR, PAIR_IDS, ALPACA, COMPLETION].into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
+    Error::input(if let Some((given, missing)) = pairs.find(|(given, _)| fields.has(given)) {
         format!(
             "this row has `{given}` but no `{missing}` (its fields are {names:?}); name that field \
              with {COLUMNS} {missing}=NAME, or remove the row"

@@ -28,6 +28,8 @@ pub struct DataSummary {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct ExampleCounts {
     pub examples: u64,
+    /// How many of them are preference pairs, of two sequences each.
+    pub pairs: u64,
     /// The number of tokens after truncation, start and end tokens included.
     pub tokens: u64,
     pub trained_tokens: u64,
@@ -35,13 +37,21 @@ pub struct ExampleCounts {
     /// How many trained tokens were lost to truncation.
     pub lost_tokens: u64,
     pub untrained_rows: u64,
-    /// The number of tokens in the longest example.
+    /// The number of tokens in the longest sequence.
     pub longest: u64,
+}
+
+impl ExampleCounts {
+    /// In an example, or in one side of a pair.
+    pub fn mean_tokens(&self) -> f64 {
+        self.tokens as f64 / (self.examples + self.pairs) as f64
+    }
 }
 
 impl std::ops::AddAssign for ExampleCounts {
     fn add_assign(&mut self, other: Self) {
         self.examples += other.examples;
+        self.pairs += other.pairs;
         self.tokens += other.tokens;
         self.trained_tokens += other.trained_tokens;
         self.truncated_rows += other.truncated_rows;
@@ -53,7 +63,11 @@ impl std::ops::AddAssign for ExampleCounts {
 
 impl DataSummary {
     pub fn mean_tokens(&self) -> f64 {
-        self.counts.tokens as f64 / self.counts.examples as f64
+        self.counts.mean_tokens()
+    }
+
+    pub fn has_pairs(&self) -> bool {
+        self.counts.pairs > 0
     }
 
     /// The length that examples were cut to.
@@ -79,7 +93,7 @@ impl fmt::Display for DataSummary {
             f,
             "{}: {}, {}, {} trained",
             self.forms.join(" and "),
-            counted(examples, "example"),
+            counted(examples, if self.has_pairs() { "pair" } else { "example" }),
             counted(tokens, "token"),
             HumanCount(trained_tokens)
         )?;

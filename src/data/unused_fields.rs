@@ -9,7 +9,7 @@ use super::field_names::{FieldName, TRAINING_SWITCHES};
 use super::sequence::Sequence;
 use super::words::{holds, holds_value};
 use crate::error::Error;
-use crate::setting::{COLUMNS, IGNORE_COLUMNS};
+use crate::setting::{COLUMNS, IGNORE_COLUMNS, OBJECTIVE};
 
 /// A string with this many words is no longer a category or a name.
 const PROSE_WORDS: usize = 6;
@@ -27,10 +27,10 @@ const REASONING_SWITCHES: &[&str] =
     &["on", "off", "true", "false", "none", "low", "medium", "high"];
 
 /// Tells the user how to train on rows that hold a preference pair.
-pub fn advice_for_pairs() -> String {
+fn advice_for_pairs() -> String {
     format!(
-        "Train on the better answer with {COLUMNS} completion=chosen, or messages=chosen if that \
-         is the whole chat"
+        "Train on both answers with {OBJECTIVE} dpo, or on the better one with {COLUMNS} \
+         completion=chosen, or messages=chosen if that is the whole chat"
     )
 }
 

@@ -9,7 +9,7 @@ use derive_more::Display;
 use itertools::Itertools;
 
 use super::plan_change::PlanChange;
-use super::step_record::StepRecord;
+use super::step_record::{Rewards, StepRecord};
 use super::warning::Warning;
 use crate::setting;
 
@@ -110,6 +110,9 @@ pub enum Event {
     /// The mean loss on the held-out data after a step.
     #[display("step {step}  validation loss {loss:.4}")]
     Evaluated { step: u64, loss: f64 },
+    /// The rewards of the held-out preference pairs. It follows their loss.
+    #[display("step {step}  validation {rewards}")]
+    RewardsEvaluated { step: u64, rewards: Rewards },
     /// A step's checkpoint is on the disk.
     #[display("step {step} is saved")]
     CheckpointSaved { step: u64 },
@@ -217,6 +220,8 @@ pub enum Subject {
     TrainedTokens,
     /// The layout and the precision.
     Plan,
+    /// The loss on preference pairs.
+    Objective,
 }
 
 /// A preparation that takes a while.
@@ -236,6 +241,8 @@ pub enum LongTask {
     LoadWeights,
     /// Writing a checkpoint so large that training pauses for it, counted in mebibytes.
     Save { step: u64 },
+    /// Running preference pairs through the starting model, counted in pairs.
+    Reference,
 }
 
 impl LongTask {
@@ -248,6 +255,12 @@ impl LongTask {
             Self::Tokenize => format!("Tokenizing {total} MiB of data, once"),
             Self::Tune { device, precision } => {
                 format!("Tuning {precision} kernels for {device}, once")
+            }
+            Self::Reference => {
+                format!(
+                    "Computing the starting model's log-probabilities of {} pairs, once",
+                    total - done
+                )
             }
             Self::Check { device } => format!("Checking {device}"),
             Self::LoadWeights => "Loading the weights".into(),

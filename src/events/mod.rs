@@ -14,6 +14,6 @@ pub use plan_change::{ChangeCause, DeviceSpeed, PlanChange};
 #[cfg(test)]
 pub use sink::record;
 pub use sink::{EventSink, emit, inherit_sink, set_event_sink, warn};
-pub use step_record::StepRecord;
+pub use step_record::{Rewards, StepRecord};
 pub use warning::Warning;
 pub use worker_stats::{Activity, Span, WorkerStats};

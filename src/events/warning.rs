@@ -28,6 +28,9 @@ pub enum Warning {
     /// Files were left out of the data, or taken into it, in a way that the user may not expect.
     #[display("{notice}")]
     DataNotice { notice: String },
+    /// The file with an unfinished reference of preference pairs cannot be used.
+    #[display("{cause}, so its part of the reference is computed again")]
+    ReferenceRecomputed { cause: Error },
     /// Examples are longer than any that the model has seen.
     #[display(
         "{SEQ_LEN} {seq_len} is beyond the {positions} positions that the model was made for"

@@ -22,6 +22,7 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
     ("geglu", checks::elementwise::geglu),
     ("gains of norms", checks::norm::other_gains),
     ("gelu", checks::elementwise::gelu),
+    ("dropout", checks::dropout::masks),
     ("rotary", checks::rotary::rotate),
     ("partial rotary", checks::rotary::rotate_partly_and_scale),
     ("embedding", checks::embedding::repeated_ids),

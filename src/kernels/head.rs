@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 
 use super::shader_files::shader;
 use super::sizes::NEIGHBOURS;
-use super::{Addend, Axis, Kernels, MatmulOrder, Tokens, WeightValues};
+use super::{Addend, Axis, Kernels, MatmulOrder, Packed, Tokens, WeightValues};
 use crate::gpu::{Dtype, Launch, QUAD, Residence, Shader, Tensor};
 use crate::ranges::blocks;
 
@@ -161,9 +161,20 @@ impl Logits {
     }
 }
 
+fn token_losses(stats: &[u8]) -> impl Iterator<Item = f64> {
+    Dtype::F32.decode(stats).into_iter().skip(3).step_by(QUAD).map(f64::from)
+}
+
 /// Adds up the tokens' losses in downloaded statistics.
 pub fn total_loss(stats: &[u8]) -> f64 {
-    Dtype::F32.decode(stats).chunks(QUAD).map(|token| f64::from(token[3])).sum()
+    token_losses(stats).sum()
+}
+
+/// Adds up a head's losses for each example of `packed`.
+pub fn losses_of_examples(stats: &[u8], packed: &Packed) -> Vec<f64> {
+    let mut losses = token_losses(stats);
+    let counts = (0..packed.examples().len()).map(|index| packed.trained_tokens_of(index));
+    counts.map(|count| losses.by_ref().take(count).sum()).collect()
 }
 
 impl Kernels {
@@ -185,7 +196,8 @@ impl Kernels {
         stats
     }
 
-    /// The loss, and the gradients of `seed` times its sum. The weight's is added to `d_weight`.
+    /// The loss, and the gradients of `seed` times its [weighted](Self::weigh_examples) sum. The
+    /// weight's is added to `d_weight`.
     pub fn cross_entropy_with_gradients(
         &mut self,
         head: &Head,

@@ -16,6 +16,11 @@ pub struct Packed {
     examples: Vec<Range<usize>>,
     /// For each example, the length of the row that it is the start of.
     row_lengths: Vec<usize>,
+    /// For each example, its number among all sequences of its step.
+    numbers: Vec<usize>,
+    /// If the examples are the two sides of preference pairs, in turn, the reference's
+    /// log-probability of each. It is empty while those are being computed.
+    references: Vec<f64>,
     /// How many tokens came before these, when one text is generated piece by piece.
     past: usize,
 }
@@ -31,9 +36,16 @@ impl Packed {
     pub fn push_from_row(&mut self, inputs: &[u32], targets: &[Option<u32>], row_length: usize) {
         assert_eq!(inputs.len(), targets.len());
         self.row_lengths.push(row_length);
+        self.numbers.push(self.examples.len());
         self.examples.push(self.ids.len()..self.ids.len() + inputs.len());
         self.ids.extend(inputs);
         self.targets.extend(targets);
+    }
+
+    /// Gives the last example its number in the step, and its reference if it has one.
+    pub fn describe_last(&mut self, number: usize, reference: Option<f64>) {
+        *self.numbers.last_mut().expect("an example has been pushed") = number;
+        self.references.extend(reference);
     }
 
     /// The next tokens of a text, of which `past` tokens have gone through the model already.
@@ -92,6 +104,19 @@ impl Packed {
 
     pub fn examples(&self) -> &[Range<usize>] {
         &self.examples
+    }
+
+    pub fn numbers(&self) -> &[usize] {
+        &self.numbers
+    }
+
+    pub fn references(&self) -> &[f64] {
+        &self.references
+    }
+
+    /// How many tokens of the example at `index` have a target.
+    pub fn trained_tokens_of(&self, index: usize) -> usize {
+        self.targets[self.examples[index].clone()].iter().flatten().count()
     }
 
     pub(super) fn row_lengths(&self) -> &[usize] {

@@ -15,7 +15,7 @@ pub struct Tokens {
     pub(super) records: Tensor,
     /// For each token: where its example starts and ends.
     pub(super) spans: Tensor,
-    /// For each token with a target: its place, and that target.
+    /// For each token with a target: its place, that target, and the weight of its gradient.
     pub(super) trained: Tensor,
     /// For each token: its row in `trained`, or `NONE`.
     pub(super) ranks: Tensor,
@@ -27,7 +27,26 @@ impl Tokens {
     }
 }
 
+fn trained_record(place: usize, target: u32, weight: f32) -> [u32; QUAD] {
+    [place as u32, target, weight.to_bits(), NONE]
+}
+
 impl Kernels {
+    /// The same tokens, for a head that multiplies each example's gradient by its weight.
+    pub fn weigh_examples(&mut self, tokens: &Tokens, weights: &[f32]) -> Tokens {
+        let Tokens { packed, .. } = tokens;
+        assert_eq!(weights.len(), packed.examples().len());
+        let mut records = Vec::new();
+        for (example, &weight) in packed.examples().iter().zip(weights) {
+            let record =
+                |place: usize| Some(trained_record(place, packed.targets()[place]?, weight));
+            records.extend(example.clone().filter_map(record));
+        }
+        let trained = self.per_token(ElementType::U32, records.len(), QUAD);
+        self.stream.upload(&trained, bytemuck::cast_slice(&records));
+        Tokens { trained, ..tokens.clone() }
+    }
+
     pub fn upload_tokens(&mut self, packed: &Packed) -> Tokens {
         // `records`, `spans`, `trained` and `ranks` are uploaded together, as the four quads of
         // each row.
@@ -44,7 +63,7 @@ impl Kernels {
             rows[place][0] = [id, target, previous.unwrap_or(NONE), NONE];
             rows[place][1] = [span.start as u32, span.end as u32, 0, 0];
             if target != NONE {
-                rows[trained][2] = [place as u32, target, NONE, NONE];
+                rows[trained][2] = trained_record(place, target, 1.0);
                 rows[place][3][0] = trained as u32;
                 trained += 1;
             }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::balance_loss::BalanceLoss;
 use super::cost::LayerCost;
 use super::hf;
+use super::objective::{Objective, PairObjective};
 use super::origin::{LoraAdapter, Origin};
 use super::parameter::{ParameterSpec, Role};
 use crate::autograd::{Batch, Parameter, Tape, Traced, Value, Weights};
@@ -50,6 +51,8 @@ pub(crate) struct DataNeeds {
     pub longest_example: usize,
     /// The tokens in the data whose rows the base model has never trained, so that an adapter must.
     pub untrained_tokens: BTreeSet<u32>,
+    /// Whether the examples are preference pairs.
+    pub has_pairs: bool,
 }
 
 /// The names that belong to a stock model's embedding or head.
@@ -92,6 +95,8 @@ pub struct Model {
     pub(crate) piece_tokens: Option<usize>,
     /// What training adds to the loss of each batch, for the routers of its experts.
     pub(crate) balance_loss: Option<BalanceLoss>,
+    /// Its loss on preference pairs. Without one it is trained on the next token.
+    pub(crate) objective: Option<PairObjective>,
 }
 
 impl Model {
@@ -106,6 +111,7 @@ impl Model {
             own_weights: None,
             piece_tokens: None,
             balance_loss: None,
+            objective: None,
             adapter: None,
             modules: Vec::new(),
             tables: Vec::new(),
@@ -195,6 +201,12 @@ impl Model {
             .push(Layer { has_output: false, ..Layer::new(name, parameters, Arc::new(forward)) });
     }
 
+    /// Has the model trained on [preference pairs](crate::Example::pair), with a loss of your own.
+    /// That is code, so the job stays on this host.
+    pub fn with_objective(self, objective: impl Objective + 'static) -> Self {
+        Self { objective: Some(PairObjective::Own(Arc::new(objective))), ..self }
+    }
+
     /// How many trainable numbers it has.
     pub fn size(&self) -> usize {
         self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
@@ -267,13 +279,22 @@ impl Model {
 
     /// What the user should be told once.
     pub(crate) fn notices(&self) -> impl Iterator<Item = &String> {
-        let own = self.origin.iter().flat_map(|origin| &origin.config.notices);
-        own.chain(self.adapter.iter().flat_map(|adapter| &adapter.config.notices))
+        self.origin.iter().flat_map(|origin| &origin.config.notices)
     }
 
     /// The number of positions that the model was made for.
     pub(crate) fn most_positions(&self) -> usize {
         self.origin.as_ref().map_or(usize::MAX, |origin| origin.config.max_positions)
+    }
+
+    /// How many sequences go through it for one example.
+    pub(crate) fn sequences_per_example(&self) -> usize {
+        if self.objective.is_some() { 2 } else { 1 }
+    }
+
+    /// The share of its adapter's inputs that training drops.
+    pub(crate) fn lora_dropout(&self) -> f64 {
+        self.adapter.as_ref().map_or(0.0, |adapter| adapter.config.dropout)
     }
 
     /// Runs one layer's forward pass, and records what its backward pass needs.
@@ -286,8 +307,19 @@ impl Model {
         input: Option<Tensor>,
     ) -> Result<Traced> {
         let layer = &self.layers[layer];
-        Tape::trace(kernels, weights, &layer.parameters, batch, input, self.width, &*layer.forward)
-            .map_err(|error| error.within(&layer.name))
+        batch.holds_pairs = self.objective.is_some();
+        batch.use_dropout(kernels, self.lora_dropout());
+        let forward = &*layer.forward;
+        let traced =
+            Tape::trace(kernels, weights, &layer.parameters, batch, input, self.width, forward)
+                .map_err(|error| error.within(&layer.name))?;
+        let scores_pairs = batch.holds_pairs && !batch.is_recomputed && traced.logits.is_none();
+        if scores_pairs && traced.pair_stats.len() != usize::from(!layer.has_output) {
+            let rule =
+                "for preference pairs, only the output layer calls `cross_entropy`, and once";
+            return Err(Error::input(rule).within(&layer.name));
+        }
+        Ok(traced)
     }
 
     /// Refuses a model that was put together wrongly.

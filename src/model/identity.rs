@@ -2,6 +2,7 @@
 //! the way to its value may ever change.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -10,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::hf::BaseIdentity;
 use super::{Config, Model, RotaryConfig};
 use crate::error::Result;
+use crate::ranges::blocks;
 
 /// How many numbers of each matrix the cheap hash reads.
 const FIRST_NUMBERS: usize = 1024;
@@ -39,6 +41,20 @@ impl Model {
             identity.insert("balance-loss".into(), weight.to_string());
         }
         Ok(identity)
+    }
+
+    /// Differs between any two sets of starting weights, however near they are. It reads all
+    /// that are trained, and an adapter's identity covers all of its base.
+    pub(crate) fn hash_of_start(&self) -> Result<[u8; 32]> {
+        let is_stored = |&parameter: &_| self.starts_from_file(parameter);
+        let stored = self.trained(self.all_parameters().filter(is_stored)).into_iter();
+        let tensors = stored.flat_map(|parameter| self.spec(parameter).tensors()).collect();
+        // Random weights follow from the seed, which a run cannot change.
+        let read = |name: &str, numbers| self.initial_part(name, numbers, 0);
+        let base = self.adapter.as_ref().map(|adapter| &adapter.config.base_identity);
+        let of_base = base.and_then(|identity| identity.get("base-weights"));
+        let hash = Sha256::new_with_prefix(hash_of_tensors(&tensors, read)?);
+        Ok(hash.chain_update(of_base.map_or("", String::as_str)).finalize().into())
     }
 
     /// All that an adapter on this model depends on. It reads every weight.
@@ -78,21 +94,26 @@ impl Model {
         Ok(format!("{:x}", hash.finalize()))
     }
 
-    /// Hashes the weights' values, so that the same values in another type or in other shards give
-    /// the same hash.
     fn hash_of_all_weights(&self) -> Result<String> {
         let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
-        let tensors = self.base_tensors();
-        let pieces = tensors.iter().flat_map(|(name, shape)| {
-            (0..shape.iter().product()).step_by(PIECE_NUMBERS).map(move |start| (name, start))
-        });
-        let hash = |(name, start): (&String, usize)| {
-            let values = weights.read_part(name, start..start + PIECE_NUMBERS)?;
-            Ok(Sha256::digest(bytemuck::cast_slice(&values)))
-        };
-        let hashes: Result<Vec<_>> = pieces.collect::<Vec<_>>().into_par_iter().map(hash).collect();
-        Ok(format!("{:x}", hashes?.iter().fold(Sha256::new(), Sha256::chain_update).finalize()))
+        hash_of_tensors(&self.base_tensors(), |name, numbers| weights.read_part(name, numbers))
     }
+}
+
+/// Hashes the values that `read` gives, so that the same values in another type or in other shards
+/// give the same hash.
+fn hash_of_tensors(
+    tensors: &BTreeMap<String, Vec<usize>>,
+    read: impl Fn(&str, Range<usize>) -> Result<Vec<f32>> + Sync,
+) -> Result<String> {
+    let pieces = tensors.iter().flat_map(|(name, shape)| {
+        blocks(shape.iter().product(), PIECE_NUMBERS).map(move |numbers| (name, numbers))
+    });
+    let hash = |(name, numbers): (&String, Range<usize>)| {
+        Ok(Sha256::digest(bytemuck::cast_slice(&read(name, numbers)?)))
+    };
+    let hashes: Result<Vec<_>> = pieces.collect::<Vec<_>>().into_par_iter().map(hash).collect();
+    Ok(format!("{:x}", hashes?.iter().fold(Sha256::new(), Sha256::chain_update).finalize()))
 }
 
 /// Covers the other settings that change the maths but no tensor's shape. None if a model has none.

@@ -5,7 +5,7 @@ use super::{Model, ParameterSpec, Role};
 use crate::autograd::{LowRank, LowRankUp, Parameter, Tape, Value};
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::Axis;
+use crate::kernels::{Axis, module_key};
 
 pub struct Linear {
     pub matrix: Parameter,
@@ -99,16 +99,19 @@ fn adapt(
     let rank = Axis::from(config.rank);
     let mut downs = Vec::new();
     let mut up = Vec::new();
+    let mut module_keys = Vec::new();
     for (module, rows) in modules {
         let [a, b] = AdapterConfig::tensor_names(module);
         let is_target = config.targets.iter().any(|target| ends_in(module, target));
         downs.extend(is_target.then_some((a, rank)));
+        module_keys.extend(is_target.then(|| module_key(module)));
         let parameter = is_target.then(|| declare_b(model, (b, *rows), rank));
         up.push(LowRankUp { rows: *rows, parameter });
     }
     (!downs.is_empty()).then(|| LowRank {
         down: declare_a(model, downs, cols),
         up,
+        module_keys,
         scale: config.scale(),
     })
 }

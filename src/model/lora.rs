@@ -9,7 +9,7 @@ use super::definition::TableNames;
 use super::hf::{self, AdapterConfig, ExpertMatrix, ExpertSizes, ends_in};
 use super::origin::LoraAdapter;
 use crate::error::{Error, Result};
-use crate::setting::{BASE, LORA_ALPHA, LORA_RANK, MERGE, MODEL};
+use crate::setting::{BASE, LORA_ALPHA, LORA_DROPOUT, LORA_RANK, LORA_TARGETS, MERGE, MODEL};
 
 /// A new LoRA adapter.
 #[derive(Clone, Debug)]
@@ -52,9 +52,9 @@ impl Model {
             rank,
             alpha,
             rank_stabilised: false,
+            dropout: 0.0,
             targets,
             expert_sizes: ExpertSizes::usual(rank, alpha),
-            notices: Vec::new(),
         };
         self.adapted(LoraAdapter { config, weights: None })
     }
@@ -80,6 +80,36 @@ impl Model {
         Ok(model)
     }
 
+    /// Has training drop this share of the numbers that the adapter reads, as PEFT's `lora_dropout`
+    /// does. It replaces the rate that a stored adapter has.
+    pub fn with_lora_dropout(mut self, rate: f64) -> Result<Self> {
+        let Some(LoraAdapter { config, .. }) = &mut self.adapter else {
+            return Err(Error::input(format!(
+                "{LORA_DROPOUT} needs an adapter: give a {LORA_RANK}"
+            )));
+        };
+        if !(0.0..1.0).contains(&rate) {
+            return Err(Error::input(format!(
+                "{LORA_DROPOUT} must be at least 0 and below 1, not {rate}"
+            )));
+        }
+        if rate > 0.0 && config.targets.iter().any(|target| ExpertMatrix::of(target).is_some()) {
+            return Err(Error::input(format!(
+                "PEFT cannot load an adapter that has dropout and changes experts. Leave out \
+                 {LORA_DROPOUT}, or name only other layers in {LORA_TARGETS}"
+            )));
+        }
+        config.dropout = rate;
+        Ok(self)
+    }
+
+    /// The same model, with its adapter starting from the weights in `folder`.
+    pub(crate) fn with_adapter_weights(mut self, folder: &Path) -> Result<Self> {
+        let (_, weights) = AdapterConfig::read(folder)?;
+        self.adapter.as_mut().expect("the model has an adapter").weights = Some(Arc::new(weights));
+        Ok(self)
+    }
+
     /// Makes the adapter also train the rows of `tokens`, in the embedding and the head. An adapter
     /// that already trains some rows is left as it is.
     pub(crate) fn with_trained_tokens(self, tokens: &BTreeSet<u32>) -> Self {
@@ -90,7 +120,7 @@ impl Model {
                 let of_table =
                     |table: &TableNames| (table.kind.clone(), Vec::from_iter(tokens.clone()));
                 adapter.config.tokens = self.tables.iter().map(of_table).collect();
-                Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) }
+                self.rebuilt(origin, Some(adapter))
             }
             _ => self,
         }
@@ -160,7 +190,8 @@ impl Model {
         adapter.config.base_identity = identity;
         adapter.config.base_samples = self.samples_if_converted()?;
         adapter.config.base = Some(origin.name.clone());
-        Ok(Self { data_needs: self.data_needs, ..Self::build(origin, Some(adapter)) })
+        let dropout = adapter.config.dropout;
+        self.rebuilt(origin, Some(adapter)).with_lora_dropout(dropout)
     }
 
     /// An adapter may add tokens, if it has all of their rows in the embedding and the head.

@@ -111,6 +111,12 @@ impl Model {
         Self::build(origin, adapter)
     }
 
+    /// The same job on other layers: it keeps its objective, and what its data needs.
+    pub(super) fn rebuilt(self, origin: Origin, adapter: Option<LoraAdapter>) -> Self {
+        let Self { data_needs, objective, .. } = self;
+        Self { data_needs, objective, ..Self::build(origin, adapter) }
+    }
+
     /// Builds the layers of a stock model, with the adapter's parameters if there is one.
     pub(super) fn build(origin: Origin, adapter: Option<LoraAdapter>) -> Self {
         let config = origin.config.clone();

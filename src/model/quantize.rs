@@ -63,7 +63,7 @@ impl Model {
         let targets = self.adapter.as_ref().map_or(Vec::new(), |own| own.config.targets.clone());
         let bare = Self::without_files(origin.config.clone(), None);
         let adapted = bare.with_lora(&Lora { targets, ..lora.clone() }).ok()?;
-        Some(Self { origin: Some(origin.clone()), ..adapted })
+        Some(Self { origin: Some(origin.clone()), objective: self.objective.clone(), ..adapted })
     }
 
     fn stored_formats(&self, spec: &ParameterSpec) -> Result<Vec<Format>> {

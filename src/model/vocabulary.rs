@@ -75,7 +75,8 @@ impl Model {
                 .extend(first_rows.values().flat_map(BTreeMap::keys));
         }
         origin.first_rows = Arc::new(first_rows);
-        Ok(Self { data_needs: self.data_needs, ..Self::build(origin, self.adapter) })
+        let adapter = self.adapter.clone();
+        Ok(self.rebuilt(origin, adapter))
     }
 
     /// The weighted mean of the stored rows of `pieces`, or without any that of the whole table.

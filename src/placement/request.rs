@@ -20,7 +20,7 @@ const FILLING_TOKENS: usize = 4096;
 const USUAL_SPLIT_GROUPS: usize = 512;
 const MOST_TUNED_TOKENS: usize = 16_384;
 
-/// The number of tokens that go into the model for one example.
+/// The number of tokens that go into the model for one example, or for one side of a pair.
 #[derive(Clone, Copy, Debug)]
 pub struct Lengths {
     /// It decides the time of a step.
@@ -72,9 +72,12 @@ impl<'a> PlanRequest<'a> {
     pub(super) fn profile_request(&self) -> ProfileRequest {
         let Self { settings, operands, .. } = *self;
         let length = self.lengths.mean.ceil() as usize;
+        let of_example = length * self.model.sequences_per_example();
         let tokens = match settings.micro_batch_size {
-            Some(examples) => examples.saturating_mul(length),
-            None => settings.batch_size.saturating_mul(length).min(FILLING_TOKENS.max(length)),
+            Some(examples) => examples.saturating_mul(of_example),
+            None => {
+                settings.batch_size.saturating_mul(of_example).min(FILLING_TOKENS.max(of_example))
+            }
         };
         ProfileRequest {
             model: self.model.clone(),
@@ -122,8 +125,8 @@ impl<'a> PlanRequest<'a> {
             piece_tokens: model.piece_tokens.unwrap_or(usize::MAX),
             parameters: model.parameters.iter().map(|spec| self.parameter_size(spec)).collect(),
             batch_size: settings.batch_size,
-            mean_tokens: lengths.mean,
-            most_tokens: lengths.most,
+            mean_tokens: lengths.mean * model.sequences_per_example() as f64,
+            most_tokens: lengths.most * model.sequences_per_example(),
             boundary_bytes: 4 * model.width.stored() as u64,
             f16_cut_bytes: 2 * packed_cut_cols(model.width.stored()) as u64,
             f16_cuts: settings.cut_dtype.pinned_f16().or((operands != Dtype::F16).then_some(false)),

@@ -184,7 +184,8 @@ fn layer_flops(model: &Model, layer: &Layer, length: f64) -> [f64; 3] {
     let mixing = layer.cost.mixing.flops(length);
     match (layer.has_input, layer.has_output) {
         (false, _) => [width; 3],
-        // All of the head's products are part of I.
+        // All of the head's products are part of I. For pairs, F makes the logits as well.
+        (_, false) if model.objective.is_some() => [product, 2.0 * product + weight_product, 0.0],
         (_, false) => [width, 2.0 * product + weight_product, 0.0],
         _ => [product + mixing, product + 3.5 * mixing, weight_product],
     }

@@ -27,7 +27,11 @@ pub fn layer_kind(model: &Model, layer: &Layer) -> String {
     // What a closure of the user's does is known only by its name and the program that holds it.
     let code =
         model.origin.is_none().then(|| (layer.name.replace(char::is_numeric, ""), this_build()));
-    format!("{:?}", (layer.has_input, layer.has_output, model.width, shapes, work, code))
+    let further_work = (model.objective.is_some() && !layer.has_output, model.lora_dropout() > 0.0);
+    format!(
+        "{:?}",
+        (layer.has_input, layer.has_output, model.width, shapes, work, further_work, code)
+    )
 }
 
 /// Changes whenever this program is built again.

@@ -140,6 +140,13 @@ impl Run {
                  and {LISTEN}, and start one task under a launcher"
             )));
         }
+        let objective = self.model.as_ref().and_then(|model| model.objective.as_ref());
+        if has_other_hosts && objective.is_some() {
+            return Err(Error::input(format!(
+                "an objective of your own is code, which cannot be sent to other hosts. Leave out \
+                 {HOSTS} and {LISTEN}, and start one task under a launcher"
+            )));
+        }
         let PreparedRun { job, folder, checkpoint } =
             Job::prepare(self.settings, self.model, self.examples)?;
         let run = folder.path()?;

@@ -1,12 +1,12 @@
 //! A run's examples: read from the files that its settings name, or handed in by its program.
 
 use crate::checkpoint::RunInfo;
-use crate::config::RunSettings;
+use crate::config::{ObjectiveKind, RunSettings};
 use crate::data::{Commits, Dataset, Example, SourceFinder, files_of};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::placement::Lengths;
-use crate::setting::{DATA, EVAL_DATA, EVAL_FRACTION, SEQ_LEN};
+use crate::setting::{DATA, EVAL_DATA, EVAL_FRACTION, OBJECTIVE, SEQ_LEN};
 use crate::train::{Examples, Loader, add_stop_tokens, check_seq_len, with_needed_rows};
 
 /// Examples that a program gives instead of files.
@@ -72,26 +72,37 @@ pub fn open(
     let mut files = FileData::default();
     let mut tokenizer = None;
     if own_training.is_none() || !settings.eval_data.is_empty() {
-        let loader = Loader::new(&model, settings.training.seq_len, &settings.rows)?;
+        let loader = Loader::new(&model, settings.training.seq_len, &settings.rows)?
+            .preferring_pairs(settings.training.asks_for_pairs(&model));
         let commits = resumed.map(|run| run.data_commits.clone()).unwrap_or_default();
         files = read_files(&loader, settings, own_training.is_none(), commits)?;
         tokenizer = Some(loader.into_tokenizer());
     }
+    let training =
+        own_training.or(files.training.map(Examples::from)).expect("one source of examples");
+    let held_out = own_held_out.or(files.held_out.map(Examples::from));
+    let model = settings.training.choose_objective(model, training.has_pairs())?;
+    check_kinds(&model, &training, held_out.as_ref())?;
     let model = match resumed {
         Some(run) => model.with_trained_tokens(&run.trained_tokens),
         None => with_needed_rows(model),
     };
     let mut model = model.quantized_for_training(settings.training.quantize)?;
     add_stop_tokens(&mut model, tokenizer);
-    Ok(RunData {
-        model,
-        training: own_training
-            .or(files.training.map(Examples::from))
-            .expect("one source of examples"),
-        held_out: own_held_out.or(files.held_out.map(Examples::from)),
-        file_names: files.file_names,
-        commits: files.commits,
-    })
+    Ok(RunData { model, training, held_out, file_names: files.file_names, commits: files.commits })
+}
+
+/// Either all examples are preference pairs and the model has an objective on them, or neither.
+fn check_kinds(model: &Model, training: &Examples, held_out: Option<&Examples>) -> Result<()> {
+    let kind = if model.objective.is_some() { ObjectiveKind::Dpo } else { ObjectiveKind::Sft };
+    kind.check_against(training.has_pairs())?;
+    if held_out.is_some_and(|held_out| held_out.has_pairs() != training.has_pairs()) {
+        return Err(Error::input(format!(
+            "of the data and the held-out data, only one holds preference pairs. Give both in one \
+             form. Rows that hold a chat beside their pair are read as pairs with {OBJECTIVE} dpo"
+        )));
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -150,7 +161,10 @@ fn check_own(examples: Vec<Example>, model: &Model, settings: &RunSettings) -> R
         if let Some(id) = ids.find(|&&id| id as usize >= vocabulary) {
             return refuse(format!("the token id {id}, outside the vocabulary of {vocabulary}"));
         }
-        let inputs = example.inputs().len();
+        if example.is_pair() != examples[0].is_pair() {
+            return refuse("another kind than the first: either all are pairs, or none".into());
+        }
+        let inputs = example.most_inputs();
         if let Some(seq_len) = settings.training.seq_len.filter(|&seq_len| inputs > seq_len) {
             return refuse(format!("{inputs} inputs, and {SEQ_LEN} is {seq_len}"));
         }

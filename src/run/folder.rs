@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::{
-    Checkpoint, DamagedCheckpoint, Store, WEIGHT_FOLDERS, run_id, weights_folder,
+    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, run_id, weights_folder,
 };
 use crate::config::{CONFIG, PLAN};
 use crate::durable;
@@ -136,7 +136,8 @@ impl RunFolder {
 
 fn require_empty(path: &Path) -> Result<()> {
     let has_checkpoint = Store::of_run(path).newest_step()?.is_some();
-    let mut names = OUTPUT_NAMES.into_iter().chain(WEIGHT_FOLDERS).chain([CONFIG, PLAN]);
+    let mut names =
+        OUTPUT_NAMES.into_iter().chain(WEIGHT_FOLDERS).chain([CONFIG, PLAN, References::NAME]);
     let folder = path.display();
     match names.find(|name| is_taken(&path.join(name))) {
         _ if has_checkpoint => Err(Error::input(format!(

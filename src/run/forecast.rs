@@ -33,7 +33,8 @@ pub fn forecast(settings: &RunSettings, cluster: Option<&Path>) -> Result<(Forec
         // Only to check the length against the model's positions.
         let config = &model.origin.as_ref().expect("an opened model").config;
         read_options(config, training.seq_len, &settings.rows, model.adapter.is_some())?;
-        model = model.quantized_for_training(training.quantize)?;
+        model =
+            training.choose_objective(model, false)?.quantized_for_training(training.quantize)?;
         Lengths::uniform(training.resolved_seq_len(&model))
     } else {
         let data = data_source::open(settings, model, OwnExamples::default(), None)?;

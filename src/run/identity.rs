@@ -10,11 +10,15 @@ use crate::config::RunSettings;
 use crate::data::listed;
 use crate::error::{Error, Result};
 use crate::events::Event;
+use crate::model::Model;
 use crate::quant::Quantize;
 use crate::setting::{self, ACCEPT_CHANGED_DATA, OUT, Setting};
 use crate::train::Examples;
 
 const DATA_KEY: &str = "data";
+const OBJECTIVE_KEY: &str = "objective";
+/// The objective of every model that has none on pairs.
+const SFT: &str = "sft";
 const QUANTIZE_KEY: &str = "quantize";
 const SEQ_LEN_KEY: &str = "seq-len";
 
@@ -58,12 +62,19 @@ const FIXED_SETTINGS: [FixedSetting; 6] = [
     },
 ];
 
-/// Adds the settings and the data to the identity `of_model`.
-pub fn of_run(of_model: Identity, settings: &RunSettings, data: &Examples) -> Identity {
+/// Adds the objective of `model`, the settings and the data to the identity `of_model`.
+pub fn of_run(
+    of_model: Identity,
+    model: &Model,
+    settings: &RunSettings,
+    data: &Examples,
+) -> Identity {
     let mut identity = of_model;
     for FixedSetting { key, value, .. } in FIXED_SETTINGS {
         identity.insert(key.into(), value(settings, data).to_string());
     }
+    let objective = model.objective.as_ref().map_or(SFT, |objective| objective.name());
+    identity.insert(OBJECTIVE_KEY.into(), objective.into());
     identity.insert(DATA_KEY.into(), data.fingerprint());
     identity
 }
@@ -75,7 +86,8 @@ pub fn check_resumable(
     settings: &RunSettings,
 ) -> Result<()> {
     let mut was = checkpoint.run.clone();
-    // A run that does not say was not quantised.
+    // A run that does not say was not quantised, and not trained on pairs.
+    was.identity.entry(OBJECTIVE_KEY.into()).or_insert(SFT.into());
     was.identity.entry(QUANTIZE_KEY.into()).or_insert(json!(Quantize::Auto).to_string());
     let was = &was;
     let is_of_data = |key: &&String| [DATA_KEY, SEQ_LEN_KEY].contains(&key.as_str());
@@ -128,6 +140,7 @@ fn difference(key: &str, was_run: &RunInfo, now_run: &RunInfo) -> String {
     }
     match key {
         DATA_KEY => data_difference(was_run, now_run),
+        OBJECTIVE_KEY => format!("its objective was {was} and is {now}"),
         "shapes" => "the shape of the model or its adapter differs".into(),
         "base" | "base-weights" => "the model that it started from differs".into(),
         "rotary" => "the model's rotary frequencies differ".into(),

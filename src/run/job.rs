@@ -1,5 +1,7 @@
 //! All of a run that stays the same under every layout: its settings, model and data, each checked.
 
+use std::sync::Arc;
+
 use indicatif::HumanCount;
 use itertools::Itertools;
 
@@ -7,6 +9,7 @@ use super::data_source::{self, OwnExamples, RunData};
 use super::folder::RunFolder;
 use super::identity;
 use super::model_source::{self, SourcedModel};
+use super::reference::{Reference, ReferenceNeeds};
 use crate::checkpoint::{Checkpoint, RunInfo};
 use crate::config::{CONFIG, RunSettings};
 use crate::error::{Error, Result};
@@ -23,7 +26,9 @@ pub struct Job {
     pub settings_to_store: RunSettings,
     pub model: Model,
     pub batches: Batches,
-    pub held_out: Option<Examples>,
+    pub held_out: Option<Arc<Examples>>,
+    /// None unless its objective needs one.
+    pub reference: Option<Reference>,
     /// What each checkpoint records of the run. `Session::start` adds the plan.
     pub info: RunInfo,
     /// Whether the run's first losses were measured on the data that it has now.
@@ -102,8 +107,14 @@ impl Job {
         warn_of_notices(&sourced.model);
         sourced.model.check()?;
         let stored_info = resumed.map(|checkpoint| &checkpoint.run);
-        let RunData { model, training, held_out, file_names, commits } =
+        let RunData { mut model, training, held_out, file_names, commits } =
             data_source::open(&settings, sourced.model, own_examples, stored_info)?;
+
+        // A resumed run keeps its dropout, whatever its adapter's own files say.
+        if let Some(stored) = stored_info.filter(|_| model.adapter.is_some()) {
+            model =
+                model.with_lora_dropout(settings.lora_dropout.unwrap_or(stored.lora_dropout))?;
+        }
 
         let epochs = settings.last_epoch();
         let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);
@@ -122,13 +133,14 @@ impl Job {
             _ => model.identity()?,
         };
         let info = RunInfo {
-            identity: identity::of_run(of_model, &settings, &batches.examples),
+            identity: identity::of_run(of_model, &model, &settings, &batches.examples),
             result_dtype: settings.save_dtype,
             data_summary: Some(batches.examples.summary()),
             held_out_fingerprint: held_out.as_ref().map(Examples::fingerprint),
             data_files: file_names,
             data_commits: commits,
             trained_tokens: model.trained_tokens(),
+            lora_dropout: model.lora_dropout(),
             ..RunInfo::default()
         };
         let mut is_data_unchanged = true;
@@ -144,7 +156,16 @@ impl Job {
         for (subject, description) in facts.iter().cloned() {
             events::emit(Event::Described { subject, description });
         }
+        let held_out = held_out.map(Arc::new);
+        let reference = Reference::prepare(&ReferenceNeeds {
+            settings: &settings,
+            model: &model,
+            batches: &batches,
+            held_out: held_out.as_ref(),
+            resumed,
+        })?;
         Ok(Self {
+            reference,
             settings,
             settings_to_store,
             model,
@@ -157,7 +178,7 @@ impl Job {
     }
 
     pub fn plan_request(&self) -> PlanRequest<'_> {
-        let lengths = data_source::lengths(&self.batches.examples, self.held_out.as_ref());
+        let lengths = data_source::lengths(&self.batches.examples, self.held_out.as_deref());
         PlanRequest::new(&self.model, &self.settings.training, lengths).with_checkpoints()
     }
 
@@ -192,12 +213,15 @@ fn describe(
         (None, Some(_)) => "",
         (None, None) => ", from random weights",
     };
+    let dropout = Some(model.lora_dropout()).filter(|&rate| rate > 0.0);
+    let dropout = dropout.map_or(String::new(), |rate| format!(" with dropout {rate}"));
     let parameters = HumanCount(model.size() as u64);
     let mut facts = vec![
-        (Subject::Model, format!("{name}, {parameters} parameters{kind}")),
+        (Subject::Model, format!("{name}, {parameters} parameters{kind}{dropout}")),
         (Subject::Data, training.summary()),
     ];
     facts.extend(held_out.map(|examples| (Subject::HeldOutData, examples.summary())));
+    facts.extend(model.objective.as_ref().map(|own| (Subject::Objective, own.to_string())));
     let tokens = model.trained_tokens();
     if !tokens.is_empty() {
         facts.push((Subject::TrainedTokens, tokens.iter().join(", ")));

@@ -23,6 +23,7 @@ mod identity;
 mod job;
 mod model_source;
 mod plan_changes;
+mod reference;
 mod result;
 mod session;
 mod status;

@@ -32,7 +32,12 @@ fn open_with_adapter(settings: &RunSettings) -> Result<Model> {
     let name = match (&settings.model, &settings.adapter) {
         (Some(name), _) => weights_in(name)?,
         // An adapter names its base.
-        (None, Some(adapter)) => return Model::open(weights_in(&adapter.to_string_lossy())?),
+        (None, Some(adapter)) => {
+            return with_dropout_of(
+                settings,
+                Model::open(weights_in(&adapter.to_string_lossy())?)?,
+            );
+        }
         (None, None) => {
             return Err(Error::input(format!(
                 "there is no model: name a hub id or a folder with {MODEL}"
@@ -68,13 +73,21 @@ fn with_template_of(settings: &RunSettings, model: Model) -> Result<Model> {
 }
 
 fn with_adapter_of(settings: &RunSettings, model: Model) -> Result<Model> {
-    match (&settings.adapter, settings.lora_rank.map(Lora::new)) {
+    let model = match (&settings.adapter, settings.lora_rank.map(Lora::new)) {
         (Some(folder), _) => model.with_adapter(weights_in(&folder.to_string_lossy())?),
         (None, Some(usual)) => {
             let alpha = settings.lora_alpha.unwrap_or(usual.alpha);
             model.with_lora(&Lora { alpha, targets: settings.lora_targets.clone(), ..usual })
         }
         (None, None) => Ok(model),
+    };
+    with_dropout_of(settings, model?)
+}
+
+fn with_dropout_of(settings: &RunSettings, model: Model) -> Result<Model> {
+    match settings.lora_dropout {
+        Some(rate) => model.with_lora_dropout(rate),
+        None => Ok(model),
     }
 }
 

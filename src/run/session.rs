@@ -39,7 +39,7 @@ impl<'a> Session<'a> {
     pub fn start(
         job: &'a Job,
         layout: &Layout,
-        info: RunInfo,
+        mut info: RunInfo,
         resumed: Option<Checkpoint>,
         folder: &mut RunFolder,
         stop: &StopToken,
@@ -49,8 +49,11 @@ impl<'a> Session<'a> {
         let counters = resumed.as_ref().map(|checkpoint| checkpoint.counters.clone());
         let resumed_step = counters.as_ref().map(|counters| counters.step.0);
         let batches = job.batches.resumed_at(&counters.unwrap_or_default());
+        if let Some(reference) = job.reference.as_ref().filter(|_| resumed_step > Some(0)) {
+            reference.complete_on_own_workers(settings, layout, &*folder.claim()?, stop)?;
+        }
         let options = StartOptions { resumed, stop: stop.clone(), link_rate: None };
-        let trainer = Trainer::start(model.clone(), &settings.training, layout, options)?;
+        let mut trainer = Trainer::start(model.clone(), &settings.training, layout, options)?;
 
         let folder = folder.claim()?;
         let retention = cadence::retention(settings.checkpoint_every, settings.keep_checkpoints);
@@ -82,6 +85,10 @@ impl<'a> Session<'a> {
             board: board.clone(),
         };
         stop.watch_signals()?;
+        if let Some(reference) = &job.reference {
+            reference.complete(&mut trainer, &folder, stop)?;
+            info.references = Some(reference.known());
+        }
         let outputs = Outputs::open(&folder, description)?;
         let done = trainer.steps_done();
         events::emit(Event::TrainingStarted { done, steps: batches.steps() });
@@ -166,13 +173,16 @@ impl<'a> Session<'a> {
             self.begin_save()?;
         }
         let examples = held_out.iter().map(|example| self.stop.check().and(example));
-        let loss = match self.trainer.evaluate(examples) {
+        let (loss, rewards) = match self.trainer.evaluate_with_rewards(examples) {
             // The resumed run makes up for it.
             Err(_) if self.stop.is_stopped() => return Ok(()),
-            loss => loss?,
+            evaluated => evaluated?,
         };
         self.outputs.evaluation(Step(step), loss);
         events::emit(Event::Evaluated { step, loss });
+        rewards
+            .into_iter()
+            .for_each(|rewards| events::emit(Event::RewardsEvaluated { step, rewards }));
         Ok(())
     }
 

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::examples::Examples;
 use crate::checkpoint::Counters;
 use crate::config::Settings;
@@ -73,7 +75,18 @@ impl Batches {
 
     /// The batch of step 1, wherever the run stands.
     pub fn first(&self) -> Result<Vec<Example>> {
-        self.at(0..self.batch_size.min(self.end))
+        self.first_indices().map(|index| self.examples.get(index)).collect()
+    }
+
+    pub fn first_indices(&self) -> impl Iterator<Item = usize> {
+        (0..self.batch_size.min(self.end)).map(|position| self.order.index(position))
+    }
+
+    /// Each example that a step is still to take, once, in the order of its first use.
+    pub fn indices_to_come(&self) -> impl Iterator<Item = usize> {
+        let end = self.position_after(self.steps().max(self.resumed_step));
+        let indices = (self.resumed_position..end).map(|position| self.order.index(position));
+        indices.unique().take(self.examples.len())
     }
 
     fn at(&self, positions: Range<u64>) -> Result<Vec<Example>> {

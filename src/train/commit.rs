@@ -8,14 +8,14 @@ use super::deal::DealtBatch;
 use crate::autograd::Parameter;
 use crate::checkpoint::{Counters, load_scales, store_scales};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::StepRecord;
+use crate::events::{Rewards, StepRecord};
 use crate::gpu::Magnitude;
 use crate::ids::Step;
 use crate::kernels::{Magnitudes, Site, note_magnitude};
 use crate::model::Model;
 use crate::optim::{LossScaler, RateSchedule, Review, TensorScaler, Update};
 use crate::setting::{LOSS_SCALE, LR, MIN_LOSS_SCALE, PRECISION};
-use crate::worker::{Report, Task, Verdict};
+use crate::worker::{PairScore, Report, Task, Verdict};
 
 /// A run ends after this many skipped steps in a row that do not lower the loss scale.
 const MOST_FUTILE_SKIPS: u64 = 10;
@@ -29,8 +29,12 @@ pub struct StepTotals {
     pub step: Step,
     pub tokens: u64,
     pub trained_tokens: u64,
-    /// The count that its losses are divided by. That is all its trained tokens, unless more
-    /// batches were added after the first.
+    /// How many examples it has been given, with those that train nothing.
+    pub examples: usize,
+    /// What its loss is the mean over: its trained tokens, or its pairs.
+    pub terms: u64,
+    /// The count that its losses are divided by. That is all its terms, unless more batches were
+    /// added after the first.
     pub divisor: u64,
     /// All that the workers were told to do, in case they must do it again.
     pub requests: Vec<SentRequest>,
@@ -49,6 +53,8 @@ pub struct SentRequest {
 #[derive(Default)]
 pub struct AttemptTotals {
     pub loss: f64,
+    /// In the order of the batch.
+    pub pair_scores: Vec<PairScore>,
     pub squared_norm: f64,
     /// Whether a gradient left a range that only the loss scale can bring it back into.
     pub overflowed: bool,
@@ -56,10 +62,17 @@ pub struct AttemptTotals {
     pub used: BTreeSet<Parameter>,
 }
 
+impl AttemptTotals {
+    /// The two rewards of each pair.
+    pub fn rewards(&self) -> Vec<[f64; 2]> {
+        self.pair_scores.iter().filter_map(|score| Some(score.loss?.rewards)).collect()
+    }
+}
+
 impl StepTotals {
-    /// What turns its gradients into those of the mean over all its trained tokens.
+    /// What turns its gradients into those of the mean over all its terms.
     pub fn correction(&self) -> f32 {
-        (self.divisor as f64 / self.trained_tokens as f64) as f32
+        (self.divisor as f64 / self.terms as f64) as f32
     }
 
     pub fn overflowed(&self) -> bool {
@@ -152,6 +165,12 @@ impl Committer {
             }
             attempt.used.extend(used.iter().filter(|_| report.worked));
         }
+        let mut scores: Vec<_> = reports.iter().flat_map(|report| &report.pair_scores).collect();
+        scores.sort_by_key(|score| score.number);
+        for score in scores {
+            attempt.loss += score.loss.map_or(0.0, |of_pair| of_pair.loss);
+            attempt.pair_scores.push(*score);
+        }
     }
 
     /// The loss scale of the next step.
@@ -183,10 +202,11 @@ impl Committer {
 
     /// The record of a step that is skipped, as far as it is known before the verdict.
     pub fn record(&self, totals: &StepTotals) -> StepRecord {
-        let StepTotals { step, tokens, trained_tokens, .. } = *totals;
+        let StepTotals { step, tokens, trained_tokens, terms, .. } = *totals;
         StepRecord {
             step,
-            loss: (trained_tokens > 0).then(|| totals.attempt.loss / trained_tokens as f64),
+            loss: (terms > 0).then(|| totals.attempt.loss / terms as f64),
+            rewards: Rewards::mean_of(&totals.attempt.rewards()),
             lr: (self.rates)(self.updates + 1),
             loss_scale: self.scaler.scale(),
             skipped: true,

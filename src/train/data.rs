@@ -17,12 +17,13 @@ impl Data {
     /// run, a name may also be a folder, a glob or a data set on the hub.
     ///
     /// Call it before [`Trainer::new`](crate::Trainer::new). The model remembers how long the examples
-    /// are, and which of their tokens an adapter must learn from nothing.
+    /// are, whether they are pairs, and which of their tokens an adapter must learn from nothing.
     pub fn open(files: &[impl AsRef<Path>], model: &Model, settings: &Settings) -> Result<Self> {
         settings.check()?;
         let files: Vec<PathBuf> = files.iter().map(|file| file.as_ref().into()).collect();
         let sources = SourceFinder::new(Commits::new()).training(&files)?;
-        let loader = Loader::new(model, settings.seq_len, &RowSettings::default())?;
+        let loader = Loader::new(model, settings.seq_len, &RowSettings::default())?
+            .preferring_pairs(settings.asks_for_pairs(model));
         let dataset = loader.open_for_training(&files_of(&sources))?;
         Ok(Self(Batches::new(dataset.into(), settings, None, true)))
     }

@@ -39,6 +39,14 @@ impl Examples {
         (0..self.len()).map(|index| self.get(index))
     }
 
+    /// Whether they are preference pairs. Either all are, or none.
+    pub fn has_pairs(&self) -> bool {
+        match self {
+            Self::FromFiles(dataset) => dataset.summary().has_pairs(),
+            Self::InMemory(examples) => examples.iter().any(Example::is_pair),
+        }
+    }
+
     pub fn lengths(&self) -> Lengths {
         match self {
             Self::FromFiles(dataset) => {
@@ -46,9 +54,10 @@ impl Examples {
                 Lengths { mean: dataset.mean_tokens(), most: summary.most_tokens() }
             }
             Self::InMemory(examples) => {
-                let lengths = examples.iter().map(|example| example.inputs().len());
-                let mean = lengths.clone().sum::<usize>() as f64 / examples.len() as f64;
-                Lengths { mean, most: lengths.max().unwrap_or(0) }
+                let sequences = examples.iter().flat_map(Example::sequences);
+                let lengths: Vec<_> = sequences.map(|sequence| sequence.inputs.len()).collect();
+                let mean = lengths.iter().sum::<usize>() as f64 / lengths.len() as f64;
+                Lengths { mean, most: lengths.into_iter().max().unwrap_or(0) }
             }
         }
     }

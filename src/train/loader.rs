@@ -26,6 +26,12 @@ impl<'a> Loader<'a> {
         Ok(Self { model, tokenizer: Tokenizer::open(&origin.folder)?, options })
     }
 
+    /// With `prefers_pairs`, a row that holds a preference pair is read as one, whatever else it has.
+    pub fn preferring_pairs(mut self, prefers_pairs: bool) -> Self {
+        self.options.prefers_pairs = prefers_pairs;
+        self
+    }
+
     pub fn open(&self, files: &[PathBuf]) -> Result<Dataset> {
         Dataset::open(files, &self.tokenizer, &self.options)
     }
@@ -35,6 +41,7 @@ impl<'a> Loader<'a> {
         let dataset = self.open(files)?;
         let mut needs = lock(&self.model.data_needs);
         needs.longest_example = needs.longest_example.max(dataset.summary().most_tokens());
+        needs.has_pairs |= dataset.summary().has_pairs();
         if self.model.adapter.is_some() {
             let used = dataset.added_tokens();
             needs.untrained_tokens.extend(self.model.untrained_among(&used)?);

@@ -61,6 +61,11 @@ impl StepRunner {
         self.held.is_some()
     }
 
+    /// How many examples the held step has been given.
+    pub fn held_examples(&self) -> usize {
+        self.held.as_ref().map_or(0, |held| held.examples)
+    }
+
     /// After a pause, which is no part of the next step's time.
     pub fn restart_clock(&mut self) {
         self.last_step_end = Instant::now();
@@ -128,9 +133,9 @@ impl StepRunner {
         self.workers.broadcast(Command::Conclude(verdict))
     }
 
-    /// The summed loss of one batch, which runs as often as it takes to find its scales. The first
+    /// Evaluates one batch, which runs as often as it takes to find its scales. The first
     /// batch of an evaluation has all its tensors measured.
-    pub fn evaluate(&mut self, batch: &DealtBatch, is_first: bool) -> Result<f64> {
+    pub fn evaluate(&mut self, batch: &DealtBatch, is_first: bool) -> Result<AttemptTotals> {
         let mut measures_magnitudes = is_first;
         loop {
             let mut totals = StepTotals { step: self.last_begun, ..StepTotals::default() };
@@ -138,7 +143,7 @@ impl StepRunner {
             self.collect(&mut totals)?;
             let must_redo = self.committer.must_redo(&mut totals, &self.setup.model);
             if !must_redo.map_err(|error| self.workers.fail(error.within("evaluation")))? {
-                return Ok(totals.attempt.loss);
+                return Ok(totals.attempt);
             }
             self.send_scales()?;
             measures_magnitudes = true;
@@ -163,12 +168,14 @@ impl StepRunner {
         });
         totals.tokens += batch.tokens;
         totals.trained_tokens += batch.trained_tokens;
+        totals.examples += batch.examples;
+        totals.terms += batch.terms;
         if totals.divisor == 0 {
-            totals.divisor = batch.trained_tokens;
+            totals.divisor = batch.terms;
         }
         if totals.trained_tokens > 0 {
             let reduce = (reduction == Reduction::Now).then(|| totals.correction());
-            let task = Task::Train { tokens: totals.divisor, reduce };
+            let task = Task::Train { divisor: totals.divisor, reduce };
             let measures_magnitudes = self.committer.tensor_scaler.measures(totals.step);
             let balance = self.count_expert_use(&mut totals, &batch)?;
             self.send_request(totals.step, &batch, task, measures_magnitudes, guess, balance)?;
@@ -195,10 +202,10 @@ impl StepRunner {
         )?;
         let mut used = ExpertUse::default();
         self.collect(totals)?.iter().for_each(|report| used.add(&report.expert_use));
-        // The workers' losses are sums, which are divided by the trained tokens later.
-        let tokens = batch.trained_tokens as f64;
-        totals.attempt.loss += tokens * loss.of(&used);
-        let slopes = loss.slopes(&used).into_iter().map(|slope| (tokens * slope) as f32);
+        // The workers' losses are sums, which are divided by the number of terms later.
+        let terms = batch.terms as f64;
+        totals.attempt.loss += terms * loss.of(&used);
+        let slopes = loss.slopes(&used).into_iter().map(|slope| (terms * slope) as f32);
         Ok(Some(BalancePass::Slopes(slopes.collect())))
     }
 

@@ -5,33 +5,37 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use motley_transport::Divisors;
 use sha2::{Digest, Sha256};
 
-use super::commit::{Committer, StepTotals};
-use super::deal::{DealtBatch, deal};
+use super::commit::{AttemptTotals, Committer, StepTotals};
+use super::deal::{DealOptions, DealtBatch, deal};
 use super::gradients::Gradients;
 use super::loader::{add_stop_tokens, warn_of_notices, with_needed_rows};
 use super::step_runner::StepRunner;
 use super::worker_group::WorkerGroup;
-use crate::checkpoint::{Checkpoint, Counters, Quantity, SaveLimits, Snapshot, TrainedState};
+use crate::checkpoint::{
+    Checkpoint, Counters, Quantity, References, SaveLimits, Snapshot, TrainedState,
+};
 use crate::config::{Precision, Settings};
 use crate::data::Example;
 use crate::error::{Error, Result};
-use crate::events::StepRecord;
+use crate::events::{Rewards, StepRecord};
 use crate::gpu::Dtype;
 use crate::model::Model;
 use crate::optim::{LossScaler, Rule};
 use crate::placement::{Layout, Lengths, Placer, PlanRequest};
 use crate::schedule::Plan;
 use crate::stop::StopToken;
-use crate::worker::{Command, Reply, Setup, Wanted, WeightServer};
+use crate::threads::lock;
+use crate::worker::{Command, PairScore, Reply, Setup, Wanted, WeightServer};
 
 /// A model on its devices, with its optimizer, for a program that takes its own steps. A
 /// [`Run`](crate::Run) adds checkpoints, evaluation and other hosts.
 ///
-/// A step's loss is the mean over all trained tokens of its batch, so the result is that of one
-/// device, up to rounding, whatever the layout. A batch that is refused changes nothing. After an
+/// A step's loss is the mean over all trained tokens or all pairs of its batch, so the result is
+/// that of one device, up to rounding, whatever the layout. A batch that is refused changes nothing. After an
 /// error within a step, every later call returns the same error.
 pub struct Trainer {
     pub(super) runner: StepRunner,
@@ -43,6 +47,8 @@ pub struct Trainer {
     /// The inputs of an example that memory is planned for.
     most_inputs: usize,
     pub(super) save_limits: SaveLimits,
+    /// What the starting model made of each preference pair.
+    pub(crate) references: Arc<References>,
 }
 
 /// What else decides how workers start, beside their settings and their layout.
@@ -62,6 +68,8 @@ impl Trainer {
         settings.check()?;
         model.check()?;
         warn_of_notices(&model);
+        let has_pairs = lock(&model.data_needs).has_pairs;
+        let model = settings.choose_objective(model, has_pairs)?;
         let mut model = with_needed_rows(model).quantized_for_training(settings.quantize)?;
         add_stop_tokens(&mut model, None);
         let most_inputs = settings.resolved_seq_len(&model);
@@ -106,6 +114,7 @@ impl Trainer {
         let seed = settings.seed.into();
         let weights = WeightServer { model: model.clone(), seed, resumed };
         let setup = Arc::new(Setup {
+            seed,
             buckets: layout.buckets(&model),
             rule: settings.rule(),
             weight_decay: settings.weight_decay,
@@ -132,6 +141,7 @@ impl Trainer {
             most_steps: u64::MAX,
             most_inputs: usize::MAX,
             save_limits: SaveLimits::default(),
+            references: Arc::default(),
         })
     }
 
@@ -213,11 +223,70 @@ impl Trainer {
         commit(&mut self.runner, open, None)
     }
 
-    /// The mean loss over all trained tokens of `examples`.
+    /// The mean loss over all trained tokens of `examples`, or over all pairs.
     pub fn evaluate(&mut self, examples: impl IntoIterator<Item = Result<Example>>) -> Result<f64> {
-        let loss = self.mean_loss(examples.into_iter());
-        let ended = self.runner.end_evaluation();
-        loss.and_then(|loss| ended.map(|()| loss))
+        Ok(self.evaluate_with_rewards(examples)?.0)
+    }
+
+    /// The same, with the rewards of preference pairs.
+    pub fn evaluate_with_rewards(
+        &mut self,
+        examples: impl IntoIterator<Item = Result<Example>>,
+    ) -> Result<(f64, Option<Rewards>)> {
+        let references = self.references.clone();
+        let mut loss = 0.0;
+        let mut terms = 0;
+        let mut rewards = Vec::new();
+        self.evaluate_batches(examples, Some(&references), |_, dealt, totals| {
+            loss += totals.loss;
+            terms += dealt.terms;
+            rewards.extend(totals.rewards());
+            Ok(())
+        })?;
+        match terms {
+            0 => Err(Error::input("the examples to evaluate have no trained token")),
+            terms => Ok((loss / terms as f64, Rewards::mean_of(&rewards))),
+        }
+    }
+
+    /// Runs preference pairs through the starting model, and keeps their log-probabilities as the
+    /// reference. Before the first step, give it every pair that will be trained or evaluated on.
+    pub fn compute_references(
+        &mut self,
+        pairs: impl IntoIterator<Item = Result<Example>>,
+    ) -> Result<()> {
+        self.compute_references_with(pairs, |_| Ok(()))
+    }
+
+    /// The same, where `on_batch` sees all references after each batch.
+    pub(crate) fn compute_references_with(
+        &mut self,
+        pairs: impl IntoIterator<Item = Result<Example>>,
+        mut on_batch: impl FnMut(&References) -> Result<()>,
+    ) -> Result<()> {
+        if self.steps_done() > 0 {
+            return Err(Error::input(
+                "the reference is the starting model, so it must be computed before the first step",
+            ));
+        }
+        if self.model().objective.as_ref().is_some_and(|objective| !objective.needs_reference()) {
+            return Ok(());
+        }
+        let mut references = Arc::unwrap_or_clone(std::mem::take(&mut self.references));
+        let outcome = self.evaluate_batches(pairs, None, |batch, _, totals| {
+            for score in totals.pair_scores {
+                let PairScore { number, log_probabilities, .. } = score;
+                if !log_probabilities.iter().all(|sum| sum.is_finite()) {
+                    return Err(Error::diverged(format!(
+                        "the starting model gives a pair the log-probabilities {log_probabilities:?}"
+                    )));
+                }
+                references.log_probabilities.insert(batch[number / 2].key(), log_probabilities);
+            }
+            on_batch(&references)
+        });
+        self.references = Arc::new(references);
+        outcome
     }
 
     /// Fetches the master values of one tensor, row by row.
@@ -345,24 +414,33 @@ impl Trainer {
         self.runner.setup.rule != Rule::Sgd
     }
 
-    fn mean_loss(&mut self, examples: impl Iterator<Item = Result<Example>>) -> Result<f64> {
-        let batch_size = self.runner.setup.plan.batch_size();
-        let mut examples = examples.peekable();
-        let mut loss = 0.0;
-        let mut trained_tokens = 0;
-        while examples.peek().is_some() {
-            let batch = examples.by_ref().take(batch_size).collect::<Result<Vec<_>>>()?;
-            let batch = self.deal(&batch)?;
-            loss += self.runner.evaluate(&batch, trained_tokens == 0)?;
-            trained_tokens += batch.trained_tokens;
-        }
-        match trained_tokens {
-            0 => Err(Error::input("the examples to evaluate have no trained token")),
-            tokens => Ok(loss / tokens as f64),
-        }
+    /// Runs `examples` forward a batch at a time, and shows `on_batch` what came of each.
+    fn evaluate_batches(
+        &mut self,
+        examples: impl IntoIterator<Item = Result<Example>>,
+        references: Option<&References>,
+        mut on_batch: impl FnMut(&[Example], &DealtBatch, AttemptTotals) -> Result<()>,
+    ) -> Result<()> {
+        let options = DealOptions { most_inputs: self.most_inputs, examples_before: 0, references };
+        let batches = examples.into_iter().chunks(self.runner.setup.plan.batch_size());
+        let mut is_first = true;
+        let outcome = batches.into_iter().try_for_each(|batch| {
+            let batch = batch.collect::<Result<Vec<_>>>()?;
+            let dealt = deal(&batch, &self.runner.setup, options)?;
+            let totals = self.runner.evaluate(&dealt, is_first)?;
+            is_first &= dealt.trained_tokens == 0;
+            on_batch(&batch, &dealt, totals)
+        });
+        let ended = self.runner.end_evaluation();
+        outcome.and(ended)
     }
 
     fn deal(&self, batch: &[Example]) -> Result<DealtBatch> {
-        deal(batch, &self.runner.setup, self.most_inputs)
+        let options = DealOptions {
+            most_inputs: self.most_inputs,
+            examples_before: self.runner.held_examples(),
+            references: Some(&self.references),
+        };
+        deal(batch, &self.runner.setup, options)
     }
 }

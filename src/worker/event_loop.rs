@@ -140,6 +140,7 @@ impl EventLoop {
             Incoming::StartingValues { serial, values } => {
                 self.weight_loader.note_arrival(serial, values);
             }
+            Incoming::PairsScored => {}
             Incoming::Stop => return Err(Halt::Stop),
         }
         Ok(())

@@ -5,13 +5,14 @@
 //! - W, the rest of the backward pass, which gives the gradients of the stage's weights.
 //! - B, which is I and W together.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use super::activations::upload_rows;
 use super::channel::Channel;
 use super::event_loop::{EventLoop, Halt};
 use super::layer_fetcher::{LayerFetcher, room_bytes};
+use super::pair_scores::{PairScore, PendingScores, example_weights};
 use super::protocol::{BalancePass, StepRequest, Task};
 use super::reporter::ActionResults;
 use super::setup::Assignment;
@@ -63,6 +64,8 @@ struct Executor<'a> {
     saved: HashMap<(Stage, Microbatch), SavedStage>,
     /// What each I has left for its W.
     deferred: HashMap<(Stage, Microbatch), Vec<DeferredLayer>>,
+    /// The pairs that the last stage's F has begun to score.
+    scoring: BTreeMap<(Stage, Microbatch), PendingScores>,
     results: ActionResults,
 }
 
@@ -114,6 +117,7 @@ impl<'a> Executor<'a> {
             local_transfers: HashMap::new(),
             saved: HashMap::new(),
             deferred: HashMap::new(),
+            scoring: BTreeMap::new(),
             results: ActionResults::default(),
         }
     }
@@ -130,6 +134,10 @@ impl<'a> Executor<'a> {
         for &action in actions {
             self.run_action(action)?;
         }
+        // In an evaluation, no I has waited for them.
+        while let Some((_, pending)) = self.scoring.pop_first() {
+            self.wait_for_scores(&pending)?;
+        }
         Ok(self.results)
     }
 
@@ -139,6 +147,7 @@ impl<'a> Executor<'a> {
             self.parts.wait_for_verdict()?;
         }
         let input = self.input_of(action).map(|input| self.receive(input)).transpose()?;
+        self.weigh_pairs(action)?;
         let mut start = Instant::now();
         match action.work {
             Work::Forward => start = self.forward(action, input)?,
@@ -162,6 +171,7 @@ impl<'a> Executor<'a> {
         let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
         batch.piece_tokens = model.piece_tokens.filter(|_| plan.in_pieces);
         batch.balance = self.balance();
+        batch.seed = self.assignment.setup.seed;
 
         let mut fetcher = LayerFetcher::new(
             model,
@@ -191,6 +201,11 @@ impl<'a> Executor<'a> {
                 });
             }
             self.download_losses(&traced.losses);
+            for stats in traced.pair_stats {
+                let packed = batch.tokens.packed.clone();
+                let pending = PendingScores::start(&mut self.parts.context, packed, stats);
+                self.scoring.insert((stage, microbatch), pending);
+            }
             rows = traced.output;
         }
         if let Some(Balance::Count(tally)) = &batch.balance {
@@ -219,13 +234,32 @@ impl<'a> Executor<'a> {
         })
     }
 
+    /// If `action` is the backward pass of pairs through the head, waits for their scores, and
+    /// gives each completion its weight.
+    fn weigh_pairs(&mut self, action: Action) -> Result<(), Halt> {
+        let key = (action.stage, action.microbatch);
+        let Some(pending) = self.scoring.remove(&key) else { return Ok(()) };
+        let weights = example_weights(self.wait_for_scores(&pending)?);
+        let tokens = &mut self.saved.get_mut(&key).expect("F comes before I").batch.tokens;
+        *tokens = self.parts.context.kernels.weigh_examples(tokens, &weights);
+        Ok(())
+    }
+
+    /// Also keeps them for the report.
+    fn wait_for_scores<'p>(&mut self, pending: &'p PendingScores) -> Result<&'p [PairScore], Halt> {
+        self.parts.wait_until(|_| pending.get().is_some(), || "the scores of its pairs".into())?;
+        let scores = pending.get().expect("the scores have arrived");
+        self.results.pair_scores.extend(scores);
+        Ok(scores)
+    }
+
     /// Runs an I, or a B, which computes each layer's weight gradients straight after its input's.
     fn backward(&mut self, action: Action, mut gradient: Option<Tensor>) -> Result<(), Halt> {
         let Action { stage, microbatch, work } = action;
-        let Task::Train { tokens, .. } = self.request.task else {
+        let Task::Train { divisor, .. } = self.request.task else {
             unreachable!("evaluations only go forward")
         };
-        let loss_gradient = (f64::from(self.parts.parameters.loss_scale()) / tokens as f64) as f32;
+        let loss_gradient = (f64::from(self.parts.parameters.loss_scale()) / divisor as f64) as f32;
         let SavedStage { mut batch, layers } =
             self.saved.remove(&(stage, microbatch)).expect("F comes before I");
         batch.is_recomputed = true;

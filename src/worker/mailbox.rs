@@ -40,6 +40,8 @@ pub(super) enum Incoming {
         serial: u64,
         values: StartingValues,
     },
+    /// The scores of a microbatch's pairs are ready. It only ends a wait for them.
+    PairsScored,
     Stop,
 }
 

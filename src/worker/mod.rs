@@ -16,6 +16,7 @@
 //! - `weight_sync`: the all-gather that gives updated weights to all replicas.
 //! - `weight_loader`: the starting values, which come from the coordinator's `weight_server`.
 //! - `layer_fetcher`: the copies of offloaded layers, for one pass.
+//! - `pair_scores`: what an objective makes of a microbatch's preference pairs.
 //! - `reporter`: the report that ends a step.
 
 mod activations;
@@ -30,6 +31,7 @@ mod gradient_sync;
 mod heartbeat;
 mod layer_fetcher;
 mod mailbox;
+mod pair_scores;
 mod parameter_store;
 mod protocol;
 mod reporter;
@@ -47,6 +49,7 @@ pub use bucket_queue::BUCKETS_IN_FLIGHT;
 pub use copy::receive_copy;
 pub use heartbeat::Heartbeat;
 pub use mailbox::ReplySink;
+pub use pair_scores::PairScore;
 pub use protocol::{
     BalancePass, Command, GradSync, Reply, Report, StepRequest, Task, Verdict, Wanted,
 };

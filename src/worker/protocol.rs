@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::pair_scores::PairScore;
 use crate::autograd::Parameter;
 use crate::checkpoint::Selection;
 use crate::error::Error;
@@ -80,8 +81,9 @@ pub enum BalancePass {
 pub enum Task {
     Evaluate,
     Train {
-        /// What each token's loss is divided by: the trained tokens of the step's first batch, over all replicas.
-        tokens: u64,
+        /// What the summed loss is divided by: the trained tokens or the pairs of the step's first
+        /// batch, over all replicas.
+        divisor: u64,
         /// If this is set, the gradients are summed over the replicas, and their norm is reported
         /// as if they were multiplied by this factor. Otherwise the next request adds to them.
         reduce: Option<f32>,
@@ -125,6 +127,8 @@ pub enum Reply {
 pub struct Report {
     /// The sum of the loss over this worker's tokens.
     pub loss: f64,
+    /// The preference pairs that its head has scored. Their losses are not part of `loss`.
+    pub pair_scores: Vec<PairScore>,
     /// After a [count](BalancePass::Count), the use of the experts in this worker's layers.
     pub expert_use: ExpertUse,
     /// The squared norm of the unscaled gradients that the worker owns.

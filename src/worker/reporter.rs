@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::context::WorkerContext;
+use super::pair_scores::PairScore;
 use super::protocol::{Reply, Report};
 use super::setup::Assignment;
 use crate::autograd::Parameter;
@@ -18,6 +19,7 @@ use crate::setting::STATIC_GRAPH;
 #[derive(Default)]
 pub(super) struct ActionResults {
     pub losses: Vec<Download>,
+    pub pair_scores: Vec<PairScore>,
     pub expert_tallies: Vec<Download>,
     /// The parameters that got a gradient. `None` if no backward pass ran.
     pub used: Option<BTreeSet<Parameter>>,
@@ -45,6 +47,7 @@ impl Reporter {
         let squares = norm_factor.map(|factor| start_squared_norm(context, shards, factor));
         let stream = &context.kernels.stream;
         let mut report = Report {
+            pair_scores: results.pair_scores,
             worked: results.used.is_some(),
             allocated_bytes: stream.allocated_bytes(),
             offloaded_bytes: stream.host_bytes(),

@@ -22,6 +22,8 @@ pub struct Setup {
     #[serde(with = "crate::model::blueprint")]
     pub model: Model,
     pub plan: Plan,
+    /// The run's seed, which dropout follows.
+    pub seed: u64,
     pub buckets: Vec<Bucket>,
     pub rule: Rule,
     pub weight_decay: f64,

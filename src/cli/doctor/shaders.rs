@@ -15,16 +15,22 @@ use crate::model::{Lora, Model};
 /// which have shaders of their own.
 const MICROBATCHES: [[usize; 2]; 2] = [[1024, 128], [8192, 8192]];
 const USUAL_RANK: usize = 16;
+const USUAL_DROPOUT: f64 = 0.05;
 const INDEX: &str = "shaders.json";
 
-/// The model as it is, and with a new adapter if it has none.
+/// The model as it is, and with a new adapter if it has none: without dropout, and with it.
 pub fn jobs_on(name: Option<&str>) -> Result<Vec<Model>> {
     let model = match name {
         Some(name) => Model::open(crate::run::weights_in(name)?)?,
         None => Model::small(),
     };
     let adapted = model.adapter.is_none().then(|| model.clone().with_lora(&Lora::new(USUAL_RANK)));
-    [Ok(model)].into_iter().chain(adapted).collect()
+    let mut jobs: Vec<_> = [Ok(model)].into_iter().chain(adapted).collect::<Result<_>>()?;
+    // An adapter that changes experts takes no dropout.
+    jobs.extend(
+        jobs.last().and_then(|adapted| adapted.clone().with_lora_dropout(USUAL_DROPOUT).ok()),
+    );
+    Ok(jobs)
 }
 
 /// The shaders of these jobs, in every variant that is offered within `limits`.

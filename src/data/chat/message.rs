@@ -50,6 +50,15 @@ impl Chat {
         calls.for_each(|call| call.remove_padding(&tools));
         Ok(Self { messages, tools, variables })
     }
+
+    /// The same chat, with further messages at its end.
+    pub fn followed_by(&self, mut messages: Vec<ChatMessage>) -> Self {
+        let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
+        calls.for_each(|call| call.remove_padding(&self.tools));
+        let mut chat = self.clone();
+        chat.messages.extend(messages);
+        chat
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -23,4 +23,4 @@ mod tools;
 
 pub use message::{Chat, ChatMessage, ChatRole};
 pub use sources::{DEFAULT as DEFAULT_TEMPLATE, TemplateSource, find as find_templates};
-pub use template::Template;
+pub use template::{Rendered, Template};

@@ -44,7 +44,8 @@ pub fn softmax(kernels: &mut Kernels) -> Result<()> {
     Matrix { rows: logits.rows, cols: QUAD, values }.compare(kernels, "the statistics", &stats)
 }
 
-/// Checks the loss and both gradients, on `count` tokens of which some have no target.
+/// Checks the loss and both gradients, on `count` tokens of which some have no target. They make
+/// two examples, whose gradients have different weights.
 pub fn cross_entropy(
     kernels: &mut Kernels,
     count: usize,
@@ -54,7 +55,7 @@ pub fn cross_entropy(
     let blocks = HeadBlocks::new(vocabulary.next_multiple_of(QUAD), true);
     cross_entropy_of(
         kernels,
-        &packed(&[count], vocabulary as u32, 1),
+        &packed(&[count / 2, count - count / 2], vocabulary as u32, 1),
         width,
         vocabulary,
         blocks,
@@ -77,6 +78,8 @@ fn cross_entropy_of(
     cap: Option<f64>,
 ) -> Result<()> {
     const SEED: f64 = 384.0;
+    let weights = Vec::from_iter([1.0, -0.25].into_iter().cycle().take(batch.examples().len()));
+    let weight_of = |t| weights[batch.examples().partition_point(|example| example.end <= t)];
     let count = batch.ids().len();
     let x = Matrix::padded(count, width, 1).times(4.0);
     let weight = Matrix::padded(width, vocabulary, 2).transposed().widened_to(x.cols);
@@ -92,11 +95,12 @@ fn cross_entropy_of(
         loss += sum.ln() - logits[(t, target)];
         for id in 0..vocabulary {
             let error = logits[(t, id)].exp() / sum - f64::from(id == target);
-            d_logits[(t, id)] = SEED * error * slope(raw[(t, id)]);
+            d_logits[(t, id)] = SEED * f64::from(weight_of(t)) * error * slope(raw[(t, id)]);
         }
     }
 
     let tokens = kernels.upload_tokens(batch);
+    let tokens = kernels.weigh_examples(&tokens, &weights);
     let all_rows = x.operand(kernels);
     let head = Head {
         x: kernels.trained_rows(&all_rows, &tokens),

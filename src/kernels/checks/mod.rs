@@ -7,6 +7,7 @@ pub mod convolution;
 pub mod cut;
 pub mod delta;
 mod delta_products;
+pub mod dropout;
 pub mod elementwise;
 pub mod embedding;
 #[cfg(test)]

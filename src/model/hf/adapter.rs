@@ -82,11 +82,12 @@ pub struct AdapterConfig {
     pub alpha: f64,
     /// Whether alpha is divided by the root of the rank instead of the rank.
     pub rank_stabilised: bool,
+    /// The share of each adapted layer's input that training drops.
+    pub dropout: f64,
     /// The linear layers to adapt, each by its whole name or by the part after some dot. In a model
     /// with experts, all have their whole names.
     pub targets: Vec<String>,
     pub expert_sizes: ExpertSizes,
-    pub notices: Vec<String>,
 }
 
 /// An adapter's change to one matrix of a layer's experts.
@@ -157,7 +158,6 @@ impl AdapterConfig {
         };
         let targets =
             expert_adapter::targets_of(&json, weights.names().filter_map(module).collect())?;
-        let dropout = keys.lora_dropout.filter(|&rate| rate != 0.0);
         let converted = ConvertedBase::read(folder)?;
         let config = Self {
             base: base_of(&keys, converted.name),
@@ -169,10 +169,7 @@ impl AdapterConfig {
             rank_stabilised: keys.use_rslora == Some(true),
             expert_sizes: ExpertSizes::read(&json, &targets)?,
             targets,
-            notices: dropout
-                .map(|rate| format!("{CONFIG} has lora_dropout {rate}; Motley applies no dropout"))
-                .into_iter()
-                .collect(),
+            dropout: keys.lora_dropout.unwrap_or(0.0),
         };
         Ok((config, weights))
     }
@@ -232,6 +229,9 @@ fn refuse_unsupported(json: &JsonFile, keys: &PeftKeys) -> Result<()> {
     }
     if keys.bias.as_deref().is_some_and(|bias| bias != "none") {
         return Err(json.invalid("bias", "Motley keeps the base model's biases frozen"));
+    }
+    if keys.lora_dropout.is_some_and(|rate| !(0.0..1.0).contains(&rate)) {
+        return Err(json.invalid("lora_dropout", "must be at least 0 and below 1"));
     }
     let start = keys.init_lora_weights.as_ref().and_then(Value::as_str);
     if start.is_some_and(|start| !PLAIN_STARTS.contains(&start.to_lowercase().as_str())) {
@@ -317,7 +317,7 @@ pub fn export_adapter(
         "lora_alpha": whole_alpha.unwrap_or(json!(config.alpha)),
         "use_rslora": config.rank_stabilised,
         "fan_in_fan_out": transposed,
-        "lora_dropout": 0.0,
+        "lora_dropout": config.dropout,
         "bias": "none",
     });
     for (key, value) in expert_adapter::target_keys(&config.targets, &config.expert_sizes) {
