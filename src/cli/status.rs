@@ -11,7 +11,7 @@ use crate::cluster::ask_status;
 use crate::error::{Error, Result};
 use crate::printable::{one_line, printable};
 use crate::run::status_of;
-use crate::status::{HostStatus, Progress, RunState, Status, WorkerStatus};
+use crate::status::{HostStatus, RunProgress, RunState, Status, WorkerStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,8 +44,8 @@ fn describe(Status { progress, hosts }: &Status) -> String {
     lines.iter().map(|line| format!("{}\n", one_line(line))).collect()
 }
 
-fn summary(progress: &Progress) -> Vec<String> {
-    let Progress { state, step, loss, tokens_per_second, seconds_left, .. } = *progress;
+fn summary(progress: &RunProgress) -> Vec<String> {
+    let RunProgress { state, step, loss, tokens_per_second, seconds_left, .. } = *progress;
     let of_steps = progress.steps.map(|steps| format!("/{steps}")).unwrap_or_default();
     let figures = figures(loss, tokens_per_second, seconds_left);
     let saved = progress.saved_step.map_or("nothing yet".into(), |saved| format!("step {saved}"));
@@ -99,7 +99,7 @@ mod tests {
             workers,
         };
         let progress =
-            Progress { detail: Some(text()), model: Some(text()), ..Progress::default() };
+            RunProgress { detail: Some(text()), model: Some(text()), ..RunProgress::default() };
         let shown = describe(&Status { progress, hosts: vec![host(vec![worker]), host(vec![])] });
         assert!(shown.chars().all(|c| c == '\n' || !c.is_control()), "{shown:?}");
         assert_eq!(shown.lines().filter(|line| line.starts_with("State")).count(), 1, "{shown}");

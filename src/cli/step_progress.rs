@@ -59,8 +59,8 @@ impl StepProgress {
             self.last_line = Some(Instant::now());
             self.lines += 1;
         }
-        self.bar.set_message(status);
         self.bar.set_position(step);
+        self.bar.set_message(status);
     }
 }
 

@@ -1,21 +1,21 @@
 //! What an agent tells its user of the job, from the progress that its coordinator sends.
 
 use crate::events::{self, Event, Subject};
-use crate::status::{Progress, RunState};
+use crate::status::{RunProgress, RunState};
 
 pub(super) struct JobView {
-    latest: Progress,
+    latest: RunProgress,
     /// The tasks of a launcher share a log, in which the first has said it all.
     is_quiet: bool,
 }
 
 impl JobView {
     pub fn new(is_quiet: bool) -> Self {
-        Self { latest: Progress::default(), is_quiet }
+        Self { latest: RunProgress::default(), is_quiet }
     }
 
     /// Emits what is new in `now`.
-    pub fn update(&mut self, now: Progress) {
+    pub fn update(&mut self, now: RunProgress) {
         if !self.is_quiet {
             news(&self.latest, &now).into_iter().for_each(events::emit);
         }
@@ -34,11 +34,11 @@ impl JobView {
 /// A connection may be lost in the middle of training, which then ends for this host.
 impl Drop for JobView {
     fn drop(&mut self) {
-        self.update(Progress::default());
+        self.update(RunProgress::default());
     }
 }
 
-fn news(before: &Progress, now: &Progress) -> Vec<Event> {
+fn news(before: &RunProgress, now: &RunProgress) -> Vec<Event> {
     let mut news = Vec::new();
     let was_training = before.state == RunState::Training;
     for (subject, before, now) in
@@ -54,7 +54,7 @@ fn news(before: &Progress, now: &Progress) -> Vec<Event> {
         state => now.step > before.step && (was_training || !state.is_live()),
     };
     if let Some(steps) = now.steps.filter(|_| has_advanced) {
-        let Progress { step, loss, tokens_per_second, seconds_left, .. } = *now;
+        let RunProgress { step, loss, tokens_per_second, seconds_left, .. } = *now;
         news.push(Event::JobAdvanced { step, steps, loss, tokens_per_second, seconds_left });
     }
     if (was_training || has_advanced) && now.state != RunState::Training {
@@ -70,8 +70,8 @@ fn news(before: &Progress, now: &Progress) -> Vec<Event> {
 mod tests {
     use super::*;
 
-    fn at(state: RunState, step: u64) -> Progress {
-        Progress { state, step, steps: Some(9), ..Progress::default() }
+    fn at(state: RunState, step: u64) -> RunProgress {
+        RunProgress { state, step, steps: Some(9), ..RunProgress::default() }
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::Choice;
 use crate::profile::{Measurements, ProfileRequest};
-use crate::status::Progress;
+use crate::status::RunProgress;
 use crate::threads::runtime;
 use crate::wire;
 use crate::worker::{Command, Liveness, Reply, Setup};
@@ -67,7 +67,7 @@ pub enum ToAgent {
         group: u64,
     },
     /// Where the run stands. It comes when that changes, at most a few times a second.
-    Progress(Box<Progress>),
+    Progress(Box<RunProgress>),
     /// The plan has no worker for the agent.
     StandBy,
     Copy(CopyReply),

@@ -21,7 +21,7 @@ use super::offer::{Machine, Offer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, EventSink, Warning};
 use crate::printable::one_line;
-use crate::status::{HostState, Progress, StatusBoard};
+use crate::status::{HostState, RunProgress, StatusBoard};
 use crate::stop::StopToken;
 use crate::threads::lock;
 use crate::wire;
@@ -68,7 +68,7 @@ struct PeerState {
     /// Whether it has been told that the plan does without it.
     stands_by: bool,
     /// What it was last told of the run.
-    told_progress: Progress,
+    told_progress: RunProgress,
     /// Where the answers to its open questions go, the oldest first.
     open_questions: VecDeque<mpsc::Sender<Vec<u8>>>,
     /// The worker group that it is part of.
@@ -150,7 +150,7 @@ impl Peer {
             watchdog: Watchdog::new(coordinator.deadlines),
             wants_to_leave: false,
             stands_by: false,
-            told_progress: Progress::default(),
+            told_progress: RunProgress::default(),
             open_questions: VecDeque::new(),
             assignment: None,
             copy_sender: None,

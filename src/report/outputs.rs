@@ -9,7 +9,7 @@ use super::changes::CHANGES;
 use super::description::RunDescription;
 use super::history::History;
 use super::metrics::{Evaluation, Metrics, MetricsLine};
-use super::page::{PAGE, Page, RunState};
+use super::page::{PAGE, Page, PageState};
 use super::tensorboard::EventFile;
 use super::trace::{self, Trace};
 use super::usage::TimeUsage;
@@ -109,7 +109,7 @@ impl Outputs {
             are_metrics_failing: false,
             is_page_failing: false,
         };
-        outputs.write_page(RunState::Running);
+        outputs.write_page(PageState::Running);
         outputs.resume();
         Ok(outputs)
     }
@@ -164,7 +164,7 @@ impl Outputs {
     pub fn finish(mut self) -> Result<()> {
         let synced = self.sync();
         self.finish_trace();
-        self.write_page(RunState::Ended);
+        self.write_page(PageState::Ended);
         if self.usage.workers().next().is_some() {
             events::emit(Event::TimeSummarized { table: self.usage.to_string() });
         }
@@ -188,11 +188,11 @@ impl Outputs {
         });
         self.history.push(line);
         if self.page.is_due() {
-            self.write_page(RunState::Running);
+            self.write_page(PageState::Running);
         }
     }
 
-    fn write_page(&mut self, state: RunState) {
+    fn write_page(&mut self, state: PageState) {
         let Ok(path) = self.folder.path().map(|folder| folder.join(PAGE)) else { return };
         let written = self.page.write(&path, &self.history, &self.usage, state);
         if let Some(cause) = new_failure(written, &mut self.is_page_failing) {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::held_folder::is_held;
 use crate::report::{self, LatestMetrics, STATUS, STATUS_INTERVAL, StoredStatus};
 use crate::setting::{OUT, RESUME};
-use crate::status::{Progress, RunState, Status};
+use crate::status::{RunProgress, RunState, Status};
 
 /// A live run writes its status at least once in this time.
 const LONGEST_PAUSE: Duration = STATUS_INTERVAL.saturating_mul(3);
@@ -116,7 +116,7 @@ impl<'a> RunFiles<'a> {
     }
 
     /// Whether an older release, which stores no status, has gone on since the run `said` this.
-    fn supersede(&self, said: &Progress) -> bool {
+    fn supersede(&self, said: &RunProgress) -> bool {
         // Both times are from the disk's clock.
         let is_later = last_change(&self.run.join(METRICS)).zip(last_sign(self.run)).is_some_and(
             |(written, sign)| written.duration_since(sign).is_ok_and(|gap| gap > LONGEST_PAUSE),
@@ -133,9 +133,9 @@ impl<'a> RunFiles<'a> {
     }
 
     /// What the run has last `said`, brought up to date.
-    fn progress(&self, state: RunState, detail: Option<String>, said: Progress) -> Progress {
+    fn progress(&self, state: RunState, detail: Option<String>, said: RunProgress) -> RunProgress {
         let metrics = self.metrics.as_ref();
-        Progress {
+        RunProgress {
             state,
             detail,
             step: self.step(),
@@ -177,7 +177,7 @@ impl<'a> RunFiles<'a> {
             (false, false) => (RunState::Ended, Some("It has left no record of why")),
         };
         let steps = if state == RunState::Finished { Some(self.step()) } else { asked_steps };
-        let known = Progress { model: settings.model, steps, ..Progress::default() };
+        let known = RunProgress { model: settings.model, steps, ..RunProgress::default() };
         let progress = self.progress(state, detail.map(|detail| self.with_advice(detail)), known);
         Ok(Status { progress, hosts: Vec::new() })
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::mark::{Mark, MarkKind};
 use super::pace::Pace;
-use super::snapshot::{Progress, RunState, WorkerStatus};
+use super::snapshot::{RunProgress, RunState, WorkerStatus};
 use crate::error::{Error, ErrorKind};
 use crate::events::{Event, StepRecord, Subject, Warning};
 use crate::threads::lock;
@@ -15,7 +15,7 @@ pub struct StatusBoard(Arc<Mutex<Board>>);
 
 #[derive(Default)]
 struct Board {
-    progress: Progress,
+    progress: RunProgress,
     /// By rank, each with the id of its host.
     workers: Vec<(usize, WorkerStatus)>,
     pace: Pace,
@@ -99,6 +99,9 @@ impl StatusBoard {
             Event::Warning(warning @ (Warning::HostLost { .. } | Warning::DeviceLost { .. })) => {
                 board.mark(MarkKind::Lost, warning.to_string());
             }
+            Event::PlanChanged { step, .. } => {
+                board.marks.push(Mark::now(*step, MarkKind::Replanned, event.to_string()));
+            }
             _ => {}
         }
     }
@@ -120,7 +123,7 @@ impl StatusBoard {
         lock(&self.0).enter(state, failure.map(Error::to_string));
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> RunProgress {
         lock(&self.0).progress.clone()
     }
 
@@ -166,7 +169,7 @@ impl Board {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::events::WorkerStats;
+    use crate::events::{ChangeCause, PlanChange, WorkerStats};
     use crate::ids::Step;
 
     fn take_step(board: &StatusBoard, step: u64, seconds: f64) {
@@ -184,7 +187,7 @@ mod tests {
         board.note(&Event::TrainingStarted { done: 90, steps: 100 });
         take_step(&board, 91, 60.0);
         take_step(&board, 92, 2.0);
-        let Progress { tokens_per_second, seconds_left, .. } = board.progress();
+        let RunProgress { tokens_per_second, seconds_left, .. } = board.progress();
         assert_eq!((tokens_per_second, seconds_left), (Some(500.0), Some(16.0)));
         assert_eq!([0, 3].map(|host| board.workers_on(host)[0].busy), [Some(1.0), Some(0.25)]);
 
@@ -193,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn a_loss_is_marked_where_it_happened_and_the_resume_at_its_checkpoint() {
+    fn changes_are_marked_where_they_happened_and_a_resume_at_its_checkpoint() {
         let board = StatusBoard::default();
         board.note(&Event::HostJoined { host: "rank 1".into(), devices: Vec::new() });
         board.begin(100, Some(90));
@@ -201,9 +204,22 @@ mod tests {
         let cause = Error::fault("it is gone");
         board.note(&Event::Warning(Warning::HostLost { host: "rank 1".into(), cause }));
         board.note(&Event::Resumed { step: 90 });
+        let change = PlanChange {
+            cause: ChangeCause::Measured,
+            moves_layers: false,
+            examples: vec![3, 1],
+            speedup: None,
+            speeds: Vec::new(),
+        };
+        board.note(&Event::PlanChanged { step: 95, change });
         board.note(&Event::Resumed { step: 100 });
         let marks = board.marks_after(0).into_iter().map(|mark| (mark.kind, mark.step));
-        let expected = [(MarkKind::Joined, 90), (MarkKind::Lost, 93), (MarkKind::Resumed, 90)];
+        let expected = [
+            (MarkKind::Joined, 90),
+            (MarkKind::Lost, 93),
+            (MarkKind::Resumed, 90),
+            (MarkKind::Replanned, 95),
+        ];
         assert_eq!(Vec::from_iter(marks), expected);
     }
 }

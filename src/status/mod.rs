@@ -12,4 +12,4 @@ mod snapshot;
 pub use board::StatusBoard;
 pub use mark::{Mark, MarkKind};
 pub use pace::Pace;
-pub use snapshot::{HostState, HostStatus, Progress, RunState, Status, WorkerStatus};
+pub use snapshot::{HostState, HostStatus, RunProgress, RunState, Status, WorkerStatus};

@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     #[serde(flatten)]
-    pub progress: Progress,
+    pub progress: RunProgress,
     /// The coordinator comes first. Of a run that has ended, these are the hosts that it had then.
     pub hosts: Vec<HostStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Progress {
+pub struct RunProgress {
     pub state: RunState,
     /// What the run waits for, or why it has ended.
     pub detail: Option<String>,

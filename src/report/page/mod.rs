@@ -35,7 +35,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const PAUSE_PER_COST: u32 = 1000;
 
 #[derive(Clone, Copy)]
-pub enum RunState {
+pub enum PageState {
     Running,
     Ended,
 }
@@ -62,7 +62,7 @@ impl Page {
         path: &Path,
         history: &History,
         usage: &TimeUsage,
-        state: RunState,
+        state: PageState,
     ) -> io::Result<()> {
         let start = Instant::now();
         let html = self.render(history, usage, state).map_err(io::Error::other);
@@ -76,14 +76,14 @@ impl Page {
         &self,
         history: &History,
         usage: &TimeUsage,
-        state: RunState,
+        state: PageState,
     ) -> Result<String, minijinja::Error> {
         let RunDescription { title, facts, workers, steps, done, board, .. } = &self.description;
         let marks = board.marks_after(0);
         let status = match state {
-            RunState::Running => "running",
-            RunState::Ended if history.last_step < *steps => "stopped",
-            RunState::Ended => "finished",
+            PageState::Running => "running",
+            PageState::Ended if history.last_step < *steps => "stopped",
+            PageState::Ended => "finished",
         };
         let page = context! {
             title,

@@ -39,6 +39,14 @@ impl Folder {
         HeldFolder::take(self.0.path()).unwrap()
     }
 
+    fn release(&self, held: HeldFolder) {
+        drop(held);
+        // A process that another test is starting shares the lock for a moment.
+        while is_held(self.0.path()) {
+            std::thread::yield_now();
+        }
+    }
+
     fn status(&self, patience: Duration) -> Status {
         status_within(self.0.path(), patience).unwrap()
     }
@@ -63,8 +71,8 @@ fn a_stored_status_is_believed_only_while_its_run_lives() {
     assert_eq!(hosts[1].workers[0].layers, "model.layers.1 to lm_head");
     assert_eq!(folder.state(), RunState::Silent);
 
-    drop(held);
-    let Progress { state, step, saved_step, .. } = folder.status(Duration::ZERO).progress;
+    folder.release(held);
+    let RunProgress { state, step, saved_step, .. } = folder.status(Duration::ZERO).progress;
     assert_eq!((state, step, saved_step), (RunState::Killed, 6, Some(3)));
     folder.write("model/step.txt", "6");
     assert_eq!(folder.state(), RunState::Killed);
@@ -103,7 +111,7 @@ fn the_last_word_of_a_run_stands_until_another_process_takes_it_up() {
     assert_eq!(folder.state(), RunState::Failed);
     let held = folder.hold();
     assert_eq!(folder.state(), RunState::Starting);
-    drop(held);
+    folder.release(held);
 
     // An older release has gone on from step 3, and has left the status as it was.
     folder.write(STATUS, &failed);
@@ -120,7 +128,7 @@ fn the_folder_of_an_older_release_is_judged_by_its_lock_its_report_and_its_resul
     folder.write("report.html", r#"<b class="status running">running</b>"#);
     let held = folder.hold();
     assert_eq!(folder.state(), RunState::Training);
-    drop(held);
+    folder.release(held);
     assert_eq!(folder.state(), RunState::Killed);
     folder.write("report.html", r#"<b class="status stopped">stopped</b>"#);
     assert_eq!(folder.state(), RunState::Ended);

@@ -4,6 +4,8 @@ use serde_json::json;
 
 use super::*;
 
+const TWO_STAGES: &str = "--hosts 2 --pp 2 --dp 1 --no-rebalance";
+
 impl Project {
     fn status(&self, run: &str) -> Value {
         serde_json::from_str(&self.run(&format!("status {run} --json"))).unwrap()
@@ -18,7 +20,7 @@ impl Project {
 #[test]
 fn the_ticket_the_folder_and_the_other_hosts_all_say_where_a_job_stands() {
     let project = Project::new();
-    let mut coordinator = project.coordinator(&format!("--hosts 2 --pp 2 --dp 1 {ENDLESS}"));
+    let mut coordinator = project.coordinator(&format!("{TWO_STAGES} {ENDLESS}"));
     coordinator.wait_for("1 of 2 hosts");
     assert_eq!(project.status(&project.ticket().reveal())["state"], "waiting");
     assert_eq!(project.host_states(), json!(["waiting"]));
@@ -58,7 +60,7 @@ fn the_ticket_the_folder_and_the_other_hosts_all_say_where_a_job_stands() {
     );
 
     let steps = project.steps_done() + 1;
-    let mut coordinator = project.coordinator(&format!("--hosts 2 --pp 2 --dp 1 --steps {steps}"));
+    let mut coordinator = project.coordinator(&format!("{TWO_STAGES} --steps {steps}"));
     let mut worker = project.agent("");
     worker.expect_exit(0, "The job has finished");
     coordinator.expect_code(0);
