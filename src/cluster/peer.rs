@@ -233,9 +233,7 @@ impl Peer {
 
     /// Whether it keeps a copy, and is still on its way to that of `step`.
     pub(super) fn awaits_copy(&self, step: u64) -> bool {
-        let stall_timeout = self.coordinator.deadlines.stall;
-        let awaits = |sender: &CopySender| sender.is_on_its_way_to(step, stall_timeout);
-        lock(&self.state).copy_sender.as_ref().is_some_and(awaits)
+        lock(&self.state).copy_sender.as_ref().is_some_and(|sender| sender.is_on_its_way_to(step))
     }
 
     pub(super) fn ask<T>(self: &Arc<Self>, question: Question) -> PendingAnswer<T> {
@@ -372,13 +370,20 @@ impl Peer {
                 }
             }
             ToCoordinator::Copy(request) => {
-                let CoordinatorEnd { copy_source, events, .. } = &self.coordinator;
+                let CoordinatorEnd { copy_source, events, deadlines, .. } = &self.coordinator;
                 let (Some(source), Ok(outbox)) = (copy_source, state.outbox.clone()) else {
                     return;
                 };
                 let reply = move |reply| outbox.send(ToAgent::Copy(reply));
-                let start =
-                    || CopySender::start(source.clone(), self.name.clone(), events.clone(), reply);
+                let start = || {
+                    CopySender::start(
+                        source.clone(),
+                        self.name.clone(),
+                        events.clone(),
+                        deadlines.stall,
+                        reply,
+                    )
+                };
                 state.copy_sender.get_or_insert_with(start).submit(request);
             }
             // A launcher's signal is meant for the whole job.

@@ -28,8 +28,7 @@ pub fn note(job: &Job, result: &RunResult) {
 
 /// The result in the folder `run`, if going on from `checkpoint` would change nothing there.
 pub fn earlier_result(job: &Job, run: &Path, checkpoint: &Checkpoint) -> Option<RunResult> {
-    let Note { step, weight_hash } =
-        serde_json::from_slice(&fs::read(run.join(NAME)).ok()?).ok()?;
+    let Note { step, weight_hash } = read(run)?;
     let folder = run.join(job.model.result_name());
     let is_finished = step == job.batches.steps()
         && step == checkpoint.counters.step.0
@@ -38,4 +37,20 @@ pub fn earlier_result(job: &Job, run: &Path, checkpoint: &Checkpoint) -> Option<
         && job.settings_to_store.to_stored_toml(run).ok()?
             == fs::read_to_string(run.join(CONFIG)).ok()?;
     (is_finished && is_unchanged).then_some(RunResult { folder, weight_hash, got_worse: None })
+}
+
+fn read(run: &Path) -> Option<Note> {
+    serde_json::from_slice(&fs::read(run.join(NAME)).ok()?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_note_still_opens() {
+        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/marks-1");
+        let Note { step, weight_hash } = read(&stored).unwrap();
+        assert_eq!((step, weight_hash.len()), (264, 64));
+    }
 }

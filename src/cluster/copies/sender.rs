@@ -3,12 +3,13 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::protocol::{CopyReply, CopyRequest, FileEnd};
 use super::source::{CopySource, Outgoing};
 use crate::error::Error;
 use crate::events::{EventSink, Warning};
+use crate::setting::STALL_TIMEOUT;
 use crate::threads::lock;
 
 /// How often the run's folder is looked at for a newer checkpoint.
@@ -26,8 +27,8 @@ struct Progress {
     settled: u64,
     /// The newest that it has kept.
     kept: Option<u64>,
-    /// When it was last answered, unless it has asked again since.
-    answered: Option<Instant>,
+    /// Whether it has been busy with one answer for so long that nobody should wait for it.
+    is_stalled: bool,
 }
 
 struct Answerer<F> {
@@ -35,6 +36,9 @@ struct Answerer<F> {
     host: String,
     events: EventSink,
     reply: F,
+    stall_timeout: Duration,
+    /// How long the keeper has not asked. It is summed from polls, to leave out a suspension.
+    quiet_for: Duration,
     progress: Arc<Mutex<Progress>>,
     /// The newest step that was offered, or could not be.
     offered: u64,
@@ -51,6 +55,7 @@ impl CopySender {
         source: CopySource,
         host: String,
         events: EventSink,
+        stall_timeout: Duration,
         reply: impl Fn(CopyReply) + Send + 'static,
     ) -> Self {
         let (requests, queued) = mpsc::channel();
@@ -60,6 +65,8 @@ impl CopySender {
             host,
             events: events.clone(),
             reply,
+            stall_timeout,
+            quiet_for: Duration::ZERO,
             progress: progress.clone(),
             offered: 0,
             waiting: None,
@@ -79,10 +86,10 @@ impl CopySender {
         lock(&self.progress).kept
     }
 
-    /// False once the keeper has kept `step`, has failed to, or has spent `patience` on one answer.
-    pub fn is_on_its_way_to(&self, step: u64, patience: Duration) -> bool {
-        let Progress { settled, answered, .. } = *lock(&self.progress);
-        settled < step && answered.is_none_or(|time| time.elapsed() < patience)
+    /// False once the keeper has kept `step`, has failed to, or has stalled.
+    pub fn is_on_its_way_to(&self, step: u64) -> bool {
+        let Progress { settled, is_stalled, .. } = *lock(&self.progress);
+        settled < step && !is_stalled
     }
 }
 
@@ -92,7 +99,7 @@ impl<F: Fn(CopyReply)> Answerer<F> {
             match requests.recv_timeout(POLL_INTERVAL) {
                 Ok(CopyRequest::NextOffer { failure, metrics }) => self.end_copy(failure, metrics),
                 Ok(CopyRequest::NextPiece) => self.send_piece(),
-                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Timeout) => self.check_for_stall(),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             self.outgoing.take_if(|outgoing| outgoing.is_in_the_way());
@@ -111,7 +118,20 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         self.waiting = Some(metrics);
         let mut progress = lock(&self.progress);
         let kept = if is_kept { Some(self.offered) } else { progress.kept };
-        *progress = Progress { settled: self.offered, kept, answered: None };
+        *progress = Progress { settled: self.offered, kept, is_stalled: false };
+    }
+
+    /// A keeper whose disk hangs must hold neither the run's end nor its files.
+    fn check_for_stall(&mut self) {
+        self.quiet_for += POLL_INTERVAL;
+        if self.waiting.is_none() && self.quiet_for >= self.stall_timeout {
+            let timeout = self.stall_timeout;
+            self.warn(Error::other(format!(
+                "its copy has got no further for {timeout:?} ({STALL_TIMEOUT})"
+            )));
+            self.outgoing = None;
+            lock(&self.progress).is_stalled = true;
+        }
     }
 
     fn send_piece(&mut self) {
@@ -143,8 +163,8 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         lock(&self.progress).settled = step;
     }
 
-    fn answer(&self, reply: CopyReply) {
-        lock(&self.progress).answered = Some(Instant::now());
+    fn answer(&mut self, reply: CopyReply) {
+        self.quiet_for = Duration::ZERO;
         (self.reply)(reply);
     }
 

@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -24,7 +25,7 @@ const WEIGHTS: &str = "part/weights";
 struct Hosts {
     root: TempDir,
     run: PathBuf,
-    _held: Arc<HeldFolder>,
+    held: Arc<HeldFolder>,
     source: CopySource,
     copy: CopyFolder,
 }
@@ -47,7 +48,7 @@ impl Hosts {
         fs::write(run.join(PLAN), "{}").unwrap();
         let source = CopySource::new(&held).unwrap();
         let copy = open_copy(&root.path().join("copy")).unwrap();
-        Self { root, run, _held: held, source, copy }
+        Self { root, run, held, source, copy }
     }
 
     /// Saves `step` with a file of several pieces, and takes two more steps.
@@ -84,6 +85,20 @@ impl Hosts {
     fn send(&self, step: u64) -> Result<()> {
         let (offer, mut outgoing) = self.offer(step);
         self.copy.receive(&offer, || outgoing.next_piece())
+    }
+
+    /// A sender, with what it tells its keeper and its user.
+    fn sender(
+        &self,
+        stall_timeout: Duration,
+    ) -> (CopySender, Receiver<CopyReply>, Receiver<Event>) {
+        let (to_keeper, replies) = mpsc::channel();
+        let (to_user, events) = mpsc::channel();
+        let sink = EventSink::new(move |event| _ = to_user.send(event.clone()));
+        let reply = move |reply| _ = to_keeper.send(reply);
+        let sender =
+            CopySender::start(self.source.clone(), "host 1".into(), sink, stall_timeout, reply);
+        (sender, replies, events)
     }
 
     #[track_caller]
@@ -185,22 +200,40 @@ fn only_a_later_step_of_the_same_run_replaces_a_copy_and_nothing_else_is_written
 #[test]
 fn a_keeper_that_keeps_failing_is_one_warning_and_is_offered_each_newer_step() {
     let hosts = Hosts::new();
-    let (to_keeper, replies) = mpsc::channel();
-    let (to_user, events) = mpsc::channel();
-    let sink = EventSink::new(move |event| to_user.send(event.clone()).unwrap());
-    let reply = move |reply| to_keeper.send(reply).unwrap();
-    let sender = CopySender::start(hosts.source.clone(), "host 1".into(), sink, reply);
+    let (sender, replies, events) = hosts.sender(Duration::MAX);
     let mut failure = None;
     for step in 1..=3 {
         hosts.save(step, 1);
         sender.submit(CopyRequest::NextOffer { failure, metrics: FileEnd::default() });
         assert!(matches!(replies.recv(), Ok(CopyReply::Offer(offer)) if offer.step == step));
-        assert!(sender.is_on_its_way_to(step, Duration::MAX));
-        assert!(!sender.is_on_its_way_to(step - 1, Duration::MAX));
-        assert!(!sender.is_on_its_way_to(step, Duration::ZERO));
+        assert!(sender.is_on_its_way_to(step) && !sender.is_on_its_way_to(step - 1));
         failure = Some(Error::new(ErrorKind::DiskFull, "full"));
     }
     drop(sender);
     let events = Vec::from_iter(events);
     assert!(matches!(events[..], [Event::Warning(Warning::CopyFailed { step: 1, .. })]));
+}
+
+#[test]
+fn a_keeper_that_stalls_is_a_warning_and_is_not_waited_for() {
+    let hosts = Hosts::new();
+    hosts.save(1, 1);
+    let (sender, replies, events) = hosts.sender(Duration::ZERO);
+    sender.submit(CopyRequest::NextOffer { failure: None, metrics: FileEnd::default() });
+    assert!(matches!(replies.recv(), Ok(CopyReply::Offer(_))));
+    while sender.is_on_its_way_to(1) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    assert!(matches!(events.try_recv(), Ok(Event::Warning(Warning::CopyFailed { .. }))));
+    sender.submit(CopyRequest::NextPiece);
+    assert!(matches!(replies.recv(), Ok(CopyReply::Withdrawn)));
+}
+
+#[test]
+fn a_stored_run_and_its_copy_still_know_each_other() {
+    let hosts = Hosts::new();
+    hosts.save(1, 1);
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/marks-1");
+    fs::copy(stored.join("run-id"), hosts.run.join("run-id")).unwrap();
+    assert_eq!(run_id::of_run(&hosts.held).ok(), run_id::of_copy(&stored));
 }
