@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use humantime::format_duration;
 use itertools::Itertools;
 
 use super::forecast::{DeviceForecast, Forecast, RunLength, SingleDevice, StageForecast};
@@ -135,7 +136,10 @@ impl fmt::Display for Forecast {
         let tokens = figure(self.tokens_per_second);
         writeln!(f, "\npredicted step: {seconds} s, {tokens} tokens/s")?;
         if let Some(RunLength { steps, seconds }) = self.run {
-            let time = humantime::format_duration(Duration::from_secs(seconds.round() as u64));
+            let time = match seconds {
+                ..60.0 => format!("{} s", figure(seconds)),
+                _ => format_duration(Duration::from_secs(seconds.round() as u64)).to_string(),
+            };
             writeln!(f, "whole run: {} in {time}", count(steps as usize, "step", "steps"))?;
         }
         writeln!(f, "summed speed: {}", speed_share(&self.speed_share))?;

@@ -184,6 +184,11 @@ fn devices_and_plans_are_listed_as_json() {
         left_out.to_string().contains("ancient") && !left_out.to_string().contains("fast:"),
         "{left_out}"
     );
+
+    let forecast = json("plan --model model --cluster lab.toml --data data.jsonl --steps 7 --json");
+    assert_eq!(forecast["run"]["steps"], 7);
+    let seconds = forecast["step_seconds"].as_f64().map(|step| 7.0 * step);
+    assert_eq!(forecast["run"]["seconds"].as_f64(), seconds);
 }
 
 #[test]
