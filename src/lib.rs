@@ -87,8 +87,8 @@ pub use config::{
 pub use data::Example;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{
-    ChangeCause, DeviceSpeed, Event, LongTask, PlanChange, Rewards, StepRecord, Subject, Warning,
-    set_event_sink,
+    BestPlace, BestStep, ChangeCause, DeviceSpeed, Event, LongTask, PlanChange, Rewards, Score,
+    StepRecord, Subject, Warning, set_event_sink,
 };
 pub use gpu::isolate_shader_compiler;
 pub use ids::{Microbatch, Replica, Stage, Step};

@@ -19,6 +19,7 @@ use crate::durable::write_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
 use crate::ids::Step;
+use crate::optim::RateSchedule;
 
 pub(super) const NAME: &str = "manifest.json";
 const FORMAT: u64 = 2;
@@ -76,6 +77,9 @@ pub struct RunInfo {
     /// The commit of each data set on the hub, which a resumed run keeps to.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub data_commits: BTreeMap<String, String>,
+    /// The schedule of the learning rate, with any second warm-up, which a resume then repeats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rates: Option<RateSchedule>,
     /// The tokens whose rows of the embedding an adapter trains.
     #[serde(default)]
     pub trained_tokens: BTreeSet<u32>,

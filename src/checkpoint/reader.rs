@@ -82,12 +82,19 @@ impl Checkpoint {
 
     /// Returns the folder of the trained weights, which [`Model::open`](crate::Model::open) takes.
     pub fn weights_folder(&self) -> Result<PathBuf> {
-        weights_folder(&self.folder).ok_or_else(|| {
-            Error::input(format!(
-                "{} is the start of its run: nothing has been trained yet",
-                self.folder.display()
-            ))
-        })
+        weights_folder(&self.folder).ok_or_else(|| self.nothing_trained())
+    }
+
+    /// The trained weights, in f32.
+    pub fn masters(&self) -> Result<&hf::StoredWeights> {
+        self.tensors.first().ok_or_else(|| self.nothing_trained())
+    }
+
+    fn nothing_trained(&self) -> Error {
+        Error::input(format!(
+            "{} is the start of its run: nothing has been trained yet",
+            self.folder.display()
+        ))
     }
 
     /// Returns the state of a segment of a parameter. It is `None` for a frozen parameter, and

@@ -12,6 +12,20 @@ pub struct Retention {
     pub spacing: Duration,
 }
 
+/// Checkpoints that stay beside those, even on a full disk. Each list pins the first of its steps that
+/// is on the disk, so the best so far stays until a better one has been written.
+#[derive(Clone, Debug, Default)]
+pub struct Pins(pub Vec<Vec<u64>>);
+
+impl Pins {
+    /// The pinned steps among the `stored` ones.
+    pub(super) fn among(&self, stored: &[u64]) -> Vec<u64> {
+        let first_stored =
+            |steps: &Vec<u64>| steps.iter().copied().find(|step| stored.contains(step));
+        self.0.iter().filter_map(first_stored).collect()
+    }
+}
+
 impl Retention {
     /// Keeps the newest `count`, however close together they are.
     pub fn newest(count: usize) -> Self {

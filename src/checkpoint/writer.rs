@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use std::time::SystemTime;
 
 use super::state::{PieceSource, Quantity, TrainedState};
-use super::{Counters, Retention, RunInfo, Store, contents, manifest};
+use super::{Counters, Pins, Retention, RunInfo, Store, contents, manifest};
 use crate::durable;
 use crate::error::{ErrorKind, Result};
 use crate::events::{self, Warning};
@@ -19,13 +19,14 @@ const MOST_MOVES: usize = 3;
 pub struct Writer {
     pub folder: Arc<HeldFolder>,
     retention: Retention,
+    pub pins: Pins,
     /// On a tight disk every save has to make room, which is worth one warning.
     warning_of_room: Arc<Once>,
 }
 
 impl Writer {
     pub fn new(folder: Arc<HeldFolder>, retention: Retention) -> Self {
-        Self { folder, retention, warning_of_room: Arc::new(Once::new()) }
+        Self { folder, retention, pins: Pins::default(), warning_of_room: Arc::new(Once::new()) }
     }
 
     /// Writes checkpoint 0, which needs no tensors.
@@ -71,13 +72,17 @@ impl Writer {
                 self.folder.confirm(run_folder)
             })
         })?;
-        // A checkpoint that cannot be removed now is tried again after the next save.
-        while self.remove_surplus(self.retention).is_some() {}
+        self.prune();
         Ok(())
     }
 
+    /// Removes the checkpoints that are not to be kept. One that resists is tried again the next time.
+    pub fn prune(&self) {
+        while self.remove_surplus(self.retention).is_some() {}
+    }
+
     /// Calls `write` to put about `bytes` into the run's folder. If the disk lacks room, older
-    /// checkpoints are removed first, but never the newest.
+    /// checkpoints are removed first, but never the newest or a pinned one.
     pub fn write_with_room(
         &self,
         bytes: u64,
@@ -96,7 +101,7 @@ impl Writer {
         }
     }
 
-    /// Removes a checkpoint other than the newest, and returns whether it did.
+    /// Removes a checkpoint that is neither the newest nor pinned, and returns whether it did.
     fn make_room(&self) -> bool {
         let removed = self.remove_surplus(Retention { count: 1, ..self.retention });
         if let Some(step) = removed.filter(|&step| step > 0) {
@@ -108,7 +113,10 @@ impl Writer {
     /// Removes one checkpoint if there are more than `retention` keeps, and returns its step.
     fn remove_surplus(&self, retention: Retention) -> Option<u64> {
         let run_folder = self.folder.path().ok()?;
-        let checkpoints = Store::of_run(&run_folder).list().ok()?;
+        let mut checkpoints = Store::of_run(&run_folder).list().ok()?;
+        let steps: Vec<_> = checkpoints.iter().map(|(step, _)| *step).collect();
+        let pinned = self.pins.among(&steps);
+        checkpoints.retain(|(step, _)| *step == steps[0] || !pinned.contains(step));
         let written_at = |folder: &Path| {
             let time = folder.join(manifest::NAME).metadata().and_then(|file| file.modified());
             time.unwrap_or(SystemTime::UNIX_EPOCH)

@@ -69,6 +69,11 @@ pub fn decay() -> impl TypedValueParser<Value = Decay> {
         ("constant", Decay::Constant, "The rate stays at its peak"),
         ("linear", Decay::Linear, "The rate falls in a straight line"),
         ("cosine", Decay::Cosine, "The rate falls along half a cosine"),
+        (
+            "wsd",
+            Decay::Wsd,
+            "The rate stays, and falls in a line at the end. Such a run extends best",
+        ),
     ])
 }
 

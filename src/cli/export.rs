@@ -7,7 +7,7 @@ use super::console;
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::quant::Quantize;
-use crate::run;
+use crate::run::{self, WantedStep};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,6 +16,12 @@ pub struct Args {
     /// A folder that does not exist yet, or FILE.gguf for an adapter that llama.cpp applies
     #[arg(long, value_name = "PATH")]
     to: PathBuf,
+    /// Take the run's step with the lowest validation loss. By default its result's, or its newest
+    #[arg(long, conflicts_with = "step")]
+    best: bool,
+    /// Take the run's checkpoint of this step
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
     /// Add a LoRA adapter into its base, and write the whole model
     #[arg(long)]
     merge: bool,
@@ -32,7 +38,12 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let merge = args.merge.then_some(args.quantize);
-    let step = run::export(&args.run, &args.to, args.base.as_deref(), args.dtype, merge)?;
+    let wanted = match args.step {
+        Some(step) => WantedStep::Numbered(step),
+        None if args.best => WantedStep::Best,
+        None => WantedStep::Usual,
+    };
+    let step = run::export(&args.run, wanted, &args.to, args.base.as_deref(), args.dtype, merge)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
     console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())

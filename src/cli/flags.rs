@@ -113,6 +113,9 @@ flags! {
         /// Steps between evaluations. By default a tenth of the steps, and at least 50
         #[arg(long, value_name = "N")]
         eval_every: Option<u64>,
+        /// Stop after this many evaluations without a lower loss, and make the best step the result
+        #[arg(long, value_name = "N", alias = "early-stopping-patience")]
+        patience: Option<u64>,
         /// The run folder, which must not hold a run. By default a new one under runs/
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -122,6 +125,9 @@ flags! {
         /// Let --resume go on from its step though the data reads differently now
         #[arg(long, toggle())]
         accept_changed_data: bool,
+        /// Updates over which the rate rises if a resume raises it, as more steps do; 0 lets it jump
+        #[arg(long, value_name = "N")]
+        rewarm_steps: Option<u64>,
         /// In steps, or as a time. auto costs 1% of the time, and waits ten minutes at most
         #[arg(long, value_name = "N|10m", default_value = "auto")]
         checkpoint_every: Interval,
@@ -230,6 +236,9 @@ flags! {
         /// Updates over which the rate rises. By default a twentieth of the steps, at most 100
         #[arg(long, value_name = "N")]
         warmup_steps: Option<u64>,
+        /// The last updates of wsd, over which the rate falls. By default a fifth of the steps
+        #[arg(long, value_name = "N")]
+        decay_steps: Option<u64>,
         /// Adam's memory of the gradient
         #[arg(long, value_name = "X", default_value_t = 0.9)]
         beta1: f64,
@@ -368,6 +377,48 @@ flags! {
         /// Seconds without progress on any worker or device after which the job is given up
         #[arg(long, value_name = "SECONDS", default_value_t = 300)]
         stall_timeout: u64,
+    }
+}
+
+flags! {
+    #[command(next_help_heading = "Batches")]
+    struct EvalFlags for Settings {
+        /// Tokens in the longest example. By default a run's own, or it follows the data
+        #[arg(long, value_name = "N")]
+        seq_len: Option<usize>,
+        /// Examples that the devices get at a time; it changes only rounding
+        #[arg(long, value_name = "N", default_value_t = 8)]
+        batch_size: usize,
+    }
+}
+
+flags! {
+    #[command(next_help_heading = "Devices and memory")]
+    struct EvalDeviceFlags for Settings {
+        /// Adapters as `motley devices` numbers them; a repeat adds a worker. By default every real GPU
+        #[arg(long, value_name = "0,1", value_delimiter = ',')]
+        devices: Vec<usize>,
+        /// What each worker may take, such as 8GiB: one size, or one for each. By default the driver's
+        #[arg(long, value_name = "SIZE,..", value_delimiter = ',', value_parser = parse_size)]
+        memory: Vec<u64>,
+        /// Devices in one pipeline. The planner chooses by default
+        #[arg(long, value_name = "P")]
+        pp: Option<usize>,
+        /// Replicas of the pipeline. The planner chooses by default
+        #[arg(long, value_name = "D")]
+        dp: Option<usize>,
+        /// Of matrix operands
+        #[arg(long, default_value = "auto", value_parser = choices::precision(), ignore_case = true)]
+        precision: Precision,
+        /// Store the model, or an adapter's base, in fewer bits. A run keeps its own setting by default
+        #[arg(long, default_value = "auto", value_parser = choices::quantize())]
+        quantize: Quantize,
+        /// Whether weights stay in the host's memory
+        #[arg(long, default_value = "auto", value_parser = choices::offload())]
+        offload: Switch,
+        /// Whether products and attention run on tensor cores
+        #[arg(long, default_value = "auto", value_parser = choices::kernels())]
+        kernels: KernelMode,
     }
 }
 

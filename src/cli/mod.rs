@@ -7,6 +7,7 @@ mod console;
 mod data;
 mod devices;
 mod doctor;
+mod eval;
 mod event_printer;
 mod export;
 mod flags;
@@ -49,13 +50,15 @@ enum Command {
     Plan(Box<train::PlanArgs>),
     /// Check a data set, and show what would be trained on
     Data(data::Args),
+    /// Measure the loss and perplexity of a model or a run on each of some files
+    Eval(eval::Args),
     /// Sample text from a model or a run
     #[command(allow_negative_numbers = true)]
     Generate(generate::Args),
     /// Talk to a model or a run, on the terminal or on lines of standard input
     #[command(allow_negative_numbers = true)]
     Chat(chat::Args),
-    /// Write a run's newest checkpoint as a Hugging Face folder, or its adapter as GGUF
+    /// Write a run's newest or best step as a Hugging Face folder, or its adapter as GGUF
     Export(export::Args),
     /// List this host's GPUs
     Devices(devices::Args),
@@ -110,6 +113,7 @@ fn run() -> Result<()> {
         Command::Status(args) => status::run(&args),
         Command::Plan(args) => train::plan(&args, given),
         Command::Data(args) => data::run(&args, given),
+        Command::Eval(args) => eval::run(&args, given),
         Command::Generate(args) => generate::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Export(args) => export::run(&args),

@@ -24,7 +24,7 @@ pub use choices::{
 pub use file::ConfigFile;
 pub use hosts::{HostSettings, JoinSettings};
 pub use paths::{CONFIG, METRICS, PLAN, run_of};
-pub use resume::resume_arguments;
+pub use resume::{quoted_path, resume_arguments};
 pub use run::{RowSettings, RunSettings};
 pub use schedule_source::ScheduleSource;
 pub use training::Settings;

@@ -12,7 +12,7 @@ use crate::model::{Dpo, Model, PairObjective};
 use crate::optim::{Decay, DynamicScale, FixedScale, LossScaler, RateSchedule, Rule};
 use crate::planner::Pins;
 use crate::setting::{
-    COLUMNS, DPO_BETA, IGNORE_COLUMNS, LR, LR_SCHEDULE, MIN_LR, OBJECTIVE, STEPS,
+    COLUMNS, DECAY_STEPS, DPO_BETA, IGNORE_COLUMNS, LR, LR_SCHEDULE, MIN_LR, OBJECTIVE, STEPS,
 };
 use crate::threads::lock;
 
@@ -62,7 +62,7 @@ impl Settings {
     }
 
     pub(crate) fn resolved_warmup(&self) -> u64 {
-        self.warmup_steps.unwrap_or(self.steps.map_or(0, |steps| (steps / 20).min(100)))
+        self.warmup_steps.unwrap_or(self.steps.map_or(0, RateSchedule::usual_warmup))
     }
 
     pub(crate) fn host_timeout(&self) -> Duration {
@@ -139,7 +139,21 @@ impl Settings {
             return Err(Error::input(format!("{MIN_LR} {floor} is above {LR} {peak}")));
         }
         let warmup = self.resolved_warmup();
-        Ok(RateSchedule { peak, floor, warmup, total, decay: self.lr_schedule })
+        let decay = self.lr_schedule;
+        let decay_start = match (decay, self.decay_steps) {
+            (Decay::Wsd, None) => warmup.max(total - total.div_ceil(5)),
+            (Decay::Wsd, Some(steps)) if warmup + steps <= total => total - steps,
+            (Decay::Wsd, Some(steps)) => {
+                return Err(Error::input(format!(
+                    "the run has {total} steps, too few for a warm-up of {warmup} and {DECAY_STEPS} {steps}"
+                )));
+            }
+            (_, None) => warmup,
+            (_, Some(_)) => {
+                return Err(Error::input(format!("{DECAY_STEPS} needs {LR_SCHEDULE} wsd")));
+            }
+        };
+        Ok(RateSchedule { peak, floor, warmup, decay_start, total, decay, rewarming: None })
     }
 }
 

@@ -40,6 +40,9 @@ impl RunSettings {
         if asked.data.len() != self.data.len() {
             kept.data_weights.clear();
         }
+        if now.lr_schedule != was.lr_schedule {
+            kept.training.decay_steps = None;
+        }
         if asked.eval_data != self.eval_data {
             kept.eval_fraction = None;
         }
@@ -118,13 +121,17 @@ fn describe(table: &Table, key: &str) -> String {
 
 /// What resumes the run in `folder`, fit to be pasted into a shell.
 pub fn resume_arguments(folder: &Path) -> String {
-    let folder = folder.to_string_lossy();
-    let quoted = match shlex::try_quote(&folder) {
-        Ok(quoted) if cfg!(unix) => quoted,
+    format!("{RESUME} {OUT} {}", quoted_path(folder))
+}
+
+/// A path as one word for a shell.
+pub fn quoted_path(path: &Path) -> String {
+    let path = path.to_string_lossy();
+    match shlex::try_quote(&path) {
+        Ok(quoted) if cfg!(unix) => quoted.into(),
         // The shells of Windows take a backslash as it is, and its paths hold no quotation mark.
-        _ => format!("\"{folder}\"").into(),
-    };
-    format!("{RESUME} {OUT} {quoted}")
+        _ => format!("\"{path}\""),
+    }
 }
 
 #[cfg(all(test, unix))]

@@ -15,7 +15,8 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::setting::{
     ADAPTER, CHECKPOINT_EVERY, DATA, DATA_WEIGHTS, EPOCHS, EVAL_DATA, EVAL_EVERY, EVAL_FRACTION,
-    HOSTS, KEEP_CHECKPOINTS, LORA_ALPHA, LORA_DROPOUT, LORA_RANK, LORA_TARGETS, OUT, RESUME,
+    HOSTS, KEEP_CHECKPOINTS, LORA_ALPHA, LORA_DROPOUT, LORA_RANK, LORA_TARGETS, OUT, PATIENCE,
+    RESUME, REWARM_STEPS,
 };
 
 /// All that `motley train` can be told. Start from [`RunSettings::default`].
@@ -52,6 +53,9 @@ pub struct RunSettings {
     pub eval_fraction: Option<f64>,
     /// The steps between evaluations. By default a tenth of the steps, and at least 50.
     pub eval_every: Option<u64>,
+    /// Stops the run after this many evaluations without a lower loss, and makes its best step the
+    /// result. 0 is off.
+    pub patience: Option<u64>,
     /// The passes over the data: one, unless `steps` is set. With both, the run ends at the first.
     pub epochs: Option<u64>,
     /// Takes the examples in file order.
@@ -68,6 +72,8 @@ pub struct RunSettings {
     /// Lets a resumed run go on from its step though the data reads differently now.
     #[serde(skip_serializing_if = "Not::not")]
     pub accept_changed_data: bool,
+    /// The updates over which the learning rate rises if a resume raises it; 0 lets it jump.
+    pub rewarm_steps: Option<u64>,
     /// How often a checkpoint is saved. The last step always is.
     pub checkpoint_every: Interval,
     /// How many checkpoints stay: the newest, or under [`Interval::Auto`] also ones ten minutes apart.
@@ -101,6 +107,7 @@ impl Default for RunSettings {
             eval_data: Vec::new(),
             eval_fraction: None,
             eval_every: None,
+            patience: None,
             epochs: None,
             no_shuffle: false,
             rows: RowSettings::default(),
@@ -108,6 +115,7 @@ impl Default for RunSettings {
             out: None,
             resume: false,
             accept_changed_data: false,
+            rewarm_steps: None,
             checkpoint_every: Interval::Auto,
             keep_checkpoints: 3,
             save_dtype: None,
@@ -146,6 +154,11 @@ impl RunSettings {
         self.epochs.or(self.training.steps.is_none().then_some(1))
     }
 
+    /// None if the run never stops early.
+    pub(crate) fn patience(&self) -> Option<u64> {
+        self.patience.filter(|&evaluations| evaluations > 0)
+    }
+
     /// The checks of each value by itself.
     pub(super) fn check_ranges(&self) -> Result<()> {
         require(LORA_DROPOUT, self.lora_dropout, limits::BETA)?;
@@ -154,6 +167,8 @@ impl RunSettings {
             .iter()
             .try_for_each(|&weight| require(DATA_WEIGHTS, weight, limits::WEIGHT))?;
         require(EVAL_EVERY, self.eval_every, limits::COUNT)?;
+        require(PATIENCE, self.patience, limits::COUNT_OR_ZERO)?;
+        require(REWARM_STEPS, self.rewarm_steps, limits::COUNT_OR_ZERO)?;
         require(KEEP_CHECKPOINTS, self.keep_checkpoints as u64, limits::COUNT)?;
         require(EVAL_FRACTION, self.eval_fraction, limits::FRACTION)?;
         require(HOSTS, self.cluster.hosts, limits::HOSTS)?;
@@ -194,8 +209,13 @@ impl RunSettings {
 
     /// For a run whose held-out examples, if any, are those that these settings name.
     pub(crate) fn check_eval_every(&self) -> Result<()> {
-        if self.eval_every.is_some() && self.eval_fraction.is_none() && self.eval_data.is_empty() {
-            return Err(Error::input(format!("{EVAL_EVERY} needs {EVAL_DATA} or {EVAL_FRACTION}")));
+        let has_held_out = self.eval_fraction.is_some() || !self.eval_data.is_empty();
+        for (setting, value) in [(EVAL_EVERY, self.eval_every), (PATIENCE, self.patience())] {
+            if value.is_some() && !has_held_out {
+                return Err(Error::input(format!(
+                    "{setting} needs {EVAL_DATA} or {EVAL_FRACTION}"
+                )));
+            }
         }
         Ok(())
     }

@@ -48,6 +48,8 @@ pub struct Settings {
     pub min_lr: f64,
     /// Updates over which the rate rises. By default a twentieth of the steps, at most 100.
     pub warmup_steps: Option<u64>,
+    /// The last updates of [`Decay::Wsd`], over which the rate falls. By default a fifth of the steps.
+    pub decay_steps: Option<u64>,
     /// Adam's memory of the gradient.
     pub beta1: f64,
     /// Adam's memory of the squared gradient.
@@ -140,6 +142,7 @@ impl Default for Settings {
             lr_schedule: Decay::Cosine,
             min_lr: 0.0,
             warmup_steps: None,
+            decay_steps: None,
             beta1: 0.9,
             beta2: 0.95,
             eps: 1e-8,
@@ -198,6 +201,7 @@ impl Settings {
         require(setting::LR, self.lr, limits::AMOUNT)?;
         require(setting::MIN_LR, self.min_lr, limits::AMOUNT)?;
         require(setting::WARMUP_STEPS, self.warmup_steps, limits::COUNT_OR_ZERO)?;
+        require(setting::DECAY_STEPS, self.decay_steps, limits::COUNT)?;
         require(setting::BETA1, self.beta1, limits::BETA)?;
         require(setting::BETA2, self.beta2, limits::BETA)?;
         require(setting::EPS, self.eps, limits::AMOUNT)?;

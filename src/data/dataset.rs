@@ -249,6 +249,11 @@ impl Dataset {
         self.corpus.get(self.selection.get(index as u64))
     }
 
+    /// For each file, in order, the counts of the examples that come from it.
+    pub fn file_counts(&self) -> &[ExampleCounts] {
+        &self.file_counts
+    }
+
     pub fn summary(&self) -> &DataSummary {
         &self.summary
     }

@@ -8,9 +8,11 @@ use bytesize::ByteSize;
 use derive_more::Display;
 use itertools::Itertools;
 
+use super::best_step::BestStep;
 use super::plan_change::PlanChange;
 use super::step_record::{Rewards, StepRecord};
 use super::warning::Warning;
+use crate::printable::printable;
 use crate::setting;
 
 /// Something that has happened. It displays as the line that `motley` prints for it.
@@ -55,6 +57,22 @@ pub enum Event {
     /// A resumed run has another value for a setting, which is named by its field.
     #[display("Changed: {} was {was} and is {now}", setting::spell(setting))]
     SettingChanged { setting: String, was: String, now: String },
+    /// A resumed run's settings raise its learning rate, which warms up again over some `updates`.
+    #[display(
+        "Changed: the learning rate goes from {from:.2e} to {to:.2e}, {}",
+        match updates {
+            0 => "at once".into(),
+            _ => format!("with a new warm-up ({} {updates})", setting::REWARM_STEPS),
+        }
+    )]
+    RateRaised { from: f64, to: f64, updates: u64 },
+    /// An extended run goes on from where its decay began. Its newest checkpoint is now `decayed`.
+    #[display(
+        "The longer run goes back to step {step}, where the rate began to fall. Its newest \
+         checkpoint is kept as {}",
+        decayed.display()
+    )]
+    DecayUndone { step: u64, decayed: PathBuf },
     /// A resumed run has accepted other data.
     #[display("Changed: the data, so the examples from here on are others")]
     DataChanged,
@@ -110,6 +128,9 @@ pub enum Event {
     /// The mean loss on the held-out data after a step.
     #[display("step {step}  validation loss {loss:.4}")]
     Evaluated { step: u64, loss: f64 },
+    /// The mean loss on one of several held-out files. It follows that on all.
+    #[display("step {step}  validation loss {loss:.4} on {}", printable(file))]
+    FileEvaluated { step: u64, file: String, loss: f64 },
     /// The rewards of the held-out preference pairs. It follows their loss.
     #[display("step {step}  validation {rewards}")]
     RewardsEvaluated { step: u64, rewards: Rewards },
@@ -125,6 +146,17 @@ pub enum Event {
     /// Every worker's copy of the final weights is the same, and has this hash.
     #[display("Weight hash: {hash:.16}")]
     WeightsVerified { hash: String },
+    /// The run has run out of patience, and has finished before its last step.
+    #[display(
+        "Stopped early after step {step}: the validation loss has not fallen in {evaluations} \
+         evaluation{}. To go on, resume with a higher {}",
+        if *evaluations == 1 { "" } else { "s" },
+        setting::PATIENCE
+    )]
+    StoppedEarly { step: u64, evaluations: u64 },
+    /// A run with held-out data has finished, and this was its best step.
+    #[display("{_0}")]
+    BestStep(BestStep),
     /// A finished run was extended, and its earlier result was renamed.
     #[display("The earlier result is now {}", to.display())]
     EarlierResultKept { to: PathBuf },
@@ -239,6 +271,8 @@ pub enum LongTask {
     Check { device: String },
     /// Putting a large model onto devices to sample from it, counted in units of 2^20 numbers.
     LoadWeights,
+    /// Evaluating a stored model, counted in examples.
+    Evaluate,
     /// Writing a checkpoint so large that training pauses for it, counted in mebibytes.
     Save { step: u64 },
     /// Running preference pairs through the starting model, counted in pairs.
@@ -263,6 +297,7 @@ impl LongTask {
                 )
             }
             Self::Check { device } => format!("Checking {device}"),
+            Self::Evaluate => "Evaluating".into(),
             Self::LoadWeights => "Loading the weights".into(),
             Self::Save { step } => format!("Saving step {step} ({})", ByteSize::mib(total)),
         }

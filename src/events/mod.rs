@@ -1,5 +1,6 @@
 //! How the library tells of its progress without printing: typed events, sent to a sink.
 
+mod best_step;
 mod event;
 mod long_task;
 mod plan_change;
@@ -8,6 +9,7 @@ mod step_record;
 mod warning;
 mod worker_stats;
 
+pub use best_step::{BestPlace, BestStep, Score};
 pub use event::{Event, LongTask, Subject};
 pub use long_task::TaskProgress;
 pub use plan_change::{ChangeCause, DeviceSpeed, PlanChange};

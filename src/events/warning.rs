@@ -95,6 +95,9 @@ pub enum Warning {
     /// A checkpoint does not verify, and is left where it is.
     #[display("{cause}. An older checkpoint is used")]
     CheckpointSkipped { cause: Error },
+    /// The checkpoint of the best step does not verify.
+    #[display("{cause}. So the best step is lost")]
+    BestStepDamaged { cause: Error },
     /// A save has failed, and is tried again later.
     #[display("{cause}. The checkpoint of step {saved} stays, and training goes on")]
     SaveFailed { cause: Error, saved: u64 },

@@ -207,6 +207,15 @@ impl Model {
         Self { objective: Some(PairObjective::Own(Arc::new(objective))), ..self }
     }
 
+    /// For evaluation: its weights then get no gradient and no optimizer state. An adapter stays as it
+    /// is, since being trainable is what tells it from its base.
+    pub(crate) fn frozen(mut self) -> Self {
+        if self.adapter.is_none() {
+            self.parameters.iter_mut().for_each(|spec| spec.frozen = true);
+        }
+        self
+    }
+
     /// How many trainable numbers it has.
     pub fn size(&self) -> usize {
         self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()

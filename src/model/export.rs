@@ -62,8 +62,18 @@ impl Model {
             None => self.stored_weights(),
         };
         let stored = stored.ok_or_else(|| Error::input("there are no stored weights to export"))?;
+        self.deliver_from(stored, to, Some(dtype))
+    }
+
+    /// The same with the `stored` values of its trained tensors, such as a checkpoint's.
+    pub(crate) fn deliver_from(
+        &self,
+        stored: &hf::StoredWeights,
+        to: &Path,
+        dtype: Option<Dtype>,
+    ) -> Result<()> {
         let tensors = self.tensors();
-        self.deliver(to, Some(dtype), |name, sink| {
+        self.deliver(to, dtype, |name, sink| {
             let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
             blocks(shape.iter().product(), RANGE_LEN)
                 .try_for_each(|elements| sink(&stored.read_part(name, elements)?))

@@ -10,7 +10,7 @@ mod tensor_scaler;
 
 pub use buckets::{Bucket, Piece, make_buckets};
 pub use finality::Finality;
-pub use rate::{Decay, RateSchedule};
+pub use rate::{Decay, RateSchedule, Rewarming};
 pub use scaler::{DynamicScale, FixedScale, LossScaler};
 pub use shards::{Rule, Shards, Update};
 pub use tensor_scaler::{Review, TensorScaler};

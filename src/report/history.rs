@@ -1,15 +1,18 @@
 //! The figures of a run from its first step on, including those from before a resume.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::metrics::MetricsLine;
 use super::series::Series;
+use super::standing::Standing;
 use crate::ids::Step;
 
 #[derive(Default)]
 pub struct History {
     pub loss: Series,
     pub validation_loss: Series,
+    pub validation_loss_by_file: BTreeMap<String, Series>,
+    pub standing: Standing,
     pub grad_norm: Series,
     pub lr: Series,
     pub loss_scale: Series,
@@ -18,7 +21,7 @@ pub struct History {
     pub tokens_per_second: Series,
     /// The loss of step 1.
     pub first_loss: Option<f64>,
-    /// The validation loss before step 1.
+    /// The validation loss before step 1, unless the held-out data has changed since.
     pub first_validation_loss: Option<f64>,
     /// The steps after which the validation loss was computed.
     pub evaluated: BTreeSet<Step>,
@@ -48,10 +51,21 @@ impl History {
                 self.seconds += record.seconds;
             }
             MetricsLine::Evaluation(evaluation) => {
+                if evaluation
+                    .held_out
+                    .as_ref()
+                    .is_some_and(|data| self.standing.is_of_other_data(data))
+                {
+                    self.first_validation_loss = None;
+                }
                 if step == 0 {
                     self.first_validation_loss = evaluation.loss;
                 }
                 self.validation_loss.push(step, evaluation.loss);
+                for (file, &loss) in &evaluation.loss_by_file {
+                    self.validation_loss_by_file.entry(file.clone()).or_default().push(step, loss);
+                }
+                self.standing.push(evaluation);
                 self.evaluated.insert(evaluation.step);
             }
         }

@@ -1,26 +1,54 @@
 //! `metrics.jsonl`, the one record of a run: the other outputs are rebuilt from it on a resume.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::config::METRICS;
 use crate::error::{Error, Result};
-use crate::events::StepRecord;
+use crate::events::{Rewards, StepRecord};
 use crate::ids::Step;
 
 /// How much of the file's end is read for its latest figures. It holds a few thousand steps.
 const TAIL_BYTES: u64 = 1 << 20;
 
 /// The validation loss after a step.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: Step,
     /// JSON has no NaN, so it is stored as null. The key is required all the same.
     #[serde(rename = "eval_loss", deserialize_with = "Option::deserialize")]
     pub loss: Option<f64>,
+    /// Empty unless several files are held out.
+    #[serde(rename = "eval_loss_by_file", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub loss_by_file: BTreeMap<String, Option<f64>>,
+    /// Of held-out preference pairs.
+    #[serde(rename = "eval_rewards", default, skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "finite_rewards")]
+    pub rewards: Option<Rewards>,
+    /// The fingerprint of the held-out data. Losses compare only where it is the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_out: Option<String>,
+}
+
+impl Evaluation {
+    pub fn new(step: Step, loss: f64) -> Self {
+        Self {
+            step,
+            loss: Some(loss),
+            loss_by_file: BTreeMap::new(),
+            rewards: None,
+            held_out: None,
+        }
+    }
+}
+
+/// A reward that was no number must not make its whole line unreadable.
+fn finite_rewards<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Rewards>, D::Error> {
+    serde_json::Value::deserialize(from).map(|value| serde_json::from_value(value).ok())
 }
 
 /// One line of `metrics.jsonl`.
@@ -28,7 +56,7 @@ pub struct Evaluation {
 #[serde(untagged)]
 pub enum MetricsLine<'a> {
     Step(&'a StepRecord),
-    Evaluation(Evaluation),
+    Evaluation(&'a Evaluation),
 }
 
 impl MetricsLine<'_> {
@@ -54,30 +82,11 @@ impl Metrics {
     pub fn open(
         path: &Path,
         done: Option<Step>,
-        mut replay: impl FnMut(MetricsLine<'_>),
+        replay: impl FnMut(MetricsLine<'_>),
     ) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        let mut reader = BufReader::new(&file);
-        let mut text = Vec::new();
-        let mut read = 0;
-        let mut length = 0;
-        while let Some(done) = done {
-            text.clear();
-            read += reader.read_until(b'\n', &mut text)? as u64;
-            if !text.ends_with(b"\n") {
-                break;
-            }
-            let record = serde_json::from_slice(&text).ok();
-            let evaluation = || serde_json::from_slice(&text).ok().map(MetricsLine::Evaluation);
-            match record.as_ref().map(MetricsLine::Step).or_else(evaluation) {
-                Some(line) if line.step() > done => break,
-                Some(line) => replay(line),
-                // Motley did not write this line. It stays only if a later line stays.
-                None => continue,
-            }
-            length = read;
-        }
+        let length = done.map_or(Ok(0), |done| replay_up_to(&file, done, replay))?;
         // Lines are in the order of their steps, so one truncation is enough. That is atomic, and
         // works on a full disk.
         file.set_len(length)?;
@@ -108,6 +117,64 @@ impl Metrics {
         self.length += std::mem::take(&mut self.unwritten).len() as u64;
         Ok(())
     }
+}
+
+/// Passes each line up to step `done` to `replay`, and returns where the last of them ends.
+fn replay_up_to(
+    file: &File,
+    done: Step,
+    mut replay: impl FnMut(MetricsLine<'_>),
+) -> io::Result<u64> {
+    let mut reader = BufReader::new(file);
+    let mut text = Vec::new();
+    let mut read = 0;
+    let mut length = 0;
+    loop {
+        text.clear();
+        read += reader.read_until(b'\n', &mut text)? as u64;
+        if !text.ends_with(b"\n") {
+            return Ok(length);
+        }
+        let record = serde_json::from_slice(&text).ok();
+        let evaluation = record.is_none().then(|| serde_json::from_slice(&text).ok()).flatten();
+        match record
+            .as_ref()
+            .map(MetricsLine::Step)
+            .or(evaluation.as_ref().map(MetricsLine::Evaluation))
+        {
+            Some(line) if line.step() > done => return Ok(length),
+            Some(line) => replay(line),
+            // Motley did not write this line. It stays only if a later line stays.
+            None => continue,
+        }
+        length = read;
+    }
+}
+
+/// Passes the lines of the run in `folder`, up to step `done`, to `visit`. It may have none.
+pub(super) fn read_metrics(
+    folder: &Path,
+    done: Step,
+    visit: impl FnMut(MetricsLine<'_>),
+) -> Result<()> {
+    let path = folder.join(METRICS);
+    match File::open(&path).and_then(|file| replay_up_to(&file, done, visit)) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::reading(&path, cause)),
+        _ => Ok(()),
+    }
+}
+
+/// The learning rate of the last update up to step `done`. None if a line that could hold it is missing.
+pub fn last_applied_rate(folder: &Path, done: Step) -> Result<Option<f64>> {
+    let mut rate = None;
+    let mut last_step = None;
+    read_metrics(folder, done, |line| {
+        if let MetricsLine::Step(record) = line {
+            last_step = Some(record.step);
+            rate = if record.skipped { rate } else { Some(record.lr) };
+        }
+    })?;
+    Ok(rate.filter(|_| last_step == Some(done)))
 }
 
 /// The last figures in a run's `metrics.jsonl`.
@@ -148,8 +215,8 @@ mod tests {
 
     use super::*;
 
-    fn evaluation(step: u64) -> MetricsLine<'static> {
-        MetricsLine::Evaluation(Evaluation { step: Step(step), loss: Some(1.5) })
+    fn append(metrics: &mut Metrics, step: u64) -> io::Result<()> {
+        metrics.append(MetricsLine::Evaluation(&Evaluation::new(Step(step), 1.5)))
     }
 
     fn text(steps: &[u64]) -> String {
@@ -161,15 +228,15 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("metrics.jsonl");
         let mut metrics = Metrics::open(&path, None, |_| ()).unwrap();
-        metrics.append(evaluation(1)).unwrap();
+        append(&mut metrics, 1).unwrap();
 
         let mut writable = std::mem::replace(&mut metrics.file, File::open(&path).unwrap());
-        assert!(metrics.append(evaluation(2)).is_err());
+        assert!(append(&mut metrics, 2).is_err());
         assert!(metrics.sync().is_err());
         writable.write_all(b"{\"step\":2,\"ev").unwrap();
 
         metrics.file = writable;
-        metrics.append(evaluation(3)).unwrap();
+        append(&mut metrics, 3).unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), text(&[1, 2, 3]));
     }
 
@@ -182,7 +249,7 @@ mod tests {
             fs::write(&path, kept.clone() + tail).unwrap();
             let mut replayed = Vec::new();
             let replay = |line: MetricsLine<'_>| replayed.push(line.step().0);
-            Metrics::open(&path, Some(Step(3)), replay).unwrap().append(evaluation(3)).unwrap();
+            append(&mut Metrics::open(&path, Some(Step(3)), replay).unwrap(), 3).unwrap();
             assert_eq!(fs::read_to_string(&path).unwrap(), kept.clone() + &text(&[3]));
             assert_eq!(replayed, [1, 2]);
         }

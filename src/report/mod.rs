@@ -9,6 +9,7 @@ mod page;
 mod recorder;
 mod replace;
 mod series;
+mod standing;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,8 @@ mod trace;
 mod usage;
 
 pub use description::RunDescription;
-pub use metrics::{LatestMetrics, latest_metrics};
+pub use metrics::{Evaluation, LatestMetrics, last_applied_rate, latest_metrics};
 pub use outputs::{OUTPUT_NAMES, Outputs};
 pub use page::page_says_running;
 pub use recorder::{Recorder, STATUS, STATUS_INTERVAL, StoredStatus};
+pub use standing::{Standing, export_command};

@@ -10,6 +10,7 @@ use super::description::RunDescription;
 use super::history::History;
 use super::metrics::{Evaluation, Metrics, MetricsLine};
 use super::page::{PAGE, Page, PageState};
+use super::standing::Standing;
 use super::tensorboard::EventFile;
 use super::trace::{self, Trace};
 use super::usage::TimeUsage;
@@ -129,8 +130,17 @@ impl Outputs {
         self.append(MetricsLine::Step(record));
     }
 
-    pub fn evaluation(&mut self, step: Step, loss: f64) {
-        self.append(MetricsLine::Evaluation(Evaluation { step, loss: Some(loss) }));
+    pub fn evaluation(&mut self, evaluation: &Evaluation) {
+        self.append(MetricsLine::Evaluation(evaluation));
+    }
+
+    pub fn standing(&self) -> &Standing {
+        &self.history.standing
+    }
+
+    /// The run has its result, and the report is to tell of these events.
+    pub fn conclude(&mut self, events: &[Event]) {
+        self.page.conclusion = Some(events.iter().map(Event::to_string).collect());
     }
 
     /// Whether `metrics.jsonl` has a validation loss for `step`, from before a resume or since.

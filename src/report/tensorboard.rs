@@ -80,23 +80,37 @@ impl EventFile {
     }
 
     pub fn append(&mut self, line: MetricsLine<'_>, at: SystemTime) -> io::Result<()> {
-        let scalars: &[_] = match line {
-            MetricsLine::Step(record) => &[
-                ("train/loss", record.loss),
-                ("train/grad_norm", record.grad_norm),
-                ("train/lr", Some(record.lr)),
-                ("train/loss_scale", Some(record.loss_scale.into())),
-                ("train/tokens_per_second", Some(record.tokens_per_second)),
-            ],
-            MetricsLine::Evaluation(evaluation) => &[("eval/loss", evaluation.loss)],
+        let mut known = Vec::new();
+        let mut add = |tag: &str, value: Option<f64>| {
+            known.extend(
+                value.map(|value| Scalar { tag: tag.into(), simple_value: Some(value as f32) }),
+            );
         };
-        let known = scalars.iter().filter_map(|&(tag, value)| {
-            Some(Scalar { tag: tag.into(), simple_value: Some(value? as f32) })
-        });
+        let (group, rewards) = match line {
+            MetricsLine::Step(record) => {
+                add("train/loss", record.loss);
+                add("train/grad_norm", record.grad_norm);
+                add("train/lr", Some(record.lr));
+                add("train/loss_scale", Some(record.loss_scale.into()));
+                add("train/tokens_per_second", Some(record.tokens_per_second));
+                ("train", record.rewards)
+            }
+            MetricsLine::Evaluation(evaluation) => {
+                add("eval/loss", evaluation.loss);
+                for (file, &loss) in &evaluation.loss_by_file {
+                    add(&format!("eval/loss/{file}"), loss);
+                }
+                ("eval", evaluation.rewards)
+            }
+        };
+        if let Some(rewards) = rewards {
+            add(&format!("{group}/reward_margin"), Some(rewards.margin));
+            add(&format!("{group}/reward_accuracy"), Some(rewards.accuracy));
+        }
         self.frame(&EventMessage {
             wall_time: unix_seconds(at),
             step: line.step().0,
-            summary: Some(SummaryMessage { values: known.collect() }),
+            summary: Some(SummaryMessage { values: known }),
             ..EventMessage::default()
         })
     }
@@ -155,7 +169,7 @@ mod tests {
     fn a_record_has_the_bytes_that_tensorboards_own_writer_gives() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut events = EventFile(BufWriter::new(file.reopen().unwrap()));
-        let line = MetricsLine::Evaluation(Evaluation { step: Step(300), loss: Some(0.0) });
+        let line = MetricsLine::Evaluation(&Evaluation::new(Step(300), 0.0));
         events.append(line, UNIX_EPOCH + Duration::from_secs(1)).unwrap();
         events.flush().unwrap();
         let bytes = fs::read(file.path()).unwrap();

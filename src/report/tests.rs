@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{OUTPUT_NAMES, Outputs, Recorder, RunDescription, changes, tensorboard};
+use super::{Evaluation, OUTPUT_NAMES, Outputs, Recorder, RunDescription, changes, tensorboard};
 use crate::events::{Activity, Event, Span, StepRecord, WorkerStats};
 use crate::held_folder::HeldFolder;
 use crate::ids::Step;
@@ -49,7 +49,7 @@ fn train(outputs: &mut Outputs, steps: RangeInclusive<u64>, loss: f64) {
     for step in steps {
         outputs.step(&StepRecord { workers: vec![worker_stats(2)], ..record(step, Some(loss)) });
         if step % 2 == 0 {
-            outputs.evaluation(Step(step), loss);
+            outputs.evaluation(&Evaluation::new(Step(step), loss));
         }
     }
 }
@@ -101,7 +101,7 @@ fn a_resumed_run_has_each_step_once_everywhere() {
 fn a_resume_from_the_start_keeps_the_first_evaluation_even_if_it_was_no_number() {
     let folder = tempfile::tempdir().unwrap();
     let mut outputs = open(folder.path(), description(None)).unwrap();
-    outputs.evaluation(Step(0), f64::NAN);
+    outputs.evaluation(&Evaluation::new(Step(0), f64::NAN));
     train(&mut outputs, 1..=2, 3.0);
     drop(outputs);
     assert!(open(folder.path(), description(Some(0))).unwrap().has_evaluation(Step(0)));

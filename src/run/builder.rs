@@ -46,12 +46,12 @@ pub struct Run {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RunOutcome {
-    /// It has taken all its steps.
+    /// It has taken all its steps, or has stopped early.
     #[non_exhaustive]
     Trained {
         /// The folder of the model or the adapter, within the run's folder.
         result: PathBuf,
-        /// It is the same for two runs only if their weights are, bit for bit.
+        /// It is the same for two runs only if their last weights are, bit for bit.
         weight_hash: String,
     },
     /// A launcher has started this process, and not as its first task, which has the result.
@@ -154,7 +154,7 @@ impl Run {
             checkpoint.as_ref().and_then(|last| finished::earlier_result(&job, &run, last));
         let result = match earlier {
             Some(result) => {
-                events::emit(Event::FinishedEarlier { step: job.batches.steps() });
+                events::emit(Event::FinishedEarlier { step: result.last_step });
                 result.announce();
                 result
             }

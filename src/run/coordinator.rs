@@ -281,7 +281,7 @@ impl<'a> Coordinator<'a> {
             Ending::Finished => {
                 finished?;
                 let result = self.result.take().expect("the result has been written");
-                finished::note(self.job, &result);
+                finished::note(&result);
                 result.announce();
                 Ok(result)
             }

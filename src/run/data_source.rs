@@ -1,5 +1,6 @@
 //! A run's examples: read from the files that its settings name, or handed in by its program.
 
+use super::held_out::{self, Part};
 use crate::checkpoint::RunInfo;
 use crate::config::{ObjectiveKind, RunSettings};
 use crate::data::{Commits, Dataset, Example, SourceFinder, files_of};
@@ -8,6 +9,9 @@ use crate::model::Model;
 use crate::placement::Lengths;
 use crate::setting::{DATA, EVAL_DATA, EVAL_FRACTION, OBJECTIVE, SEQ_LEN};
 use crate::train::{Examples, Loader, add_stop_tokens, check_seq_len, with_needed_rows};
+
+/// More held-out files than this share a validation loss for each name that the user gave.
+const MOST_FILES_APART: usize = 8;
 
 /// Examples that a program gives instead of files.
 #[derive(Default)]
@@ -46,6 +50,8 @@ pub struct RunData {
     pub model: Model,
     pub training: Examples,
     pub held_out: Option<Examples>,
+    /// Empty for examples in memory.
+    pub held_out_parts: Vec<Part>,
     /// The names of the files that it trains on.
     pub file_names: Vec<String>,
     pub commits: Commits,
@@ -89,7 +95,14 @@ pub fn open(
     };
     let mut model = model.quantized_for_training(settings.training.quantize)?;
     add_stop_tokens(&mut model, tokenizer);
-    Ok(RunData { model, training, held_out, file_names: files.file_names, commits: files.commits })
+    Ok(RunData {
+        model,
+        training,
+        held_out,
+        held_out_parts: files.held_out_parts,
+        file_names: files.file_names,
+        commits: files.commits,
+    })
 }
 
 /// Either all examples are preference pairs and the model has an objective on them, or neither.
@@ -109,6 +122,7 @@ fn check_kinds(model: &Model, training: &Examples, held_out: Option<&Examples>) 
 struct FileData {
     training: Option<Dataset>,
     held_out: Option<Dataset>,
+    held_out_parts: Vec<Part>,
     file_names: Vec<String>,
     commits: Commits,
 }
@@ -135,7 +149,10 @@ fn read_files(
         }
         (training, _) => (training, held_out),
     };
+    let held_out_from = if held_out_sources.is_empty() { &sources } else { &held_out_sources };
+    let parts = |dataset| held_out::parts(dataset, held_out_from, MOST_FILES_APART);
     Ok(FileData {
+        held_out_parts: held_out.as_ref().map(parts).unwrap_or_default(),
         training: training
             .map(|all| all.drawn_from(&sources, &settings.data_weights))
             .transpose()?,

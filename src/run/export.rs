@@ -2,15 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
-use super::folder::{self, newest_checkpoint};
+use itertools::Itertools;
+
+use super::folder::{self, ResultSteps, newest_checkpoint};
 use crate::checkpoint::{Checkpoint, Store, weights_folder};
 use crate::data::Tokenizer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
 use crate::model::{Config, Model, hf, locate_without_weights};
 use crate::quant::Quantize;
-use crate::setting::{MERGE, TO};
+use crate::report::Standing;
+use crate::setting::{BEST, EVAL_DATA, EVAL_FRACTION, MERGE, STEP, TO};
 use crate::train::add_stop_tokens;
+
+/// Which of a run's steps is exported.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WantedStep {
+    /// That of its result if it has finished, and otherwise the newest.
+    Usual,
+    Best,
+    Numbered(u64),
+}
 
 /// The weights that are to be exported.
 struct Source {
@@ -24,12 +36,13 @@ struct Source {
 /// With `merge`, the adapter is added to its base, which is first rounded as that setting says.
 pub fn export(
     from: &Path,
+    step: WantedStep,
     to: &Path,
     base: Option<&str>,
     dtype: Option<Dtype>,
     merge: Option<Quantize>,
 ) -> Result<Option<u64>> {
-    let source = find_source(from);
+    let source = find_source(from, step);
     let is_of_adapter = source.as_ref().map_or(true, |source| hf::is_adapter(&source.folder));
     let is_gguf_adapter = hf::has_gguf_extension(to) && is_of_adapter && merge.is_none();
     if !is_gguf_adapter {
@@ -66,18 +79,71 @@ fn refuse_new_tokens(model: &Model) -> Result<()> {
     Ok(())
 }
 
-fn find_source(from: &Path) -> Result<Source> {
+fn find_source(from: &Path, wanted: WantedStep) -> Result<Source> {
     let newest = Store::of_run(from).newest_step()?;
-    // A checkpoint has the masters in f32, but the last one may not have fitted on the disk.
-    let newer_result = weights_folder(from).filter(|result| folder::step_of(result) > newest);
-    if let Some(weights) = newer_result.or(hf::is_adapter(from).then(|| from.into())) {
-        return Ok(Source { step: folder::step_of(&weights), folder: weights, result_dtype: None });
+    let result = weights_folder(from).and_then(|result| ResultSteps::of(&result));
+    let current_result = result.filter(|result| Some(result.last) >= newest);
+    let last_step = current_result.map(|result| result.last).or(newest);
+    match (wanted, current_result, last_step) {
+        (WantedStep::Usual, ..) if hf::is_adapter(from) => {
+            Ok(Source { step: folder::step_of(from), folder: from.into(), result_dtype: None })
+        }
+        (WantedStep::Usual, ..) if Checkpoint::is_in(from) => source_in(open(from)?, from),
+        (WantedStep::Usual, Some(result), _) if Some(result.weights) != newest => {
+            source_of_step(from, result.weights)
+        }
+        (WantedStep::Usual, ..) => source_in(newest_checkpoint(from)?, from),
+        (_, _, None) => Err(Error::input(format!(
+            "{BEST} and {STEP} choose among a run's checkpoints, and {} holds none. Name the run's folder",
+            from.display()
+        ))),
+        (WantedStep::Best, _, Some(last)) => source_of_step(from, best_step(from, last)?),
+        (WantedStep::Numbered(step), ..) => source_of_step(from, step),
     }
-    let checkpoint = if Checkpoint::is_in(from) {
-        Checkpoint::open(from).map_err(|error| error.with_kind(ErrorKind::Input))?
+}
+
+fn best_step(run: &Path, last_step: u64) -> Result<u64> {
+    match Standing::read(run, last_step)?.best().map(|best| best.step) {
+        None => Err(Error::input(format!(
+            "{} has no validation loss, so no step is its best. That takes {EVAL_DATA} or \
+             {EVAL_FRACTION} in training",
+            run.display()
+        ))),
+        Some(0) => Err(Error::input(format!(
+            "no saved step of {} has a lower validation loss than the model that it started from",
+            run.display()
+        ))),
+        Some(step) => Ok(step),
+    }
+}
+
+fn source_of_step(run: &Path, step: u64) -> Result<Source> {
+    let store = Store::of_run(run);
+    let checkpoint = store.folder_of(step);
+    if checkpoint.exists() {
+        return source_in(open(&checkpoint)?, &checkpoint);
+    }
+    // A checkpoint has the masters in f32, but the last one may not have fitted on the disk.
+    if let Some(result) = weights_folder(run).filter(|result| folder::step_of(result) == Some(step))
+    {
+        return Ok(Source { folder: result, step: Some(step), result_dtype: None });
+    }
+    let kept =
+        store.list()?.into_iter().rev().map(|(step, _)| step).filter(|&step| step > 0).join(", ");
+    let advice = if kept.is_empty() {
+        "It has saved no step".into()
     } else {
-        newest_checkpoint(from)?
+        format!("{STEP} takes one of {kept}")
     };
+    Err(Error::input(format!("{} has no checkpoint of step {step}. {advice}", run.display())))
+}
+
+fn open(checkpoint: &Path) -> Result<Checkpoint> {
+    Checkpoint::open(checkpoint).map_err(|error| error.with_kind(ErrorKind::Input))
+}
+
+/// `from` is what messages call it.
+fn source_in(checkpoint: Checkpoint, from: &Path) -> Result<Source> {
     if checkpoint.counters.updates == 0 {
         return Err(Error::input(format!(
             "{} holds nothing that was trained: no step of its run was applied",

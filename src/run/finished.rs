@@ -5,11 +5,13 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::best;
 use super::job::Job;
 use super::result::{self, RunResult};
 use crate::checkpoint::Checkpoint;
 use crate::config::CONFIG;
 use crate::durable;
+use crate::report::Standing;
 
 const NAME: &str = "finished.json";
 
@@ -20,8 +22,8 @@ struct Note {
 }
 
 /// Comes after all else that a run writes. Without it, a resume loads the weights to find the same.
-pub fn note(job: &Job, result: &RunResult) {
-    let note = Note { step: job.batches.steps(), weight_hash: result.weight_hash.clone() };
+pub fn note(result: &RunResult) {
+    let note = Note { step: result.last_step, weight_hash: result.weight_hash.clone() };
     let text = format!("{:#}\n", serde_json::json!(note));
     _ = durable::replace_file(&result.folder.with_file_name(NAME), text.as_bytes());
 }
@@ -30,13 +32,17 @@ pub fn note(job: &Job, result: &RunResult) {
 pub fn earlier_result(job: &Job, run: &Path, checkpoint: &Checkpoint) -> Option<RunResult> {
     let Note { step, weight_hash } = read(run)?;
     let folder = run.join(job.model.result_name());
-    let is_finished = step == job.batches.steps()
-        && step == checkpoint.counters.step.0
-        && result::is_published(job, &folder, step);
+    let standing = Standing::read(run, step).ok()?;
+    let is_complete = step == job.batches.steps() || best::is_out_of_patience(job, &standing);
     let is_unchanged = job.is_data_unchanged
         && job.settings_to_store.to_stored_toml(run).ok()?
             == fs::read_to_string(run.join(CONFIG)).ok()?;
-    (is_finished && is_unchanged).then_some(RunResult { folder, weight_hash, got_worse: None })
+    if step != checkpoint.counters.step.0 || !is_complete || !is_unchanged {
+        return None;
+    }
+    let best::Conclusion { steps, events } = best::conclude(job, run, &standing, step).ok()?;
+    let is_published = result::is_published(job, &folder, steps);
+    is_published.then_some(RunResult { folder, weight_hash, last_step: step, conclusion: events })
 }
 
 fn read(run: &Path) -> Option<Note> {

@@ -17,6 +17,28 @@ use crate::setting::{MERGE, OUT, RESUME, Setting, TO};
 const RUNS: &str = "runs";
 /// In a result's folder, the step that it is of.
 const STEP: &str = "step.txt";
+/// Beside it, if the result is of an earlier step or the run stopped early: the step that it ended after.
+const LAST_STEP: &str = "last-step.txt";
+
+/// Where in its run a result stands.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ResultSteps {
+    /// The step whose weights it holds.
+    pub weights: u64,
+    /// The step after which the run ended.
+    pub last: u64,
+    /// Whether the validation loss has chosen either.
+    pub is_by_loss: bool,
+}
+
+impl ResultSteps {
+    /// None unless a run has written this result.
+    pub fn of(result: &Path) -> Option<Self> {
+        let weights = step_of(result)?;
+        let last = read_step(&result.join(LAST_STEP));
+        Some(Self { weights, last: last.unwrap_or(weights), is_by_loss: last.is_some() })
+    }
+}
 
 pub struct RunFolder {
     state: State,
@@ -176,7 +198,8 @@ pub fn weights_in(path: &str) -> Result<String> {
     }
     // A finished run may have been extended since.
     let newest = Store::of_run(run).newest_step()?;
-    let is_current = |result: &PathBuf| step_of(result).is_none_or(|step| Some(step) >= newest);
+    let is_current =
+        |result: &PathBuf| ResultSteps::of(result).is_none_or(|steps| Some(steps.last) >= newest);
     let folder = match weights_folder(run).filter(is_current) {
         _ if run.join("config.json").exists() => run.into(),
         Some(result) => result,
@@ -188,17 +211,28 @@ pub fn weights_in(path: &str) -> Result<String> {
 
 /// The step that a result is of, if a run has written it.
 pub fn step_of(result: &Path) -> Option<u64> {
-    std::fs::read_to_string(result.join(STEP)).ok()?.trim().parse().ok()
+    read_step(&result.join(STEP))
 }
 
-/// Has `export` make the result of `step`. An earlier one is kept under another name, since people
+fn read_step(file: &Path) -> Option<u64> {
+    std::fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
+/// Has `export` make the result of these `steps`. An earlier one is kept under another name, since people
 /// put their own files there.
-pub fn publish(result: &Path, step: u64, export: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub fn publish(
+    result: &Path,
+    steps: ResultSteps,
+    export: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let new = result.with_file_name(format!("{}result", durable::STAGING));
     // An earlier attempt may have got this far.
     _ = std::fs::remove_dir_all(&new);
     export(&new)?;
-    durable::write_file(&new.join(STEP), format!("{step}\n").as_bytes())?;
+    durable::write_file(&new.join(STEP), format!("{}\n", steps.weights).as_bytes())?;
+    if steps.is_by_loss {
+        durable::write_file(&new.join(LAST_STEP), format!("{}\n", steps.last).as_bytes())?;
+    }
     if is_taken(result) {
         events::emit(Event::EarlierResultKept { to: durable::rename_aside(result, "earlier")? });
     }

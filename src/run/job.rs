@@ -6,15 +6,18 @@ use indicatif::HumanCount;
 use itertools::Itertools;
 
 use super::data_source::{self, OwnExamples, RunData};
+use super::extension;
 use super::folder::RunFolder;
+use super::held_out::Part;
 use super::identity;
 use super::model_source::{self, SourcedModel};
 use super::reference::{Reference, ReferenceNeeds};
 use crate::checkpoint::{Checkpoint, RunInfo};
-use crate::config::{CONFIG, RunSettings};
+use crate::config::{CONFIG, RunSettings, Settings};
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Subject};
 use crate::model::Model;
+use crate::optim::RateSchedule;
 use crate::placement::{Layout, PlanRequest};
 use crate::setting::MODEL;
 use crate::train::{Batches, Examples, warn_of_notices};
@@ -26,7 +29,9 @@ pub struct Job {
     pub settings_to_store: RunSettings,
     pub model: Model,
     pub batches: Batches,
+    pub rates: RateSchedule,
     pub held_out: Option<Arc<Examples>>,
+    pub held_out_parts: Vec<Part>,
     /// None unless its objective needs one.
     pub reference: Option<Reference>,
     /// What each checkpoint records of the run. `Session::start` adds the plan.
@@ -90,24 +95,28 @@ impl Job {
             }
             (None, _) => model_source::open(&settings)?.into(),
         };
-        let job = Self::new(settings, model, own_examples, checkpoint.as_ref())?;
+        let (job, stable) = Self::new(settings, model, own_examples, checkpoint.as_ref())?;
         let folder =
             folder.unwrap_or_else(|| RunFolder::numbered(&model_name(&job.settings, &job.model)));
         // A setting that cannot be stored is refused before the folder is made.
         job.settings_to_store.to_stored_toml(&folder.path()?)?;
-        Ok(PreparedRun { job, folder, checkpoint })
+        if let Some((stable, decayed)) = stable.as_ref().zip(checkpoint.as_ref()) {
+            extension::go_back(stable, decayed)?;
+        }
+        Ok(PreparedRun { job, folder, checkpoint: stable.or(checkpoint) })
     }
 
+    /// Also returns the earlier checkpoint that the job goes on from, if it extends a stable part.
     fn new(
         mut settings: RunSettings,
         sourced: SourcedModel,
         own_examples: OwnExamples,
         resumed: Option<&Checkpoint>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Option<Checkpoint>)> {
         warn_of_notices(&sourced.model);
         sourced.model.check()?;
         let stored_info = resumed.map(|checkpoint| &checkpoint.run);
-        let RunData { mut model, training, held_out, file_names, commits } =
+        let RunData { mut model, training, held_out, held_out_parts, file_names, commits } =
             data_source::open(&settings, sourced.model, own_examples, stored_info)?;
 
         // A resumed run keeps its dropout, whatever its adapter's own files say.
@@ -118,13 +127,19 @@ impl Job {
 
         let epochs = settings.last_epoch();
         let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);
+        let mut stable = None;
         if let Some(checkpoint) = resumed {
+            batches = batches.resumed_at(&checkpoint.counters);
+            let asked = Settings { steps: Some(batches.steps()), ..settings.training.clone() };
+            stable = extension::stable_checkpoint(checkpoint, &asked.rate_schedule(&model)?);
+        }
+        if let Some(checkpoint) = &stable {
             batches = batches.resumed_at(&checkpoint.counters);
         }
         let asked_steps = settings.training.steps.replace(batches.steps());
         settings.training.lr = Some(settings.training.resolved_lr(&model));
         settings.training.warmup_steps = Some(settings.training.resolved_warmup());
-        settings.training.rate_schedule(&model)?;
+        let mut rates = settings.training.rate_schedule(&model)?;
         let mut settings_to_store = settings.clone();
         settings_to_store.training.steps = asked_steps;
 
@@ -132,7 +147,7 @@ impl Job {
             Some(checkpoint) if sourced.has_lost_base => checkpoint.run.identity.clone(),
             _ => model.identity()?,
         };
-        let info = RunInfo {
+        let mut info = RunInfo {
             identity: identity::of_run(of_model, &model, &settings, &batches.examples),
             result_dtype: settings.save_dtype,
             data_summary: Some(batches.examples.summary()),
@@ -149,7 +164,10 @@ impl Job {
             let changes = identity::data_changes(&checkpoint.run, &info);
             is_data_unchanged = changes.is_empty();
             changes.into_iter().for_each(events::emit);
+            let start = stable.as_ref().unwrap_or(checkpoint);
+            rates = extension::continued(start, rates, settings.rewarm_steps)?;
         }
+        info.rates = Some(rates);
 
         let facts =
             describe(&model_name(&settings, &model), &model, &batches.examples, held_out.as_ref());
@@ -164,17 +182,20 @@ impl Job {
             held_out: held_out.as_ref(),
             resumed,
         })?;
-        Ok(Self {
+        let job = Self {
             reference,
             settings,
             settings_to_store,
             model,
             batches,
+            rates,
             held_out,
+            held_out_parts,
             info,
             is_data_unchanged,
             facts,
-        })
+        };
+        Ok((job, stable))
     }
 
     pub fn plan_request(&self) -> PlanRequest<'_> {
@@ -187,6 +208,11 @@ impl Job {
         let steps = self.batches.steps();
         let every = self.settings.eval_every.unwrap_or((steps / 10).max(50));
         self.held_out.is_some() && (step.is_multiple_of(every) || step == steps)
+    }
+
+    /// Whether a longer run would go on from this step, which must therefore be saved.
+    pub fn is_stable_end(&self, step: u64) -> bool {
+        self.rates.stable_end() == Some(step)
     }
 
     /// The labelled lines at the top of the run's report.

@@ -4,21 +4,26 @@
 //! and hands that to the `coordinator`, whose loop is the place to start reading. Under each layout a
 //! `session` takes the steps, while its `checkpointer` saves them in the run's `folder`, as often as its
 //! `cadence` says. Between steps come `plan_changes`.
-//! A resumed run must keep its `identity`, and a complete one writes its `result`
+//! The loss on its `held_out` data decides its `best` step.
+//! A resumed run must keep its `identity`, an `extension` must not jolt its rate, and a complete one writes its `result`
 //! and notes that it has `finished`.
 //!
-//! `forecast`, `status` and `export` do the work of `motley plan`, `motley status` and `motley export`.
+//! `forecast`, `evaluation`, `status` and `export` do the work of `motley plan`, `eval`, `status` and `export`.
 
+mod best;
 mod builder;
 mod cadence;
 mod checkpointer;
 mod coordinator;
 mod data_source;
 mod disk_space;
+mod evaluation;
 mod export;
+mod extension;
 mod finished;
 mod folder;
 mod forecast;
+mod held_out;
 mod identity;
 mod job;
 mod model_source;
@@ -31,7 +36,8 @@ mod status;
 mod tests;
 
 pub use builder::{Run, RunOutcome};
-pub use export::export;
+pub use evaluation::{FileLoss, evaluate, evaluation_settings};
+pub use export::{WantedStep, export};
 pub use folder::weights_in;
 pub use forecast::forecast;
 pub use status::status_of;

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::best::{self, Conclusion};
 use super::checkpointer::{DiskWait, SaveOutcome};
-use super::folder;
+use super::folder::{self, ResultSteps};
 use super::job::Job;
 use super::session::Session;
+use crate::checkpoint::{Checkpoint, Store};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Warning};
 use crate::model::hf;
@@ -17,14 +19,16 @@ const CLEARLY_WORSE: f64 = 1.002;
 pub struct RunResult {
     pub folder: PathBuf,
     pub weight_hash: String,
-    pub got_worse: Option<Warning>,
+    pub last_step: u64,
+    /// Why the run has ended here, which step was the best, and whether the model got worse.
+    pub conclusion: Vec<Event>,
 }
 
 impl RunResult {
     /// These events come last of all, where they will be seen.
     pub fn announce(&self) {
         events::emit(Event::WeightsVerified { hash: self.weight_hash.clone() });
-        self.got_worse.iter().cloned().for_each(events::warn);
+        self.conclusion.iter().cloned().for_each(events::emit);
     }
 }
 
@@ -38,13 +42,18 @@ pub fn write(session: &mut Session) -> Result<RunResult> {
             session.done()
         )));
     }
-    let got_worse = compare_with_start(session)?;
+    let run = session.checkpointer.writer.folder.path()?;
+    let Conclusion { steps, events: mut conclusion } =
+        best::conclude(session.job, &run, session.outputs.standing(), session.done())?;
+    if steps.weights == steps.last {
+        conclusion.extend(compare_with_start(session)?.map(Event::Warning));
+    }
     // Before the result, so that none is published from copies that differ.
     let weight_hash = session.trainer.weight_hash()?;
 
     let mut wait = DiskWait::new(&session.stop);
     // The result is smaller than a checkpoint, and may fit where that did not.
-    while let Err(error) = publish(session) {
+    while let Err(error) = publish(session, steps) {
         let is_of_disk = matches!(error.kind(), ErrorKind::DiskFull | ErrorKind::Other);
         if matches!(save, SaveOutcome::Saved) || !is_of_disk {
             return Err(error);
@@ -55,7 +64,13 @@ pub fn write(session: &mut Session) -> Result<RunResult> {
     if let SaveOutcome::NotWritten(cause) = save {
         events::warn(Warning::NotWritten { cause });
     }
-    Ok(RunResult { folder: result_folder(session)?, weight_hash, got_worse })
+    session.outputs.conclude(&conclusion);
+    Ok(RunResult {
+        folder: result_folder(session)?,
+        weight_hash,
+        last_step: steps.last,
+        conclusion,
+    })
 }
 
 fn result_folder(session: &Session) -> Result<PathBuf> {
@@ -84,26 +99,30 @@ fn losses_on_first_batch(session: &mut Session) -> Result<Option<(f64, f64)>> {
     Ok(session.outputs.first_loss().map(|first| (first, last)))
 }
 
-/// Whether the folder `result` is of this step, and in the type that the job asks for.
-pub fn is_published(job: &Job, result: &Path, step: u64) -> bool {
-    folder::step_of(result) == Some(step)
+/// Whether the folder `result` is of these steps, and in the type that the job asks for.
+pub fn is_published(job: &Job, result: &Path, steps: ResultSteps) -> bool {
+    ResultSteps::of(result) == Some(steps)
         && job.settings.save_dtype.is_none_or(|dtype| hf::dtype_in(result) == Some(dtype))
 }
 
-fn publish(session: &mut Session) -> Result<()> {
-    let done = session.done();
+fn publish(session: &mut Session, steps: ResultSteps) -> Result<()> {
     let result = result_folder(session)?;
     let Session { job, batches, trainer, checkpointer, .. } = session;
     let dtype = job.settings.save_dtype;
     // The same command may be given again after its run has finished.
-    if batches.resumed_step() == done && is_published(job, &result, done) {
+    if batches.resumed_step() == steps.last && is_published(job, &result, steps) {
         return Ok(());
     }
     let writer = &checkpointer.writer;
     let least_bytes = 2 * job.model.size() as u64;
     writer.write_with_room(least_bytes, |run| {
-        folder::publish(&run.join(job.model.result_name()), done, |to| {
-            trainer.export(to, dtype)?;
+        folder::publish(&run.join(job.model.result_name()), steps, |to| {
+            if steps.weights == steps.last {
+                trainer.export(to, dtype)?;
+            } else {
+                let best = Checkpoint::open(&Store::of_run(run).folder_of(steps.weights))?;
+                job.model.deliver_from(best.masters()?, to, dtype)?;
+            }
             writer.folder.confirm(run)
         })
     })

@@ -5,10 +5,12 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use super::best;
 use super::cadence::{self, Cadence};
 use super::checkpointer::{Checkpointer, DiskWait, SaveOutcome};
 use super::disk_space;
 use super::folder::RunFolder;
+use super::held_out;
 use super::job::Job;
 use crate::checkpoint::{Checkpoint, RunInfo, Writer};
 use crate::config::{CONFIG, PLAN};
@@ -54,6 +56,8 @@ impl<'a> Session<'a> {
         }
         let options = StartOptions { resumed, stop: stop.clone(), link_rate: None };
         let mut trainer = Trainer::start(model.clone(), &settings.training, layout, options)?;
+        let rates = job.rates;
+        trainer.set_learning_rate(move |update| rates.at(update));
 
         let folder = folder.claim()?;
         let retention = cadence::retention(settings.checkpoint_every, settings.keep_checkpoints);
@@ -109,9 +113,10 @@ impl<'a> Session<'a> {
         self.trainer.steps_done()
     }
 
-    /// Whether the last step has been taken, and evaluated if there is held-out data.
+    /// Whether the last step has been taken, and evaluated if there is held-out data, or the run stops early.
     pub fn is_complete(&self) -> bool {
-        self.done() >= self.batches.steps() && !self.owes_evaluation()
+        let stops_early = best::is_out_of_patience(self.job, self.outputs.standing());
+        (self.done() >= self.batches.steps() || stops_early) && !self.owes_evaluation()
     }
 
     /// Takes steps up to the run's end, an evaluation, a save or a change of plan, or until the caller
@@ -133,6 +138,7 @@ impl<'a> Session<'a> {
         let mut pauses_after = |step| {
             wants_pause()
                 || job.evaluates_after(step)
+                || job.is_stable_end(step)
                 || rebalancer.borrow().wants_pause(step)
                 || checkpointer.borrow_mut().wants_pause(step)
         };
@@ -160,11 +166,17 @@ impl<'a> Session<'a> {
     }
 
     fn owes_evaluation(&self) -> bool {
-        self.job.evaluates_after(self.done()) && !self.outputs.has_evaluation(Step(self.done()))
+        let is_due = self.job.evaluates_after(self.done());
+        // Other held-out data gets a loss at once, for later ones to be compared with.
+        let is_outdated = |data| self.outputs.standing().is_of_other_data(data);
+        (is_due && !self.outputs.has_evaluation(Step(self.done())))
+            || held_out::fingerprint(&self.job.info).is_some_and(is_outdated)
     }
 
+    /// A step that is the best so far is saved too.
     pub fn evaluate_if_due(&mut self) -> Result<()> {
-        let Some(held_out) = self.job.held_out.as_ref().filter(|_| self.owes_evaluation()) else {
+        let job = self.job;
+        let Some(examples) = job.held_out.as_ref().filter(|_| self.owes_evaluation()) else {
             return Ok(());
         };
         let step = self.done();
@@ -172,23 +184,25 @@ impl<'a> Session<'a> {
             // A fault in the last evaluation should not cost any step.
             self.begin_save()?;
         }
-        let examples = held_out.iter().map(|example| self.stop.check().and(example));
-        let (loss, rewards) = match self.trainer.evaluate_with_rewards(examples) {
-            // The resumed run makes up for it.
-            Err(_) if self.stop.is_stopped() => return Ok(()),
-            evaluated => evaluated?,
-        };
-        self.outputs.evaluation(Step(step), loss);
-        events::emit(Event::Evaluated { step, loss });
-        rewards
-            .into_iter()
-            .for_each(|rewards| events::emit(Event::RewardsEvaluated { step, rewards }));
+        let parts = &job.held_out_parts;
+        let mut evaluation =
+            match held_out::evaluate_all(&mut self.trainer, examples, parts, &self.stop) {
+                // The resumed run makes up for it.
+                Err(_) if self.stop.is_stopped() => return Ok(()),
+                evaluation => evaluation?,
+            };
+        evaluation.held_out = held_out::fingerprint(&job.info).map(Into::into);
+        self.outputs.evaluation(&evaluation);
+        held_out::announce(&evaluation);
+        if self.outputs.standing().best().is_some_and(|best| best.step == step) {
+            self.begin_save()?;
+        }
         Ok(())
     }
 
     /// Begins a save that is due. Unless it is streamed, it then goes on beside the next steps.
     pub fn save_if_due(&mut self) -> Result<()> {
-        if self.checkpointer.is_due(self.done()) {
+        if self.checkpointer.is_due(self.done()) || self.job.is_stable_end(self.done()) {
             self.begin_save()?;
         }
         if self.checkpointer.is_writing() { Ok(()) } else { self.finish_save_or_warn() }
@@ -248,6 +262,11 @@ impl<'a> Session<'a> {
         self.finish_save_or_warn()?;
         // Lines that cannot be written have had their warning, and weights matter more.
         _ = self.outputs.sync();
+        self.checkpointer.writer.pins = best::pins(self.job, self.outputs.standing());
+        if self.checkpointer.saved() == self.done() {
+            // The step may have become the best since it was saved.
+            self.checkpointer.writer.prune();
+        }
         let position = self.batches.position_after(self.done());
         self.checkpointer.begin(&mut self.trainer, position, paused)
     }

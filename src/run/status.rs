@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::folder::step_of;
+use super::folder::ResultSteps;
 use crate::checkpoint::{Store, run_id, weights_folder};
 use crate::cluster::Machine;
 use crate::config::{CONFIG, METRICS, RunSettings};
@@ -124,12 +124,13 @@ impl<'a> RunFiles<'a> {
         self.step() > said.step && (is_later || !said.state.is_live())
     }
 
-    /// Whether the folder has the result of its last step, and of `steps` at least. A finished run
-    /// may have been extended since.
+    /// Whether the folder has the result of its last step, and of `steps` at least unless it stopped
+    /// early. A finished run may have been extended since.
     fn has_result(&self, steps: Option<u64>) -> bool {
-        let least_step = steps.unwrap_or(0).max(self.step());
-        let result = weights_folder(self.run);
-        result.is_some_and(|result| step_of(&result).is_none_or(|step| step >= least_step))
+        let is_final = |result: ResultSteps| {
+            result.last >= self.step() && (result.is_by_loss || Some(result.last) >= steps)
+        };
+        weights_folder(self.run).is_some_and(|result| ResultSteps::of(&result).is_none_or(is_final))
     }
 
     /// What the run has last `said`, brought up to date.

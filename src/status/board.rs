@@ -20,6 +20,8 @@ struct Board {
     workers: Vec<(usize, WorkerStatus)>,
     pace: Pace,
     marks: Vec<Mark>,
+    /// Why the run has finished before its last step.
+    early_stop: Option<String>,
 }
 
 impl StatusBoard {
@@ -90,6 +92,7 @@ impl StatusBoard {
             Event::TrainingEnded { .. } => board.enter(RunState::Starting, None),
             &Event::Evaluated { loss, .. } => board.progress.validation_loss = Some(loss),
             &Event::CheckpointSaved { step } => board.progress.saved_step = Some(step),
+            Event::StoppedEarly { .. } => board.early_stop = Some(event.to_string()),
             Event::SavingToStop { .. } => {
                 board.progress.detail = Some(format!("{event}, to stop after it"));
             }
@@ -120,7 +123,8 @@ impl StatusBoard {
             Some(ErrorKind::Interrupted) => RunState::Stopped,
             Some(_) => RunState::Failed,
         };
-        lock(&self.0).enter(state, failure.map(Error::to_string));
+        let board = &mut *lock(&self.0);
+        board.enter(state, failure.map(Error::to_string).or(board.early_stop.clone()));
     }
 
     pub fn progress(&self) -> RunProgress {

@@ -11,6 +11,7 @@ mod deal;
 mod examples;
 mod gradients;
 mod loader;
+mod loss_sums;
 mod step_runner;
 #[cfg(test)]
 mod tests;
@@ -24,4 +25,5 @@ pub use gradients::Gradients;
 pub use loader::{
     Loader, add_stop_tokens, check_seq_len, read_options, warn_of_notices, with_needed_rows,
 };
+pub use loss_sums::LossSums;
 pub use trainer::{StartOptions, Trainer};

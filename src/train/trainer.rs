@@ -13,6 +13,7 @@ use super::commit::{AttemptTotals, Committer, StepTotals};
 use super::deal::{DealOptions, DealtBatch, deal};
 use super::gradients::Gradients;
 use super::loader::{add_stop_tokens, warn_of_notices, with_needed_rows};
+use super::loss_sums::LossSums;
 use super::step_runner::StepRunner;
 use super::worker_group::WorkerGroup;
 use crate::checkpoint::{
@@ -233,19 +234,25 @@ impl Trainer {
         &mut self,
         examples: impl IntoIterator<Item = Result<Example>>,
     ) -> Result<(f64, Option<Rewards>)> {
+        let sums = self.sum_losses(examples)?;
+        Ok((sums.mean(), sums.mean_rewards()))
+    }
+
+    pub(crate) fn sum_losses(
+        &mut self,
+        examples: impl IntoIterator<Item = Result<Example>>,
+    ) -> Result<LossSums> {
         let references = self.references.clone();
-        let mut loss = 0.0;
-        let mut terms = 0;
-        let mut rewards = Vec::new();
+        let mut sums = LossSums::default();
         self.evaluate_batches(examples, Some(&references), |_, dealt, totals| {
-            loss += totals.loss;
-            terms += dealt.terms;
-            rewards.extend(totals.rewards());
+            sums.loss += totals.loss;
+            sums.terms += dealt.terms;
+            sums.rewards.extend(totals.rewards());
             Ok(())
         })?;
-        match terms {
+        match sums.terms {
             0 => Err(Error::input("the examples to evaluate have no trained token")),
-            terms => Ok((loss / terms as f64, Rewards::mean_of(&rewards))),
+            _ => Ok(sums),
         }
     }
 

@@ -3,6 +3,8 @@
 mod chat;
 mod compiler;
 mod devices;
+mod evaluation;
+mod extension;
 #[cfg(unix)]
 mod hosts;
 mod kernels;

@@ -5,15 +5,18 @@ use minijinja::{Value, context};
 
 use super::axis::ChartAxis;
 use super::format::number;
+use super::loss;
 use crate::report::history::History;
 use crate::report::series::{Bin, Series};
 
 /// Values further apart than this factor would flatten each other on a linear axis.
-const WIDEST_LINEAR_RATIO: f64 = 40.0;
+pub const WIDEST_LINEAR_RATIO: f64 = 40.0;
 /// A series with more points than this is drawn as a line without dots.
 const MOST_DOTS: usize = 40;
 /// A chart is cut into at most this many strips, each of which shows its values under the pointer.
 const MOST_READINGS: usize = 100;
+/// A trend is the mean over about this share of a series, on each side of a point.
+const TREND_REACH: f64 = 0.02;
 
 #[derive(Clone, Copy)]
 enum AxisScale {
@@ -23,27 +26,22 @@ enum AxisScale {
     PowersOfTwo,
 }
 
-/// What is drawn over a chart's own series.
-#[derive(Clone, Copy)]
-enum Overlay<'a> {
-    Validation(&'a Series),
-    Skips(&'a Series),
-}
-
 pub fn all(history: &History) -> Value {
     let steps = ChartAxis::up_to(history.last_step as f64, 1.0);
-    let chart = |title: &str, series, scale, overlay| {
-        context! { title, plot => plot(&steps, series, scale, overlay) }
+    let chart = |title: &str, series, scale, skips| {
+        context! { title, is_wide => false, plot => plot(&steps, series, scale, skips) }
     };
-    let validation = Overlay::Validation(&history.validation_loss);
-    let skips = Overlay::Skips(&history.skips);
-    Value::from_iter([
-        chart("Loss", &history.loss, AxisScale::Fitted, Some(validation)),
+    let wide = |title: &str, plot| context! { title, is_wide => true, plot };
+    let mut charts = vec![wide("Loss", loss::plot(&steps, history))];
+    let by_file = loss::plot_by_file(&steps, history);
+    charts.extend(by_file.map(|plot| wide("Validation loss by file", Some(plot))));
+    charts.extend([
         chart("Gradient norm", &history.grad_norm, AxisScale::Fitted, None),
         chart("Learning rate", &history.lr, AxisScale::FromZero, None),
-        chart("Loss scale", &history.loss_scale, AxisScale::PowersOfTwo, Some(skips)),
+        chart("Loss scale", &history.loss_scale, AxisScale::PowersOfTwo, Some(&history.skips)),
         chart("Tokens a second", &history.tokens_per_second, AxisScale::FromZero, None),
-    ])
+    ]);
+    charts.into()
 }
 
 /// Returns what the template needs to draw a series, or `None` if it has no point.
@@ -51,11 +49,9 @@ fn plot(
     steps: &ChartAxis,
     series: &Series,
     scale: AxisScale,
-    overlay: Option<Overlay<'_>>,
+    skips: Option<&Series>,
 ) -> Option<Value> {
-    let other = overlay.map(|(Overlay::Validation(other) | Overlay::Skips(other))| other);
-    let whole = [series].into_iter().chain(other).filter_map(Series::whole).reduce(Bin::joined)?;
-    let Bin { lowest: low, highest: high, .. } = whole;
+    let Bin { lowest: low, highest: high, .. } = series.whole()?;
     let values = match scale {
         AxisScale::PowersOfTwo if low > 0.0 => ChartAxis::logarithmic(low, high, 2.0),
         AxisScale::Fitted if low > 0.0 && high > low * WIDEST_LINEAR_RATIO => {
@@ -65,46 +61,62 @@ fn plot(
         _ => ChartAxis::linear(low, high),
     };
     let paths = PathBuilder { steps, values: &values };
-    // Validation losses get readings only while they are few enough to be dots. More would cover
-    // the readings of the training loss.
-    let validation_readings = match overlay {
-        Some(Overlay::Validation(other)) if has_dots(other) => Some(paths.readings(other)),
-        _ => None,
-    };
-    let overlay = overlay.filter(|_| other.is_some_and(|other| !other.bins().is_empty()));
-    let overlay = overlay.map(|overlay| match overlay {
-        Overlay::Validation(other) => paths.curve("validation", other),
-        Overlay::Skips(other) => paths.marks("skipped", other),
-    });
+    let skips = skips.filter(|skips| !skips.bins().is_empty());
+    let marks = skips.map(|skips| paths.marks("skipped", skips));
     Some(context! {
-        x_ticks => steps.ticks(),
-        y_ticks => values.ticks(),
-        is_logarithmic => values.is_logarithmic,
         is_thinned => is_thinned(series),
-        layers => Value::from_iter([paths.curve("training", series)].into_iter().chain(overlay)),
+        layers => Value::from_iter([paths.curve("training", series)].into_iter().chain(marks)),
+        keys => Value::from_iter(skips.map(|_| context! { kind => "skipped", label => "skipped step" })),
         readings => paths.readings(series),
-        validation_readings,
+        ..paths.frame()
     })
 }
 
-fn has_dots(series: &Series) -> bool {
+pub fn has_dots(series: &Series) -> bool {
     series.bins().len() <= MOST_DOTS
 }
 
 /// Whether any point of the series stands for several steps.
-fn is_thinned(series: &Series) -> bool {
+pub fn is_thinned(series: &Series) -> bool {
     series.bins().iter().any(|bin| bin.count > 1)
 }
 
 /// Makes SVG paths in a square of 100, with y upwards.
-struct PathBuilder<'a> {
-    steps: &'a ChartAxis,
-    values: &'a ChartAxis,
+pub struct PathBuilder<'a> {
+    pub steps: &'a ChartAxis,
+    pub values: &'a ChartAxis,
 }
 
 impl PathBuilder<'_> {
+    /// The axes, and a default for each part of a plot that only some have.
+    pub fn frame(&self) -> Value {
+        context! {
+            x_ticks => self.steps.ticks(),
+            y_ticks => self.values.ticks(),
+            is_logarithmic => self.values.is_logarithmic,
+            is_thinned => false,
+            clipped => (),
+            best => (),
+            readings => (),
+            validation_readings => (),
+        }
+    }
+
+    /// Draws a moving mean. Its window is centred, so that it does not lag.
+    pub fn trend(&self, kind: &str, series: &Series) -> Value {
+        let bins = series.bins();
+        let reach = (TREND_REACH * bins.len() as f64).ceil() as usize;
+        let point = |at: usize| {
+            let reach = reach.min(at);
+            let window = bins[at - reach..].iter().take(2 * reach + 1).copied().reduce(Bin::joined);
+            self.point(&bins[at], window.unwrap_or(bins[at]).mean())
+        };
+        let line = (0..bins.len()).map(point).collect::<Vec<_>>().join(" ");
+        context! { kind, band => (), line, dots => () }
+    }
+
     /// Draws a line through the means, inside a band from the lowest values to the highest.
-    fn curve(&self, kind: &str, series: &Series) -> Value {
+    pub fn curve(&self, kind: &str, series: &Series) -> Value {
         let bins = series.bins();
         let means = || bins.iter().map(|bin| self.point(bin, bin.mean()));
         let top = bins.iter().map(|bin| self.point(bin, bin.highest));
@@ -123,7 +135,7 @@ impl PathBuilder<'_> {
     }
 
     /// Makes the texts that appear under the pointer, each with the strip that it belongs to.
-    fn readings(&self, series: &Series) -> Value {
+    pub fn readings(&self, series: &Series) -> Value {
         let bins = series.bins();
         let strips = bins.chunks(bins.len().div_ceil(MOST_READINGS).max(1));
         let strips = strips.filter_map(|strip| strip.iter().copied().reduce(Bin::joined));

@@ -6,6 +6,7 @@
 mod axis;
 mod chart;
 mod format;
+mod loss;
 mod marks;
 mod timeline;
 
@@ -20,6 +21,7 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 use super::description::RunDescription;
 use super::history::History;
 use super::replace::replace;
+use super::standing::export_command;
 use super::usage::TimeUsage;
 use format::{duration, number, percent};
 use timeline::MeasuredTimeline;
@@ -43,13 +45,20 @@ pub enum PageState {
 pub struct Page {
     description: RunDescription,
     pub timeline: MeasuredTimeline,
+    /// The last lines of a run that has its result.
+    pub conclusion: Option<Vec<String>>,
     /// When the page should next be written.
     due: Instant,
 }
 
 impl Page {
     pub fn new(description: RunDescription) -> Self {
-        Self { description, timeline: MeasuredTimeline::new(), due: Instant::now() }
+        Self {
+            description,
+            timeline: MeasuredTimeline::new(),
+            conclusion: None,
+            due: Instant::now(),
+        }
     }
 
     pub fn is_due(&self) -> bool {
@@ -82,7 +91,9 @@ impl Page {
         let marks = board.marks_after(0);
         let status = match state {
             PageState::Running => "running",
-            PageState::Ended if history.last_step < *steps => "stopped",
+            PageState::Ended if history.last_step < *steps && self.conclusion.is_none() => {
+                "stopped"
+            }
             PageState::Ended => "finished",
         };
         let page = context! {
@@ -93,6 +104,7 @@ impl Page {
             progress => percent(history.last_step as f64, *steps as f64),
             resumed => done.filter(|done| *done > 0).map(|done| HumanCount(done).to_string()),
             facts => Value::from_iter(facts.iter().map(|(label, text)| context! { label, text })),
+            conclusion => self.conclusion.clone().unwrap_or_else(|| best_so_far(history, title)),
             figures => figures(history),
             charts => chart::all(history),
             mark_lines => marks::lines(&marks, history.last_step),
@@ -114,12 +126,24 @@ pub fn page_says_running(folder: &Path) -> bool {
         .is_ok_and(|page| page.contains(r#"class="status running""#))
 }
 
+/// For a run without a result, once its best step lies behind it.
+fn best_so_far(history: &History, folder: &str) -> Vec<String> {
+    let standing = &history.standing;
+    let best =
+        standing.best().filter(|best| best.step > 0 && standing.evaluations_since_best() > 0);
+    let command = export_command(folder.as_ref());
+    Vec::from_iter(
+        best.map(|best| format!("The best step so far is {}. For it, run: {command}", best.step)),
+    )
+}
+
 fn figures(history: &History) -> Value {
     let loss = |loss: f64| format!("{loss:.4}");
     let has_steps = history.seconds > 0.0;
     let figures = [
         ("Loss", history.loss.latest().map(loss)),
         ("Validation loss", history.validation_loss.latest().map(loss)),
+        ("Best validation loss", history.standing.best().map(|best| loss(best.loss))),
         ("Tokens", has_steps.then(|| number(history.tokens as f64))),
         ("Tokens a second", has_steps.then(|| number(history.tokens as f64 / history.seconds))),
         ("Time in steps", has_steps.then(|| duration(history.seconds))),

@@ -9,7 +9,7 @@ use crate::model::Lora;
 use crate::model::hf::ValueSink;
 use crate::model::parameter::transpose;
 use crate::quant::Quantize;
-use crate::run::export;
+use crate::run::{WantedStep, export};
 
 /// Saves an adapter of made-up numbers, as `adapter` in `folder`.
 fn save_adapter(base: Model, tokens: &[u32], folder: &TempDir) -> PathBuf {
@@ -65,15 +65,18 @@ fn a_gguf_adapter_changes_its_base_as_a_merge_does() {
         fs::write(adapter.join("adapter_config.json"), config).unwrap();
 
         let [file, merged] = ["adapter.gguf", "merged"].map(|name| folder.path().join(name));
-        export(&adapter, &file, None, None, None).unwrap();
-        export(&adapter, &merged, None, None, Some(Quantize::Auto)).unwrap();
+        export(&adapter, WantedStep::Usual, &file, None, None, None).unwrap();
+        export(&adapter, WantedStep::Usual, &merged, None, None, Some(Quantize::Auto)).unwrap();
         let found = applied(&base, &file);
         for DraftTensor { name, bytes, .. } in Draft::of(&Model::open(merged).unwrap(), F32).tensors
         {
             let mut pairs = found[&name].iter().zip(F32.decode(&bytes));
             assert!(pairs.all(|(a, b)| (a - b).abs() < 1e-6), "{name}");
         }
-        assert!(export(&adapter, &file, None, None, None).is_err(), "the file was replaced");
+        assert!(
+            export(&adapter, WantedStep::Usual, &file, None, None, None).is_err(),
+            "the file was replaced"
+        );
     }
 }
 
@@ -84,7 +87,10 @@ fn an_adapter_that_llama_cpp_cannot_apply_is_refused_by_name() {
     {
         let folder = TempDir::new().unwrap();
         let adapter = save_adapter(fixture(&format!("{base}/model")), tokens, &folder);
-        assert_refused(export(&adapter, &folder.path().join("a.gguf"), None, None, None), cause);
+        assert_refused(
+            export(&adapter, WantedStep::Usual, &folder.path().join("a.gguf"), None, None, None),
+            cause,
+        );
         assert_eq!(crate::model::hf::testing::names_in(folder.path()), ["adapter"]);
     }
 }

@@ -1,0 +1,124 @@
+//! Validation losses, the best step, early stopping and `motley eval`.
+
+use itertools::Itertools;
+use serde_json::json;
+
+use super::*;
+
+/// The model first learns which tokens occur, which helps on the held-out files, and then their order,
+/// which is another there.
+const OVERFIT: &str = "train --model model --data up.jsonl --eval-data down.jsonl mixed.jsonl \
+    --precision f32 --devices 0 --lr 0.01 --lr-schedule constant --warmup-steps 0 --eval-every 2 \
+    --keep-checkpoints 1 --checkpoint-every 3";
+
+fn project() -> Project {
+    let project = Project::new();
+    let row = |ids: &[u32]| format!("{}\n", json!({ "input_ids": ids }));
+    project.write("up.jsonl", row(&[1, 2, 3, 4, 1, 2, 3, 4, 1]).repeat(8));
+    project.write("down.jsonl", row(&[4, 3, 2, 1, 4, 3, 2, 1, 4]));
+    project.write("mixed.jsonl", row(&[1, 3, 3, 2, 4]) + &row(&[2, 2, 1]));
+    project
+}
+
+/// The step and the loss of each evaluation.
+fn evaluations(project: &Project, run: &str) -> Vec<(u64, f64)> {
+    let text = fs::read_to_string(project.path(run).join("metrics.jsonl")).unwrap();
+    let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    lines.filter_map(|line| line["step"].as_u64().zip(line["eval_loss"].as_f64())).collect()
+}
+
+fn lowest(evaluations: &[(u64, f64)]) -> (u64, f64) {
+    *evaluations.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap()
+}
+
+fn eval(project: &Project, arguments: &str) -> Value {
+    let line = format!("eval {arguments} --precision f32 --json");
+    serde_json::from_str(&project.run(&line)).unwrap()
+}
+
+#[track_caller]
+fn assert_near(found: &Value, right: f64) {
+    assert!((found.as_f64().unwrap() / right - 1.0).abs() < 1e-5, "{found}, not {right}");
+}
+
+fn folders_of(steps: &[u64]) -> Vec<String> {
+    steps.iter().map(|step| format!("step-{step:08}")).collect()
+}
+
+#[test]
+fn the_best_step_outlasts_a_resume_and_is_exported_until_the_held_out_data_changes() {
+    let project = project();
+    project.run(&format!("{OVERFIT} --steps 20 --out run"));
+    project.run("train --resume --out run --steps 24");
+    let (best, loss) = lowest(&evaluations(&project, "run"));
+    assert!((1..20).contains(&best), "{best}");
+    assert_eq!(project.checkpoints("run"), folders_of(&[best, 24]));
+
+    project.run("export run --best --to best");
+    project.run(&format!("export run --step {best} --to numbered"));
+    assert!(project.weights("best") == project.weights("numbered"));
+    assert_refused(&mut project.command("export run --step 1 --to none"), &["step 1", "24"]);
+    assert_refused(&mut project.command("export model --best --to none"), &["--best"]);
+
+    let found = eval(&project, "best --data down.jsonl mixed.jsonl --devices 0,0 --pp 2");
+    assert_near(&found["loss"], loss);
+    assert_near(&found["perplexity"], loss.exp());
+    let by_file = &project.metrics("run", "eval_loss_by_file")[best as usize / 2];
+    let files = found["files"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(files.iter().map(|file| &file["tokens"])), [8, 6]);
+    for file in files {
+        assert_near(&file["loss"], by_file[file["file"].as_str().unwrap()].as_f64().unwrap());
+    }
+
+    // All losses on these are higher than the old best.
+    project.write("other.jsonl", "{\"input_ids\": [9, 8, 7, 6]}\n");
+    let earlier = evaluations(&project, "run").len();
+    project.run("train --resume --out run --steps 28 --eval-data other.jsonl");
+    let later = &evaluations(&project, "run")[earlier..];
+    assert_eq!(Vec::from_iter(later.iter().map(|&(step, _)| step)), [24, 26, 28]);
+    let kept = [lowest(later).0, 28].into_iter().dedup().collect_vec();
+    assert_eq!(project.checkpoints("run"), folders_of(&kept));
+}
+
+#[test]
+fn a_run_out_of_patience_has_finished_with_its_best_step_until_it_gets_more() {
+    let project = project();
+    project.run(&format!("{OVERFIT} --steps 99 --patience 3 --out run"));
+    let unbroken = evaluations(&project, "run");
+    let (best, _) = lowest(&unbroken);
+    assert_eq!(unbroken.last().unwrap().0, best + 6);
+    project.run("export run --best --to best");
+    project.run("export run --to usual");
+    assert!(project.weights("run/model") == project.weights("best"));
+    assert!(project.weights("usual") == project.weights("best"));
+    let page = fs::read_to_string(project.path("run/report.html")).unwrap();
+    assert!(page.contains(">finished<") && page.contains(&format!(" at step {best}</span>")));
+
+    // It counts as finished with its status and its note, and without them, as after a kill.
+    for record in [".status.json", "finished.json", ".status.json"] {
+        let status: Value = serde_json::from_str(&project.run("status run --json")).unwrap();
+        assert_eq!(status["state"], "finished");
+        project.run("train --resume --out run");
+        assert_eq!(evaluations(&project, "run"), unbroken);
+        fs::remove_file(project.path("run").join(record)).unwrap();
+    }
+    assert!(!project.path("run/model.earlier-1").exists());
+
+    project.run("train --resume --out run --patience 4");
+    assert_eq!(evaluations(&project, "run").last().unwrap().0, best + 8);
+    assert!(project.weights("run/model") == project.weights("best"));
+}
+
+#[test]
+fn eval_gives_the_loss_of_transformers_and_refuses_what_has_none() {
+    let project = Project::new();
+    let expected: Value =
+        serde_json::from_slice(&fs::read(fixture("tied/expected.json")).unwrap()).unwrap();
+    let found = eval(&project, "model --data data.jsonl --devices 0,0 --dp 2");
+    assert_near(&found["loss"], expected["eval_loss"].as_f64().unwrap());
+
+    project.write_config("blank", json!({}));
+    assert_refused(&mut project.command("eval blank --data data.jsonl"), &["no weights"]);
+    assert_refused(&mut project.command("eval model --data gone.jsonl"), &["gone.jsonl"]);
+    assert_refused(&mut project.command(&format!("{TRAIN} --patience 2")), &["--eval-data"]);
+}
