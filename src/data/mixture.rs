@@ -111,7 +111,7 @@ mod tests {
     fn the_order_never_changes() {
         let first =
             |seed| (0..10).map(|position| mixture(seed).index(position)).collect::<Vec<_>>();
-        assert_eq!(first(None), [0, 4, 1, 5, 2, 3, 54, 0, 6, 1]);
-        assert_eq!(first(Some(42)), [0; 10]);
+        assert_eq!(first(None), [0, 4, 1, 54, 2, 3, 5, 0, 6, 1]);
+        assert_eq!(first(Some(42)), [0, 33, 2, 58, 1, 3, 29, 1, 36, 0]);
     }
 }

@@ -70,11 +70,11 @@ impl<'a> Fitting<'a> {
         let samples = self.template().sample_texts()?.concat();
         self.add(self.donor.markers_in(&samples))?;
         // Whatever it looks like, only a single token can stop a model.
-        let closing = self.template().stops().into_iter().next();
-        let tag = closing.as_deref().filter(|closing| is_tag(closing));
+        let ending = self.closing().unwrap_or_default();
+        let tag = ending.split_inclusive('>').next().filter(|first| is_tag(first));
         self.add(tag.map(|tag| AddedToken::from(tag, true)))?;
 
-        let end = closing.filter(|closing| self.added_tokens().contains(closing));
+        let end = self.closing().filter(|closing| self.added_tokens().contains(closing));
         let old_end = self.settings.token(END).map(String::from);
         if end.is_some() && end != old_end {
             old_end.iter().for_each(|old| self.define(END, old));
@@ -127,6 +127,11 @@ impl<'a> Fitting<'a> {
             self.settings.named_tokens(),
             self.added_tokens(),
         )
+    }
+
+    /// What follows the last answer: a token, or else all of the text up to the end.
+    fn closing(&self) -> Option<String> {
+        self.template().stops().into_iter().next()
     }
 
     fn added_tokens(&self) -> Vec<String> {

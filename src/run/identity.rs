@@ -176,3 +176,6 @@ fn data_difference(was: &RunInfo, now: &RunInfo) -> String {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

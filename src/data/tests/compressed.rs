@@ -33,7 +33,7 @@ fn every_format_reads_the_same_compressed_and_in_several_members() {
     let texts = ["one", "two"];
     let parquet = super::parquet::parquet(
         "required binary text (UTF8);",
-        &[(&texts, &[], None)],
+        &[(&texts, &[0, 0], None)],
         "snappy".parse().unwrap(),
     );
     for (name, content) in [

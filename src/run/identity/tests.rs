@@ -1,0 +1,161 @@
+//! Runs on folders, on weighted sources, and with another chat template.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+
+use crate::config::{Precision, RunSettings};
+use crate::data::testing::{Folder, assert_refused};
+use crate::error::{ErrorKind, Result};
+use crate::events::Event;
+use crate::model::Model;
+use crate::run::data_source::OwnExamples;
+use crate::run::job::Job;
+use crate::run::{Run, RunOutcome, export, model_source};
+use crate::stop::StopToken;
+
+const TEMPLATE: &str = "{% for m in messages %}<|{{ m.role[0] }}|>{{ m.content }}<|end|>{% endfor %}\
+    {% if add_generation_prompt %}<|a|>{% endif %}";
+/// The fixtures have 67 rows, so the first new token gets a spare one.
+const FIRST_NEW_TOKEN: u32 = 66;
+
+fn chat(answer: &str) -> String {
+    json!({"prompt": "hi", "completion": answer}).to_string() + "\n"
+}
+
+/// The settings of a run on `chats/`, whose model is a fixture with a tokenizer of single letters.
+fn on_chats(folder: &Folder, fixture_name: &str, out: &str) -> RunSettings {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture_name);
+    for file in fixture.join("model").read_dir().unwrap().map(Result::unwrap) {
+        folder
+            .write(&format!("base/{}", file.file_name().display()), fs::read(file.path()).unwrap());
+    }
+    let letters =
+        "<|>".chars().chain('a'..='z').chain('A'..='Z').chain('0'..='7').map(String::from);
+    let tokens = ["<unk>", "<s>", "</s>"].map(String::from).into_iter().chain(letters);
+    let vocab: Map<_, _> = tokens.zip((0..).map(Value::from)).collect();
+    let tokenizer = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []}});
+    folder.write("base/tokenizer.json", tokenizer.to_string());
+    folder.write("base/tokenizer_config.json", r#"{"eos_token": "</s>"}"#);
+    folder.write("chats/a.jsonl", ["yes", "no", "maybe"].map(chat).concat());
+
+    let mut settings =
+        RunSettings { out: Some(folder.path().join(out)), resume: true, ..RunSettings::default() };
+    settings.model = Some(folder.path().join("base").display().to_string());
+    settings.chat_template = Some(folder.write("chat.jinja", TEMPLATE).display().to_string());
+    settings.data = vec![folder.path().join("chats")];
+    settings.training.steps = Some(4);
+    settings.training.batch_size = 2;
+    settings.training.devices = vec![0];
+    settings.training.precision = Precision::F32;
+    settings
+}
+
+/// Returns the result's folder and the hash of its weights.
+fn train(settings: RunSettings) -> Result<(PathBuf, String)> {
+    match Run::new(settings).train()? {
+        RunOutcome::Trained { result, weight_hash, .. } => Ok((result, weight_hash)),
+        other => panic!("no result: {other:?}"),
+    }
+}
+
+fn row(model: &Model, table: &str, id: u32) -> Vec<f32> {
+    let width = model.width.size();
+    model.initial_part(table, id as usize * width..(id as usize + 1) * width, 0).unwrap()
+}
+
+#[test]
+fn a_new_token_starts_from_the_mean_of_its_pieces_and_no_other_row_changes() {
+    let folder = Folder::new();
+    let settings = on_chats(&folder, "untied", "run");
+    let base = Model::open(folder.path().join("base")).unwrap();
+    let model = model_source::open(&settings).unwrap();
+    // The markers of the user, the end, the assistant, the system and the tool.
+    assert_eq!(model.vocabulary, FIRST_NEW_TOKEN as usize + 5);
+    for table in ["model.embed_tokens.weight", "lm_head.weight"] {
+        assert!((0..FIRST_NEW_TOKEN).all(|id| row(&model, table, id) == row(&base, table, id)));
+        // `<|u|>` is in the spare row, and `<|a|>` in an added one.
+        for (id, letter) in [(FIRST_NEW_TOKEN, 26), (FIRST_NEW_TOKEN + 2, 6)] {
+            let pieces = [3, 4, letter, 4, 5].map(|id| row(&base, table, id));
+            for (at, found) in row(&model, table, id).into_iter().enumerate() {
+                let mean = pieces.iter().map(|piece| piece[at]).sum::<f32>() / 5.0;
+                assert!((found - mean).abs() < 1e-6, "{table}, token {id}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
+    let folder = Folder::new();
+    let in_folder = |out| RunSettings { lora_rank: Some(2), ..on_chats(&folder, "tied", out) };
+    let (_, unbroken_hash) = train(in_folder("unbroken")).unwrap();
+    let settings = in_folder("resumed");
+    let stop = StopToken::new();
+    let first_start = Run::new(settings.clone()).with_stop_token(stop.clone());
+    let stop_after_a_step = move |event: &Event| {
+        if matches!(event, Event::Step(_)) {
+            stop.stop();
+        }
+    };
+    let stopped = first_start.on_event(stop_after_a_step).train();
+    assert_eq!(stopped.unwrap_err().kind(), ErrorKind::Interrupted);
+
+    let late = folder.write("chats/late.jsonl", chat("late"));
+    assert_refused(train(settings.clone()), &["late.jsonl"]);
+    fs::remove_file(late).unwrap();
+    let untrained =
+        model_source::open(&RunSettings { lora_rank: None, ..settings.clone() }).unwrap();
+    fs::remove_file(folder.path().join("chat.jinja")).unwrap();
+    let (adapter, hash) = train(settings).unwrap();
+    assert_eq!(hash, unbroken_hash);
+
+    let merged = folder.path().join("merged");
+    export(&adapter, &merged, None, None, Some(crate::quant::Quantize::Auto)).unwrap();
+    let model = Model::open(&merged).unwrap();
+    let end = FIRST_NEW_TOKEN + 1;
+    assert_eq!((model.vocabulary, model.stops()), (untrained.vocabulary, &[2, end][..]));
+    assert_eq!(model.folder().unwrap().json("config.json").unwrap().fields["eos_token_id"], end);
+    let table = "model.embed_tokens.weight";
+    assert_ne!(row(&model, table, end), row(&untrained, table, end));
+    assert_eq!(row(&model, table, 7), row(&untrained, table, 7));
+    let gguf = export(&adapter, &folder.path().join("a.gguf"), None, None, None);
+    assert_refused(gguf, &["adds tokens"]);
+}
+
+#[test]
+fn weights_decide_each_batch_and_are_part_of_the_data() {
+    let folder = Folder::new();
+    let mut settings = on_chats(&folder, "tied", "run");
+    settings.data.push(folder.write("many.jsonl", chat("lengthy").repeat(21)));
+    settings.eval_fraction = Some(0.04);
+    settings.training.batch_size = 4;
+    settings.training.steps = None;
+    let job_with = |weights: &[f64]| {
+        let settings = RunSettings { data_weights: weights.into(), ..settings.clone() };
+        Job::prepare(settings, None, OwnExamples::default()).map(|prepared| prepared.job)
+    };
+    let weighted = job_with(&[3.0, 1.0]).unwrap();
+    assert_eq!(weighted.batches.steps(), 6);
+    for step in 1..6 {
+        let batch = weighted.batches.of_step(step).unwrap();
+        assert_eq!(batch.iter().filter(|example| example.trained_tokens() == 8).count(), 1);
+    }
+    let identity = |weights| job_with(weights).unwrap().info.identity;
+    assert_eq!(identity(&[0.75, 0.25]), weighted.info.identity);
+    assert_ne!(identity(&[1.0, 1.0]), weighted.info.identity);
+    for wrong in [&[1.0][..], &[1.0, 0.0], &[1.0, f64::NAN]] {
+        assert_refused(job_with(wrong), &[&crate::setting::DATA_WEIGHTS.to_string()]);
+    }
+}
+
+#[test]
+fn a_config_file_finds_a_glob_and_a_template_beside_itself() {
+    let folder = Folder::new();
+    let expected = on_chats(&folder, "tied", "run");
+    let file = folder.write("job.toml", "data = 'chats/*.jsonl'\nchat-template = 'chat.jinja'");
+    let settings = RunSettings::from_file(file).unwrap();
+    assert_eq!(settings.data, [folder.path().join("chats/*.jsonl")]);
+    assert_eq!(settings.chat_template, expected.chat_template);
+}
