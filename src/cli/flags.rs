@@ -101,9 +101,15 @@ flags! {
         /// A hub id, a Hugging Face folder or a GGUF file. A folder without weights starts from random ones
         #[arg(long, value_name = "M")]
         model: Option<String>,
-        /// Text, chats or token ids: as text, JSONL, JSON, CSV, Parquet or .bin
+        /// Give the model this chat template and its tokens: a Jinja file, or another model's id or folder
+        #[arg(long, value_name = "FILE|M")]
+        chat_template: Option<String>,
+        /// Text, chats or token ids: files, folders, globs, or the ids of data sets on the hub
         #[arg(long, value_name = "FILE", num_args = 1..)]
         data: Vec<PathBuf>,
+        /// The share of the examples that each name in --data supplies. By default every example counts once
+        #[arg(long, value_name = "3,1,..", value_delimiter = ',')]
+        data_weights: Vec<f64>,
         /// Held-out files, for a validation loss at the start, at intervals and at the end
         #[arg(long, value_name = "FILE", num_args = 1..)]
         eval_data: Vec<PathBuf>,
