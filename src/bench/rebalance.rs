@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::stand_in::StandIn;
 use super::waiting::device;
-use crate::config::{CutDtype, Settings, Switch};
+use crate::config::{Settings, Switch};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::kernels::Tuning;
@@ -30,8 +30,11 @@ const TOKENS: usize = 2048;
 const JOB_STEPS: u64 = 1000;
 
 const TFLOPS: [u32; 4] = [35, 28, 14, 7];
-/// In GiB. The model's weights alone take 15.
-const SMALL_MEMORY: [u32; 4] = [16, 16, 12, 8];
+/// In GiB. No device can run the job alone, and together they need not recompute.
+const MEMORY: [u32; 4] = [20; 4];
+/// With this much they must.
+const TIGHT_MEMORY: [u32; 4] = [16, 16, 12, 8];
+/// With this much each is a replica.
 const LARGE_MEMORY: [u32; 4] = [48; 4];
 /// The speeds in the wrong profile, over the true ones.
 const WRONG_SPEEDS: [f64; 4] = [1.3, 0.7, 1.3, 0.7];
@@ -40,7 +43,8 @@ const HALVED: [f64; 4] = [2.0, 1.0, 1.0, 1.0];
 
 /// How many times as fast as the job's the clock runs. The workers' own time does not shrink with
 /// it, so the figure that this would spoil gets the slowest clock.
-const SHARE_TIME_SCALE: f64 = 10.0;
+const SHARE_TIME_SCALE: f64 = 5.0;
+const TIGHT_TIME_SCALE: f64 = 20.0;
 const CHANGE_TIME_SCALE: f64 = 50.0;
 const STEADY_TIME_SCALE: f64 = 100.0;
 
@@ -57,6 +61,7 @@ const NEAR_BEST: f64 = 1.05;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RebalanceCase {
     Share,
+    TightMemory,
     WrongProfile,
     Halved,
     Replicas,
@@ -64,12 +69,19 @@ pub enum RebalanceCase {
 }
 
 impl RebalanceCase {
-    pub const ALL: [Self; 5] =
-        [Self::Share, Self::WrongProfile, Self::Halved, Self::Replicas, Self::Steady];
+    pub const ALL: [Self; 6] = [
+        Self::Share,
+        Self::TightMemory,
+        Self::WrongProfile,
+        Self::Halved,
+        Self::Replicas,
+        Self::Steady,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Share => "share",
+            Self::TightMemory => "tight-memory",
             Self::WrongProfile => "wrong-profile",
             Self::Halved => "halved",
             Self::Replicas => "replicas",
@@ -80,6 +92,7 @@ impl RebalanceCase {
     fn title(self) -> &'static str {
         match self {
             Self::Share => "a true profile",
+            Self::TightMemory => "a true profile, and 16, 16, 12 and 8 GiB",
             Self::WrongProfile => "a profile that is 30% wrong",
             Self::Halved => "the fastest device halves its speed",
             Self::Replicas => "the fastest of four replicas halves its speed",
@@ -128,16 +141,17 @@ enum CaseOutcome {
 /// Runs one case. Its clock runs `slower` times more slowly than usual, which suits a busy machine.
 pub fn rebalance(case: RebalanceCase, slower: f64) -> Result<RebalanceFigures> {
     let (memory, time_scale) = match case {
-        RebalanceCase::Share => (SMALL_MEMORY, SHARE_TIME_SCALE),
-        RebalanceCase::WrongProfile | RebalanceCase::Halved => (SMALL_MEMORY, CHANGE_TIME_SCALE),
+        RebalanceCase::Share => (MEMORY, SHARE_TIME_SCALE),
+        RebalanceCase::TightMemory => (TIGHT_MEMORY, TIGHT_TIME_SCALE),
+        RebalanceCase::WrongProfile | RebalanceCase::Halved => (MEMORY, CHANGE_TIME_SCALE),
         RebalanceCase::Replicas => (LARGE_MEMORY, CHANGE_TIME_SCALE),
-        RebalanceCase::Steady => (SMALL_MEMORY, STEADY_TIME_SCALE),
+        RebalanceCase::Steady => (MEMORY, STEADY_TIME_SCALE),
     };
     let time_scale = time_scale / slower;
     let pp = (case == RebalanceCase::Replicas).then_some(1);
     let bench = Bench { problem: problem(memory, pp)?, time_scale, tuning: device()? };
     let outcome = match case {
-        RebalanceCase::Share => bench.share()?,
+        RebalanceCase::Share | RebalanceCase::TightMemory => bench.share()?,
         RebalanceCase::WrongProfile => bench.wrong_profile()?,
         RebalanceCase::Halved | RebalanceCase::Replicas => bench.halved()?,
         RebalanceCase::Steady => bench.steady()?,
@@ -151,15 +165,9 @@ fn problem(memory: [u32; 4], pp: Option<usize>) -> Result<Problem> {
     let folder = tempfile::tempdir().map_err(unwritable)?;
     std::fs::write(folder.path().join("config.json"), MODEL).map_err(unwritable)?;
     let model = Model::open(folder.path())?.with_lora(&Lora::new(LORA_RANK))?;
-    let settings = Settings {
-        batch_size: BATCH_SIZE,
-        pp,
-        // With offload, a device could run the model alone.
-        offload: Switch::Off,
-        // The stand-in's rows are too short for f16 to halve them.
-        cut_dtype: CutDtype::F32,
-        ..Settings::default()
-    };
+    // With offload, a device could run the model alone.
+    let settings =
+        Settings { batch_size: BATCH_SIZE, pp, offload: Switch::Off, ..Settings::default() };
 
     let described = TFLOPS.iter().zip(memory).map(|(tflops, gibibytes)| {
         format!(

@@ -192,7 +192,8 @@ impl StandIn {
     }
 }
 
-/// How many times as large as the stand-in's the job's messages are.
+/// How many times as large as the stand-in's the job's messages are in f32. In f16 each row also
+/// carries a scale, which makes the stand-in's short rows a little too large.
 fn byte_scale(workload: &Workload) -> f64 {
     workload.mean_tokens * workload.boundary_bytes as f64 / (4 * WIDTH * TOKENS) as f64
 }

@@ -3,6 +3,7 @@
 
 #[path = "../../tests/cli/hosts/relay.rs"]
 mod relay;
+mod replay;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};

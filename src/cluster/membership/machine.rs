@@ -116,7 +116,7 @@ impl Membership {
             (Phase::Training, SavedToMoveLayers)
                 if seen.saved == Some(seen.done) && !seen.is_stop_requested =>
             {
-                self.enter(Phase::StoppingToReplan, Instruction::StopWorkers)
+                self.after_save_to_replan(seen)
             }
             (Phase::Training | Phase::ComparingLayouts, _) => self.between_steps(seen),
             (Phase::SavingToReplan, _) => self.after_save_to_replan(seen),

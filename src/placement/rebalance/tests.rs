@@ -240,7 +240,7 @@ fn a_change_that_makes_steps_slower_is_taken_back_for_good() {
 fn a_device_that_lost_all_its_work_is_tried_cheaply_and_gets_it_back() {
     // A pin keeps the slow device's replica. Without one, the other device then syncs with nobody.
     let slow_link = |mut problem: Problem| {
-        problem.hardware.links.iter_mut().flatten().for_each(|link| link.bytes_per_second = 2e7);
+        problem.hardware.links.iter_mut().flatten().for_each(|link| link.bytes_per_second = 4e6);
         problem
     };
     let kept = problem(4, 8, &[4.0 * SLOWNESS; 2], pinned(1, 2));
@@ -265,7 +265,7 @@ fn a_device_that_lost_all_its_work_is_tried_cheaply_and_gets_it_back() {
 
 #[test]
 fn a_share_grows_only_as_far_as_memory_and_a_pinned_schedule_allow() {
-    // GPipe holds all its microbatches, and 150 MB have room for fewer than the 24 that are wanted.
+    // GPipe holds all its microbatches, and 130 MB have room for fewer than the 24 that are wanted.
     let schedule = ScheduleChoice::Kind(Kind::GPipe);
     let pins = Pins { schedule, recompute: Some(false), offload: Some(false), ..pinned(1, 2) };
     let mut cramped = problem(4, 32, &[SLOWNESS; 2], pins);
