@@ -32,9 +32,7 @@ impl<'a> SourceName<'a> {
         if text.contains(['*', '?', '[']) {
             return Glob::new(path).map(Self::Glob);
         }
-        Self::on_hub(text).ok_or_else(|| {
-            Error::reading(path, format!("{cause}; check the path")).with_source(cause)
-        })
+        Self::on_hub(text).ok_or_else(|| Error::reading(path, cause).with_advice("Check its path"))
     }
 
     /// Reads `OWNER/NAME[:SUBSET][:SPLIT][@REVISION]`. Without those additions, a name that looks like
