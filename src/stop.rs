@@ -93,6 +93,9 @@ impl StopToken {
             flag::register_conditional_shutdown(signal, 1, next_signal_kills.clone())?;
             stop_on(signal)?;
         }
+        // Ctrl-Break is the only request to stop that a program can send to one of its children.
+        #[cfg(windows)]
+        stop_on(signal_hook::consts::SIGBREAK)?;
         #[cfg(unix)]
         {
             use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
