@@ -30,7 +30,7 @@ pub fn warn(message: impl Display) {
     note(format_args!("warning: {message}"));
 }
 
-fn above_bar(print: impl FnOnce()) {
+fn above_bar<T>(print: impl FnOnce() -> T) -> T {
     let shown = lock(&SHOWN).as_ref().and_then(WeakProgressBar::upgrade);
     match shown {
         Some(bar) => bar.suspend(print),
@@ -55,11 +55,23 @@ pub fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    let json = serde_json::to_string_pretty(value).expect("plain data");
-    // JSON lets the control characters above 31 stand, which some terminals obey too.
+    print(printable_json(&serde_json::to_string_pretty(value).expect("plain data")))
+}
+
+/// To standard output, for a command that must go on whatever becomes of its reader.
+pub fn write_json_line(json: &str) -> std::io::Result<()> {
+    let line = printable_json(json);
+    above_bar(|| {
+        let mut out = std::io::stdout().lock();
+        out.write_all(line.as_bytes()).and_then(|()| out.flush())
+    })
+}
+
+/// With a line's end. JSON lets the control characters above 31 stand, which some terminals obey too.
+fn printable_json(json: &str) -> String {
     let escaped = |c: char| match c {
         '\x7f'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
         _ => c.to_string(),
     };
-    print(json.chars().map(escaped).collect::<String>() + "\n")
+    json.chars().map(escaped).collect::<String>() + "\n"
 }

@@ -13,8 +13,11 @@ mod export;
 mod flags;
 mod generate;
 mod join;
+mod json_events;
+mod other_trainers;
 mod sampling_flags;
 mod schedule;
+mod short_help;
 mod status;
 mod step_progress;
 mod task_bar;
@@ -40,7 +43,7 @@ struct Cli {
 enum Command {
     /// Train a model
     #[command(allow_negative_numbers = true, args_override_self = true)]
-    Train(Box<train::Args>),
+    Train(Box<train::TrainArgs>),
     /// Lend this host's GPUs to a job on another
     Join(join::Args),
     /// Show who takes part in a run, and how far it has come
@@ -104,7 +107,9 @@ fn shortened(line: &str) -> String {
 fn run() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().collect();
     join::refuse_misplaced_ticket(&arguments)?;
-    let matches = Cli::command().get_matches_from(arguments);
+    let command = Cli::command();
+    other_trainers::refuse_their_flags(&command, &arguments)?;
+    let matches = command.get_matches_from(arguments);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (_, given) = matches.subcommand().expect("clap asks for a command");
     match cli.command {

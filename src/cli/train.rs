@@ -1,24 +1,40 @@
 //! `motley train` and `motley plan`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::ArgMatches;
 
 use super::console::{note, print, print_json};
+use super::event_printer::EventPrinter;
 use super::flags::TrainFlags;
+use super::json_events::JsonEvents;
+use super::short_help::{ShortHelp, TRAIN_EXAMPLES};
 use crate::config::{CONFIG, ConfigFile, RunSettings, run_of};
 use crate::error::Result;
+use crate::events::set_event_sink;
 use crate::run::{self, Run, RunOutcome};
 use crate::stop::StopToken;
 
 #[derive(clap::Args)]
 #[group(id = "train")]
-pub struct Args {
+#[command(with_short_help())]
+struct Args {
     /// A TOML file whose keys are these flags. A flag wins over its key
     #[arg(value_name = "CONFIG.toml")]
     config: Option<PathBuf>,
     #[command(flatten)]
     flags: TrainFlags,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = TRAIN_EXAMPLES)]
+pub struct TrainArgs {
+    /// Print events as lines of JSON on standard output
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    train: Args,
 }
 
 #[derive(clap::Args)]
@@ -33,12 +49,28 @@ pub struct PlanArgs {
     train: Args,
 }
 
-pub fn train(args: &Args, given: &ArgMatches) -> Result<()> {
-    let run = Run::new(args.settings(given)?).with_stop_token(StopToken::on_signals());
-    if let RunOutcome::Trained { result, .. } = run.train()? {
+pub fn train(args: &TrainArgs, given: &ArgMatches) -> Result<()> {
+    let json = args.json.then(print_events_as_json_too);
+    let train = |settings| Run::new(settings).with_stop_token(StopToken::on_signals()).train();
+    let outcome = args.train.settings(given).and_then(train);
+    if let Some(json) = json {
+        json.end_with(&outcome);
+    }
+    if let RunOutcome::Trained { result, .. } = outcome? {
         note(format_args!("Saved the result to {}", result.display()));
     }
     Ok(())
+}
+
+fn print_events_as_json_too() -> Arc<JsonEvents> {
+    let json = Arc::new(JsonEvents::default());
+    let printer = EventPrinter::default();
+    let for_sink = json.clone();
+    set_event_sink(move |event| {
+        printer.print(event);
+        for_sink.print(event);
+    });
+    json
 }
 
 pub fn plan(args: &PlanArgs, given: &ArgMatches) -> Result<()> {

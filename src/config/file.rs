@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
 use toml::{Spanned, Table, Value};
 
+use super::other_trainers::{answer_to, key_of};
 use super::paths::{CONFIG, name_from_run, start_of_paths};
 use super::run::RunSettings;
 use super::spelling::as_text;
@@ -35,15 +37,19 @@ impl ConfigFile {
     }
 
     fn parse(file: &Path, text: &str) -> Result<Self> {
-        let entries: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)?;
+        let entries: BTreeMap<Spanned<String>, Value> = text_file::parse_toml(text)
+            .map_err(|error| refusal_of_yaml(file, text).unwrap_or(error))?;
         let mut entries = Vec::from_iter(entries);
         entries.sort_by_key(|(key, _)| key.span().start);
 
         let mut given = Table::new();
-        for (key, value) in entries {
-            let line = 1 + text[..key.span().start].matches('\n').count();
-            add_entry(&mut given, key.get_ref(), value)
-                .map_err(|error| error.within(format_args!("line {line}")))?;
+        let mut entries = entries.into_iter();
+        while let Some((key, value)) = entries.next() {
+            if let Err(error) = add_entry(&mut given, key.get_ref(), value) {
+                let line = 1 + text[..key.span().start].matches('\n').count();
+                let later_keys = entries.map(|(key, _)| key.into_inner());
+                return Err(with_answers(error.within(format_args!("line {line}")), later_keys));
+            }
         }
         let relative_to = given.remove(RELATIVE_TO);
         let start =
@@ -65,7 +71,7 @@ impl ConfigFile {
 /// Keys may be written with underscores, and in any case.
 fn add_entry(given: &mut Table, written_key: &str, value: Value) -> Result<()> {
     let written_key = format!("{written_key:.60}");
-    let key = written_key.to_lowercase().replace('_', "-");
+    let key = key_of(&written_key);
     let refuse = |fault: String| Err(Error::input(fault));
     if value.is_table() {
         return refuse(format!(
@@ -115,14 +121,39 @@ fn add_entry(given: &mut Table, written_key: &str, value: Value) -> Result<()> {
 }
 
 fn suggestion(unknown: &str) -> String {
+    if let Some(answer) = answer_to(unknown, spell_key) {
+        return answer;
+    }
     let likeness = |key: &String| strsim::jaro_winkler(key, unknown);
     let nearest =
         RunSettings::keys().into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     match nearest.filter(|key| likeness(key) > 0.8) {
-        _ if unknown == "learning-rate" => "Did you mean `lr`?".into(),
         Some(key) => format!("Did you mean `{key}`?"),
         None => "The keys are the flags of `motley train`".into(),
     }
+}
+
+fn spell_key(key: &str, value: Option<&str>) -> String {
+    match value {
+        None => format!("`{key}`"),
+        Some("true") => format!("`{key} = true`"),
+        Some(word) => format!("`{key} = \"{word}\"`"),
+    }
+}
+
+/// Adds a line for each of `keys` that is another trainer's, so that all can be mended at once.
+fn with_answers(error: Error, keys: impl Iterator<Item = String>) -> Error {
+    let answers = keys.filter_map(|key| Some((answer_to(&key_of(&key), spell_key)?, key)));
+    answers.fold(error, |error, (answer, key)| error.with_line(format_args!("  `{key}`: {answer}")))
+}
+
+/// None unless the file is a config in YAML or JSON, as other trainers have them.
+fn refusal_of_yaml(file: &Path, text: &str) -> Option<Error> {
+    file.extension()
+        .filter(|ending| ["yaml", "yml", "json"].iter().any(|known| ending == known))?;
+    let entries: BTreeMap<String, IgnoredAny> = serde_norway::from_str(text).ok()?;
+    let error = Error::input("a config file is TOML, and its keys are the flags of `motley train`");
+    Some(with_answers(error, entries.into_keys()))
 }
 
 impl RunSettings {

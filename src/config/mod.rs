@@ -7,6 +7,7 @@ mod choices;
 mod file;
 mod hosts;
 mod limits;
+pub mod other_trainers;
 mod paths;
 mod resolve;
 mod resume;

@@ -62,6 +62,21 @@ fn the_wording_of_a_bad_entry_gives_its_line_and_its_fault() {
 }
 
 #[test]
+fn the_message_answers_all_keys_of_another_trainer_in_toml_and_yaml() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in [
+        ("job.toml", "seed = 1\nlearning_rate = 0.1\nload_in_4bit = true"),
+        ("job.yml", "seed: 1\nlearning_rate: 0.1\nload_in_4bit: true"),
+    ] {
+        let file = folder.path().join(name);
+        std::fs::write(&file, text).unwrap();
+        let message = RunSettings::from_file(&file).unwrap_err().to_string();
+        assert!(message.contains("Use `lr`"), "{message}");
+        assert!(message.contains("`load_in_4bit`: Use `quantize = \"nf4\"`"), "{message}");
+    }
+}
+
+#[test]
 fn other_devices_supersede_the_stored_layout_and_nothing_else() {
     let stored = read("devices = [0, 1]\npp = 2\nschedule = 'zb'\nepochs = 3\nlr = 0.5").unwrap();
     assert_eq!(stored.without_superseded(&stored), stored);

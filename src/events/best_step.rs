@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 /// The validation loss after a step, where 0 is the run's start.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the struct's comment explains its fields")]
 pub struct Score {
@@ -12,7 +14,7 @@ pub struct Score {
 }
 
 /// How a run's best step compares with its last.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct BestStep {
     /// The first step with the lowest validation loss.
@@ -24,7 +26,8 @@ pub struct BestStep {
 }
 
 /// Where the weights of a run's best step are. Unless they are the result, that holds the last step.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum BestPlace {
     /// In the result's folder.

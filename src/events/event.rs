@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use derive_more::Display;
 use itertools::Itertools;
+use serde::Serialize;
 
 use super::best_step::BestStep;
 use super::plan_change::PlanChange;
@@ -15,8 +16,10 @@ use super::warning::Warning;
 use crate::printable::printable;
 use crate::setting;
 
-/// Something that has happened. It displays as the line that `motley` prints for it.
-#[derive(Clone, Debug, Display)]
+/// Something that has happened. It displays as the line that `motley` prints for it, and
+/// serializes as its line in JSON, so scripts rely on the names of variants and fields.
+#[derive(Clone, Debug, Display, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "a variant's comment explains its fields")]
 pub enum Event {
@@ -237,7 +240,8 @@ pub enum Event {
 }
 
 /// A part of a run that is [described](Event::Described).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Subject {
     /// The model's name and size.
@@ -257,7 +261,8 @@ pub enum Subject {
 }
 
 /// A preparation that takes a while.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "a variant's comment explains its fields")]
 pub enum LongTask {

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use derive_more::Display;
 use itertools::Itertools;
+use serde::Serialize;
 
 use crate::error::Error;
 use crate::setting::{self, CLUSTER, INITIAL_LOSS_SCALE, LOSS_SCALE, LR, MEMORY, SEQ_LEN};
 
 /// Something that the user should look at, though the work goes on.
-#[derive(Clone, Debug, Display)]
+#[derive(Clone, Debug, Display, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "a variant's comment explains its fields")]
 pub enum Warning {

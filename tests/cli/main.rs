@@ -7,6 +7,7 @@ mod evaluation;
 mod extension;
 #[cfg(unix)]
 mod hosts;
+mod json_events;
 mod kernels;
 #[cfg(unix)]
 mod process;
