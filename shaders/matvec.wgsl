@@ -65,29 +65,53 @@ fn inputs_of(token: u32, step: u32) -> Inputs {
     return Inputs(run_of(token, quad), run_of(token, quad + {{ apart }}u));
 }
 
-// The 16 bytes at an even offset. No word is read that holds none of them.
-fn sixteen_at(offset: u32) -> vec4<u32> {
   {% if block_bytes % 16 == 0 %}
+fn sixteen_at(offset: u32) -> vec4<u32> {
     return load_bytes(offset / 16u, 0u);
-  {% else %}
-    {% if long_words %}
-      {% for name, ahead in [("a", 0), ("b", 8), ("c", 15)] %}
-    let {{ name }} = words_of(bytes_quads[args.bytes_offset + ((offset + {{ ahead }}u) >> 4u)][((offset + {{ ahead }}u) >> 3u) & 1u]);
-      {% endfor %}
-    let is_odd = (offset & 4u) != 0u;
-    let words = select(vec4(a, b), vec4(a.y, b, c.x), is_odd);
-    let last = select(c.x, c.y, is_odd);
-    {% else %}
-    let words = vec4(word_at(offset), word_at(offset + 4u), word_at(offset + 8u), word_at(offset + 12u));
-    let last = word_at(offset + 15u);
-    {% endif %}
-    {% if block_bytes % 4 == 0 %}
-    return words;
-    {% else %}
-    return select(words, (words >> vec4(16u)) | (vec4(words.yzw, last) << vec4(16u)), (offset & 2u) != 0u);
-    {% endif %}
-  {% endif %}
 }
+  {% else %}
+    {% set length = block_bytes if block_len == 32 else 16 %}
+    {% set words = (length + block_bytes % 4 + 3) // 4 %}
+// {{ length }} bytes at an even offset, from the start of the word that the first lies in.
+struct Piece {
+    words: array<u32, {{ words }}>,
+    starts_halfway: bool,
+}
+
+// Loads cost more than selections, so these are whole quads. None is read beyond the last byte's.
+fn piece_at(offset: u32) -> Piece {
+    {% for quad in range((words + 6) // 4) %}
+    let quad{{ quad }} = load_bytes(min(offset + {{ 16 * quad }}u, offset + {{ length - 1 }}u) / 16u, 0u);
+    {% endfor %}
+    {% for at in range(words + 1) %}
+    let word{{ at }} = select(quad{{ at // 4 }}[{{ at % 4 }}], quad{{ (at + 2) // 4 }}[{{ (at + 2) % 4 }}], (offset & 8u) != 0u);
+    {% endfor %}
+    let words = array({% for at in range(words) %}select(word{{ at }}, word{{ at + 1 }}, (offset & 4u) != 0u), {% endfor %});
+    return Piece(words, (offset & 2u) != 0u);
+}
+
+{# Four bytes of a piece, from the even offset `at` on. #}
+    {% macro four_in(piece, at) %}
+      {%- set own = piece ~ ".words[" ~ at // 4 ~ "]" -%}
+      {%- set next = piece ~ ".words[" ~ (at // 4 + 1) ~ "]" -%}
+      {%- set across = "(" ~ own ~ " >> 16u) | (" ~ next ~ " << 16u)" -%}
+      {%- if block_bytes % 4 == 0 -%}
+        {{ own }}
+      {%- elif at % 4 == 0 -%}
+        select({{ own }}, {{ across }}, {{ piece }}.starts_halfway)
+      {%- else -%}
+        select({{ across }}, {{ next }}, {{ piece }}.starts_halfway)
+      {%- endif -%}
+    {% endmacro %}
+    {% macro sixteen_in(piece, at) -%}
+        vec4({% for word in range(4) %}{{ four_in(piece, at + 4 * word) }}, {% endfor %})
+    {%- endmacro %}
+
+fn sixteen_at(offset: u32) -> vec4<u32> {
+    let piece = piece_at(offset);
+    return {{ sixteen_in("piece", 0) }};
+}
+  {% endif %}
 
 // A field of each of 16 bytes, in the low bits of that byte.
 fn field_of(bytes: vec4<u32>, shift: u32, mask: u32) -> vec4<u32> {
@@ -133,22 +157,24 @@ fn terms(start: u32, step: u32, x: Inputs) -> vec4<f32> {
     {% endfor %}
     return sum * bitcast<f32>(word_at(block));
   {% else %}
+    {% if block_len == 32 %}
+    let piece = piece_at(block);
+    let scales = vec2(scale_from({{ four_in("piece", 0) }} & 0xffffu));
+    {% endif %}
     {% if format in ["q4_0", "q5_0"] %}
-    let bytes = sixteen_at(block + {{ block_bytes - 16 }}u);
+    let bytes = {{ sixteen_in("piece", block_bytes - 16) }};
     var first = field_of(bytes, 0u, 15u);
     var second = field_of(bytes, 4u, 15u);
       {% if format == "q5_0" %}
     // The product moves each of four bits into a byte of its own.
-    let fifth = vec4(four_at(block + 2u)) >> vec4(0u, 4u, 8u, 12u);
+    let fifth = vec4({{ four_in("piece", 2) }}) >> vec4(0u, 4u, 8u, 12u);
     first |= field_of((fifth & vec4(15u)) * 0x204081u, 0u, 1u) << vec4(4u);
     second |= field_of(((fifth >> vec4(16u)) & vec4(15u)) * 0x204081u, 0u, 1u) << vec4(4u);
       {% endif %}
-    let scales = vec2(scale_at(block));
     let offsets = scales * {{ 8 if format == "q4_0" else 16 }}.0;
     {% elif format == "q8_0" %}
-    let first = sixteen_at(block + 2u) ^ vec4(0x80808080u);
-    let second = sixteen_at(block + 18u) ^ vec4(0x80808080u);
-    let scales = vec2(scale_at(block));
+    let first = {{ sixteen_in("piece", 2) }} ^ vec4(0x80808080u);
+    let second = {{ sixteen_in("piece", 18) }} ^ vec4(0x80808080u);
     let offsets = scales * 128.0;
     {% elif format in ["q4_k", "q5_k"] %}
     let bytes = sixteen_at(block + {{ block_bytes - 128 }}u + 16u * within);

@@ -55,6 +55,7 @@ impl<'a> Conversation<'a> {
                 prompt.len()
             )));
         }
+        self.source.check_prompt(&prompt)?;
         Ok(Question { message: message.into(), prompt, forgotten })
     }
 
@@ -95,8 +96,6 @@ impl<'a> Conversation<'a> {
     fn prompt(&self, forgotten: usize, further: &[&str]) -> Result<Vec<u32>> {
         let kept = self.history[2 * forgotten..].iter().map(String::as_str);
         let turns: Vec<_> = kept.chain(further.iter().copied()).collect();
-        let ids = self.source.tokenizer.encode_conversation(self.system.as_deref(), &turns)?;
-        self.source.check_prompt(&ids)?;
-        Ok(ids)
+        self.source.tokenizer.encode_conversation(self.system.as_deref(), &turns)
     }
 }

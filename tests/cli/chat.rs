@@ -1,5 +1,8 @@
 //! From chats to a model that answers them and stops.
 
+use std::io::Write;
+use std::process::{Child, Stdio};
+
 use serde_json::json;
 
 use super::*;
@@ -80,4 +83,62 @@ fn five_chats_are_learnt_and_the_exported_model_gives_the_answers_and_stops() {
     let mut command = project.command("generate tuned --temperature 0 --prompt");
     let log = command.arg("who digs").output().unwrap().stdout;
     assert_eq!(String::from_utf8_lossy(&log).trim(), "moles <over>");
+
+    // A chat also stops where its template closes an answer.
+    for model in ["tuned", "run --devices 0,0 --offload on --precision f16"] {
+        let output = chat_on(
+            &project,
+            &format!("{model} --temperature 0"),
+            "who digs\n\n/new\nwho \\\nrows",
+        );
+        assert_eq!(String::from_utf8_lossy(&output.stdout), "moles\nthe otter\n", "{output:?}");
+    }
+}
+
+fn start_chat(project: &Project, arguments: &str) -> Child {
+    let mut command = project.command(&format!("chat {arguments}"));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn chat_on(project: &Project, arguments: &str, input: &str) -> Output {
+    let mut child = start_chat(project, arguments);
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+/// A model of bytes, which has no end token. Its vocabulary ends before the letters.
+fn endless_talker() -> Project {
+    let project = Project::new();
+    let template = "{% for turn in messages %}<{{ turn.role | length }}>{{ turn.content }};{% endfor %}\
+                    {% if add_generation_prompt %}<9>{% endif %}";
+    project.write("model/chat_template.jinja", template);
+    project
+}
+
+#[test]
+fn messages_tell_of_a_missing_template_a_full_context_and_a_message_too_long() {
+    assert_refused(&mut Project::new().command("chat model"), &["no chat template", "generate"]);
+    let input = format!("1\n2\n{}\n", "3".repeat(40));
+    let output = chat_on(&endless_talker(), "model --context 40", &input);
+    let messages = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(2), "{messages}");
+    for words in ["fills the context of 40", "forgets the oldest 1", "takes 47 tokens"] {
+        assert!(messages.contains(words), "{messages}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_ends_the_answer_and_not_the_chat() {
+    use std::io::Read;
+
+    let project = endless_talker();
+    project.write_config("model", json!({ "max_position_embeddings": 100_000 }));
+    let mut child = start_chat(&project, "model --context 99999");
+    child.stdin.take().unwrap().write_all(b"1\n").unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let signalled = Command::new("kill").args(["-INT", &child.id().to_string()]).status();
+    assert!(signalled.unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success() && output.stdout.len() < 90_000, "{}", output.status);
 }
