@@ -221,6 +221,21 @@ fn group_of(token: u32) -> u32 {
     return low;
 }
 
+{% if team == "alone" %}
+// A CPU cannot follow all the rows that its lanes read side by side, and would wait for each cache
+// line in turn. So a team first loads a word of every line of its rows, in order.
+fn prefetch(first_byte: u32) -> u32 {
+    let end = min(first_byte + {{ 4 * team_quads }}u * args.row_bytes, args.all_bytes);
+    var bits = 0u;
+    for (var offset = first_byte; offset < end; offset += 512u) {
+  {% for line in range(8) %}
+        bits |= word_at(min(offset + {{ 64 * line }}u, end - 1u));
+  {% endfor %}
+    }
+    return bits;
+}
+{% endif %}
+
 fn reduce_row(team: Team, token: u32) {
     let first_quad = team.row * {{ team_quads }}u;
     let first_place = args.first_output + group_of(token) * args.rows_each + 4u * first_quad;
@@ -240,7 +255,13 @@ fn reduce_row(team: Team, token: u32) {
 {% for row in team_rows %}
     var sum{{ row }} = vec4(0.0);
 {% endfor %}
-    let steps = select(0u, args.quads / {{ step_quads }}u, has_rows);
+    var steps = select(0u, args.quads / {{ step_quads }}u, has_rows);
+{% if team == "alone" %}
+    if has_rows {
+        // `zero` only keeps the compiler from dropping the loads.
+        steps += prefetch(starts0.x / {{ block_len }}u * {{ block_bytes }}u) & args.zero;
+    }
+{% endif %}
     for (var step = team.lane; step < steps; step += team.lanes) {
         let x = inputs_of(token, step);
 {% for row in team_rows %}

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::step::write_profile;
 use crate::error::{Error, Result};
-use crate::gpu::{DeviceInfo, Profile};
+use crate::gpu::{DeviceInfo, Profile, Usage};
 use crate::kernels::bench::PlainCopy;
 use crate::model::{Layer, Model, Sampling};
 use crate::sampling::{ContextRange, HostDevices, Plan, SamplingSettings};
@@ -32,10 +32,22 @@ pub struct GenerateFigures {
     copy_gb_per_second: f64,
     /// Of each token against the copy that was timed just before it.
     share_of_copy: f64,
+    /// The same for a copy of as many bytes as the weights, up to a size that no cache holds.
+    large_copy_gb_per_second: f64,
+    share_of_large_copy: f64,
     dispatches_per_token: f64,
     host_seconds_per_token: f64,
     /// Of one more token.
     kernels: Profile,
+}
+
+/// One token, and the copies before it in bytes a second.
+struct Sample {
+    seconds: f64,
+    copied: f64,
+    copied_large: f64,
+    before: Usage,
+    after: Usage,
 }
 
 /// Samples `tokens` tokens after a prompt of `prompt_tokens`, each in turn with a copy.
@@ -56,7 +68,6 @@ pub fn generate(
     let plan = devices.plan(model, ContextRange::new(model, None, length, length)?)?;
     let mut generator = devices.load(model, &plan, Sampling::GREEDY)?;
     let gpu = devices.open(plan.stages[0].device.index)?.gpu().clone();
-    let mut copy = PlainCopy::new(&gpu);
 
     let mut timed_token = |text: &mut Vec<u32>| -> Result<f64> {
         let start = Instant::now();
@@ -74,41 +85,38 @@ pub fn generate(
     }
 
     let weight_bytes = bytes_per_token(model, &plan);
+    let mut copy = PlainCopy::usual(&gpu);
+    let mut large_copy = PlainCopy::moving(&gpu, weight_bytes);
     let mut samples = Vec::new();
     for _ in 0..tokens {
         let copied = copy.bandwidth()?;
+        let copied_large = large_copy.bandwidth()?;
         let before = gpu.usage();
         let seconds = timed_token(text)?;
-        let after = gpu.usage();
-        let dispatches = (after.dispatches - before.dispatches) as f64;
-        let share = weight_bytes as f64 / seconds / copied;
-        samples.push([
-            seconds,
-            copied,
-            share,
-            dispatches,
-            after.host_seconds - before.host_seconds,
-        ]);
+        samples.push(Sample { seconds, copied, copied_large, before, after: gpu.usage() });
     }
     gpu.start_profile();
     timed_token(text)?;
 
-    let [seconds, copied, share_of_copy, dispatches_per_token, host_seconds_per_token] =
-        std::array::from_fn(|figure| {
-            samples.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-            samples[(tokens - 1) / 2][figure].midpoint(samples[tokens / 2][figure])
-        });
+    let median = |figure: &dyn Fn(&Sample) -> f64| {
+        let mut all: Vec<_> = samples.iter().map(figure).collect();
+        all.sort_by(f64::total_cmp);
+        all[(tokens - 1) / 2].midpoint(all[tokens / 2])
+    };
+    let read = |sample: &Sample| weight_bytes as f64 / sample.seconds;
     Ok(GenerateFigures {
         device: gpu.info.clone(),
         prompt_tokens,
         prompt_tokens_per_second: prompt_tokens as f64 / prompt_seconds,
-        tokens_per_second: seconds.recip(),
+        tokens_per_second: median(&|sample| sample.seconds.recip()),
         weight_bytes,
-        weights_gb_per_second: weight_bytes as f64 / seconds / 1e9,
-        copy_gb_per_second: copied / 1e9,
-        share_of_copy,
-        dispatches_per_token,
-        host_seconds_per_token,
+        weights_gb_per_second: median(&read) / 1e9,
+        copy_gb_per_second: median(&|sample| sample.copied) / 1e9,
+        share_of_copy: median(&|sample| read(sample) / sample.copied),
+        large_copy_gb_per_second: median(&|sample| sample.copied_large) / 1e9,
+        share_of_large_copy: median(&|sample| read(sample) / sample.copied_large),
+        dispatches_per_token: median(&|own| (own.after.dispatches - own.before.dispatches) as f64),
+        host_seconds_per_token: median(&|own| own.after.host_seconds - own.before.host_seconds),
         kernels: gpu.end_profile(),
     })
 }
@@ -132,6 +140,12 @@ impl fmt::Display for GenerateFigures {
         writeln!(f, "weights  {weights} a token, at {:.2} GB/s", self.weights_gb_per_second)?;
         let share = 100.0 * self.share_of_copy;
         writeln!(f, "         {share:.0}% of a copy, {:.2} GB/s", self.copy_gb_per_second)?;
+        let share = 100.0 * self.share_of_large_copy;
+        writeln!(
+            f,
+            "         {share:.0}% of a large copy, {:.2} GB/s",
+            self.large_copy_gb_per_second
+        )?;
         writeln!(
             f,
             "host     {:.1} ms a token, for {:.0} dispatches\n",

@@ -38,9 +38,9 @@ pub fn run(args: &Args) -> Result<()> {
         ));
     }
     // An answer also ends with the token that the template closes one with.
-    source
-        .stops
-        .extend(source.tokenizer.stop_tokens().iter().filter(|_| !source.tokenizer.is_bytes()));
+    if !source.tokenizer.is_bytes() {
+        source.stops.extend(source.tokenizer.stop_tokens());
+    }
     let mut conversation = Conversation::new(&source, args.flags.system.clone())?;
     let mut writer = args.flags.load(&source, USUAL_CONTEXT, 0)?;
     let context = writer.generator.context();

@@ -34,7 +34,8 @@ impl Stepping {
         Self { pass, quads: numbers / QUAD }
     }
 
-    /// How many quads of outputs a team makes.
+    /// How many quads of outputs a team makes. A CPU gains more from sharing the loads of its input
+    /// than from further teams.
     fn team_quads(self, team: Team) -> usize {
         if self.pass != "quads" && team == Team::Alone { 2 } else { 1 }
     }
@@ -48,10 +49,14 @@ impl Stepping {
             .uint("part_start", slab.part_start)
             .uint("first_place", places.start)
             .uint("places", places.len());
-        if slab.format == Format::Nf4 && self.pass == "blocks" && team != Team::Alone {
-            return launch.constant("prepares_workgroup", 1);
+        match (team, slab.format, self.pass) {
+            (Team::Alone, format, _) => launch
+                .uint("row_bytes", format.bytes(cols.size()))
+                .uint("all_bytes", slab.bytes.bytes())
+                .uint("zero", 0),
+            (_, Format::Nf4, "blocks") => launch.constant("prepares_workgroup", 1),
+            _ => launch,
         }
-        launch
     }
 }
 

@@ -220,8 +220,8 @@ fn a_plan_gives_up_devices_then_bits_then_context_and_offloads_last() {
     assert_eq!(outline(&[40, 40], Quantize::Auto), (1, AsStored, 8192, 0));
     assert_eq!(outline(&[20, 20], Quantize::Auto), (2, AsStored, 8192, 0));
     assert_eq!(outline(&[20], Quantize::Auto), (1, Narrow, 8192, 0));
-    // Only the embedding moves, of which a token reads one row.
-    assert_eq!(outline(&[6], Quantize::Nf4), (1, Narrow, 2048, 1));
+    // Only the embedding moves. That leaves 4.7 GiB of weights, and 4,096 tokens take 1 GiB.
+    assert_eq!(outline(&[6], Quantize::Nf4), (1, Narrow, 4096, 1));
     let (.., context, offloaded) = outline(&[6], Quantize::Auto);
     assert!(context == 2048 && (60..100).contains(&offloaded), "{offloaded}");
     let refusal = plan_8b(&[6], Quantize::Auto, Switch::Off, false).unwrap_err();

@@ -17,6 +17,8 @@ use crate::kernels::{
 const COPY: Shader = shader!("copy");
 /// The width of the rows, which is about that of a small model.
 const WIDTH: usize = 768;
+/// On a real GPU, the tensors must be larger than its caches.
+const UNCACHED_ROWS: usize = 32_768;
 
 /// A kernel's name, and its work on some rows.
 type NamedWork = (&'static str, fn(&mut Kernels, usize) -> TimedWork);
@@ -92,9 +94,8 @@ const REDUCTIONS: [NamedWork; 4] = [
     }),
 ];
 
-/// On a real GPU, the tensors must be larger than its caches.
 fn rows_on(gpu: &Gpu) -> usize {
-    if gpu.info.kind == DeviceKind::Software { 2048 } else { 32_768 }
+    if gpu.info.kind == DeviceKind::Software { 2048 } else { UNCACHED_ROWS }
 }
 
 /// The copy shader on a stream of its own, to be timed in turns with other work.
@@ -105,9 +106,20 @@ pub struct PlainCopy {
 }
 
 impl PlainCopy {
-    pub fn new(gpu: &Arc<Gpu>) -> Self {
+    /// The copy that all other kernels are compared with. On a CPU it fits the caches.
+    pub fn usual(gpu: &Arc<Gpu>) -> Self {
+        Self::of_rows(gpu, rows_on(gpu))
+    }
+
+    /// A copy that reads and writes about this many bytes, but no more than the usual one of a GPU.
+    pub fn moving(gpu: &Arc<Gpu>, bytes: u64) -> Self {
+        let rows = bytes as usize / (2 * WIDTH * Dtype::F32.bytes());
+        Self::of_rows(gpu, rows.clamp(1, UNCACHED_ROWS))
+    }
+
+    fn of_rows(gpu: &Arc<Gpu>, rows: usize) -> Self {
         let mut kernels = Kernels::isolated(Tuning::plain(gpu, Dtype::F32));
-        let work = copy(&mut kernels, rows_on(gpu));
+        let work = copy(&mut kernels, rows);
         Self { bytes: work.work(&mut kernels).bytes, kernels, work }
     }
 

@@ -21,12 +21,12 @@ pub fn odd_shapes(kernels: &mut Kernels) -> Result<()> {
     product(kernels, &[(Axis::heads(501, 6), Format::Nf4)], Axis::heads(3, 10))
 }
 
-/// Three matrices in NF4, of which one has no rows. A row is no whole number of blocks, and longer
-/// than one step of the largest team.
+/// Three matrices in two tensors of NF4, of which one matrix has no tokens. A row is no whole number
+/// of blocks, and has more steps than any team has lanes.
 pub fn experts(kernels: &mut Kernels) -> Result<()> {
     let cols = 67 * 32;
-    let (matrices, numbers) =
-        upload(kernels, &[(Axis::from(12).times(3), Format::Nf4)], cols.into());
+    let parts = [1, 2].map(|count| (Axis::from(12).times(count), Format::Nf4));
+    let (matrices, numbers) = upload(kernels, &parts, cols.into());
     let spans = spans_of(&[2, 0, 1]);
     let x = Matrix::random(3, cols, 1);
     let expected = on_cpu(MatmulOrder::Nt, &spans, &x, &numbers);
