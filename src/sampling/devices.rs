@@ -73,7 +73,7 @@ impl HostDevices {
             return Ok(tuning.clone());
         }
         let gpu = Gpu::open(Adapter::numbered(adapter)?)?;
-        let tuning = tune(&gpu, Dtype::F32, self.settings.kernels, |_| Ok(()))?;
+        let tuning = tune(&gpu, Dtype::F32, self.settings.kernels, |_| Ok(()))?.for_single_tokens();
         self.opened.insert(adapter, tuning.clone());
         Ok(tuning)
     }

@@ -46,6 +46,15 @@ impl Tuning {
         Ok(Arc::new(Self::checked(gpu, operands, choices.to_vec())))
     }
 
+    /// The same choices, but rows go to the first team that works among those that suit the device's
+    /// kind. Teams were timed on norms, where near ties say nothing about a product with one token.
+    pub fn for_single_tokens(&self) -> Arc<Self> {
+        let teams = Operation::Rows.candidates(self.gpu(), self.operands());
+        let others = self.choices().iter().filter(|choice| choice.operation != Operation::Rows);
+        let choices = others.cloned().chain([Choice::always(Operation::Rows, teams)]).collect();
+        Arc::new(Self::checked(self.gpu(), self.operands(), choices))
+    }
+
     /// The plain variant for every operation, checked as in training.
     #[cfg(test)]
     pub fn untuned(gpu: &Arc<Gpu>, operands: Dtype) -> Arc<Self> {
