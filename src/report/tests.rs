@@ -127,6 +127,29 @@ fn a_run_with_little_or_nothing_to_show_has_a_page() {
 }
 
 #[test]
+fn the_page_of_a_run_that_overfits_marks_its_best_step_and_cuts_off_its_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut outputs = open(folder.path(), description(None)).unwrap();
+    for step in 1..=100 {
+        outputs.step(&record(step, Some(if step == 1 { 12.0 } else { 1.0 - step as f64 / 101.0 })));
+        if step % 20 == 0 {
+            let loss = 1.2 + step.abs_diff(60) as f64 / 50.0;
+            let loss_by_file = [("a".into(), Some(loss - 0.5)), ("b".into(), Some(1.0))].into();
+            outputs.evaluation(&Evaluation { loss_by_file, ..Evaluation::new(Step(step), loss) });
+        }
+    }
+    outputs.finish().unwrap();
+
+    let page = read(folder.path(), "report.html");
+    // On a linear axis from 0 to 3.
+    for text in ["left:60.0%;bottom:40.0%", "up to 12<", "class=\"key file-1\">b: 1<"] {
+        assert!(page.contains(text), "{text}");
+    }
+    let of_file = tensorboard::read(&folder.path().join("tensorboard"), "eval/loss/a");
+    assert_eq!(of_file[2], (60, 0.7));
+}
+
+#[test]
 fn users_text_stays_text() {
     let folder = tempfile::tempdir().unwrap();
     let text = || String::from("\"><img>{{ 6 * 7 }}");

@@ -42,3 +42,15 @@ fn a_rate_that_would_jump_warms_up_again_and_a_later_resume_repeats_that() {
     project.run("train --resume --out run");
     assert_eq!(rates(&project, "run"), unbroken);
 }
+
+/// Its checkpoint is of step 7, in the middle of a second warm-up, and its metrics go on to step 12.
+#[test]
+fn a_stored_run_goes_on_with_its_second_warm_up_and_its_evaluations() {
+    let project = Project::new();
+    copy_folder(fixture("format-2/rewarming").as_ref(), &project.path("run"));
+    let stored = || ["step", "lr", "held_out"].map(|key| project.metrics("run", key));
+    let unbroken = stored();
+    project.run("train --resume --out run");
+    assert!(project.path("run/checkpoints/step-00000008").exists());
+    assert_eq!(stored(), unbroken);
+}

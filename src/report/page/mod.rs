@@ -143,7 +143,6 @@ fn figures(history: &History) -> Value {
     let figures = [
         ("Loss", history.loss.latest().map(loss)),
         ("Validation loss", history.validation_loss.latest().map(loss)),
-        ("Best validation loss", history.standing.best().map(|best| loss(best.loss))),
         ("Tokens", has_steps.then(|| number(history.tokens as f64))),
         ("Tokens a second", has_steps.then(|| number(history.tokens as f64 / history.seconds))),
         ("Time in steps", has_steps.then(|| duration(history.seconds))),
