@@ -153,7 +153,8 @@ fn a_model_of_ones_own_is_stopped_and_resumed_with_the_bits_of_an_unbroken_run()
     assert_eq!(stopped.error_kind(), ErrorKind::Interrupted);
     let done = stopped.losses().len() as u64;
     assert!(done < 8);
-    assert_eq!(stopped.saved_steps(), [done]);
+    // Step 2 was the best so far.
+    assert_eq!(stopped.saved_steps(), [2, done]);
 
     let resumed = finish(run("broken"));
     assert!(
