@@ -18,7 +18,7 @@ mpirun=$!
 set +m
 
 signal=USR1
-trap 'kill -$signal $mpirun; signal=TERM' INT TERM HUP
+trap 'kill -$signal $mpirun; signal=TERM' INT TERM HUP USR1
 
 # A signal ends the wait, but not mpirun.
 while kill -0 "$mpirun" 2>/dev/null; do wait "$mpirun"; done

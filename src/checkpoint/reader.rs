@@ -40,6 +40,11 @@ impl Checkpoint {
         folder.join(manifest::NAME).is_file()
     }
 
+    /// Reads only the manifest.
+    pub fn outline(folder: &Path) -> Result<manifest::Outline> {
+        manifest::outline(folder).map_err(|cause| Error::reading(folder, cause))
+    }
+
     /// The relative paths of the files in `folder`. Nothing is verified.
     pub fn file_names(folder: &Path) -> Result<Vec<String>> {
         manifest::file_names(folder).map_err(|cause| Error::reading(folder, cause))

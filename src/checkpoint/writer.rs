@@ -47,9 +47,19 @@ impl Writer {
     ) -> Result<()> {
         let quantities = if state.has_moments { Quantity::STATE.len() } else { 1 };
         let bytes = (model.size() * quantities * size_of::<f32>()) as u64;
-        self.add_checkpoint(counters.step.0, bytes, |folder| {
-            contents::write(folder, model, state, counters, run)
+        let step = counters.step.0;
+        let run = RunInfo { pinned_steps: self.pinned_beside(step), ..run.clone() };
+        self.add_checkpoint(step, bytes, |folder| {
+            contents::write(folder, model, state, counters, &run)
         })
+    }
+
+    /// The other steps that will be pinned once `step` has been saved.
+    fn pinned_beside(&self, step: u64) -> Vec<u64> {
+        let stored = self.folder.path().and_then(|run| Store::of_run(&run).list());
+        let stored = stored.unwrap_or_default().into_iter().map(|(stored, _)| stored);
+        let pinned = self.pins.among(&stored.chain([step]).collect::<Vec<_>>());
+        pinned.into_iter().filter(|&pinned| pinned != step).collect()
     }
 
     /// Whether the disk has `bytes` free, as far as it tells.

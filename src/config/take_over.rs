@@ -6,6 +6,7 @@ use toml::{Table, Value};
 
 use super::hosts::JoinSettings;
 use crate::error::{Error, Result};
+use crate::schedule::Kind;
 use crate::text_file;
 
 impl JoinSettings {
@@ -33,6 +34,11 @@ impl JoinSettings {
         // The run gets a new secret, and a plan for its new hosts.
         table.remove("secret-file");
         table.remove("plan");
+        // A schedule's file is on the other host, and fixes a number of devices.
+        let schedule = table.get("schedule").and_then(Value::as_str);
+        if schedule.is_some_and(|name| name.parse::<Kind>().is_err()) {
+            table.remove("schedule");
+        }
         Ok(table.to_string())
     }
 }
@@ -49,6 +55,7 @@ mod tests {
     #[test]
     fn the_job_stays_and_all_that_describes_the_coordinator_is_replaced() {
         let stored = "seed = 7\nhosts = 3\ndevices = [2, 3]\nmemory = [1024]\nplan = 'plan.json'\n\
+            schedule = 'mine.csv'\n\
             listen = '192.0.2.1:9000'\nadvertise = ['192.0.2.9:1']\nsecret-file = 'secret'";
         let host = JoinSettings { devices: vec![1], ..JoinSettings::default() };
         let expected = "seed = 7\nhosts = 3\ndevices = [1]\nlisten = '[::]:9000'";

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::{
-    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, run_id, weights_folder,
+    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, weights_folder,
 };
 use crate::config::{CONFIG, PLAN};
 use crate::durable;
@@ -19,6 +19,9 @@ const RUNS: &str = "runs";
 const STEP: &str = "step.txt";
 /// Beside it, if the result is of an earlier step or the run stopped early: the step that it ended after.
 const LAST_STEP: &str = "last-step.txt";
+/// And the digest of that last step's checkpoint, since a run that goes back reaches the same step
+/// with other weights.
+const SOURCE: &str = "checkpoint.txt";
 
 /// Where in its run a result stands.
 #[derive(Clone, Copy, PartialEq)]
@@ -130,7 +133,7 @@ impl RunFolder {
         Store::of_run(&held.path().ok()?).newest_step().ok()?
     }
 
-    /// Makes the folder of a new run, and keeps others out of it. A guest's copy becomes the run's own.
+    /// Makes the folder of a new run, and keeps others out of it.
     pub fn claim(&mut self) -> Result<Arc<HeldFolder>> {
         let held = match &mut self.state {
             State::Held(held) => held.clone(),
@@ -149,9 +152,7 @@ impl RunFolder {
             }
         };
         self.state = State::Held(held.clone());
-        let path = held.path()?;
-        durable::remove_leftovers(&path);
-        run_id::promote_copy(&path)?;
+        durable::remove_leftovers(&held.path()?);
         Ok(held)
     }
 }
@@ -218,6 +219,18 @@ fn read_step(file: &Path) -> Option<u64> {
     std::fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
+/// Whether the run's checkpoint of the last step is still the one that `result` was written after.
+/// A result of the first release does not say, and is trusted.
+pub fn is_of_present_checkpoint(result: &Path, steps: ResultSteps) -> bool {
+    let recorded = std::fs::read_to_string(result.join(SOURCE)).ok();
+    recorded.is_none_or(|recorded| recorded == source_of(result, steps))
+}
+
+fn source_of(result: &Path, steps: ResultSteps) -> String {
+    let checkpoint = Store::of_run(&result.with_file_name(".")).folder_of(steps.last);
+    Checkpoint::outline(&checkpoint).map(|outline| outline.digest).unwrap_or_default() + "\n"
+}
+
 /// Has `export` make the result of these `steps`. An earlier one is kept under another name, since people
 /// put their own files there.
 pub fn publish(
@@ -233,6 +246,7 @@ pub fn publish(
     if steps.is_by_loss {
         durable::write_file(&new.join(LAST_STEP), format!("{}\n", steps.last).as_bytes())?;
     }
+    durable::write_file(&new.join(SOURCE), source_of(result, steps).as_bytes())?;
     if is_taken(result) {
         events::emit(Event::EarlierResultKept { to: durable::rename_aside(result, "earlier")? });
     }

@@ -87,11 +87,17 @@ impl Job {
             )));
         }
 
+        let names_same_template =
+            stored.as_ref().is_some_and(|stored| stored.chat_template == settings.chat_template);
         let names_same_model = stored.is_some_and(|stored| settings.names_same_model_as(&stored));
         let model = match (own_model, &checkpoint) {
             (Some(model), _) => model_source::adopt(&settings, model)?.into(),
             (None, Some(checkpoint)) if names_same_model => {
                 model_source::reopen(&settings, checkpoint)?
+            }
+            (None, Some(checkpoint)) if names_same_template => {
+                model_source::open(&model_source::with_saved_template(&settings, checkpoint))?
+                    .into()
             }
             (None, _) => model_source::open(&settings)?.into(),
         };

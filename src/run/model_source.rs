@@ -97,11 +97,7 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
     let Ok(saved_weights) = checkpoint.weights_folder() else {
         return open(settings).map(SourcedModel::from);
     };
-    // A template on the hub may have changed or be out of reach, and one on the disk may have gone.
-    let chat_template = settings.chat_template.clone().map(|donor| {
-        if Path::new(&donor).exists() { donor } else { saved_weights.to_string_lossy().into() }
-    });
-    let settings = &RunSettings { chat_template, ..settings.clone() };
+    let settings = &with_saved_template(settings, checkpoint);
     if hf::is_adapter(&saved_weights) {
         let adapter = settings.adapter.as_ref().map(|_| saved_weights);
         return open(&RunSettings { adapter, ..settings.clone() }).map(SourcedModel::from);
@@ -115,4 +111,15 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
     }
     events::emit(Event::BaseModelReplaced);
     Ok(SourcedModel { model: Model::open(saved_weights)?, has_lost_base: true })
+}
+
+/// For a resumed run whose template is the same as before. One on the hub may have changed or be out of
+/// reach, and one on the disk may have gone, so the checkpoint's then stands in.
+pub fn with_saved_template(settings: &RunSettings, checkpoint: &Checkpoint) -> RunSettings {
+    let chat_template =
+        settings.chat_template.clone().map(|donor| match checkpoint.weights_folder() {
+            Ok(saved) if !Path::new(&donor).exists() => saved.to_string_lossy().into(),
+            _ => donor,
+        });
+    RunSettings { chat_template, ..settings.clone() }
 }

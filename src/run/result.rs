@@ -99,10 +99,12 @@ fn losses_on_first_batch(session: &mut Session) -> Result<Option<(f64, f64)>> {
     Ok(session.outputs.first_loss().map(|first| (first, last)))
 }
 
-/// Whether the folder `result` is of these steps, and in the type that the job asks for.
+/// Whether the folder `result` holds the weights of these steps, in the type that the job asks for.
 pub fn is_published(job: &Job, result: &Path, steps: ResultSteps) -> bool {
+    let is_wanted = |dtype| job.settings.save_dtype.is_none_or(|wanted| wanted == dtype);
     ResultSteps::of(result) == Some(steps)
-        && job.settings.save_dtype.is_none_or(|dtype| hf::dtype_in(result) == Some(dtype))
+        && folder::is_of_present_checkpoint(result, steps)
+        && hf::dtype_in(result).is_some_and(is_wanted)
 }
 
 fn publish(session: &mut Session, steps: ResultSteps) -> Result<()> {

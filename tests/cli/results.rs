@@ -95,3 +95,19 @@ fn a_fault_in_a_long_line_of_a_config_is_shown_as_an_excerpt() {
         assert!(code == Some(2) && log.contains("line 2") && log.len() < 2000, "{log:.2000}");
     }
 }
+
+#[test]
+fn a_result_is_written_again_if_it_is_of_an_earlier_attempt_or_has_lost_its_weights() {
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --steps 2 --lr 1e-3 --out run"));
+    project.run(&format!("{TRAIN} --steps 2 --lr 1e-2 --out other"));
+    // As if the run had gone back, reached its last step again, and been killed before its result.
+    let last = "checkpoints/step-00000002";
+    fs::remove_dir_all(project.path("run").join(last)).unwrap();
+    fs::rename(project.path("other").join(last), project.path("run").join(last)).unwrap();
+    for _ in 0..2 {
+        project.run("train --resume --out run");
+        assert!(project.weights("run/model") == project.weights("other/model"));
+        fs::remove_file(project.path("run/model/model.safetensors")).unwrap();
+    }
+}

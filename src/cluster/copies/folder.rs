@@ -1,5 +1,5 @@
-//! The folder in which an agent keeps its copy. It is a run's folder with one checkpoint, and one
-//! that can be resumed at every moment after its first.
+//! The folder in which an agent keeps its copy. It is a run's folder with the newest checkpoint and
+//! the pinned ones, and can be resumed at every moment after its first.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -11,12 +11,16 @@ use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
 use super::protocol::{CopyOffer, FileEnd};
-use crate::checkpoint::{Checkpoint, Store, run_id};
+use crate::checkpoint::run_id::{self, RunId};
+use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{CONFIG, JoinSettings, METRICS, PLAN, RunSettings, resume_arguments};
 use crate::durable;
 use crate::error::{Error, ErrorKind, Result};
 use crate::held_folder;
 use crate::setting::{DATA, EVAL_DATA, KEEP_COPY, MODEL};
+
+/// Ends the name of a checkpoint that the run has gone back from.
+const SUPERSEDED: &str = "superseded";
 
 #[derive(Clone)]
 pub struct CopyFolder {
@@ -62,19 +66,25 @@ impl CopyFolder {
         let store = Store::of_run(&self.path);
         durable::remove_leftovers(&self.path);
         durable::remove_leftovers(store.folder());
-        if self.lacks(offer)? {
+        self.require_own_coordinator(&offer.run_id)?;
+        run_id::mark_as_copy(&self.path, &offer.run_id)?;
+
+        let folder = store.folder_of(offer.step);
+        if !Checkpoint::outline(&folder).is_ok_and(|own| own.digest == offer.digest) {
             self.require_room(offer.bytes())?;
-            run_id::mark_as_copy(&self.path, &offer.run_id)?;
-            durable::create_folder(&store.folder_of(offer.step), |staged| {
+            let received = durable::staged_name(&folder);
+            durable::create_folder(&received, |staged| {
                 receive_checkpoint(staged, offer, &mut next_piece)?;
-                self.receive_records(offer, &mut next_piece)
+                if offer.is_newest { self.receive_records(offer, &mut next_piece) } else { Ok(()) }
             })?;
+            if folder.exists() {
+                durable::rename_aside(&folder, SUPERSEDED)?;
+            }
+            durable::rename(&received, &folder)
+                .and_then(|()| durable::sync_folder(store.folder()))
+                .map_err(|cause| Error::writing(&folder, cause))?;
         }
-        for (_, older) in store.list()?.into_iter().skip(1) {
-            // One that cannot be removed now is tried again after the next copy.
-            _ = durable::remove_folder(&older);
-        }
-        Ok(())
+        if offer.is_newest { prune(&store, offer) } else { Ok(()) }
     }
 
     /// How the run can go on from here, if there is a copy.
@@ -84,10 +94,11 @@ impl CopyFolder {
         let path = std::path::absolute(&self.path).ok()?;
         let mut lines = vec![
             format!(
-                "This host has a copy of step {step}. If the coordinator is lost for good, run"
+                "This host has a copy of step {step}. If the coordinator is lost for good, stop any \
+                 `motley join` here, and run"
             ),
             format!("  motley train {}", resume_arguments(&path)),
-            "and give the other hosts the new ticket".into(),
+            "Give the other hosts the new ticket, and never resume the old coordinator".into(),
         ];
         let stored = RunSettings::from_file(path.join(CONFIG)).unwrap_or_default();
         for (setting, files) in [(DATA, &stored.data), (EVAL_DATA, &stored.eval_data)] {
@@ -107,7 +118,7 @@ impl CopyFolder {
     }
 
     /// The id of the run that this is a copy of, or None if it is empty. It fails if it is neither.
-    fn copied_run(&self) -> Result<Option<String>> {
+    fn copied_run(&self) -> Result<Option<RunId>> {
         if let Some(id) = run_id::of_copy(&self.path) {
             return Ok(Some(id));
         }
@@ -119,27 +130,26 @@ impl CopyFolder {
         // An empty disk has these too.
         match names.find(|name| !name.starts_with('.') && name != "lost+found") {
             Some(name) => Err(Error::input(format!(
-                "{} holds {name}, and is not a copy",
+                "{} holds {name}, and is not a copy. A copy that has been resumed is a run",
                 self.path.display()
             ))),
             None => Ok(None),
         }
     }
 
-    /// Whether the offer is newer than the copy. It fails if the offer must not replace that.
-    fn lacks(&self, offer: &CopyOffer) -> Result<bool> {
-        let folder = self.path.display();
-        if self.copied_run()?.is_some_and(|id| id != offer.run_id) {
-            return Err(Error::input(format!(
-                "{folder} holds a copy of another run. Empty it, or choose another {KEEP_COPY}"
-            )));
-        }
-        match Store::of_run(&self.path).newest_step()? {
-            Some(step) if step > offer.step => {
-                Err(Error::other(format!("{folder} holds the later step {step}")))
+    /// Refuses another run, and a coordinator of this one that has been replaced.
+    fn require_own_coordinator(&self, offered: &RunId) -> Result<()> {
+        let what = match self.copied_run()? {
+            Some(own) if own.name != offered.name => "another run",
+            Some(own) if own.takeovers > offered.takeovers => {
+                "this run as it went on under another coordinator"
             }
-            step => Ok(step != Some(offer.step)),
-        }
+            _ => return Ok(()),
+        };
+        Err(Error::input(format!(
+            "{} holds a copy of {what}. Empty it, or choose another {KEEP_COPY}",
+            self.path.display()
+        )))
     }
 
     fn require_room(&self, bytes: u64) -> Result<()> {
@@ -186,6 +196,20 @@ impl CopyFolder {
         durable::replace_file(&self.path.join(PLAN), offer.plan.as_bytes())?;
         durable::sync_folder(&self.path).map_err(|cause| Error::writing(&self.path, cause))
     }
+}
+
+/// Leaves the `newest` checkpoint and its pinned ones. Later steps are only set aside, since the run
+/// may have gone back by mistake.
+fn prune(store: &Store, newest: &CopyOffer) -> Result<()> {
+    for (step, folder) in store.list()? {
+        if step > newest.step {
+            durable::rename_aside(&folder, SUPERSEDED)?;
+        } else if step < newest.step && !newest.pinned_steps.contains(&step) {
+            // One that cannot be removed now is tried again after the next copy.
+            _ = durable::remove_folder(&folder);
+        }
+    }
+    Ok(())
 }
 
 /// Writes the offer's files into `folder`, and verifies them against their manifest.

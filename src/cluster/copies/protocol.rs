@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::checkpoint::run_id::RunId;
 use crate::error::Error;
 
 /// This is all of a copy that a command or a tensor can find ahead of it on a link.
@@ -35,8 +36,14 @@ pub enum CopyReply {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CopyOffer {
-    pub run_id: String,
+    pub run_id: RunId,
     pub step: u64,
+    /// It tells the checkpoint from another of the same step.
+    pub digest: String,
+    /// The earlier steps that the copy keeps beside this one. They are offered next.
+    pub pinned_steps: Vec<u64>,
+    /// False for one of those, of which only the checkpoint is wanted.
+    pub is_newest: bool,
     /// The text of the run's stored settings.
     pub config: String,
     /// The text of its plan.

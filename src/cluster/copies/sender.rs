@@ -1,11 +1,12 @@
 //! The coordinator's thread that answers one keeper.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::protocol::{CopyReply, CopyRequest, FileEnd};
+use super::protocol::{CopyOffer, CopyReply, CopyRequest, FileEnd};
 use super::source::{CopySource, Outgoing};
 use crate::error::Error;
 use crate::events::{EventSink, Warning};
@@ -23,7 +24,7 @@ pub struct CopySender {
 
 #[derive(Default)]
 struct Progress {
-    /// The newest step that the keeper has kept, or has failed to.
+    /// The newest step that the keeper has kept with its pinned ones, or has failed to.
     settled: u64,
     /// The newest that it has kept.
     kept: Option<u64>,
@@ -42,6 +43,11 @@ struct Answerer<F> {
     progress: Arc<Mutex<Progress>>,
     /// The newest step that was offered, or could not be.
     offered: u64,
+    /// The steps that are pinned beside it, and are still to be offered.
+    unsent_pins: BTreeSet<u64>,
+    /// The step of the last offer, and those that the keeper has kept.
+    under_way: u64,
+    kept: BTreeSet<u64>,
     /// The end of the keeper's metrics, while it waits for an offer.
     waiting: Option<FileEnd>,
     outgoing: Option<Outgoing>,
@@ -69,6 +75,9 @@ impl CopySender {
             quiet_for: Duration::ZERO,
             progress: progress.clone(),
             offered: 0,
+            unsent_pins: BTreeSet::new(),
+            under_way: 0,
+            kept: BTreeSet::new(),
             waiting: None,
             outgoing: None,
             is_failing: false,
@@ -103,7 +112,7 @@ impl<F: Fn(CopyReply)> Answerer<F> {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             self.outgoing.take_if(|outgoing| outgoing.is_in_the_way());
-            self.offer_if_newer();
+            self.offer_next();
         }
     }
 
@@ -116,9 +125,19 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         }
         self.outgoing = None;
         self.waiting = Some(metrics);
+        if is_kept {
+            self.kept.insert(self.under_way);
+        } else {
+            // They are offered again after the next checkpoint.
+            self.unsent_pins.clear();
+        }
+        self.report_progress();
+    }
+
+    fn report_progress(&self) {
         let mut progress = lock(&self.progress);
-        let kept = if is_kept { Some(self.offered) } else { progress.kept };
-        *progress = Progress { settled: self.offered, kept, is_stalled: false };
+        let settled = if self.unsent_pins.is_empty() { self.offered } else { progress.settled };
+        *progress = Progress { settled, kept: self.kept.last().copied(), is_stalled: false };
     }
 
     /// A keeper whose disk hangs must hold neither the run's end nor its files.
@@ -144,23 +163,31 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         self.answer(CopyReply::Withdrawn);
     }
 
-    fn offer_if_newer(&mut self) {
+    fn offer_next(&mut self) {
         let Some(metrics) = &self.waiting else { return };
-        let step = self.source.newest_step();
-        if step <= self.offered {
+        // Pinned steps come first, or frequent saves would keep them waiting for ever.
+        let pinned = self.unsent_pins.pop_last();
+        let step = pinned.unwrap_or_else(|| self.source.newest_step());
+        let is_newest = pinned.is_none();
+        if is_newest && step <= self.offered {
             return;
         }
-        self.offered = step;
+        self.offered = self.offered.max(step);
+        self.under_way = step;
         match self.source.open(step, metrics) {
             Ok(Some((offer, outgoing))) => {
+                if is_newest {
+                    self.unsent_pins = offer.pinned_steps.iter().copied().collect();
+                    self.unsent_pins.retain(|step| !self.kept.contains(step));
+                }
                 self.waiting = None;
                 self.outgoing = Some(outgoing);
-                return self.answer(CopyReply::Offer(Box::new(offer)));
+                return self.answer(CopyReply::Offer(Box::new(CopyOffer { is_newest, ..offer })));
             }
             Ok(None) => {}
             Err(cause) => self.warn(cause),
         }
-        lock(&self.progress).settled = step;
+        self.report_progress();
     }
 
     fn answer(&mut self, reply: CopyReply) {
@@ -171,7 +198,7 @@ impl<F: Fn(CopyReply)> Answerer<F> {
     fn warn(&mut self, cause: Error) {
         if !std::mem::replace(&mut self.is_failing, true) {
             let cause = cause.within(&self.host);
-            self.events.warn(Warning::CopyFailed { step: self.offered, cause });
+            self.events.warn(Warning::CopyFailed { step: self.under_way, cause });
         }
     }
 }

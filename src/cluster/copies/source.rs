@@ -10,7 +10,8 @@ use std::sync::{Arc, Weak};
 use serde::Deserialize;
 
 use super::protocol::{CopyOffer, FileEnd, PIECE_BYTES};
-use crate::checkpoint::{Checkpoint, Store, run_id};
+use crate::checkpoint::run_id::{self, RunId};
+use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{CONFIG, METRICS, PLAN};
 use crate::durable;
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ use crate::held_folder::HeldFolder;
 pub struct CopySource {
     /// Weak, so that no sender keeps the folder locked after the run.
     folder: Weak<HeldFolder>,
-    run_id: String,
+    run_id: RunId,
 }
 
 /// A checkpoint on its way. Its files are open, so the run may remove it meanwhile.
@@ -77,9 +78,18 @@ impl CopySource {
             let path = run.join(name);
             fs::read_to_string(&path).map_err(|cause| Error::reading(&path, cause))
         };
-        let run_id = self.run_id.clone();
-        let offer =
-            CopyOffer { run_id, step, config: text(CONFIG)?, plan: text(PLAN)?, files, metrics };
+        let outline = Checkpoint::outline(&checkpoint)?;
+        let offer = CopyOffer {
+            run_id: self.run_id.clone(),
+            step,
+            digest: outline.digest,
+            pinned_steps: outline.pinned_steps,
+            is_newest: true,
+            config: text(CONFIG)?,
+            plan: text(PLAN)?,
+            files,
+            metrics,
+        };
         let outgoing = Outgoing { checkpoint, bytes: offer.bytes(), unsent };
         Ok((offer, outgoing))
     }

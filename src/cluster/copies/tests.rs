@@ -14,7 +14,8 @@ use tempfile::TempDir;
 use super::protocol::{CopyOffer, FileEnd, PIECE_BYTES};
 use super::source::Outgoing;
 use super::*;
-use crate::checkpoint::{Checkpoint, Store, run_id};
+use crate::checkpoint::run_id::{self, RunId};
+use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{CONFIG, JoinSettings, METRICS, PLAN};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, EventSink, Warning};
@@ -53,13 +54,17 @@ impl Hosts {
 
     /// Saves `step` with a file of several pieces, and takes two more steps.
     fn save(&self, step: u64, history: u32) {
-        let weights = vec![step as u8; 2 * PIECE_BYTES as usize + 5];
+        self.save_pinning(step, history, &[]);
+    }
+
+    fn save_pinning(&self, step: u64, history: u32, pinned: &[u64]) {
+        let weights = vec![(step * u64::from(history)) as u8; 2 * PIECE_BYTES as usize + 5];
         let hash = |bytes: &[u8]| format!("{:x}", Sha256::digest(bytes));
         let blank = "0".repeat(64);
         let manifest = json!({
             "format": 2, "sha256": blank, "updates": {},
             "files": {WEIGHTS: hash(&weights), "empty": hash(&[])},
-            "run": {"identity": {}, "pins": null, "plan": null},
+            "run": {"identity": {}, "pins": null, "plan": null, "pinned_steps": pinned},
             "counters": {"step": step, "examples": 0, "updates": 0, "futile_skips": 0, "scaler": []},
         })
         .to_string();
@@ -174,18 +179,20 @@ fn no_name_leads_out_of_the_copy() {
 }
 
 #[test]
-fn only_a_later_step_of_the_same_run_replaces_a_copy_and_nothing_else_is_written_to() {
+fn only_the_same_run_replaces_a_copy_and_nothing_else_is_written_to() {
     let hosts = Hosts::new();
     (1..=3).for_each(|step| hosts.save(step, 1));
     hosts.send(2).unwrap();
-    assert!(hosts.send(1).is_err());
-    let of_other_run = CopyOffer { run_id: "other".into(), ..hosts.offer(3).0 };
+    let of_other_run = CopyOffer { run_id: RunId::random(), ..hosts.offer(3).0 };
     assert!(hosts.copy.receive(&of_other_run, || panic!("it is being written")).is_err());
 
     let resumed = HeldFolder::take(hosts.copy.path()).unwrap();
     assert!(hosts.send(3).is_err());
-    run_id::promote_copy(hosts.copy.path()).unwrap();
-    assert_eq!(run_id::of_run(&resumed).unwrap(), hosts.offer(3).0.run_id);
+    let taken_over = RunId { takeovers: 1, ..hosts.offer(3).0.run_id };
+    assert_eq!(run_id::of_run(&resumed).unwrap(), taken_over);
+    assert!(run_id::of_copy(hosts.copy.path()).is_some());
+    run_id::promote_copy(&resumed).unwrap();
+    assert_eq!(run_id::of_run(&resumed).unwrap(), taken_over);
     drop(resumed);
     assert!(hosts.send(3).is_err());
     hosts.assert_copy_is(2, 1);
@@ -195,6 +202,64 @@ fn only_a_later_step_of_the_same_run_replaces_a_copy_and_nothing_else_is_written
     }
     let names = fs::read_dir(hosts.root.path()).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.sorted().collect_vec(), ["copy", "run"]);
+}
+
+#[test]
+fn a_copy_follows_a_run_that_goes_back_and_sets_aside_what_it_had() {
+    let hosts = Hosts::new();
+    for (step, history) in [(5, 1), (5, 2), (3, 3)] {
+        _ = fs::remove_dir_all(hosts.checkpoint(5));
+        hosts.save(step, history);
+        hosts.send(step).unwrap();
+        hosts.assert_copy_is(step, history);
+        let copied = Store::of_run(hosts.copy.path()).folder_of(step).join(WEIGHTS);
+        assert_eq!(fs::read(copied).unwrap()[0], step as u8 * history as u8);
+    }
+    assert_eq!(fs::read_dir(Store::of_run(hosts.copy.path()).folder()).unwrap().count(), 3);
+}
+
+#[test]
+fn a_coordinator_that_has_been_replaced_cannot_overwrite_a_copy() {
+    let hosts = Hosts::new();
+    (1..=2).for_each(|step| hosts.save(step, 1));
+    let (mut offer, mut outgoing) = hosts.offer(1);
+    offer.run_id.takeovers += 1;
+    hosts.copy.receive(&offer, || outgoing.next_piece()).unwrap();
+    assert_eq!(hosts.send(2).unwrap_err().kind(), ErrorKind::Input);
+    hosts.assert_copy_is(1, 1);
+}
+
+#[test]
+fn a_copy_gets_the_pinned_steps_that_it_has_missed_and_keeps_them_while_they_are_pinned() {
+    let hosts = Hosts::new();
+    let (sender, replies, _events) = hosts.sender(Duration::MAX);
+    let ask = || {
+        sender.submit(CopyRequest::NextOffer { failure: None, metrics: hosts.copy.metrics_end() })
+    };
+    let receive = || {
+        let Ok(CopyReply::Offer(offer)) = replies.recv() else { panic!("no offer") };
+        let next_piece = || {
+            sender.submit(CopyRequest::NextPiece);
+            let Ok(CopyReply::Piece(piece)) = replies.recv() else { panic!("no piece") };
+            Ok(piece.into_vec())
+        };
+        hosts.copy.receive(&offer, next_piece).unwrap();
+        let stored = Store::of_run(hosts.copy.path()).list().unwrap();
+        stored.into_iter().map(|(step, _)| step).collect_vec()
+    };
+    hosts.save(1, 1);
+    hosts.save_pinning(2, 1, &[1]);
+    ask();
+    assert_eq!(receive(), [2]);
+    ask();
+    assert_eq!(receive(), [2, 1]);
+    assert!(sender.is_on_its_way_to(2));
+    assert_eq!(fs::read_to_string(hosts.copy.path().join(METRICS)).unwrap(), metrics(2, 1));
+    for (step, pinned) in [(3, 1), (4, 3)] {
+        hosts.save_pinning(step, 1, &[pinned]);
+        ask();
+        assert_eq!(receive(), [step, pinned]);
+    }
 }
 
 #[test]

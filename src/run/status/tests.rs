@@ -136,7 +136,7 @@ fn the_folder_of_an_older_release_is_judged_by_its_lock_its_report_and_its_resul
     assert_eq!(folder.state(), RunState::Finished);
     folder.write(CONFIG, "steps = 9");
     assert_eq!(folder.state(), RunState::Ended);
-    run_id::mark_as_copy(folder.0.path(), "its id").unwrap();
+    run_id::mark_as_copy(folder.0.path(), &run_id::RunId::random()).unwrap();
     assert_eq!(folder.state(), RunState::Copy);
 
     let empty = tempfile::tempdir().unwrap();
