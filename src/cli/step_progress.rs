@@ -33,7 +33,10 @@ impl StepProgress {
     pub fn step(&mut self, record: &StepRecord) {
         self.pace.push(record, Vec::new());
         let seconds_left = self.pace.seconds_for(self.total.saturating_sub(record.step.0));
-        let figures = figures(record.loss, self.pace.tokens_per_second(), seconds_left);
+        let of_step = figures(record.loss, None, None);
+        let rewards = record.rewards.map_or(String::new(), |rewards| rewards.to_string());
+        let pace = figures(None, self.pace.tokens_per_second(), seconds_left);
+        let figures = [of_step, rewards, pace].iter().filter(|part| !part.is_empty()).join("  ");
         let status = match record.loss {
             None => format!("nothing to train on  {figures}"),
             Some(_) if record.skipped => {

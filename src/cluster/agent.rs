@@ -109,7 +109,7 @@ pub(super) struct BoundAgent {
 /// How one connection to the coordinator has ended.
 enum Parting {
     /// The coordinator has sent this host away, with an error or with an event that says why.
-    Dismissed(Result<Event>),
+    Dismissed(Result<Box<Event>>),
     CoordinatorLost(Error),
 }
 
@@ -124,7 +124,7 @@ impl BoundAgent {
             let cause = match self.serve_connection(contact) {
                 Parting::Dismissed(outcome) => {
                     block_on(self.node.leave());
-                    return outcome.map(events::emit);
+                    return outcome.map(|farewell| events::emit(*farewell));
                 }
                 Parting::CoordinatorLost(cause) => cause,
             };
@@ -198,7 +198,7 @@ impl BoundAgent {
                 message = message::receive(contact) => {
                     match message? {
                         ToAgent::Dismiss(outcome) => {
-                            return Ok(Parting::Dismissed(outcome.map(|()| job.farewell())));
+                            return Ok(Parting::Dismissed(outcome.map(|()| job.farewell().into())));
                         }
                         ToAgent::Progress(progress) => job.update(*progress),
                         ToAgent::StandBy => events::emit(Event::StandingBy),

@@ -9,6 +9,7 @@ mod instructions;
 mod lengths;
 mod new_templates;
 mod omissions;
+mod pairs;
 mod parquet;
 mod rows;
 mod skipping;
