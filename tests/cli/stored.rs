@@ -45,6 +45,29 @@ fn stored_runs_resume_as_they_would_have_gone_on() {
 }
 
 #[test]
+fn a_stored_run_on_pairs_keeps_its_reference_and_its_dropout_masks() {
+    let project = project_with("format-2/dpo-dropout");
+    fs::rename(project.path("run/pairs.jsonl"), project.path("pairs.jsonl")).unwrap();
+    let figures = || ["loss", "reward_margin", "eval_loss"].map(|key| project.metrics("run", key));
+    let unbroken = figures().concat();
+    project.run(RESUME);
+    assert!(!project.path("run/reference.bin").exists(), "a reference was computed again");
+    assert_eq!(figures().concat().len(), unbroken.len());
+    for (found, right) in figures().concat().iter().zip(&unbroken) {
+        let error = found.as_f64().unwrap() - right.as_f64().unwrap();
+        assert!(error.abs() < 1e-5, "{found}, not {right}");
+    }
+    let page = fs::read_to_string(project.path("run/report.html")).unwrap();
+    assert!(page.contains("<h2>Reward margin</h2>") && page.contains("<h2>Reward accuracy</h2>"));
+
+    // A new pair takes the starting model, which is known by its stored hash.
+    let pair = r#"{"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3]}"#;
+    project.write("pairs.jsonl", [pair; 5].join("\n"));
+    project.run(&format!("{RESUME} --accept-changed-data --steps 7"));
+    assert!(project.path("run/reference.bin").exists());
+}
+
+#[test]
 fn format_1_still_tells_its_own_model_and_data_from_others() {
     let project = project_with("format-1/adamw-f32");
     project
