@@ -15,6 +15,7 @@ use super::row_form::{ALPACA, CHAT_FIELDS, COMPLETION, FORMS, PAIR, PAIR_IDS, Ro
 use super::sequence::Sequence;
 use super::tokenizer::Tokenizer;
 use super::unused_fields::{self, RefusedField, TrainedContent, is_reasoning_switch};
+use super::words::holds;
 use super::{id_row, pieces};
 use crate::error::{Error, Result};
 use crate::setting::{COLUMNS, IGNORE_COLUMNS};
@@ -330,6 +331,17 @@ impl RowReader<'_> {
             let field = FieldName::new(name);
             if field.is_half_of_a_pair() && !field.is_setting() || Some(json) == chosen {
                 self.notes.note_unused(fields.name_in_file(name));
+                fields.mark_as_read(name);
+            } else if let TrainedContent::Pair { text, .. } = trained
+                && field.is_question()
+                && !fields.has("prompt")
+                && fields.peek_text(name).is_some_and(|question| !holds(text, &question))
+            {
+                let in_file = fields.name_in_file(name);
+                let reason = format!(
+                    "holds a prompt that the model would not see. Read it with {COLUMNS} prompt={in_file}"
+                );
+                self.refuse_field(in_file, Some(reason));
                 fields.mark_as_read(name);
             }
         }

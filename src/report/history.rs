@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::metrics::MetricsLine;
 use super::series::Series;
 use super::standing::Standing;
+use crate::events::Rewards;
 use crate::ids::Step;
 
 #[derive(Default)]
@@ -13,6 +14,8 @@ pub struct History {
     pub validation_loss: Series,
     pub validation_loss_by_file: BTreeMap<String, Series>,
     pub standing: Standing,
+    pub rewards: RewardSeries,
+    pub validation_rewards: RewardSeries,
     pub grad_norm: Series,
     pub lr: Series,
     pub loss_scale: Series,
@@ -31,6 +34,20 @@ pub struct History {
     pub seconds: f64,
 }
 
+/// Both are empty unless the run is on preference pairs.
+#[derive(Default)]
+pub struct RewardSeries {
+    pub margin: Series,
+    pub accuracy: Series,
+}
+
+impl RewardSeries {
+    fn push(&mut self, step: u64, rewards: Option<Rewards>) {
+        self.margin.push(step, rewards.map(|rewards| rewards.margin));
+        self.accuracy.push(step, rewards.map(|rewards| rewards.accuracy));
+    }
+}
+
 impl History {
     pub fn push(&mut self, line: MetricsLine<'_>) {
         let step = line.step().0;
@@ -42,6 +59,7 @@ impl History {
                     self.first_loss = record.loss;
                 }
                 self.loss.push(step, record.loss);
+                self.rewards.push(step, record.rewards);
                 self.grad_norm.push(step, record.grad_norm);
                 self.lr.push(step, record.lr);
                 self.loss_scale.push(step, scale);
@@ -66,6 +84,7 @@ impl History {
                     self.validation_loss_by_file.entry(file.clone()).or_default().push(step, loss);
                 }
                 self.standing.push(evaluation);
+                self.validation_rewards.push(step, evaluation.rewards);
                 self.evaluated.insert(evaluation.step);
             }
         }

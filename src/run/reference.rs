@@ -3,6 +3,9 @@
 //! It is computed once, by the run's own workers, and every later checkpoint holds it. Until one
 //! does, a file in the run's folder keeps what has been computed so far.
 
+#[cfg(test)]
+mod tests;
+
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

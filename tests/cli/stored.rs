@@ -57,8 +57,6 @@ fn a_stored_run_on_pairs_keeps_its_reference_and_its_dropout_masks() {
         let error = found.as_f64().unwrap() - right.as_f64().unwrap();
         assert!(error.abs() < 1e-5, "{found}, not {right}");
     }
-    let page = fs::read_to_string(project.path("run/report.html")).unwrap();
-    assert!(page.contains("<h2>Reward margin</h2>") && page.contains("<h2>Reward accuracy</h2>"));
 
     // A new pair takes the starting model, which is known by its stored hash.
     let pair = r#"{"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3]}"#;

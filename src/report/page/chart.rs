@@ -6,7 +6,7 @@ use minijinja::{Value, context};
 use super::axis::ChartAxis;
 use super::format::number;
 use super::loss;
-use crate::report::history::History;
+use crate::report::history::{History, RewardSeries};
 use crate::report::series::{Bin, Series};
 
 /// Values further apart than this factor would flatten each other on a linear axis.
@@ -35,6 +35,7 @@ pub fn all(history: &History) -> Value {
     let mut charts = vec![wide("Loss", loss::plot(&steps, history))];
     let by_file = loss::plot_by_file(&steps, history);
     charts.extend(by_file.map(|plot| wide("Validation loss by file", Some(plot))));
+    charts.extend(reward_charts(&steps, &history.rewards, &history.validation_rewards));
     charts.extend([
         chart("Gradient norm", &history.grad_norm, AxisScale::Fitted, None),
         chart("Learning rate", &history.lr, AxisScale::FromZero, None),
@@ -42,6 +43,48 @@ pub fn all(history: &History) -> Value {
         chart("Tokens a second", &history.tokens_per_second, AxisScale::FromZero, None),
     ]);
     charts.into()
+}
+
+/// The margin and the accuracy, or nothing for a run without pairs.
+fn reward_charts(
+    steps: &ChartAxis,
+    training: &RewardSeries,
+    held_out: &RewardSeries,
+) -> Vec<Value> {
+    let margins = [&training.margin, &held_out.margin].into_iter().filter_map(Series::whole);
+    let Some(Bin { lowest, highest, .. }) = margins.reduce(Bin::joined) else { return Vec::new() };
+    let chart = |title: &str, values, training, held_out| {
+        let paths = PathBuilder { steps, values: &values };
+        context! { title, is_wide => false, plot => reward_plot(&paths, training, held_out) }
+    };
+    vec![
+        chart(
+            "Reward margin",
+            ChartAxis::linear(lowest, highest),
+            &training.margin,
+            &held_out.margin,
+        ),
+        chart(
+            "Reward accuracy",
+            ChartAxis::linear(0.0, 1.0),
+            &training.accuracy,
+            &held_out.accuracy,
+        ),
+    ]
+}
+
+fn reward_plot(paths: &PathBuilder, training: &Series, held_out: &Series) -> Value {
+    let mut curves = vec![("training", training), ("validation", held_out)];
+    curves.retain(|(_, series)| !series.bins().is_empty());
+    let keys = curves.iter().map(|&(kind, _)| context! { kind, label => kind });
+    context! {
+        is_thinned => is_thinned(training),
+        layers => Value::from_iter(curves.iter().map(|(kind, series)| paths.curve(kind, series))),
+        keys => Value::from_iter(keys.filter(|_| curves.len() > 1)),
+        readings => paths.readings(training),
+        validation_readings => has_dots(held_out).then(|| paths.readings(held_out)),
+        ..paths.frame()
+    }
 }
 
 /// Returns what the template needs to draw a series, or `None` if it has no point.
