@@ -49,9 +49,8 @@ pub use bucket_queue::BUCKETS_IN_FLIGHT;
 pub use copy::receive_copy;
 pub use heartbeat::Heartbeat;
 pub use mailbox::ReplySink;
-pub use pair_scores::PairScore;
 pub use protocol::{
-    BalancePass, Command, GradSync, Reply, Report, StepRequest, Task, Verdict, Wanted,
+    BalancePass, Command, GradSync, PairScore, Reply, Report, StepRequest, Task, Verdict, Wanted,
 };
 pub use setup::Setup;
 pub use threads::{Liveness, WorkerThreads};

@@ -5,24 +5,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use serde::{Deserialize, Serialize};
-
 use super::context::WorkerContext;
 use super::mailbox::Incoming;
+use super::protocol::PairScore;
 use crate::error::{Error, Result};
 use crate::gpu::Tensor;
 use crate::kernels::{Packed, losses_of_examples};
-use crate::model::{Completion, Objective, PairLoss};
-
-/// How one pair has fared.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct PairScore {
-    /// The [number](Packed::numbers) of its chosen sequence.
-    pub number: usize,
-    pub log_probabilities: [f64; 2],
-    /// None while the reference itself is being computed.
-    pub loss: Option<PairLoss>,
-}
+use crate::model::{Completion, Objective};
 
 /// The scores of a microbatch, on their way from the device.
 pub(super) struct PendingScores(Arc<OnceLock<Vec<PairScore>>>);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::pair_scores::PairScore;
 use crate::autograd::Parameter;
 use crate::checkpoint::Selection;
 use crate::error::Error;
 use crate::events::{Span, WorkerStats};
 use crate::ids::Step;
 use crate::kernels::{ExpertUse, Magnitudes, Packed, Scales};
+use crate::model::PairLoss;
 use crate::optim::Update;
 use crate::schedule::Plan;
 
@@ -120,6 +120,16 @@ pub enum Reply {
     Report(Report),
     Hashes(Vec<(Parameter, [u8; 32])>),
     Failed(Error),
+}
+
+/// How one pair has fared.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PairScore {
+    /// The [number](Packed::numbers) of its chosen sequence.
+    pub number: usize,
+    pub log_probabilities: [f64; 2],
+    /// None while the reference itself is being computed.
+    pub loss: Option<PairLoss>,
 }
 
 /// All that a step needs from a worker, in one message.

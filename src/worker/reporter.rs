@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::context::WorkerContext;
-use super::pair_scores::PairScore;
-use super::protocol::{Reply, Report};
+use super::protocol::{PairScore, Reply, Report};
 use super::setup::Assignment;
 use crate::autograd::Parameter;
 use crate::error::{Error, Result};

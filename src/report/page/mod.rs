@@ -139,10 +139,15 @@ fn best_so_far(history: &History, folder: &str) -> Vec<String> {
 
 fn figures(history: &History) -> Value {
     let loss = |loss: f64| format!("{loss:.4}");
+    let share = |share: f64| format!("{:.1}%", 100.0 * share);
     let has_steps = history.seconds > 0.0;
     let figures = [
         ("Loss", history.loss.latest().map(loss)),
         ("Validation loss", history.validation_loss.latest().map(loss)),
+        ("Reward margin", history.rewards.margin.latest().map(loss)),
+        ("Reward accuracy", history.rewards.accuracy.latest().map(share)),
+        ("Validation margin", history.validation_rewards.margin.latest().map(loss)),
+        ("Validation accuracy", history.validation_rewards.accuracy.latest().map(share)),
         ("Tokens", has_steps.then(|| number(history.tokens as f64))),
         ("Tokens a second", has_steps.then(|| number(history.tokens as f64 / history.seconds))),
         ("Time in steps", has_steps.then(|| duration(history.seconds))),
