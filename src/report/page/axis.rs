@@ -4,6 +4,8 @@ use minijinja::{Value, context};
 
 use super::format::{number, percent};
 
+/// Values further apart than this factor would flatten each other on a linear axis.
+pub const WIDEST_LINEAR_RATIO: f64 = 40.0;
 /// An axis has about this many gaps between its ticks.
 const GAPS: f64 = 5.0;
 

@@ -3,9 +3,9 @@
 use indicatif::HumanCount;
 use minijinja::{Value, context};
 
-use super::axis::ChartAxis;
-use super::chart::{PathBuilder, WIDEST_LINEAR_RATIO, has_dots, is_thinned};
+use super::axis::{ChartAxis, WIDEST_LINEAR_RATIO};
 use super::format::number;
+use super::paths::{PathBuilder, has_dots, is_thinned};
 use crate::report::history::History;
 use crate::report::series::{Bin, Series};
 

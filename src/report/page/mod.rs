@@ -8,6 +8,7 @@ mod chart;
 mod format;
 mod loss;
 mod marks;
+mod paths;
 mod timeline;
 
 use std::path::Path;
