@@ -20,7 +20,7 @@ impl Format {
                 return self.encode(&values);
             }
         };
-        let mut bytes: Vec<u8> = (0..self.bytes(count)).map(|_| random.random()).collect();
+        let mut bytes: Vec<_> = (0..self.bytes(count)).map(|_| random.random::<u8>()).collect();
         for block in bytes.chunks_mut(self.block_bytes()) {
             for &offset in offsets {
                 let scale = f16::from_f32(random.random_range(0.1..0.3) / largest_factor);

@@ -46,5 +46,5 @@ fn a_run_finishes_though_its_reader_has_gone() {
     let mut command = project.command(&format!("{TRAIN} --steps 2 --out run --json"));
     assert!(command.stdout(writer).output().unwrap().status.success());
     assert_eq!(project.metrics("run", "loss").len(), 2);
-    assert!(!project.weights("run/final").is_empty());
+    assert!(!project.weights("run/model").is_empty());
 }
