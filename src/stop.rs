@@ -1,12 +1,12 @@
 //! Asking a run to stop, from another thread or by a signal.
 
+#[cfg(windows)]
+mod windows;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
-
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event};
@@ -85,20 +85,31 @@ impl StopToken {
         // task's own first signal may come later.
         let was_signalled = Arc::new(AtomicBool::new(false));
         let next_signal_kills = Arc::new(AtomicBool::new(false));
-        let stop_on = |signal| {
-            flag::register(signal, was_signalled.clone())?;
-            flag::register(signal, self.is_stopped.clone())
-        };
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_shutdown(signal, 1, next_signal_kills.clone())?;
-            stop_on(signal)?;
-        }
-        // Ctrl-Break is the only request to stop that a program can send to one of its children.
         #[cfg(windows)]
-        stop_on(signal_hook::consts::SIGBREAK)?;
+        {
+            let flags = [was_signalled.clone(), self.is_stopped.clone()];
+            let kills = next_signal_kills.clone();
+            windows::on_interrupt(move || {
+                if kills.load(Ordering::Relaxed) {
+                    signal_hook::low_level::exit(1);
+                }
+                flags.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+            })?;
+        }
         #[cfg(unix)]
         {
-            use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
+            use signal_hook::consts::{
+                SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ,
+            };
+            use signal_hook::flag;
+            let stop_on = |signal| {
+                flag::register(signal, was_signalled.clone())?;
+                flag::register(signal, self.is_stopped.clone())
+            };
+            for signal in [SIGINT, SIGTERM] {
+                flag::register_conditional_shutdown(signal, 1, next_signal_kills.clone())?;
+                stop_on(signal)?;
+            }
             // Schedulers warn with these of a time limit, and each would end the process unsaved.
             for signal in [SIGUSR1, SIGUSR2, SIGXCPU] {
                 stop_on(signal)?;
