@@ -172,7 +172,10 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
             | {"patch_size": 2, "out_hidden_size": 24, "num_position_embeddings": 4}
         },
     ),
-    "gemma4_unified": ("gemma4_unified_text", {"audio_config": {"audio_embed_dim": 3}} | PLACEHOLDERS),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"audio_config": {"audio_embed_dim": 3}} | PLACEHOLDERS,
+    ),
     "gemma4": (
         "gemma4_text",
         {

@@ -141,7 +141,8 @@ mod tests {
     #[test]
     fn every_setting_that_a_message_can_name_is_a_flag() {
         let cli = Cli::command();
-        let flags = cli.get_subcommands().flat_map(clap::Command::get_arguments);
+        let nested = cli.get_subcommands().flat_map(clap::Command::get_subcommands);
+        let flags = cli.get_subcommands().chain(nested).flat_map(clap::Command::get_arguments);
         let flags: Vec<_> = flags.filter_map(clap::Arg::get_long).collect();
         for setting in crate::setting::ALL {
             assert!(flags.contains(&&*setting.name().replace('_', "-")), "{setting}");
