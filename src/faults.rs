@@ -2,9 +2,9 @@
 //! tests turn on.
 //!
 //! - `MOTLEY_FAULT=ACTION:N:TEXT` acts at the Nth phase or write whose name holds TEXT. The actions
-//!   are `kill` and `stop` for the process, `full`, `busy` and `unsupported` for a file, and `lose`
-//!   and `stall` for a device. `crash` and `hang` are for a driver, as it compiles a shader whose
-//!   name and constants hold TEXT.
+//!   are `kill` and `stop` for the process, `full`, `busy` and `unsupported` for a file, and `lose`,
+//!   `stall` and `exhaust` for a device. `crash` and `hang` are for a driver, as it compiles a shader
+//!   whose name and constants hold TEXT.
 //! - `MOTLEY_DISK=BYTES:FOLDER` makes that folder a disk of that size, on which no file can be begun
 //!   once it is full.
 //! - `MOTLEY_SAVE_LIMITS=SNAPSHOT_BYTES:RANGE_LEN` streams the saves of a small model.
@@ -26,6 +26,7 @@ const HEARTBEAT_DELAY: Duration = Duration::from_millis(1500);
 pub enum DeviceFault {
     Lost,
     Stalled,
+    OutOfMemory,
 }
 
 struct PlantedFault {
@@ -111,6 +112,7 @@ fn trigger_if_due(place: impl FnOnce() -> String, delay: Duration) -> io::Result
         },
         "lose" => *lock(&DEVICE_FAULT) = Some(DeviceFault::Lost),
         "stall" => *lock(&DEVICE_FAULT) = Some(DeviceFault::Stalled),
+        "exhaust" => *lock(&DEVICE_FAULT) = Some(DeviceFault::OutOfMemory),
         #[cfg(unix)]
         "stop" => signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?,
         #[cfg(unix)]

@@ -186,13 +186,13 @@ fn problem(memory: [u32; 4], pp: Option<usize>) -> Result<Problem> {
             margin_exponent: TIMING_UNCERTAINTY,
         },
         adapters: (0..TFLOPS.len()).collect(),
-        pins: vec![settings.pins()?],
+        pins: settings.pins()?,
     })
 }
 
 /// The plan that a run starts with.
 fn first_plan(profiled: &Problem) -> Result<Plan> {
-    Ok(planner::plan(&profiled.workload, &profiled.hardware, &profiled.pins[0])?.0)
+    Ok(planner::plan(&profiled.workload, &profiled.hardware, &profiled.pins)?.0)
 }
 
 struct Bench {

@@ -158,7 +158,9 @@ impl TaskRunner {
             Question::FindRoute { node, addresses } => {
                 wire::encode(&self.find_route(NodeId(node), addresses))
             }
-            Question::LostDevices => wire::encode(&self.devices.lost_devices()),
+            Question::LostDevices { reopen_full } => {
+                wire::encode(&self.devices.lost_devices(reopen_full))
+            }
         };
         answer.into()
     }

@@ -66,6 +66,10 @@ impl Host {
         adapters
     }
 
+    fn is_host_of(&self, device: &Device) -> bool {
+        self.peer.as_ref().map(|peer| peer.id) == device.peer().map(|peer| peer.id)
+    }
+
     fn is_profiled(&self) -> bool {
         self.profiled_in.is_some() && self.pending_profile.is_none()
     }
@@ -366,16 +370,19 @@ impl Hosts {
     }
 
     /// After a fault: waits until every member has freed its devices or been given up, and removes
-    /// the hosts and devices that have gone.
-    pub fn find_losses(&mut self) -> Result<()> {
-        let ask = |member: &Host| member.peer.as_ref().map(|peer| peer.ask(Question::LostDevices));
+    /// the hosts and devices that have gone. If it may `reopen_full` ones, a device that has only run
+    /// out of memory stays.
+    pub fn find_losses(&mut self, reopen_full: bool) -> Result<()> {
+        let ask = |member: &Host| {
+            member.peer.as_ref().map(|peer| peer.ask(Question::LostDevices { reopen_full }))
+        };
         let answers: Vec<_> = self.members.iter().map(ask).collect();
         for (member, answer) in self.members.iter_mut().zip(answers) {
             let lost = match answer.as_ref().map(PendingAnswer::wait).transpose()? {
                 Some(Answered::Received(lost)) => lost,
                 // The host itself has gone, which the refresh below counts.
                 Some(Answered::Failed(_)) => Vec::new(),
-                None => self.local_devices.lost_devices(),
+                None => self.local_devices.lost_devices(reopen_full),
             };
             self.losses += member.remove_devices(lost);
         }
@@ -398,6 +405,7 @@ impl Hosts {
     pub fn offered_devices(&self, operands: Dtype) -> Result<Vec<OfferedDevice>> {
         let mut memory_limits = self.memory_limits().into_iter();
         let mut host_memory_limits = self.host_memory_limits().into_iter();
+        let usual_slowdown = self.median_slowdown();
         let mut offered = Vec::new();
         for member in &self.members {
             for Slot { device: info, memory_bytes: given_bytes } in &member.offer.slots {
@@ -405,7 +413,7 @@ impl Hosts {
                 offered.push(OfferedDevice {
                     device: self.device(member, info.index, operands, &measurements.choices)?,
                     measurements,
-                    slowdown: member.slowdowns.get(&info.index).copied().unwrap_or(1.0),
+                    slowdown: member.slowdowns.get(&info.index).copied().unwrap_or(usual_slowdown),
                     memory_bytes: memory_limits.next().expect("a limit for each slot"),
                     host_memory: host_memory_limits.next().expect("a limit for each slot"),
                     shares_host_memory: info.kind != DeviceKind::Discrete && given_bytes.is_none(),
@@ -420,12 +428,23 @@ impl Hosts {
         self.members.iter().map(|member| member.adapters().len()).sum()
     }
 
+    /// What is assumed of a device that has not worked yet.
+    fn median_slowdown(&self) -> f64 {
+        let known = self.members.iter().flat_map(|member| member.slowdowns.values().copied());
+        let mut known: Vec<_> = known.collect();
+        known.sort_by(f64::total_cmp);
+        known.get(known.len() / 2).copied().unwrap_or(1.0)
+    }
+
+    /// Whether a slowdown has been set for `device`.
+    pub fn has_slowdown(&self, device: &Device) -> bool {
+        let host = self.members.iter().find(|member| member.is_host_of(device));
+        host.is_some_and(|host| host.slowdowns.contains_key(&device.info().index))
+    }
+
     /// Later plans count on `device` taking this many times as long as its profile says.
     pub fn set_slowdown(&mut self, device: &Device, slowdown: f64) {
-        let is_its_host = |member: &&mut Host| {
-            member.peer.as_ref().map(|peer| peer.id) == device.peer().map(|peer| peer.id)
-        };
-        if let Some(member) = self.members.iter_mut().find(is_its_host) {
+        if let Some(member) = self.members.iter_mut().find(|member| member.is_host_of(device)) {
             member.slowdowns.insert(device.info().index, slowdown);
         }
     }

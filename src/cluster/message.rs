@@ -81,8 +81,9 @@ pub enum Question {
     Profile { request: Box<ProfileRequest>, adapters: Vec<usize> },
     /// Dial the node with this id, and measure the link. The answer is a `Result<Route>`.
     FindRoute { node: u64, addresses: Vec<SocketAddr> },
-    /// The answer is a `Vec<LostDevice>`. It comes once the agent's workers have ended.
-    LostDevices,
+    /// The answer is a `Vec<LostDevice>`. It comes once the agent's workers have ended. Under
+    /// `reopen_full`, a device that has only run out of memory is opened anew instead.
+    LostDevices { reopen_full: bool },
 }
 
 /// Each adapter's measurements, or why it could not be measured.

@@ -28,7 +28,9 @@ impl RunSettings {
             || now.precision != was.precision
             || now.kernels != was.kernels
             || now.cut_dtype != was.cut_dtype
-            || now.recompute != was.recompute;
+            || now.recompute != was.recompute
+            || now.offload != was.offload
+            || now.optimizer_barrier != was.optimizer_barrier;
 
         let mut kept = self.clone();
         if now.steps != was.steps {

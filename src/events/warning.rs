@@ -128,7 +128,16 @@ pub enum Warning {
         settings.iter().map(|name| setting::spell(name)).format(" and ")
     )]
     PinsDropped { settings: Vec<&'static str> },
-    /// No layout with a new host could be planned.
+    /// The run goes on without a plan file that had changes of layout still to come.
+    #[display("the run no longer follows {}, so the changes that it had still to come are not made", file.display())]
+    PlanChangesLost { file: PathBuf },
+    /// The run was given its own `plan.json`, and must now record other layouts there.
+    #[display("the run departs from the plan file that it was given, which is kept as {}", copy.display())]
+    PlanFileKept { copy: PathBuf },
+    /// A change of plan has failed before its first step had ended.
+    #[display("the new plan has failed, so the run goes back to the one before: {cause}")]
+    ChangeUndone { cause: Error },
+    /// No layout with a new host could be planned, or a change of plan cannot be made.
     #[display("the layout stays: {cause}")]
     LayoutKept { cause: Error },
 

@@ -20,7 +20,7 @@ use super::failure::{FirstFailure, SubmissionError};
 use super::pool::PooledBuffer;
 use super::stall::{POLL_INTERVAL, StallDetector};
 use super::submission_budget::SubmissionBudget;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::faults::{self, DeviceFault};
 
 /// A readback up to this size is copied in less time than it takes to wake another thread.
@@ -119,7 +119,12 @@ impl CheckedCalls {
         // wgpu panics when it polls a lost device.
         let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(SubmissionError::Lost));
         let result = result.map_err(|cause| {
-            let error = Error::fault(format!("{} {cause}", self.device_name));
+            let kind = if cause == SubmissionError::OutOfMemory {
+                ErrorKind::OutOfMemory
+            } else {
+                ErrorKind::Fault
+            };
+            let error = Error::new(kind, format!("{} {cause}", self.device_name));
             self.failure.set(error.with_source(cause))
         });
         self.failure.check().and(result)
@@ -243,6 +248,7 @@ fn wait_for(
             thread::sleep(POLL_INTERVAL);
             None::<()>
         })?,
+        Some(DeviceFault::OutOfMemory) => return Err(SubmissionError::OutOfMemory),
         None => {}
     }
     let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: Some(POLL_INTERVAL) };

@@ -37,6 +37,8 @@ pub(super) enum SubmissionError {
     Stalled(Duration),
     #[display("dropped work, most likely because its driver was reset")]
     DroppedWork,
+    #[display("is out of memory")]
+    OutOfMemory,
 }
 
 impl std::error::Error for SubmissionError {}

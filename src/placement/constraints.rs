@@ -1,12 +1,15 @@
 //! The user's pins, and which of them give way when the hosts that they were meant for are gone.
 
 use super::layout::Layout;
+use super::pins::broken_pins;
+use super::replay::Replay;
 use super::request::PlanRequest;
 use super::search::search;
 use crate::cluster::Hosts;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{self, Warning};
 use crate::planner::Pins;
-use crate::schedule::{Kind, ScheduleChoice};
+use crate::schedule::{Kind, Plan, ScheduleChoice};
 use crate::setting::{self, Setting};
 
 /// Leaves a choice to the planner, and returns whether it had been pinned.
@@ -32,17 +35,21 @@ pub struct Placement {
     pub dropped_pins: Vec<Setting>,
 }
 
-/// The layout that the settings ask for. If there is none and `may_drop_pins`, the best layout that
-/// drops the fewest.
-pub fn place(hosts: &mut Hosts, request: &PlanRequest, may_drop_pins: bool) -> Result<Placement> {
+/// The layout that `replay` or else the settings ask for. If there is none and `may_drop_pins`, the
+/// best layout that drops the fewest.
+pub fn place(
+    hosts: &mut Hosts,
+    request: &PlanRequest,
+    replay: Option<&Replay>,
+    may_drop_pins: bool,
+) -> Result<Placement> {
     let settings = request.settings;
-    let pinned = match &settings.plan {
-        Some(file) => Layout::read(file, hosts, request),
+    let pinned = match replay {
+        Some(replay) => replay.next_layout(hosts, request),
         None => search(hosts, request, &settings.pins()?),
     };
     let mut error = match pinned {
         Ok(layout) => return Ok(Placement { layout, dropped_pins: Vec::new() }),
-        // A plan file may also have gone or changed since the run began.
         Err(error) if may_drop_pins && is_refusal(&error) => error,
         Err(error) => return Err(error),
     };
@@ -50,7 +57,7 @@ pub fn place(hosts: &mut Hosts, request: &PlanRequest, may_drop_pins: bool) -> R
         return Err(Error::does_not_fit("no device works"));
     }
     for FewerPins { pins, mut dropped } in ways_to_drop(settings.pins()?) {
-        if settings.plan.is_some() {
+        if replay.is_some() {
             dropped.push(setting::PLAN);
         }
         match search(hosts, request, &pins) {
@@ -66,10 +73,21 @@ pub fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::DoesNotFit | ErrorKind::OutOfMemory | ErrorKind::Input)
 }
 
-/// `pins`, and then, if they may be dropped, what is left of them in the order in which `place` tries it.
-pub fn pins_to_try(pins: Pins, may_drop_pins: bool) -> Vec<Pins> {
-    let ways = ways_to_drop(pins).into_iter();
-    ways.filter(|way| may_drop_pins || way.dropped.is_empty()).map(|way| way.pins).collect()
+/// Those of `pins` that `plan` keeps.
+pub fn pins_kept_by(plan: &Plan, mut pins: Pins) -> Pins {
+    let broken = broken_pins(plan, &pins);
+    for (_, unpin) in PINS.into_iter().filter(|(setting, _)| broken.contains(setting)) {
+        unpin(&mut pins);
+    }
+    pins
+}
+
+/// Tells the user of the pins that have given way, if any have.
+pub fn warn_of_dropped(pins: &[Setting]) {
+    if !pins.is_empty() {
+        let settings = pins.iter().map(|setting| setting.name()).collect();
+        events::warn(Warning::PinsDropped { settings });
+    }
 }
 
 #[derive(Clone)]

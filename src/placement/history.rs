@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::plan_file::{PLAN_FORMAT, is_same_layout, unreadable};
 use crate::error::{Error, Result};
 
 const EARLIER: &str = "earlier";
@@ -76,14 +77,37 @@ impl PlanHistory {
         earlier.map_or(&self.newest, |own| &own.layout)
     }
 
+    /// Whether both have the same layouts for the first `steps` steps.
+    pub fn agrees_with(&self, other: &Self, steps: u64) -> bool {
+        let starts = std::iter::once(0).chain(self.change_steps()).chain(other.change_steps());
+        starts
+            .filter(|&done| done < steps)
+            .all(|done| is_same_layout(self.layout_after(done), other.layout_after(done)))
+    }
+
     /// The steps after `done` are taken under `layout`, whatever was known of them before.
     pub fn continue_with(&mut self, done: u64, layout: Value) {
         let of_last_step = done.checked_sub(1).map(|before| self.layout_after(before).clone());
         self.earlier.retain(|own| own.last_step < done);
-        if let Some(ended) = of_last_step.filter(|ended| *ended != layout) {
+        if let Some(ended) = of_last_step.filter(|ended| !is_same_layout(ended, &layout)) {
             self.earlier.push(EarlierLayout { last_step: done, layout: ended });
         }
         self.newest = layout;
+    }
+}
+
+/// The layouts in the text of a plan file.
+pub fn parse_history(text: &str) -> Result<PlanHistory> {
+    history_of(&serde_json::from_str(text).map_err(unreadable)?)
+}
+
+/// The layouts of a plan file, or of a checkpoint.
+pub fn history_of(json: &Value) -> Result<PlanHistory> {
+    match json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into()) {
+        Some(format) => Err(Error::input(format!(
+            "it has format {format}, from a newer Motley. Upgrade to use it"
+        ))),
+        None => PlanHistory::from_json(json.clone()),
     }
 }
 
@@ -131,6 +155,24 @@ mod tests {
         for earlier in [json!([entry(0)]), json!([entry(3), entry(3)]), json!([{}]), json!(7)] {
             let read = PlanHistory::from_json(json!({ "earlier": earlier }));
             assert_eq!(read.err().map(|error| error.kind()), Some(ErrorKind::Input));
+        }
+    }
+
+    #[test]
+    fn the_format_and_the_order_of_hosts_make_no_other_layout() {
+        let file = include_str!("../../tests/fixtures/format-3/plan.json");
+        let with_hosts = |format: u32, hosts: [usize; 2]| {
+            let mut layout = parse_history(file).unwrap().newest().clone();
+            layout["format"] = json!(format);
+            for (worker, host) in hosts.into_iter().enumerate() {
+                layout["workers"][worker]["host"] = json!(host);
+            }
+            layout
+        };
+        for (hosts, is_change) in [([2, 1], false), ([1, 1], true), ([0, 1], true)] {
+            let mut history = PlanHistory::new(with_hosts(2, [1, 2]));
+            history.continue_with(4, with_hosts(3, hosts));
+            assert_eq!(history.has_changes(), is_change, "{hosts:?}");
         }
     }
 }

@@ -6,25 +6,27 @@
 //! the `host_memory` that checkpoints need. `plan_file` stores a `layout` and reads it back. A job
 //! that does not fit gets `advice`.
 //!
-//! While a run trains, the `rebalancer` changes its layout as `rebalance` advises or a plan file says,
-//! and keeps the `history` of its layouts.
+//! While a run trains, `changes` alters its layout as `rebalance` advises or the file of a `replay`
+//! says, and keeps the `history` of its layouts.
 
 mod advice;
 mod assignments;
+mod changes;
 mod constraints;
 mod history;
 mod host_memory;
 mod layout;
+mod pins;
 mod placer;
 mod plan_file;
 mod precision;
 mod rebalance;
-mod rebalancer;
+mod replay;
 mod request;
 mod search;
 
+pub use changes::Rebalancer;
 pub use layout::Layout;
 pub use placer::{Placer, forecast_described};
 pub use rebalance::{Controller, Problem};
-pub use rebalancer::Rebalancer;
 pub use request::{Lengths, PlanRequest, TIMING_UNCERTAINTY};

@@ -8,8 +8,11 @@ use sha2::{Digest, Sha256};
 
 use super::advice::{Occasion, Room, with_advice};
 use super::constraints::{self, Placement};
+use super::history::history_of;
 use super::layout::Layout;
-use super::plan_file::{history_of, read_history, stored_precision};
+use super::pins::broken_pins;
+use super::plan_file::stored_precision;
+use super::replay::Replay;
 use super::request::{PlanRequest, TIMING_UNCERTAINTY};
 use super::{precision, search};
 use crate::checkpoint::Checkpoint;
@@ -24,9 +27,8 @@ use crate::planner::{self, DeviceProfile, Forecast, Hardware};
 use crate::profile::DescribedCluster;
 use crate::quant::Quantize;
 use crate::schedule::{MAX_DEVICES, ScheduleChoice};
-use crate::setting::PLAN;
+use crate::setting::{PLAN, SCHEDULE};
 use crate::stop::StopToken;
-use crate::text_file;
 
 /// A newcomer must make steps this much faster to be worth a save and a load.
 const WORTHWHILE_SPEEDUP: f64 = 1.03;
@@ -59,12 +61,17 @@ struct PlanInputs<'a> {
     hosts: HostsSignature,
     /// A hash of the schedule's and the plan's files, which keep their names when they are edited.
     files: String,
+    /// The step after which the plan's file makes its last change, if it has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_change: Option<u64>,
 }
 
 pub struct Placer<'a> {
     pub hosts: Hosts,
     pub(super) request: PlanRequest<'a>,
-    stop: StopToken,
+    /// The plan file that the job repeats, if there is one.
+    pub(super) replay: Option<Replay>,
+    pub(super) stop: StopToken,
     /// The first layout settles the precision, and no change of hosts changes it after that.
     has_precision: bool,
 }
@@ -73,21 +80,21 @@ impl<'a> Placer<'a> {
     /// At first it has only this host.
     pub fn new(request: PlanRequest<'a>, stop: &StopToken) -> Result<Self> {
         let hosts = Hosts::new(request.settings)?;
-        Ok(Self { hosts, request, stop: stop.clone(), has_precision: false })
+        let replay = request.settings.plan.as_deref().map(Replay::read).transpose()?;
+        Ok(Self { hosts, request, replay, stop: stop.clone(), has_precision: false })
     }
 
     /// The layout of a job that runs on this host alone, from its start to its end.
     pub fn on_this_host(request: PlanRequest<'a>) -> Result<Layout> {
-        if let Some(file) = &request.settings.plan
-            && read_history(file)?.has_changes()
-        {
+        let mut placer = Self::new(request, &StopToken::new())?;
+        if let Some(file) = placer.replay.as_ref().filter(|file| file.history.has_changes()) {
             return Err(Error::input(format!(
                 "{PLAN} {} changes its layout in mid-run, which only a `Run` repeats. Remove its \
                  key `earlier` to take its last layout",
-                file.display()
+                file.path.display()
             )));
         }
-        Self::new(request, &StopToken::new())?.choose(None, false)
+        placer.choose(None, false)
     }
 
     /// What the planner predicts for that layout, or for the last of a plan file, and the precision
@@ -115,6 +122,9 @@ impl<'a> Placer<'a> {
         if let Some(checkpoint) = checkpoint {
             self.request.steps_done = checkpoint.counters.step.0;
         }
+        if !self.has_precision {
+            self.check_plan_file(checkpoint)?;
+        }
         if self.hosts.mode() != LaunchMode::Alone {
             if self.has_precision {
                 // First, so that no route is looked for to a host whose devices fail.
@@ -137,23 +147,51 @@ impl<'a> Placer<'a> {
         Ok(layout)
     }
 
+    /// Before the first layout: refuses a plan file that overrules a setting, and warns if the run goes
+    /// on without one that had more to say.
+    fn check_plan_file(&self, checkpoint: Option<&Checkpoint>) -> Result<()> {
+        if let Some(replay) = &self.replay {
+            constraints::warn_of_dropped(&replay.check(&self.request)?);
+        } else if let Some(inputs) = checkpoint.map(|checkpoint| &checkpoint.run.plan_inputs)
+            && let (Some(file), Some(last)) =
+                (inputs["plan"].as_str(), inputs["last-change"].as_u64())
+            && last >= self.request.steps_done
+        {
+            events::warn(Warning::PlanChangesLost { file: file.into() });
+        }
+        Ok(())
+    }
+
     fn restore(&mut self, checkpoint: &Checkpoint) -> Option<Layout> {
-        if checkpoint.run.plan_inputs == self.plan_inputs()
+        let has_its_hosts = checkpoint.run.plan_inputs["hosts"] == json!(self.hosts.signature());
+        if has_its_hosts
+            && self.has_settings_of(checkpoint)
             && let Ok(history) = history_of(&checkpoint.run.plan)
             && let Ok(layout) = Layout::restore(history.newest(), &mut self.hosts, &self.request)
+            && !(self.has_left_plan_file_of(checkpoint) && self.has_other_schedule_than(&layout))
         {
             return Some(layout);
         }
-        events::emit(Event::Replanning);
+        if !(has_its_hosts && self.replays_steps_of(checkpoint)) {
+            events::emit(Event::Replanning);
+        }
         None
     }
 
+    fn has_other_schedule_than(&self, layout: &Layout) -> bool {
+        let pins = self.request.settings.pins();
+        pins.is_ok_and(|pins| broken_pins(&layout.plan, &pins).contains(&SCHEDULE))
+    }
+
     fn plan_afresh(&mut self, stored: Option<Dtype>, may_drop_pins: bool) -> Result<Layout> {
-        let Self { hosts, request, stop, .. } = self;
+        let Self { hosts, request, replay, stop, .. } = self;
+        let mut found = None;
         if !self.has_precision {
-            request.operands = precision::choose(hosts, request, stored, may_drop_pins, stop)?;
+            (request.operands, found) =
+                precision::choose(hosts, request, stored, may_drop_pins, stop)?;
         }
-        let placed = constraints::place(hosts, request, may_drop_pins).map_err(|error| {
+        let place = || constraints::place(hosts, request, replay.as_ref(), may_drop_pins);
+        let placed = found.map_or_else(place, Ok).map_err(|error| {
             // A run that has lost hosts waits for others, and has given up its pins already.
             if may_drop_pins {
                 return error;
@@ -166,10 +204,7 @@ impl<'a> Placer<'a> {
             with_advice(error, request, &rooms, occasion)
         });
         let Placement { layout, dropped_pins } = placed?;
-        if !dropped_pins.is_empty() {
-            let settings = dropped_pins.iter().map(|setting| setting.name()).collect();
-            events::warn(Warning::PinsDropped { settings });
-        }
+        constraints::warn_of_dropped(&dropped_pins);
         Ok(layout)
     }
 
@@ -181,12 +216,13 @@ impl<'a> Placer<'a> {
     /// Admits the profiled newcomers. Returns whether a layout with them would keep more pins, or
     /// be enough faster to be worth a restart.
     pub fn gains_from_newcomers(&mut self) -> bool {
-        let without = constraints::place(&mut self.hosts, &self.request, true);
+        let replay = self.replay.as_ref();
+        let without = constraints::place(&mut self.hosts, &self.request, replay, true);
         self.hosts.admit(Admit::Profiled);
         let with = self
             .hosts
             .find_routes()
-            .and_then(|()| constraints::place(&mut self.hosts, &self.request, true));
+            .and_then(|()| constraints::place(&mut self.hosts, &self.request, replay, true));
         match (with, without) {
             (Ok(with), Ok(without)) if !is_worth_restart(&with, &without) => {
                 events::emit(Event::HostStandsBy);
@@ -207,7 +243,7 @@ impl<'a> Placer<'a> {
             Ok(ScheduleChoice::Given(_, schedule)) => schedule.to_csv(),
             _ => String::new(),
         };
-        let plan_text = settings.plan.as_ref().and_then(|file| text_file::read(file).ok());
+        let plan_text = self.replay.as_ref().map_or("", |file| &file.text);
         json!(PlanInputs {
             devices: &settings.devices,
             pp: settings.pp,
@@ -225,16 +261,38 @@ impl<'a> Placer<'a> {
             quantize: Some(settings.quantize).filter(|&choice| choice != Quantize::Auto),
             cut_dtype: Some(settings.cut_dtype).filter(|&choice| choice != CutDtype::Auto),
             hosts: self.hosts.signature(),
-            files: format!("{:x}", Sha256::digest(schedule_text + &plan_text.unwrap_or_default())),
+            files: format!("{:x}", Sha256::digest(schedule_text + plan_text)),
+            last_change: self.replay.as_ref().and_then(|file| file.history.change_steps().last()),
         })
     }
 
-    /// Whether the plan of `checkpoint` came from the present settings, on whichever hosts.
+    /// Whether the plan of `checkpoint` came from the present settings, on whichever hosts. A
+    /// checkpoint holds its plan itself, so a plan file that has gone is not missed.
     pub(super) fn has_settings_of(&self, checkpoint: &Checkpoint) -> bool {
-        let stored = &checkpoint.run.plan_inputs;
-        let mut inputs = self.plan_inputs();
-        inputs["hosts"] = stored["hosts"].clone();
-        inputs == *stored
+        let ignored: &[_] = if self.has_left_plan_file_of(checkpoint) {
+            &["hosts", "plan", "files", "last-change"]
+        } else {
+            &["hosts", "last-change"]
+        };
+        let compared = |mut inputs: Value| {
+            if let Some(keys) = inputs.as_object_mut() {
+                keys.retain(|key, _| !ignored.contains(&key.as_str()));
+            }
+            inputs
+        };
+        compared(self.plan_inputs()) == compared(checkpoint.run.plan_inputs.clone())
+    }
+
+    fn has_left_plan_file_of(&self, checkpoint: &Checkpoint) -> bool {
+        self.replay.is_none() && !checkpoint.run.plan_inputs["plan"].is_null()
+    }
+
+    /// Whether the plan file has the layouts that all steps of `checkpoint` were taken under.
+    pub(super) fn replays_steps_of(&self, checkpoint: &Checkpoint) -> bool {
+        self.replay.as_ref().is_some_and(|file| {
+            history_of(&checkpoint.run.plan)
+                .is_ok_and(|taken| taken.agrees_with(&file.history, checkpoint.counters.step.0))
+        })
     }
 
     /// How many hosts the run had when it saved `checkpoint`.

@@ -2,39 +2,33 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::path::Path;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::history::PlanHistory;
 use super::layout::Layout;
 use super::request::PlanRequest;
 use crate::cluster::{Device, Host, Hosts};
-use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
 use crate::gpu::{Adapter, Dtype};
 use crate::kernels::{Choice, KernelMode};
-use crate::schedule::{Kind, Offload, Plan, ReplicaPlan, ScheduleChoice};
-use crate::setting::{
-    BATCH_SIZE, CUT_DTYPE, DEVICES, DP, KERNELS, MICRO_BATCH_SIZE, OFFLOAD, OPTIMIZER_BARRIER,
-    PLAN, PP, PRECISION, RECOMPUTE, SCHEDULE,
-};
-use crate::text_file;
+use crate::schedule::Plan;
+use crate::setting::{BATCH_SIZE, DEVICES, PLAN, PRECISION};
 
-/// Format 3 has added the earlier layouts of a [`PlanHistory`].
-const PLAN_FORMAT: u32 = 3;
+/// Format 3 has added the earlier layouts of a `PlanHistory`.
+pub const PLAN_FORMAT: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StoredPlan {
+pub(super) struct StoredPlan {
     format: u32,
-    precision: Dtype,
+    pub precision: Dtype,
     #[serde(default)]
-    kernels: KernelMode,
+    pub kernels: KernelMode,
     bucket_size: u64,
-    plan: Plan,
+    pub plan: Plan,
     workers: Vec<StoredWorker>,
 }
 
@@ -71,24 +65,26 @@ pub fn is_for_job_of(json: &Value, layout: &Layout) -> bool {
     stored_precision(json) == Some(layout.operands) && batch_size == Some(layout.plan.batch_size())
 }
 
-pub fn read_history(file: &Path) -> Result<PlanHistory> {
-    let json = serde_json::from_str(&text_file::read(file)?).map_err(unreadable);
-    json.and_then(|json| history_of(&json)).map_err(|error| error.within(file.display()))
-}
-
-/// The layouts of a plan file, or of a checkpoint.
-pub fn history_of(json: &Value) -> Result<PlanHistory> {
-    match json["format"].as_u64().filter(|&format| format > PLAN_FORMAT.into()) {
-        Some(format) => Err(Error::input(format!(
-            "it has format {format}, from a newer Motley. Upgrade to use it"
-        ))),
-        None => PlanHistory::from_json(json.clone()),
-    }
+/// Whether two stored layouts differ in no more than their format, and what they call their hosts.
+pub fn is_same_layout(one: &Value, other: &Value) -> bool {
+    let normalised = |json: &Value| {
+        let Ok(mut stored) = StoredPlan::deserialize(json) else { return json.clone() };
+        stored.format = PLAN_FORMAT;
+        // Hosts come in any order, so they are numbered by their first workers.
+        let hosts = std::iter::once(0).chain(stored.workers.iter().map(|worker| worker.host));
+        let hosts: Vec<_> = hosts.unique().collect();
+        for worker in &mut stored.workers {
+            worker.host = hosts.iter().take_while(|&&host| host != worker.host).count();
+            worker.host_name = None;
+        }
+        serde_json::json!(stored)
+    };
+    normalised(one) == normalised(other)
 }
 
 impl StoredPlan {
     /// Reads one layout, and refuses it unless it is for this job.
-    fn parse(json: &Value, request: &PlanRequest) -> Result<Self> {
+    pub fn parse(json: &Value, request: &PlanRequest) -> Result<Self> {
         let PlanRequest { model, settings, .. } = request;
         let stored = Self::deserialize(json).map_err(unreadable)?;
         let Self { precision, bucket_size, plan, workers, .. } = &stored;
@@ -106,34 +102,34 @@ impl StoredPlan {
         }
         Ok(stored)
     }
+
+    /// Fails unless the members have all its devices.
+    pub fn check_hosts(&self, hosts: &Hosts) -> Result<()> {
+        match_hosts(&self.workers, hosts.members()).map(drop)
+    }
+
+    /// Whether it does without a device that `earlier` works on.
+    pub fn lacks_device_of(&self, earlier: &Self) -> bool {
+        let is_kept = |old: &StoredWorker| {
+            let is_alike = |own: &&StoredWorker| {
+                (&own.host_name, own.adapter, &own.name) == (&old.host_name, old.adapter, &old.name)
+            };
+            let count_in = |stored: &Self| stored.workers.iter().filter(is_alike).count();
+            count_in(self) >= count_in(earlier)
+        };
+        !earlier.workers.iter().all(is_kept)
+    }
+
+    /// Whether its workers on this host are on those of `devices` that its plan counts on.
+    pub fn is_on_devices(&self, devices: &[usize]) -> bool {
+        let as_offered = |(&offered, worker): (&usize, &StoredWorker)| {
+            worker.host != 0 || devices.get(offered) == Some(&worker.adapter)
+        };
+        self.plan.devices.iter().zip(&self.workers).all(as_offered)
+    }
 }
 
 impl Layout {
-    /// The layout that `file` has for the next step. It is refused now if a later one would be.
-    pub(super) fn read(file: &Path, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
-        let history = read_history(file)?;
-        Self::next_in(&history, hosts, request).map_err(|error| error.within(file.display()))
-    }
-
-    fn next_in(history: &PlanHistory, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
-        let PlanRequest { settings, steps_done, .. } = *request;
-        let layout = Self::restore(history.layout_after(steps_done), hosts, request)?;
-        let check_later = |step| {
-            let later = StoredPlan::parse(history.layout_after(step), request)?;
-            if later.precision != layout.operands {
-                return Err(Error::input("a run cannot change its precision"));
-            }
-            match_hosts(&later.workers, hosts.members()).map(drop)
-        };
-        let last_step = settings.steps.unwrap_or(u64::MAX);
-        for step in history.change_steps().filter(|&step| steps_done < step && step < last_step) {
-            check_later(step).map_err(|error| error.within(format_args!("after step {step}")))?;
-        }
-        // A later layout may have dropped pins, as after a lost host.
-        let is_first = history.change_steps().all(|step| step > steps_done);
-        if is_first { layout.keeping_pins(settings) } else { Ok(layout) }
-    }
-
     pub fn to_json(&self) -> Value {
         let peers = self.peers();
         let worker = |device: &Device| StoredWorker {
@@ -152,53 +148,6 @@ impl Layout {
             workers: self.devices.iter().map(worker).collect(),
         };
         serde_json::json!(stored)
-    }
-
-    /// A stored plan may not overrule a setting in silence.
-    fn keeping_pins(self, settings: &Settings) -> Result<Self> {
-        let pins = settings.pins()?;
-        let Plan { devices, replicas, barrier, .. } = &self.plan;
-        for (setting, given, stored) in [
-            (MICRO_BATCH_SIZE, settings.micro_batch_size, self.plan.micro_batch_size),
-            (PP, settings.pp, replicas[0].ranks.len()),
-            (DP, settings.dp, replicas.len()),
-        ] {
-            if let Some(given) = given.filter(|&given| given != stored) {
-                return Err(Error::input(format!("it is for {setting} {stored}, not {given}")));
-            }
-        }
-        let as_offered = |(&offered, device): (&usize, &Device)| {
-            device.peer().is_some() || settings.devices.get(offered) == Some(&device.info().index)
-        };
-        let as_scheduled = |replica: &ReplicaPlan| match &pins.schedule {
-            ScheduleChoice::Kind(kind) => *kind == Kind::Auto || replica.kind == kind.to_string(),
-            ScheduleChoice::Given(_, schedule) => replica.schedule == *schedule,
-        };
-        let mut stages = replicas.iter().flat_map(|replica| &replica.stages);
-        let offloads = stages.clone().any(|stage| stage.offload != Offload::default());
-        let f16_cuts_under = |is_f16| if is_f16 { self.plan.cuts() } else { Default::default() };
-        let pinned_cuts = settings.cut_dtype.pinned_f16().map(f16_cuts_under);
-        let kept = [
-            (
-                DEVICES,
-                settings.devices.is_empty() || devices.iter().zip(&self.devices).all(as_offered),
-            ),
-            (KERNELS, [KernelMode::Auto, self.kernels].contains(&settings.kernels)),
-            (SCHEDULE, replicas.iter().all(as_scheduled)),
-            (OPTIMIZER_BARRIER, pins.barrier.is_none_or(|pinned| pinned == *barrier)),
-            (
-                RECOMPUTE,
-                pins.recompute.is_none_or(|pinned| stages.all(|stage| stage.recompute == pinned)),
-            ),
-            (OFFLOAD, pins.offload.is_none_or(|pinned| pinned == offloads)),
-            (CUT_DTYPE, pinned_cuts.is_none_or(|pinned| pinned == self.plan.f16_cuts)),
-        ];
-        match kept.into_iter().find(|(_, kept)| !kept) {
-            Some((setting, _)) => Err(Error::input(format!(
-                "it does not agree with {setting}. Leave out one of the two"
-            ))),
-            None => Ok(self),
-        }
     }
 
     pub(super) fn restore(json: &Value, hosts: &mut Hosts, request: &PlanRequest) -> Result<Self> {
@@ -288,6 +237,6 @@ fn can_run(member: &Host, workers: &[&StoredWorker]) -> bool {
     })
 }
 
-fn unreadable(cause: serde_json::Error) -> Error {
+pub fn unreadable(cause: serde_json::Error) -> Error {
     Error::input(format!("this is not the plan.json of a run: {cause}")).with_source(cause)
 }

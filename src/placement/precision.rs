@@ -1,7 +1,10 @@
 //! What the precision `auto` means for a job on its hosts.
 
-use super::constraints::{self, is_refusal};
+use std::{panic, thread};
+
+use super::constraints::{self, Placement, is_refusal};
 use super::request::PlanRequest;
+use super::search::Search;
 use crate::cluster::Hosts;
 use crate::config::Precision;
 use crate::error::Result;
@@ -23,36 +26,66 @@ enum Prospect {
     StepSeconds(f64),
 }
 
+/// A prospect, with the placement behind it if there is one.
+type Attempt = (Prospect, Option<Placement>);
+
+/// An attempt that needs no more of the hosts.
+enum Prepared<'a> {
+    Ended(Box<Attempt>),
+    Searching(Box<Search<'a>>),
+}
+
+impl Prepared<'_> {
+    fn finish(self) -> Result<Attempt> {
+        match self {
+            Self::Ended(attempt) => Ok(*attempt),
+            Self::Searching(search) => {
+                attempt(search.run().map(|layout| Placement { layout, dropped_pins: Vec::new() }))
+            }
+        }
+    }
+}
+
 /// Plans the job in each precision that all devices pass their checks in, and takes the faster. A
-/// resumed run keeps its `stored` precision for as long as that has a plan.
+/// resumed run keeps its `stored` precision for as long as that has a plan. Also returns the
+/// placement in that precision, if it has made one.
 pub fn choose(
     hosts: &mut Hosts,
     request: &PlanRequest,
     stored: Option<Dtype>,
     may_drop_pins: bool,
     stop: &StopToken,
-) -> Result<Dtype> {
+) -> Result<(Dtype, Option<Placement>)> {
     let settings = request.settings;
     let usual = settings.precision.pinned().or(stored).unwrap_or(Dtype::F32);
     // A plan file brings its own.
     if settings.precision != Precision::Auto || settings.plan.is_some() {
-        return Ok(usual);
+        return Ok((usual, None));
     }
     // Every device with tensor cores has them for f16, and few for f32.
     if settings.kernels == KernelMode::Cooperative {
-        return Ok(Dtype::F16);
+        return Ok((Dtype::F16, None));
     }
     loop {
         let losses = hosts.losses();
-        let mut prospect_in = |operands| {
+        let mut prepare_in = |operands| {
             stop.check()?;
-            prospect(hosts, &request.with_operands(operands), may_drop_pins)
+            prepare(hosts, &request.with_operands(operands), may_drop_pins)
         };
-        if stored.is_some() && matches!(prospect_in(usual)?, Prospect::StepSeconds(_)) {
-            return Ok(usual);
+        if stored.is_some()
+            && let (_, Some(placement)) = prepare_in(usual)?.finish()?
+        {
+            return Ok((usual, Some(placement)));
         }
-        let in_f16 = prospect_in(Dtype::F16)?;
-        let in_f32 = prospect_in(Dtype::F32)?;
+        let for_f16 = prepare_in(Dtype::F16)?;
+        let for_f32 = prepare_in(Dtype::F32)?;
+        let (of_f16, of_f32) = thread::scope(|scope| {
+            let beside = scope.spawn(events::inherit_sink(|| for_f16.finish()));
+            let of_f32 = for_f32.finish();
+            (beside.join().unwrap_or_else(|panic| panic::resume_unwind(panic)), of_f32)
+        });
+        let (in_f16, placed_in_f16) = of_f16?;
+        let (in_f32, placed_in_f32) = of_f32?;
         if in_f16 == Prospect::Unsafe && in_f32 == Prospect::Unsafe {
             // A device that works in neither is left out, and the others get their choice.
             hosts.profile(&request.with_operands(Dtype::F32).profile_request())?;
@@ -64,7 +97,12 @@ pub fn choose(
         if let Some(reason) = reason {
             events::emit(Event::PrecisionChosen { precision: operands.name().into(), reason });
         }
-        return Ok(operands);
+        let placement = if operands == Dtype::F16 { placed_in_f16 } else { placed_in_f32 };
+        if placement.is_some() {
+            // Later plans need the measurements of the winner.
+            hosts.profile(&request.with_operands(operands).profile_request())?;
+        }
+        return Ok((operands, placement.filter(|_| hosts.losses() == losses)));
     }
 }
 
@@ -86,20 +124,37 @@ fn decide(in_f16: Prospect, in_f32: Prospect) -> (Dtype, Option<String>) {
     }
 }
 
-fn prospect(hosts: &mut Hosts, request: &PlanRequest, may_drop_pins: bool) -> Result<Prospect> {
+fn prepare<'a>(
+    hosts: &mut Hosts,
+    request: &PlanRequest<'a>,
+    may_drop_pins: bool,
+) -> Result<Prepared<'a>> {
+    let ended = |attempt| Prepared::Ended(Box::new(attempt));
     // What cannot fit is not worth tuning for.
     let workload = request.workload_without_activations();
     let pins = request.settings.pins()?;
     if !may_drop_pins && planner::check_feasible(&workload, &hosts.memory_limits(), &pins).is_err()
     {
-        return Ok(Prospect::NoPlan);
+        return Ok(ended((Prospect::NoPlan, None)));
     }
     if !hosts.try_profile(&request.profile_request())? {
-        return Ok(Prospect::Unsafe);
+        return Ok(ended((Prospect::Unsafe, None)));
     }
-    match constraints::place(hosts, request, may_drop_pins) {
-        Ok(placement) => Ok(Prospect::StepSeconds(placement.layout.step_seconds())),
-        Err(error) if is_refusal(&error) => Ok(Prospect::NoPlan),
+    if may_drop_pins {
+        return attempt(constraints::place(hosts, request, None, true)).map(ended);
+    }
+    match Search::prepare(hosts, request, &pins) {
+        Ok(search) => Ok(Prepared::Searching(Box::new(search))),
+        Err(error) => attempt(Err(error)).map(ended),
+    }
+}
+
+fn attempt(placed: Result<Placement>) -> Result<Attempt> {
+    match placed {
+        Ok(placement) => {
+            Ok((Prospect::StepSeconds(placement.layout.step_seconds()), Some(placement)))
+        }
+        Err(error) if is_refusal(&error) => Ok((Prospect::NoPlan, None)),
         Err(error) => Err(error),
     }
 }

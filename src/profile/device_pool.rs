@@ -1,13 +1,14 @@
 //! This process's open devices. They stay open, with their compiled shaders, while layouts change.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::request::{Measurements, ProfileRequest};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::events::{LongTask, TaskProgress};
 use crate::folders;
 use crate::gpu::{Adapter, Dtype, Gpu};
@@ -21,6 +22,8 @@ pub struct DevicePool {
     gpus: Mutex<BTreeMap<usize, Arc<Gpu>>>,
     /// Each device with each set of kernels that has been asked for.
     tunings: Mutex<Vec<Arc<Tuning>>>,
+    /// The submissions of the devices that have been closed.
+    finished_by_closed: AtomicU64,
 }
 
 /// A device that has failed, by its number on its host.
@@ -32,7 +35,12 @@ pub struct LostDevice {
 
 impl DevicePool {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, gpus: Mutex::default(), tunings: Mutex::default() }
+        Self {
+            timeout,
+            gpus: Mutex::default(),
+            tunings: Mutex::default(),
+            finished_by_closed: AtomicU64::new(0),
+        }
     }
 
     /// Tunes a device and measures it, unless the cache knows it.
@@ -71,7 +79,12 @@ impl DevicePool {
     }
 
     /// The devices that have failed. They are never closed, since closing one waits for it.
-    pub fn lost_devices(&self) -> Vec<LostDevice> {
+    /// Under `reopen_full`, those that have only run out of memory are closed instead, and opened anew
+    /// when they are next needed.
+    pub fn lost_devices(&self, reopen_full: bool) -> Vec<LostDevice> {
+        if reopen_full {
+            self.close_full_devices();
+        }
         let mut lost = Vec::new();
         for (&adapter, gpu) in lock(&self.gpus).iter() {
             if let Err(cause) = gpu.check() {
@@ -85,7 +98,7 @@ impl DevicePool {
     /// Ends every wait for any of the devices.
     pub fn abandon(&self) {
         // Called for its effect: those that have failed already must not be closed.
-        self.lost_devices();
+        self.lost_devices(false);
         for gpu in lock(&self.gpus).values() {
             gpu.give_up(Error::fault("the job has ended"));
         }
@@ -93,7 +106,17 @@ impl DevicePool {
 
     /// The submissions that all devices have finished, as a sign of life.
     pub fn finished_submissions(&self) -> u64 {
-        lock(&self.gpus).values().map(|gpu| gpu.finished()).sum()
+        lock(&self.gpus).values().map(|gpu| gpu.finished()).sum::<u64>()
+            + self.finished_by_closed.load(Ordering::Relaxed)
+    }
+
+    fn close_full_devices(&self) {
+        let is_full =
+            |gpu: &Gpu| gpu.check().is_err_and(|cause| cause.kind() == ErrorKind::OutOfMemory);
+        let full: Vec<_> = lock(&self.gpus).extract_if(.., |_, gpu| is_full(gpu)).collect();
+        lock(&self.tunings).retain(|tuning| !is_full(tuning.gpu()));
+        let finished = full.iter().map(|(_, gpu)| gpu.finished()).sum();
+        self.finished_by_closed.fetch_add(finished, Ordering::Relaxed);
     }
 
     fn open(&self, adapter: usize) -> Result<Arc<Gpu>> {

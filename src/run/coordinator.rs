@@ -9,14 +9,14 @@ use super::folder::RunFolder;
 use super::job::Job;
 use super::plan_changes::make_due_change;
 use super::result::{self, RunResult};
-use super::session::Session;
+use super::session::{Opening, Session};
 use crate::checkpoint::{Checkpoint, RunInfo};
 use crate::cluster::membership::{
     Ending, Instruction, LaunchMode, Membership, MembershipRules, Observation, Outcome,
     PlanOptions, WAIT_INTERVAL,
 };
 use crate::cluster::{Admit, Listener};
-use crate::config::resume_arguments;
+use crate::config::{PLAN, resume_arguments};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, Subject};
 use crate::placement::{Layout, Placer, Rebalancer};
@@ -78,7 +78,10 @@ impl<'a> Coordinator<'a> {
                 Instruction::SaveAfterError => self.save_after_error(),
                 Instruction::WriteResult => self.write_result().into(),
                 Instruction::StopWorkers => self.stop_workers(),
-                Instruction::FindLosses => self.placer.hosts.find_losses().into(),
+                Instruction::FindLosses => {
+                    // A device that a change of plan has overfilled is not to blame.
+                    self.placer.hosts.find_losses(self.rebalancer.has_untried_change()).into()
+                }
                 Instruction::End(ending) => {
                     let result = self.end(ending);
                     // The recorder writes this as it is dropped.
@@ -96,6 +99,9 @@ impl<'a> Coordinator<'a> {
         let session = session.as_mut().expect("workers have started");
         if make_due_change(session, rebalancer, placer)? == Outcome::SavedToMoveLayers {
             return Ok(Outcome::SavedToMoveLayers);
+        }
+        if stop.is_stopped() {
+            return Ok(Outcome::Done);
         }
         session.save_if_due()?;
         session.take_steps(rebalancer, || {
@@ -143,8 +149,12 @@ impl<'a> Coordinator<'a> {
             has_saved: checkpoint.is_some(),
             job,
             folder,
+            rebalancer: Rebalancer::new(
+                &placer,
+                !job.settings.training.no_rebalance,
+                job.batches.steps(),
+            ),
             placer,
-            rebalancer: Rebalancer::new(!job.settings.training.no_rebalance, job.batches.steps()),
             stop,
             started: Instant::now(),
             board: board.clone(),
@@ -171,7 +181,10 @@ impl<'a> Coordinator<'a> {
     }
 
     fn observe(&mut self) -> Observation {
-        let seen = observe_hosts(&mut self.placer, &self.stop, self.started);
+        let seen = Observation {
+            has_untried_change: self.rebalancer.has_untried_change(),
+            ..observe_hosts(&mut self.placer, &self.stop, self.started)
+        };
         match &self.session {
             Some(session) => Observation {
                 done: session.done(),
@@ -208,11 +221,8 @@ impl<'a> Coordinator<'a> {
         if hosts.mode().is_launcher() {
             hosts.share_out_among_tasks()?;
         }
-        self.layout = Some(self.rebalancer.choose(
-            &mut self.placer,
-            self.checkpoint.as_ref(),
-            options.may_drop_pins,
-        )?);
+        self.layout =
+            Some(self.rebalancer.choose(&mut self.placer, self.checkpoint.as_ref(), options)?);
         Ok(())
     }
 
@@ -234,10 +244,13 @@ impl<'a> Coordinator<'a> {
             plan: self.rebalancer.stored_plan(),
             ..self.job.info.clone()
         };
+        let done = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.counters.step.0);
+        let plan_text =
+            self.rebalancer.plan_text(&self.placer, &self.folder.path()?.join(PLAN), done);
         let session = Session::start(
             self.job,
             &layout,
-            info,
+            Opening { info, plan_text, is_move: self.rebalancer.is_moving() },
             checkpoint,
             &mut self.folder,
             &self.stop,

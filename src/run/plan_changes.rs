@@ -2,6 +2,7 @@
 
 use super::session::Session;
 use crate::cluster::membership::Outcome;
+use crate::config::PLAN;
 use crate::error::Result;
 use crate::events::ChangeCause;
 use crate::placement::{Placer, Rebalancer};
@@ -16,22 +17,27 @@ pub fn make_due_change(
     let Some(proposed) = rebalancer.propose(placer, session.done()) else {
         return Ok(Outcome::Done);
     };
-    if !proposed.change.moves_layers {
-        session.trainer.set_shares(proposed.layout.plan.clone())?;
+    let moves_layers = proposed.change.moves_layers;
+    if moves_layers || rebalancer.has_undone_change() {
+        if proposed.change.cause == ChangeCause::Replayed {
+            // One more step under the old layout would give other bits.
+            session.save_however_long_it_takes()?;
+        } else {
+            session.try_save()?;
+        }
+        if session.checkpointer.saved() != session.done() || session.stop.is_stopped() {
+            rebalancer.abandon();
+            return Ok(Outcome::Done);
+        }
+    }
+    if moves_layers {
         rebalancer.accept(placer, proposed);
-        session.store_plan(rebalancer.stored_plan());
-        return Ok(Outcome::Done);
+        return Ok(Outcome::SavedToMoveLayers);
     }
-    if proposed.change.cause == ChangeCause::Replayed {
-        // One more step under the old layout would give other bits.
-        session.save_however_long_it_takes()?;
-    } else {
-        session.try_save()?;
-    }
-    if session.checkpointer.saved() != session.done() {
-        rebalancer.abandon();
-        return Ok(Outcome::Done);
-    }
+    session.trainer.set_shares(proposed.layout.plan.clone())?;
     rebalancer.accept(placer, proposed);
-    Ok(Outcome::SavedToMoveLayers)
+    let file = session.checkpointer.writer.folder.path()?.join(PLAN);
+    let text = rebalancer.plan_text(placer, &file, session.done());
+    session.store_plan(rebalancer.stored_plan(), &text);
+    Ok(Outcome::Done)
 }

@@ -35,18 +35,29 @@ pub struct Session<'a> {
     last_recorded: u64,
 }
 
+/// What a session writes and says as it starts.
+pub struct Opening {
+    /// Checkpoints store it.
+    pub info: RunInfo,
+    /// The text of `plan.json`.
+    pub plan_text: String,
+    /// Whether it only goes on from the session before with its layers moved, which is no resume.
+    pub is_move: bool,
+}
+
 impl<'a> Session<'a> {
     /// Starts workers from the checkpoint, or else from the model's own weights, and then claims the
-    /// run's folder. Checkpoints store `info`.
+    /// run's folder.
     pub fn start(
         job: &'a Job,
         layout: &Layout,
-        mut info: RunInfo,
+        opening: Opening,
         resumed: Option<Checkpoint>,
         folder: &mut RunFolder,
         stop: &StopToken,
         board: &StatusBoard,
     ) -> Result<Self> {
+        let Opening { mut info, plan_text, is_move } = opening;
         let Job { model, settings, .. } = job;
         let counters = resumed.as_ref().map(|checkpoint| checkpoint.counters.clone());
         let resumed_step = counters.as_ref().map(|counters| counters.step.0);
@@ -69,16 +80,18 @@ impl<'a> Session<'a> {
             writer.save_start(&info)?;
         }
         let config = job.settings_to_store.to_stored_toml(&folder.path()?)?;
-        for (name, text) in [(CONFIG, config), (PLAN, plan_text(&info.plan))] {
+        for (name, text) in [(CONFIG, config), (PLAN, plan_text)] {
             match folder.write_essential(name, &text) {
                 // A full disk must not keep a run from recovering.
                 Err(cause) if resumed_step.is_some() => events::warn(Warning::NotWritten { cause }),
                 written => written?,
             }
         }
-        events::emit(Event::RunFolderOpened { folder: folder.path()? });
-        if let Some(step) = resumed_step {
-            events::emit(Event::Resumed { step });
+        if !is_move {
+            events::emit(Event::RunFolderOpened { folder: folder.path()? });
+            if let Some(step) = resumed_step {
+                events::emit(Event::Resumed { step });
+            }
         }
 
         let description = RunDescription {
@@ -158,10 +171,9 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Has `plan.json`, and the checkpoints from now on, hold `plan`.
-    pub fn store_plan(&mut self, plan: Value) {
-        if let Err(cause) = self.checkpointer.writer.folder.write_essential(PLAN, &plan_text(&plan))
-        {
+    /// Has the checkpoints from now on hold `plan`, and `plan.json` hold `text`.
+    pub fn store_plan(&mut self, plan: Value, text: &str) {
+        if let Err(cause) = self.checkpointer.writer.folder.write_essential(PLAN, text) {
             events::warn(Warning::NotWritten { cause });
         }
         self.checkpointer.set_plan(plan);
@@ -280,8 +292,4 @@ impl<'a> Session<'a> {
         }
         Ok(())
     }
-}
-
-fn plan_text(plan: &Value) -> String {
-    format!("{plan:#}\n")
 }

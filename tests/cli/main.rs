@@ -11,6 +11,7 @@ mod json_events;
 mod kernels;
 #[cfg(unix)]
 mod process;
+mod replay;
 mod results;
 mod resume;
 mod resumed_settings;

@@ -11,6 +11,9 @@
 //!
 //! Every change of hosts goes through a checkpoint: no state is ever repaired in place. So does a move
 //! of layers between the same hosts, which goes from `Training` straight to `StoppingToReplan`.
+//!
+//! If a change of plan fails before its first step has ended, and nothing is lost, the change is
+//! undone, under any launch mode.
 
 use std::time::Duration;
 
@@ -59,6 +62,8 @@ pub struct Membership {
     first_step: u64,
     has_trained: bool,
     faults: FaultCount,
+    /// Whether the run could go on after the last error even with fewer devices.
+    survives_loss: bool,
     /// Until this time, hosts that come or want to leave are not attended to.
     host_changes_wait_until: Duration,
     /// Whether a change of layout was decided, but its checkpoint could not be saved.
@@ -77,6 +82,7 @@ impl Membership {
             first_step: 0,
             has_trained: false,
             faults: FaultCount::default(),
+            survives_loss: false,
             host_changes_wait_until: Duration::ZERO,
             is_replan_due: false,
             events: Vec::new(),
@@ -116,7 +122,9 @@ impl Membership {
             (Phase::Training, SavedToMoveLayers)
                 if seen.saved == Some(seen.done) && !seen.is_stop_requested =>
             {
-                self.after_save_to_replan(seen)
+                // A replayed move comes again after each fault, which is no progress.
+                self.faults.note_checkpoint(seen.saved);
+                self.enter(Phase::StoppingToReplan, Instruction::StopWorkers)
             }
             (Phase::Training | Phase::ComparingLayouts, _) => self.between_steps(seen),
             (Phase::SavingToReplan, _) => self.after_save_to_replan(seen),
@@ -175,17 +183,23 @@ impl Membership {
     fn replan(&mut self, seen: &Observation) -> Instruction {
         // A host that keeps dying and coming back would otherwise be in every plan.
         let admit_newcomers = !self.faults.is_repeating();
-        self.plan(admit_newcomers, Routes::Keep, seen)
+        self.plan(admit_newcomers, Occasion::Other, seen)
     }
 
-    fn plan(&mut self, admit_newcomers: bool, routes: Routes, seen: &Observation) -> Instruction {
+    fn plan(
+        &mut self,
+        admit_newcomers: bool,
+        occasion: Occasion,
+        seen: &Observation,
+    ) -> Instruction {
         self.have_hosts_changed |= self.has_new_loss(seen);
         self.losses_when_planned = seen.census.losses;
         self.is_replan_due = false;
         let instruction = Instruction::Plan(PlanOptions {
             admit_newcomers,
             may_drop_pins: self.have_hosts_changed,
-            forget_routes: routes == Routes::Forget,
+            forget_routes: occasion == Occasion::UnexplainedFault,
+            undo_change: occasion == Occasion::FailedChange,
         });
         self.enter(Phase::Planning, instruction)
     }
@@ -207,8 +221,7 @@ impl Membership {
                 .enter(Phase::Starting, Instruction::StartWorkers { save_after_first_step });
         };
         // On the hosts that the user chose, a job that does not fit is theirs to mend.
-        let lacks_room = matches!(error.kind(), ErrorKind::DoesNotFit | ErrorKind::OutOfMemory);
-        if !(lacks_room && self.have_hosts_changed) {
+        if !(lacks_room(&error) && self.have_hosts_changed) {
             return fail(error);
         }
         let cause = error.within("the job does not fit on what is left");
@@ -227,7 +240,7 @@ impl Membership {
             Instruction::End(Ending::Stopped)
         } else if seen.census.has_newcomer {
             // Even while faults repeat, since nothing can be trained without it.
-            self.plan(true, Routes::Keep, seen)
+            self.plan(true, Occasion::Other, seen)
         } else {
             self.enter(Phase::WaitingForRoom, Instruction::Wait)
         }
@@ -278,12 +291,17 @@ impl Membership {
 
     fn after_error(
         &mut self,
-        error: Error,
+        mut error: Error,
         earlier_losses: usize,
         seen: &Observation,
     ) -> Instruction {
         self.losses_before_error = earlier_losses;
-        if error.kind().is_transient() && self.may_recover(&error, seen) {
+        if seen.has_untried_change && lacks_room(&error) {
+            // The job itself fits, so the user has nothing to mend.
+            error = error.with_kind(ErrorKind::Fault);
+        }
+        self.survives_loss = self.has_other_devices_for(&error, seen);
+        if error.kind().is_transient() && self.may_recover(seen) {
             // Some worker's state has gone, so there is nothing whole to save.
             self.enter(Phase::StoppingAfterError(error), Instruction::StopWorkers)
         } else if error.kind() == ErrorKind::Diverged {
@@ -295,22 +313,26 @@ impl Membership {
     }
 
     fn stop_after_error(&mut self, error: Error, seen: &Observation) -> Instruction {
-        if self.may_recover(&error, seen) {
+        if self.may_recover(seen) {
             self.enter(Phase::StoppingAfterError(error), Instruction::StopWorkers)
         } else {
             self.give_up(error, seen)
         }
     }
 
+    fn may_recover(&self, seen: &Observation) -> bool {
+        (self.survives_loss || seen.has_untried_change) && !seen.is_stop_requested
+    }
+
     /// Whether other devices might succeed where these have failed.
-    fn may_recover(&self, error: &Error, seen: &Observation) -> bool {
+    fn has_other_devices_for(&self, error: &Error, seen: &Observation) -> bool {
         let has_other_devices = match self.rules.mode {
             LaunchMode::Alone => seen.census.has_spare_local_device,
             LaunchMode::Ticket => true,
             LaunchMode::Launcher { .. } => false,
         };
         let is_numeric = matches!(error.kind(), ErrorKind::Diverged | ErrorKind::Overflow);
-        has_other_devices && !is_numeric && !seen.is_stop_requested
+        has_other_devices && !is_numeric
     }
 
     fn recover(&mut self, error: Error, seen: &Observation) -> Instruction {
@@ -320,18 +342,23 @@ impl Membership {
             saved: seen.saved,
             has_trained: self.has_trained,
         };
-        if !self.faults.allows_recovery(self.rules.mode, fault) {
+        if seen.has_untried_change && !fault.has_loss {
+            self.warn(Warning::ChangeUndone { cause: error });
+            self.faults.note_checkpoint(seen.saved);
+            return self.plan(!self.faults.is_repeating(), Occasion::FailedChange, seen);
+        }
+        if !self.survives_loss || !self.faults.allows_recovery(self.rules.mode, fault) {
             return self.give_up(error, seen);
         }
-        let mut routes = Routes::Keep;
+        let mut occasion = Occasion::Other;
         if !fault.has_loss {
-            routes = Routes::Forget;
+            occasion = Occasion::UnexplainedFault;
             self.warn(Warning::RestartingAll { cause: error });
         }
         if self.faults.is_repeating() && self.rules.mode == LaunchMode::Ticket {
             self.warn(Warning::RepeatedFaults);
         }
-        self.plan(!self.faults.is_repeating(), routes, seen)
+        self.plan(!self.faults.is_repeating(), occasion, seen)
     }
 
     fn give_up(&self, error: Error, seen: &Observation) -> Instruction {
@@ -345,11 +372,17 @@ impl Membership {
     }
 }
 
-/// Whether a new plan may rely on the routes between hosts that are known.
+/// Why a plan is needed.
 #[derive(PartialEq)]
-enum Routes {
-    Keep,
-    Forget,
+enum Occasion {
+    /// It may have been a link's, so the routes between hosts are in doubt.
+    UnexplainedFault,
+    FailedChange,
+    Other,
+}
+
+fn lacks_room(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::DoesNotFit | ErrorKind::OutOfMemory)
 }
 
 fn fail(error: Error) -> Instruction {

@@ -70,6 +70,8 @@ pub struct Observation {
     pub saved: Option<u64>,
     /// Whether the last step is done, and has been evaluated if it is to be.
     pub is_complete: bool,
+    /// Whether the run has changed its plan on the same hosts, and no step has ended since.
+    pub has_untried_change: bool,
 }
 
 /// What the coordinator is to do next.
@@ -108,6 +110,8 @@ pub struct PlanOptions {
     pub may_drop_pins: bool,
     /// Whether the routes between hosts are to be found anew.
     pub forget_routes: bool,
+    /// Whether the untried change has failed, so that the layout before it is to go on.
+    pub undo_change: bool,
 }
 
 /// How an instruction has ended.

@@ -32,12 +32,17 @@ impl FaultCount {
         self.all > 1
     }
 
-    /// Counts the error, and returns whether the run should go on from its checkpoint.
-    pub fn allows_recovery(&mut self, mode: LaunchMode, fault: FaultReport) -> bool {
-        let FaultReport { kind, has_loss, saved, has_trained } = fault;
+    /// Forgets the faults if the run has saved another step since.
+    pub fn note_checkpoint(&mut self, saved: Option<u64>) {
         if self.checkpoint != saved {
             *self = Self { checkpoint: saved, ..Self::default() };
         }
+    }
+
+    /// Counts the error, and returns whether the run should go on from its checkpoint.
+    pub fn allows_recovery(&mut self, mode: LaunchMode, fault: FaultReport) -> bool {
+        let FaultReport { kind, has_loss, saved, has_trained } = fault;
+        self.note_checkpoint(saved);
         // A device that runs out of memory is only to blame if the job has fitted before, and if
         // the next device does not run out too.
         let is_fault = kind.is_transient() || (has_loss && has_trained && self.all == 0);

@@ -34,6 +34,15 @@ enum Health {
     Dead,
 }
 
+/// What comes of the move that a plan file makes.
+#[derive(Clone, Copy, PartialEq)]
+enum MovedLayout {
+    Works,
+    RunsOutOfMemory,
+    /// Its first step ends, and then it fails before it can save.
+    FailsLater,
+}
+
 /// A host other than the coordinator.
 struct SimulatedHost {
     health: Health,
@@ -60,6 +69,9 @@ struct SimulatedRun {
     trouble: f64,
     /// Whether the run is resumed after its last step, and has not planned yet.
     needs_no_gathering: bool,
+    /// The step after which a plan file moves layers, until that is undone.
+    replayed_step: Option<u64>,
+    moved_layout: MovedLayout,
 
     now: Duration,
     hosts: Vec<SimulatedHost>,
@@ -69,6 +81,9 @@ struct SimulatedRun {
     has_failed_link: bool,
 
     has_plan: bool,
+    /// Whether the workers run, or are about to, in the plan file's new layout.
+    has_moved: bool,
+    has_untried_change: bool,
     /// The steps that the running workers' weights have taken, in order.
     workers: Option<Vec<u64>>,
     /// The same for the newest checkpoint.
@@ -108,6 +123,12 @@ impl SimulatedRun {
             checkpoint_every: random.random_range(1..=STEPS),
             trouble: random.random_range(0.0..0.5),
             needs_no_gathering: !has_steps_left && !mode.is_launcher(),
+            replayed_step: random.random_bool(0.2).then(|| random.random_range(1..STEPS)),
+            moved_layout: [
+                MovedLayout::Works,
+                MovedLayout::RunsOutOfMemory,
+                MovedLayout::FailsLater,
+            ][random.random_range(0..3)],
             random,
             now: Duration::ZERO,
             hosts: Vec::new(),
@@ -116,6 +137,8 @@ impl SimulatedRun {
             disk_is_full_until: Duration::ZERO,
             has_failed_link: false,
             has_plan: false,
+            has_moved: false,
+            has_untried_change: false,
             workers: None,
             checkpoint: (!has_steps_left).then(|| (1..=STEPS).collect()),
             has_error: false,
@@ -224,6 +247,7 @@ impl SimulatedRun {
             done: self.done(),
             saved: self.checkpoint.as_ref().map(|steps| steps.len() as u64),
             is_complete: self.done() == STEPS,
+            has_untried_change: self.has_untried_change,
         }
     }
 
@@ -273,9 +297,22 @@ impl SimulatedRun {
         }
     }
 
+    fn fail_if_moved_badly(&self) -> Result<(), Error> {
+        match self.moved_layout {
+            MovedLayout::RunsOutOfMemory if self.has_moved && self.has_untried_change => {
+                Err(Error::new(ErrorKind::OutOfMemory, ""))
+            }
+            MovedLayout::FailsLater if self.has_moved && !self.has_untried_change => {
+                Err(Error::fault(""))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// A full disk is no error, and leaves the checkpoint as it was.
     fn try_save(&mut self) -> Result<(), Error> {
         self.wait_for_workers()?;
+        self.fail_if_moved_badly()?;
         if self.now >= self.disk_is_full_until {
             let saved = self.checkpoint.as_deref().unwrap_or_default();
             let goes_on_from_saved =
@@ -296,7 +333,15 @@ impl SimulatedRun {
         Ok(())
     }
 
-    fn plan(&mut self, admit_newcomers: bool, forget_routes: bool) -> Result<(), Error> {
+    fn plan(&mut self, options: PlanOptions) -> Result<(), Error> {
+        let PlanOptions { admit_newcomers, forget_routes, undo_change, .. } = options;
+        self.check(self.has_untried_change || !undo_change, "there is no change to undo");
+        if undo_change {
+            self.replayed_step = None;
+        }
+        // After an error, the checkpoint's layout goes on.
+        self.has_moved &= !self.has_error;
+        self.has_untried_change &= !self.has_error;
         self.check(self.workers.is_none(), "it plans while workers hold the devices");
         self.has_failed_link &= !forget_routes;
         self.needs_no_gathering = false;
@@ -329,12 +374,17 @@ impl SimulatedRun {
         self.check(!self.has_error, "workers that have failed go on training");
         loop {
             self.wait_for_workers()?;
+            self.fail_if_moved_badly()?;
+            self.has_untried_change = false;
             let step = self.done() + 1;
             self.workers.as_mut().unwrap().push(step);
             if step.is_multiple_of(self.checkpoint_every) {
                 return self.try_save();
             }
-            if step == STEPS || machine.wants_pause(&self.observe()) {
+            if step == STEPS
+                || Some(step) == self.replayed_step
+                || machine.wants_pause(&self.observe())
+            {
                 return Ok(());
             }
         }
@@ -361,10 +411,14 @@ impl SimulatedRun {
                     self.add_host();
                 }
             }
-            Instruction::Plan(PlanOptions { admit_newcomers, forget_routes, .. }) => {
-                self.plan(admit_newcomers, forget_routes)?;
-            }
+            Instruction::Plan(options) => self.plan(options)?,
             Instruction::StartWorkers { .. } => self.start_workers()?,
+            Instruction::Train if Some(self.done()) == self.replayed_step && !self.has_moved => {
+                self.save()?;
+                self.has_moved = !self.is_stop_requested;
+                self.has_untried_change = self.has_moved;
+                return Ok(Outcome::SavedToMoveLayers);
+            }
             Instruction::Train if self.random.random_bool(0.05) => {
                 self.try_save()?;
                 // The machine must keep the workers if the disk has refused the save.
@@ -411,6 +465,7 @@ impl SimulatedRun {
             Ending::Failed(error) => {
                 let could_go_on =
                     self.mode == LaunchMode::Ticket && error.kind() != ErrorKind::Fault;
+                self.check(error.kind() != ErrorKind::OutOfMemory, "a move has ended the run");
                 self.check(!could_go_on, "a lost host has ended the run");
             }
         }
@@ -450,6 +505,7 @@ fn name_of(instruction: &Instruction) -> &'static str {
         Instruction::Plan(PlanOptions { forget_routes: true, .. }) => {
             "plan after an unexplained fault"
         }
+        Instruction::Plan(PlanOptions { undo_change: true, .. }) => "undo a change",
         Instruction::Plan(PlanOptions { admit_newcomers: false, .. }) => "plan without newcomers",
         Instruction::Plan(PlanOptions { .. }) => "plan",
         Instruction::StartWorkers { .. } => "start",
@@ -476,6 +532,6 @@ fn no_history_commits_a_step_twice_loses_a_saved_one_or_waits_for_ever() {
         simulate(seed, &mut counts);
     }
     // The histories must reach every instruction and every ending, or they would prove little.
-    assert!(counts.len() == 18 && counts.values().all(|&count| count >= 50), "{counts:#?}");
+    assert!(counts.len() == 19 && counts.values().all(|&count| count >= 50), "{counts:#?}");
     assert!(counts["finished"] > HISTORIES / 2, "{counts:#?}");
 }

@@ -199,3 +199,19 @@ fn layers_move_under_any_launch_mode_and_keep_the_pins() {
         assert_eq!(may_drop_pins(&driver.succeed()), Some(false));
     }
 }
+
+#[test]
+fn a_change_that_fails_at_once_is_undone_under_any_launch_mode_unless_a_loss_explains_it() {
+    for mode in [LaunchMode::Alone, LaunchMode::Ticket, LAUNCHER] {
+        let after_failure = |losses| {
+            let mut driver = Driver::training(mode);
+            driver.seen.has_untried_change = true;
+            match driver.fail_and_lose(ErrorKind::OutOfMemory, losses) {
+                Instruction::Plan(options) => Some((options.undo_change, options.may_drop_pins)),
+                _ => None,
+            }
+        };
+        assert_eq!(after_failure(0), Some((true, false)));
+        assert_eq!(after_failure(1), (mode != LAUNCHER).then_some((false, true)));
+    }
+}

@@ -2,6 +2,8 @@
 //!
 //! Gains and differences of speed are logarithms of ratios, so 0.03 is about 3%.
 
+use itertools::Itertools;
+
 use super::evidence::{WINDOW, is_clearly_above, median, recent};
 use super::problem::Problem;
 use super::samples::{Sample, SampleLog};
@@ -73,6 +75,8 @@ pub struct Controller {
     profiled: ProfiledPasses,
     /// The slowdowns under which the plan was last found good.
     slowdowns: Vec<f64>,
+    /// For each device, whether its slowdown is its own. The others have the median of those.
+    is_measured: Vec<bool>,
     /// Whether it is not known which speeds the plan was made for.
     needs_review: bool,
     samples: SampleLog,
@@ -99,6 +103,7 @@ impl Controller {
             problem,
             previous_plan: plan.clone(),
             plan,
+            is_measured: vec![false; slowdowns.len()],
             slowdowns,
             needs_review: false,
             samples: SampleLog::default(),
@@ -132,9 +137,15 @@ impl Controller {
         self.needs_review = true;
     }
 
+    /// Says for each device whether the slowdown that it began with comes from its own steps.
+    pub fn set_measured(&mut self, is_measured: Vec<bool>) {
+        self.is_measured = is_measured;
+    }
+
     /// Goes on as warily as the controller of the hosts before.
     pub fn inherit_patience(&mut self, earlier: &Self) {
         self.patience = earlier.patience;
+        self.idleness.failed_trials = earlier.idleness.failed_trials;
     }
 
     /// What it costs to move layers: a save, and a start under another layout.
@@ -154,6 +165,11 @@ impl Controller {
     /// For each device, the last slowdown that has been confirmed.
     pub fn slowdowns(&self) -> &[f64] {
         &self.slowdowns
+    }
+
+    /// The same for only those devices whose steps have shown it, each with its index.
+    pub fn measured_slowdowns(&self) -> impl Iterator<Item = (usize, f64)> {
+        self.slowdowns.iter().copied().enumerate().filter(|&(device, _)| self.is_measured[device])
     }
 
     pub fn observe(&mut self, step: &StepRecord) {
@@ -205,7 +221,9 @@ impl Controller {
     pub fn abandon(&mut self) {
         self.switch_to(self.previous_plan.clone());
         self.last_change = None;
-        self.is_in_trial = false;
+        if std::mem::take(&mut self.is_in_trial) {
+            self.note_failed_trial();
+        }
         self.needs_review = true;
         self.back_off();
     }
@@ -249,7 +267,7 @@ impl Controller {
 
     /// Takes new shares if they are clearly faster, and a new layout if that is clearly faster still.
     fn replan(&mut self) -> Option<Decision> {
-        let slowdowns = self.samples.estimates(&self.slowdowns);
+        let (slowdowns, is_measured) = self.estimates();
         let mut best = self.plan.clone();
         let mut is_in_doubt = false;
         for other in self.alternatives(&slowdowns) {
@@ -270,6 +288,7 @@ impl Controller {
             return None;
         }
         self.slowdowns = slowdowns;
+        self.is_measured = is_measured;
         self.needs_review = is_in_doubt;
         if best == self.plan {
             return None;
@@ -288,6 +307,19 @@ impl Controller {
             is_judged: false,
         });
         Some(self.change_to(best, ChangeCause::Measured))
+    }
+
+    /// Each device's slowdown, and whether it has been measured. If the profile is off for all that
+    /// work, it will be for the others too.
+    fn estimates(&self) -> (Vec<f64>, Vec<bool>) {
+        let of_device = |device: usize| {
+            self.samples
+                .estimate(device)
+                .or(self.is_measured[device].then_some(self.slowdowns[device]))
+        };
+        let measured: Vec<_> = (0..self.slowdowns.len()).map(of_device).collect();
+        let usual = median(measured.iter().flatten().copied()).unwrap_or(1.0);
+        measured.iter().map(|own| (own.unwrap_or(usual), own.is_some())).unzip()
     }
 
     /// The best plan that needs no reload, and then the best of all.
@@ -333,10 +365,14 @@ impl Controller {
         let devices = || self.slowdowns.iter().copied().zip(self.problem.working(&self.plan));
         let of_working = devices().filter_map(|(slowdown, works)| works.then_some(slowdown));
         let normal = of_working.fold(f64::INFINITY, f64::min).max(1.0);
-        let hope = |(slowdown, works): (f64, bool)| {
+        // One adapter's slowdown may as well be its own, so it says little of those never measured.
+        let measured = self.measured_slowdowns().map(|(device, _)| self.problem.adapters[device]);
+        let is_guess = measured.unique().count() == 1;
+        let hope = |((slowdown, works), &is_measured): ((f64, bool), &bool)| {
+            let normal = if is_guess && !is_measured { 1.0 } else { normal };
             if !works && (slowdown / normal).ln() > LEAST_DRIFT { normal } else { slowdown }
         };
-        devices().map(hope).collect()
+        devices().zip(&self.is_measured).map(hope).collect()
     }
 
     /// Only work shows a device's speed. So an idle one gets some, if its recovery would be worth a
@@ -389,9 +425,12 @@ impl Controller {
     fn end_trial(&mut self) -> Option<Decision> {
         self.is_in_trial = false;
         let worked = self.problem.working(&self.previous_plan);
-        let sampled = self.samples.all().last()?.slowdowns(&self.slowdowns);
+        let sampled = &self.samples.all().last()?.devices;
         for device in (0..worked.len()).filter(|&device| !worked[device]) {
-            self.slowdowns[device] = sampled[device];
+            if let Some(slowdown) = sampled[device].slowdown() {
+                self.slowdowns[device] = slowdown;
+                self.is_measured[device] = true;
+            }
         }
         let mut best = self.plan.clone();
         let before = std::iter::once(self.previous_plan.clone());
@@ -460,6 +499,7 @@ impl Controller {
     fn unusual_speeds(&self) -> Vec<DeviceSpeed> {
         let is_unusual = |&device: &usize| {
             self.problem.adapters[device] == device
+                && self.is_measured[device]
                 && self.slowdowns[device].ln().abs() > LEAST_DRIFT
         };
         let speed = |device: usize| DeviceSpeed {

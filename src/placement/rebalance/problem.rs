@@ -11,8 +11,8 @@ pub struct Problem {
     pub hardware: Hardware,
     /// For each device, the first one that is a worker on the same adapter. That may be itself.
     pub adapters: Vec<usize>,
-    /// The user's pins, and then what is left of them as they give way, if they may.
-    pub pins: Vec<Pins>,
+    /// Those of the user's pins that the running plan keeps.
+    pub pins: Pins,
 }
 
 impl Problem {
@@ -30,23 +30,20 @@ impl Problem {
         (self.step_seconds(old, slowdowns) / self.step_seconds(new, slowdowns)).ln()
     }
 
-    /// The fastest plan of all that keeps the most pins.
+    /// The fastest plan of all that keeps the pins.
     pub fn best_plan(&self, slowdowns: &[f64]) -> Option<Plan> {
-        let hardware = self.hardware_at(slowdowns);
-        self.pins
-            .iter()
-            .find_map(|pins| Some(planner::plan(&self.workload, &hardware, pins).ok()?.0))
+        Some(planner::plan(&self.workload, &self.hardware_at(slowdowns), &self.pins).ok()?.0)
     }
 
     /// The fastest plan that keeps every layer where `plan` has it.
     pub fn best_shares(&self, plan: &Plan, slowdowns: &[f64]) -> Plan {
-        planner::reshare(&self.workload, &self.hardware_at(slowdowns), plan, &self.pins[0].schedule)
+        planner::reshare(&self.workload, &self.hardware_at(slowdowns), plan, &self.pins.schedule)
     }
 
     /// `plan`, with an example for each replica that has none.
     pub fn with_every_replica(&self, plan: &Plan, slowdowns: &[f64]) -> Plan {
         let hardware = self.hardware_at(slowdowns);
-        planner::employ_idle_replicas(&self.workload, &hardware, plan, &self.pins[0].schedule)
+        planner::employ_idle_replicas(&self.workload, &hardware, plan, &self.pins.schedule)
     }
 
     /// For each device, whether its adapter computes anything under `plan`.

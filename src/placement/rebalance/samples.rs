@@ -79,13 +79,10 @@ impl SampleLog {
         &self.closed
     }
 
-    /// Each device's median slowdown in the last window, or its `fallback` if it hardly worked then.
-    pub fn estimates(&self, fallback: &[f64]) -> Vec<f64> {
-        let estimate = |(device, &fallback): (usize, &f64)| {
-            let window = recent(&self.closed).iter();
-            let seen: Vec<_> = window.filter_map(|own| own.devices[device].slowdown()).collect();
-            if 2 * seen.len() > WINDOW { median(seen).unwrap_or(fallback) } else { fallback }
-        };
-        fallback.iter().enumerate().map(estimate).collect()
+    /// A device's median slowdown in the last window, unless it hardly worked then.
+    pub fn estimate(&self, device: usize) -> Option<f64> {
+        let window = recent(&self.closed).iter();
+        let seen: Vec<_> = window.filter_map(|own| own.devices[device].slowdown()).collect();
+        if 2 * seen.len() > WINDOW { median(seen) } else { None }
     }
 }

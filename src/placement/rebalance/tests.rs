@@ -20,7 +20,7 @@ fn problem(layers: usize, batch_size: usize, slowness: &[f64], pins: Pins) -> Pr
     let workload = model(layers, batch_size);
     let hardware = cluster(&workload, slowness, 1e10);
     let pins = Pins { micro_batch_size: pins.micro_batch_size.or(Some(1)), ..pins };
-    Problem { workload, hardware, adapters: (0..slowness.len()).collect(), pins: vec![pins] }
+    Problem { workload, hardware, adapters: (0..slowness.len()).collect(), pins }
 }
 
 /// Two equal devices, of which each holds the whole model.
@@ -198,6 +198,21 @@ fn noise_spikes_and_a_slowdown_of_all_devices_change_nothing() {
             assert!(run.changes.is_empty(), "at a noise of {noise}: {:?}", run.changes);
         }
     }
+}
+
+#[test]
+fn a_device_that_never_worked_is_as_far_off_its_profile_as_the_others() {
+    let mut run =
+        Simulation::new(problem(4, 32, &[SLOWNESS, SLOWNESS, 1.3 * SLOWNESS], pinned(1, 2)), 5000);
+    assert!(!run.plan.devices.contains(&2));
+    run.run(100, &[2.0; 3]);
+    assert!(run.changes.is_empty(), "{:?}", run.changes);
+
+    // The slowdown of a single device may be its own, which a trial finds out.
+    let mut run = Simulation::new(problem(4, 32, &[SLOWNESS, 1.3 * SLOWNESS], pinned(1, 1)), 5000);
+    run.controller.set_move_seconds(5.0);
+    run.run(100, &[3.0, 1.0]);
+    assert_eq!((run.causes(), run.plan.devices), (vec![ChangeCause::Trial], vec![1]));
 }
 
 #[test]

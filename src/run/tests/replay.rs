@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::config::{CutDtype, Settings, Switch};
 use crate::events::ChangeCause;
 use crate::gpu::Adapter;
 use crate::train::Trainer;
@@ -55,6 +56,7 @@ fn a_plan_file_replays_its_changes_bit_for_bit_also_through_resumes() {
         _ => None,
     };
     assert_eq!(first.each(starts), [0, 4]);
+    assert!(!first.events.iter().any(|event| matches!(event, Event::Resumed { .. })));
     let dealt = first.each(|event| match event {
         Event::Step(record) => Some(record.microbatch_tokens[0].len()),
         _ => None,
@@ -74,6 +76,33 @@ fn a_plan_file_replays_its_changes_bit_for_bit_also_through_resumes() {
 }
 
 #[test]
+fn a_resume_loses_no_layouts_if_its_plan_file_is_its_own_or_has_gone() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = folder.path().join("run");
+    let stored = write_plan(&folder.path().join("stored.json"), &stored_plan());
+    let up_to = |steps, plan: Option<&Path>| {
+        let mut settings = replaying(&stored, &run);
+        settings.training.steps = Some(steps);
+        settings.training.plan = plan.map(Into::into);
+        let ended = finish(Run::new(settings));
+        ended.weight_hash();
+        assert!(!ended.events.iter().any(|event| matches!(event, Event::Replanning)));
+        ended.events
+    };
+    up_to(1, Some(&stored));
+    let own = write_plan(&run.join("plan.json"), &stored_plan());
+    up_to(3, Some(&own));
+    assert_eq!(read_plan(&run), stored_plan());
+
+    let is_warning =
+        |event: &Event| matches!(event, Event::Warning(Warning::PlanChangesLost { .. }));
+    assert!(up_to(5, None).iter().any(is_warning));
+    let plan = read_plan(&run);
+    assert_eq!(plan["plan"], stored_plan()["earlier"][1]["layout"]["plan"]);
+    assert_eq!(plan["earlier"][0]["last_step"], 2);
+}
+
+#[test]
 fn a_plan_file_whose_later_layout_cannot_be_followed_is_refused_before_the_first_step() {
     let folder = tempfile::tempdir().unwrap();
     let settings = |plan: &Value| {
@@ -87,6 +116,21 @@ fn a_plan_file_whose_later_layout_cannot_be_followed_is_refused_before_the_first
         *plan.pointer_mut(pointer).unwrap() = value;
         let refused = finish(Run::new(settings(&plan)));
         assert_eq!((refused.error_kind(), refused.losses().len()), (kind, 0), "{pointer}");
+    }
+
+    // Only the last layout has a cut, which is in f32, and it has one replica.
+    let pins: [fn(&mut Settings); 3] = [
+        |own| own.cut_dtype = CutDtype::F16,
+        |own| own.dp = Some(2),
+        |own| own.recompute = Switch::Off,
+    ];
+    for pin in pins {
+        let mut plan = stored_plan();
+        plan["plan"]["replicas"][0]["stages"][0]["recompute"] = json!(true);
+        let mut pinned = settings(&plan);
+        pin(&mut pinned.training);
+        let refused = finish(Run::new(pinned));
+        assert_eq!((refused.error_kind(), refused.losses().len()), (ErrorKind::Input, 0));
     }
 
     let model = Model::open(fixture("tied/model")).unwrap();

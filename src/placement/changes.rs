@@ -1,21 +1,27 @@
 //! A run's changes of plan: it gets them from the controller or from a plan file, turns them into
 //! layouts, and keeps the history that `plan.json` and the checkpoints store.
 
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Instant;
 
 use serde_json::Value;
 
-use super::history::PlanHistory;
+use super::history::{PlanHistory, history_of};
 use super::layout::Layout;
+use super::pins::broken_pins;
 use super::placer::Placer;
 use super::rebalance::{Controller, Decision, Problem};
 use super::{constraints, host_memory, plan_file};
 use crate::checkpoint::Checkpoint;
+use crate::cluster::membership::{PlanOptions, WAIT_INTERVAL};
 use crate::cluster::{Device, Hosts, OfferedDevice};
 use crate::error::{Error, Result};
 use crate::events::{self, ChangeCause, Event, PlanChange, StepRecord, Warning};
 use crate::planner;
 use crate::schedule::Plan;
+use crate::stop::StopToken;
 
 /// A layout for the steps after `done`. It must be [accepted](Rebalancer::accept) or
 /// [abandoned](Rebalancer::abandon).
@@ -30,6 +36,14 @@ struct PendingMove {
     layout: Layout,
     done: u64,
     roll: Roll,
+}
+
+/// A change after which no step has ended yet.
+struct UntriedChange {
+    change: PlanChange,
+    done: u64,
+    /// As it is stored, since its devices may have to be opened anew.
+    layout_before: Value,
 }
 
 /// Which hosts are members, and with how many devices.
@@ -59,8 +73,8 @@ pub struct Rebalancer {
     last_step: u64,
     may_drop_pins: bool,
     history: PlanHistory,
-    /// The plan file that the run repeats, if there is one.
-    replayed: Option<PlanHistory>,
+    /// The steps after which a plan file changes the layout, less those where that has failed.
+    replayed_steps: Vec<u64>,
     /// It outlives its devices, for the next one to learn its patience from.
     controller: Option<Controller>,
     /// None while the controller has no say.
@@ -72,18 +86,20 @@ pub struct Rebalancer {
     /// When the last move, or else the last start, began.
     pause_began: Instant,
     move_seconds: f64,
-    /// The change that the next step's record will tell of.
-    unrecorded: Option<PlanChange>,
+    /// The next step's record will tell of it.
+    untried: Option<UntriedChange>,
+    has_undone_change: bool,
 }
 
 impl Rebalancer {
-    pub fn new(is_on: bool, last_step: u64) -> Self {
+    pub fn new(placer: &Placer, is_on: bool, last_step: u64) -> Self {
+        let replayed_steps = placer.replay.iter().flat_map(|file| file.history.change_steps());
         Self {
             is_on,
             last_step,
             may_drop_pins: false,
             history: PlanHistory::new(Value::Null),
-            replayed: None,
+            replayed_steps: replayed_steps.collect(),
             controller: None,
             offered: None,
             running: None,
@@ -91,24 +107,23 @@ impl Rebalancer {
             is_moving: false,
             pause_began: Instant::now(),
             move_seconds: 0.0,
-            unrecorded: None,
+            untried: None,
+            has_undone_change: false,
         }
     }
 
     /// The layout in which the members go on from `checkpoint`. That is the one that the workers
-    /// were stopped for, if there is one and nothing has happened since, and else the placer's choice.
+    /// were stopped for, if there is one and nothing has happened since, or the one before a
+    /// change that is to be undone, and else the placer's choice.
     pub fn choose(
         &mut self,
         placer: &mut Placer,
         checkpoint: Option<&Checkpoint>,
-        may_drop_pins: bool,
+        options: PlanOptions,
     ) -> Result<Layout> {
         self.running = None;
-        self.may_drop_pins = may_drop_pins;
-        if std::mem::take(&mut self.is_moving) {
-            // Its workers have failed to start.
-            self.abandon();
-        }
+        self.may_drop_pins = options.may_drop_pins;
+        self.is_moving = false;
         if let Some(PendingMove { layout, done, roll }) = self.pending_move.take()
             && done == steps_done(checkpoint)
             && roll == Roll::of(&placer.hosts)
@@ -117,8 +132,39 @@ impl Rebalancer {
             return Ok(layout);
         }
         self.offered = None;
-        self.unrecorded = None;
-        placer.choose(checkpoint, may_drop_pins)
+        if let Some(untried) = self.untried.take() {
+            self.abandon();
+            if options.undo_change
+                && let Some(layout) = self.undo(placer, untried, steps_done(checkpoint))
+            {
+                return Ok(layout);
+            }
+        }
+        placer.choose(checkpoint, options.may_drop_pins)
+    }
+
+    /// Returns the layout before the change, unless the run goes back to an earlier step than that.
+    fn undo(&mut self, placer: &mut Placer, failed: UntriedChange, saved: u64) -> Option<Layout> {
+        self.has_undone_change = true;
+        self.replayed_steps.retain(|&step| step != failed.done);
+        let Placer { hosts, request, .. } = placer;
+        (saved == failed.done)
+            .then(|| Layout::restore(&failed.layout_before, hosts, request).ok())?
+    }
+
+    /// Whether the plan has changed, and no step has ended since.
+    pub fn has_untried_change(&self) -> bool {
+        self.untried.is_some()
+    }
+
+    /// Whether some change has failed, so that the next should put no steps at risk.
+    pub fn has_undone_change(&self) -> bool {
+        self.has_undone_change
+    }
+
+    /// Whether the workers that start next only go on with their layers moved.
+    pub fn is_moving(&self) -> bool {
+        self.is_moving
     }
 
     /// Call it before workers start under `layout`, since it may have to time their devices.
@@ -131,20 +177,19 @@ impl Rebalancer {
         let done = steps_done(checkpoint);
         // After a resume with other settings, no one command could repeat the steps before it.
         let continued = checkpoint.filter(|saved| {
-            placer.has_settings_of(saved) && plan_file::is_for_job_of(&saved.run.plan, layout)
+            (placer.has_settings_of(saved) || placer.replays_steps_of(saved))
+                && plan_file::is_for_job_of(&saved.run.plan, layout)
         });
         self.history = continued
-            .and_then(|saved| plan_file::history_of(&saved.run.plan).ok())
+            .and_then(|saved| history_of(&saved.run.plan).ok())
             .unwrap_or_else(|| PlanHistory::new(layout.to_json()));
         self.history.continue_with(done, layout.to_json());
         self.running = Some(layout.clone());
         if self.is_moving {
             return Ok(());
         }
-        match &placer.request.settings.plan {
-            // A file that has gone or changed since the run began has been reported by the placer.
-            Some(file) => self.replayed = plan_file::read_history(file).ok(),
-            None => self.start_controller(placer, done)?,
+        if placer.replay.is_none() {
+            self.start_controller(placer, done)?;
         }
         self.pause_began = Instant::now();
         Ok(())
@@ -157,14 +202,25 @@ impl Rebalancer {
         self.move_seconds = factor * self.pause_began.elapsed().as_secs_f64();
     }
 
-    /// The run's layouts so far, as `plan.json` holds them.
+    /// The run's layouts so far, as checkpoints hold them.
     pub fn stored_plan(&self) -> Value {
         self.history.to_json()
     }
 
+    /// What the run's `plan.json`, which is at `path`, is to hold after the step `done`. If the run
+    /// replays that very file, the file keeps the changes that are still to come.
+    pub fn plan_text(&self, placer: &Placer, path: &Path, done: u64) -> String {
+        let kept = placer.replay.as_ref().filter(|file| {
+            // A change that is due after this step may have been made, or be about to be.
+            let steps = if self.replayed_steps.contains(&done) { done } else { done + 1 };
+            file.must_keep(path, !file.history.agrees_with(&self.history, steps))
+        });
+        kept.map_or_else(|| format!("{:#}\n", self.stored_plan()), |file| file.text.clone())
+    }
+
     /// Learns from a step, and notes in its record any change that came just before it.
     pub fn observe(&mut self, record: &mut StepRecord) {
-        record.plan_change = self.unrecorded.take();
+        record.plan_change = self.untried.take().map(|untried| untried.change);
         if let Some(controller) = self.controller.as_mut().filter(|_| self.offered.is_some()) {
             controller.observe(record);
         }
@@ -172,9 +228,8 @@ impl Rebalancer {
 
     /// Whether training should pause after `step`, for a call of [`propose`](Self::propose).
     pub fn wants_pause(&self, step: u64) -> bool {
-        let is_replayed = |file: &PlanHistory| file.change_steps().any(|last| last == step);
         step < self.last_step
-            && (self.replayed.as_ref().is_some_and(is_replayed)
+            && (self.replayed_steps.contains(&step)
                 || self.offered.is_some()
                     && self.controller.as_ref().is_some_and(Controller::is_due))
     }
@@ -184,7 +239,7 @@ impl Rebalancer {
         if !self.wants_pause(done) {
             return None;
         }
-        let proposed = match self.replayed {
+        let proposed = match placer.replay {
             Some(_) => self.replayed_change(placer, done),
             None => self.measured_change(placer, done),
         };
@@ -197,13 +252,14 @@ impl Rebalancer {
     /// New shares must be given to the workers now. For a move, they must have been saved, and be stopped.
     pub fn accept(&mut self, placer: &Placer, proposed: ProposedChange) {
         let ProposedChange { layout, change, done } = proposed;
+        let layout_before = self.running().to_json();
         if change.moves_layers {
             self.pending_move = Some(PendingMove { layout, done, roll: Roll::of(&placer.hosts) });
         } else {
             self.history.continue_with(done, layout.to_json());
             self.running = Some(layout);
         }
-        self.unrecorded = Some(change.clone());
+        self.untried = Some(UntriedChange { change: change.clone(), done, layout_before });
         events::emit(Event::PlanChanged { step: done, change });
     }
 
@@ -219,13 +275,18 @@ impl Rebalancer {
     }
 
     fn replayed_change(&self, placer: &mut Placer, done: u64) -> Result<Option<ProposedChange>> {
-        let stored = self.replayed.as_ref().expect("a plan file").layout_after(done);
+        let replay = placer.replay.as_ref().expect("a plan file");
+        let stored = replay.history.layout_after(done);
         let layout = Layout::restore(stored, &mut placer.hosts, &placer.request)
             .map_err(|error| error.within(format_args!("the plan for the steps after {done}")))?;
         let running = self.running();
         if layout.to_json() == running.to_json() {
             return Ok(None);
         }
+        let broken_before = broken_pins(&running.plan, &placer.request.settings.pins()?);
+        let mut dropped = replay.dropped_pins(done, &placer.request)?;
+        dropped.retain(|pin| !broken_before.contains(pin));
+        constraints::warn_of_dropped(&dropped);
         let reshared = Layout { plan: layout.plan.clone(), ..running.clone() };
         let moves_layers =
             !layout.plan.keeps_layers_of(&running.plan) || reshared.to_json() != layout.to_json();
@@ -245,9 +306,7 @@ impl Rebalancer {
         placer: &mut Placer,
         done: u64,
     ) -> Result<Option<ProposedChange>> {
-        let (Some(controller), Some(offered)) = (&mut self.controller, &self.offered) else {
-            return Ok(None);
-        };
+        let Some(offered) = &self.offered else { return Ok(None) };
         if offered.roll != Roll::of(&placer.hosts) {
             // A host that stands by has come or gone.
             self.start_controller(placer, done)?;
@@ -255,11 +314,16 @@ impl Rebalancer {
             return Ok(None);
         }
         let began = Instant::now();
+        let mut controller = self.controller.take().expect("devices are offered to a controller");
         controller.set_move_seconds(self.move_seconds);
-        let decision = controller.decide();
+        let Some((controller, decision)) = decide_unless_stopped(controller, &placer.stop) else {
+            self.offered = None;
+            return Ok(None);
+        };
+        let controller = self.controller.insert(controller);
         controller.note_deciding_time(began.elapsed().as_secs_f64());
-        for (device, &slowdown) in offered.devices.iter().zip(controller.slowdowns()) {
-            placer.hosts.set_slowdown(device, slowdown);
+        for (device, slowdown) in controller.measured_slowdowns() {
+            placer.hosts.set_slowdown(&offered.devices[device], slowdown);
         }
         let Some(Decision { plan, change }) = decision else { return Ok(None) };
 
@@ -301,11 +365,16 @@ impl Rebalancer {
             let first = offered.iter().position(|other| other.device.is_adapter_of(&own.device));
             first.expect("a device is on its own adapter")
         };
+        let pins = request.settings.pins()?;
         let problem = Problem {
             workload: request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?,
             hardware: request.hardware(&offered)?,
             adapters: offered.iter().map(first_alike).collect(),
-            pins: constraints::pins_to_try(request.settings.pins()?, self.may_drop_pins),
+            pins: if self.may_drop_pins {
+                constraints::pins_kept_by(&layout.plan, pins)
+            } else {
+                pins
+            },
         };
         let slowdowns: Vec<_> = offered.iter().map(|own| own.slowdown).collect();
         let may_be_for_other_speeds = layout.forecast.is_none()
@@ -313,6 +382,8 @@ impl Rebalancer {
         let plan = Plan { devices: places_among(layout, &offered)?, ..layout.plan.clone() };
 
         let mut controller = Controller::new(problem, plan, slowdowns, self.last_step);
+        controller
+            .set_measured(offered.iter().map(|own| hosts.has_slowdown(&own.device)).collect());
         if may_be_for_other_speeds {
             controller.review_plan();
         }
@@ -326,6 +397,26 @@ impl Rebalancer {
         }
         Ok(())
     }
+}
+
+/// A search may take longer than a scheduler waits for a stop. It then ends by itself, unheeded.
+fn decide_unless_stopped(
+    mut controller: Controller,
+    stop: &StopToken,
+) -> Option<(Controller, Option<Decision>)> {
+    let (sender, decided) = mpsc::channel();
+    thread::spawn(move || {
+        let decision = controller.decide();
+        _ = sender.send((controller, decision));
+    });
+    while !stop.is_stopped() {
+        match decided.recv_timeout(WAIT_INTERVAL) {
+            Ok(decided) => return Some(decided),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => panic!("the search for a plan has panicked"),
+        }
+    }
+    None
 }
 
 fn steps_done(checkpoint: Option<&Checkpoint>) -> u64 {
