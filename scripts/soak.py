@@ -93,7 +93,9 @@ def tensors_in(folder: Path) -> dict[str, list[float]]:
 
 
 def saved_step(run: Path) -> int:
-    return max((int(path.name[5:]) for path in run.glob("checkpoints/step-*")), default=0)
+    # A checkpoint with a suffix has been set aside.
+    saved = (path for path in run.glob("checkpoints/step-*") if not path.suffix)
+    return max((int(path.name[5:]) for path in saved), default=0)
 
 
 class Cluster:

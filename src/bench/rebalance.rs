@@ -43,9 +43,9 @@ const HALVED: [f64; 4] = [2.0, 1.0, 1.0, 1.0];
 
 /// How many times as fast as the job's the clock runs. The workers' own time does not shrink with
 /// it, so the figure that this would spoil gets the slowest clock.
-const SHARE_TIME_SCALE: f64 = 5.0;
+const SHARE_TIME_SCALE: f64 = 2.0;
 const TIGHT_TIME_SCALE: f64 = 20.0;
-const CHANGE_TIME_SCALE: f64 = 50.0;
+const CHANGE_TIME_SCALE: f64 = 20.0;
 const STEADY_TIME_SCALE: f64 = 100.0;
 
 /// A plan is timed by the median of this many steps, after one to warm up.

@@ -116,7 +116,7 @@ flags! {
         /// Hold out this share of the examples instead
         #[arg(long, value_name = "X")]
         eval_fraction: Option<f64>,
-        /// Steps between evaluations. By default a tenth of the steps, and at least 50
+        /// Steps between evaluations. By default a tenth of the steps, and without a patience at least 50
         #[arg(long, value_name = "N")]
         eval_every: Option<u64>,
         /// Stop after this many evaluations without a lower loss, and make the best step the result

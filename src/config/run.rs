@@ -51,7 +51,7 @@ pub struct RunSettings {
     pub eval_data: Vec<PathBuf>,
     /// Holds out this share of the examples instead.
     pub eval_fraction: Option<f64>,
-    /// The steps between evaluations. By default a tenth of the steps, and at least 50.
+    /// The steps between evaluations. By default a tenth of the steps, and without a patience at least 50.
     pub eval_every: Option<u64>,
     /// Stops the run after this many evaluations without a lower loss, and makes its best step the
     /// result. 0 is off.

@@ -72,7 +72,7 @@ pub enum Event {
     /// An extended run goes on from where its decay began. Its newest checkpoint is now `decayed`.
     #[display(
         "The longer run goes back to step {step}, where the rate began to fall. Its newest \
-         checkpoint is kept as {}",
+         checkpoint is kept as {}, and its best likewise",
         decayed.display()
     )]
     DecayUndone { step: u64, decayed: PathBuf },

@@ -66,6 +66,11 @@ impl Standing {
         self.evaluations_since_best
     }
 
+    /// Whether its evaluations are those of an older release.
+    pub fn is_unmarked(&self) -> bool {
+        self.latest.is_some() && self.held_out.is_none()
+    }
+
     /// Whether it is known to have been measured on other data than that with this fingerprint.
     pub fn is_of_other_data(&self, fingerprint: &str) -> bool {
         self.held_out.as_ref().is_some_and(|own| own != fingerprint)

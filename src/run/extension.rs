@@ -26,12 +26,14 @@ pub fn stable_checkpoint(newest: &Checkpoint, asked: &RateSchedule) -> Option<Ch
     (stable.run.identity == newest.run.identity).then_some(stable)
 }
 
-/// Makes `stable` the run's newest checkpoint. The `decayed` one is renamed, and that comes last, so a
-/// run that is killed meanwhile still stands at one of the two.
+/// Makes `stable` the run's newest checkpoint. The `decayed` one and any best before it are renamed. The
+/// former comes last, so a run that is killed meanwhile still stands at one of the two.
 pub fn go_back(stable: &Checkpoint, decayed: &Checkpoint) -> Result<()> {
     let between = stable.counters.step.0 + 1..decayed.counters.step.0;
     for (step, folder) in Store::of_run(run_of(decayed)).list()? {
-        if between.contains(&step) {
+        if between.contains(&step) && decayed.run.pinned_steps.contains(&step) {
+            durable::rename_aside(&folder, "decayed")?;
+        } else if between.contains(&step) {
             durable::remove_folder(&folder).map_err(|cause| Error::writing(&folder, cause))?;
         }
     }

@@ -89,7 +89,9 @@ pub fn announce(evaluation: &Evaluation) {
     }
 }
 
-/// What marks the run's evaluations: enough of its held-out data's fingerprint to tell that from other data.
-pub fn fingerprint(run: &RunInfo) -> Option<&str> {
-    run.held_out_fingerprint.as_ref()?.get(..12)
+/// What marks the evaluations whose losses compare: enough of the held-out data's fingerprint to tell
+/// that from other data, and any beta, with which DPO's loss scales.
+pub fn mark(run: &RunInfo, dpo_beta: Option<f64>) -> Option<String> {
+    let data = run.held_out_fingerprint.as_ref()?.get(..12)?;
+    Some(dpo_beta.map_or(data.into(), |beta| format!("{data}, beta {beta}")))
 }

@@ -8,18 +8,18 @@ use itertools::Itertools;
 use super::data_source::{self, OwnExamples, RunData};
 use super::extension;
 use super::folder::RunFolder;
-use super::held_out::Part;
+use super::held_out::{self, Part};
 use super::identity;
 use super::model_source::{self, SourcedModel};
 use super::reference::{Reference, ReferenceNeeds};
 use crate::checkpoint::{Checkpoint, RunInfo};
 use crate::config::{CONFIG, RunSettings, Settings};
 use crate::error::{Error, Result};
-use crate::events::{self, Event, Subject};
+use crate::events::{self, Event, Subject, Warning};
 use crate::model::Model;
 use crate::optim::RateSchedule;
 use crate::placement::{Layout, PlanRequest};
-use crate::setting::MODEL;
+use crate::setting::{EVAL_DATA, EVAL_FRACTION, MODEL, PATIENCE};
 use crate::train::{Batches, Examples, warn_of_notices};
 
 pub struct Job {
@@ -169,6 +169,9 @@ impl Job {
             identity::check_resumable(checkpoint, &info, &settings)?;
             let changes = identity::data_changes(&checkpoint.run, &info);
             is_data_unchanged = changes.is_empty();
+            if !is_data_unchanged && checkpoint.counters.step.0 > 0 {
+                check_redrawn_split(&settings)?;
+            }
             changes.into_iter().for_each(events::emit);
             let start = stable.as_ref().unwrap_or(checkpoint);
             rates = extension::continued(start, rates, settings.rewarm_steps)?;
@@ -212,8 +215,14 @@ impl Job {
     /// Whether the held-out data is evaluated after this step, where 0 is the run's start.
     pub fn evaluates_after(&self, step: u64) -> bool {
         let steps = self.batches.steps();
-        let every = self.settings.eval_every.unwrap_or((steps / 10).max(50));
+        // A short run needs more evaluations than usual before its patience can run out.
+        let least = if self.settings.patience().is_some() { 1 } else { 50 };
+        let every = self.settings.eval_every.unwrap_or((steps / 10).max(least));
         self.held_out.is_some() && (step.is_multiple_of(every) || step == steps)
+    }
+
+    pub fn evaluation_mark(&self) -> Option<String> {
+        held_out::mark(&self.info, self.settings.training.dpo_beta)
     }
 
     /// Whether a longer run would go on from this step, which must therefore be saved.
@@ -226,6 +235,22 @@ impl Job {
         let facts = self.facts.iter().cloned().chain([(Subject::Plan, layout.to_string())]);
         facts.map(|(subject, description)| (subject.to_string(), description)).collect()
     }
+}
+
+/// A fraction of other data is drawn afresh, and so holds out examples that have been trained on.
+fn check_redrawn_split(settings: &RunSettings) -> Result<()> {
+    if settings.eval_fraction.is_none() {
+        return Ok(());
+    }
+    let notice = format!(
+        "{EVAL_FRACTION} now holds out other examples, which may have been trained on, so the \
+         validation loss may be too low. Hold out a file with {EVAL_DATA}"
+    );
+    if settings.patience().is_some() {
+        return Err(Error::input(format!("{notice}, or give {PATIENCE} 0")));
+    }
+    events::warn(Warning::DataNotice { notice });
+    Ok(())
 }
 
 fn model_name(settings: &RunSettings, model: &Model) -> String {

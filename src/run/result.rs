@@ -92,7 +92,9 @@ fn compare_with_start(session: &mut Session) -> Result<Option<Warning>> {
 /// Before and after training. No step's loss has shown what the last update did.
 fn losses_on_first_batch(session: &mut Session) -> Result<Option<(f64, f64)>> {
     let batch = session.batches.first().unwrap_or_default();
-    if batch.iter().all(|example| example.trained_tokens() == 0) {
+    // The first step's loss would be one with dropout, and an evaluation has none.
+    let has_dropout = session.job.model.lora_dropout() > 0.0;
+    if has_dropout || batch.iter().all(|example| example.trained_tokens() == 0) {
         return Ok(None);
     }
     let last = session.trainer.evaluate(batch.into_iter().map(Ok))?;

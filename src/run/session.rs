@@ -181,10 +181,15 @@ impl<'a> Session<'a> {
 
     fn owes_evaluation(&self) -> bool {
         let is_due = self.job.evaluates_after(self.done());
-        // Other held-out data gets a loss at once, for later ones to be compared with.
-        let is_outdated = |data| self.outputs.standing().is_of_other_data(data);
+        // Other held-out data gets a loss at once, for later ones to be compared with. Patience also
+        // starts afresh after the evaluations of a release that kept no best step.
+        let standing = self.outputs.standing();
+        let is_outdated = |mark: String| {
+            standing.is_of_other_data(&mark)
+                || (self.job.settings.patience().is_some() && standing.is_unmarked())
+        };
         (is_due && !self.outputs.has_evaluation(Step(self.done())))
-            || held_out::fingerprint(&self.job.info).is_some_and(is_outdated)
+            || self.job.evaluation_mark().is_some_and(is_outdated)
     }
 
     /// A step that is the best so far is saved too.
@@ -205,7 +210,7 @@ impl<'a> Session<'a> {
                 Err(_) if self.stop.is_stopped() => return Ok(()),
                 evaluation => evaluation?,
             };
-        evaluation.held_out = held_out::fingerprint(&job.info).map(Into::into);
+        evaluation.held_out = job.evaluation_mark();
         self.outputs.evaluation(&evaluation);
         held_out::announce(&evaluation);
         if self.outputs.standing().best().is_some_and(|best| best.step == step) {

@@ -110,6 +110,16 @@ fn a_run_out_of_patience_has_finished_with_its_best_step_until_it_gets_more() {
 }
 
 #[test]
+fn going_back_from_a_decay_keeps_a_best_step_within_it() {
+    let project = project();
+    project.run(&format!("{OVERFIT} --steps 16 --lr-schedule wsd --decay-steps 15 --out run"));
+    let (best, _) = lowest(&evaluations(&project, "run"));
+    assert!((2..16).contains(&best), "the best step is {best}");
+    project.run("train --resume --out run --steps 17");
+    assert!(project.checkpoints("run").contains(&format!("step-{best:08}.decayed-1")));
+}
+
+#[test]
 fn eval_gives_the_loss_of_transformers_and_refuses_what_has_none() {
     let project = Project::new();
     let expected: Value =
@@ -121,4 +131,15 @@ fn eval_gives_the_loss_of_transformers_and_refuses_what_has_none() {
     assert_refused(&mut project.command("eval blank --data data.jsonl"), &["no weights"]);
     assert_refused(&mut project.command("eval model --data gone.jsonl"), &["gone.jsonl"]);
     assert_refused(&mut project.command(&format!("{TRAIN} --patience 2")), &["--eval-data"]);
+}
+
+#[test]
+fn patience_evaluates_a_short_run_often_and_refuses_a_split_that_is_drawn_afresh() {
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --steps 3 --eval-fraction 0.2 --patience 9 --out run"));
+    assert!(evaluations(&project, "run").iter().map(|(step, _)| *step).eq(0..=3));
+    let rows = fs::read_to_string(project.path("data.jsonl")).unwrap();
+    project.write("data.jsonl", format!("{{\"input_ids\": [1, 2, 3]}}\n{rows}"));
+    let resume = "train --resume --out run --steps 4 --accept-changed-data";
+    assert_refused(&mut project.command(resume), &["--eval-fraction", "--patience"]);
 }

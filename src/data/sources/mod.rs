@@ -72,6 +72,15 @@ impl SourceFinder {
     pub fn training(&mut self, names: &[PathBuf]) -> Result<Vec<Source>> {
         let sources = self.find_all(names, Purpose::Training)?;
         warn_of_strays(&sources);
+        let is_held_out =
+            |file: &&PathBuf| file.canonicalize().is_ok_and(|real| self.held_out.contains(&real));
+        if let Some(file) = sources.iter().flat_map(|source| &source.files).find(is_held_out) {
+            let notice = format!(
+                "{} is both trained on and held out, so the validation loss will hide overfitting",
+                file.display()
+            );
+            events::warn(Warning::DataNotice { notice });
+        }
         Ok(sources)
     }
 

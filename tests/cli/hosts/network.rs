@@ -30,7 +30,7 @@ fn a_dead_address_is_passed_over_and_the_messages_name_an_unreachable_pair_befor
 
     coordinator.wait_for("Plan:");
     coordinator.expect_exit(0, "--pp cannot be kept");
-    first.expect_exit(0, "no longer");
+    first.expect_exit(0, "has finished");
     project.compare_with_one_device();
 }
 

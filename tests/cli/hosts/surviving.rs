@@ -71,9 +71,9 @@ fn a_restarted_guest_takes_its_place_at_once_and_a_live_one_beside_it_is_left_al
     project.wait_for_more_steps(&mut coordinator);
     assert!(!first.has_ended() && !coordinator.output().contains("given up"));
 
+    beside.status();
     first.signal("KILL");
     first.status();
-    beside.status();
     let started = project.last_start();
     let full_disk = format!("1:{}", project.path("model").display());
     let mut again = project.keeper(&[("MOTLEY_DISK", &full_disk)]);
