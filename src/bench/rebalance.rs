@@ -42,8 +42,9 @@ const WRONG_SPEEDS: [f64; 4] = [1.3, 0.7, 1.3, 0.7];
 const HALVED: [f64; 4] = [2.0, 1.0, 1.0, 1.0];
 
 /// How many times as fast as the job's the clock runs. The workers' own time does not shrink with
-/// it, so the figure that this would spoil gets the slowest clock.
+/// it, so the figures that this would spoil get the slowest clocks.
 const SHARE_TIME_SCALE: f64 = 2.0;
+const WRONG_PROFILE_TIME_SCALE: f64 = 5.0;
 const TIGHT_TIME_SCALE: f64 = 20.0;
 const CHANGE_TIME_SCALE: f64 = 20.0;
 const STEADY_TIME_SCALE: f64 = 100.0;
@@ -143,7 +144,8 @@ pub fn rebalance(case: RebalanceCase, slower: f64) -> Result<RebalanceFigures> {
     let (memory, time_scale) = match case {
         RebalanceCase::Share => (MEMORY, SHARE_TIME_SCALE),
         RebalanceCase::TightMemory => (TIGHT_MEMORY, TIGHT_TIME_SCALE),
-        RebalanceCase::WrongProfile | RebalanceCase::Halved => (MEMORY, CHANGE_TIME_SCALE),
+        RebalanceCase::WrongProfile => (MEMORY, WRONG_PROFILE_TIME_SCALE),
+        RebalanceCase::Halved => (MEMORY, CHANGE_TIME_SCALE),
         RebalanceCase::Replicas => (LARGE_MEMORY, CHANGE_TIME_SCALE),
         RebalanceCase::Steady => (MEMORY, STEADY_TIME_SCALE),
     };
