@@ -63,9 +63,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stored_note_still_opens() {
+    fn a_stored_note_and_result_still_name_their_checkpoint() {
         let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/marks-1");
-        let Note { step, weight_hash, .. } = read(&stored).unwrap();
-        assert_eq!((step, weight_hash.len()), (264, 64));
+        let Note { step, weight_hash, checkpoint } = read(&stored).unwrap();
+        assert_eq!((step, weight_hash.len()), (4, 64));
+        let outline = Checkpoint::outline(&stored).unwrap();
+        assert_eq!(outline.pinned_steps, [2]);
+        let of_result = fs::read_to_string(stored.join("checkpoint.txt")).unwrap();
+        assert_eq!(of_result.trim(), outline.digest);
+        assert_eq!(checkpoint, Some(outline.digest));
     }
 }

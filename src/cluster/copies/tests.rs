@@ -301,4 +301,5 @@ fn a_stored_run_and_its_copy_still_know_each_other() {
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/marks-1");
     fs::copy(stored.join("run-id"), hosts.run.join("run-id")).unwrap();
     assert_eq!(run_id::of_run(&hosts.held).ok(), run_id::of_copy(&stored));
+    assert_eq!(run_id::of_copy(&stored).unwrap().takeovers, 1);
 }
