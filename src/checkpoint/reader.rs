@@ -45,6 +45,11 @@ impl Checkpoint {
         manifest::outline(folder).map_err(|cause| Error::reading(folder, cause))
     }
 
+    /// The digest in the [outline](Self::outline), or None if `folder` has no readable manifest.
+    pub fn digest_in(folder: &Path) -> Option<String> {
+        Some(manifest::outline(folder).ok()?.digest)
+    }
+
     /// The relative paths of the files in `folder`. Nothing is verified.
     pub fn file_names(folder: &Path) -> Result<Vec<String>> {
         manifest::file_names(folder).map_err(|cause| Error::reading(folder, cause))

@@ -45,7 +45,7 @@ pub struct Coordinator<'a> {
     /// The layout that the next workers will start under.
     layout: Option<Layout>,
     session: Option<Session<'a>>,
-    /// The last session's outputs, kept so that `end` can finish them if no other session starts.
+    /// The outputs of the workers that were stopped, which `end` finishes if no others start.
     last_outputs: Option<Outputs>,
     result: Option<RunResult>,
 }

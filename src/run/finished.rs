@@ -27,7 +27,8 @@ struct Note {
 /// learns only then that nothing is left to do.
 pub fn note(result: &RunResult) {
     let step = result.last_step;
-    let checkpoint = digest_of(&Store::of_run(&result.folder.with_file_name(".")).folder_of(step));
+    let checkpoint =
+        Checkpoint::digest_in(&Store::of_run(&result.folder.with_file_name(".")).folder_of(step));
     let note = Note { step, weight_hash: result.weight_hash.clone(), checkpoint };
     let text = format!("{:#}\n", serde_json::json!(note));
     _ = durable::replace_file(&result.folder.with_file_name(NAME), text.as_bytes());
@@ -42,16 +43,12 @@ pub fn earlier_result(job: &Job, run: &Path, checkpoint: &Checkpoint) -> Option<
     let is_unchanged = job.is_data_unchanged
         && job.settings_to_store.to_stored_toml(run).ok()?
             == fs::read_to_string(run.join(CONFIG)).ok()?;
-    if digest != digest_of(&checkpoint.folder) || !is_complete || !is_unchanged {
+    if digest != Checkpoint::digest_in(&checkpoint.folder) || !is_complete || !is_unchanged {
         return None;
     }
     let best::Conclusion { steps, events } = best::conclude(job, run, &standing, step).ok()?;
     let is_published = result::is_published(job, &folder, steps);
     is_published.then_some(RunResult { folder, weight_hash, last_step: step, conclusion: events })
-}
-
-fn digest_of(checkpoint: &Path) -> Option<String> {
-    Some(Checkpoint::outline(checkpoint).ok()?.digest)
 }
 
 fn read(run: &Path) -> Option<Note> {

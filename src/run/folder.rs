@@ -228,7 +228,7 @@ pub fn is_of_present_checkpoint(result: &Path, steps: ResultSteps) -> bool {
 
 fn source_of(result: &Path, steps: ResultSteps) -> String {
     let checkpoint = Store::of_run(&result.with_file_name(".")).folder_of(steps.last);
-    Checkpoint::outline(&checkpoint).map(|outline| outline.digest).unwrap_or_default() + "\n"
+    Checkpoint::digest_in(&checkpoint).unwrap_or_default() + "\n"
 }
 
 /// Has `export` make the result of these `steps`. An earlier one is kept under another name, since people

@@ -260,7 +260,7 @@ impl<'a> Session<'a> {
         self.outputs
     }
 
-    /// Ends the run's last session. Even one that has failed finishes the checkpoint that it had begun.
+    /// Ends the run. Even after a failure, this finishes the checkpoint that was begun.
     pub fn end(mut self) -> Outputs {
         _ = self.checkpointer.finish(&mut self.trainer);
         events::emit(Event::TrainingEnded { done: self.last_recorded });

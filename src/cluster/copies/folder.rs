@@ -70,7 +70,7 @@ impl CopyFolder {
         run_id::mark_as_copy(&self.path, &offer.run_id)?;
 
         let folder = store.folder_of(offer.step);
-        if !Checkpoint::outline(&folder).is_ok_and(|own| own.digest == offer.digest) {
+        if Checkpoint::digest_in(&folder).as_ref() != Some(&offer.digest) {
             self.require_room(offer.bytes())?;
             let received = durable::staged_name(&folder);
             durable::create_folder(&received, |staged| {
