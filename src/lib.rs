@@ -69,6 +69,7 @@ mod run;
 mod sampling;
 mod schedule;
 mod setting;
+mod statistics;
 mod status;
 mod stop;
 mod text_file;

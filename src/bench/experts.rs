@@ -14,6 +14,7 @@ use crate::gpu::{DeviceInfo, DeviceKind, Dtype, Gpu, Tensor};
 use crate::kernels::{KernelMode, Kernels, Packed, Router};
 use crate::model::{ExpertMlp, Model};
 use crate::profile::tune;
+use crate::statistics;
 
 const ROUTER: Router = Router { experts: 16, chosen: 2, normalizes: true };
 const ROUNDS: usize = 9;
@@ -99,8 +100,7 @@ fn compare(kernels: &mut Kernels, models: &[Model; 2], sizes: Sizes) -> Result<C
         rounds.push([time(0)?, time(1)?]);
     }
     let median = |figure: fn(&[f64; 2]) -> f64| {
-        let mut all: Vec<_> = rounds[1..].iter().map(figure).collect();
-        *all.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1
+        statistics::median(rounds[1..].iter().map(figure)).expect("a round")
     };
     Ok(Comparison {
         precision: kernels.operands,

@@ -12,6 +12,7 @@ use crate::model::{Lora, Model};
 use crate::optim::Decay;
 use crate::placement::{Lengths, Placer, PlanRequest};
 use crate::quant::Quantize;
+use crate::statistics::median_high;
 use crate::train::{StartOptions, Trainer};
 
 const RANK: usize = 16;
@@ -67,13 +68,14 @@ pub fn quantized(
     }
     let timed = &timed[WARM_UP_STEPS..];
 
-    let median = |mut all: Vec<f64>| *all.select_nth_unstable_by(rounds / 2, f64::total_cmp).1;
     let figures = |(index, (base, _)): (usize, (&'static str, Quantize))| BaseFigures {
         base,
-        seconds: median(timed.iter().map(|round| round[index].time.as_secs_f64()).collect()),
-        time_ratio: median(
-            timed.iter().map(|round| round[index].time.div_duration_f64(round[0].time)).collect(),
-        ),
+        seconds: median_high(timed.iter().map(|round| round[index].time.as_secs_f64()))
+            .expect("a round"),
+        time_ratio: median_high(
+            timed.iter().map(|round| round[index].time.div_duration_f64(round[0].time)),
+        )
+        .expect("a round"),
         device_bytes: timed[0][index].record.workers[0].allocated_bytes,
     };
     Ok(QuantizedFigures {

@@ -18,6 +18,7 @@ use crate::placement::{Controller, Lengths, PlanRequest, Problem, TIMING_UNCERTA
 use crate::planner::{self, Hardware};
 use crate::profile::DescribedCluster;
 use crate::schedule::Plan;
+use crate::statistics::median_high;
 
 /// The shapes of Llama 3 8B.
 const MODEL: &str = r#"{"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096,
@@ -297,8 +298,7 @@ impl Stretch {
     /// The median, without the first step if there are others.
     fn step_seconds(&self) -> f64 {
         let timed = &self.seconds[usize::from(self.seconds.len() > 1)..];
-        let sorted: Vec<_> = timed.iter().copied().sorted_by(f64::total_cmp).collect();
-        sorted[sorted.len() / 2]
+        median_high(timed.iter().copied()).expect("a step")
     }
 }
 

@@ -17,6 +17,7 @@ use crate::kernels::bench::BestProduct;
 use crate::model::{Layer, Model, Role};
 use crate::optim::Decay;
 use crate::placement::{Lengths, Placer, PlanRequest};
+use crate::statistics;
 use crate::train::{StartOptions, Trainer};
 
 pub(super) const WARM_UP_STEPS: usize = 2;
@@ -118,9 +119,7 @@ pub fn train(
     drop(trainer);
 
     let median = |figure: &dyn Fn(&Sample) -> f64| {
-        let mut all: Vec<_> = samples.iter().map(figure).collect();
-        all.sort_by(f64::total_cmp);
-        (all[(steps - 1) / 2] + all[steps / 2]) / 2.0
+        statistics::median(samples.iter().map(figure)).expect("a step")
     };
     let model_gflops = |sample: &Sample| sample.tokens_per_second * flops_per_token / 1e9;
     let growth = |total: fn(&Usage) -> f64| {

@@ -25,6 +25,7 @@ use crate::kernels::Choice;
 use crate::planner::HostMemory;
 use crate::profile::{DevicePool, LostDevice, Measurements, ProfileRequest};
 use crate::setting::STALL_TIMEOUT;
+use crate::statistics::median_high;
 use crate::status::{Status, StatusBoard};
 use crate::threads::lock;
 
@@ -431,9 +432,7 @@ impl Hosts {
     /// What is assumed of a device that has not worked yet.
     fn median_slowdown(&self) -> f64 {
         let known = self.members.iter().flat_map(|member| member.slowdowns.values().copied());
-        let mut known: Vec<_> = known.collect();
-        known.sort_by(f64::total_cmp);
-        known.get(known.len() / 2).copied().unwrap_or(1.0)
+        median_high(known).unwrap_or(1.0)
     }
 
     /// Whether a slowdown has been set for `device`.

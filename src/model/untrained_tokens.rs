@@ -11,6 +11,7 @@ use super::Model;
 use super::definition::TableNames;
 use super::hf::StoredWeights;
 use crate::error::Result;
+use crate::statistics::median_high;
 
 /// How many rows are sampled from all over the table, to learn how far apart trained rows lie.
 const SAMPLED_ROWS: usize = 256;
@@ -46,9 +47,8 @@ impl Model {
         let step = self.vocabulary.div_ceil(SAMPLED_ROWS);
         let sample = rows(&(0..count).step_by(step).collect::<Vec<_>>())?;
         let mean = mean_of(&sample);
-        let mut distances: Vec<_> = sample.iter().map(|row| distance(row, &mean)).collect();
-        distances.sort_by(f32::total_cmp);
-        let limit = ALIKE * distances[distances.len() / 2];
+        let distances = sample.iter().map(|row| f64::from(distance(row, &mean)));
+        let limit = ALIKE * median_high(distances).expect("a sampled row") as f32;
 
         let near_rows = rows(&near.iter().copied().collect::<Vec<_>>())?;
         let others = || near.iter().zip(&near_rows);

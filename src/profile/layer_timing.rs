@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::kernels::{Kernels, Tuning};
 use crate::model::Model;
 use crate::planner::PassTime;
+use crate::statistics::median_high;
 
 /// Small layers are timed in a stack of this many numbers. One alone would stay in the device's
 /// caches, as none does in a step, and would pay for a whole wait on the device.
@@ -82,8 +83,7 @@ impl<'a> LayerTimer<'a> {
         }
         // The best round would promise a speed that a shared or throttled device does not hold.
         let median = |size: usize, pass: usize| {
-            let mut all: Vec<_> = rounds.iter().map(|round| round[size][pass]).collect();
-            *all.select_nth_unstable_by(rounds.len() / 2, f64::total_cmp).1
+            median_high(rounds.iter().map(|round| round[size][pass])).expect("a round")
         };
         let line = |pass: usize| {
             let short = median(0, pass);

@@ -7,10 +7,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use itertools::Itertools;
-
 use crate::checkpoint::Retention;
 use crate::config::Interval;
+use crate::statistics::median_low;
 
 /// No automatic save waits longer, whatever it costs.
 const LONGEST_GAP: Duration = Duration::from_secs(10 * 60);
@@ -128,8 +127,7 @@ impl Cadence {
 
     fn gap_seconds(&self) -> f64 {
         let costs = self.earlier_costs.iter().copied().chain(self.last_cost());
-        let costs = costs.sorted_by(f64::total_cmp).collect_vec();
-        let median_cost = costs.get(costs.len().saturating_sub(1) / 2).copied().unwrap_or(0.0);
+        let median_cost = median_low(costs).unwrap_or(0.0);
         let write = self.last_save.unwrap_or_default().write;
         (median_cost / COST_SHARE)
             .max(write.as_secs_f64() / BUSY_SHARE)

@@ -4,12 +4,13 @@
 
 use itertools::Itertools;
 
-use super::evidence::{WINDOW, is_clearly_above, median, recent};
+use super::evidence::{WINDOW, is_clearly_above, recent};
 use super::problem::Problem;
 use super::samples::{Sample, SampleLog};
 use super::timing::ProfiledPasses;
 use crate::events::{ChangeCause, DeviceSpeed, PlanChange, StepRecord};
 use crate::schedule::Plan;
+use crate::statistics::median_high;
 
 /// A step that the profile puts below this is mostly the host's work, which says nothing of a device.
 const SHORTEST_STEP_SECONDS: f64 = 0.1;
@@ -301,7 +302,7 @@ impl Controller {
         }
         let overruns = recent(self.samples.all()).iter().map(|own| self.overrun(&self.plan, own));
         self.last_change = Some(PastChange {
-            overrun: median(overruns).unwrap_or(0.0),
+            overrun: median_high(overruns).unwrap_or(0.0),
             unpaid_seconds: self.cost_of(&best)
                 / self.problem.gain(&self.plan, &best, &self.slowdowns).exp_m1(),
             is_judged: false,
@@ -318,7 +319,7 @@ impl Controller {
                 .or(self.is_measured[device].then_some(self.slowdowns[device]))
         };
         let measured: Vec<_> = (0..self.slowdowns.len()).map(of_device).collect();
-        let usual = median(measured.iter().flatten().copied()).unwrap_or(1.0);
+        let usual = median_high(measured.iter().flatten().copied()).unwrap_or(1.0);
         measured.iter().map(|own| (own.unwrap_or(usual), own.is_some())).unzip()
     }
 
@@ -336,7 +337,7 @@ impl Controller {
         // The old plan would overrun its predictions as it did before.
         let loss_in = |own: &Sample| self.overrun(&self.previous_plan, own) - overrun_before;
         let losses: Vec<_> = recent(self.samples.all()).iter().map(loss_in).collect();
-        let loss = median(losses.iter().copied())?;
+        let loss = median_high(losses.iter().copied())?;
         if loss < 0.0 {
             self.resting_samples = 0;
             return None;

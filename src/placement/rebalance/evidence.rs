@@ -1,5 +1,7 @@
 //! Tells a lasting difference from noise and spikes.
 
+use crate::statistics::{median_high, quantile};
+
 /// A difference must show in this many samples in a row, with at most one exception.
 pub const WINDOW: usize = 7;
 /// Noise is the size that this share of the jumps from one sample to the next stay below. A change
@@ -8,16 +10,6 @@ const NOISE_QUANTILE: f64 = 0.7;
 /// A difference must pass its threshold by this many such jumps. For Gaussian noise that is 2.2
 /// standard deviations of a sample, and nearly 5 of a window's median.
 const NOISE_MARGIN: f64 = 1.5;
-
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    quantile(values, 0.5)
-}
-
-fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
-    let mut sorted: Vec<_> = values.into_iter().collect();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get((share * sorted.len() as f64) as usize).copied()
-}
 
 /// The last window of a series, or all of a shorter one.
 pub fn recent<T>(series: &[T]) -> &[T] {
@@ -31,6 +23,6 @@ pub fn is_clearly_above(series: &[f64], threshold: f64) -> bool {
     let noise = quantile(jumps, NOISE_QUANTILE).unwrap_or(0.0);
     window.iter().filter(|&&value| value > threshold).count() >= WINDOW - 1
         && window.last().is_some_and(|&newest| newest > threshold)
-        && median(window.iter().copied())
+        && median_high(window.iter().copied())
             .is_some_and(|level| level > threshold + NOISE_MARGIN * noise)
 }

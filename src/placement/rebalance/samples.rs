@@ -1,7 +1,8 @@
 //! Gathers steps into samples, each long enough to say something about a device's speed.
 
-use super::evidence::{WINDOW, median, recent};
+use super::evidence::{WINDOW, recent};
 use super::timing::DeviceTiming;
+use crate::statistics::median_high;
 
 /// At the least patience, a sample is the fewest steps that take this long.
 const SAMPLE_SECONDS: f64 = 8.0;
@@ -83,6 +84,6 @@ impl SampleLog {
     pub fn estimate(&self, device: usize) -> Option<f64> {
         let window = recent(&self.closed).iter();
         let seen: Vec<_> = window.filter_map(|own| own.devices[device].slowdown()).collect();
-        if 2 * seen.len() > WINDOW { median(seen) } else { None }
+        if 2 * seen.len() > WINDOW { median_high(seen) } else { None }
     }
 }

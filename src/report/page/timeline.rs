@@ -10,6 +10,7 @@ use super::format::duration;
 use crate::events::StepRecord;
 use crate::events::{Activity, Span};
 use crate::ids::Step;
+use crate::statistics::median_low;
 use crate::timeline_svg::{Bar, BarKind, Diagram, TimelineLane};
 
 /// The usual time of a step is the median of this many recent ones.
@@ -68,9 +69,7 @@ impl MeasuredTimeline {
     fn is_usual(&mut self, seconds: f64) -> bool {
         self.recent_seconds.push_front(seconds);
         self.recent_seconds.truncate(RECENT_STEPS);
-        let mut sorted = Vec::from(self.recent_seconds.clone());
-        sorted.sort_by(f64::total_cmp);
-        let median = sorted[(sorted.len() - 1) / 2];
+        let median = median_low(self.recent_seconds.iter().copied()).unwrap_or(seconds);
         (median / STEADY_FACTOR..=median * STEADY_FACTOR).contains(&seconds)
     }
 
