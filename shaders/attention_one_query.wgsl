@@ -8,7 +8,7 @@
 // stats     [chunks, heads] (highest score, sum of the weights, 0, 0)
 //
 // "scores"  a team makes those of four keys
-// "values"  an invocation makes one quad of the sums of one chunk
+// "values"  an invocation makes one quad of the sums of one chunk, or of `out` if that is all keys
 // "join"    an invocation makes one quad of the output from all chunks
 //
 // The first two take `together` heads that share their keys at once, and load those only once.
@@ -62,10 +62,14 @@ fn visit(chunk: u32, place: u32) {
   {% endfor %}
     }
   {% for own in range(together) %}
+    {% if "out" in bound %}
+    store_out(0u, (head + {{ own }}u) * args.head_quads + quad, sum{{ own }} / weight{{ own }});
+    {% else %}
     store_sums(chunk, (head + {{ own }}u) * args.head_quads + quad, sum{{ own }});
     if quad == 0u {
         store_stats(chunk, head + {{ own }}u, vec4(highest{{ own }}, weight{{ own }}, 0.0, 0.0));
     }
+    {% endif %}
   {% endfor %}
 }
 {% else %}

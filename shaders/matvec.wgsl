@@ -8,15 +8,35 @@
 //                   matrix. Columns whose rows are not in `bytes` are left alone
 // addend0, addend1  as y. The first `addends` of them are added
 // spans             [groups] u32 (first, past the last): the rows of x, counted from `first_token`,
-//                   that take each of several matrices of `rows_each`. One group needs none
+//                   that take each of several matrices of `rows_each`. Optional
+// gain              [1, 4 quads] f32, optional: x first goes through an RMS norm, whose weights are
+//                   these plus `added_to_gain`. The norm's divisor is applied to the sums
 //
-// A team makes `team_quads` quads of y, whose rows of W share every load of x. Its lanes take
+// With an `activation`, W and the addends have gates, and `up_quads` after each gate its value. y is
+// then their gated unit.
+//
+// A team makes `team_quads` quads of W x, whose rows of W share every load of x. Its lanes take
 // neighbouring steps along those rows, and the `pass` says what a step is:
 //
 // "floats"  16 bytes of numbers
 // "blocks"  two runs of 16 quantised numbers, whose codes lie in the same bytes or in adjacent ones
 // "quads"   one quad, for rows that are padded or are no whole number of the other steps
 {% set team_rows = range(4 * team_quads) %}
+
+{% if "gain" in bound %}
+// Of the numbers of x that this lane has read.
+var<private> squares: vec4<f32>;
+
+fn input_quad(token: u32, quad: u32) -> vec4<f32> {
+    let x = load_x(token, quad);
+    squares = fma(x, x, squares);
+    return x * (args.added_to_gain + load_gain(0u, quad));
+}
+{% else %}
+fn input_quad(token: u32, quad: u32) -> vec4<f32> {
+    return load_x(token, quad);
+}
+{% endif %}
 
 {% if pass == "floats" and format != "f32" %}
 struct Inputs {
@@ -25,7 +45,7 @@ struct Inputs {
 }
 
 fn inputs_of(token: u32, step: u32) -> Inputs {
-    return Inputs(load_x(token, 2u * step), load_x(token, 2u * step + 1u));
+    return Inputs(input_quad(token, 2u * step), input_quad(token, 2u * step + 1u));
 }
 
 // Each pass gives four terms of one step of the row whose first number is `start`.
@@ -35,7 +55,7 @@ fn terms(start: u32, step: u32, x: Inputs) -> vec4<f32> {
 }
 {% elif pass != "blocks" %}
 fn inputs_of(token: u32, step: u32) -> vec4<f32> {
-    return load_x(token, step);
+    return input_quad(token, step);
 }
 
 fn terms(start: u32, step: u32, x: vec4<f32>) -> vec4<f32> {
@@ -208,6 +228,7 @@ fn terms(start: u32, step: u32, x: Inputs) -> vec4<f32> {
 }
 {% endif %}
 
+{% if "spans" in bound %}
 // The first group that ends after this row of x.
 fn group_of(token: u32) -> u32 {
     var low = 0u;
@@ -220,14 +241,16 @@ fn group_of(token: u32) -> u32 {
     }
     return low;
 }
+{% endif %}
 
 {% if team == "alone" %}
 // A CPU cannot follow all the rows that its lanes read side by side, and would wait for each cache
-// line in turn. So a team first loads a word of every line of its rows, in order.
-fn prefetch(first_byte: u32) -> u32 {
-    let end = min(first_byte + {{ 4 * team_quads }}u * args.row_bytes, args.all_bytes);
+// line in turn. So a team first loads a word of every line of its rows, in order. This is for the
+// four rows from the number `start` on.
+fn prefetch(start: u32) -> u32 {
+    let end = min((start + 4u * args.cols) / {{ block_len }}u * {{ block_bytes }}u, args.all_bytes);
     var bits = 0u;
-    for (var offset = first_byte; offset < end; offset += 512u) {
+    for (var offset = start / {{ block_len }}u * {{ block_bytes }}u; offset < end; offset += 512u) {
   {% for line in range(8) %}
         bits |= word_at(min(offset + {{ 64 * line }}u, end - 1u));
   {% endfor %}
@@ -236,30 +259,54 @@ fn prefetch(first_byte: u32) -> u32 {
 }
 {% endif %}
 
+fn with_addends(product: vec4<f32>, token: u32, quad: u32) -> vec4<f32> {
+    var sum = product;
+{% for addend in range(2) %}
+    if args.addends > {{ addend }}u {
+        sum += load_addend{{ addend }}(token, quad);
+    }
+{% endfor %}
+    return sum;
+}
+
 fn reduce_row(team: Team, token: u32) {
-    let first_quad = team.row * {{ team_quads }}u;
-    let first_place = args.first_output + group_of(token) * args.rows_each + 4u * first_quad;
+    let first_place = args.first_output{{ " + group_of(token) * args.rows_each" if "spans" in bound else "" }};
     var has_rows = false;
-{% for quad in range(team_quads) %}
-    let places{{ quad }} = first_place + {{ 4 * quad }}u + vec4(0u, 1u, 2u, 3u);
+{% for own in range(team_quads) %}
+  {% if activation is defined %}
+    let quad{{ own }} = team.row + {{ own }}u * args.up_quads;
+  {% else %}
+    let quad{{ own }} = team.row * {{ team_quads }}u + {{ own }}u;
+  {% endif %}
+    let places{{ own }} = first_place + 4u * quad{{ own }} + vec4(0u, 1u, 2u, 3u);
     // Places before the first wrap round to large numbers, so one comparison tests both ends.
-    let is_here{{ quad }} = places{{ quad }} - args.first_place < vec4(args.places);
-    let in_runs{{ quad }} = (places{{ quad }} - args.part_start) % args.row_run;
-    let sources{{ quad }} = (places{{ quad }} - args.part_start) / args.row_run * args.rows_used + in_runs{{ quad }};
-    let is_stored{{ quad }} = is_here{{ quad }} & (in_runs{{ quad }} < vec4(args.rows_used));
+    let is_here{{ own }} = places{{ own }} - args.first_place < vec4(args.places);
+  {% if pads_rows %}
+    let in_runs{{ own }} = (places{{ own }} - args.part_start) % args.row_run;
+    let sources{{ own }} = (places{{ own }} - args.part_start) / args.row_run * args.rows_used + in_runs{{ own }};
+    let is_stored{{ own }} = is_here{{ own }} & (in_runs{{ own }} < vec4(args.rows_used));
+  {% else %}
+    let sources{{ own }} = places{{ own }} - args.part_start;
+    let is_stored{{ own }} = is_here{{ own }};
+  {% endif %}
     // The first row stands in for padding and for rows that are elsewhere, and its sum is dropped.
-    let starts{{ quad }} = select(vec4(0u), (sources{{ quad }} - args.first_row) * args.cols, is_stored{{ quad }});
-    has_rows |= any(is_stored{{ quad }});
+    let starts{{ own }} = select(vec4(0u), (sources{{ own }} - args.first_row) * args.cols, is_stored{{ own }});
+    has_rows |= any(is_stored{{ own }});
 {% endfor %}
 
 {% for row in team_rows %}
     var sum{{ row }} = vec4(0.0);
 {% endfor %}
+{% if "gain" in bound %}
+    squares = vec4(0.0);
+{% endif %}
     var steps = select(0u, args.quads / {{ step_quads }}u, has_rows);
 {% if team == "alone" %}
     if has_rows {
+  {% for own in range(team_quads) %}
         // `zero` only keeps the compiler from dropping the loads.
-        steps += prefetch(starts0.x / {{ block_len }}u * {{ block_bytes }}u) & args.zero;
+        steps += prefetch(starts{{ own }}.x) & args.zero;
+  {% endfor %}
     }
 {% endif %}
     for (var step = team.lane; step < steps; step += team.lanes) {
@@ -269,22 +316,30 @@ fn reduce_row(team: Team, token: u32) {
 {% endfor %}
     }
 
-{% for quad in range(team_quads) %}
-    {
-        let quad = first_quad + {{ quad }}u;
-        let mine = vec4({% for row in range(4) %}total(sum{{ 4 * quad + row }}), {% endfor %});
-        var y = select(vec4(0.0), team_sum(team, mine), is_stored{{ quad }});
-        if team.writes && team.lane == 0u && quad < args.output_quads && any(is_here{{ quad }}) {
-  {% for addend in range(2) %}
-            if args.addends > {{ addend }}u {
-                y += load_addend{{ addend }}(token, quad);
-            }
-  {% endfor %}
-            if !all(is_here{{ quad }}) {
-                y = select(load_y(token, quad), y, is_here{{ quad }});
-            }
-            store_y(token, quad, y);
-        }
-    }
+{% if "gain" in bound %}
+    let factor = inverseSqrt(team_sum(team, vec4(total(squares))).x / f32(args.cols) + args.eps);
+{% else %}
+    let factor = 1.0;
+{% endif %}
+{% for own in range(team_quads) %}
+    let mine{{ own }} = vec4({% for row in range(4) %}total(sum{{ 4 * own + row }}), {% endfor %});
+    let product{{ own }} = select(vec4(0.0), factor * team_sum(team, mine{{ own }}), is_stored{{ own }});
 {% endfor %}
+    if team.writes && team.lane == 0u {
+{% if activation is defined %}
+        let gates = with_addends(product0, token, quad0);
+        let open = {{ "gates * sigmoid(gates)" if activation == "silu" else "value(gates)" }};
+        store_y(token, quad0, open * with_addends(product1, token, quad1));
+{% else %}
+  {% for own in range(team_quads) %}
+        if quad{{ own }} < args.output_quads && any(is_here{{ own }}) {
+            var y = with_addends(product{{ own }}, token, quad{{ own }});
+            if !all(is_here{{ own }}) {
+                y = select(load_y(token, quad{{ own }}), y, is_here{{ own }});
+            }
+            store_y(token, quad{{ own }}, y);
+        }
+  {% endfor %}
+{% endif %}
+    }
 }

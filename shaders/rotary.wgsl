@@ -23,7 +23,7 @@ fn visit(row: u32, place: u32) {
         let quad = head * {{ 2 * half }}u + pair;
         let first = load_x(row, quad);
         let second = load_x(row, quad + {{ half }}u);
-        store_y(row, quad, first * cosine - second * sine);
-        store_y(row, quad + {{ half }}u, second * cosine + first * sine);
+        store_rotated(row, quad, first * cosine - second * sine);
+        store_rotated(row, quad + {{ half }}u, second * cosine + first * sine);
     }
 }

@@ -38,5 +38,5 @@ fn visit(row: u32, quad: u32) {
 {% if scales_queries %}
     y *= select(1.0, load_angles(row, {{ 2 * pair_quads }}u).x, head < args.query_heads);
 {% endif %}
-    store_y(row, quad, y);
+    store_rotated(row, quad, y);
 }

@@ -3,12 +3,6 @@
 // x, dx  [T, 2 C] in any precision: the gate, then up
 // y, dy  [T, C]
 
-fn sigmoid(x: vec4<f32>) -> vec4<f32> {
-    // The argument stays at or below 0, so nothing overflows.
-    let small = exp(-abs(x));
-    return select(small, vec4(1.0), x >= vec4(0.0)) / (1.0 + small);
-}
-
 fn visit(row: u32, quad: u32) {
     let gate = load_x(row, quad);
     let up = load_x(row, args.quads + quad);

@@ -5,12 +5,6 @@
 // sources    [R] u32 (token, the bits of the weight)
 // d_weights  [R] f32 (the weight's gradient, ...)
 
-fn sigmoid(x: vec4<f32>) -> vec4<f32> {
-    // The argument stays at or below 0, so nothing overflows.
-    let small = exp(-abs(x));
-    return select(small, vec4(1.0), x >= vec4(0.0)) / (1.0 + small);
-}
-
 fn weight_of(row: u32) -> f32 {
     return bitcast<f32>(load_sources(row, 0u).y);
 }

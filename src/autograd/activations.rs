@@ -3,7 +3,7 @@
 use super::tape::check_axis;
 use super::{Parameter, Purpose, Tape, Value};
 use crate::error::{Error, Result};
-use crate::kernels::{Activation, Attention, Function, Rotary};
+use crate::kernels::{Activation, Attention, Axis, Function, Rotary};
 
 impl Tape<'_> {
     /// Causal attention within each example, with rotary positions if there are any. `qkv` comes
@@ -21,16 +21,18 @@ impl Tape<'_> {
         rotary.map_or(Ok(()), |rotary| rotary.check(heads))?;
         check_axis("the input of attention", qkv, heads.qkv_axis())?;
         let angles = rotary.map(|rotary| self.batch.angles(self.kernels, rotary));
+        if self.purpose() == Purpose::Predict {
+            let mut past = self.batch.past.pop_front();
+            let tokens = &self.batch.tokens;
+            let out =
+                self.kernels.attend_on(&qkv.tensor, angles.as_ref(), tokens, attention, &mut past);
+            self.batch.present.extend(past);
+            return Ok(self.value(out, heads.query_axis()));
+        }
         let rotated = match &angles {
             Some(angles) => self.kernels.rotate(&qkv.tensor, angles, heads),
             None => self.kernels.convert(&qkv.tensor, self.kernels.operands),
         };
-        if self.purpose() == Purpose::Predict {
-            let mut past = self.batch.past.pop_front();
-            let out = self.kernels.attend_on(&rotated, &self.batch.tokens, attention, &mut past);
-            self.batch.present.extend(past);
-            return Ok(self.value(out, heads.query_axis()));
-        }
         let input = qkv.id;
         let attended = self.kernels.attend(&rotated, &self.batch.tokens, attention);
         Ok(self.derive(attended.out.clone(), heads.query_axis(), move |pass, d_out| {
@@ -49,9 +51,7 @@ impl Tape<'_> {
 
     /// Like [`swiglu`](Self::swiglu), with any activation.
     pub(crate) fn glu(&mut self, x: &Value, activation: Activation) -> Result<Value> {
-        let axis = x.axis.half().ok_or_else(|| {
-            Error::input("the input of swiglu must come from a stack of two equal matrices")
-        })?;
+        let axis = gated_axis(x.axis)?;
         let input = x.id;
         let x = x.tensor.clone();
         let y = self.kernels.glu(activation, &x);
@@ -120,4 +120,11 @@ impl Tape<'_> {
             pass.defer(parameter, move |_, _| wait(weight, tokens));
         })
     }
+}
+
+/// The axis of a gated unit's output, for an `input` that has the gates and then the values.
+pub(super) fn gated_axis(input: Axis) -> Result<Axis> {
+    input.half().ok_or_else(|| {
+        Error::input("the input of swiglu must come from a stack of two equal matrices")
+    })
 }

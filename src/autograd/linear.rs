@@ -120,7 +120,11 @@ impl Tape<'_> {
         let h = self.kernels.per_token(operands, tokens, ranks);
         self.kernels.combine_scaled(scale, &narrow.tensor, None, &h);
 
-        let y = self.kernels.zeros_per_token(tokens, axis.stored());
+        let y = if adapter.up.iter().all(|up| up.parameter.is_some()) {
+            self.kernels.per_token(Dtype::F32, tokens, axis.stored())
+        } else {
+            self.kernels.zeros_per_token(tokens, axis.stored())
+        };
         let mut parts = Vec::new();
         let mut rank = 0;
         let mut col = 0;

@@ -62,6 +62,28 @@ impl Tape<'_> {
         self.norm(x, Gain::Plain(gain), Some(bias), eps, None)
     }
 
+    /// A norm of `x` as kernels take it. Nothing runs yet.
+    pub(super) fn norm_of(
+        &self,
+        x: &Value,
+        gain: Gain<Parameter>,
+        bias: Option<Parameter>,
+        eps: f32,
+    ) -> Result<Norm> {
+        let vector = |parameter| {
+            let weight = self.vector("a norm", parameter)?;
+            check_axis("the input of a norm", x, weight.cols)
+                .map(|()| weight.working.dense().clone())
+        };
+        Ok(Norm {
+            x: x.tensor.clone(),
+            gain: gain.try_map(vector)?,
+            bias: bias.map(vector).transpose()?,
+            width: x.width(),
+            eps,
+        })
+    }
+
     fn norm(
         &mut self,
         x: &Value,
@@ -71,18 +93,7 @@ impl Tape<'_> {
         residual: Option<&Value>,
     ) -> Result<Value> {
         residual.map_or(Ok(()), |residual| check_axis("the residual", residual, x.axis))?;
-        let vector = |parameter| {
-            let weight = self.vector("a norm", parameter)?;
-            check_axis("the input of a norm", x, weight.cols)
-                .map(|()| weight.working.dense().clone())
-        };
-        let norm = Norm {
-            x: x.tensor.clone(),
-            gain: gain.try_map(vector)?,
-            bias: bias.map(vector).transpose()?,
-            width: x.width(),
-            eps,
-        };
+        let norm = self.norm_of(x, gain, bias, eps)?;
         let input = x.id;
         let added = residual.map(|residual| residual.id);
         let [tokens, cols] = x.tensor.shape();

@@ -58,7 +58,7 @@ const PLAIN_CHECKS: &[(&str, Procedure)] = &[
 ];
 
 /// The checks that run with each way to reduce rows.
-const ROW_CHECKS: [(&str, Procedure); 10] = [
+const ROW_CHECKS: [(&str, Procedure); 11] = [
     ("overflow flags", Kernels::prove_overflow_is_seen),
     ("squared norm", checks::optimizer::squared_norm),
     ("f16 cuts", checks::cut::round_trip),
@@ -67,6 +67,7 @@ const ROW_CHECKS: [(&str, Procedure); 10] = [
     ("rms norm", |kernels| checks::norm::NormCheck::new(70, 2, 38, false).run(kernels)),
     ("delta rule", checks::delta::packed_examples),
     ("experts' matrix-vector", checks::sampling::experts),
+    ("fused matrix-vector", checks::sampling::fused),
     ("one query", checks::sampling::one_query),
     ("layer norm", |kernels| checks::norm::NormCheck::new(3, 1, 270, true).run(kernels)),
 ];

@@ -5,7 +5,7 @@ use super::{Axis, Kernels};
 use crate::gpu::{Dtype, Launch, Shader, Tensor};
 
 const COMBINE: Shader = shader!("combine" after "quads_common");
-const SWIGLU: Shader = shader!("swiglu" after "quads_common");
+const SWIGLU: Shader = shader!("swiglu" after "gates_common", "quads_common");
 const GEGLU: Shader = shader!("geglu" after "quads_common", "gelu");
 const MAP: Shader = shader!("map" after "quads_common");
 

@@ -62,7 +62,6 @@ impl Slab {
     /// `first_place` is a row of the matrix.
     fn launch(&self, pass: &'static str, cols: Axis, first_place: usize) -> Launch {
         self.bound_to(Launch::new(DECODE).in_short_words().choice("pass", pass), cols)
-            .constant("pads_rows", usize::from(self.axis.is_padded()))
             .uint("first_place", first_place - self.part_start)
     }
 
@@ -72,6 +71,7 @@ impl Slab {
             .choice("format", self.format.name())
             .constant("block_len", self.format.block_len())
             .constant("block_bytes", self.format.block_bytes())
+            .constant("pads_rows", usize::from(self.axis.is_padded()))
             .constant("pads_cols", usize::from(cols.is_padded()))
             .uint("first_row", self.rows.start)
             .uint("row_run", self.axis.run())

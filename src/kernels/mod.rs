@@ -65,6 +65,7 @@ pub use head::{BLOCK_IDS, Head, HeadBlocks, WeightRows, losses_of_examples, tota
 pub use heads::Heads;
 pub use label::KernelLabel;
 pub use matmul::Addend;
+pub use matvec::Fusion;
 pub use norm::{Gain, Norm};
 pub use optimizer::{Moments, UpdateFactors, UpdateTarget};
 pub use packed::Packed;

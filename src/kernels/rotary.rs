@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
 use crate::threads::lock;
 
-const ROTARY: Shader = shader!("rotary" after "quads_common");
-const PARTIAL_ROTARY: Shader = shader!("rotary_partial" after "quads_common");
+const ROTARY: Shader = shader!("rotary" after "quads_common", "rotary_common");
+const PARTIAL_ROTARY: Shader = shader!("rotary_partial" after "quads_common", "rotary_common");
 const HEADS_PER_INVOCATION: usize = 4;
 
 /// The frequencies of rotary positions. Clones share one table of sines and cosines.
@@ -183,11 +183,22 @@ impl Kernels {
 
     /// Rotates the queries and keys of `qkv`, and copies its values.
     pub fn rotate(&mut self, qkv: &Tensor, angles: &Angles, heads: Heads) -> Tensor {
-        self.rotate_in_direction(qkv, angles, heads, 1.0)
+        self.rotate_in_direction(qkv, angles, heads, 1.0, None)
+    }
+
+    /// Like [`rotate`](Self::rotate), but the keys and values go to `kv`. This returns the queries.
+    pub(super) fn rotate_into_cache(
+        &mut self,
+        qkv: &Tensor,
+        angles: &Angles,
+        heads: Heads,
+        kv: &Tensor,
+    ) -> Tensor {
+        self.rotate_in_direction(qkv, angles, heads, 1.0, Some(kv))
     }
 
     pub fn rotate_backward(&mut self, dy: &Tensor, angles: &Angles, heads: Heads) -> Tensor {
-        self.rotate_in_direction(dy, angles, heads, -1.0)
+        self.rotate_in_direction(dy, angles, heads, -1.0, None)
     }
 
     fn rotate_in_direction(
@@ -196,14 +207,16 @@ impl Kernels {
         angles: &Angles,
         heads: Heads,
         direction: f32,
+        kv: Option<&Tensor>,
     ) -> Tensor {
         assert_eq!(x.shape(), [angles.rows.rows(), heads.qkv_cols()]);
-        let y = self.per_token(self.operands, x.rows(), x.cols());
+        let y = self.per_token(self.operands, x.rows(), x.cols() - kv.map_or(0, Tensor::cols));
         let count = x.cols() / heads.head_cols();
         let half = heads.head_cols() / QUAD / 2;
         let is_whole = 2 * angles.pairs == heads.dim;
         let visits = if is_whole { count.div_ceil(HEADS_PER_INVOCATION) * half } else { x.quads() };
-        self.for_each_quad(visits, &[x, &y, &angles.rows], |rows| {
+        let tensors: Vec<_> = [x, &y, &angles.rows].into_iter().chain(kv).collect();
+        self.for_each_quad(visits, &tensors, |rows| {
             let launch = if is_whole {
                 Launch::new(ROTARY).constant("each", HEADS_PER_INVOCATION).uint("heads", count)
             } else {
@@ -218,6 +231,7 @@ impl Kernels {
                 .read("x", x.slice_rows(rows))
                 .read("angles", angles.rows.slice_rows(rows))
                 .write("y", y.slice_rows(rows))
+                .write_some("kv", kv.map(|kv| kv.slice_rows(rows)))
                 .uint("query_heads", heads.queries)
                 .uint("turned_heads", heads.queries + heads.keys)
                 .float("direction", direction)

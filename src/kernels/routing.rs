@@ -14,8 +14,8 @@ use crate::ranges::blocks;
 const ROUTE: Shader = shader!("route" after "quads_common");
 const SORT: Shader = shader!("sort_choices" after "quads_common");
 const COLLECT: Shader = shader!("collect" after "quads_common");
-const SWIGLU: Shader = shader!("weighted_swiglu" after "quads_common");
-const SWIGLU_BACKWARD: Shader = shader!("weighted_swiglu" after "rows_common");
+const SWIGLU: Shader = shader!("weighted_swiglu" after "gates_common", "quads_common");
+const SWIGLU_BACKWARD: Shader = shader!("weighted_swiglu" after "gates_common", "rows_common");
 
 /// The sort counts choices in blocks of this many.
 const BLOCK: usize = 128;

@@ -2,10 +2,10 @@
 
 use super::hf::{AdapterConfig, ends_in};
 use super::{Model, ParameterSpec, Role};
-use crate::autograd::{LowRank, LowRankUp, Parameter, Tape, Value};
+use crate::autograd::{LayerInput, LowRank, LowRankUp, Parameter, Tape, Value};
 use crate::error::Result;
 use crate::gpu::Dtype;
-use crate::kernels::{Axis, module_key};
+use crate::kernels::{Activation, Axis, module_key};
 
 pub struct Linear {
     pub matrix: Parameter,
@@ -54,14 +54,45 @@ impl Linear {
         x: &Value,
         residual: Option<&Value>,
     ) -> Result<Value> {
+        let mut addends = self.addends(tape, x)?;
+        addends.extend(residual.cloned());
+        tape.product(x, self.matrix, addends, dtype)
+    }
+
+    /// Applies the input's norm, the layer, and the gated unit of an `activation`. Where it can, that
+    /// is one launch.
+    pub fn apply_fused(
+        &self,
+        tape: &mut Tape,
+        input: LayerInput,
+        activation: Option<Activation>,
+    ) -> Result<Value> {
+        if !tape.can_fuse(input.x, self.matrix)? {
+            let x = tape.normed(input)?;
+            let y = self.apply(tape, &x, None)?;
+            return match activation {
+                Some(activation) => tape.glu(&y, activation),
+                None => Ok(y),
+            };
+        }
+        // An adapter reads the normed input too, so then the norm runs by itself.
+        let input = match self.adapter {
+            Some(_) => LayerInput { x: &tape.normed(input)?, norm: None },
+            None => input,
+        };
+        let addends = self.addends(tape, input.x)?;
+        tape.fused_product(input, self.matrix, addends, activation)
+    }
+
+    /// What is added to the product of `x`: the adapter's change, and the bias.
+    fn addends(&self, tape: &mut Tape, x: &Value) -> Result<Vec<Value>> {
         let change = self
             .adapter
             .as_ref()
             .map(|adapter| tape.low_rank(x, adapter, self.rows))
             .transpose()?;
         let bias = self.bias.map(|bias| tape.repeat(bias)).transpose()?;
-        let addends = [change, bias, residual.cloned()].into_iter().flatten().collect();
-        tape.product(x, self.matrix, addends, dtype)
+        Ok(change.into_iter().chain(bias).collect())
     }
 }
 

@@ -98,6 +98,16 @@ fn a_quantised_base_with_an_adapter_gives_the_same_logits_offloaded_in_stages_an
 }
 
 #[test]
+fn fused_products_give_the_logits_of_separate_norms_biases_adapters_and_gated_units() {
+    for name in ["qwen3-lora", "qwen2", "gemma3_text"] {
+        let model = &fixture(name);
+        let text = text(model, 9, 1);
+        let mut by_token = load(model, &[], &resident(WeightWidth::AsStored), 1);
+        assert_close(&logits(&mut by_token, &text), &in_one_pass(model, &text), 2e-5);
+    }
+}
+
+#[test]
 fn longrope_takes_the_frequencies_of_the_whole_text_as_it_grows_and_shrinks() {
     let model = &fixture("phi3");
     let generator = &mut load(model, &[], &resident(WeightWidth::Wide), 5);

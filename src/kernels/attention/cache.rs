@@ -46,16 +46,17 @@ impl KvCache {
 }
 
 impl Kernels {
-    /// A cache of the tokens at `needed`, the last of which are `new` and the others in `past`.
+    /// A cache for the tokens at `needed`. It has those of `past`, and room for the last ones, whose
+    /// keys and values the caller stores.
     pub(super) fn extend_cache(
         &mut self,
         past: Option<KvCache>,
-        new: &Tensor,
+        [new_tokens, cols]: [usize; 2],
         needed: &Range<usize>,
         window: Option<usize>,
     ) -> KvCache {
-        let kept = needed.start..needed.end - new.rows();
-        let cache = match past {
+        let kept = needed.start..needed.end - new_tokens;
+        match past {
             Some(cache) if cache.first + cache.capacity() >= needed.end => cache,
             full => {
                 // A sliding window gets room to slide, so that its rows are seldom moved.
@@ -69,16 +70,13 @@ impl Kernels {
                         (needed.len() + spare).next_power_of_two()
                     }
                 };
-                let kv =
-                    self.stream.allocate_exactly(Residence::Device, new.dtype(), rows, new.cols());
+                let kv = self.stream.allocate_exactly(Residence::Device, self.operands, rows, cols);
                 let cache = KvCache { kv, first: needed.start, window };
                 if let Some(full) = full.filter(|_| !kept.is_empty()) {
                     self.combine(&full.rows(&kept), None, &cache.rows(&kept));
                 }
                 cache
             }
-        };
-        self.combine(new, None, &cache.rows(&(kept.end..needed.end)));
-        cache
+        }
     }
 }

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use super::{AttentionBlock, KvCache};
 use crate::gpu::{Dtype, Launch, QUAD, Tensor};
-use crate::kernels::Attention;
 use crate::kernels::variants::{AttentionForm, AttentionPass, AttentionVariant};
-use crate::kernels::{Kernels, Tokens};
+use crate::kernels::{Angles, Attention, Kernels, Tokens};
 
 /// The most rounds that one invocation may loop, because Mesa 22 would cut a longer loop short.
 const MOST_ROUNDS: usize = 60_000;
@@ -99,57 +98,67 @@ impl Kernels {
         attention: Attention,
         most_tokens: usize,
     ) -> AttentionState {
+        assert_eq!(qkv.shape(), [tokens.count(), attention.heads.qkv_cols()]);
         let longest = tokens.packed.examples().iter().map(Range::len).max().unwrap_or(0).max(1);
         let attention = attention.within(longest);
         let side = self.attention_block(attention, longest).min(most_tokens);
         let kv = KvCache::whole(qkv.slice_cols(&attention.heads.kv_columns()));
         let blocks = AttentionBlock::covering(&tokens.packed, attention, side);
-        self.room_for(blocks, qkv, kv, tokens, attention, longest)
+        let q = qkv.slice_cols(&(0..attention.heads.kv_columns().start));
+        self.room_for(blocks, q, kv, tokens, attention, longest)
     }
 
-    /// Attention for more tokens of one text. Their keys and values are added to `past`, and those
-    /// that have left a sliding window are dropped from it.
+    /// Attention for more tokens of one text, which are first rotated if there are `angles`. Their
+    /// keys and values are added to `past`, and those that have left a sliding window are dropped.
     pub fn attend_on(
         &mut self,
         qkv: &Tensor,
+        angles: Option<&Angles>,
         tokens: &Tokens,
         attention: Attention,
         past: &mut Option<KvCache>,
     ) -> Tensor {
         let places = tokens.packed.past()..tokens.packed.past() + tokens.count();
-        let new = qkv.slice_cols(&attention.heads.kv_columns());
+        let heads = attention.heads;
+        assert_eq!(qkv.shape(), [tokens.count(), heads.qkv_cols()]);
+        let new = qkv.slice_cols(&heads.kv_columns());
         let keys = attention.keys_of(&places);
-        let kv = self.extend_cache(past.take(), &new, &keys, attention.window);
+        let kv = self.extend_cache(past.take(), new.shape(), &keys, attention.window);
         *past = Some(kv.clone());
+        let q = match angles {
+            Some(angles) => self.rotate_into_cache(qkv, angles, heads, &kv.rows(&places)),
+            None => {
+                self.combine(&new, None, &kv.rows(&places));
+                self.convert(&qkv.slice_cols(&(0..heads.kv_columns().start)), self.operands)
+            }
+        };
         if self.sampling.is_some() && places.len() == 1 {
-            let q = qkv.slice_cols(&(0..attention.heads.kv_columns().start));
             return self.attend_one_query(&q, &kv.rows(&keys), attention);
         }
 
         let attention = attention.within(places.end);
         let side = self.attention_block(attention, places.end);
         let blocks = AttentionBlock::continuing(&places, attention, side);
-        let attended = self.room_for(blocks, qkv, kv, tokens, attention, places.end);
+        let attended = self.room_for(blocks, q, kv, tokens, attention, places.end);
         self.attend_forward(attended).out
     }
 
     fn room_for(
         &mut self,
         blocks: Vec<AttentionBlock>,
-        qkv: &Tensor,
+        q: Tensor,
         kv: KvCache,
         tokens: &Tokens,
         attention: Attention,
         longest: usize,
     ) -> AttentionState {
         let heads = attention.heads;
-        assert_eq!(qkv.shape(), [tokens.count(), heads.qkv_cols()]);
         // An output that later blocks continue from stays f32, and is rounded only at the end.
         let dtype = if AttentionBlock::any_resumes(&blocks) { Dtype::F32 } else { self.operands };
         AttentionState {
             out: self.per_token(dtype, tokens.count(), heads.query_axis().stored()),
             stats: self.per_token(Dtype::F32, tokens.count(), heads.queries * QUAD),
-            q: qkv.slice_cols(&(0..heads.kv_columns().start)),
+            q,
             kv,
             tokens: tokens.clone(),
             attention,

@@ -1,6 +1,6 @@
 //! Attention for one token of a text that is sampled, which is bound by reading the cache.
 
-use crate::gpu::{Dtype, Launch, QUAD, Shader, Tensor};
+use crate::gpu::{DeviceKind, Dtype, Launch, QUAD, Shader, Tensor};
 use crate::kernels::shader_files::shader;
 use crate::kernels::sizes::row_blocks;
 use crate::kernels::{Attention, Heads, Kernels};
@@ -10,8 +10,11 @@ const BY_QUAD: Shader = shader!("attention_one_query" after "quads_common");
 
 /// The most query heads whose sums one invocation keeps in its registers.
 const MOST_TOGETHER: usize = 4;
-/// A smaller chunk would cost more to store than to sum.
-const FEWEST_CHUNK_KEYS: usize = 16;
+
+/// A smaller chunk would cost more to store and join than to sum. A CPU has few threads to fill.
+fn fewest_chunk_keys(kind: DeviceKind) -> usize {
+    if kind == DeviceKind::Software { 256 } else { 16 }
+}
 
 impl Kernels {
     /// `q` has one row, and `kv` one for each token that it sees. Both are f32, and so is the output.
@@ -29,7 +32,8 @@ impl Kernels {
         let parts = heads.queries / together;
 
         // The loop over a chunk's keys is then about as long as that over the chunks.
-        let chunk = kv.rows().isqrt().next_power_of_two().max(FEWEST_CHUNK_KEYS);
+        let fewest_keys = fewest_chunk_keys(self.stream.gpu().info.kind);
+        let chunk = kv.rows().isqrt().next_power_of_two().max(fewest_keys);
         let most_keys = self.rows_per_launch(QUAD, [kv]);
         let blocks: Vec<_> = row_blocks(&[kv], most_keys).collect();
         let chunks: usize = blocks.iter().map(|keys| keys.len().div_ceil(chunk)).sum();
@@ -41,6 +45,8 @@ impl Kernels {
         let score_cols = kv.rows().min(most_keys).next_power_of_two().max(QUAD);
         let scores = self.stream.allocate(Dtype::F32, heads.queries, score_cols);
 
+        let out = self.per_token(Dtype::F32, 1, q.cols());
+        let needs_join = chunks > 1;
         let mut done = 0;
         for keys in blocks {
             let kv = kv.slice_rows(&keys);
@@ -64,21 +70,27 @@ impl Kernels {
             let [sums, stats] = [&sums, &stats].map(|all| all.slice_rows(&own));
             self.visit_quads(1, parts * head_quads, &[&sums, &stats], |chunks| {
                 let keys = chunks.start * chunk..kv.rows().min(chunks.end * chunk);
-                launch(BY_QUAD, "values", keys.len())
+                let launch = launch(BY_QUAD, "values", keys.len())
                     .uint("chunk", chunk)
                     .uint("head_quads", head_quads)
                     .read(
                         "scores",
                         scores.slice_cols(&(keys.start..keys.end.next_multiple_of(QUAD))),
                     )
-                    .read("v", kv.slice_rows(&keys).slice_cols(&(width..2 * width)))
-                    .write("sums", sums.slice_rows(chunks))
-                    .write("stats", stats.slice_rows(chunks))
+                    .read("v", kv.slice_rows(&keys).slice_cols(&(width..2 * width)));
+                if needs_join {
+                    launch
+                        .write("sums", sums.slice_rows(chunks))
+                        .write("stats", stats.slice_rows(chunks))
+                } else {
+                    launch.write("out", out.clone())
+                }
             });
             done = own.end;
         }
-
-        let out = self.per_token(Dtype::F32, 1, q.cols());
+        if !needs_join {
+            return out;
+        }
         self.visit_quads(1, out.quads(), &[&out], |_| {
             Launch::new(BY_QUAD)
                 .choice("pass", "join")
@@ -95,9 +107,11 @@ impl Kernels {
     pub(in crate::kernels) fn launch_every_one_query(&mut self) {
         for sharing in 1..=MOST_TOGETHER {
             let heads = Heads::new(sharing, 1, 128);
-            let [q, kv] =
-                [sharing, 2].map(|count| self.per_token(Dtype::F32, 1, count * heads.dim));
-            self.attend_one_query(&q, &kv, heads.into());
+            let q = self.per_token(Dtype::F32, 1, sharing * heads.dim);
+            for keys in [1, 2 * fewest_chunk_keys(self.stream.gpu().info.kind)] {
+                let kv = self.per_token(Dtype::F32, keys, 2 * heads.dim);
+                self.attend_one_query(&q, &kv, heads.into());
+            }
         }
     }
 }

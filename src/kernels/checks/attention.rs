@@ -269,7 +269,7 @@ pub fn in_pieces(kernels: &mut Kernels, spec: impl Into<Attention>) -> Result<()
     let mut past = None;
     [0..7, 7..8, 8..9, 9..149, 149..150].into_iter().try_for_each(|rows| {
         let tokens = kernels.upload_tokens(&Packed::continuing(rows.start, &vec![0; rows.len()]));
-        let out = kernels.attend_on(&qkv.slice_rows(&rows), &tokens, spec, &mut past);
+        let out = kernels.attend_on(&qkv.slice_rows(&rows), None, &tokens, spec, &mut past);
         Matrix::from_fn(rows.len(), whole.cols, |t, c| whole[(rows.start + t, c)]).compare(
             kernels,
             "the output",
@@ -377,7 +377,7 @@ mod tests {
         let mut past = None;
         for place in 0..200 {
             let tokens = kernels.upload_tokens(&Packed::continuing(place, &[0]));
-            kernels.attend_on(&qkv, &tokens, spec, &mut past);
+            kernels.attend_on(&qkv, None, &tokens, spec, &mut past);
             assert!(past.as_ref().unwrap().capacity() <= 32, "at {place}");
         }
     }

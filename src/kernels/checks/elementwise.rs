@@ -16,21 +16,28 @@ pub fn combine(kernels: &mut Kernels) -> Result<()> {
 }
 
 pub fn swiglu(kernels: &mut Kernels) -> Result<()> {
-    glu(kernels, Activation::Silu, |x| x / (1.0 + (-x).exp()))
+    glu(kernels, Activation::Silu)
 }
 
 pub fn geglu(kernels: &mut Kernels) -> Result<()> {
-    glu(kernels, Activation::Gelu, gelu_of)
+    glu(kernels, Activation::Gelu)
 }
 
 fn gelu_of(x: f64) -> f64 {
     0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
 }
 
-fn glu(kernels: &mut Kernels, activation: Activation, value: fn(f64) -> f64) -> Result<()> {
+pub(super) fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => gelu_of(x),
+    }
+}
+
+fn glu(kernels: &mut Kernels, activation: Activation) -> Result<()> {
     let forward = |x: &Matrix| {
         let width = x.cols / 2;
-        Matrix::from_fn(x.rows, width, |t, c| value(x[(t, c)]) * x[(t, width + c)])
+        Matrix::from_fn(x.rows, width, |t, c| activate(activation, x[(t, c)]) * x[(t, width + c)])
     };
     let mut x = Matrix::random(301, 72, 1);
     let dy = Matrix::random(301, 36, 2);

@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 
 use super::matrix::{Matrix, numeric_gradient, packed};
 use crate::error::Result;
-use crate::kernels::{Heads, Kernels, Rotary};
+use crate::gpu::Tensor;
+use crate::kernels::{Angles, Heads, Kernels, Rotary};
 
 /// Positions must restart with each example, and values must not be rotated.
 pub fn rotate(kernels: &mut Kernels) -> Result<()> {
@@ -30,11 +31,27 @@ pub fn rotate(kernels: &mut Kernels) -> Result<()> {
     let on_device = x.operand(kernels);
     let dy_on_device = dy.wide(kernels);
     let y = kernels.rotate(&on_device, &angles, heads);
-    rotate(&x).compare(kernels, "the output", &y)?;
+    let expected = rotate(&x);
+    expected.compare(kernels, "the output", &y)?;
+    into_cache(kernels, &on_device, &angles, heads, &expected)?;
     let dx = kernels.rotate_backward(&dy_on_device, &angles, heads);
     // The inputs are always the same, and this takes far longer than the rest of the check.
     static GRADIENT: OnceLock<Matrix> = OnceLock::new();
     GRADIENT.get_or_init(|| numeric_gradient(&x, &dy, rotate)).compare(kernels, "the gradient", &dx)
+}
+
+fn into_cache(
+    kernels: &mut Kernels,
+    qkv: &Tensor,
+    angles: &Angles,
+    heads: Heads,
+    expected: &Matrix,
+) -> Result<()> {
+    let columns = heads.kv_columns();
+    let kv = Matrix::random(expected.rows, columns.len(), 3).operand(kernels);
+    let q = kernels.rotate_into_cache(qkv, angles, heads, &kv);
+    expected.columns(&(0..columns.start)).compare(kernels, "the queries", &q)?;
+    expected.columns(&columns).compare(kernels, "the cache", &kv)
 }
 
 /// A part of each head is rotated, with all that long contexts add. The three shapes take the three
@@ -84,7 +101,9 @@ fn scaled(kernels: &mut Kernels, dim: usize, pairs: usize) -> Result<()> {
     let on_device = x.operand(kernels);
     let dy_on_device = dy.wide(kernels);
     let y = kernels.rotate(&on_device, &angles, heads);
-    rotate(&x).compare(kernels, "the output", &y)?;
+    let expected = rotate(&x);
+    expected.compare(kernels, "the output", &y)?;
+    into_cache(kernels, &on_device, &angles, heads, &expected)?;
     let dx = kernels.rotate_backward(&dy_on_device, &angles, heads);
     numeric_gradient(&x, &dy, rotate).compare(kernels, "the gradient", &dx)
 }

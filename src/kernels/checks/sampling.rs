@@ -1,12 +1,15 @@
 //! The kernels for single tokens against the CPU. They compute in f32 under any tuning.
 
+use super::elementwise::activate;
 use super::encoded;
 use super::grouped::{on_cpu, spans_of, upload_spans};
 use super::matrix::{Matrix, add_scaled, dot};
 use crate::error::Result;
 use crate::gpu::Dtype;
 use crate::kernels::encoded::EncodedMatrix;
-use crate::kernels::{Attention, Axis, Heads, Kernels, MatmulOrder, WeightValues};
+use crate::kernels::{
+    Activation, Attention, Axis, Fusion, Gain, Heads, Kernels, MatmulOrder, Norm, WeightValues,
+};
 use crate::quant::Format;
 
 /// A stack with a tensor of each format, whose rows are two blocks of the longest.
@@ -37,6 +40,43 @@ pub fn experts(kernels: &mut Kernels) -> Result<()> {
     expected.compare(kernels, "the experts' product", &y)
 }
 
+/// Two tokens through a norm, a product with a bias, and each gated unit. The gates are no whole
+/// number of quads, and the inputs are far from a norm of one.
+pub fn fused(kernels: &mut Kernels) -> Result<()> {
+    let cols = 9 * 32;
+    let eps = 0.5;
+    let rows = Axis::from(37).times(2);
+    let (matrix, numbers) = upload(kernels, &[(rows, Format::Float(Dtype::Bf16))], cols.into());
+    let matrix = WeightValues::Encoded(matrix);
+    let x = Matrix::random(2, cols, 1).times(3.0);
+    let gain = Matrix::random(1, cols, 2);
+    let bias = Matrix::random(1, numbers.rows, 3);
+    for activation in [None, Some(Activation::Silu), Some(Activation::Gelu)] {
+        let is_plus_one = activation == Some(Activation::Gelu);
+        let normed = Matrix::from_fn(2, cols, |token, col| {
+            let mean_square = dot(x.row(token), x.row(token)) / cols as f64;
+            let weight = gain[(0, col)] + f64::from(u8::from(is_plus_one));
+            x[(token, col)] * weight / (mean_square + f64::from(eps)).sqrt()
+        });
+        let product = |token, row| dot(normed.row(token), numbers.row(row)) + bias[(0, row)];
+        let outputs = if activation.is_some() { numbers.rows / 2 } else { numbers.rows };
+        let expected = Matrix::from_fn(2, outputs, |token, row| match activation {
+            Some(activation) => {
+                activate(activation, product(token, row)) * product(token, outputs + row)
+            }
+            None => product(token, row),
+        });
+
+        let [x, gain, bias] = [&x, &gain, &bias].map(|matrix| matrix.wide(kernels));
+        let gain = if is_plus_one { Gain::PlusOne(gain) } else { Gain::Plain(gain) };
+        let norm = Some(Norm { x: x.clone(), gain, bias: None, width: cols, eps });
+        let y = Matrix::random(2, outputs, 4).wide(kernels);
+        kernels.fused_matvec(&x, &matrix, &[bias.repeat(2)], &Fusion { norm, activation }, &y);
+        expected.compare(kernels, "the fused product", &y)?;
+    }
+    Ok(())
+}
+
 fn upload(kernels: &mut Kernels, parts: &[(Axis, Format)], cols: Axis) -> (EncodedMatrix, Matrix) {
     match encoded::upload(kernels, parts, cols) {
         (WeightValues::Encoded(matrix), numbers) => (matrix, numbers),
@@ -62,13 +102,13 @@ fn product(kernels: &mut Kernels, parts: &[(Axis, Format)], cols: Axis) -> Resul
     expected.compare(kernels, "the product", &y)
 }
 
-/// One key, and enough for several chunks of which the last is not full. Scores differ so much that
+/// One key, one chunk, and enough for several chunks of which the last is not full. Scores differ so much that
 /// many weights vanish.
 pub fn one_query(kernels: &mut Kernels) -> Result<()> {
     let heads = Heads::new(12, 2, 10);
     let attention = Attention::from(heads).with_scale(15.0);
     let width = heads.head_cols();
-    for keys in [1, 301] {
+    for keys in [1, 13, 601] {
         let q = Matrix::random(1, heads.queries * width, 1);
         let kv = Matrix::random(keys, 2 * heads.keys * width, 2);
         let mut expected = Matrix::zeros(1, q.cols);

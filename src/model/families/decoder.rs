@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::autograd::{Parameter, Tape, TokenWise, Value};
+use crate::autograd::{LayerInput, Parameter, RmsNorm, Tape, TokenWise, Value};
 use crate::error::Result;
 use crate::kernels::{Axis, Gain, Rotary};
 use crate::model::config::Config;
@@ -13,8 +13,8 @@ use crate::model::{LayerCost, Model};
 
 /// A token mixer, such as attention, or an MLP.
 pub trait Sublayer: Send + Sync + 'static {
-    /// Applies it to `x`. If there is a `residual`, the result is added to it, in f32.
-    fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value>;
+    /// Applies it to `input`, after that one's norm. If there is a `residual`, the result is added to it, in f32.
+    fn apply(&self, tape: &mut Tape, input: LayerInput, residual: Option<&Value>) -> Result<Value>;
 
     /// Whether, as an MLP, it may run on a piece of the tokens at a time.
     fn is_token_wise(&self) -> bool {
@@ -217,18 +217,15 @@ impl<S: Sublayer> Branch<S> {
 
     /// The residual stream `x` plus this branch's output.
     fn add_to(&self, tape: &mut Tape, x: &Value) -> Result<Value> {
-        let input = match self.before {
-            Some(gain) => tape.rms_norm_with(x, gain, self.eps, None)?,
-            None => x.clone(),
-        };
+        let input = LayerInput { x, norm: self.before.map(|gain| RmsNorm { gain, eps: self.eps }) };
         // Unless the output is scaled, the last operation adds the stream while it stores its result.
         let residual = (self.scale == 1.0).then_some(x);
         let output = match self.after {
             Some(gain) => {
-                let output = self.sublayer.apply(tape, &input, None)?;
+                let output = self.sublayer.apply(tape, input, None)?;
                 tape.rms_norm_with(&output, gain, self.eps, residual)?
             }
-            None => self.sublayer.apply(tape, &input, residual)?,
+            None => self.sublayer.apply(tape, input, residual)?,
         };
         if residual.is_some() { Ok(output) } else { tape.add_scaled(x, self.scale, &output) }
     }

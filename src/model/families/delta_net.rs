@@ -1,7 +1,7 @@
 //! A gated delta net as the token mixer of a decoder's block.
 
 use super::decoder::{Block, Sublayer};
-use crate::autograd::{Decay, Parameter, Tape, Value};
+use crate::autograd::{Decay, LayerInput, Parameter, Tape, Value};
 use crate::error::Result;
 use crate::kernels::{Axis, DeltaHeads};
 use crate::model::linear::Linear;
@@ -54,7 +54,8 @@ impl DeltaNet {
 }
 
 impl Sublayer for DeltaNet {
-    fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
+    fn apply(&self, tape: &mut Tape, input: LayerInput, residual: Option<&Value>) -> Result<Value> {
+        let x = &tape.normed(input)?;
         let qkv = self.qkv.apply(tape, x, None)?;
         let qkv = tape.convolution(&qkv, self.filter)?;
         let gates = self.gates.apply(tape, x, None)?;

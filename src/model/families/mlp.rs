@@ -1,7 +1,7 @@
 //! The gated MLP of a decoder's block.
 
 use super::decoder::{Block, Sublayer};
-use crate::autograd::{Tape, Value};
+use crate::autograd::{LayerInput, Tape, Value};
 use crate::error::Result;
 use crate::kernels::{Activation, Axis};
 use crate::model::config::Config;
@@ -47,9 +47,8 @@ impl GatedMlp {
 }
 
 impl Sublayer for GatedMlp {
-    fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
-        let h = self.gate_up.apply(tape, x, None)?; // [tokens, 2 inner]
-        let h = tape.glu(&h, self.activation)?; // [tokens, inner]
+    fn apply(&self, tape: &mut Tape, input: LayerInput, residual: Option<&Value>) -> Result<Value> {
+        let h = self.gate_up.apply_fused(tape, input, Some(self.activation))?; // [tokens, inner]
         self.down.apply(tape, &h, residual)
     }
 }

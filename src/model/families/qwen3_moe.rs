@@ -10,7 +10,7 @@ use super::family::Family;
 use super::mlp::{GatedMlp, MlpOptions};
 use super::qwen2;
 use super::self_attention::{AttentionOptions, SelfAttention};
-use crate::autograd::{Tape, Value};
+use crate::autograd::{LayerInput, Tape, Value};
 use crate::error::Result;
 use crate::kernels::Router;
 use crate::model::config::Config;
@@ -141,7 +141,8 @@ fn add_layers(model: &mut Model, config: &Config) {
 }
 
 impl Sublayer for ExpertMlp {
-    fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
+    fn apply(&self, tape: &mut Tape, input: LayerInput, residual: Option<&Value>) -> Result<Value> {
+        let x = &tape.normed(input)?;
         ExpertMlp::apply(self, tape, x, residual)
     }
 }

@@ -1,7 +1,7 @@
 //! Grouped-query attention as the token mixer of a decoder's block.
 
 use super::decoder::{Block, Sublayer};
-use crate::autograd::{HeadNorms, Tape, Value};
+use crate::autograd::{HeadNorms, LayerInput, Tape, Value};
 use crate::error::Result;
 use crate::kernels::{Attention, Axis, Heads, Rotary};
 use crate::model::Mixing;
@@ -115,8 +115,8 @@ impl SelfAttention {
 }
 
 impl Sublayer for SelfAttention {
-    fn apply(&self, tape: &mut Tape, x: &Value, residual: Option<&Value>) -> Result<Value> {
-        let mut h = self.qkv.apply(tape, x, None)?;
+    fn apply(&self, tape: &mut Tape, input: LayerInput, residual: Option<&Value>) -> Result<Value> {
+        let mut h = self.qkv.apply_fused(tape, input, None)?;
         let mut gates = None;
         if self.is_gated {
             let [qkv, own] = tape.split_query_gates(&h, self.attention.heads)?;
