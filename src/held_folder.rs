@@ -154,8 +154,10 @@ fn lock_in(folder: &Path) -> Result<Handle> {
             .with_source(cause)
     };
     let Some(file) = try_lock(folder).map_err(refusal)? else {
-        return Err(Error::input(format!(
-            "a run is going on in {}. Stop it, or choose another {OUT}",
+        // After a restart, the process before may still be saving, or its lock may not have expired.
+        return Err(Error::fault(format!(
+            "a run is going on in {}, or has only just ended. Try again once it has gone, or choose \
+             another {OUT}",
             folder.display()
         )));
     };

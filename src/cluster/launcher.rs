@@ -1,6 +1,7 @@
 //! Tasks that torchrun, mpirun or srun has started. Rank 0 coordinates, and the others are agents.
 
-use std::net::{IpAddr, SocketAddr};
+use std::io::ErrorKind::AddrInUse;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use motley_transport::{Secret, Ticket};
@@ -160,7 +161,11 @@ impl Launcher {
         let node =
             addresses::bind(address, &required_secret(&settings.cluster)?).map_err(|error| {
                 let advice = format!("Choose another port with MASTER_PORT or {LISTEN}");
-                error.with_kind(ErrorKind::Input).with_advice(advice)
+                // After a restart, the task before this one may not have ended yet.
+                let is_taken =
+                    UdpSocket::bind(address).is_err_and(|cause| cause.kind() == AddrInUse);
+                let kind = if is_taken { ErrorKind::Fault } else { ErrorKind::Input };
+                error.with_kind(kind).with_advice(advice)
             })?;
         let mode = LaunchMode::Launcher { tasks: self.tasks };
         Listener::open(node, mode, &settings.training, stop, board, None)
@@ -273,6 +278,19 @@ mod tests {
         port: u16,
     ) -> Result<Option<Launcher>> {
         Ok(Some(Launcher { rank, tasks: 4, local_rank, first_host: host.map(String::from), port }))
+    }
+
+    #[test]
+    fn a_port_that_is_still_taken_is_worth_a_retry() {
+        let earlier_task = UdpSocket::bind((LOOPBACK, 0)).unwrap();
+        let port = earlier_task.local_addr().unwrap().port();
+        let secret = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&secret, "0123456789abcdef".repeat(4)).unwrap();
+        let mut settings = RunSettings::default();
+        settings.cluster.secret_file = Some(secret.path().into());
+        let launcher = launch(0, 0, None, port).unwrap().unwrap();
+        let refusal = launcher.listen(&settings, &StopToken::new(), &StatusBoard::default()).err();
+        assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::Fault));
     }
 
     const SRUN: &str = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 \
