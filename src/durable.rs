@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde_json::Value;
 
 pub use crate::error::STAGING;
@@ -134,6 +135,15 @@ pub fn free_name(path: &Path, suffix: &str) -> PathBuf {
 pub fn rename_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
     let free = free_name(path, suffix);
     rename(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
+}
+
+/// All that [`rename_aside`] has made of `path`, and that is still there.
+pub fn renamed_aside(path: &Path, suffix: &str) -> Vec<PathBuf> {
+    let prefix = format!("{}.{suffix}-", path.file_name().unwrap_or_default().display());
+    let entries = fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
+    let names = entries.map(|entry| entry.file_name());
+    let own = names.filter(|name| name.to_string_lossy().starts_with(&prefix));
+    own.map(|name| path.with_file_name(name)).sorted().collect()
 }
 
 /// Removes what killed processes left unfinished in `folder`, which no other process may be using.

@@ -107,7 +107,11 @@ pub fn offload() -> impl TypedValueParser<Value = Switch> {
 
 pub fn quantize() -> impl TypedValueParser<Value = Quantize> {
     one_of(&[
-        ("auto", Quantize::Auto, "As the model's files have it"),
+        (
+            "auto",
+            Quantize::Auto,
+            "As a given adapter was trained, or else as the model's files have it",
+        ),
         ("off", Quantize::Off, "Not at all: quantised files are decoded"),
         ("nf4", Quantize::Nf4, "4.5 bits a number, as in QLoRA"),
         ("q8", Quantize::Q8, "8.5 bits a number"),

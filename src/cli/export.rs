@@ -28,7 +28,7 @@ pub struct Args {
     /// Where an adapter's base model is now, if it has moved; or the model that its quantised base was made from
     #[arg(long, value_name = "M")]
     base: Option<String>,
-    /// Merge into the base as a run with this setting saw it. By default as its files have it
+    /// Round the base before merging. By default as the adapter was trained on it; `off` does not
     #[arg(long, default_value = "auto", value_parser = choices::quantize(), requires = "merge")]
     quantize: Quantize,
     /// By default the source's type if that keeps what was learnt, or else f32

@@ -416,7 +416,7 @@ flags! {
         /// Of matrix operands
         #[arg(long, default_value = "auto", value_parser = choices::precision(), ignore_case = true)]
         precision: Precision,
-        /// Store the model, or an adapter's base, in fewer bits. A run keeps its own setting by default
+        /// Store the model, or an adapter's base, in fewer bits
         #[arg(long, default_value = "auto", value_parser = choices::quantize())]
         quantize: Quantize,
         /// Whether weights stay in the host's memory

@@ -59,7 +59,7 @@ pub struct LoadingFlags {
         value_name = "auto|f32|f16"
     )]
     precision: Precision,
-    /// Store the base in fewer bits, as the adapter's run may have
+    /// Store the model, or an adapter's base, in fewer bits
     #[arg(long, default_value = "auto", value_parser = choices::quantize())]
     pub quantize: Quantize,
     /// Whether the base's matrices stay in the host's memory

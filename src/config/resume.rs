@@ -10,6 +10,7 @@ use super::spelling::items_as_text;
 use super::training::Settings;
 use crate::error::Result;
 use crate::events::Event;
+use crate::quant::Quantize;
 use crate::setting::{OUT, RESUME};
 
 impl RunSettings {
@@ -73,10 +74,14 @@ impl RunSettings {
     }
 
     /// Takes the values that the run derived at its start, unless they are given now. Derived again,
-    /// for more steps or from a checkpoint's weights, they would bend the learning rate's curve.
+    /// for more steps or from a checkpoint's weights, they would bend the learning rate's curve, or
+    /// round the base differently.
     pub(crate) fn inherit_derived_values(&mut self, stored: &Self) {
         self.training.lr = self.training.lr.or(stored.training.lr);
         self.training.warmup_steps = self.training.warmup_steps.or(stored.training.warmup_steps);
+        if self.training.quantize == Quantize::Auto && stored.training.quantize.format().is_some() {
+            self.training.quantize = stored.training.quantize;
+        }
     }
 
     /// Whether both name the same model, and the same chat template and kind of adapter for it. The base of a given

@@ -87,6 +87,16 @@ pub enum Event {
         "The model that the run started from has gone or changed, so its checkpoint stands in"
     )]
     BaseModelReplaced,
+    /// The result that an adapter or a run was built on has been renamed, and is taken from there.
+    #[display("The model that it was built on is now {}", folder.display())]
+    EarlierResultUsed { folder: PathBuf },
+    /// An adapter's base is quantised although no setting asks for that.
+    #[display(
+        "The base is rounded to {format}, as it was when the adapter was trained. {} off takes it \
+         as its files have it",
+        setting::QUANTIZE
+    )]
+    QuantizationFollowed { format: String },
     /// One part of the run in words, as its report shows it too.
     #[display("{subject}: {description}")]
     Described { subject: Subject, description: String },

@@ -85,7 +85,7 @@ impl Model {
         base.flat_map(|spec| spec.tensors()).collect()
     }
 
-    fn hash_of_first_numbers(&self) -> Result<String> {
+    pub(super) fn hash_of_first_numbers(&self) -> Result<String> {
         let Some(weights) = self.stored_weights() else { return Ok(String::new()) };
         let mut hash = Sha256::new();
         for (name, _) in self.base_tensors().iter().filter(|(_, shape)| shape.len() == 2) {

@@ -48,6 +48,7 @@ impl Model {
             base: None,
             base_identity: Default::default(),
             base_samples: Default::default(),
+            base_quantize: Default::default(),
             tokens: Default::default(),
             rank,
             alpha,
@@ -180,10 +181,21 @@ impl Model {
         let mut stored = stored.filter(|(key, _)| !(is_source && is_of_weights(key)));
         if let Some((key, _)) = stored.find(|&(key, was)| identity.get(key) != Some(was)) {
             let what = if is_of_weights(key) { "weights" } else { &format!("{key} settings") };
+            let advice = match Self::find_earlier_result(
+                &origin.name,
+                &adapter.config.base_identity,
+            ) {
+                Some(base) => format!(
+                    "Its own base is now {}: name that with {BASE}, or to train with {MODEL}",
+                    base.display()
+                ),
+                None => format!(
+                    "Name its own base with {BASE}, or to train with {MODEL}. To use it on this one \
+                     knowingly, delete base.json or base.sha256 from its folder"
+                ),
+            };
             return Err(Error::input(format!(
-                "the adapter was trained on other {what} than {} holds now. Name its own base with \
-                 {BASE}, or to train with {MODEL}. To use it on this one knowingly, delete base.json \
-                 or base.sha256 from its folder",
+                "the adapter was trained on other {what} than {} holds now. {advice}",
                 origin.name
             )));
         }

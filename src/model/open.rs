@@ -10,6 +10,7 @@ use super::hf::{self, AdapterConfig, ModelFolder};
 use super::origin::{LoraAdapter, Origin};
 use super::{Model, families};
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{self, Event};
 
 const EARLY_CHECKS: hf::EarlyChecks = hf::EarlyChecks {
     config: |folder| Config::read(folder).map(drop),
@@ -32,7 +33,15 @@ impl Model {
             }
             return Self::open_base(name);
         }
-        let named = AdapterConfig::read(name.as_ref())?.0.base;
+        let AdapterConfig { base: mut named, base_identity, .. } =
+            AdapterConfig::read(name.as_ref())?.0;
+        let followed = named.as_deref().filter(|_| base.is_none());
+        if let Some(folder) =
+            followed.and_then(|named| Self::find_earlier_result(named, &base_identity))
+        {
+            named = Some(folder.to_string_lossy().into());
+            events::emit(Event::EarlierResultUsed { folder });
+        }
         let refusal = |fault: &str| {
             Error::input(format!(
                 "the adapter in {name} {fault}. Name its base: with {BASE} to export or generate, \
@@ -50,7 +59,7 @@ impl Model {
         model.with_adapter(name)
     }
 
-    fn open_base(name: &str) -> Result<Self> {
+    pub(super) fn open_base(name: &str) -> Result<Self> {
         let place = hf::locate(name, EARLY_CHECKS)?;
         let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
         let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());

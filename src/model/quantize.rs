@@ -6,6 +6,7 @@ use super::hf::{ROUTER, ends_in};
 use super::parameter::{ParameterSpec, transpose};
 use super::{Lora, Model};
 use crate::error::{Error, Result};
+use crate::events::{self, Event};
 use crate::gpu::Dtype;
 use crate::quant::{Format, Quantize};
 use crate::setting::{LORA_RANK, QUANTIZE};
@@ -22,9 +23,15 @@ impl Model {
         self.quantized(choice)
     }
 
-    /// Gives the base's matrices the formats that `choice` and the files call for. Call it once the
-    /// model has its final adapter.
-    pub(crate) fn quantized(mut self, choice: Quantize) -> Result<Self> {
+    /// Gives the base's matrices the formats that `asked` and the files call for. Call it once the
+    /// model has its final adapter, which then records how its base is rounded.
+    pub(crate) fn quantized(mut self, asked: Quantize) -> Result<Self> {
+        let choice = self.resolved_quantize(asked);
+        let has_stored_adapter = self.adapter.as_ref().is_some_and(|adapter| !adapter.is_new());
+        if let Some(format) = choice.format().filter(|_| choice != asked && has_stored_adapter) {
+            events::emit(Event::QuantizationFollowed { format: format.name().into() });
+        }
+        self = self.with_base_quantize(Quantize::Auto);
         let is_base = |spec: &ParameterSpec| spec.frozen || self.adapter.is_none();
         let mut all = Vec::new();
         for spec in &self.parameters {
@@ -40,6 +47,7 @@ impl Model {
                         formats.iter_mut().for_each(|formats| formats.fill(wanted));
                     }
                 }
+                self = self.with_base_quantize(choice);
             }
             (Some(wanted), stored) if stored.iter().any(|&format| format != wanted) => {
                 return Err(Error::input(format!(
@@ -56,6 +64,20 @@ impl Model {
         Ok(self)
     }
 
+    /// `Auto` stands for the rounding that its adapter was trained under, if there was any.
+    pub(crate) fn resolved_quantize(&self, asked: Quantize) -> Quantize {
+        let recorded = self.adapter.as_ref().map(|adapter| adapter.config.base_quantize);
+        recorded.filter(|own| asked == Quantize::Auto && own.format().is_some()).unwrap_or(asked)
+    }
+
+    /// Replaces what its adapter records of that. No matrix changes.
+    pub(crate) fn with_base_quantize(mut self, setting: Quantize) -> Self {
+        if let Some(adapter) = &mut self.adapter {
+            adapter.config.base_quantize = setting;
+        }
+        self
+    }
+
     /// The same base with a new adapter, for planning only: the base's weights are not hashed. It
     /// is None for a model that can take no adapter.
     pub(crate) fn sketch_with(&self, lora: &Lora) -> Option<Self> {
@@ -63,6 +85,7 @@ impl Model {
         let targets = self.adapter.as_ref().map_or(Vec::new(), |own| own.config.targets.clone());
         let bare = Self::without_files(origin.config.clone(), None);
         let adapted = bare.with_lora(&Lora { targets, ..lora.clone() }).ok()?;
+        let adapted = adapted.with_base_quantize(self.resolved_quantize(Quantize::Auto));
         Some(Self { origin: Some(origin.clone()), objective: self.objective.clone(), ..adapted })
     }
 

@@ -102,11 +102,12 @@ impl Format {
 
 /// Whether a frozen base is stored in fewer bits. That changes what is computed, so Motley never
 /// chooses it by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Quantize {
-    /// As the model's files have it.
+    /// As a stored adapter was trained on it, or else as the model's files have it.
+    #[default]
     Auto,
     /// Not quantised. Quantised files are decoded as they load.
     Off,

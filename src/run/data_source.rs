@@ -1,6 +1,7 @@
 //! A run's examples: read from the files that its settings name, or handed in by its program.
 
 use super::held_out::{self, Part};
+use super::identity;
 use crate::checkpoint::RunInfo;
 use crate::config::{ObjectiveKind, RunSettings};
 use crate::data::{Commits, Dataset, Example, SourceFinder, files_of};
@@ -64,7 +65,7 @@ pub fn lengths(training: &Examples, held_out: Option<&Examples>) -> Lengths {
 }
 
 /// An adapter also trains the rows of the tokens that the data needs it to learn. A `resumed` run keeps
-/// the tokens that it has, and the commits of its data sets on the hub.
+/// the tokens that it has, the rounding of its base, and the commits of its data sets on the hub.
 pub fn open(
     settings: &RunSettings,
     model: Model,
@@ -90,7 +91,9 @@ pub fn open(
     let model = settings.training.choose_objective(model, training.has_pairs())?;
     check_kinds(&model, &training, held_out.as_ref())?;
     let model = match resumed {
-        Some(run) => model.with_trained_tokens(&run.trained_tokens),
+        Some(run) => model
+            .with_trained_tokens(&run.trained_tokens)
+            .with_base_quantize(identity::quantize_of(run)),
         None => with_needed_rows(model),
     };
     let mut model = model.quantized_for_training(settings.training.quantize)?;

@@ -34,7 +34,6 @@ pub fn evaluation_settings(model: &str) -> Result<RunSettings> {
         weights.ancestors().nth(levels_up).filter(|run| weights.is_dir() && is_run(run))
     {
         let stored = RunSettings::from_file(run.join(CONFIG))?.training;
-        settings.training.quantize = stored.quantize;
         settings.training.seq_len = stored.seq_len;
     }
     Ok(settings)

@@ -11,6 +11,7 @@ use crate::durable;
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
 use crate::held_folder::HeldFolder;
+use crate::model::EARLIER;
 use crate::report::OUTPUT_NAMES;
 use crate::setting::{MERGE, OUT, RESUME, Setting, TO};
 
@@ -248,7 +249,7 @@ pub fn publish(
     }
     durable::write_file(&new.join(SOURCE), source_of(result, steps).as_bytes())?;
     if is_taken(result) {
-        events::emit(Event::EarlierResultKept { to: durable::rename_aside(result, "earlier")? });
+        events::emit(Event::EarlierResultKept { to: durable::rename_aside(result, EARLIER)? });
     }
     let folder = result.with_file_name(".");
     durable::rename(&new, result)

@@ -79,6 +79,12 @@ pub fn of_run(
     identity
 }
 
+/// How a stored run rounds its base. One that does not say was not quantised.
+pub fn quantize_of(run: &RunInfo) -> Quantize {
+    let stored = run.identity.get(QUANTIZE_KEY);
+    stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
 /// `settings` have their steps filled in.
 pub fn check_resumable(
     checkpoint: &Checkpoint,

@@ -130,6 +130,7 @@ impl Job {
             model =
                 model.with_lora_dropout(settings.lora_dropout.unwrap_or(stored.lora_dropout))?;
         }
+        settings.training.quantize = model.resolved_quantize(settings.training.quantize);
 
         let epochs = settings.last_epoch();
         let mut batches = Batches::new(training, &settings.training, epochs, !settings.no_shuffle);

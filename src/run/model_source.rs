@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::folder::weights_in;
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Checkpoint, Identity, Store, weights_folder};
 use crate::config::RunSettings;
 use crate::data::NewTemplate;
 use crate::error::{Error, Result};
@@ -94,6 +94,7 @@ fn with_dropout_of(settings: &RunSettings, model: Model) -> Result<Model> {
 /// For a resumed run whose settings name the same model as before. Its checkpoint holds all that is
 /// trained, so it can do without the files that it started from, except for an adapter's base.
 pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<SourcedModel> {
+    let settings = &with_starting_result(settings, &checkpoint.run.identity);
     let Ok(saved_weights) = checkpoint.weights_folder() else {
         return open(settings).map(SourcedModel::from);
     };
@@ -111,6 +112,22 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
     }
     events::emit(Event::BaseModelReplaced);
     Ok(SourcedModel { model: Model::open(saved_weights)?, has_lost_base: true })
+}
+
+/// A run with this `identity` may have started from the result of another, which has gone on since.
+fn with_starting_result(settings: &RunSettings, identity: &Identity) -> RunSettings {
+    let find = |name: &String| {
+        let named = Path::new(name);
+        let of_run = weights_folder(named).filter(|_| !named.join("config.json").exists());
+        let result = of_run.unwrap_or(named.into());
+        let folder = Model::find_result(&result, identity)?;
+        if folder != result {
+            events::emit(Event::EarlierResultUsed { folder: folder.clone() });
+        }
+        Some(folder.to_string_lossy().into_owned())
+    };
+    let model = settings.model.as_ref().map(|name| find(name).unwrap_or_else(|| name.clone()));
+    RunSettings { model, ..settings.clone() }
 }
 
 /// For a resumed run whose template is the same as before. One on the hub may have changed or be out of

@@ -1,6 +1,7 @@
 //! Runs as a program starts them, judged by their events and their files. `tests/cli` has those that
 //! need several processes.
 
+mod adapters;
 #[path = "../../tests/cli/hosts/relay.rs"]
 mod relay;
 mod replay;
@@ -186,6 +187,17 @@ fn a_resume_on_other_examples_or_another_model_is_refused_and_costs_nothing() {
     let resumed = finish(own_run(accepting).with_examples(examples(6)));
     assert!(resumed.outcome.is_ok() && resumed.losses().len() < 8);
     assert!(resumed.events.iter().any(|event| matches!(event, Event::DataChanged)));
+}
+
+#[test]
+fn a_folder_that_is_still_locked_is_worth_a_retry() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = || own_run(settings(folder.path()));
+    stop_after(run(), 2);
+    let earlier_process = crate::held_folder::HeldFolder::take(folder.path()).unwrap();
+    assert!(finish(run()).error_kind().is_transient());
+    drop(earlier_process);
+    finish(run()).result();
 }
 
 #[test]

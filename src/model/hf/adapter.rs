@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::base_record::{BaseIdentity, BaseRecord};
 use super::carried::plain_name;
 use super::converted_base::{ConvertedBase, WeightSamples};
 use super::expert_adapter::{self, ExpertMatrix, ExpertSizes};
@@ -17,14 +18,10 @@ use super::{Companions, StoredWeights};
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
+use crate::quant::Quantize;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
-/// The file that holds the [`BaseIdentity`]. It is separate from PEFT's config, since PEFT warns of
-/// keys that it does not know.
-const BASE_IDENTITY: &str = "base.json";
-/// The file that Motley 0.1 wrote instead. It holds only the identity's `base` value.
-const BASE_HASH: &str = "base.sha256";
 const TOKENS: &str = "trainable_token_indices";
 const ROWS: &str = ".token_adapter.trainable_tokens_delta";
 pub const HEAD: &str = "lm_head";
@@ -59,9 +56,6 @@ const UNDERSTOOD: [&str; 23] = [
 /// The ways to start an adapter that leave its base as it is.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
-/// Hashes and settings that tell an adapter's base model from any other.
-pub type BaseIdentity = BTreeMap<String, String>;
-
 /// For the embedding and the head, each by the last part of its name, the tokens whose rows the
 /// adapter replaces. A tied head follows the embedding.
 pub type TrainedTokens = BTreeMap<String, Vec<u32>>;
@@ -77,6 +71,10 @@ pub struct AdapterConfig {
     /// the files needs it.
     #[serde(skip)]
     pub base_samples: WeightSamples,
+    /// The setting that gives the base as the adapter was trained on it: `Auto`, unless its matrices
+    /// were rounded as they loaded. Other hosts are told each matrix's format instead.
+    #[serde(skip)]
+    pub base_quantize: Quantize,
     pub tokens: TrainedTokens,
     pub rank: usize,
     pub alpha: f64,
@@ -159,10 +157,12 @@ impl AdapterConfig {
         let targets =
             expert_adapter::targets_of(&json, weights.names().filter_map(module).collect())?;
         let converted = ConvertedBase::read(folder)?;
+        let record = BaseRecord::read(folder)?;
         let config = Self {
             base: base_of(&keys, converted.name),
             base_samples: converted.samples,
-            base_identity: read_base_identity(folder)?,
+            base_identity: record.identity,
+            base_quantize: record.quantize.unwrap_or_default(),
             tokens: read_tokens(&json, &keys, &weights)?,
             rank: keys.r.map_or(8, UpTo::get),
             alpha: keys.lora_alpha.map_or(8.0, Positive::get),
@@ -254,15 +254,6 @@ fn base_of(keys: &PeftKeys, full_name: Option<String>) -> Option<String> {
     })
 }
 
-fn read_base_identity(folder: &Path) -> Result<BaseIdentity> {
-    let file = folder.join(BASE_IDENTITY);
-    if file.exists() {
-        return JsonFile::read(&file)?.parse();
-    }
-    let hash = std::fs::read_to_string(folder.join(BASE_HASH)).ok();
-    Ok(hash.map(|hash| ("base".into(), hash.trim().into())).into_iter().collect())
-}
-
 /// Finds the token ids for each table whose trained rows are among the stored `weights`.
 fn read_tokens(json: &JsonFile, keys: &PeftKeys, weights: &StoredWeights) -> Result<TrainedTokens> {
     let mut tokens = TrainedTokens::new();
@@ -328,7 +319,8 @@ pub fn export_adapter(
     }
     create_folder(to, |folder| {
         write_json(&folder.join(CONFIG), &settings)?;
-        write_json(&folder.join(BASE_IDENTITY), &json!(config.base_identity))?;
+        BaseRecord { identity: config.base_identity.clone(), quantize: Some(config.base_quantize) }
+            .write(folder)?;
         if !config.base_samples.is_empty() {
             ConvertedBase { name: config.base.clone(), samples: config.base_samples.clone() }
                 .write(folder)?;

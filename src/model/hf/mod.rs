@@ -4,6 +4,7 @@
 //! transformers is the specification. A folder means here what it means there, or is refused.
 
 mod adapter;
+mod base_record;
 mod carried;
 mod companions;
 mod converted_base;
@@ -27,7 +28,8 @@ pub mod testing;
 mod weight_file;
 mod weights;
 
-pub use adapter::{AdapterConfig, BaseIdentity, HEAD, dtype_in, export_adapter, is_adapter};
+pub use adapter::{AdapterConfig, HEAD, dtype_in, export_adapter, is_adapter};
+pub use base_record::BaseIdentity;
 pub use carried::{CarriedTensor, LAYER_SCALAR, plain_name};
 pub use companions::Companions;
 pub use converted_base::{WeightSample, WeightSamples};
