@@ -35,7 +35,7 @@ pub fn stage_times(
     hardware: &Hardware,
     plan: &Plan,
 ) -> Vec<Vec<[PassTime; 3]>> {
-    let context = PlanningContext::new(workload, hardware);
+    let context = PlanningContext::of_plan(workload, hardware, plan);
     let in_tokens = |time: LinearTime| PassTime {
         fixed_seconds: time.fixed,
         token_seconds: time.per_example / context.mean_tokens,
@@ -51,8 +51,7 @@ pub fn stage_times(
 
 /// The time of a steady step, as a whole forecast would give it.
 pub fn step_seconds(workload: &Workload, hardware: &Hardware, plan: &Plan) -> f64 {
-    let mut context = PlanningContext::new(workload, hardware);
-    context.set_f16_cuts(plan, &plan.f16_cuts);
+    let context = PlanningContext::of_plan(workload, hardware, plan);
     simulate(&context, &ScheduledLayout::from_plan(plan)).step_seconds
 }
 
@@ -64,9 +63,8 @@ pub fn reshare(
     plan: &Plan,
     pinned: &ScheduleChoice,
 ) -> Plan {
-    let context = PlanningContext::new(workload, hardware);
-    let resharer = Resharer { context: &context, start: ScheduledLayout::from_plan(plan), pinned };
-    resharer.plan_with(plan, resharer.best_shares())
+    let resharer = Resharer::new(workload, hardware, plan, pinned);
+    resharer.plan_with(resharer.best_shares())
 }
 
 /// Gives one example to each replica that has none, from the replica that has most.
@@ -76,8 +74,7 @@ pub fn employ_idle_replicas(
     plan: &Plan,
     pinned: &ScheduleChoice,
 ) -> Plan {
-    let context = PlanningContext::new(workload, hardware);
-    let resharer = Resharer { context: &context, start: ScheduledLayout::from_plan(plan), pinned };
+    let resharer = Resharer::new(workload, hardware, plan, pinned);
     let mut shares = plan.full_shares();
     for replica in 0..shares.len() {
         let largest = (0..shares.len()).max_by_key(|&other| shares[other]).expect("a replica");
@@ -86,17 +83,29 @@ pub fn employ_idle_replicas(
             shares[largest] -= 1;
         }
     }
-    resharer.plan_with(plan, shares)
+    resharer.plan_with(shares)
 }
 
 struct Resharer<'a> {
-    context: &'a PlanningContext<'a>,
+    context: PlanningContext<'a>,
     /// The running plan, which is known to fit.
+    running: &'a Plan,
+    /// The same as a layout.
     start: ScheduledLayout,
     pinned: &'a ScheduleChoice,
 }
 
-impl Resharer<'_> {
+impl<'a> Resharer<'a> {
+    fn new(
+        workload: &'a Workload,
+        hardware: &'a Hardware,
+        running: &'a Plan,
+        pinned: &'a ScheduleChoice,
+    ) -> Self {
+        let context = PlanningContext::of_plan(workload, hardware, running);
+        Self { context, running, start: ScheduledLayout::from_plan(running), pinned }
+    }
+
     fn best_shares(&self) -> Vec<usize> {
         let replicas = &self.start.layout.replicas;
         let timings: Vec<_> = (0..replicas.len()).map(|replica| self.timing(replica)).collect();
@@ -140,9 +149,9 @@ impl Resharer<'_> {
         let layout =
             self.layout_with(replica, self.start.layout.replicas[replica].examples.max(size));
         let own = &layout.replicas[replica];
-        let fixed_bytes = layout.fixed_bytes(self.context, &layout.rings(self.context));
-        let pipeline = layout.pipeline(self.context, own, &fixed_bytes);
-        ReplicaTiming::of(self.context, own, &pipeline, None, size)
+        let fixed_bytes = layout.fixed_bytes(&self.context, &layout.rings(&self.context));
+        let pipeline = layout.pipeline(&self.context, own, &fixed_bytes);
+        ReplicaTiming::of(&self.context, own, &pipeline, None, size)
     }
 
     fn can_take(&self, replica: usize, examples: usize) -> bool {
@@ -166,7 +175,7 @@ impl Resharer<'_> {
 
     /// The fastest schedule for `examples` that fits the replica's memory, if any does.
     fn rows(&self, replica: usize, examples: usize) -> Option<NamedRows> {
-        let context = self.context;
+        let context = &self.context;
         let layout = self.layout_with(replica, examples);
         let own = &layout.replicas[replica];
         let pipeline =
@@ -207,8 +216,8 @@ impl Resharer<'_> {
         fits.then_some(rows)
     }
 
-    fn plan_with(&self, running: &Plan, shares: Vec<usize>) -> Plan {
-        let mut plan = running.clone();
+    fn plan_with(&self, shares: Vec<usize>) -> Plan {
+        let mut plan = self.running.clone();
         for (index, (replica, examples)) in plan.replicas.iter_mut().zip(shares).enumerate() {
             // Only a smaller share can lack a schedule of its own, and the running one then serves.
             if replica.examples != examples

@@ -113,6 +113,13 @@ impl<'a> PlanningContext<'a> {
         }
     }
 
+    /// A context in which the cuts carry the types that `plan` has settled on.
+    pub fn of_plan(workload: &'a Workload, hardware: &'a Hardware, plan: &Plan) -> Self {
+        let mut context = Self::new(workload, hardware);
+        context.set_f16_cuts(plan, &plan.f16_cuts);
+        context
+    }
+
     /// A context for a variation of the same job on the same devices, with the same cuts in f16.
     pub fn varied<'b>(
         &self,

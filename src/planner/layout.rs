@@ -232,7 +232,7 @@ impl ProposedLayout {
         let size = self.largest_microbatch(replica);
         let crossing = |from, to| {
             context.delay_seconds(from, to)
-                + context.sending_seconds(from, to, context.activation_bytes(size))
+                + context.sending_seconds(from, to, context.cut_bytes(from, to, size))
         };
         let costs = |(index, stage): (usize, &StagePlan)| {
             let device = replica.device_of(index);

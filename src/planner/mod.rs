@@ -92,7 +92,6 @@ pub fn fits(workload: &Workload, hardware: &Hardware, pins: &Pins) -> bool {
 /// Predicts what an existing plan achieves. The plan must have passed [`Plan::check`], and name
 /// only devices of `hardware`.
 pub fn forecast(workload: &Workload, hardware: &Hardware, plan: &Plan) -> Forecast {
-    let mut context = PlanningContext::new(workload, hardware);
-    context.set_f16_cuts(plan, &plan.f16_cuts);
+    let context = PlanningContext::of_plan(workload, hardware, plan);
     Forecast::new(&context, &ScheduledLayout::from_plan(plan), None)
 }

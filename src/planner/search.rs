@@ -254,8 +254,7 @@ impl<'a> LayoutSearch<'a> {
         let scheduled = refined.scheduled();
         let mut plan = scheduled.clone().into_plan();
         plan.f16_cuts = choose_f16_cuts(workload, hardware, &plan);
-        let mut settled = PlanningContext::new(workload, hardware);
-        settled.set_f16_cuts(&plan, &plan.f16_cuts);
+        let settled = PlanningContext::of_plan(workload, hardware, &plan);
         let seconds = simulate(&settled, &scheduled).step_seconds;
         self.context.spend_effort(SETTLING_SIMULATIONS * settled.effort_spent());
         if self.chosen.as_ref().is_none_or(|chosen| seconds <= chosen.seconds) {

@@ -68,12 +68,9 @@ impl ReplicaTiming {
                 },
                 |in_flight| in_flight[index].window() as f64,
             );
+            let own = replica.device_of(index);
             let next = replica.device_of((index + 1).min(stages - 1));
-            let sending = context.sending_seconds(
-                replica.device_of(index),
-                next,
-                context.activation_bytes(size),
-            );
+            let sending = context.sending_seconds(own, next, context.cut_bytes(own, next, size));
             // Little's law: a window of microbatches gets through in each round trip.
             let turnover = if window < count { trips[index] / window } else { 0.0 };
             let queueing = ((count - 1.0) * sending).max((count - window).max(0.0) * turnover);

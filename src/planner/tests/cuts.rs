@@ -1,7 +1,7 @@
 //! Where cuts carry f16.
 
 use super::*;
-use crate::planner::forecast;
+use crate::planner::{forecast, reshare};
 use crate::schedule::Cut;
 
 /// A pipeline of three devices, of which device 0 has links of `slow` bytes a second.
@@ -29,6 +29,21 @@ fn only_the_cuts_that_a_step_waits_for_take_f16() {
     assert!(plan.f16_cuts.is_empty());
     assert!(narrow.step_seconds < 0.6 * wide.step_seconds, "{narrow}{wide}");
     assert!(planned_with(None, FAST_LINK).0.f16_cuts.is_empty());
+}
+
+#[test]
+fn new_shares_follow_the_types_of_the_plans_own_cuts() {
+    let workload = model(4, 48);
+    let mut hardware = cluster(&workload, &[1.0; 4], FAST_LINK);
+    let (mut plan, _) = planned(&workload, &hardware, &pinned(2, 2));
+    // Both replicas wait for their cuts, and only the first has halved its traffic.
+    hardware.links.iter_mut().flatten().for_each(|link| link.bytes_per_second = 1e6);
+    plan.f16_cuts = plan.replicas[0].cuts().collect();
+    for f16_cuts in [Some(false), None] {
+        let workload = Workload { f16_cuts, ..workload.clone() };
+        let shares = shares(&reshare(&workload, &hardware, &plan, &free().schedule));
+        assert!(2 * shares[0] > 3 * shares[1], "{shares:?}");
+    }
 }
 
 #[test]
