@@ -76,6 +76,7 @@ mod text_file;
 mod threads;
 mod timeline_svg;
 mod train;
+mod type_errors;
 mod wire;
 mod worker;
 

@@ -11,6 +11,7 @@ use encoding_rs::{Decoder, DecoderResult};
 
 use crate::error::{Error, Result};
 use crate::file_content::FileContent;
+use crate::type_errors::in_plain_words;
 
 /// The largest file that [`read`] holds in memory.
 const MAX_FILE_BYTES: usize = 64 << 20;
@@ -42,8 +43,8 @@ pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
         let hint = if before.contains('\\') { "\nPut a Windows path in single quotes" } else { "" };
         let line = 1 + count_lines(&text[..at]);
         let lead = &before[before.ceil_char_boundary(before.len().saturating_sub(EXCERPT))..];
-        let message =
-            format!("line {line}: {:.300}, in `{lead}{after:.EXCERPT$}`{hint}", cause.message());
+        let fault = in_plain_words(cause.message());
+        let message = format!("line {line}: {fault:.300}, in `{lead}{after:.EXCERPT$}`{hint}");
         Error::input(message).with_source(cause)
     })
 }

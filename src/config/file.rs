@@ -12,6 +12,7 @@ use super::run::RunSettings;
 use super::spelling::as_text;
 use crate::error::{Error, Result};
 use crate::text_file;
+use crate::type_errors::expectation_in;
 
 /// The key for the folder that a file's relative paths start from.
 const RELATIVE_TO: &str = "relative-to";
@@ -96,12 +97,12 @@ fn add_entry(given: &mut Table, written_key: &str, value: Value) -> Result<()> {
     let quoted = Value::String(text.clone());
     let accepted = match &value {
         Value::Array(_) => try_value(value.clone()),
-        // For a choice among words, only the quoted form's error lists those.
-        Value::Boolean(_) => try_value(value.clone()).or_else(|_| try_value(quoted)),
-        _ => try_value(value.clone()).or_else(|cause| {
-            let mut respelled = text.parse().into_iter().chain([quoted]);
-            respelled.find_map(|other| try_value(other).ok()).ok_or(cause)
-        }),
+        // The quoted form comes last, since only its error lists the words of a choice.
+        _ => {
+            let mut spellings = std::iter::once(value.clone()).chain(text.parse());
+            let accepted = spellings.find_map(|spelling| try_value(spelling).ok());
+            accepted.map_or_else(|| try_value(quoted), Ok)
+        }
     };
     match accepted {
         Ok((value, settings)) => {
@@ -113,9 +114,9 @@ fn add_entry(given: &mut Table, written_key: &str, value: Value) -> Result<()> {
             refuse(format!("`{written_key}` takes one value, not a list"))
         }
         Err(cause) => {
-            let fault =
-                format!("invalid value '{text:.60}' for `{written_key}`: {:.400}", cause.message());
-            Err(Error::input(fault).with_source(cause))
+            let fault = expectation_in(cause.message());
+            let message = format!("invalid value '{text:.60}' for `{written_key}`: {fault:.400}");
+            Err(Error::input(message).with_source(cause))
         }
     }
 }

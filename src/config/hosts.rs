@@ -21,7 +21,7 @@ pub struct HostSettings {
     #[serde(deserialize_with = "spelling::listen_address")]
     pub listen: Option<SocketAddr>,
     /// The addresses for the ticket, instead of this host's own, as for a forwarded port.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::names")]
     pub advertise: Vec<String>,
     /// Holds the job's secret, instead of `MOTLEY_SECRET`. Only a launcher needs either.
     pub secret_file: Option<PathBuf>,

@@ -33,7 +33,7 @@ pub struct RunSettings {
     /// The share of the adapter's inputs that training drops. By default 0, or a stored adapter's own.
     pub lora_dropout: Option<f64>,
     /// The linear layers that the adapter changes. By default all but the head.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::names")]
     pub lora_targets: Vec<String>,
     /// A PEFT adapter to go on from, instead of a new one.
     pub adapter: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct RunSettings {
     #[serde(deserialize_with = "spelling::paths")]
     pub data: Vec<PathBuf>,
     /// For each entry of `data`, the share of the examples that it supplies. By default its own size.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::numbers")]
     pub data_weights: Vec<f64>,
     /// Held-out files, for a validation loss at the start, at intervals and at the end.
     #[serde(deserialize_with = "spelling::paths")]
@@ -133,10 +133,10 @@ impl Default for RunSettings {
 #[non_exhaustive]
 pub struct RowSettings {
     /// Reads fields under other names, each given as `prompt=question`: Motley's, then the file's.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::names")]
     pub columns: Vec<String>,
     /// Leaves these fields out, though they could change what is trained.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::names")]
     pub ignore_columns: Vec<String>,
     /// Leaves out rows that cannot be read, and counts them, instead of stopping.
     pub skip_bad_rows: bool,

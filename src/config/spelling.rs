@@ -78,10 +78,16 @@ pub(super) fn listen_address<'de, D: Deserializer<'de>>(
     parse_one(from, parse_listen_address).map(Some)
 }
 
-pub(super) fn comma_list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-    from: D,
-) -> Result<Vec<T>, D::Error> {
+pub(super) fn names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     parse_list(from, str::parse)
+}
+
+pub(super) fn indices<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<usize>, D::Error> {
+    parse_list(from, |text| text.parse().map_err(|_| "expected whole numbers from 0"))
+}
+
+pub(super) fn numbers<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<f64>, D::Error> {
+    parse_list(from, |text| text.parse().map_err(|_| "expected numbers"))
 }
 
 /// One path or a list of them. A comma is part of a name.

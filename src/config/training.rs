@@ -89,7 +89,7 @@ pub struct Settings {
     pub loss_scale_hysteresis: u64,
 
     /// Adapters as `motley devices` numbers them; a repeat adds a worker. By default every real GPU.
-    #[serde(deserialize_with = "spelling::comma_list")]
+    #[serde(deserialize_with = "spelling::indices")]
     pub devices: Vec<usize>,
     /// Devices in one pipeline. The planner chooses by default.
     pub pp: Option<usize>,

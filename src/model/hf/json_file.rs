@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::lfs::refuse_lfs_pointer;
 use crate::error::{Error, Result};
+use crate::type_errors::in_plain_words;
 
 /// A file that holds one JSON object.
 #[derive(Clone)]
@@ -43,15 +44,24 @@ impl JsonFile {
 
     /// Deserialises the keys that `T` has. Several structs may each take their keys from one file.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_path_to_error::deserialize(&self.fields)
-            .map_err(|cause| self.refusal(format!("{}{cause}", self.prefix)).with_source(cause))
+        serde_path_to_error::deserialize(&self.fields).map_err(|cause| {
+            // A missing key is a fault of the whole object, whose path is empty.
+            let is_of_key = cause.path().iter().next().is_some();
+            let key = if is_of_key { format!("{}: ", cause.path()) } else { String::new() };
+            self.unreadable(&key, cause.into_inner())
+        })
     }
 
     /// The value of one key. None if it is missing or null.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        serde::Deserialize::deserialize(self.fields.get(key).unwrap_or(&Value::Null)).map_err(
-            |cause| self.refusal(format!("{}{key}: {cause}", self.prefix)).with_source(cause),
-        )
+        serde::Deserialize::deserialize(self.fields.get(key).unwrap_or(&Value::Null))
+            .map_err(|cause| self.unreadable(&format!("{key}: "), cause))
+    }
+
+    /// `label` stands before the fault.
+    fn unreadable(&self, label: &str, cause: serde_json::Error) -> Error {
+        let fault = in_plain_words(&cause.to_string());
+        self.refusal(format!("{}{label}{fault}", self.prefix)).with_source(cause)
     }
 
     /// The object that `key` holds, which is empty if the key is missing or null.
@@ -142,7 +152,7 @@ mod tests {
             size: Option<i64>,
         }
         let size = |json: &[u8]| read(json)?.parse().map(|keys: Outer| keys.outer.size);
-        let message = r#"settings.json: outer.size: invalid type: string "8", expected i64"#;
+        let message = r#"settings.json: outer.size: expected a whole number, not the text "8""#;
         assert_refused(size(br#"{"outer": {"size": "8"}}"#), message);
         assert_eq!(size(br#"{"outer": {"size": null}}"#), Ok(None));
     }
