@@ -6,10 +6,11 @@ use crate::error::Result;
 use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::{Choice, packed_cut_cols};
 use crate::model::{Model, ParameterSpec};
-use crate::planner::{
-    DeviceProfile, Hardware, HostMemory, LayerMemory, LayerSize, ParameterSize, Workload,
+use crate::planner::{DeviceProfile, Hardware, HostMemory, LayerSize, ParameterSize, Workload};
+use crate::profile::{
+    Measurements, ProfileRequest, TransferTimes, layer_sizes, layer_sizes_without_activations,
+    local_wire_times,
 };
-use crate::profile::{Measurements, ProfileRequest, TransferTimes, layer_sizes, local_wire_times};
 
 /// A few seconds of timing miss a device's speed over a run by about a tenth. This gives a margin of
 /// 7% to a device of half the speed, and 17% to one of a fifth.
@@ -92,13 +93,7 @@ impl<'a> PlanRequest<'a> {
 
     /// The job before its activations have been counted, for a quick refusal.
     pub fn workload_without_activations(&self) -> Workload {
-        let layers = self.model.layers.iter().map(|layer| LayerSize {
-            name: layer.name.clone(),
-            parameters: layer.parameters.iter().map(|parameter| parameter.0).collect(),
-            memory: LayerMemory::default(),
-            memory_in_pieces: LayerMemory::default(),
-        });
-        self.workload_of(layers.collect())
+        self.workload_of(layer_sizes_without_activations(self.model))
     }
 
     /// The job on devices that have not been tuned.

@@ -18,6 +18,17 @@ const MOST_TOKENS: usize = 32_768;
 /// Attention's memory does not depend on how the tokens are cut into examples, but its launches do.
 const MOST_EXAMPLE_TOKENS: usize = 256;
 
+/// Describes each layer to the planner by its parameters alone, which takes no counting.
+pub fn layer_sizes_without_activations(model: &Model) -> Vec<LayerSize> {
+    let sizes = model.layers.iter().map(|layer| LayerSize {
+        name: layer.name.clone(),
+        parameters: layer.parameters.iter().map(|parameter| parameter.0).collect(),
+        memory: LayerMemory::default(),
+        memory_in_pieces: LayerMemory::default(),
+    });
+    sizes.collect()
+}
+
 /// Describes each layer to the planner, for examples of up to `length` tokens. The devices split
 /// long sums towards at most `split_groups` workgroups.
 pub fn layer_sizes(
@@ -27,9 +38,10 @@ pub fn layer_sizes(
     split_groups: usize,
 ) -> Result<Vec<LayerSize>> {
     let mut known = HashMap::new();
-    let mut sizes = Vec::new();
+    let mut sizes = layer_sizes_without_activations(model);
     for (index, layer) in model.layers.iter().enumerate() {
-        let [memory, memory_in_pieces] = match known.entry(layer_kind(model, layer)) {
+        let size = &mut sizes[index];
+        [size.memory, size.memory_in_pieces] = match known.entry(layer_kind(model, layer)) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
                 let counter = Counter {
@@ -50,8 +62,6 @@ pub fn layer_sizes(
                 *entry.insert([whole, in_pieces])
             }
         };
-        let parameters = layer.parameters.iter().map(|parameter| parameter.0).collect();
-        sizes.push(LayerSize { name: layer.name.clone(), parameters, memory, memory_in_pieces });
     }
     Ok(sizes)
 }

@@ -19,6 +19,6 @@ mod throughput;
 
 pub use device_pool::{DevicePool, LostDevice, tune};
 pub use estimate::DescribedCluster;
-pub use layer_memory::layer_sizes;
+pub use layer_memory::{layer_sizes, layer_sizes_without_activations};
 pub use links::{TransferTimes, local_wire_times};
 pub use request::{Measurements, ProfileRequest};
