@@ -1,21 +1,21 @@
-//! Turns a grouping of devices into whole layouts, and estimates their step times by a formula.
+//! Turns a grouping of devices into whole layouts: their microbatch size, cuts, savings and shares.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::context::PlanningContext;
 use super::grouping::{Grouping, least_micro_batch_size};
 use super::in_flight::PeakInFlight;
 use super::layout::{ProposedLayout, ProposedReplica};
-use super::network::{LinkResource, RingHop, hops};
 use super::penalties::Complications;
 use super::savings::SavingsChooser;
 use super::shares::{ReplicaTiming, shares};
 use super::sketch::Sketch;
 use super::split::{Splitter, cuts_of};
+use super::step_formula::StepFormula;
 use crate::planner::Pins;
-use crate::schedule::{Kind, Schedule, ScheduleChoice, StagePlan, Work, fixed_rows};
+use crate::schedule::{Kind, Schedule, ScheduleChoice, StagePlan, fixed_rows};
 
 /// The choices that are made for all replicas at once.
 #[derive(Clone, Copy, Debug)]
@@ -306,7 +306,9 @@ impl<'a> CandidateBuilder<'a> {
         {
             return None;
         }
-        let (timings, hidden) = self.timings(&layout, &rings, options);
+        let formula = StepFormula::new(context, &layout, &rings, |replica| {
+            (!self.is_searched(replica.kind)).then(|| self.in_flight(replica, options))
+        });
         let with_shares = |shares: Vec<usize>| {
             let mut layout = layout.clone();
             let mut missing = Vec::new();
@@ -315,7 +317,7 @@ impl<'a> CandidateBuilder<'a> {
                 let cuts = cuts_of(&replica.stages);
                 missing.extend(self.cut(replica, groups.len(), options, Some(cuts)));
             }
-            let cost = self.cost(&layout, self.seconds(&layout, &rings, &timings, hidden));
+            let cost = self.cost(&layout, formula.seconds(&layout));
             let missing_bytes = missing.iter().sum();
             let shortfalls =
                 layout.devices().zip(missing).map(|(device, bytes)| Shortfall { device, bytes });
@@ -324,7 +326,7 @@ impl<'a> CandidateBuilder<'a> {
             Candidate { options, layout, missing_bytes, worst_shortfall, cost }
         };
         context.spend_effort(32 * groups.len());
-        let timed = with_shares(shares(&timings, batch, most));
+        let timed = with_shares(shares(&formula.timings, batch, most));
         // The cuts were made for the guessed shares, and a larger one may need more memory.
         let fallback = (timed.missing_bytes > 0.0).then(|| with_shares(guessed));
         let candidate = std::iter::once(timed).chain(fallback).min_by(Candidate::compare)?;
@@ -402,79 +404,5 @@ impl<'a> CandidateBuilder<'a> {
             return full.clone();
         }
         full.iter().map(|peak| PeakInFlight::forwards(peak.window().min(options.window))).collect()
-    }
-
-    /// Returns each replica's timing, and the seconds of gradient syncing that can hide behind
-    /// other work: a device's own copies, one F and one W.
-    fn timings(
-        &self,
-        layout: &ProposedLayout,
-        rings: &[Vec<usize>],
-        options: LayoutOptions,
-    ) -> (Vec<ReplicaTiming>, f64) {
-        let mut hidden = f64::INFINITY;
-        let fixed_bytes = layout.fixed_bytes(self.context, rings);
-        let exchanges = ProposedLayout::exchange_seconds(self.context, rings);
-        let timing = |replica: &ProposedReplica| {
-            let pipeline = layout.pipeline(self.context, replica, &fixed_bytes);
-            let fixed = (!self.is_searched(replica.kind)).then(|| self.in_flight(replica, options));
-            let timing = ReplicaTiming::of(
-                self.context,
-                replica,
-                &pipeline,
-                fixed.as_deref(),
-                layout.micro_batch_size,
-            );
-            let passes = pipeline
-                .per_device(|stage| stage.duration(Work::Forward) + stage.duration(Work::Weight));
-            let exchange = replica.devices.iter().map(|&own| exchanges[own]).fold(0.0, f64::max);
-            hidden = hidden.min(exchange + passes.into_iter().fold(0.0, f64::max));
-            timing.with_overhead(exchange)
-        };
-        (layout.replicas.iter().map(timing).collect(), hidden)
-    }
-
-    /// Estimates a step: the slowest replica, the update, and the syncing that is not hidden.
-    fn seconds(
-        &self,
-        layout: &ProposedLayout,
-        rings: &[Vec<usize>],
-        timings: &[ReplicaTiming],
-        hidden: f64,
-    ) -> f64 {
-        let context = self.context;
-        let mut loads = BTreeMap::<LinkResource, f64>::new();
-        let mut occupy = |from, to, bytes| {
-            let seconds = context.sending_seconds(from, to, bytes);
-            LinkResource::between(context, from, to).fold(0.0_f64, |most, resource| {
-                let load = loads.entry(resource).or_default();
-                *load += seconds;
-                most.max(*load)
-            })
-        };
-        let mut syncing = 0.0_f64;
-        for (block, ring) in context.blocks.iter().zip(rings) {
-            context.spend_effort(2 * ring.len());
-            for RingHop { from, to, bytes } in
-                hops(ring, context.reduced_bytes(block) + block.gathered_bytes)
-            {
-                let delays = 2.0 * (ring.len() - 1) as f64 * context.delay_seconds(from, to);
-                syncing = syncing.max(occupy(from, to, bytes) + delays);
-            }
-        }
-        let mut sending = 0.0_f64;
-        let mut computing = 0.0_f64;
-        for (replica, timing) in layout.replicas.iter().zip(timings) {
-            computing = computing.max(timing.seconds(replica.examples));
-            for stage in 1..replica.stages.len() {
-                let before = replica.device_of(stage - 1);
-                let own = replica.device_of(stage);
-                let bytes = context.activation_bytes(replica.examples);
-                sending = sending.max(occupy(before, own, bytes)).max(occupy(own, before, bytes));
-            }
-        }
-        let update = layout.update_seconds(context, rings).into_iter().fold(0.0, f64::max);
-        let updates = if layout.barrier { update } else { 2.0 * update };
-        (computing + (syncing - hidden).max(0.0)).max(sending) + updates
     }
 }

@@ -6,7 +6,8 @@
 //! 1. `explore` draws a `grouping` of devices into pipelines or `changes` a good one, and judges it
 //!    by its `sketch`.
 //! 2. The best sketches become layouts. A `candidate` gives their groupings the exact `split` of the
-//!    layers and `shares` of the batch too. A device that is short of memory takes `savings`.
+//!    layers and `shares` of the batch too, and is judged by the `step_formula`. A device that is
+//!    short of memory takes `savings`.
 //! 3. A `finalist` has real schedules, and `simulate` times whole steps of it, with its transfers
 //!    queued on the `network`. The winner goes to `refine`.
 //!
@@ -40,6 +41,7 @@ mod simulate;
 mod sketch;
 mod speed_share;
 mod split;
+mod step_formula;
 #[cfg(test)]
 pub mod tests;
 mod text;
