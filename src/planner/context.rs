@@ -207,6 +207,13 @@ impl<'a> PlanningContext<'a> {
         })
     }
 
+    /// The frozen bytes that only the embedding uses, on a device that `holds` some layers.
+    pub fn embedding_bytes(&self, holds: impl Fn(usize) -> bool) -> f64 {
+        let of_embedding = self.blocks.iter().take_while(|block| block.layers[0] == 0);
+        let own = of_embedding.filter(|block| block.is_only_embedding(&holds));
+        own.map(|block| block.frozen_bytes).sum()
+    }
+
     /// The tokens that a microbatch must have room for.
     pub fn most_tokens(&self, examples: usize) -> f64 {
         examples as f64 * self.workload.most_tokens as f64

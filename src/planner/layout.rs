@@ -4,7 +4,7 @@ use super::activations::ActivationMemory;
 use super::context::{DeviceModel, PlanningContext};
 use super::grouping::Grouping;
 use super::in_flight::PeakInFlight;
-use super::offload::update_traffic;
+use super::offload::{OffloadedParameters, update_traffic};
 use crate::schedule::{
     Action, ActionRows, Kind, Offload, PipelineCosts, Plan, ReplicaPlan, Schedule, StageCosts,
     StagePlan,
@@ -162,8 +162,10 @@ impl ProposedLayout {
     /// For each device, the memory that no schedule changes: parameters, and room for a pass to run.
     pub fn fixed_bytes(&self, context: &PlanningContext, rings: &[Vec<usize>]) -> Vec<MemoryUse> {
         let mut reserves = vec![0.0_f64; context.devices.len()];
-        let mut most_fetched = vec![0; context.devices.len()];
-        let mut moved = self.offloaded_state_bytes(context, rings);
+        let mut offloaded = vec![OffloadedParameters::default(); context.devices.len()];
+        for (own, bytes) in offloaded.iter_mut().zip(self.offloaded_state_bytes(context, rings)) {
+            own.add_state(bytes);
+        }
         for replica in &self.replicas {
             let tokens = context.most_tokens(self.largest_microbatch(replica));
             for (index, stage) in replica.stages.iter().enumerate() {
@@ -171,20 +173,17 @@ impl ProposedLayout {
                 let reserve =
                     ActivationMemory::of_stage(context.workload, stage).reserve_bytes(tokens);
                 reserves[device] = reserves[device].max(reserve);
-                let fetched = stage.fetched_layers(context.layers());
-                most_fetched[device] = most_fetched[device].max(fetched.len());
-                moved[device] += context.frozen.bytes(fetched);
-                if stage.offload.embedding {
-                    let holds = |layer| replica.device_of(replica.stage_of(layer)) == device;
-                    let own = context.blocks.iter().filter(|block| block.is_only_embedding(holds));
-                    moved[device] += own.map(|block| block.frozen_bytes).sum::<f64>();
-                }
+                let holds = |layer| replica.device_of(replica.stage_of(layer)) == device;
+                offloaded[device].add_frozen(
+                    &context.frozen,
+                    stage,
+                    context.embedding_bytes(holds),
+                );
             }
         }
         let without_parameters = |device: usize| MemoryUse {
-            device_bytes: reserves[device] + context.frozen.buffer_bytes(most_fetched[device])
-                - moved[device],
-            host_bytes: moved[device],
+            device_bytes: reserves[device] - offloaded[device].freed_bytes(&context.frozen),
+            host_bytes: offloaded[device].host_bytes,
         };
         let mut uses: Vec<_> = (0..context.devices.len()).map(without_parameters).collect();
         for (block, ring) in context.blocks.iter().zip(rings) {

@@ -38,6 +38,36 @@ impl FrozenLayers {
     }
 }
 
+/// The parameters' memory that one device keeps on its host, summed over its stages.
+#[derive(Clone, Copy, Default)]
+pub struct OffloadedParameters {
+    pub host_bytes: f64,
+    /// The most layers that one of the stages fetches.
+    most_fetched: usize,
+}
+
+impl OffloadedParameters {
+    /// Adds the frozen weights that `stage` offloads: the layers that it fetches, and its embedding
+    /// of `embedding_bytes`.
+    pub fn add_frozen(&mut self, frozen: &FrozenLayers, stage: &StagePlan, embedding_bytes: f64) {
+        let fetched = stage.fetched_layers(frozen.bytes_before.len() - 1);
+        self.most_fetched = self.most_fetched.max(fetched.len());
+        self.host_bytes += frozen.bytes(fetched);
+        if stage.offload.embedding {
+            self.host_bytes += embedding_bytes;
+        }
+    }
+
+    pub fn add_state(&mut self, bytes: f64) {
+        self.host_bytes += bytes;
+    }
+
+    /// What this frees on the device, less the buffers that layers are fetched into.
+    pub fn freed_bytes(self, frozen: &FrozenLayers) -> f64 {
+        self.host_bytes - frozen.buffer_bytes(self.most_fetched)
+    }
+}
+
 /// The bytes that cross the bus in one pass of a microbatch.
 #[derive(Clone, Copy, Default)]
 pub struct PassTraffic {

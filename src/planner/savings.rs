@@ -9,7 +9,7 @@ use std::ops::{Add, Range};
 use super::activations::{ActivationMemory, ActivationMode};
 use super::context::{DeviceModel, PlanningContext};
 use super::in_flight::PeakInFlight;
-use super::offload::{pass_traffic, update_traffic};
+use super::offload::{OffloadedParameters, pass_traffic, update_traffic};
 use crate::planner::Pins;
 use crate::schedule::{Offload, StagePlan};
 
@@ -292,7 +292,7 @@ impl<'a> SavingsChooser<'a> {
         let mut on_device = 0.0;
         let mut on_host = 0.0;
         let mut reserve = 0.0_f64;
-        let mut most_fetched = 0;
+        let mut offloaded = OffloadedParameters::default();
         let mut seconds = 0.0;
         let mut traffic = 0.0;
         for (index, (stage, plan)) in stages.iter().zip(self.plans(stages, savings)).enumerate() {
@@ -305,12 +305,9 @@ impl<'a> SavingsChooser<'a> {
                 continue;
             }
             let state = if plan.offload.optimizer { stage.parameters.state } else { 0.0 };
-            let embedding = if plan.offload.embedding { stage.parameters.embedding } else { 0.0 };
-            let moved =
-                state + embedding + context.frozen.bytes(plan.fetched_layers(context.layers()));
-            on_device -= moved;
-            on_host += moved + tokens * stage.in_flight.window() as f64 * activations.host_bytes;
-            most_fetched = most_fetched.max(plan.offload.frozen_layers);
+            offloaded.add_state(state);
+            offloaded.add_frozen(&context.frozen, &plan, stage.parameters.embedding);
+            on_host += tokens * stage.in_flight.window() as f64 * activations.host_bytes;
             traffic += update_traffic(state) / self.microbatches as f64;
             for pass in pass_traffic(context.workload, &context.frozen, &plan, plan.layers.clone())
             {
@@ -318,7 +315,8 @@ impl<'a> SavingsChooser<'a> {
                     pass.fixed_bytes + pass.token_bytes * self.size as f64 * context.mean_tokens;
             }
         }
-        on_device += reserve + context.frozen.buffer_bytes(most_fetched);
+        on_device += reserve - offloaded.freed_bytes(&context.frozen);
+        on_host += offloaded.host_bytes;
         let excess_bytes = (on_device - device.memory / parts).max(0.0);
         let host_spare = device.host_memory.spare_bytes(on_device * parts, on_host * parts) / parts;
         let seconds = (seconds + traffic * device.host_memory.byte_seconds) * parts;

@@ -341,10 +341,7 @@ impl StageNeed<'_> {
             excess -= taken;
             taken
         };
-        let holds = |layer| layers.contains(&layer);
-        let leading = context.blocks.iter().take_while(|block| holds(0) && block.layers[0] == 0);
-        let embedding = leading.filter(|block| block.is_only_embedding(holds));
-        let embedding = take(embedding.map(|block| block.frozen_bytes).sum());
+        let embedding = take(context.embedding_bytes(|layer| layers.contains(&layer)));
         let state = take(self.parameters.state_bytes);
         let buffers = context.frozen.buffer_bytes(layers.len());
         let saved = excess.min(context.frozen.bytes(layers.clone()) - buffers).max(0.0);
