@@ -1,21 +1,18 @@
 //! Decides when a plan changes, and to what.
 //!
-//! Gains and differences of speed are logarithms of ratios, so 0.03 is about 3%.
-
-use itertools::Itertools;
+//! Gains and losses are logarithms of ratios, so 0.03 is about 3%.
 
 use super::evidence::{WINDOW, is_clearly_above, recent};
 use super::problem::Problem;
 use super::samples::{Sample, SampleLog};
+use super::speeds::Speeds;
 use super::timing::ProfiledPasses;
-use crate::events::{ChangeCause, DeviceSpeed, PlanChange, StepRecord};
+use crate::events::{ChangeCause, PlanChange, StepRecord};
 use crate::schedule::Plan;
 use crate::statistics::median_high;
 
 /// A step that the profile puts below this is mostly the host's work, which says nothing of a device.
 const SHORTEST_STEP_SECONDS: f64 = 0.1;
-/// The planner is asked again once a device has gained or lost this much against the others.
-const LEAST_DRIFT: f64 = 0.05;
 /// What a change must gain.
 const LEAST_GAIN: f64 = 0.03;
 /// Over the steps that are left, moving layers must save this many times what it costs.
@@ -23,9 +20,9 @@ const LEAST_RETURN: f64 = 2.0;
 /// The share of a run's time that searching for plans may take, and that trials may lose.
 const OVERHEAD_SHARE: f64 = 0.02;
 /// A change that is replaced within this many samples was not worth making.
-const SHORT_LIFE: usize = 3 * WINDOW;
+const SHORT_LIFE_SAMPLES: usize = 3 * WINDOW;
 /// Patience halves after this many samples without a change.
-const CALM: usize = 16 * WINDOW;
+const CALM_SAMPLES: usize = 16 * WINDOW;
 const MOST_PATIENCE: u32 = 64;
 /// The samples before an idle device's first trial. Each trial that it fails doubles the wait.
 const FIRST_TRIAL_WAIT: usize = 2 * WINDOW;
@@ -74,11 +71,9 @@ pub struct Controller {
     plan: Plan,
     previous_plan: Plan,
     profiled: ProfiledPasses,
-    /// The slowdowns under which the plan was last found good.
-    slowdowns: Vec<f64>,
-    /// For each device, whether its slowdown is its own. The others have the median of those.
-    is_measured: Vec<bool>,
-    /// Whether it is not known which speeds the plan was made for.
+    /// The speeds under which the plan was last found good.
+    speeds: Speeds,
+    /// Whether the plan is to be compared with others even if no speed changes.
     needs_review: bool,
     samples: SampleLog,
     /// The factor on the length of a sample, and so on the time for which a difference must last.
@@ -90,7 +85,9 @@ pub struct Controller {
     question: Option<Question>,
     last_change: Option<PastChange>,
     idleness: Idleness,
+    /// A *trial* is a plan that gives idle devices work for one sample, to learn their speed.
     is_in_trial: bool,
+    /// What a move of layers costs.
     move_seconds: f64,
     last_step: u64,
     steps_left: u64,
@@ -104,8 +101,7 @@ impl Controller {
             problem,
             previous_plan: plan.clone(),
             plan,
-            is_measured: vec![false; slowdowns.len()],
-            slowdowns,
+            speeds: Speeds::assumed(slowdowns),
             needs_review: false,
             samples: SampleLog::default(),
             patience: 1,
@@ -128,7 +124,7 @@ impl Controller {
 
     /// Whether this job's steps are long enough, and its devices several, so that a change is possible.
     pub fn has_work(&self) -> bool {
-        let unchanged = vec![1.0; self.slowdowns.len()];
+        let unchanged = vec![1.0; self.speeds.slowdowns.len()];
         self.problem.adapters.iter().any(|&adapter| adapter != 0)
             && self.problem.step_seconds(&self.plan, &unchanged) >= SHORTEST_STEP_SECONDS
     }
@@ -140,10 +136,10 @@ impl Controller {
 
     /// Says for each device whether the slowdown that it began with comes from its own steps.
     pub fn set_measured(&mut self, is_measured: Vec<bool>) {
-        self.is_measured = is_measured;
+        self.speeds.is_measured = is_measured;
     }
 
-    /// Goes on as warily as the controller of the hosts before.
+    /// Keeps the back-offs of the controller that ran before the hosts changed.
     pub fn inherit_patience(&mut self, earlier: &Self) {
         self.patience = earlier.patience;
         self.idleness.failed_trials = earlier.idleness.failed_trials;
@@ -165,17 +161,17 @@ impl Controller {
 
     /// For each device, the last slowdown that has been confirmed.
     pub fn slowdowns(&self) -> &[f64] {
-        &self.slowdowns
+        &self.speeds.slowdowns
     }
 
     /// The same for only those devices whose steps have shown it, each with its index.
     pub fn measured_slowdowns(&self) -> impl Iterator<Item = (usize, f64)> {
-        self.slowdowns.iter().copied().enumerate().filter(|&(device, _)| self.is_measured[device])
+        self.speeds.measured()
     }
 
     pub fn observe(&mut self, step: &StepRecord) {
         self.steps_left = self.last_step.saturating_sub(step.step.0);
-        // Its time is of several attempts, or of none.
+        // A step that was redone, or that no worker reports on, says nothing of speeds.
         if step.redone > 0 || step.workers.is_empty() {
             return;
         }
@@ -191,10 +187,10 @@ impl Controller {
         if let Some(change) = &mut self.last_change {
             change.unpaid_seconds -= seconds;
         }
-        if self.samples.fresh().is_multiple_of(CALM) {
+        if self.samples.count_under_plan().is_multiple_of(CALM_SAMPLES) {
             self.patience = self.patience.div_ceil(2);
         }
-        if self.hoped_slowdowns() != self.slowdowns {
+        if self.speeds.hoped(&self.problem, &self.plan) != self.speeds.slowdowns {
             self.idleness.samples += 1;
             self.idleness.seconds += seconds;
         }
@@ -238,7 +234,7 @@ impl Controller {
             || self.steps_left < WINDOW as u64
         {
             None
-        } else if self.needs_review || self.has_drifted() {
+        } else if self.needs_review || self.speeds.have_drifted(&self.samples) {
             Some(Question::Replan)
         } else if self.last_change.as_ref().is_some_and(|change| !change.is_judged) {
             Some(Question::Judge)
@@ -248,35 +244,18 @@ impl Controller {
         }
     }
 
-    /// Whether some device has clearly gained or lost speed against the mean of the others.
-    fn has_drifted(&self) -> bool {
-        let drifts_in = |sample: &Sample| -> Vec<f64> {
-            let now = sample.slowdowns(&self.slowdowns).into_iter().zip(&self.slowdowns);
-            let changes: Vec<_> = now.map(|(now, before)| (now / before).ln()).collect();
-            let sum: f64 = changes.iter().sum();
-            let others = (changes.len() - 1).max(1) as f64;
-            changes.iter().map(|own| own - (sum - own) / others).collect()
-        };
-        let drifts: Vec<_> = self.samples.all().iter().map(drifts_in).collect();
-        (0..self.slowdowns.len()).any(|device| {
-            [1.0, -1.0].into_iter().any(|sign| {
-                let series: Vec<_> = drifts.iter().map(|sample| sign * sample[device]).collect();
-                is_clearly_above(&series, LEAST_DRIFT)
-            })
-        })
-    }
-
     /// Takes new shares if they are clearly faster, and a new layout if that is clearly faster still.
     fn replan(&mut self) -> Option<Decision> {
-        let (slowdowns, is_measured) = self.estimates();
+        let speeds = self.speeds.updated(&self.samples);
+        let slowdowns = &speeds.slowdowns;
         let mut best = self.plan.clone();
         let mut is_in_doubt = false;
-        for other in self.alternatives(&slowdowns) {
-            if self.problem.gain(&best, &other, &slowdowns) > LEAST_GAIN
-                && self.pays(&best, &other, &slowdowns)
+        for other in self.alternatives(slowdowns) {
+            if self.problem.gain(&best, &other, slowdowns) > LEAST_GAIN
+                && self.pays(&best, &other, slowdowns)
             {
                 let gain_in =
-                    |own: &Sample| self.problem.gain(&best, &other, &own.slowdowns(&slowdowns));
+                    |own: &Sample| self.problem.gain(&best, &other, &own.slowdowns(slowdowns));
                 let gains: Vec<_> = self.samples.all().iter().map(gain_in).collect();
                 is_in_doubt = !is_clearly_above(&gains, LEAST_GAIN);
                 if !is_in_doubt {
@@ -288,15 +267,15 @@ impl Controller {
             // The speeds are not taken as settled, so the question comes again.
             return None;
         }
-        self.slowdowns = slowdowns;
-        self.is_measured = is_measured;
+        self.speeds = speeds;
         self.needs_review = is_in_doubt;
         if best == self.plan {
             return None;
         }
 
-        let was_in_vain =
-            |last: &PastChange| self.samples.fresh() < SHORT_LIFE || last.unpaid_seconds > 0.0;
+        let was_in_vain = |last: &PastChange| {
+            self.samples.count_under_plan() < SHORT_LIFE_SAMPLES || last.unpaid_seconds > 0.0
+        };
         if self.last_change.as_ref().is_some_and(was_in_vain) {
             self.back_off();
         }
@@ -304,23 +283,10 @@ impl Controller {
         self.last_change = Some(PastChange {
             overrun: median_high(overruns).unwrap_or(0.0),
             unpaid_seconds: self.cost_of(&best)
-                / self.problem.gain(&self.plan, &best, &self.slowdowns).exp_m1(),
+                / self.problem.gain(&self.plan, &best, self.slowdowns()).exp_m1(),
             is_judged: false,
         });
         Some(self.change_to(best, ChangeCause::Measured))
-    }
-
-    /// Each device's slowdown, and whether it has been measured. If the profile is off for all that
-    /// work, it will be for the others too.
-    fn estimates(&self) -> (Vec<f64>, Vec<bool>) {
-        let of_device = |device: usize| {
-            self.samples
-                .estimate(device)
-                .or(self.is_measured[device].then_some(self.slowdowns[device]))
-        };
-        let measured: Vec<_> = (0..self.slowdowns.len()).map(of_device).collect();
-        let usual = median_high(measured.iter().flatten().copied()).unwrap_or(1.0);
-        measured.iter().map(|own| (own.unwrap_or(usual), own.is_some())).unzip()
     }
 
     /// The best plan that needs no reload, and then the best of all.
@@ -344,7 +310,7 @@ impl Controller {
         }
         self.back_off();
         let lost_seconds =
-            loss.exp_m1() * self.problem.step_seconds(&self.previous_plan, &self.slowdowns);
+            loss.exp_m1() * self.problem.step_seconds(&self.previous_plan, self.slowdowns());
         let is_worth_undoing = is_clearly_above(&losses, LEAST_GAIN)
             && self.repays(lost_seconds, self.cost_of(&self.previous_plan));
         is_worth_undoing.then(|| {
@@ -357,23 +323,9 @@ impl Controller {
     fn overrun(&self, plan: &Plan, sample: &Sample) -> f64 {
         let workload = &self.problem.workload;
         let steps = sample.tokens as f64 / (workload.batch_size as f64 * workload.mean_tokens);
-        let predicted = steps * self.problem.step_seconds(plan, &sample.slowdowns(&self.slowdowns));
+        let predicted =
+            steps * self.problem.step_seconds(plan, &sample.slowdowns(self.slowdowns()));
         (sample.seconds / predicted).ln()
-    }
-
-    /// The slowdowns if every idle device that was found slow were back to normal.
-    fn hoped_slowdowns(&self) -> Vec<f64> {
-        let devices = || self.slowdowns.iter().copied().zip(self.problem.working(&self.plan));
-        let of_working = devices().filter_map(|(slowdown, works)| works.then_some(slowdown));
-        let normal = of_working.fold(f64::INFINITY, f64::min).max(1.0);
-        // One adapter's slowdown may as well be its own, so it says little of those never measured.
-        let measured = self.measured_slowdowns().map(|(device, _)| self.problem.adapters[device]);
-        let is_guess = measured.unique().count() == 1;
-        let hope = |((slowdown, works), &is_measured): ((f64, bool), &bool)| {
-            let normal = if is_guess && !is_measured { 1.0 } else { normal };
-            if !works && (slowdown / normal).ln() > LEAST_DRIFT { normal } else { slowdown }
-        };
-        devices().zip(&self.is_measured).map(hope).collect()
     }
 
     /// Only work shows a device's speed. So an idle one gets some, if its recovery would be worth a
@@ -384,7 +336,7 @@ impl Controller {
             return None;
         };
         let [now, then] =
-            [&self.plan, &trial].map(|plan| self.problem.step_seconds(plan, &self.slowdowns));
+            [&self.plan, &trial].map(|plan| self.problem.step_seconds(plan, self.slowdowns()));
         // A step to warm up, a sample, and the step that has begun by the time that it is known.
         let steps = self.samples.all().last()?.steps / self.patience + 2;
         let loss = f64::from(steps) * (then - now) + 2.0 * self.cost_of(&trial);
@@ -400,7 +352,7 @@ impl Controller {
     /// An example for each idle replica, or a layout with devices that were left out. If there are
     /// both, they take turns.
     fn trial_plan(&self) -> Option<Plan> {
-        let hoped = self.hoped_slowdowns();
+        let hoped = self.speeds.hoped(&self.problem, &self.plan);
         let worked = self.problem.working(&self.plan);
         let is_promising = |plan: &Plan| {
             let mut works = self.problem.working(plan).into_iter().zip(&worked);
@@ -408,17 +360,18 @@ impl Controller {
                 && self.problem.gain(&self.plan, plan, &hoped) > LEAST_GAIN
                 && self.pays(&self.plan, plan, &hoped)
         };
-        let in_place = || {
+        let reshared = || {
             is_promising(&self.problem.best_shares(&self.plan, &hoped))
-                .then(|| self.problem.with_every_replica(&self.plan, &self.slowdowns))
+                .then(|| self.problem.with_every_replica(&self.plan, self.slowdowns()))
                 .filter(|plan| *plan != self.plan)
         };
-        let has_left_out = (0..hoped.len())
-            .any(|own| hoped[own] != self.slowdowns[own] && !self.plan.devices.contains(&own));
+        let has_left_out = (0..hoped.len()).any(|own| {
+            hoped[own] != self.speeds.slowdowns[own] && !self.plan.devices.contains(&own)
+        });
         let moved = || has_left_out.then(|| self.problem.best_plan(&hoped))?.filter(is_promising);
         match self.idleness.failed_trials % 2 {
-            0 => in_place().or_else(moved),
-            _ => moved().or_else(in_place),
+            0 => reshared().or_else(moved),
+            _ => moved().or_else(reshared),
         }
     }
 
@@ -429,17 +382,16 @@ impl Controller {
         let sampled = &self.samples.all().last()?.devices;
         for device in (0..worked.len()).filter(|&device| !worked[device]) {
             if let Some(slowdown) = sampled[device].slowdown() {
-                self.slowdowns[device] = slowdown;
-                self.is_measured[device] = true;
+                self.speeds.set_measured(device, slowdown);
             }
         }
         let mut best = self.plan.clone();
-        let before = std::iter::once(self.previous_plan.clone());
-        for other in before.chain(self.alternatives(&self.slowdowns)) {
-            let is_way_back = other == self.previous_plan && other.keeps_layers_of(&self.plan);
-            let least_gain = if is_way_back { 0.0 } else { LEAST_GAIN };
-            if self.problem.gain(&best, &other, &self.slowdowns) > least_gain
-                && self.pays(&best, &other, &self.slowdowns)
+        let way_back = std::iter::once(self.previous_plan.clone());
+        for other in way_back.chain(self.alternatives(self.slowdowns())) {
+            let is_free_way_back = other == self.previous_plan && other.keeps_layers_of(&self.plan);
+            let least_gain = if is_free_way_back { 0.0 } else { LEAST_GAIN };
+            if self.problem.gain(&best, &other, self.slowdowns()) > least_gain
+                && self.pays(&best, &other, self.slowdowns())
             {
                 best = other;
             }
@@ -473,18 +425,19 @@ impl Controller {
         seconds_a_step * self.steps_left as f64 >= LEAST_RETURN * cost_seconds
     }
 
+    /// Makes the next change wait for twice as much evidence.
     fn back_off(&mut self) {
         self.patience = (2 * self.patience).min(MOST_PATIENCE);
     }
 
     fn change_to(&mut self, plan: Plan, cause: ChangeCause) -> Decision {
-        let speedup = self.problem.gain(&self.plan, &plan, &self.slowdowns).exp();
+        let speedup = self.problem.gain(&self.plan, &plan, self.slowdowns()).exp();
         let change = PlanChange {
             cause,
             moves_layers: !plan.keeps_layers_of(&self.plan),
             examples: plan.full_shares(),
             speedup: (cause == ChangeCause::Measured).then_some(speedup),
-            speeds: self.unusual_speeds(),
+            speeds: self.speeds.unusual(&self.problem),
         };
         self.switch_to(plan.clone());
         Decision { plan, change }
@@ -495,20 +448,5 @@ impl Controller {
         self.previous_plan = std::mem::replace(&mut self.plan, plan);
         self.samples.begin_plan();
         self.resting_samples = WINDOW;
-    }
-
-    fn unusual_speeds(&self) -> Vec<DeviceSpeed> {
-        let is_unusual = |&device: &usize| {
-            self.problem.adapters[device] == device
-                && self.is_measured[device]
-                && self.slowdowns[device].ln().abs() > LEAST_DRIFT
-        };
-        let speed = |device: usize| DeviceSpeed {
-            device: self.problem.hardware.devices[device].name.clone(),
-            speed: self.slowdowns[device].recip(),
-        };
-        let mut speeds: Vec<_> = (0..self.slowdowns.len()).filter(is_unusual).map(speed).collect();
-        speeds.sort_by(|a, b| b.speed.ln().abs().total_cmp(&a.speed.ln().abs()));
-        speeds
     }
 }

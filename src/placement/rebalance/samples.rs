@@ -41,9 +41,11 @@ impl Sample {
 pub struct SampleLog {
     /// The oldest first. Speeds do not depend on the plan, so they are kept through its changes.
     closed: Vec<Sample>,
+    /// The one that is still gathering steps.
     open: Sample,
     /// How many have been closed under the present plan.
-    fresh: usize,
+    count_under_plan: usize,
+    /// Whether the present plan's first step has passed.
     is_warm: bool,
 }
 
@@ -63,7 +65,7 @@ impl SampleLog {
             self.closed.remove(0);
         }
         self.closed.push(std::mem::take(&mut self.open));
-        self.fresh += 1;
+        self.count_under_plan += 1;
         self.closed.last()
     }
 
@@ -72,8 +74,8 @@ impl SampleLog {
         *self = Self { closed: std::mem::take(&mut self.closed), ..Self::default() };
     }
 
-    pub fn fresh(&self) -> usize {
-        self.fresh
+    pub fn count_under_plan(&self) -> usize {
+        self.count_under_plan
     }
 
     pub fn all(&self) -> &[Sample] {
