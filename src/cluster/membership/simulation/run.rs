@@ -1,38 +1,20 @@
-//! Seeded histories of joins, silences, kills, restarts and signals, against the real machine and watchdogs.
-//!
-//! The simulated coordinator obeys each instruction blindly, as the real one does, and asserts that
-//! doing so is safe. A failure names its seed, from which the history repeats.
+//! A simulated coordinator among hosts that fail at random. It obeys each instruction blindly, as the
+//! real one does, and asserts that doing so is safe.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::*;
+use super::host::{DEADLINES, Health, SimulatedHost, TICK};
+use crate::cluster::membership::*;
 use crate::error::{Error, ErrorKind};
 
-const HISTORIES: u64 = 10_000;
 const STEPS: u64 = 24;
-const TICK: Duration = Duration::from_secs(1);
-const DEADLINES: Deadlines =
-    Deadlines { silence: Duration::from_secs(6), stall: Duration::from_secs(10) };
 /// No misfortune begins after this, and a host comes whenever the run waits for one.
 const CALM: Duration = Duration::from_secs(60);
 /// A run that has not ended by then hangs.
 const TIME_LIMIT: Duration = Duration::from_secs(400);
-/// More instructions than this without a tick are a loop that does nothing.
-const MOST_INSTRUCTIONS_IN_A_TICK: u32 = 40;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Health {
-    Working,
-    /// It comes back at this time, as a laptop that has slept does.
-    FrozenUntil(Duration),
-    /// It sends heartbeats, but does no work and gives no answer.
-    Stuck,
-    Dead,
-}
 
 /// What comes of the move that a plan file makes.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,22 +25,7 @@ enum MovedLayout {
     FailsLater,
 }
 
-/// A host other than the coordinator.
-struct SimulatedHost {
-    health: Health,
-    last_heard: Duration,
-    watchdog: Watchdog,
-    is_given_up: bool,
-    is_member: bool,
-    profiled_at: Duration,
-    has_workers: bool,
-    owes_answer: bool,
-    wants_to_leave: bool,
-    /// Whether it was started again after a kill, while it had workers.
-    is_restarted: bool,
-}
-
-struct SimulatedRun {
+pub struct SimulatedRun {
     seed: u64,
     random: ChaCha8Rng,
     mode: LaunchMode,
@@ -73,7 +40,7 @@ struct SimulatedRun {
     replayed_step: Option<u64>,
     moved_layout: MovedLayout,
 
-    now: Duration,
+    pub now: Duration,
     hosts: Vec<SimulatedHost>,
     losses: usize,
     is_stop_requested: bool,
@@ -95,7 +62,7 @@ struct SimulatedRun {
 }
 
 impl SimulatedRun {
-    fn new(seed: u64) -> (Self, Membership) {
+    pub fn new(seed: u64) -> (Self, Membership) {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let expected_hosts = random.random_range(2..=4);
         let (mode, expected_hosts, gather_timeout) = match random.random_range(0..10) {
@@ -152,23 +119,13 @@ impl SimulatedRun {
     }
 
     #[track_caller]
-    fn check(&self, holds: bool, what: &str) {
+    pub fn check(&self, holds: bool, what: &str) {
         assert!(holds, "seed {}, at {:?}: {what}", self.seed, self.now);
     }
 
     fn add_host(&mut self) {
-        self.hosts.push(SimulatedHost {
-            health: Health::Working,
-            last_heard: self.now,
-            watchdog: Watchdog::new(DEADLINES),
-            is_given_up: false,
-            is_member: false,
-            profiled_at: self.now + TICK * self.random.random_range(0..4),
-            has_workers: false,
-            owes_answer: false,
-            wants_to_leave: false,
-            is_restarted: false,
-        });
+        let profiled_at = self.now + TICK * self.random.random_range(0..4);
+        self.hosts.push(SimulatedHost::new(self.now, profiled_at));
     }
 
     fn tick(&mut self) {
@@ -177,23 +134,9 @@ impl SimulatedRun {
         if self.now < CALM && self.random.random_bool(self.trouble) {
             self.cause_trouble();
         }
+        let launcher_is_stopping = self.mode.is_launcher() && self.is_stop_requested;
         for host in &mut self.hosts {
-            if matches!(host.health, Health::FrozenUntil(time) if time <= self.now) {
-                host.health = Health::Working;
-            }
-            if matches!(host.health, Health::Working | Health::Stuck) {
-                host.last_heard = self.now;
-            }
-            if host.health == Health::Working {
-                host.watchdog.note_progress();
-            }
-            let tick = WatchdogTick {
-                silence: self.now - host.last_heard,
-                period: TICK,
-                owes_answer: host.owes_answer,
-                launcher_is_stopping: self.mode.is_launcher() && self.is_stop_requested,
-            };
-            host.is_given_up |= host.watchdog.tick(tick).is_err();
+            host.tick(self.now, launcher_is_stopping);
         }
     }
 
@@ -223,7 +166,7 @@ impl SimulatedRun {
         }
     }
 
-    fn observe(&mut self) -> Observation {
+    pub fn observe(&mut self) -> Observation {
         if !self.mode.is_launcher() {
             let has_gone = |host: &mut SimulatedHost| {
                 (host.is_given_up || host.wants_to_leave) && !host.has_workers
@@ -399,7 +342,19 @@ impl SimulatedRun {
         }
     }
 
-    fn obey(&mut self, instruction: &Instruction, machine: &Membership) -> Result<Outcome, Error> {
+    pub fn obey(&mut self, instruction: &Instruction, machine: &Membership) -> Outcome {
+        self.try_to_obey(instruction, machine).unwrap_or_else(|error| {
+            self.has_error = true;
+            self.errors_since_save += 1;
+            Outcome::Failed(error)
+        })
+    }
+
+    fn try_to_obey(
+        &mut self,
+        instruction: &Instruction,
+        machine: &Membership,
+    ) -> Result<Outcome, Error> {
         match *instruction {
             Instruction::Wait => {
                 self.check(!self.needs_no_gathering, "a finished run waits for its hosts");
@@ -448,7 +403,7 @@ impl SimulatedRun {
         Ok(Outcome::Done)
     }
 
-    fn check_ending(&mut self, ending: &Ending) {
+    pub fn check_ending(&mut self, ending: &Ending) {
         match ending {
             Ending::Finished => {
                 let each_step_once = self.result == Some((1..=STEPS).collect());
@@ -470,68 +425,4 @@ impl SimulatedRun {
             }
         }
     }
-}
-
-/// Runs one history, and counts its instructions and its ending by their names.
-fn simulate(seed: u64, counts: &mut BTreeMap<&str, u64>) {
-    let (mut run, mut machine) = SimulatedRun::new(seed);
-    let mut outcome = Outcome::Done;
-    let mut last_tick = Duration::ZERO;
-    let mut instructions_in_tick = 0;
-    loop {
-        let instruction = machine.next(outcome, &run.observe());
-        *counts.entry(name_of(&instruction)).or_default() += 1;
-        if let Instruction::End(ending) = &instruction {
-            return run.check_ending(ending);
-        }
-        outcome = run.obey(&instruction, &machine).unwrap_or_else(|error| {
-            run.has_error = true;
-            run.errors_since_save += 1;
-            Outcome::Failed(error)
-        });
-
-        if run.now > last_tick || instruction == Instruction::Wait {
-            last_tick = run.now;
-            instructions_in_tick = 0;
-        }
-        instructions_in_tick += 1;
-        run.check(instructions_in_tick < MOST_INSTRUCTIONS_IN_A_TICK, "it goes round in a loop");
-    }
-}
-
-fn name_of(instruction: &Instruction) -> &'static str {
-    match instruction {
-        Instruction::Wait => "wait",
-        Instruction::Plan(PlanOptions { forget_routes: true, .. }) => {
-            "plan after an unexplained fault"
-        }
-        Instruction::Plan(PlanOptions { undo_change: true, .. }) => "undo a change",
-        Instruction::Plan(PlanOptions { admit_newcomers: false, .. }) => "plan without newcomers",
-        Instruction::Plan(PlanOptions { .. }) => "plan",
-        Instruction::StartWorkers { .. } => "start",
-        Instruction::Train => "train",
-        Instruction::CompareLayouts => "compare",
-        Instruction::TrySave => "try to save",
-        Instruction::SaveToStop => "save to stop",
-        Instruction::SaveAfterError => "save after an error",
-        Instruction::WriteResult => "write the result",
-        Instruction::StopWorkers => "stop workers",
-        Instruction::FindLosses => "find losses",
-        Instruction::End(Ending::Finished) => "finished",
-        Instruction::End(Ending::Stopped) => "stopped",
-        Instruction::End(Ending::StoppedAfterFault(_)) => "stopped after a fault",
-        Instruction::End(Ending::TasksMissing { .. }) => "tasks missing",
-        Instruction::End(Ending::Failed(_)) => "failed",
-    }
-}
-
-#[test]
-fn no_history_commits_a_step_twice_loses_a_saved_one_or_waits_for_ever() {
-    let mut counts = BTreeMap::new();
-    for seed in 0..HISTORIES {
-        simulate(seed, &mut counts);
-    }
-    // The histories must reach every instruction and every ending, or they would prove little.
-    assert!(counts.len() == 19 && counts.values().all(|&count| count >= 50), "{counts:#?}");
-    assert!(counts["finished"] > HISTORIES / 2, "{counts:#?}");
 }
