@@ -21,16 +21,7 @@ fn packed_examples_have_the_gradients_of_transformers_in_both_precisions() {
 #[test]
 fn adamw_decays_the_convolution_and_spares_the_vectors() {
     let fixture = Fixture::open(FIXTURES[0]);
-    let settings = Settings {
-        optimizer: Optimizer::Adamw,
-        lr: Some(0.002),
-        warmup_steps: Some(2),
-        eps: 1e-5,
-        weight_decay: 0.1,
-        clip_norm: 0.5,
-        micro_batch_size: Some(4),
-        ..settings()
-    };
+    let settings = Settings { micro_batch_size: Some(4), ..with_adamw(settings()) };
     let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, 1, &[5, 3]);
     let before = weights(trainer, &fixture.model);
     fixture.rows.chunks(8).for_each(|batch| _ = trainer.step(batch).unwrap());

@@ -37,16 +37,7 @@ fn the_balance_loss_is_that_of_the_whole_batch_under_any_layout() {
 #[test]
 fn steps_with_a_balance_loss_follow_pytorch_and_cannot_be_accumulated() {
     let fixture = Fixture::open("qwen3_moe-balanced");
-    let settings = Settings {
-        optimizer: Optimizer::Adamw,
-        lr: Some(0.002),
-        warmup_steps: Some(2),
-        eps: 1e-5,
-        weight_decay: 0.1,
-        clip_norm: 0.5,
-        optimizer_barrier: Switch::Off,
-        ..settings()
-    };
+    let settings = Settings { optimizer_barrier: Switch::Off, ..with_adamw(settings()) };
     let trainer = &mut start(&fixture.model, &settings, Kind::ZbV, 2, &[8]);
     assert_eq!(trainer.accumulate(&fixture.rows[..8]).unwrap_err().kind(), ErrorKind::Input);
     assert_near(loss(trainer, &fixture), fixture.figure("/eval_loss"), 1e-5);

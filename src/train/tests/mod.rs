@@ -60,6 +60,19 @@ fn f16(scale: f32) -> Settings {
     Settings { precision: Precision::F16, initial_loss_scale: scale, ..settings() }
 }
 
+/// The update with which PyTorch made each fixture's `adamw.safetensors`.
+fn with_adamw(base: Settings) -> Settings {
+    Settings {
+        optimizer: Optimizer::Adamw,
+        lr: Some(0.002),
+        warmup_steps: Some(2),
+        eps: 1e-5,
+        weight_decay: 0.1,
+        clip_norm: 0.5,
+        ..base
+    }
+}
+
 fn schedule(kind: Kind, pp: usize, microbatches: usize) -> Schedule {
     generate(kind, microbatches, &Costs::uniform(pp)).unwrap().1
 }

@@ -140,15 +140,7 @@ fn adamw_with_warm_up_decay_and_clipping_moves_the_weights_as_pytorch_does() {
             (settings(), 3, &[3, 3, 2], 5e-4),
             (f16(256.0), 2, &[4, 4], 3e-2),
         ] {
-            let settings = Settings {
-                optimizer: Optimizer::Adamw,
-                lr: Some(0.002),
-                warmup_steps: Some(2),
-                eps: 1e-5,
-                weight_decay: 0.1,
-                clip_norm: 0.5,
-                ..base
-            };
+            let settings = with_adamw(base);
             let trainer = &mut start(&fixture.model, &settings, Kind::ZbH1, pp, shares);
             let before = weights(trainer, &fixture.model);
             assert_near(
