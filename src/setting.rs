@@ -74,6 +74,7 @@ settings! {
     DECAY_STEPS = "decay_steps",
     DEVICE = "device",
     DEVICES = "devices",
+    DTYPE = "dtype",
     DP = "dp",
     DPO_BETA = "dpo_beta",
     EPOCHS = "epochs",

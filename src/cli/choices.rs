@@ -6,15 +6,16 @@ use crate::config::{CutDtype, ObjectiveKind, Optimizer, Precision, Switch, Trans
 use crate::gpu::Dtype;
 use crate::kernels::KernelMode;
 use crate::optim::Decay;
-use crate::quant::Quantize;
+use crate::quant::{Format, Quantize};
 use crate::worker::GradSync;
 
 /// Each row has a name, the value that it stands for, and its help.
-fn one_of<T: Copy + Send + Sync>(
-    rows: &'static [(&'static str, T, &'static str)],
-) -> impl TypedValueParser<Value = T> {
+fn one_of<T: Copy + Send + Sync + 'static>(
+    rows: &[(&'static str, T, &'static str)],
+) -> impl TypedValueParser<Value = T> + use<T> {
+    let rows = rows.to_vec();
     let possible = rows.iter().map(|&(name, _, help)| PossibleValue::new(name).help(help));
-    PossibleValuesParser::new(possible).map(|given| {
+    PossibleValuesParser::new(possible).map(move |given| {
         let (_, value, _) =
             rows.iter().find(|(name, ..)| *name == given).expect("a possible value");
         *value
@@ -41,12 +42,20 @@ pub fn cut_dtype() -> impl TypedValueParser<Value = CutDtype> {
     ])
 }
 
+const DTYPES: [(&str, Dtype, &str); 3] = [
+    ("f32", Dtype::F32, "32 bits"),
+    ("f16", Dtype::F16, "16 bits, up to 65504"),
+    ("bf16", Dtype::Bf16, "16 bits with the range of f32, and coarser"),
+];
+
 pub fn dtype() -> impl TypedValueParser<Value = Dtype> {
-    one_of(&[
-        ("f32", Dtype::F32, "32 bits"),
-        ("f16", Dtype::F16, "16 bits, up to 65504"),
-        ("bf16", Dtype::Bf16, "16 bits with the range of f32, and coarser"),
-    ])
+    one_of(&DTYPES)
+}
+
+pub fn export_format() -> impl TypedValueParser<Value = Format> {
+    let floats = DTYPES.map(|(name, dtype, help)| (name, Format::Float(dtype), help));
+    let quantised = ("q8_0", Format::Q8_0, "8.5 bits, only for a whole model in GGUF");
+    one_of(&[&floats[..], &[quantised]].concat())
 }
 
 pub fn objective() -> impl TypedValueParser<Value = ObjectiveKind> {

@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use super::choices;
 use super::console;
 use crate::error::Result;
-use crate::gpu::Dtype;
-use crate::quant::Quantize;
+use crate::quant::{Format, Quantize};
 use crate::run::{self, WantedStep};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A run folder, finished or not; one of its checkpoints; or an adapter
+    /// A run folder, finished or not; one of its checkpoints; an adapter; or a model's folder
     run: PathBuf,
-    /// A folder that does not exist yet, or FILE.gguf for an adapter that llama.cpp applies
+    /// A folder that does not exist yet, or FILE.gguf for llama.cpp
     #[arg(long, value_name = "PATH")]
     to: PathBuf,
     /// Take the run's step with the lowest validation loss. By default its result's, or its newest
@@ -32,8 +31,8 @@ pub struct Args {
     #[arg(long, default_value = "auto", value_parser = choices::quantize(), requires = "merge")]
     quantize: Quantize,
     /// By default the source's type if that keeps what was learnt, or else f32
-    #[arg(long, value_parser = choices::dtype())]
-    dtype: Option<Dtype>,
+    #[arg(long, value_parser = choices::export_format())]
+    dtype: Option<Format>,
 }
 
 pub fn run(args: &Args) -> Result<()> {

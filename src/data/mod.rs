@@ -48,6 +48,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tokenizer_parts;
 mod tokenizer_settings;
 mod unused_fields;
 mod words;

@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ranges::blocks;
 
+/// Passes the values of the tensor with a name to a sink.
+pub(super) type Fetch<'a> = &'a mut dyn FnMut(&str, ValueSink) -> Result<()>;
+
 impl Model {
     /// The name of the folder that a run writes its result to.
     pub(crate) fn result_name(&self) -> &'static str {
@@ -57,27 +60,39 @@ impl Model {
 
     /// Writes the model or the adapter that was opened as a result, in `dtype`.
     pub(crate) fn deliver_stored(&self, to: &Path, dtype: Dtype) -> Result<()> {
+        self.deliver_from(self.own_stored_weights()?, to, Some(dtype))
+    }
+
+    /// The stored weights of its adapter, or its own if it has none.
+    pub(super) fn own_stored_weights(&self) -> Result<&hf::StoredWeights> {
         let stored = match &self.adapter {
             Some(adapter) => adapter.weights.as_deref(),
             None => self.stored_weights(),
         };
-        let stored = stored.ok_or_else(|| Error::input("there are no stored weights to export"))?;
-        self.deliver_from(stored, to, Some(dtype))
+        stored.ok_or_else(|| Error::input("there are no stored weights to export"))
     }
 
-    /// The same with the `stored` values of its trained tensors, such as a checkpoint's.
+    /// Writes a result with the `stored` values of its trained tensors, such as a checkpoint's.
     pub(crate) fn deliver_from(
         &self,
         stored: &hf::StoredWeights,
         to: &Path,
         dtype: Option<Dtype>,
     ) -> Result<()> {
+        self.deliver(to, dtype, self.fetch_from(stored))
+    }
+
+    /// Reads the `stored` values of its trained tensors, a range at a time.
+    pub(super) fn fetch_from(
+        &self,
+        stored: &hf::StoredWeights,
+    ) -> impl FnMut(&str, ValueSink) -> Result<()> {
         let tensors = self.tensors();
-        self.deliver(to, dtype, |name, sink| {
+        move |name, sink| {
             let (_, shape) = tensors.iter().find(|(own, _)| own == name).expect("a listed tensor");
             blocks(shape.iter().product(), RANGE_LEN)
                 .try_for_each(|elements| sink(&stored.read_part(name, elements)?))
-        })
+        }
     }
 
     /// Writes what is trained to a new folder: the model, or its adapter.

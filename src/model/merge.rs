@@ -7,6 +7,7 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::Model;
+use super::export::Fetch;
 use super::hf::{self, AdapterConfig, ExpertMatrix, StoredWeights, ValueSink};
 use super::origin::LoraAdapter;
 use super::parameter::transpose;
@@ -29,6 +30,19 @@ impl Model {
         to: &Path,
         dtype: Option<Dtype>,
         range_len: usize,
+    ) -> Result<()> {
+        self.write_merged(dtype, range_len, |dtype, tensors, fetch| {
+            hf::export(to, self.companions(), dtype, tensors, fetch)
+        })
+    }
+
+    /// Has `write` store the merged tensors, whole or not at all. It is called again if the type that
+    /// is tried first does not keep the adapter's change.
+    pub(super) fn write_merged(
+        &self,
+        dtype: Option<Dtype>,
+        range_len: usize,
+        mut write: impl FnMut(Dtype, &[(String, Vec<usize>)], Fetch) -> Result<()>,
     ) -> Result<()> {
         let (Some(base), Some(LoraAdapter { config, weights: Some(changes) })) =
             (self.stored_weights(), &self.adapter)
@@ -59,8 +73,7 @@ impl Model {
             Some(dtype) => DtypeChoice::given(dtype),
             None => DtypeChoice::against(base.dtype(), read_base),
         };
-        choice
-            .write(merged, |dtype, fetch| hf::export(to, self.companions(), dtype, &tensors, fetch))
+        choice.write(merged, |dtype, fetch| write(dtype, &tensors, fetch))
     }
 
     /// Reads what the adapter does to the base's tensor `name`.

@@ -47,6 +47,7 @@ pub use definition::Model;
 pub(crate) use earlier_result::EARLIER;
 pub(crate) use experts::ExpertMlp;
 pub use generate::{Generator, MemoryNeeds, Sampling, WeightStorage, WeightWidth};
+pub(crate) use gguf::TokenizerParts;
 pub use lora::Lora;
 pub use objective::{Completion, Dpo, Objective, PairLoss, PairObjective};
 pub(crate) use open::locate_tokenizer;

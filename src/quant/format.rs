@@ -61,6 +61,11 @@ impl Format {
         }
     }
 
+    /// None for a quantised format.
+    pub fn dtype(self) -> Option<Dtype> {
+        if let Self::Float(dtype) = self { Some(dtype) } else { None }
+    }
+
     pub fn is_quantized(self) -> bool {
         !matches!(self, Self::Float(_))
     }

@@ -1,4 +1,4 @@
-//! A run's weights for other tools: a folder, or an adapter in GGUF. It needs no GPU.
+//! A run's weights for other tools: a folder, or a GGUF file. It needs no GPU.
 
 use std::path::{Path, PathBuf};
 
@@ -9,10 +9,11 @@ use crate::checkpoint::{Checkpoint, Store, weights_folder};
 use crate::data::Tokenizer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::Dtype;
+use crate::model::hf::names::CONFIG;
 use crate::model::{Config, Model, hf, locate_without_weights};
-use crate::quant::Quantize;
+use crate::quant::{Format, Quantize};
 use crate::report::Standing;
-use crate::setting::{BEST, EVAL_DATA, EVAL_FRACTION, MERGE, STEP, TO};
+use crate::setting::{BEST, DTYPE, EVAL_DATA, EVAL_FRACTION, MERGE, STEP, TO};
 use crate::train::add_stop_tokens;
 
 /// Which of a run's steps is exported.
@@ -32,35 +33,56 @@ struct Source {
     result_dtype: Option<Dtype>,
 }
 
-/// `from` is a run, one of its checkpoints, or an adapter. Returns the step, where that is known.
+/// `from` is a run, one of its checkpoints, an adapter or a model's folder. Returns the step, where that is known.
 /// With `merge`, the adapter is added to its base, which is first rounded as that setting says.
 pub fn export(
     from: &Path,
     step: WantedStep,
     to: &Path,
     base: Option<&str>,
-    dtype: Option<Dtype>,
+    format: Option<Format>,
     merge: Option<Quantize>,
 ) -> Result<Option<u64>> {
-    let source = find_source(from, step);
-    let is_of_adapter = source.as_ref().map_or(true, |source| hf::is_adapter(&source.folder));
-    let is_gguf_adapter = hf::has_gguf_extension(to) && is_of_adapter && merge.is_none();
-    if !is_gguf_adapter {
+    let is_gguf = hf::has_gguf_extension(to);
+    if !is_gguf {
         folder::refuse_file_name(TO, to)?;
     }
-    let source = source?;
+    let source = find_source(from, step)?;
     let mut model = Model::open_on(&source.folder.to_string_lossy(), base)?;
     add_stop_tokens(&mut model, None);
-    if is_gguf_adapter {
+    let is_adapter = hf::is_adapter(&source.folder);
+    let result_dtype = source.result_dtype.filter(|_| merge.is_none());
+    if let Some(quantize) = merge {
+        model = model.quantized(quantize)?;
+    }
+
+    if is_gguf && (merge.is_some() || !is_adapter) {
+        let folder = model.folder().expect("the model was opened");
+        let tokenizer = Tokenizer::open(folder)?;
+        let format = format.or(result_dtype.map(Format::Float));
+        model.export_gguf(to, format, merge.is_some(), tokenizer.parts(folder))?;
+        return Ok(source.step);
+    }
+    let dtype = format.map(require_float).transpose()?;
+    if is_gguf {
         refuse_new_tokens(&model)?;
         model.export_gguf_adapter(to, dtype.unwrap_or(Dtype::F32))?;
-    } else if let Some(quantize) = merge {
-        model.quantized(quantize)?.export_merged(to, dtype)?;
+    } else if merge.is_some() {
+        model.export_merged(to, dtype)?;
     } else {
-        let dtype = dtype.or(source.result_dtype).unwrap_or(model.dtype());
-        model.deliver_stored(to, dtype)?;
+        model.deliver_stored(to, dtype.or(result_dtype).unwrap_or(model.dtype()))?;
     }
     Ok(source.step)
+}
+
+fn require_float(format: Format) -> Result<Dtype> {
+    format.dtype().ok_or_else(|| {
+        Error::input(format!(
+            "{DTYPE} {} is only for a whole model in GGUF: give {TO} FILE.gguf, with {MERGE} for an \
+             adapter",
+            format.name()
+        ))
+    })
 }
 
 /// llama.cpp takes its tokenizer from the base, whatever adapter it is given.
@@ -72,8 +94,8 @@ fn refuse_new_tokens(model: &Model) -> Result<()> {
     let (before, now) = (Tokenizer::open(base)?, Tokenizer::open(&origin.folder)?);
     if trained.iter().any(|&id| id as usize >= vocabulary || (before.lacks(id) && !now.lacks(id))) {
         return Err(Error::input(format!(
-            "the adapter adds tokens to its base, which a GGUF adapter cannot do. Export it to a \
-             folder with {MERGE}, and convert that with llama.cpp's convert_hf_to_gguf.py"
+            "the adapter adds tokens to its base, which a GGUF adapter cannot do. Add {MERGE} to \
+             write the whole model"
         )));
     }
     Ok(())
@@ -85,7 +107,7 @@ fn find_source(from: &Path, wanted: WantedStep) -> Result<Source> {
     let current_result = result.filter(|result| Some(result.last) >= newest);
     let last_step = current_result.map(|result| result.last).or(newest);
     match (wanted, current_result, last_step) {
-        (WantedStep::Usual, ..) if hf::is_adapter(from) => {
+        (WantedStep::Usual, ..) if hf::is_adapter(from) || from.join(CONFIG).is_file() => {
             Ok(Source { step: folder::step_of(from), folder: from.into(), result_dtype: None })
         }
         (WantedStep::Usual, ..) if Checkpoint::is_in(from) => source_in(open(from)?, from),

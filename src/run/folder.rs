@@ -179,8 +179,8 @@ pub fn refuse_file_name(setting: Setting, folder: &Path) -> Result<()> {
     let extension = folder.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let advice = match extension.as_str() {
         "gguf" => format!(
-            "For a whole model in GGUF, use `motley export RUN {TO} DIR`, with {MERGE} for an adapter, and then \
-             llama.cpp's `convert_hf_to_gguf.py DIR --outfile FILE.gguf`"
+            "Leave the extension out, and afterwards use `motley export RUN {TO} FILE.gguf`, with {MERGE} \
+             for a whole model from an adapter"
         ),
         "safetensors" | "bin" | "pt" | "pth" | "onnx" | "zip" => "Leave the extension out".into(),
         _ => return Ok(()),

@@ -39,6 +39,7 @@ mod wrapper;
 use serde_json::{Value, json};
 
 use self::family::Family;
+pub use self::rotary::RotaryBase;
 use self::wrapper::Wrapper;
 use super::Model;
 use super::config::Config;

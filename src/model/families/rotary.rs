@@ -92,6 +92,25 @@ pub fn read(
     read_section(&section, head_dim, max_positions, defaults)
 }
 
+/// A config's rotary positions before any scaling, for a family that rotates all layers alike, and
+/// whole heads.
+pub struct RotaryBase {
+    pub theta: f64,
+    pub frequencies: Vec<f32>,
+    /// The type of the scaling that is then applied.
+    pub scaling: Option<String>,
+}
+
+impl RotaryBase {
+    pub fn read(file: &JsonFile, head_dim: usize, default_theta: f64) -> Result<Self> {
+        let keys: SectionKeys = file.section(section_key(file))?.parse()?;
+        let theta = keys.rope_theta.or(file.parse::<RotaryKeys>()?.rope_theta);
+        let theta = theta.map_or(default_theta, Positive::get);
+        let frequencies = periods(theta, head_dim).map(f32::recip).collect();
+        Ok(Self { theta, frequencies, scaling: keys.rope_type.or(keys.older_type) })
+    }
+}
+
 /// The rotary positions of the layers of type `kind`, in a family that has settings for each type.
 /// The older spelling gives their base as `theta_key`, and scales only full attention.
 pub fn read_for_layer_type(
@@ -184,6 +203,15 @@ fn read_section(
     Ok(rotary)
 }
 
+/// For each pair of `dim` numbers, the positions that it takes to turn by one radian before any scaling.
+fn periods(theta: f64, dim: usize) -> impl Iterator<Item = f32> {
+    (0..dim / 2).map(move |pair| {
+        let exponent = (2 * pair) as f32 / dim as f32;
+        // The power is taken in f64, so that every platform's `pow` gives the same f32.
+        f64::from(theta as f32).powf(exponent.into()) as f32
+    })
+}
+
 /// One set of settings, with a method for each way to stretch the context.
 struct Section<'a> {
     file: &'a JsonFile,
@@ -197,13 +225,8 @@ struct Section<'a> {
 }
 
 impl Section<'_> {
-    /// For each pair, the positions that it takes to turn by one radian before any scaling.
     fn periods(&self) -> impl Iterator<Item = f32> {
-        (0..self.dim / 2).map(|pair| {
-            let exponent = (2 * pair) as f32 / self.dim as f32;
-            // The power is taken in f64, so that every platform's `pow` gives the same f32.
-            f64::from(self.theta as f32).powf(exponent.into()) as f32
-        })
+        periods(self.theta, self.dim)
     }
 
     fn required(&self, key: &str, given: Option<Positive>) -> Result<f32> {

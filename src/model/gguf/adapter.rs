@@ -5,16 +5,17 @@
 
 use std::path::Path;
 
-use super::config::ARCHITECTURES;
-use super::metadata::{ARCHITECTURE, FILE_KIND, Metadata, Value};
-use super::tensors::{EMBEDDING, gguf_name, has_interleaved_rows};
+use super::architecture::architecture_of;
+use super::export::advise_converter;
+use super::metadata::{ARCHITECTURE, FILE_KIND, Metadata};
+use super::tensors::{EMBEDDING, gguf_name, has_interleaved_rows, interleave};
 use super::writer::{self, NewTensor};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::model::Model;
 use crate::model::config::Config;
 use crate::model::definition::TableNames;
-use crate::model::hf::{self, AdapterConfig, StoredWeights};
+use crate::model::hf::{AdapterConfig, StoredWeights};
 use crate::model::origin::LoraAdapter;
 use crate::model::parameter::transpose;
 use crate::model::result::refuse_diverged;
@@ -31,10 +32,16 @@ impl Model {
             return Err(Error::input("only a trained adapter on stored weights can be GGUF"));
         };
         let model = &origin.config;
-        refuse_unsupported(model, config)?;
+        let architecture = architecture_of(model).map_err(|error| advise_converter(error, true))?;
+        if model.tied && !config.tokens.is_empty() {
+            return Err(Error::input(format!(
+                "the adapter trains rows of the embedding (trainable_token_indices), and llama.cpp \
+                 cannot change an embedding that is also the head. Add {MERGE} to write the whole model"
+            )));
+        }
         // This also folds in rsLoRA's scale, which older versions of llama.cpp do not know.
         let alpha = config.scale() * config.rank as f32;
-        let source = Source { model, base, changes, alpha, dtype };
+        let source = Source { architecture, model, base, changes, alpha, dtype };
 
         let mut tensors = Vec::new();
         for (name, shape) in self.base_tensors() {
@@ -48,37 +55,24 @@ impl Model {
                 tensors.extend(source.token_pair(table, ids)?);
             }
         }
-        let metadata = [
-            (ARCHITECTURE, Value::Text(model.model_type.clone())),
-            (FILE_KIND, Value::Text("adapter".into())),
-            ("adapter.type", Value::Text("lora".into())),
-            ("adapter.lora.alpha", Value::Float(alpha)),
-        ];
-        let metadata = Metadata(metadata.map(|(key, value)| (key.into(), value)).into());
-        writer::write(to, &metadata, &tensors)
+        let mut metadata = Metadata::default();
+        metadata.set(ARCHITECTURE, architecture);
+        metadata.set(FILE_KIND, "adapter");
+        metadata.set("adapter.type", "lora");
+        metadata.set("adapter.lora.alpha", alpha);
+        writer::write(to, &metadata, &tensors, |tensor, sink| {
+            sink(&tensor.encode(&(tensor.source)()?)?)
+        })
     }
 }
 
-fn refuse_unsupported(model: &Config, adapter: &AdapterConfig) -> Result<()> {
-    let problem = if !ARCHITECTURES.contains(&model.model_type.as_str()) {
-        let known = ARCHITECTURES.join(", ");
-        format!("Motley writes GGUF adapters only for {known}, and not for {}", model.model_type)
-    } else if model.tied && !adapter.tokens.is_empty() {
-        "the adapter trains rows of the embedding (trainable_token_indices), and llama.cpp cannot \
-         change an embedding that is also the head"
-            .into()
-    } else {
-        return Ok(());
-    };
-    Err(Error::input(format!(
-        "{problem}. Export it to a folder with {MERGE}, and convert that with llama.cpp's \
-         convert_hf_to_gguf.py"
-    )))
-}
+/// One of a pair's two matrices, whose values are made only when it is written.
+type Factor<'a> = NewTensor<Box<dyn Fn() -> Result<Vec<f32>> + 'a>>;
 
 /// What the file's tensors are made from.
 #[derive(Clone, Copy)]
 struct Source<'a> {
+    architecture: &'a str,
     model: &'a Config,
     base: &'a StoredWeights,
     changes: &'a StoredWeights,
@@ -95,17 +89,12 @@ impl<'a> Source<'a> {
         rank: usize,
         a: String,
         b: String,
-    ) -> [NewTensor<'a>; 2] {
+    ) -> [Factor<'a>; 2] {
         let name = gguf_name(name).expect("every matrix of these families has a name");
-        let is_interleaved = has_interleaved_rows(&self.model.model_type, &name);
+        let is_interleaved = has_interleaved_rows(self.architecture, &name);
         let read_b = move || {
             let values = self.read(&b)?;
-            let mut stored = values.clone();
-            for (row, values) in values.chunks(rank).enumerate().filter(|_| is_interleaved) {
-                let row = hf::interleaved_row(row, self.model.head_dim);
-                stored[row * rank..][..rank].copy_from_slice(values);
-            }
-            Ok(stored)
+            Ok(if is_interleaved { interleave(&values, rank, self.model.head_dim) } else { values })
         };
         [
             self.tensor(format!("{name}.lora_a"), [rank, cols], move || self.read(&a)),
@@ -115,7 +104,7 @@ impl<'a> Source<'a> {
 
     /// Replacing the rows of k tokens is a change of rank k: one factor picks a token, and the other
     /// holds how far its row has moved.
-    fn token_pair(self, table: &TableNames, ids: &'a [u32]) -> Result<[NewTensor<'a>; 2]> {
+    fn token_pair(self, table: &TableNames, ids: &'a [u32]) -> Result<[Factor<'a>; 2]> {
         let Config { vocab_size, hidden_size: width, .. } = *self.model;
         let rank = ids.len();
         let before = read_rows(self.base, &table.tensor, ids, width)?.concat();
@@ -149,14 +138,8 @@ impl<'a> Source<'a> {
         name: String,
         shape: [usize; 2],
         values: impl Fn() -> Result<Vec<f32>> + 'a,
-    ) -> NewTensor<'a> {
+    ) -> Factor<'a> {
         let format = Format::Float(self.dtype);
-        let overflow =
-            Error::input(format!("{name} does not fit into {}; save it as f32", format.name()));
-        let make_bytes = move || {
-            let bytes = format.encode(&values()?);
-            format.first_damaged_block(&bytes).map_or(Ok(bytes), |_| Err(overflow.clone()))
-        };
-        NewTensor { name, shape: shape.into(), format, make_bytes: Box::new(make_bytes) }
+        NewTensor { name, shape: shape.into(), format, source: Box::new(values) }
     }
 }

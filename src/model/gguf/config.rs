@@ -2,37 +2,45 @@
 
 use serde_json::{Value as Json, json};
 
+use super::architecture::ARCHITECTURES;
 use super::header::TensorEntry;
 use super::metadata::{ARCHITECTURE, FILE_KIND, Metadata, Value};
 use super::rope_factors::{ROPE_FACTORS, rope_scaling};
 use super::tensors::{EMBEDDING, HEAD};
 use crate::error::{Error, Result};
 
-/// Each is also the family's `model_type`.
-pub const ARCHITECTURES: [&str; 3] = ["llama", "qwen2", "qwen3"];
-const DEFAULT_THETA: f32 = 10_000.0;
+pub const DEFAULT_THETA: f32 = 10_000.0;
 
-/// The architecture's keys that Motley follows, or that change nothing. Any other is refused unless
-/// it is zero or false, because llama.cpp gains new ones all the time.
-const UNDERSTOOD: [&str; 20] = [
-    "vocab_size",
-    "context_length",
-    "embedding_length",
-    "block_count",
-    "feed_forward_length",
+// These keys follow the architecture's name.
+pub const NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
+pub const THETA: &str = "rope.freq_base";
+pub const SCALING_TYPE: &str = "rope.scaling.type";
+pub const SCALING_FACTOR: &str = "rope.scaling.factor";
+/// The key of each size, with its key in `config.json`.
+pub const SIZES: [(&str, &str); 8] = [
+    ("vocab_size", "vocab_size"),
+    ("embedding_length", "hidden_size"),
+    ("feed_forward_length", "intermediate_size"),
+    ("block_count", "num_hidden_layers"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("context_length", "max_position_embeddings"),
+];
+/// The further sizes that are the width of a head in all of these families.
+pub const WHOLE_HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
+
+/// The architecture's keys other than sizes that Motley follows, or that change nothing. Any other is
+/// refused unless it is zero or false, because llama.cpp gains new ones all the time.
+const UNDERSTOOD: [&str; 10] = [
     "tensor_data_layout",
-    "attention.head_count",
-    "attention.head_count_kv",
-    "attention.key_length",
-    "attention.value_length",
-    "attention.layer_norm_rms_epsilon",
+    NORM_EPS,
     "attention.causal",
     "attention.sliding_window",
-    "rope.dimension_count",
-    "rope.freq_base",
+    THETA,
     "rope.scale_linear",
-    "rope.scaling.type",
-    "rope.scaling.factor",
+    SCALING_TYPE,
+    SCALING_FACTOR,
     "rope.scaling.original_context_length",
     "rope.scaling.finetuned",
 ];
@@ -75,27 +83,26 @@ impl<'a> ModelKeys<'a> {
         if self.count("vocab_size")?.is_some_and(|size| size != vocab_size) {
             return Err(self.invalid("vocab_size", &format!("{EMBEDDING} has {vocab_size} rows")));
         }
-        let heads = self.size("attention.head_count")?;
-        let eps_key = "attention.layer_norm_rms_epsilon";
+        let defaults = [
+            ("vocab_size", vocab_size),
+            ("attention.head_count_kv", self.size("attention.head_count")?),
+            ("attention.key_length", self.head_dim),
+        ];
+        let mut config = json!({"model_type": self.architecture});
+        for (key, name) in SIZES {
+            config[name] = match defaults.iter().find(|(optional, _)| *optional == key) {
+                Some(&(_, default)) => self.count(key)?.unwrap_or(default).into(),
+                None => self.size(key)?.into(),
+            };
+        }
         let eps =
-            self.float(eps_key)?.ok_or_else(|| self.invalid(eps_key, "the model needs it"))?;
-        let theta = self.float("rope.freq_base")?.unwrap_or(f64::from(DEFAULT_THETA));
-        let mut config = json!({
-            "model_type": self.architecture,
-            "vocab_size": vocab_size,
-            "hidden_size": self.size("embedding_length")?,
-            "intermediate_size": self.size("feed_forward_length")?,
-            "num_hidden_layers": self.size("block_count")?,
-            "num_attention_heads": heads,
-            "num_key_value_heads": self.count("attention.head_count_kv")?.unwrap_or(heads),
-            "head_dim": self.head_dim,
-            "max_position_embeddings": self.size("context_length")?,
-            "hidden_act": "silu",
-            "rms_norm_eps": eps,
-            "rope_theta": theta,
-            "rope_scaling": self.rope_scaling(theta, rope_factors)?,
-            "tie_word_embeddings": find(HEAD).is_none(),
-        });
+            self.float(NORM_EPS)?.ok_or_else(|| self.invalid(NORM_EPS, "the model needs it"))?;
+        let theta = self.float(THETA)?.unwrap_or(f64::from(DEFAULT_THETA));
+        config["hidden_act"] = "silu".into();
+        config["rms_norm_eps"] = eps.into();
+        config["rope_theta"] = theta.into();
+        config["rope_scaling"] = self.rope_scaling(theta, rope_factors)?;
+        config["tie_word_embeddings"] = find(HEAD).is_none().into();
         for (key, tensor) in
             [("attention_bias", "blk.0.attn_output.bias"), ("mlp_bias", "blk.0.ffn_down.bias")]
         {
@@ -109,7 +116,9 @@ impl<'a> ModelKeys<'a> {
     fn refuse_unsupported(&self) -> Result<()> {
         let is_off = |value: &Value| *value == Value::Bool(false) || value.as_float() == Some(0.0);
         for (key, value) in self.metadata.below(&self.key("")) {
-            if !UNDERSTOOD.contains(&key) && !is_off(value) {
+            let is_size =
+                SIZES.iter().any(|(size, _)| *size == key) || WHOLE_HEAD_SIZES.contains(&key);
+            if !is_size && !UNDERSTOOD.contains(&key) && !is_off(value) {
                 return Err(self.invalid(key, "Motley does not follow that setting"));
             }
         }
@@ -117,7 +126,7 @@ impl<'a> ModelKeys<'a> {
             let problem = format!("a head must have an even width, not {}", self.head_dim);
             return Err(self.invalid("attention.key_length", &problem));
         }
-        for key in ["attention.value_length", "rope.dimension_count"] {
+        for key in WHOLE_HEAD_SIZES {
             if self.count(key)?.is_some_and(|size| size != self.head_dim) {
                 let problem = format!("must be the width of a head, {}", self.head_dim);
                 return Err(self.invalid(key, &problem));
@@ -137,11 +146,11 @@ impl<'a> ModelKeys<'a> {
     /// What all rotary frequencies are divided by, if not by 1. As in llama.cpp, a factor without a
     /// type is linear, and one of zero is none.
     fn linear_factor(&self) -> Result<Option<f64>> {
-        let factor = self.float("rope.scaling.factor")?.or(self.float("rope.scale_linear")?);
-        match self.metadata.text(&self.key("rope.scaling.type"))? {
+        let factor = self.float(SCALING_FACTOR)?.or(self.float("rope.scale_linear")?);
+        match self.metadata.text(&self.key(SCALING_TYPE))? {
             Some("none") => Ok(None),
             Some("linear") | None => Ok(factor.filter(|&factor| factor != 0.0 && factor != 1.0)),
-            Some(_) => Err(self.invalid("rope.scaling.type", "Motley supports only linear")),
+            Some(_) => Err(self.invalid(SCALING_TYPE, "Motley supports only linear")),
         }
     }
 
@@ -152,7 +161,7 @@ impl<'a> ModelKeys<'a> {
             (None, Some(divisors)) => rope_scaling(theta, divisors),
             (Some(_), Some(_)) => {
                 let problem = format!("Motley does not combine that with {ROPE_FACTORS}");
-                Err(self.invalid("rope.scaling.factor", &problem))
+                Err(self.invalid(SCALING_FACTOR, &problem))
             }
         }
     }

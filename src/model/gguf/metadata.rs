@@ -21,6 +21,10 @@ pub enum Value {
 }
 
 impl Value {
+    pub fn list(values: impl IntoIterator<Item = impl Into<Self>>) -> Self {
+        Self::List(values.into_iter().map(Into::into).collect())
+    }
+
     pub fn as_count(&self) -> Option<usize> {
         if let Self::Integer(number) = *self { number.try_into().ok() } else { None }
     }
@@ -35,6 +39,36 @@ impl Value {
 
     pub fn as_text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+impl From<usize> for Value {
+    fn from(count: usize) -> Self {
+        Self::Integer(count as i64)
+    }
+}
+
+impl From<f32> for Value {
+    fn from(number: f32) -> Self {
+        Self::Float(number)
+    }
+}
+
+impl From<bool> for Value {
+    fn from(flag: bool) -> Self {
+        Self::Bool(flag)
+    }
+}
+
+impl From<String> for Value {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
     }
 }
 
@@ -56,6 +90,10 @@ impl Display for Value {
 pub struct Metadata(pub BTreeMap<String, Value>);
 
 impl Metadata {
+    pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
+    }
+
     pub fn count(&self, key: &str) -> Result<Option<usize>> {
         self.get(key, "must be one whole number", Value::as_count)
     }

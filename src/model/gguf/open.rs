@@ -14,6 +14,7 @@ use super::metadata::Metadata;
 use super::rope_factors::ROPE_FACTORS;
 use super::tensors::{has_interleaved_rows, transformers_name};
 use super::tokenizer::{special_id, tokenizer_files};
+use super::tokenizer_keys::STOP_ROLES;
 use crate::error::{Error, Result};
 use crate::model::hf::names::{CONFIG, END_TOKENS, GENERATION_CONFIG};
 use crate::model::hf::{
@@ -160,8 +161,8 @@ fn small_files(path: &Path, metadata: &Metadata, mut config: Json) -> Result<Con
     let id = |role| special_id(metadata, role);
     config["bos_token_id"] = id("bos")?.into();
     config[END_TOKENS] = id("eos")?.into();
-    let ends: Vec<_> =
-        [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().unique().collect();
+    let ends: Vec<_> = STOP_ROLES.into_iter().map(id).try_collect()?;
+    let ends: Vec<_> = ends.into_iter().flatten().unique().collect();
     // The padding token is the tokenizer's. In `config.json` it would stop a row from being trained.
     let generation = json!({"bos_token_id": id("bos")?, "pad_token_id": id("padding")?,
         END_TOKENS: (!ends.is_empty()).then_some(ends)});

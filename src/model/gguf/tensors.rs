@@ -1,5 +1,8 @@
 //! GGUF's names for tensors, and transformers' names for the same.
 
+use super::architecture::LLAMA;
+use crate::model::hf::interleaved_row;
+
 pub const EMBEDDING: &str = "token_embd.weight";
 pub const HEAD: &str = "output.weight";
 
@@ -45,7 +48,16 @@ fn translate(name: &str, layers: Renaming, orient: fn(Renaming) -> Renaming) -> 
     Some(format!("{}{layer}.{}.{kind}", layers.1, renamed(&LAYER_MODULES, module)?))
 }
 
-/// Whether a tensor's rows are in the order of [`interleaved_row`](crate::model::hf::interleaved_row).
+/// Whether a tensor's rows are in the order of [`interleaved_row`].
 pub fn has_interleaved_rows(architecture: &str, gguf_name: &str) -> bool {
-    architecture == "llama" && [".attn_q.", ".attn_k."].iter().any(|part| gguf_name.contains(part))
+    architecture == LLAMA && [".attn_q.", ".attn_k."].iter().any(|part| gguf_name.contains(part))
+}
+
+/// Puts the rows of whole heads into the order of [`interleaved_row`].
+pub fn interleave(values: &[f32], row_len: usize, head_dim: usize) -> Vec<f32> {
+    let mut stored = vec![0.0; values.len()];
+    for (row, values) in values.chunks(row_len).enumerate() {
+        stored[interleaved_row(row, head_dim) * row_len..][..row_len].copy_from_slice(values);
+    }
+    stored
 }

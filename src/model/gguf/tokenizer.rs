@@ -9,34 +9,14 @@ use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use super::metadata::{Metadata, Value};
+use super::pre_tokenizers::{PRE_TOKENIZERS, byte_level_step, known_names, nfc_step};
+use super::tokenizer_keys::*;
 use crate::error::{Error, Result};
 use crate::model::hf::is_named_template;
 use crate::model::hf::names::{CHAT_TEMPLATE, NAMED_TEMPLATES, TOKENIZER, TOKENIZER_CONFIG};
 
-const MODEL: &str = "tokenizer.ggml.model";
-const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
-const TOKENS: &str = "tokenizer.ggml.tokens";
-const TOKEN_KINDS: &str = "tokenizer.ggml.token_type";
-const SCORES: &str = "tokenizer.ggml.scores";
-const MERGES: &str = "tokenizer.ggml.merges";
-const TEMPLATE: &str = "tokenizer.chat_template";
-
-// The kinds of tokens.
-const NORMAL: usize = 1;
-const UNKNOWN: usize = 2;
-const CONTROL: usize = 3;
-const USER_DEFINED: usize = 4;
-const UNUSED: usize = 5;
-
-/// SentencePiece's stand-in for a space.
-const SPACE: &str = "\u{2581}";
 /// SentencePiece makes no longer token. The limit bounds the search for a token's merges.
 const MAX_PIECE_BYTES: usize = 2048;
-
-// The patterns that cut text into words, as the models' own `tokenizer.json` have them.
-const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// `tokenizer.json`. It borrows the tokens, of which there may be a quarter of a million.
 #[derive(Default, Serialize)]
@@ -79,16 +59,12 @@ pub fn special_id(metadata: &Metadata, role: &str) -> Result<Option<usize>> {
     Ok(id.filter(|&id| id != u32::MAX as usize))
 }
 
-fn special_key(role: &str) -> String {
-    format!("tokenizer.ggml.{role}_token_id")
-}
-
 /// The text of each file, by its path in a folder.
 pub fn tokenizer_files(metadata: &Metadata) -> Result<BTreeMap<String, String>> {
     let is_sentencepiece = match metadata.text(MODEL)? {
         None | Some("none" | "no_vocab") => return Err(Error::input("it has no tokenizer")),
-        Some("gpt2") => false,
-        Some("llama") => true,
+        Some(BYTE_LEVEL) => false,
+        Some(SENTENCEPIECE) => true,
         Some(_) => return Err(metadata.invalid(MODEL, "Motley reads only gpt2 and llama")),
     };
     let vocabulary = Vocabulary::read(metadata)?;
@@ -112,7 +88,7 @@ fn templates(metadata: &Metadata) -> Result<BTreeMap<String, String>> {
         let key = format!("{TEMPLATE}{name}");
         let path = match name.strip_prefix('.').map(|name| format!("{name}.jinja")) {
             None if name.is_empty() => CHAT_TEMPLATE.into(),
-            // This is `tokenizer.chat_templates`, which lists the others.
+            // This is `TEMPLATE_NAMES`.
             None => continue,
             Some(file) if is_named_template(&file) => format!("{NAMED_TEMPLATES}/{file}"),
             Some(_) => return Err(metadata.invalid(&key, "its name is none that a file can have")),
@@ -155,42 +131,19 @@ impl<'a> Vocabulary<'a> {
 
     /// BPE on the bytes of words, as GPT-2 introduced it.
     fn byte_level(&self) -> Result<TokenizerFile<'a>> {
-        let bytes = |cuts_words: bool| {
-            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false,
-                "use_regex": cuts_words})
+        let name = self.metadata.text(PRE_TOKENIZER)?.unwrap_or_default();
+        let Some(known) = PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name)) else {
+            let problem = format!("Motley knows only {}", known_names());
+            return Err(self.metadata.invalid(PRE_TOKENIZER, problem));
         };
-        let words = |pattern: &str| {
-            let split = json!({"type": "Split", "pattern": {"Regex": pattern},
-                "behavior": "Isolated", "invert": false});
-            vec![split, bytes(false)]
+        self.refuse_flag(ADDS_SPACE)?;
+        let mut file = TokenizerFile {
+            normalizer: known.has_nfc.then(nfc_step).into(),
+            pre_tokenizer: json!({"type": "Sequence", "pretokenizers": known.steps()}),
+            decoder: byte_level_step(true),
+            ..TokenizerFile::default()
         };
-        let mut file = TokenizerFile { decoder: bytes(true), ..TokenizerFile::default() };
-        let steps = match self.metadata.text(PRE_TOKENIZER)? {
-            Some("gpt-2") => vec![bytes(true)],
-            Some("smollm") => {
-                vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)]
-            }
-            Some("llama-bpe" | "llama3" | "llama-v3") => {
-                file.model.ignore_merges = true;
-                words(LLAMA3_WORDS)
-            }
-            Some("tekken") => {
-                file.model.ignore_merges = true;
-                words(TEKKEN_WORDS)
-            }
-            Some("qwen2" | "deepseek-r1-qwen") => {
-                file.normalizer = json!({"type": "NFC"});
-                words(QWEN2_WORDS)
-            }
-            _ => {
-                let known = "gpt-2, smollm, llama-bpe, tekken, qwen2 and deepseek-r1-qwen";
-                return Err(self
-                    .metadata
-                    .invalid(PRE_TOKENIZER, format!("Motley knows only {known}")));
-            }
-        };
-        self.refuse_flag("add_space_prefix")?;
-        file.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+        file.model.ignore_merges = known.ignores_merges;
         file.model.vocab = self.ids.clone();
         file.model.merges = self.metadata.list(MERGES, |merge| merge.as_text()?.split_once(' '))?;
         let is_token = |text: &str| self.ids.contains_key(text);
@@ -206,25 +159,25 @@ impl<'a> Vocabulary<'a> {
     /// SentencePiece's BPE, which joins the neighbours that make the token with the highest score.
     /// As in llama.cpp, a space goes in front of the text and after every special token.
     fn sentencepiece(&self) -> Result<TokenizerFile<'a>> {
-        self.refuse_flag("remove_extra_whitespaces")?;
+        self.refuse_flag("tokenizer.ggml.remove_extra_whitespaces")?;
         let character_map = "tokenizer.ggml.precompiled_charsmap";
         if self.metadata.0.get(character_map).is_some_and(|map| *map != Value::List(Vec::new())) {
             return Err(self
                 .metadata
                 .invalid(character_map, "Motley does not follow that setting"));
         }
-        let replace =
-            |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let mut normalizers = vec![replace(" ", SPACE)];
-        let mut decoders =
-            vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-        if self.metadata.flag("tokenizer.ggml.add_space_prefix")? != Some(false) {
-            normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE}));
+        let adds_space = self.metadata.flag(ADDS_SPACE)? != Some(false);
+        let mut decoders = vec![
+            replace_step(SPACE, " "),
+            json!({"type": "ByteFallback"}),
+            json!({"type": "Fuse"}),
+        ];
+        if adds_space {
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let unknown = self.tokens.iter().zip(&self.kinds).find(|&(_, &kind)| kind == UNKNOWN);
         Ok(TokenizerFile {
-            normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
+            normalizer: json!({"type": "Sequence", "normalizers": space_steps(adds_space)}),
             decoder: json!({"type": "Sequence", "decoders": decoders}),
             model: Bpe {
                 unk_token: self.special("unknown")?.or(unknown.map(|(&token, _)| token)),
@@ -253,8 +206,7 @@ impl<'a> Vocabulary<'a> {
             if token.len() > MAX_PIECE_BYTES {
                 return Err(Error::input(format!("{TOKENS} has one of {} bytes", token.len())));
             }
-            let pairs = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
-            let pairs = pairs.filter(|(left, right)| is_normal(left) && is_normal(right));
+            let pairs = halves(token).filter(|(left, right)| is_normal(left) && is_normal(right));
             merges.extend(pairs.map(|pair| (score, pair)));
         }
         // A converter that had no SentencePiece model at hand gives all tokens one score.
@@ -283,7 +235,7 @@ impl<'a> Vocabulary<'a> {
     /// them.
     fn framing(&self, starts_by_default: bool) -> Result<Json> {
         let token = |role: &str, by_default: bool| -> Result<Option<&str>> {
-            let is_added = self.metadata.flag(&format!("tokenizer.ggml.add_{role}_token"))?;
+            let is_added = self.metadata.flag(&addition_key(role))?;
             Ok(self.special(role)?.filter(|_| is_added.unwrap_or(by_default)))
         };
         let start = token("bos", starts_by_default)?;
@@ -305,12 +257,7 @@ impl<'a> Vocabulary<'a> {
     fn settings(&self) -> Result<Json> {
         let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": false});
-        for (key, role) in [
-            ("bos_token", "bos"),
-            ("eos_token", "eos"),
-            ("unk_token", "unknown"),
-            ("pad_token", "padding"),
-        ] {
+        for (key, role) in ROLES {
             if let Some(token) = self.special(role)? {
                 settings[key] = token.into();
             }
@@ -326,10 +273,9 @@ impl<'a> Vocabulary<'a> {
         special_id(self.metadata, role)?.map(token).transpose()
     }
 
-    fn refuse_flag(&self, name: &str) -> Result<()> {
-        let key = format!("tokenizer.ggml.{name}");
-        match self.metadata.flag(&key)? {
-            Some(true) => Err(self.metadata.invalid(&key, "Motley does not follow that setting")),
+    fn refuse_flag(&self, key: &str) -> Result<()> {
+        match self.metadata.flag(key)? {
+            Some(true) => Err(self.metadata.invalid(key, "Motley does not follow that setting")),
             _ => Ok(()),
         }
     }

@@ -1,4 +1,4 @@
-//! Writes a GGUF file, one tensor at a time.
+//! Writes a GGUF file, a piece of a tensor at a time.
 
 use std::io::Write;
 use std::path::Path;
@@ -10,22 +10,43 @@ use crate::error::{Error, Result};
 use crate::model::hf::GGUF_MAGIC;
 use crate::quant::Format;
 
-pub struct NewTensor<'a> {
+/// Takes the bytes of one tensor, in as many calls as their source likes.
+pub type ByteSink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
+
+pub struct NewTensor<S> {
     pub name: String,
     /// The outermost size first.
     pub shape: Vec<usize>,
     pub format: Format,
-    pub make_bytes: Box<dyn Fn() -> Result<Vec<u8>> + 'a>,
+    /// What the caller makes its bytes from.
+    pub source: S,
 }
 
-impl NewTensor<'_> {
+impl<S> NewTensor<S> {
+    /// Some of its rows as they are stored. Refuses values that overflow its format.
+    pub fn encode(&self, values: &[f32]) -> Result<Vec<u8>> {
+        let Self { name, format, .. } = self;
+        let bytes = format.encode(values);
+        if format.first_damaged_block(&bytes).is_some() {
+            let format = format.name();
+            return Err(Error::input(format!("{name} does not fit into {format}; save it as f32")));
+        }
+        Ok(bytes)
+    }
+
     fn byte_count(&self) -> usize {
         self.format.bytes(self.shape.iter().product())
     }
 }
 
-/// Writes the new file `to`, which appears whole or not at all.
-pub fn write(to: &Path, metadata: &Metadata, tensors: &[NewTensor]) -> Result<()> {
+/// Writes the new file `to`, which appears whole or not at all. `fill` is called once for each
+/// tensor, in order.
+pub fn write<S>(
+    to: &Path,
+    metadata: &Metadata,
+    tensors: &[NewTensor<S>],
+    mut fill: impl FnMut(&NewTensor<S>, ByteSink) -> Result<()>,
+) -> Result<()> {
     if to.symlink_metadata().is_ok() {
         let to = to.display();
         return Err(Error::input(format!(
@@ -37,22 +58,26 @@ pub fn write(to: &Path, metadata: &Metadata, tensors: &[NewTensor]) -> Result<()
     std::fs::create_dir_all(folder).map_err(failed)?;
     let staging = tempfile::Builder::new().prefix(STAGING).make_in(folder, durable::create_file);
     let mut file = staging.map_err(failed)?;
-    let mut write_padded = |mut bytes: Vec<u8>| {
-        bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
-        file.as_file_mut().write_all(&bytes).map_err(failed)
-    };
-    write_padded(header(metadata, tensors))?;
+    let mut put = |bytes: &[u8]| file.as_file_mut().write_all(bytes).map_err(failed);
+    let padding = |len: usize| vec![0; len.next_multiple_of(ALIGNMENT) - len];
+    let header = header(metadata, tensors);
+    put(&header)?;
+    put(&padding(header.len()))?;
     for tensor in tensors {
-        let bytes = (tensor.make_bytes)()?;
-        assert_eq!(bytes.len(), tensor.byte_count(), "{} does not fill its shape", tensor.name);
-        write_padded(bytes)?;
+        let mut written = 0;
+        fill(tensor, &mut |bytes| {
+            written += bytes.len();
+            put(bytes)
+        })?;
+        assert_eq!(written, tensor.byte_count(), "{} does not fill its shape", tensor.name);
+        put(&padding(written))?;
     }
     durable::sync(file.as_file()).map_err(failed)?;
     file.persist_noclobber(to).map_err(|refusal| failed(refusal.error))?;
     durable::sync_folder(folder).map_err(failed)
 }
 
-fn header(metadata: &Metadata, tensors: &[NewTensor]) -> Vec<u8> {
+fn header<S>(metadata: &Metadata, tensors: &[NewTensor<S>]) -> Vec<u8> {
     let mut bytes = GGUF_MAGIC.to_vec();
     bytes.extend(VERSION.to_le_bytes());
     put_size(&mut bytes, tensors.len());
@@ -85,6 +110,15 @@ fn type_of(value: &Value) -> u32 {
     }
 }
 
+/// llama.cpp takes a single integer only as a u32, and the kinds of tokens only as i32. Both have the
+/// same bytes for any count. The only list that can be empty is that of the merges.
+fn type_in_list(values: &[Value]) -> u32 {
+    match values.first().map_or(value_type::TEXT, type_of) {
+        value_type::U32 => value_type::I32,
+        other => other,
+    }
+}
+
 fn put_value(bytes: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Integer(number) => {
@@ -94,7 +128,7 @@ fn put_value(bytes: &mut Vec<u8>, value: &Value) {
         Value::Bool(flag) => bytes.push(u8::from(*flag)),
         Value::Text(text) => put_text(bytes, text),
         Value::List(values) => {
-            bytes.extend(values.first().map_or(value_type::U8, type_of).to_le_bytes());
+            bytes.extend(type_in_list(values).to_le_bytes());
             put_size(bytes, values.len());
             values.iter().for_each(|value| put_value(bytes, value));
         }

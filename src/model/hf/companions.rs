@@ -11,6 +11,7 @@ use super::StoredWeights;
 use super::carried::{CarriedTensor, WrappedNames};
 use super::dtype::torch_name;
 use super::folder::ModelFolder;
+use super::json_file::JsonFile;
 use super::lfs::refuse_lfs_pointer;
 use super::names::{
     COMPANIONS, CONFIG, END_TOKENS, GENERATION_CONFIG, NAMED_TEMPLATES, PROCESSORS, QUANTIZATION,
@@ -42,6 +43,10 @@ impl Companions {
         // Motley writes only decoded weights.
         config.shift_remove(QUANTIZATION);
         Ok(Self { config, others: read_others(&folder)?, ..Self::default() })
+    }
+
+    pub fn config(&self) -> Result<JsonFile> {
+        JsonFile::from_text(CONFIG.as_ref(), &json!(self.config).to_string())
     }
 
     pub fn carry(&mut self, tensors: Vec<CarriedTensor>) {

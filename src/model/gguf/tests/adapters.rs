@@ -12,7 +12,7 @@ use crate::quant::Quantize;
 use crate::run::{WantedStep, export};
 
 /// Saves an adapter of made-up numbers, as `adapter` in `folder`.
-fn save_adapter(base: Model, tokens: &[u32], folder: &TempDir) -> PathBuf {
+pub fn save_adapter(base: Model, tokens: &[u32], folder: &TempDir) -> PathBuf {
     let model = base.with_lora(&Lora { alpha: 5.0, ..Lora::new(3) }).unwrap();
     let model = model.with_trained_tokens(&tokens.iter().copied().collect());
     let to = folder.path().join("adapter");

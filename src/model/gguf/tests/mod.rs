@@ -1,6 +1,7 @@
 //! GGUF models and adapters. The files are written here, from the fixtures and from random blocks.
 
 mod adapters;
+mod exports;
 mod models;
 mod tokenizers;
 
@@ -117,10 +118,11 @@ impl Draft {
     fn write(&self, folder: &TempDir, name: &str) -> PathBuf {
         let new = |tensor: &DraftTensor| {
             let DraftTensor { name, shape, format, bytes } = tensor.clone();
-            NewTensor { name, shape, format, make_bytes: Box::new(move || Ok(bytes.clone())) }
+            NewTensor { name, shape, format, source: bytes }
         };
         let path = folder.path().join(name);
-        writer::write(&path, &self.metadata, &Vec::from_iter(self.tensors.iter().map(new)))
+        let tensors = Vec::from_iter(self.tensors.iter().map(new));
+        writer::write(&path, &self.metadata, &tensors, |tensor, sink| sink(&tensor.source))
             .unwrap();
         path
     }

@@ -8,7 +8,7 @@ use crate::error::ErrorKind;
 use crate::model::Config;
 
 #[track_caller]
-fn assert_same_model(found: &Model, original: &Model) {
+pub fn assert_same_model(found: &Model, original: &Model) {
     assert_eq!(found.tensors(), original.tensors());
     for (name, _) in original.tensors() {
         assert!(values_of(found, &name) == values_of(original, &name), "{name}");
