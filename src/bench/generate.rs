@@ -13,6 +13,7 @@ use crate::gpu::{DeviceInfo, Profile, Usage};
 use crate::kernels::bench::PlainCopy;
 use crate::model::{Layer, Model, Sampling};
 use crate::sampling::{ContextRange, HostDevices, Plan, SamplingSettings};
+use crate::statistics;
 
 /// The first tokens compile shaders and make buffers.
 const WARM_UP_TOKENS: usize = 2;
@@ -99,9 +100,7 @@ pub fn generate(
     timed_token(text)?;
 
     let median = |figure: &dyn Fn(&Sample) -> f64| {
-        let mut all: Vec<_> = samples.iter().map(figure).collect();
-        all.sort_by(f64::total_cmp);
-        all[(tokens - 1) / 2].midpoint(all[tokens / 2])
+        statistics::median(samples.iter().map(figure)).expect("a token was timed")
     };
     let read = |sample: &Sample| weight_bytes as f64 / sample.seconds;
     Ok(GenerateFigures {

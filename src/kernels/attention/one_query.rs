@@ -10,10 +10,12 @@ const BY_QUAD: Shader = shader!("attention_one_query" after "quads_common");
 
 /// The most query heads whose sums one invocation keeps in its registers.
 const MOST_TOGETHER: usize = 4;
+/// A smaller chunk would cost more to store than to sum.
+const FEWEST_CHUNK_KEYS: usize = 16;
 
-/// A smaller chunk would cost more to store and join than to sum. A CPU has few threads to fill.
-fn fewest_chunk_keys(kind: DeviceKind) -> usize {
-    if kind == DeviceKind::Software { 256 } else { 16 }
+/// Up to this many keys, summing them in one chunk takes less time than the launch of a join.
+fn most_keys_in_one_chunk(kind: DeviceKind) -> usize {
+    if kind == DeviceKind::Software { 256 } else { 32 }
 }
 
 impl Kernels {
@@ -31,9 +33,12 @@ impl Kernels {
         let together = (1..=MOST_TOGETHER).rfind(divides).expect("one divides all");
         let parts = heads.queries / together;
 
-        // The loop over a chunk's keys is then about as long as that over the chunks.
-        let fewest_keys = fewest_chunk_keys(self.stream.gpu().info.kind);
-        let chunk = kv.rows().isqrt().next_power_of_two().max(fewest_keys);
+        let chunk = if kv.rows() <= most_keys_in_one_chunk(self.stream.gpu().info.kind) {
+            kv.rows().next_multiple_of(QUAD)
+        } else {
+            // The loop over a chunk's keys is then about as long as that over the chunks.
+            kv.rows().isqrt().next_power_of_two().max(FEWEST_CHUNK_KEYS)
+        };
         let most_keys = self.rows_per_launch(QUAD, [kv]);
         let blocks: Vec<_> = row_blocks(&[kv], most_keys).collect();
         let chunks: usize = blocks.iter().map(|keys| keys.len().div_ceil(chunk)).sum();
@@ -108,7 +113,7 @@ impl Kernels {
         for sharing in 1..=MOST_TOGETHER {
             let heads = Heads::new(sharing, 1, 128);
             let q = self.per_token(Dtype::F32, 1, sharing * heads.dim);
-            for keys in [1, 2 * fewest_chunk_keys(self.stream.gpu().info.kind)] {
+            for keys in [1, 1 + most_keys_in_one_chunk(self.stream.gpu().info.kind)] {
                 let kv = self.per_token(Dtype::F32, keys, 2 * heads.dim);
                 self.attend_one_query(&q, &kv, heads.into());
             }

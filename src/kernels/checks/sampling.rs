@@ -108,7 +108,7 @@ pub fn one_query(kernels: &mut Kernels) -> Result<()> {
     let heads = Heads::new(12, 2, 10);
     let attention = Attention::from(heads).with_scale(15.0);
     let width = heads.head_cols();
-    for keys in [1, 13, 601] {
+    for keys in [1, 13, 301] {
         let q = Matrix::random(1, heads.queries * width, 1);
         let kv = Matrix::random(keys, 2 * heads.keys * width, 2);
         let mut expected = Matrix::zeros(1, q.cols);
