@@ -277,6 +277,8 @@ def main() -> None:
     fast, slow = arguments.fast.resolve(), arguments.slow and arguments.slow.resolve()
     rows = entrants(fast, slow, arguments.busy_loops)
     results = {name: Result() for name in rows if arguments.only in name}
+    if not results:
+        parser.error(f"no row's name contains {arguments.only!r}. The rows are: {'; '.join(rows)}")
     with tempfile.TemporaryDirectory() as cache:
         motley = arguments.motley.resolve()
         bench = Bench(motley, Path(cache), fast, arguments.batch_size, arguments.verbose)

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::path::Path;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::console::note;
 use super::step_progress::{StepProgress, figures};
@@ -16,6 +17,8 @@ pub struct EventPrinter {
     /// The bars of the tasks that are under way, the newest last.
     tasks: Mutex<Vec<TaskBar>>,
     steps: Mutex<Option<StepProgress>>,
+    /// Whether the user has been told that the run is saving in order to stop.
+    is_saving_to_stop: AtomicBool,
 }
 
 impl EventPrinter {
@@ -51,7 +54,11 @@ impl EventPrinter {
             Event::TrainingEnded { .. } => *lock(&self.steps) = None,
             Event::CheckpointSaved { .. } => {}
 
+            Event::StopDelayed if self.is_saving_to_stop.load(Ordering::Relaxed) => {}
             Event::StopDelayed | Event::SavingToStop { .. } | Event::LeavingAfterSave => {
+                if matches!(event, Event::SavingToStop { .. }) {
+                    self.is_saving_to_stop.store(true, Ordering::Relaxed);
+                }
                 note(format_args!("{event}. Another Ctrl-C quits at once"));
             }
             Event::Warning(Warning::WaitingToSave { .. }) => {

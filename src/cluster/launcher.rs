@@ -16,7 +16,7 @@ use super::ticket;
 use crate::config::{HostSettings, RunSettings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Warning};
-use crate::setting::{HOSTS, LISTEN, SECRET_FILE};
+use crate::setting::{ADVERTISE, HOSTS, LISTEN, SECRET_FILE};
 use crate::status::StatusBoard;
 use crate::stop::StopToken;
 
@@ -114,6 +114,12 @@ impl Launcher {
             return Err(Error::input(format!(
                 "{HOSTS} is {hosts}, but a launcher has started {tasks} tasks ({}). Leave out {HOSTS}",
                 names.tasks
+            )));
+        }
+        if !settings.advertise.is_empty() {
+            return Err(Error::input(format!(
+                "a launcher's tasks find each other without a ticket, so {ADVERTISE} has no use \
+                 here. MASTER_ADDR names the first task's host"
             )));
         }
 
@@ -328,6 +334,17 @@ mod tests {
         ] {
             assert!(detect(variables).unwrap_err().to_string().contains(cause), "{variables}");
         }
+    }
+
+    #[test]
+    fn an_address_for_the_ticket_is_refused_under_a_launcher() {
+        let settings = HostSettings { advertise: vec!["a:1".into()], ..HostSettings::default() };
+        let variables = [("RANK", "0"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "a")];
+        let variable =
+            |name: &str| variables.iter().find(|own| own.0 == name).map(|own| own.1.into());
+        assert!(Launcher::from_variables(&HostSettings::default(), variable).is_ok());
+        let refusal = Launcher::from_variables(&settings, variable).err();
+        assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::Input));
     }
 
     #[test]

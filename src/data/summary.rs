@@ -6,6 +6,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::notes::RowNotes;
+use crate::setting::OBJECTIVE;
 
 /// The counts of a data set as it will be trained, shown as one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -115,6 +116,10 @@ impl fmt::Display for DataSummary {
         if !unused_fields.is_empty() {
             let names: Vec<_> = unused_fields.iter().map(|name| format!("{name:?}")).collect();
             write!(f, "; fields not used: {}", names.join(", "))?;
+        }
+        // Rows with a chat and a pair, as UltraFeedback's, are published for either use.
+        if unused_fields.iter().any(|name| name.eq_ignore_ascii_case("rejected")) {
+            write!(f, "; this is plain fine-tuning, and {OBJECTIVE} dpo would train on the pairs")?;
         }
         if let Some(first) = &self.first_skipped {
             write!(

@@ -78,12 +78,14 @@ fn every_spelling_of_a_chat_pair_trains_all_that_follows_the_prompt() {
 }
 
 #[test]
-fn a_chat_beside_a_pair_is_read_unless_pairs_are_preferred() {
+fn a_chat_beside_a_pair_is_read_unless_pairs_are_preferred_and_the_wording_says_so() {
     let [chosen, rejected] =
         ["Six.", "No."].map(|text| json!([said("user", "Tide?"), said("assistant", text)]));
     let row = json!({"messages": chosen, "chosen": chosen, "rejected": rejected});
     for prefers_pairs in [false, true] {
-        assert_eq!(read(&row, prefers_pairs).unwrap().summary().has_pairs(), prefers_pairs);
+        let summary = read(&row, prefers_pairs).unwrap().summary().clone();
+        assert_eq!(summary.has_pairs(), prefers_pairs);
+        assert_eq!(summary.to_string().contains("dpo"), !prefers_pairs, "{summary}");
     }
 }
 

@@ -98,7 +98,7 @@ fn refusal(name: &HubName, problem: &str, models: &[Vec<String>]) -> Error {
     let id = &name.id;
     let list = models.iter().map(|parts| format!("  {id}/{}", parts[0])).join("\n");
     Error::input(format!(
-        "{name} {problem}. Name one of these, or its quantisation as in {id}:Q4_K_M\n{list}"
+        "{name} {problem}. Name one of these, in full or as {id}:QUANTISATION\n{list}"
     ))
 }
 
