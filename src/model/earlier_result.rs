@@ -15,7 +15,7 @@ impl Model {
     pub(crate) fn find_result(result: &Path, identity: &BaseIdentity) -> Option<PathBuf> {
         let wanted = identity.get("base").filter(|hash| !hash.is_empty())?;
         let holds_it = |folder: &PathBuf| {
-            let model = Self::open_base(&folder.to_string_lossy());
+            let model = Self::open_base(folder);
             model.and_then(|model| model.hash_of_first_numbers()).is_ok_and(|hash| hash == *wanted)
         };
         let all = [result.into()].into_iter().chain(durable::renamed_aside(result, EARLIER));

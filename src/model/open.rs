@@ -1,6 +1,5 @@
 //! Opening a model from a Hugging Face folder or a GGUF file.
 
-use crate::setting::{ADAPTER, BASE, MODEL};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use super::origin::{LoraAdapter, Origin};
 use super::{Model, families};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event};
+use crate::setting::{ADAPTER, BASE, MODEL};
 
 const EARLY_CHECKS: hf::EarlyChecks = hf::EarlyChecks {
     config: |folder| Config::read(folder).map(drop),
@@ -21,20 +21,25 @@ impl Model {
     /// Opens a Hugging Face folder, a GGUF file or a hub id. A folder without weights gives a model
     /// with random ones, and the folder of a PEFT adapter gives its base model with the adapter.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
-        Self::open_on(&name.as_ref().to_string_lossy(), None)
+        Self::open_path_on(name.as_ref(), None)
     }
 
     /// Like [`open`](Self::open). If `name` is an adapter, `base` overrides the base model that it
     /// names.
     pub(crate) fn open_on(name: &str, base: Option<&str>) -> Result<Self> {
-        if !hf::is_adapter(name.as_ref()) {
+        Self::open_path_on(name.as_ref(), base)
+    }
+
+    /// The same for a name that need not be UTF-8.
+    pub(crate) fn open_path_on(path: &Path, base: Option<&str>) -> Result<Self> {
+        let name = path.display();
+        if !hf::is_adapter(path) {
             if base.is_some() {
                 return Err(Error::input(format!("{BASE} is for an adapter, and {name} is none")));
             }
-            return Self::open_base(name);
+            return Self::open_base(path);
         }
-        let AdapterConfig { base: mut named, base_identity, .. } =
-            AdapterConfig::read(name.as_ref())?.0;
+        let AdapterConfig { base: mut named, base_identity, .. } = AdapterConfig::read(path)?.0;
         let followed = named.as_deref().filter(|_| base.is_none());
         if let Some(folder) =
             followed.and_then(|named| Self::find_earlier_result(named, &base_identity))
@@ -50,23 +55,33 @@ impl Model {
         };
         let base =
             base.or(named.as_deref()).ok_or_else(|| refusal("does not name its base model"))?;
-        let model = Self::open_base(base).map_err(|error| match error.kind() {
+        let model = Self::open_base(base.as_ref()).map_err(|error| match error.kind() {
             ErrorKind::Input => {
                 refusal(&format!("cannot have its base: {error}")).with_source(error)
             }
             _ => error,
         })?;
-        model.with_adapter(name)
+        model.with_adapter(path)
     }
 
-    pub(super) fn open_base(name: &str) -> Result<Self> {
-        let place = hf::locate(name, EARLY_CHECKS)?;
-        let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
-        let name = absolute.map_or(name.into(), |path| path.to_string_lossy().into_owned());
-        let (folder, mut config, weights) = if place.is_dir() {
-            (ModelFolder::from(&place), Config::read(&place)?, hf::StoredWeights::open(&place)?)
+    pub(super) fn open_base(name: &Path) -> Result<Self> {
+        // A name that is not UTF-8 is no hub id.
+        let is_only_path = name.to_str().is_none() && name.exists();
+        let location = if is_only_path {
+            name.into()
         } else {
-            let GgufModel { folder, weights } = GgufModel::open(&place)?;
+            hf::locate(&name.to_string_lossy(), EARLY_CHECKS)?
+        };
+        let absolute = std::path::absolute(name).ok().filter(|path| path.exists());
+        let name = absolute.as_deref().unwrap_or(name).to_string_lossy().into_owned();
+        let (folder, mut config, weights) = if location.is_dir() {
+            (
+                ModelFolder::from(&location),
+                Config::read(&location)?,
+                hf::StoredWeights::open(&location)?,
+            )
+        } else {
+            let GgufModel { folder, weights } = GgufModel::open(&location)?;
             let config = Config::read(&folder)?;
             (folder, config, Some(weights))
         };
@@ -173,6 +188,6 @@ pub(crate) fn locate_tokenizer(name: &str) -> Result<ModelFolder> {
 }
 
 fn folder_without_weights(name: &str, checks: hf::EarlyChecks) -> Result<ModelFolder> {
-    let place = hf::locate_without_weights(name, checks)?;
-    Ok(if place.is_dir() { (&place).into() } else { GgufModel::open(&place)?.folder })
+    let location = hf::locate_without_weights(name, checks)?;
+    Ok(if location.is_dir() { (&location).into() } else { GgufModel::open(&location)?.folder })
 }
