@@ -89,6 +89,13 @@ impl Model {
         Some(Self { origin: Some(origin.clone()), objective: self.objective.clone(), ..adapted })
     }
 
+    /// Whether the device keeps some matrix in the quantised format that its file has.
+    pub(crate) fn keeps_quantized_files(&self) -> bool {
+        let encoded = self.parameters.iter().filter(|spec| spec.formats.is_some());
+        let mut stored = encoded.flat_map(|spec| self.stored_formats(spec)).flatten();
+        stored.any(|format| format.is_quantized())
+    }
+
     fn stored_formats(&self, spec: &ParameterSpec) -> Result<Vec<Format>> {
         let of_tensor = |name| match self.stored_weights() {
             Some(weights) => weights.format_of(name),

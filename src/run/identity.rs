@@ -26,37 +26,42 @@ const SEQ_LEN_KEY: &str = "seq-len";
 struct FixedSetting {
     key: &'static str,
     setting: Setting,
-    value: fn(&RunSettings, &Examples) -> Value,
+    value: fn(&RunSettings, &Model, &Examples) -> Value,
 }
 
 const FIXED_SETTINGS: [FixedSetting; 6] = [
-    FixedSetting { key: "seed", setting: setting::SEED, value: |run, _| json!(run.training.seed) },
+    FixedSetting {
+        key: "seed",
+        setting: setting::SEED,
+        value: |run, _, _| json!(run.training.seed),
+    },
     FixedSetting {
         key: "batch-size",
         setting: setting::BATCH_SIZE,
-        value: |run, _| json!(run.training.batch_size),
+        value: |run, _, _| json!(run.training.batch_size),
     },
     FixedSetting {
         key: SEQ_LEN_KEY,
         setting: setting::SEQ_LEN,
-        value: |_, data| json!(data.seq_len()),
+        value: |_, _, data| json!(data.seq_len()),
     },
     FixedSetting {
         key: "no-shuffle",
         setting: setting::NO_SHUFFLE,
-        value: |run, _| json!(run.no_shuffle),
+        value: |run, _, _| json!(run.no_shuffle),
     },
     FixedSetting {
         key: "optimizer",
         setting: setting::OPTIMIZER,
-        value: |run, _| json!(run.training.optimizer),
+        value: |run, _, _| json!(run.training.optimizer),
     },
     FixedSetting {
         key: QUANTIZE_KEY,
         setting: setting::QUANTIZE,
-        // `auto` and `off` compute with the same numbers.
-        value: |run, _| match run.training.quantize {
+        // Every choice that leaves the base's numbers as its files have them counts as `auto`.
+        value: |run, model, _| match run.training.quantize {
             Quantize::Off => json!(Quantize::Auto),
+            _ if model.keeps_quantized_files() => json!(Quantize::Auto),
             choice => json!(choice),
         },
     },
@@ -71,7 +76,7 @@ pub fn of_run(
 ) -> Identity {
     let mut identity = of_model;
     for FixedSetting { key, value, .. } in FIXED_SETTINGS {
-        identity.insert(key.into(), value(settings, data).to_string());
+        identity.insert(key.into(), value(settings, model, data).to_string());
     }
     let objective = model.objective.as_ref().map_or(SFT, |objective| objective.name());
     identity.insert(OBJECTIVE_KEY.into(), objective.into());
@@ -95,6 +100,11 @@ pub fn check_resumable(
     // A run that does not say was not quantised, and not trained on pairs.
     was.identity.entry(OBJECTIVE_KEY.into()).or_insert(SFT.into());
     was.identity.entry(QUANTIZE_KEY.into()).or_insert(json!(Quantize::Auto).to_string());
+    // A stored run may name the format that its files had already, where `now` says `auto`.
+    let asked = json!(settings.training.quantize).to_string();
+    if was.identity[QUANTIZE_KEY] == asked {
+        was.identity.insert(QUANTIZE_KEY.into(), now.identity[QUANTIZE_KEY].clone());
+    }
     let was = &was;
     let is_of_data = |key: &&String| [DATA_KEY, SEQ_LEN_KEY].contains(&key.as_str());
     let changed: Vec<_> = was
@@ -182,6 +192,3 @@ fn data_difference(was: &RunInfo, now: &RunInfo) -> String {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

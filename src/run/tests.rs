@@ -5,6 +5,7 @@ mod adapters;
 #[path = "../../tests/cli/hosts/relay.rs"]
 mod relay;
 mod replay;
+mod sources;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};

@@ -1,18 +1,24 @@
-//! Runs on folders, on weighted sources, and with another chat template.
+//! Where a run's data and model come from: folders, weighted sources, another chat template and
+//! quantised files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
+use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{Precision, RunSettings};
 use crate::data::testing::{Folder, assert_refused};
 use crate::error::{ErrorKind, Result};
 use crate::events::Event;
+use crate::gpu::Dtype;
 use crate::model::Model;
+use crate::quant::{NF4_CODE_BOOK, Quantize};
 use crate::run::data_source::OwnExamples;
 use crate::run::job::Job;
-use crate::run::{Run, RunOutcome, WantedStep, export, model_source};
+use crate::run::{Run, RunOutcome, WantedStep, export, identity, model_source};
 use crate::stop::StopToken;
 
 const TEMPLATE: &str = "{% for m in messages %}<|{{ m.role[0] }}|>{{ m.content }}<|end|>{% endfor %}\
@@ -66,7 +72,7 @@ fn row(model: &Model, table: &str, id: u32) -> Vec<f32> {
 }
 
 #[test]
-fn a_new_token_starts_from_the_mean_of_its_pieces_and_no_other_row_changes() {
+fn a_new_token_starts_from_the_mean_of_its_old_tokens_and_no_other_row_changes() {
     let folder = Folder::new();
     let settings = on_chats(&folder, "untied", "run");
     let base = Model::open(folder.path().join("base")).unwrap();
@@ -77,9 +83,9 @@ fn a_new_token_starts_from_the_mean_of_its_pieces_and_no_other_row_changes() {
         assert!((0..FIRST_NEW_TOKEN).all(|id| row(&model, table, id) == row(&base, table, id)));
         // `<|u|>` is in the spare row, and `<|a|>` in an added one.
         for (id, letter) in [(FIRST_NEW_TOKEN, 26), (FIRST_NEW_TOKEN + 2, 6)] {
-            let pieces = [3, 4, letter, 4, 5].map(|id| row(&base, table, id));
+            let old_rows = [3, 4, letter, 4, 5].map(|id| row(&base, table, id));
             for (at, found) in row(&model, table, id).into_iter().enumerate() {
-                let mean = pieces.iter().map(|piece| piece[at]).sum::<f32>() / 5.0;
+                let mean = old_rows.iter().map(|row| row[at]).sum::<f32>() / 5.0;
                 assert!((found - mean).abs() < 1e-6, "{table}, token {id}");
             }
         }
@@ -112,8 +118,7 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     assert_eq!(hash, unbroken_hash);
 
     let merged = folder.path().join("merged");
-    export(&adapter, WantedStep::Usual, &merged, None, None, Some(crate::quant::Quantize::Auto))
-        .unwrap();
+    export(&adapter, WantedStep::Usual, &merged, None, None, Some(Quantize::Auto)).unwrap();
     let model = Model::open(&merged).unwrap();
     let end = FIRST_NEW_TOKEN + 1;
     assert_eq!((model.vocabulary, model.stops()), (untrained.vocabulary, &[2, end][..]));
@@ -123,6 +128,60 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     assert_eq!(row(&model, table, 7), row(&untrained, table, 7));
     let gguf = export(&adapter, WantedStep::Usual, &folder.path().join("a.gguf"), None, None, None);
     assert_refused(gguf, &["adds tokens"]);
+}
+
+/// Replaces one matrix of the model in `base` by NF4 codes, as bitsandbytes stores them.
+fn store_a_matrix_in_nf4(base: &Path) {
+    use safetensors::Dtype::{F32, U8};
+
+    const MATRIX: &str = "model.layers.0.mlp.down_proj.weight";
+    let file = base.join("model.safetensors");
+    let bytes = fs::read(&file).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let (_, dense) = tensors.extract_if(.., |(name, _)| name == MATRIX).next().unwrap();
+    let numbers: usize = dense.shape().iter().product();
+    let state = json!({"quant_type": "nf4", "blocksize": 64, "shape": dense.shape()});
+    let parts = [
+        ("", U8, vec![0x5a; numbers / 2]),
+        (".absmax", F32, Dtype::F32.encode(&vec![0.1; numbers.div_ceil(64)])),
+        (".quant_map", F32, Dtype::F32.encode(&NF4_CODE_BOOK)),
+        (".quant_state.bitsandbytes__nf4", U8, state.to_string().into()),
+    ];
+    for (suffix, dtype, bytes) in &parts {
+        let shape = vec![8 * bytes.len() / dtype.bitsize()];
+        tensors.push((format!("{MATRIX}{suffix}"), TensorView::new(*dtype, shape, bytes).unwrap()));
+    }
+    fs::write(file, safetensors::serialize(tensors, None).unwrap()).unwrap();
+}
+
+#[test]
+fn a_resume_may_name_the_format_that_the_files_have_but_not_change_the_base() {
+    let folder = Folder::new();
+    let mut settings = RunSettings { lora_rank: Some(2), ..on_chats(&folder, "tied", "run") };
+    settings.training.steps = Some(1);
+    let info_with = |quantize| {
+        let mut settings = settings.clone();
+        settings.training.quantize = quantize;
+        settings.out = Some(folder.path().join("other"));
+        let job = Job::prepare(settings, None, OwnExamples::default()).unwrap().job;
+        (job.info, job.settings)
+    };
+    assert_ne!(info_with(Quantize::Nf4).0.identity, info_with(Quantize::Auto).0.identity);
+
+    store_a_matrix_in_nf4(&folder.path().join("base"));
+    train(settings.clone()).unwrap();
+    let store = Store::of_run(&folder.path().join("run"));
+    let mut checkpoint = Checkpoint::open(&store.folder_of(1)).unwrap();
+    let check = |checkpoint: &Checkpoint, quantize| {
+        let (info, settings) = info_with(quantize);
+        assert_eq!(info.identity["quantize"], "\"auto\"");
+        identity::check_resumable(checkpoint, &info, &settings).unwrap();
+    };
+    for quantize in [Quantize::Nf4, Quantize::Auto, Quantize::Off] {
+        check(&checkpoint, quantize);
+    }
+    checkpoint.run.identity.insert("quantize".into(), "\"nf4\"".into());
+    check(&checkpoint, Quantize::Nf4);
 }
 
 #[test]
@@ -149,6 +208,18 @@ fn weights_decide_each_batch_and_are_part_of_the_data() {
     for wrong in [&[1.0][..], &[1.0, 0.0], &[1.0, f64::NAN]] {
         assert_refused(job_with(wrong), &[&crate::setting::DATA_WEIGHTS.to_string()]);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_model_opens_from_a_folder_whose_name_is_not_utf8() {
+    use std::os::unix::ffi::OsStrExt;
+
+    let folder = Folder::new();
+    on_chats(&folder, "tied", "run");
+    let renamed = folder.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9"));
+    fs::rename(folder.path().join("base"), &renamed).unwrap();
+    assert!(Model::open(renamed).unwrap().stored_weights().is_some());
 }
 
 #[test]
