@@ -3,7 +3,6 @@
 //! A host that arrives is a newcomer. It becomes a member when it is admitted, and only members'
 //! devices are offered to the planner.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::device::{Device, OfferedDevice};
+use super::host::Host;
 use super::listener::Listener;
 use super::membership::{Census, LaunchMode};
 use super::message::{Profiles, Question};
@@ -19,117 +19,14 @@ use super::peer::{Answered, Peer, PendingAnswer};
 use super::{allotment, routes, status};
 use crate::config::Settings;
 use crate::error::{Error, Result};
-use crate::events::{self, Warning};
 use crate::gpu::{DeviceKind, Dtype};
 use crate::kernels::Choice;
 use crate::planner::HostMemory;
-use crate::profile::{DevicePool, LostDevice, Measurements, ProfileRequest};
+use crate::profile::{DevicePool, LostDevice, ProfileRequest};
 use crate::setting::STALL_TIMEOUT;
 use crate::statistics::median_high;
 use crate::status::{Status, StatusBoard};
 use crate::threads::lock;
-
-pub struct Host {
-    /// None for the coordinator itself.
-    pub peer: Option<Arc<Peer>>,
-    /// Without the devices that have failed.
-    pub offer: Offer,
-    /// By the adapter's number.
-    measurements: BTreeMap<usize, Measurements>,
-    /// By the adapter's number, how many times as long as measured its passes take in this run.
-    slowdowns: BTreeMap<usize, f64>,
-    /// The precision that its measurements are for, or will be once they have come.
-    profiled_in: Option<Dtype>,
-    pending_profile: Option<PendingAnswer<Profiles>>,
-}
-
-impl Host {
-    fn new(offer: Offer, peer: Option<Arc<Peer>>) -> Self {
-        Self {
-            peer,
-            offer,
-            measurements: BTreeMap::new(),
-            slowdowns: BTreeMap::new(),
-            profiled_in: None,
-            pending_profile: None,
-        }
-    }
-
-    /// The kernels that the last profile chose for an adapter on offer.
-    pub fn tuned_kernels(&self, adapter: usize) -> &[Choice] {
-        &self.measurements[&adapter].choices
-    }
-
-    fn adapters(&self) -> Vec<usize> {
-        let mut adapters: Vec<_> = self.offer.slots.iter().map(|slot| slot.device.index).collect();
-        adapters.sort_unstable();
-        adapters.dedup();
-        adapters
-    }
-
-    fn is_host_of(&self, device: &Device) -> bool {
-        self.peer.as_ref().map(|peer| peer.id) == device.peer().map(|peer| peer.id)
-    }
-
-    fn is_profiled(&self) -> bool {
-        self.profiled_in.is_some() && self.pending_profile.is_none()
-    }
-
-    /// Returns whether it needs a profile. If so, and it is a peer, it is asked for one.
-    fn begin_profile(&mut self, request: &ProfileRequest) -> bool {
-        let is_needed = self.profiled_in.replace(request.operands) != Some(request.operands);
-        if is_needed && let Some(peer) = &self.peer {
-            let request = Box::new(request.clone());
-            self.pending_profile =
-                Some(peer.ask(Question::Profile { request, adapters: self.adapters() }));
-        }
-        is_needed
-    }
-
-    /// Keeps the measurements, and returns the devices that could not be measured.
-    fn end_profile(&mut self, answer: Answered<Profiles>) -> Vec<LostDevice> {
-        self.pending_profile = None;
-        let profiles = match answer {
-            Answered::Received(profiles) => profiles,
-            Answered::Failed(cause) => {
-                self.adapters().into_iter().map(|adapter| (adapter, Err(cause.clone()))).collect()
-            }
-        };
-        let mut failed = Vec::new();
-        for (adapter, profile) in profiles {
-            match profile {
-                Ok(measurements) => _ = self.measurements.insert(adapter, measurements),
-                Err(cause) => failed.push(LostDevice { adapter, cause }),
-            }
-        }
-        failed
-    }
-
-    /// Returns how many of them were still on offer. A peer that has no other device is expelled.
-    fn remove_devices(&mut self, lost: Vec<LostDevice>) -> usize {
-        let mut removed = 0;
-        for LostDevice { adapter, cause } in lost {
-            if !self.adapters().contains(&adapter) {
-                continue;
-            }
-            self.offer.slots.retain(|slot| slot.device.index != adapter);
-            removed += 1;
-            match &self.peer {
-                Some(peer) if self.offer.slots.is_empty() => peer.expel(cause),
-                _ => events::warn(Warning::DeviceLost { cause: self.name_in(cause) }),
-            }
-        }
-        removed
-    }
-
-    /// Says on which host an error happened, unless that is this one.
-    fn name_in(&self, error: Error) -> Error {
-        match &self.peer {
-            Some(peer) => error.within(&peer.name),
-            None => error,
-        }
-    }
-}
 
 /// Which newcomers become members.
 #[derive(Clone, Copy, PartialEq, Eq)]

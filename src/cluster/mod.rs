@@ -17,6 +17,7 @@ mod agent_tasks;
 mod allotment;
 mod copies;
 mod device;
+mod host;
 mod hosts;
 mod job_view;
 mod launcher;
@@ -35,7 +36,8 @@ mod visible;
 
 pub use agent::Agent;
 pub use device::{Device, OfferedDevice};
-pub use hosts::{Admit, Host, Hosts, HostsSignature};
+pub use host::Host;
+pub use hosts::{Admit, Hosts, HostsSignature};
 pub use launcher::Launcher;
 pub use listener::Listener;
 pub use local_devices::{default_device, open_device};
