@@ -86,7 +86,7 @@ pub struct RunInfo {
     /// The share of its adapter's inputs that training drops.
     #[serde(default)]
     pub lora_dropout: f64,
-    /// The earlier steps whose checkpoints stay beside this one, such as the best.
+    /// The milestones: earlier steps whose checkpoints stay beside this one, such as the best.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pinned_steps: Vec<u64>,
     /// A file of their own holds them, which is only read by a run that needs it.
@@ -111,12 +111,12 @@ pub(super) struct Manifest {
 pub struct Outline {
     /// It tells this checkpoint from any other, also of the same step.
     pub digest: String,
-    pub pinned_steps: Vec<u64>,
+    pub milestones: Vec<u64>,
 }
 
 pub(super) fn outline(folder: &Path) -> io::Result<Outline> {
     let Manifest { sha256, run, .. } = serde_json::from_slice(&fs::read(folder.join(NAME))?)?;
-    Ok(Outline { digest: sha256, pinned_steps: run.pinned_steps })
+    Ok(Outline { digest: sha256, milestones: run.pinned_steps })
 }
 
 pub(super) fn write(

@@ -27,7 +27,7 @@ pub use limits::SaveLimits;
 pub use manifest::{Counters, Identity, RunInfo};
 pub use reader::{Checkpoint, WEIGHT_FOLDERS, weights_folder};
 pub use references::References;
-pub use retention::{Pins, Retention};
+pub use retention::{Milestones, Retention};
 pub use scales::{load_scales, store_scales};
 pub use state::{PieceSource, Quantity, SavedPiece, Selection, Snapshot, TrainedState, overlaps};
 pub use store::{DamagedCheckpoint, Store};

@@ -12,13 +12,13 @@ pub struct Retention {
     pub spacing: Duration,
 }
 
-/// Checkpoints that stay beside those, even on a full disk. Each list pins the first of its steps that
-/// is on the disk, so the best so far stays until a better one has been written.
+/// Checkpoints that stay beside those, even on a full disk. Of each list, that is the first step that
+/// is on the disk. So the best so far stays until a better one has been written.
 #[derive(Clone, Debug, Default)]
-pub struct Pins(pub Vec<Vec<u64>>);
+pub struct Milestones(pub Vec<Vec<u64>>);
 
-impl Pins {
-    /// The pinned steps among the `stored` ones.
+impl Milestones {
+    /// The milestones among the `stored` steps.
     pub(super) fn among(&self, stored: &[u64]) -> Vec<u64> {
         let first_stored =
             |steps: &Vec<u64>| steps.iter().copied().find(|step| stored.contains(step));

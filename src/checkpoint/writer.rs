@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use std::time::SystemTime;
 
 use super::state::{PieceSource, Quantity, TrainedState};
-use super::{Counters, Pins, Retention, RunInfo, Store, contents, manifest};
+use super::{Counters, Milestones, Retention, RunInfo, Store, contents, manifest};
 use crate::durable;
 use crate::error::{ErrorKind, Result};
 use crate::events::{self, Warning};
@@ -19,14 +19,19 @@ const MOST_MOVES: usize = 3;
 pub struct Writer {
     pub folder: Arc<HeldFolder>,
     retention: Retention,
-    pub pins: Pins,
+    pub milestones: Milestones,
     /// On a tight disk every save has to make room, which is worth one warning.
     warning_of_room: Arc<Once>,
 }
 
 impl Writer {
     pub fn new(folder: Arc<HeldFolder>, retention: Retention) -> Self {
-        Self { folder, retention, pins: Pins::default(), warning_of_room: Arc::new(Once::new()) }
+        Self {
+            folder,
+            retention,
+            milestones: Milestones::default(),
+            warning_of_room: Arc::new(Once::new()),
+        }
     }
 
     /// Writes checkpoint 0, which needs no tensors.
@@ -48,18 +53,18 @@ impl Writer {
         let quantities = if state.has_moments { Quantity::STATE.len() } else { 1 };
         let bytes = (model.size() * quantities * size_of::<f32>()) as u64;
         let step = counters.step.0;
-        let run = RunInfo { pinned_steps: self.pinned_beside(step), ..run.clone() };
+        let run = RunInfo { pinned_steps: self.milestones_beside(step), ..run.clone() };
         self.add_checkpoint(step, bytes, |folder| {
             contents::write(folder, model, state, counters, &run)
         })
     }
 
-    /// The other steps that will be pinned once `step` has been saved.
-    fn pinned_beside(&self, step: u64) -> Vec<u64> {
+    /// The other steps that will be milestones once `step` has been saved.
+    fn milestones_beside(&self, step: u64) -> Vec<u64> {
         let stored = self.folder.path().and_then(|run| Store::of_run(&run).list());
         let stored = stored.unwrap_or_default().into_iter().map(|(stored, _)| stored);
-        let pinned = self.pins.among(&stored.chain([step]).collect::<Vec<_>>());
-        pinned.into_iter().filter(|&pinned| pinned != step).collect()
+        let milestones = self.milestones.among(&stored.chain([step]).collect::<Vec<_>>());
+        milestones.into_iter().filter(|&other| other != step).collect()
     }
 
     /// Whether the disk has `bytes` free, as far as it tells.
@@ -92,7 +97,7 @@ impl Writer {
     }
 
     /// Calls `write` to put about `bytes` into the run's folder. If the disk lacks room, older
-    /// checkpoints are removed first, but never the newest or a pinned one.
+    /// checkpoints are removed first, but never the newest or a milestone.
     pub fn write_with_room(
         &self,
         bytes: u64,
@@ -111,7 +116,7 @@ impl Writer {
         }
     }
 
-    /// Removes a checkpoint that is neither the newest nor pinned, and returns whether it did.
+    /// Removes a checkpoint that is neither the newest nor a milestone, and returns whether it did.
     fn make_room(&self) -> bool {
         let removed = self.remove_surplus(Retention { count: 1, ..self.retention });
         if let Some(step) = removed.filter(|&step| step > 0) {
@@ -125,8 +130,8 @@ impl Writer {
         let run_folder = self.folder.path().ok()?;
         let mut checkpoints = Store::of_run(&run_folder).list().ok()?;
         let steps: Vec<_> = checkpoints.iter().map(|(step, _)| *step).collect();
-        let pinned = self.pins.among(&steps);
-        checkpoints.retain(|(step, _)| *step == steps[0] || !pinned.contains(step));
+        let milestones = self.milestones.among(&steps);
+        checkpoints.retain(|(step, _)| *step == steps[0] || !milestones.contains(step));
         let written_at = |folder: &Path| {
             let time = folder.join(manifest::NAME).metadata().and_then(|file| file.modified());
             time.unwrap_or(SystemTime::UNIX_EPOCH)

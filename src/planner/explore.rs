@@ -71,7 +71,7 @@ pub struct Explorer<'a> {
     best: Score,
     /// The tries since the best sketch last made progress, and its score then.
     fruitless_tries: usize,
-    milestone: Score,
+    at_last_progress: Score,
     rng: ChaCha8Rng,
 }
 
@@ -89,7 +89,7 @@ impl<'a> Explorer<'a> {
             niches: BTreeMap::new(),
             best: Score::WORST,
             fruitless_tries: 0,
-            milestone: Score::WORST,
+            at_last_progress: Score::WORST,
             rng: ChaCha8Rng::seed_from_u64(0),
         }
     }
@@ -245,8 +245,8 @@ impl<'a> Explorer<'a> {
         if sketch.score < self.best {
             self.best = sketch.score;
         }
-        if sketch.score.times(PROGRESS) < self.milestone {
-            self.milestone = sketch.score;
+        if sketch.score.times(PROGRESS) < self.at_last_progress {
+            self.at_last_progress = sketch.score;
             self.fruitless_tries = 0;
         }
         let entries = self.niches.entry(Niche::of(sketch)).or_default();

@@ -5,25 +5,25 @@ use std::path::Path;
 
 use super::folder::ResultSteps;
 use super::job::Job;
-use crate::checkpoint::{Checkpoint, Pins, Store};
+use crate::checkpoint::{Checkpoint, Milestones, Store};
 use crate::error::{ErrorKind, Result};
 use crate::events::{self, BestPlace, BestStep, Event, Warning};
 use crate::report::{Standing, export_command};
 
 /// The checkpoints that stay beside the newest ones.
-pub fn pins(job: &Job, standing: &Standing) -> Pins {
+pub fn milestones(job: &Job, standing: &Standing) -> Milestones {
     let best_up_to =
         |last| standing.best_steps().filter(|step| (1..=last).contains(step)).collect();
-    let mut pins = vec![best_up_to(u64::MAX)];
+    let mut milestones = vec![best_up_to(u64::MAX)];
     if let Some(stable_end) = job.rates.stable_end() {
         // A longer run goes back there, and so to what was the best then.
-        pins.extend([vec![stable_end], best_up_to(stable_end)]);
+        milestones.extend([vec![stable_end], best_up_to(stable_end)]);
     }
-    Pins(pins)
+    Milestones(milestones)
 }
 
 /// How many checkpoints those can be.
-pub fn most_pins(job: &Job) -> u64 {
+pub fn most_milestones(job: &Job) -> u64 {
     let best = u64::from(job.held_out.is_some());
     best + job.rates.stable_end().map_or(0, |_| 1 + best)
 }

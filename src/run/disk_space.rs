@@ -26,8 +26,8 @@ pub fn check(job: &Job, run: &Path) -> Result<()> {
     let Some(free) = durable::free_bytes(run) else { return Ok(()) };
     let checkpoint = checkpoint_bytes(job);
     let stored = Store::of_run(run).list()?.iter().filter(|(step, _)| *step > 0).count();
-    let needed =
-        (CHECKPOINTS_AT_ONCE + best::most_pins(job)).saturating_sub(stored as u64) * checkpoint;
+    let needed = (CHECKPOINTS_AT_ONCE + best::most_milestones(job)).saturating_sub(stored as u64)
+        * checkpoint;
     if free >= needed {
         return Ok(());
     }

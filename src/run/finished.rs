@@ -65,7 +65,7 @@ mod tests {
         let Note { step, weight_hash, checkpoint } = read(&stored).unwrap();
         assert_eq!((step, weight_hash.len()), (4, 64));
         let outline = Checkpoint::outline(&stored).unwrap();
-        assert_eq!(outline.pinned_steps, [2]);
+        assert_eq!(outline.milestones, [2]);
         let of_result = fs::read_to_string(stored.join("checkpoint.txt")).unwrap();
         assert_eq!(of_result.trim(), outline.digest);
         assert_eq!(checkpoint, Some(outline.digest));

@@ -281,7 +281,7 @@ impl<'a> Session<'a> {
         self.finish_save_or_warn()?;
         // Lines that cannot be written have had their warning, and weights matter more.
         _ = self.outputs.sync();
-        self.checkpointer.writer.pins = best::pins(self.job, self.outputs.standing());
+        self.checkpointer.writer.milestones = best::milestones(self.job, self.outputs.standing());
         if self.checkpointer.saved() == self.done() {
             // The step may have become the best since it was saved.
             self.checkpointer.writer.prune();

@@ -1,5 +1,5 @@
 //! The folder in which an agent keeps its copy. It is a run's folder with the newest checkpoint and
-//! the pinned ones, and can be resumed at every moment after its first.
+//! its milestones, and can be resumed at every moment after its first.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -52,14 +52,14 @@ impl CopyFolder {
         FileEnd::of(&self.path.join(METRICS))
     }
 
-    /// Makes the offer the copy. Until its checkpoint has its name, which comes last, the
-    /// one before stays, and a resume cuts the metrics back to that.
+    /// Stores the offered checkpoint. It gets its name last, so an interruption leaves the one before,
+    /// and a resume cuts the metrics back to that.
     pub(super) fn receive(
         &self,
         offer: &CopyOffer,
         mut next_piece: impl FnMut() -> Result<Vec<u8>>,
     ) -> Result<()> {
-        // Before the lock too, whose file has no place in a stranger's folder.
+        // This comes first, since taking the lock would leave a file in a folder that is no copy.
         self.copied_run()?;
         let in_use = || Error::writing(&self.path, "another process is using it");
         let _lock = self.try_lock()?.ok_or_else(in_use)?;
@@ -198,13 +198,13 @@ impl CopyFolder {
     }
 }
 
-/// Leaves the `newest` checkpoint and its pinned ones. Later steps are only set aside, since the run
+/// Leaves the `newest` checkpoint and its milestones. Later steps are only set aside, since the run
 /// may have gone back by mistake.
 fn prune(store: &Store, newest: &CopyOffer) -> Result<()> {
     for (step, folder) in store.list()? {
         if step > newest.step {
             durable::rename_aside(&folder, SUPERSEDED)?;
-        } else if step < newest.step && !newest.pinned_steps.contains(&step) {
+        } else if step < newest.step && !newest.milestones.contains(&step) {
             // One that cannot be removed now is tried again after the next copy.
             _ = durable::remove_folder(&folder);
         }

@@ -41,8 +41,8 @@ pub struct CopyOffer {
     /// It tells the checkpoint from another of the same step.
     pub digest: String,
     /// The earlier steps that the copy keeps beside this one. They are offered next.
-    pub pinned_steps: Vec<u64>,
-    /// False for one of those, of which only the checkpoint is wanted.
+    pub milestones: Vec<u64>,
+    /// False for a milestone, of which only the checkpoint is wanted.
     pub is_newest: bool,
     /// The text of the run's stored settings.
     pub config: String,

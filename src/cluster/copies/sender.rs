@@ -24,7 +24,7 @@ pub struct CopySender {
 
 #[derive(Default)]
 struct Progress {
-    /// The newest step that the keeper has kept with its pinned ones, or has failed to.
+    /// The newest step that the keeper has kept with its milestones, or has failed to.
     settled: u64,
     /// The newest that it has kept.
     kept: Option<u64>,
@@ -32,6 +32,7 @@ struct Progress {
     is_stalled: bool,
 }
 
+/// The thread's own state.
 struct Answerer<F> {
     source: CopySource,
     host: String,
@@ -42,16 +43,17 @@ struct Answerer<F> {
     quiet_for: Duration,
     progress: Arc<Mutex<Progress>>,
     /// The newest step that was offered, or could not be.
-    offered: u64,
-    /// The steps that are pinned beside it, and are still to be offered.
-    unsent_pins: BTreeSet<u64>,
-    /// The step of the last offer, and those that the keeper has kept.
+    newest_offered: u64,
+    /// Its milestones that are still to be offered.
+    unsent_milestones: BTreeSet<u64>,
+    /// The step of the last offer.
     under_way: u64,
+    /// The steps that the keeper has kept.
     kept: BTreeSet<u64>,
     /// The end of the keeper's metrics, while it waits for an offer.
-    waiting: Option<FileEnd>,
+    open_request: Option<FileEnd>,
     outgoing: Option<Outgoing>,
-    /// So that one outage is one warning.
+    /// Whether the user has been warned since the last copy arrived.
     is_failing: bool,
 }
 
@@ -74,11 +76,11 @@ impl CopySender {
             stall_timeout,
             quiet_for: Duration::ZERO,
             progress: progress.clone(),
-            offered: 0,
-            unsent_pins: BTreeSet::new(),
+            newest_offered: 0,
+            unsent_milestones: BTreeSet::new(),
             under_way: 0,
             kept: BTreeSet::new(),
-            waiting: None,
+            open_request: None,
             outgoing: None,
             is_failing: false,
         };
@@ -120,30 +122,32 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         let is_kept = failure.is_none() && self.outgoing.is_some();
         match failure {
             Some(cause) => self.warn(cause),
-            // A copy that was withdrawn has shown nothing.
-            None => self.is_failing &= self.outgoing.is_none(),
+            // Only a copy that has arrived ends an outage, not one that was withdrawn.
+            None if is_kept => self.is_failing = false,
+            None => {}
         }
         self.outgoing = None;
-        self.waiting = Some(metrics);
+        self.open_request = Some(metrics);
         if is_kept {
             self.kept.insert(self.under_way);
         } else {
-            // They are offered again after the next checkpoint.
-            self.unsent_pins.clear();
+            // The milestones are offered again after the next checkpoint.
+            self.unsent_milestones.clear();
         }
         self.report_progress();
     }
 
     fn report_progress(&self) {
         let mut progress = lock(&self.progress);
-        let settled = if self.unsent_pins.is_empty() { self.offered } else { progress.settled };
+        let settled =
+            if self.unsent_milestones.is_empty() { self.newest_offered } else { progress.settled };
         *progress = Progress { settled, kept: self.kept.last().copied(), is_stalled: false };
     }
 
     /// A keeper whose disk hangs must hold neither the run's end nor its files.
     fn check_for_stall(&mut self) {
         self.quiet_for += POLL_INTERVAL;
-        if self.waiting.is_none() && self.quiet_for >= self.stall_timeout {
+        if self.open_request.is_none() && self.quiet_for >= self.stall_timeout {
             let timeout = self.stall_timeout;
             self.warn(Error::other(format!(
                 "its copy has got no further for {timeout:?} ({STALL_TIMEOUT})"
@@ -164,23 +168,23 @@ impl<F: Fn(CopyReply)> Answerer<F> {
     }
 
     fn offer_next(&mut self) {
-        let Some(metrics) = &self.waiting else { return };
-        // Pinned steps come first, or frequent saves would keep them waiting for ever.
-        let pinned = self.unsent_pins.pop_last();
-        let step = pinned.unwrap_or_else(|| self.source.newest_step());
-        let is_newest = pinned.is_none();
-        if is_newest && step <= self.offered {
+        let Some(metrics) = &self.open_request else { return };
+        // Milestones come first, or frequent saves would keep them waiting for ever.
+        let milestone = self.unsent_milestones.pop_last();
+        let step = milestone.unwrap_or_else(|| self.source.newest_step());
+        let is_newest = milestone.is_none();
+        if is_newest && step <= self.newest_offered {
             return;
         }
-        self.offered = self.offered.max(step);
+        self.newest_offered = self.newest_offered.max(step);
         self.under_way = step;
         match self.source.open(step, metrics) {
             Ok(Some((offer, outgoing))) => {
                 if is_newest {
-                    self.unsent_pins = offer.pinned_steps.iter().copied().collect();
-                    self.unsent_pins.retain(|step| !self.kept.contains(step));
+                    self.unsent_milestones = offer.milestones.iter().copied().collect();
+                    self.unsent_milestones.retain(|step| !self.kept.contains(step));
                 }
-                self.waiting = None;
+                self.open_request = None;
                 self.outgoing = Some(outgoing);
                 return self.answer(CopyReply::Offer(Box::new(CopyOffer { is_newest, ..offer })));
             }

@@ -83,7 +83,7 @@ impl CopySource {
             run_id: self.run_id.clone(),
             step,
             digest: outline.digest,
-            pinned_steps: outline.pinned_steps,
+            milestones: outline.milestones,
             is_newest: true,
             config: text(CONFIG)?,
             plan: text(PLAN)?,

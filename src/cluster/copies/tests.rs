@@ -54,17 +54,17 @@ impl Hosts {
 
     /// Saves `step` with a file of several pieces, and takes two more steps.
     fn save(&self, step: u64, history: u32) {
-        self.save_pinning(step, history, &[]);
+        self.save_with_milestones(step, history, &[]);
     }
 
-    fn save_pinning(&self, step: u64, history: u32, pinned: &[u64]) {
+    fn save_with_milestones(&self, step: u64, history: u32, milestones: &[u64]) {
         let weights = vec![(step * u64::from(history)) as u8; 2 * PIECE_BYTES as usize + 5];
         let hash = |bytes: &[u8]| format!("{:x}", Sha256::digest(bytes));
         let blank = "0".repeat(64);
         let manifest = json!({
             "format": 2, "sha256": blank, "updates": {},
             "files": {WEIGHTS: hash(&weights), "empty": hash(&[])},
-            "run": {"identity": {}, "pins": null, "plan": null, "pinned_steps": pinned},
+            "run": {"identity": {}, "pins": null, "plan": null, "pinned_steps": milestones},
             "counters": {"step": step, "examples": 0, "updates": 0, "futile_skips": 0, "scaler": []},
         })
         .to_string();
@@ -230,7 +230,7 @@ fn a_coordinator_that_has_been_replaced_cannot_overwrite_a_copy() {
 }
 
 #[test]
-fn a_copy_gets_the_pinned_steps_that_it_has_missed_and_keeps_them_while_they_are_pinned() {
+fn a_copy_gets_the_milestones_that_it_has_missed_and_keeps_them_while_the_run_does() {
     let hosts = Hosts::new();
     let (sender, replies, _events) = hosts.sender(Duration::MAX);
     let ask = || {
@@ -248,17 +248,17 @@ fn a_copy_gets_the_pinned_steps_that_it_has_missed_and_keeps_them_while_they_are
         stored.into_iter().map(|(step, _)| step).collect_vec()
     };
     hosts.save(1, 1);
-    hosts.save_pinning(2, 1, &[1]);
+    hosts.save_with_milestones(2, 1, &[1]);
     ask();
     assert_eq!(receive(), [2]);
     ask();
     assert_eq!(receive(), [2, 1]);
     assert!(sender.is_on_its_way_to(2));
     assert_eq!(fs::read_to_string(hosts.copy.path().join(METRICS)).unwrap(), metrics(2, 1));
-    for (step, pinned) in [(3, 1), (4, 3)] {
-        hosts.save_pinning(step, 1, &[pinned]);
+    for (step, milestone) in [(3, 1), (4, 3)] {
+        hosts.save_with_milestones(step, 1, &[milestone]);
         ask();
-        assert_eq!(receive(), [step, pinned]);
+        assert_eq!(receive(), [step, milestone]);
     }
 }
 
