@@ -6,7 +6,7 @@ use std::path::Path;
 use super::manifest::{self, Counters, RunInfo};
 use super::reader::MOMENT_FOLDERS;
 use super::references::References;
-use super::state::{PieceSource, Quantity, TrainedState};
+use super::state::{FragmentSource, Quantity, TrainedState};
 use crate::durable::write_file;
 use crate::error::Result;
 use crate::gpu::Dtype;
@@ -16,7 +16,7 @@ use crate::model::{Model, hf};
 pub(super) fn write(
     folder: &Path,
     model: &Model,
-    state: &mut TrainedState<impl PieceSource>,
+    state: &mut TrainedState<impl FragmentSource>,
     counters: &Counters,
     run: &RunInfo,
 ) -> Result<()> {

@@ -29,6 +29,8 @@ pub use reader::{Checkpoint, WEIGHT_FOLDERS, weights_folder};
 pub use references::References;
 pub use retention::{Milestones, Retention};
 pub use scales::{load_scales, store_scales};
-pub use state::{PieceSource, Quantity, SavedPiece, Selection, Snapshot, TrainedState, overlaps};
+pub use state::{
+    FragmentSource, Quantity, SavedFragment, Selection, Snapshot, TrainedState, overlaps,
+};
 pub use store::{DamagedCheckpoint, Store};
 pub use writer::Writer;

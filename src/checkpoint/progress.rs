@@ -1,6 +1,6 @@
 //! Tells how far a streamed save has come, which may take minutes.
 
-use super::state::{PieceSource, SavedPiece, Selection, TrainedState};
+use super::state::{FragmentSource, SavedFragment, Selection, TrainedState};
 use crate::error::Result;
 use crate::events::{LongTask, TaskProgress};
 
@@ -21,18 +21,19 @@ impl<S> TrainedState<S> {
     }
 }
 
-impl<S: PieceSource> PieceSource for Watched<S> {
+impl<S: FragmentSource> FragmentSource for Watched<S> {
     type Pending = S::Pending;
 
     fn request(&mut self, selection: Selection) -> Result<S::Pending> {
         self.source.request(selection)
     }
 
-    fn receive(&mut self, pending: S::Pending) -> Result<Vec<SavedPiece>> {
-        let pieces = self.source.receive(pending)?;
-        self.received_bytes += pieces.iter().map(|piece| piece.bytes.len() as u64).sum::<u64>();
+    fn receive(&mut self, pending: S::Pending) -> Result<Vec<SavedFragment>> {
+        let fragments = self.source.receive(pending)?;
+        self.received_bytes +=
+            fragments.iter().map(|fragment| fragment.bytes.len() as u64).sum::<u64>();
         // A write that starts again, once the disk has room, reads some bytes twice.
         self.progress.set_done(self.received_bytes.min(self.state_bytes) >> 20);
-        Ok(pieces)
+        Ok(fragments)
     }
 }

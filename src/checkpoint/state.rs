@@ -1,4 +1,4 @@
-//! Reads tensors out of the pieces that the workers own, a range of rows at a time.
+//! Reads tensors out of the fragments that the workers own, a range of rows at a time.
 
 use std::ops::Range;
 
@@ -38,7 +38,7 @@ pub struct Selection {
 
 /// A range of a parameter's stored numbers, as its owner has sent it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SavedPiece {
+pub struct SavedFragment {
     pub quantity: Quantity,
     pub parameter: Parameter,
     pub numbers: Range<usize>,
@@ -49,30 +49,30 @@ pub struct SavedPiece {
     pub bytes: Bytes,
 }
 
-/// Where pieces come from: the workers themselves, or a snapshot of them.
-pub trait PieceSource {
-    /// A request whose pieces may still be on their way. It may be dropped.
+/// Where fragments come from: the workers themselves, or a snapshot of them.
+pub trait FragmentSource {
+    /// A request whose fragments may still be on their way. It may be dropped.
     type Pending;
 
     fn request(&mut self, selection: Selection) -> Result<Self::Pending>;
 
-    /// Waits for pieces that cover what was selected, and maybe more.
-    fn receive(&mut self, pending: Self::Pending) -> Result<Vec<SavedPiece>>;
+    /// Waits for fragments that cover what was selected, and maybe more.
+    fn receive(&mut self, pending: Self::Pending) -> Result<Vec<SavedFragment>>;
 }
 
-/// All pieces of all workers, in the coordinator's memory.
-pub struct Snapshot(pub Vec<SavedPiece>);
+/// All fragments of all workers, in the coordinator's memory.
+pub struct Snapshot(pub Vec<SavedFragment>);
 
-impl PieceSource for Snapshot {
+impl FragmentSource for Snapshot {
     type Pending = Selection;
 
     fn request(&mut self, selection: Selection) -> Result<Selection> {
         Ok(selection)
     }
 
-    fn receive(&mut self, wanted: Selection) -> Result<Vec<SavedPiece>> {
-        let is_wanted = |piece: &&SavedPiece| {
-            piece.parameter == wanted.parameter && piece.quantity == wanted.quantity
+    fn receive(&mut self, wanted: Selection) -> Result<Vec<SavedFragment>> {
+        let is_wanted = |fragment: &&SavedFragment| {
+            fragment.parameter == wanted.parameter && fragment.quantity == wanted.quantity
         };
         Ok(self.0.iter().filter(is_wanted).cloned().collect())
     }
@@ -87,7 +87,7 @@ pub struct TrainedState<S> {
     pub range_len: usize,
 }
 
-impl<S: PieceSource> TrainedState<S> {
+impl<S: FragmentSource> TrainedState<S> {
     /// Passes the tensor `name` to `sink` in the order of its file, and returns how often it has
     /// been updated. One range is on its way while `sink` takes the one before it, and no more.
     pub fn read(
@@ -109,10 +109,10 @@ impl<S: PieceSource> TrainedState<S> {
         let mut next = request_next(&mut self.source)?;
         while let Some((rows, pending)) = next {
             next = request_next(&mut self.source)?;
-            let pieces = self.source.receive(pending)?;
-            updates = pieces.first().map_or(updates, |piece| piece.updates);
-            // A missing piece would be stored as zeros, and the hash would vouch for them.
-            let stored = join(&rows.stored(), pieces)
+            let fragments = self.source.receive(pending)?;
+            updates = fragments.first().map_or(updates, |fragment| fragment.updates);
+            // A missing fragment would be stored as zeros, and the hash would vouch for them.
+            let stored = join(&rows.stored(), fragments)
                 .ok_or_else(|| Error::other(format!("the workers sent only a part of {name}")))?;
             sink(&rows.to_file_order(stored))?;
         }
@@ -135,8 +135,8 @@ impl<S: PieceSource> TrainedState<S> {
     }
 }
 
-/// The values of `ranges`, end to end. None unless the pieces cover them.
-fn join(ranges: &[Range<usize>], pieces: Vec<SavedPiece>) -> Option<Vec<f32>> {
+/// The values of `ranges`, end to end. None unless the fragments cover them.
+fn join(ranges: &[Range<usize>], fragments: Vec<SavedFragment>) -> Option<Vec<f32>> {
     let mut offsets = Vec::new();
     let mut len = 0;
     for range in ranges {
@@ -145,7 +145,7 @@ fn join(ranges: &[Range<usize>], pieces: Vec<SavedPiece>) -> Option<Vec<f32>> {
     }
     let mut values = vec![0.0; len];
     let mut filled = 0;
-    for SavedPiece { numbers, bytes, .. } in pieces {
+    for SavedFragment { numbers, bytes, .. } in fragments {
         for (index, common) in overlaps(ranges, &numbers) {
             let to = &mut values[offsets[index] + common.start - ranges[index].start..];
             let from = &bytes[(common.start - numbers.start) * NUMBER_BYTES..];

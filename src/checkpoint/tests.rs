@@ -22,16 +22,22 @@ fn writer(store: &Store, keep: usize) -> Writer {
     Writer::new(folder.into(), Retention::newest(keep))
 }
 
-/// The pieces of two owners, with one value for each quantity.
+/// The fragments of two owners, with one value for each quantity.
 fn state(values: [f32; 3], updates: u64) -> TrainedState<Snapshot> {
-    let mut pieces = Vec::new();
+    let mut fragments = Vec::new();
     for (quantity, value) in Quantity::STATE.into_iter().zip(values) {
         for numbers in [4..8, 0..4] {
             let bytes = Dtype::F32.encode(&[value; 4]).into();
-            pieces.push(SavedPiece { quantity, parameter: Parameter(0), numbers, updates, bytes });
+            fragments.push(SavedFragment {
+                quantity,
+                parameter: Parameter(0),
+                numbers,
+                updates,
+                bytes,
+            });
         }
     }
-    TrainedState { source: Snapshot(pieces), has_moments: true, range_len: 8 }
+    TrainedState { source: Snapshot(fragments), has_moments: true, range_len: 8 }
 }
 
 /// Each number is ten times the step, plus 0 in the master weights, and 1 or 2 in the moments.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::SystemTime;
 
-use super::state::{PieceSource, Quantity, TrainedState};
+use super::state::{FragmentSource, Quantity, TrainedState};
 use super::{Counters, Milestones, Retention, RunInfo, Store, contents, manifest};
 use crate::durable;
 use crate::error::{ErrorKind, Result};
@@ -46,7 +46,7 @@ impl Writer {
     pub fn save(
         &self,
         model: &Model,
-        state: &mut TrainedState<impl PieceSource>,
+        state: &mut TrainedState<impl FragmentSource>,
         counters: &Counters,
         run: &RunInfo,
     ) -> Result<()> {

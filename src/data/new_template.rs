@@ -157,8 +157,8 @@ impl<'a> Fitting<'a> {
         used.map(|(id, token)| {
             let spelled = as_text.encode(token.content.as_str(), false).map_err(failed)?;
             let lengths = spelled.get_offsets().iter().map(|(start, end)| end - start);
-            let pieces = spelled.get_ids().iter().copied().zip(lengths).collect();
-            Ok(Marker { id, is_new: as_text.id_to_token(id).is_none(), pieces })
+            let subwords = spelled.get_ids().iter().copied().zip(lengths).collect();
+            Ok(Marker { id, is_new: as_text.id_to_token(id).is_none(), subwords })
         })
         .collect()
     }

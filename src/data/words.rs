@@ -8,19 +8,19 @@ use super::python;
 /// message and write them in its own way.
 const LONGEST_TAG: usize = 24;
 
-/// Whether all words of `piece` stand in `text`, in their order.
-pub fn holds(text: &str, piece: &str) -> bool {
-    if text.contains(piece.trim()) {
+/// Whether all words of `phrase` stand in `text`, in their order.
+pub fn holds(text: &str, phrase: &str) -> bool {
+    if text.contains(phrase.trim()) {
         return true;
     }
     let text = text.to_lowercase();
-    let piece = without_markup(piece);
-    let holds_words = |piece: &str| {
-        let piece = piece.to_lowercase();
-        let mut words = piece.split(|c: char| !c.is_alphanumeric());
+    let phrase = without_markup(phrase);
+    let holds_words = |phrase: &str| {
+        let phrase = phrase.to_lowercase();
+        let mut words = phrase.split(|c: char| !c.is_alphanumeric());
         words.try_fold(text.as_str(), |rest, word| Some(rest.split_once(word)?.1)).is_some()
     };
-    holds_words(&piece) || holds_words(&python::ascii_escaped(&piece))
+    holds_words(&phrase) || holds_words(&python::ascii_escaped(&phrase))
 }
 
 /// Whether `text` [holds] every string and number in `value`. With `keys`, its keys too.
@@ -28,7 +28,7 @@ pub fn holds_value(text: &str, value: &Value, keys: bool) -> bool {
     match value {
         Value::Null | Value::Bool(_) => true,
         Value::Number(_) => holds(text, &python::dumps(value)),
-        Value::String(piece) => holds(text, piece),
+        Value::String(phrase) => holds(text, phrase),
         Value::Array(items) => items.iter().all(|item| holds_value(text, item, keys)),
         Value::Object(fields) => fields.iter().all(|(key, value)| {
             if keys {
@@ -42,9 +42,9 @@ pub fn holds_value(text: &str, value: &Value, keys: bool) -> bool {
 }
 
 /// Removes tags, and the switches that some templates read, such as `/no_think`.
-fn without_markup(piece: &str) -> String {
-    let mut kept = String::with_capacity(piece.len());
-    for run in piece.split_inclusive('>') {
+fn without_markup(phrase: &str) -> String {
+    let mut kept = String::with_capacity(phrase.len());
+    for run in phrase.split_inclusive('>') {
         let tag = run.rfind('<').filter(|&start| {
             run.ends_with('>') && run.len() - start <= LONGEST_TAG && !run[start..].contains(' ')
         });

@@ -15,8 +15,8 @@ use crate::ranges::blocks;
 
 /// How many numbers of each matrix the cheap hash reads.
 const FIRST_NUMBERS: usize = 1024;
-/// The hash of all weights is a hash of the hashes of pieces of this size, which bounds its memory.
-const PIECE_NUMBERS: usize = 1 << 20;
+/// The hash of all weights is a hash of the hashes of chunks of this size, which bounds its memory.
+const CHUNK_NUMBERS: usize = 1 << 20;
 
 impl Model {
     /// What a checkpoint stores to make sure that it is resumed with the same model.
@@ -106,13 +106,13 @@ fn hash_of_tensors(
     tensors: &BTreeMap<String, Vec<usize>>,
     read: impl Fn(&str, Range<usize>) -> Result<Vec<f32>> + Sync,
 ) -> Result<String> {
-    let pieces = tensors.iter().flat_map(|(name, shape)| {
-        blocks(shape.iter().product(), PIECE_NUMBERS).map(move |numbers| (name, numbers))
+    let chunks = tensors.iter().flat_map(|(name, shape)| {
+        blocks(shape.iter().product(), CHUNK_NUMBERS).map(move |numbers| (name, numbers))
     });
     let hash = |(name, numbers): (&String, Range<usize>)| {
         Ok(Sha256::digest(bytemuck::cast_slice(&read(name, numbers)?)))
     };
-    let hashes: Result<Vec<_>> = pieces.collect::<Vec<_>>().into_par_iter().map(hash).collect();
+    let hashes: Result<Vec<_>> = chunks.collect::<Vec<_>>().into_par_iter().map(hash).collect();
     Ok(format!("{:x}", hashes?.iter().fold(Sha256::new(), Sha256::chain_update).finalize()))
 }
 

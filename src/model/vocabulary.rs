@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::setting::MERGE;
 use crate::threads::lock;
 
-/// How many rows from all over a table stand in for the pieces of a token that has none.
+/// How many rows from all over a table stand in for the subwords of a token that has none.
 const SAMPLED_ROWS: usize = 256;
 
 /// A token that a chat template writes.
@@ -22,7 +22,7 @@ pub struct Marker {
     /// Whether it has just been added to the tokenizer.
     pub is_new: bool,
     /// The tokens that spell it as plain text, each with how many of its bytes that covers.
-    pub pieces: Vec<(u32, usize)>,
+    pub subwords: Vec<(u32, usize)>,
 }
 
 impl Marker {
@@ -34,7 +34,7 @@ impl Marker {
 
 impl Model {
     /// Takes the tokenizer in `folder`, and prepares the rows of its `markers`. Those that the model has
-    /// not learnt start from the mean of their pieces: a place among the trained rows, and another for
+    /// not learnt start from the mean of their subwords: a place among the trained rows, and another for
     /// each marker. An adapter trains them. Call it once the model has its adapter.
     pub(crate) fn with_tokenizer(self, folder: ModelFolder, markers: &[Marker]) -> Result<Self> {
         let mut origin = self.origin.clone().expect("a model with a tokenizer was opened");
@@ -61,9 +61,9 @@ impl Model {
             let unlearnt = &new | &self.untrained_in(table, &known)?;
             let row = |&id: &u32| {
                 let marker = markers.iter().find(|marker| marker.id == id);
-                let mut pieces = marker.map_or(Vec::new(), |marker| marker.pieces.clone());
-                pieces.retain(|&(id, bytes)| id < before && bytes > 0 && !unlearnt.contains(&id));
-                Ok((id, self.mean_row(table, pieces)?))
+                let mut subwords = marker.map_or(Vec::new(), |marker| marker.subwords.clone());
+                subwords.retain(|&(id, bytes)| id < before && bytes > 0 && !unlearnt.contains(&id));
+                Ok((id, self.mean_row(table, subwords)?))
             };
             first_rows
                 .insert(table.tensor.clone(), unlearnt.iter().map(row).collect::<Result<_>>()?);
@@ -79,13 +79,13 @@ impl Model {
         Ok(self.rebuilt(origin, adapter))
     }
 
-    /// The weighted mean of the stored rows of `pieces`, or without any that of the whole table.
-    fn mean_row(&self, table: &TableNames, mut pieces: Vec<(u32, usize)>) -> Result<Vec<f32>> {
-        if pieces.is_empty() {
+    /// The weighted mean of the stored rows of `subwords`, or without any that of the whole table.
+    fn mean_row(&self, table: &TableNames, mut subwords: Vec<(u32, usize)>) -> Result<Vec<f32>> {
+        if subwords.is_empty() {
             let step = self.vocabulary.div_ceil(SAMPLED_ROWS);
-            pieces.extend((0..self.vocabulary as u32).step_by(step).map(|id| (id, 1)));
+            subwords.extend((0..self.vocabulary as u32).step_by(step).map(|id| (id, 1)));
         }
-        let (ids, lengths): (Vec<_>, Vec<_>) = pieces.into_iter().unzip();
+        let (ids, lengths): (Vec<_>, Vec<_>) = subwords.into_iter().unzip();
         let total = lengths.iter().sum::<usize>() as f32;
         let weights = self.stored_weights().expect("only stored rows have a mean");
         let mut mean = vec![0.0; self.width.size()];

@@ -13,7 +13,7 @@ use crate::gpu::QUAD;
 
 /// A range of a parameter's stored numbers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Piece {
+pub struct Fragment {
     pub parameter: Parameter,
     pub numbers: Range<usize>,
 }
@@ -25,11 +25,11 @@ pub struct Bucket {
     /// replica, so one reduction sums over its uses and the replicas, and its norm is counted once.
     pub ring: Vec<usize>,
     /// What each member of the ring owns.
-    pub shards: Vec<Vec<Piece>>,
+    pub shards: Vec<Vec<Fragment>>,
 }
 
 impl Bucket {
-    pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
+    pub fn fragments(&self) -> impl Iterator<Item = &Fragment> {
         self.shards.iter().flatten()
     }
 
@@ -38,7 +38,7 @@ impl Bucket {
         self.ring.iter().position(|&member| member == rank)
     }
 
-    pub fn owned_by(&self, rank: usize) -> &[Piece] {
+    pub fn owned_by(&self, rank: usize) -> &[Fragment] {
         self.place(rank).map_or(&[], |place| &self.shards[place])
     }
 }
@@ -60,42 +60,45 @@ pub fn make_buckets(
     }
     let mut buckets = Vec::new();
     for (parameters, _) in layers {
-        let mut by_ring: BTreeMap<Vec<usize>, Vec<Piece>> = BTreeMap::new();
+        let mut by_ring: BTreeMap<Vec<usize>, Vec<Fragment>> = BTreeMap::new();
         // A tied parameter goes with the first layer that lists it.
         for (parameter, ring) in
             parameters.iter().filter_map(|parameter| holders.remove_entry(parameter))
         {
-            let whole = Piece { parameter, numbers: 0..stored_len(parameter) };
+            let whole = Fragment { parameter, numbers: 0..stored_len(parameter) };
             by_ring.entry(ring.into_iter().collect()).or_default().push(whole);
         }
-        for (ring, pieces) in by_ring {
-            let count = quads(&pieces).div_ceil((most_numbers / QUAD).max(1));
-            let bucket =
-                |pieces: Vec<_>| Bucket { shards: split(&pieces, ring.len()), ring: ring.clone() };
-            buckets.extend(split(&pieces, count).into_iter().map(bucket));
+        for (ring, fragments) in by_ring {
+            let count = quads(&fragments).div_ceil((most_numbers / QUAD).max(1));
+            let bucket = |fragments: Vec<_>| Bucket {
+                shards: split(&fragments, ring.len()),
+                ring: ring.clone(),
+            };
+            buckets.extend(split(&fragments, count).into_iter().map(bucket));
         }
     }
     buckets
 }
 
-fn quads(pieces: &[Piece]) -> usize {
-    pieces.iter().map(|piece| piece.numbers.len() / QUAD).sum()
+fn quads(fragments: &[Fragment]) -> usize {
+    fragments.iter().map(|fragment| fragment.numbers.len() / QUAD).sum()
 }
 
-/// Splits pieces into `parts` whose sizes differ by at most one quad of numbers. Some may be empty.
-fn split(pieces: &[Piece], parts: usize) -> Vec<Vec<Piece>> {
-    let boundary = |part: usize| quads(pieces) * part / parts * QUAD;
+/// Splits fragments into `parts` whose sizes differ by at most one quad of numbers. Some may be empty.
+fn split(fragments: &[Fragment], parts: usize) -> Vec<Vec<Fragment>> {
+    let boundary = |part: usize| quads(fragments) * part / parts * QUAD;
     let part = |wanted: Range<usize>| {
         let mut at = 0;
-        let cut = |piece: &Piece| {
+        let cut = |fragment: &Fragment| {
             let start = wanted.start.max(at);
-            let end = wanted.end.min(at + piece.numbers.len());
-            let shift = |place: usize| piece.numbers.start + place - at;
-            let cut = (start < end).then(|| Piece { numbers: shift(start)..shift(end), ..*piece });
-            at += piece.numbers.len();
+            let end = wanted.end.min(at + fragment.numbers.len());
+            let shift = |place: usize| fragment.numbers.start + place - at;
+            let cut =
+                (start < end).then(|| Fragment { numbers: shift(start)..shift(end), ..*fragment });
+            at += fragment.numbers.len();
             cut
         };
-        pieces.iter().filter_map(cut).collect()
+        fragments.iter().filter_map(cut).collect()
     };
     (0..parts).map(|index| part(boundary(index)..boundary(index + 1))).collect()
 }
@@ -127,9 +130,9 @@ mod tests {
             let rings = [(0..2 * replicas).collect(), stage(0), stage(0), stage(1)];
             let mut next = [0; 4];
             for bucket in &buckets {
-                prop_assert!(bucket.pieces().map(|piece| piece.numbers.len()).sum::<usize>() <= QUAD * most_quads);
+                prop_assert!(bucket.fragments().map(|fragment| fragment.numbers.len()).sum::<usize>() <= QUAD * most_quads);
                 prop_assert_eq!(bucket.shards.len(), bucket.ring.len());
-                for Piece { parameter, numbers } in bucket.pieces() {
+                for Fragment { parameter, numbers } in bucket.fragments() {
                     prop_assert_eq!(&bucket.ring, &rings[parameter.0]);
                     prop_assert_eq!(numbers.start, next[parameter.0]);
                     next[parameter.0] = numbers.end;

@@ -8,7 +8,7 @@ mod scaler;
 mod shards;
 mod tensor_scaler;
 
-pub use buckets::{Bucket, Piece, make_buckets};
+pub use buckets::{Bucket, Fragment, make_buckets};
 pub use finality::Finality;
 pub use rate::{Decay, RateSchedule, Rewarming};
 pub use scaler::{DynamicScale, FixedScale, LossScaler};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Piece;
+use super::Fragment;
 use crate::autograd::{Parameter, Weight};
 use crate::gpu::{Dtype, FLAG_BUFFERS, QUAD, Residence, Scale};
 use crate::kernels::{Kernels, Moments, UpdateFactors, UpdateTarget};
@@ -26,24 +26,24 @@ pub struct Update {
     pub unused: Vec<Parameter>,
 }
 
-/// The state of the pieces of one parameter that this worker owns.
+/// The state of the fragments of one parameter that this worker owns.
 struct OwnedParameter {
     weight_decay: f64,
     /// How many updates it has had, which is Adam's t. Parameters differ, because one may go
     /// unused.
     updates: u64,
-    pieces: Vec<OwnedPiece>,
+    fragments: Vec<OwnedFragment>,
 }
 
-struct OwnedPiece {
-    piece: Piece,
+struct OwnedFragment {
+    fragment: Fragment,
     target: UpdateTarget,
 }
 
 impl OwnedParameter {
     /// The scale of its working copy, if that is in f16.
     fn scale(&self) -> Option<Scale> {
-        let working = self.pieces.first()?.target.working.as_ref()?;
+        let working = self.fragments.first()?.target.working.as_ref()?;
         (working.dtype() == Dtype::F16).then(|| working.scale())
     }
 }
@@ -61,18 +61,18 @@ impl Shards {
         Self { rule, provisional, owned: BTreeMap::new() }
     }
 
-    /// Becomes the owner of a piece of `weight`, whose state is all zeros until it is
+    /// Becomes the owner of a fragment of `weight`, whose state is all zeros until it is
     /// [loaded](Self::load). An update reads and writes each number of the state once, so it works
     /// on state in the host's memory where that lies.
     pub fn own(
         &mut self,
         kernels: &mut Kernels,
-        piece: &Piece,
+        fragment: &Fragment,
         weight: &Weight,
         residence: Residence,
         weight_decay: f64,
     ) {
-        let numbers = &piece.numbers;
+        let numbers = &fragment.numbers;
         let mut zeros =
             || kernels.stream.zeros_in(residence, Dtype::F32, numbers.len() / QUAD, QUAD);
         let moments = (self.rule != Rule::Sgd).then(|| Moments { first: zeros(), second: zeros() });
@@ -82,32 +82,38 @@ impl Shards {
             working = Some(std::mem::replace(&mut master, zeros()));
         }
         let gradient = weight.gradient.as_ref().expect("a weight that is trained").flat(numbers);
-        let owned = OwnedParameter { weight_decay, updates: 0, pieces: Vec::new() };
+        let owned = OwnedParameter { weight_decay, updates: 0, fragments: Vec::new() };
         let target = UpdateTarget { gradient, master, working, moments };
-        let pieces = &mut self.owned.entry(piece.parameter).or_insert(owned).pieces;
-        pieces.push(OwnedPiece { piece: piece.clone(), target });
+        let fragments = &mut self.owned.entry(fragment.parameter).or_insert(owned).fragments;
+        fragments.push(OwnedFragment { fragment: fragment.clone(), target });
     }
 
-    /// Sets the state of `part`, which lies within one owned piece. `tensors` has its master values
+    /// Sets the state of `part`, which lies within one owned fragment. `tensors` has its master values
     /// as the bytes of f32 numbers, and then its moments if it has had any `updates`.
-    pub fn load(&mut self, kernels: &mut Kernels, part: &Piece, tensors: &[&[u8]], updates: u64) {
+    pub fn load(
+        &mut self,
+        kernels: &mut Kernels,
+        part: &Fragment,
+        tensors: &[&[u8]],
+        updates: u64,
+    ) {
         let owned = self.owned.get_mut(&part.parameter).expect("an owned parameter");
         owned.updates = updates;
         let holder =
-            owned.pieces.iter().find(|own| own.piece.numbers.contains(&part.numbers.start));
-        let OwnedPiece { piece, target } = holder.expect("an owned piece");
-        let first = part.numbers.start - piece.numbers.start;
+            owned.fragments.iter().find(|own| own.fragment.numbers.contains(&part.numbers.start));
+        let OwnedFragment { fragment, target } = holder.expect("an owned fragment");
+        let first = part.numbers.start - fragment.numbers.start;
         for (tensor, bytes) in target.state().iter().zip(tensors) {
             kernels.stream.upload(&tensor.flat(&(first..first + part.numbers.len())), bytes);
         }
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = (&Piece, &UpdateTarget)> {
-        let pieces = self.owned.values().flat_map(|owned| &owned.pieces);
-        pieces.map(|owned| (&owned.piece, &owned.target))
+    pub fn fragments(&self) -> impl Iterator<Item = (&Fragment, &UpdateTarget)> {
+        let fragments = self.owned.values().flat_map(|owned| &owned.fragments);
+        fragments.map(|owned| (&owned.fragment, &owned.target))
     }
 
-    /// Adam's t for a parameter of which this worker owns a piece.
+    /// Adam's t for a parameter of which this worker owns a fragment.
     pub fn updates(&self, parameter: Parameter) -> u64 {
         self.owned[&parameter].updates
     }
@@ -117,7 +123,10 @@ impl Shards {
         let own = |target: &UpdateTarget| {
             target.state().into_iter().skip(usize::from(target.working.is_none()))
         };
-        self.pieces().flat_map(|(_, target)| own(target)).map(|tensor| tensor.buffer_bytes()).sum()
+        self.fragments()
+            .flat_map(|(_, target)| own(target))
+            .map(|tensor| tensor.buffer_bytes())
+            .sum()
     }
 
     /// Writes the working weights that `update` would give, and changes nothing else.
@@ -129,7 +138,7 @@ impl Shards {
     /// Copies the master weights to the working weights, after a preview that was wrong or under a
     /// new scale. A weight that overflows f16 raises its flag.
     pub fn restore(&self, kernels: &mut Kernels) {
-        for (_, target) in self.pieces() {
+        for (_, target) in self.fragments() {
             if let Some(working) = &target.working {
                 kernels.pre_divide(&target.master, 1.0, working);
             }
@@ -141,7 +150,7 @@ impl Shards {
     pub fn measure(&self, kernels: &mut Kernels) {
         for owned in self.owned.values() {
             let Some(scale) = owned.scale() else { continue };
-            for OwnedPiece { target, .. } in &owned.pieces {
+            for OwnedFragment { target, .. } in &owned.fragments {
                 let working = target.working.clone().expect("masters are not in f16");
                 let measured = working.with_scale(Scale { measured: true, ..scale });
                 kernels.pre_divide(&target.master, 1.0, &measured);
@@ -153,7 +162,7 @@ impl Shards {
     /// of it.
     pub fn set_scale(&mut self, parameter: Parameter, scale: Scale) {
         let Some(owned) = self.owned.get_mut(&parameter) else { return };
-        for OwnedPiece { target, .. } in &mut owned.pieces {
+        for OwnedFragment { target, .. } in &mut owned.fragments {
             target.working = target.working.take().map(|working| working.with_scale(scale));
         }
     }
@@ -193,7 +202,7 @@ impl Shards {
                 eps: eps as f32,
                 commit,
             };
-            for OwnedPiece { target, .. } in &owned.pieces {
+            for OwnedFragment { target, .. } in &owned.fragments {
                 kernels.update(target, &factors);
             }
         }

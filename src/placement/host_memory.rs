@@ -61,8 +61,8 @@ pub fn fit_checkpoint(
 ) -> Result<bool> {
     let buckets = layout.buckets(request.model);
     let owned_bytes = |rank: usize| -> u64 {
-        let pieces = buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
-        let numbers: usize = pieces.map(|piece| piece.numbers.len()).sum();
+        let fragments = buckets.iter().flat_map(|bucket| bucket.owned_by(rank));
+        let numbers: usize = fragments.map(|fragment| fragment.numbers.len()).sum();
         numbers as u64 * (4 + request.settings.moment_bytes())
     };
     let state_bytes = (0..layout.devices.len()).map(owned_bytes).sum();

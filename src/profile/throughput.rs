@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::gpu::{DeviceKind, Download, Dtype, QUAD, Residence, Tensor};
 use crate::kernels::{Kernels, Tuning};
 use crate::model::Model;
-use crate::optim::{Piece, Rule, Shards, Update};
+use crate::optim::{Fragment, Rule, Shards, Update};
 use crate::worker::BUCKETS_IN_FLIGHT;
 
 /// It is longer than the time slices of a device that several processes share.
@@ -28,11 +28,11 @@ pub fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
     };
     let kernels = &mut Kernels::new(device);
     let mut model = Model::new(rows, COLS);
-    let piece = Piece { parameter: model.matrix("", rows, COLS), numbers: 0..rows * COLS };
-    let weight = model.spec(piece.parameter).allocate(kernels, true);
+    let fragment = Fragment { parameter: model.matrix("", rows, COLS), numbers: 0..rows * COLS };
+    let weight = model.spec(fragment.parameter).allocate(kernels, true);
     let mut shards = Shards::new(rule, false);
-    shards.own(kernels, &piece, &weight, Residence::Device, 0.0);
-    let gradients: Vec<_> = shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
+    shards.own(kernels, &fragment, &weight, Residence::Device, 0.0);
+    let gradients: Vec<_> = shards.fragments().map(|(_, target)| target.gradient.clone()).collect();
     let update = Update { rate: 0.0, gradient_factor: 1.0, unused: Vec::new() };
     let seconds = seconds_per_run(|runs| {
         for _ in 0..runs {
@@ -41,7 +41,7 @@ pub fn update_seconds(device: &Arc<Tuning>, rule: Rule) -> Result<f64> {
         }
         kernels.stream.finish()
     })?;
-    Ok(seconds / piece.numbers.len() as f64)
+    Ok(seconds / fragment.numbers.len() as f64)
 }
 
 /// The seconds that a device spends on one number that it shares with another. Each of the two

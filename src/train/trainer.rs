@@ -379,8 +379,8 @@ impl Trainer {
 
     /// The bytes of all master weights and moments.
     pub(crate) fn state_bytes(&self) -> u64 {
-        let pieces = self.runner.setup.buckets.iter().flat_map(|bucket| bucket.pieces());
-        let numbers: usize = pieces.map(|piece| piece.numbers.len()).sum();
+        let fragments = self.runner.setup.buckets.iter().flat_map(|bucket| bucket.fragments());
+        let numbers: usize = fragments.map(|fragment| fragment.numbers.len()).sum();
         let quantities = if self.has_moments() { Quantity::STATE.len() } else { 1 };
         (numbers * quantities * size_of::<f32>()) as u64
     }

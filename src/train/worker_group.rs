@@ -10,7 +10,7 @@ use motley_transport::Mesh;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::checkpoint::{PieceSource, SavedPiece, Selection};
+use crate::checkpoint::{FragmentSource, SavedFragment, Selection};
 use crate::cluster::membership::{SilenceAlarm, SilenceChange};
 use crate::cluster::{Device, Peer, RemoteStart};
 use crate::config::{Settings, Transport};
@@ -32,11 +32,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 static NEXT_GROUP: AtomicU64 = AtomicU64::new(1);
 
 /// A copy of what the workers own, on its way to the coordinator.
-pub struct PendingCopy(oneshot::Receiver<Result<Vec<SavedPiece>>>);
+pub struct PendingCopy(oneshot::Receiver<Result<Vec<SavedFragment>>>);
 
 impl PendingCopy {
     /// Any thread may wait. The wait ends when the group does, at the latest.
-    pub fn wait(self) -> Result<Vec<SavedPiece>> {
+    pub fn wait(self) -> Result<Vec<SavedFragment>> {
         pollster::block_on(self.0).expect("its task always answers")
     }
 }
@@ -219,8 +219,8 @@ impl WorkerGroup {
         let waker = self.waker.clone();
         under_way.fetch_add(1, Ordering::Relaxed);
         tokio::spawn(async move {
-            let pieces: Result<Vec<_>> = transfers.join_all().await.into_iter().collect();
-            _ = sender.send(pieces.map(|pieces| pieces.into_iter().flatten().collect()));
+            let fragments: Result<Vec<_>> = transfers.join_all().await.into_iter().collect();
+            _ = sender.send(fragments.map(|fragments| fragments.into_iter().flatten().collect()));
             under_way.fetch_sub(1, Ordering::Relaxed);
             _ = waker.send(Wakeup::TaskEnded);
         });
@@ -354,7 +354,7 @@ impl WorkerGroup {
 }
 
 /// Pulls ranges from their owners. Nothing may change them meanwhile, which the borrow ensures.
-impl PieceSource for &mut WorkerGroup {
+impl FragmentSource for &mut WorkerGroup {
     type Pending = PendingCopy;
 
     fn request(&mut self, selection: Selection) -> Result<PendingCopy> {
@@ -362,7 +362,7 @@ impl PieceSource for &mut WorkerGroup {
     }
 
     /// Only this wait counts towards the stall timeout, and not the time that the disk takes.
-    fn receive(&mut self, copy: PendingCopy) -> Result<Vec<SavedPiece>> {
+    fn receive(&mut self, copy: PendingCopy) -> Result<Vec<SavedFragment>> {
         self.wait_until(|_| !copy.0.is_empty())?;
         copy.wait().map_err(|error| self.fail(error))
     }

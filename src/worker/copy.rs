@@ -1,13 +1,13 @@
 //! Sends the coordinator copies of what a worker owns: its whole state, or the ranges asked for.
 //!
-//! The first message lists batches of pieces. One message with the values of each batch follows.
+//! The first message lists batches of fragments. One message with the values of each batch follows.
 
 use motley_transport::Link;
 
 use super::channel::Channel;
 use super::context::WorkerContext;
 use super::protocol::Wanted;
-use crate::checkpoint::{Quantity, SavedPiece, overlaps};
+use crate::checkpoint::{Quantity, SavedFragment, overlaps};
 use crate::error::{Error, Result};
 use crate::gpu::Tensor;
 use crate::kernels::UpdateTarget;
@@ -18,10 +18,10 @@ use crate::wire;
 /// readbacks under way at once, so this bounds its staging memory however large a tensor is.
 const BATCH_LEN: usize = 1 << 19;
 
-/// Pieces that are read back and sent together, and the tensor that holds each.
+/// Fragments that are read back and sent together, and the tensor that holds each.
 #[derive(Default)]
 struct Batch {
-    pieces: Vec<SavedPiece>,
+    fragments: Vec<SavedFragment>,
     tensors: Vec<Tensor>,
     len: usize,
 }
@@ -36,7 +36,7 @@ fn tensor_of(target: &UpdateTarget, quantity: Quantity) -> Option<Tensor> {
 /// Cuts what `shards` have of the `wanted` numbers into batches, all full but the last.
 fn batches(shards: &Shards, wanted: &Wanted) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
-    for (owned, target) in shards.pieces() {
+    for (owned, target) in shards.fragments() {
         let parameter = owned.parameter;
         let (quantities, ranges) = match wanted {
             Wanted::State => (&Quantity::STATE[..], std::slice::from_ref(&owned.numbers)),
@@ -60,7 +60,13 @@ fn batches(shards: &Shards, wanted: &Wanted) -> Vec<Batch> {
                     batch.len += numbers.len();
                     batch.tensors.push(tensor.flat(&(numbers.start - first..numbers.end - first)));
                     let bytes = Default::default();
-                    batch.pieces.push(SavedPiece { quantity, parameter, numbers, updates, bytes });
+                    batch.fragments.push(SavedFragment {
+                        quantity,
+                        parameter,
+                        numbers,
+                        updates,
+                        bytes,
+                    });
                 }
             }
         }
@@ -73,8 +79,8 @@ pub(super) fn send_copy(context: &mut WorkerContext, shards: &Shards, serial: u6
     context.heartbeat.beat("copying its state for the coordinator".into());
     let mut listed = Vec::new();
     let mut downloads = Vec::new();
-    for Batch { pieces, tensors, .. } in batches(shards, &wanted) {
-        listed.push(pieces);
+    for Batch { fragments, tensors, .. } in batches(shards, &wanted) {
+        listed.push(fragments);
         downloads.push(context.kernels.stream.download(&tensors));
     }
     let link = context.link_to_coordinator();
@@ -89,19 +95,19 @@ pub(super) fn send_copy(context: &mut WorkerContext, shards: &Shards, serial: u6
 }
 
 /// Receives one worker's copy on the coordinator.
-pub async fn receive_copy(worker: Link, serial: u64) -> Result<Vec<SavedPiece>> {
+pub async fn receive_copy(worker: Link, serial: u64) -> Result<Vec<SavedFragment>> {
     let tag = Channel::Copies.tag(serial, 0);
-    let mut batches: Vec<Vec<SavedPiece>> = wire::receive(&worker, tag).await?;
-    let bytes_of = |piece: &SavedPiece| piece.numbers.len() * size_of::<f32>();
-    for pieces in &mut batches {
+    let mut batches: Vec<Vec<SavedFragment>> = wire::receive(&worker, tag).await?;
+    let bytes_of = |fragment: &SavedFragment| fragment.numbers.len() * size_of::<f32>();
+    for fragments in &mut batches {
         let mut bytes = worker.recv(tag).await?;
-        let expected: usize = pieces.iter().map(bytes_of).sum();
+        let expected: usize = fragments.iter().map(bytes_of).sum();
         if bytes.len() != expected {
             let sent = bytes.len();
             return Err(Error::other(format!("a worker sent {sent} bytes instead of {expected}")));
         }
-        for piece in pieces {
-            piece.bytes = bytes.split_to(bytes_of(piece));
+        for fragment in fragments {
+            fragment.bytes = bytes.split_to(bytes_of(fragment));
         }
     }
     Ok(batches.into_iter().flatten().collect())

@@ -19,7 +19,7 @@ use crate::events::Activity;
 use crate::gpu::{Dtype, QUAD, Tensor};
 use crate::ids::{Microbatch, Stage};
 use crate::kernels::{Kernels, Site};
-use crate::optim::{Finality, Piece};
+use crate::optim::{Finality, Fragment};
 use crate::schedule::{Action, Work};
 
 #[derive(Default)]
@@ -86,7 +86,9 @@ impl GradientSync {
         while self.may_start {
             let buckets = &context.assignment.setup.buckets;
             let is_final = |bucket: usize| {
-                buckets[bucket].pieces().all(|piece| self.finality.is_final(piece.parameter))
+                buckets[bucket]
+                    .fragments()
+                    .all(|fragment| self.finality.is_final(fragment.parameter))
             };
             let Some(bucket) = self.queue.start_next(is_final) else { break };
             self.start_bucket(context, parameters, bucket);
@@ -101,18 +103,18 @@ impl GradientSync {
         let bucket = &setup.buckets[index];
         context.heartbeat.beat(format!("reducing bucket {index}"));
 
-        let shards: Vec<&[Piece]> = std::iter::zip(&bucket.ring, &bucket.shards)
-            .map(|(owner, pieces)| if owner == rank { &[][..] } else { &pieces[..] })
+        let shards: Vec<&[Fragment]> = std::iter::zip(&bucket.ring, &bucket.shards)
+            .map(|(owner, fragments)| if owner == rank { &[][..] } else { &fragments[..] })
             .collect();
-        let pieces = shards.concat();
-        let addends = kernels.stream.allocate(setup.wire, total_len(&pieces) / QUAD, QUAD);
-        for (piece, addend) in split_by_pieces(&addends, &pieces) {
-            let addend = with_wire_scale(kernels, piece.parameter, addend);
-            kernels.pre_divide(&parameters.gradient(piece), factor_before_sum(setup), &addend);
+        let fragments = shards.concat();
+        let addends = kernels.stream.allocate(setup.wire, total_len(&fragments) / QUAD, QUAD);
+        for (fragment, addend) in split_by_fragments(&addends, &fragments) {
+            let addend = with_wire_scale(kernels, fragment.parameter, addend);
+            kernels.pre_divide(&parameters.gradient(fragment), factor_before_sum(setup), &addend);
         }
 
         let shard_bytes: Vec<_> =
-            shards.iter().map(|pieces| total_len(pieces) * setup.wire.bytes()).collect();
+            shards.iter().map(|fragments| total_len(fragments) * setup.wire.bytes()).collect();
         let download = kernels.stream.download(&[addends]);
         let ring = context.mesh.ring(&bucket.ring);
         let tag = Channel::Reduce.tag(self.round, index as u64);
@@ -144,12 +146,12 @@ impl GradientSync {
 
         let before = factor_before_sum(&setup);
         let after = setup.divisors.post.recip();
-        for (piece, sum) in split_by_pieces(&sums, owned) {
-            let sum = with_wire_scale(&mut context.kernels, piece.parameter, sum);
-            context.kernels.post_divide(&parameters.gradient(piece), before, Some(&sum), after);
+        for (fragment, sum) in split_by_fragments(&sums, owned) {
+            let sum = with_wire_scale(&mut context.kernels, fragment.parameter, sum);
+            context.kernels.post_divide(&parameters.gradient(fragment), before, Some(&sum), after);
         }
         if others.overflow {
-            self.overflowed.extend(bucket.pieces().map(|piece| piece.parameter));
+            self.overflowed.extend(bucket.fragments().map(|fragment| fragment.parameter));
         }
         self.queue.finish(index);
         Ok(())
@@ -171,19 +173,19 @@ fn with_wire_scale(kernels: &mut Kernels, parameter: Parameter, tensor: Tensor) 
     }
 }
 
-fn total_len(pieces: &[Piece]) -> usize {
-    pieces.iter().map(|piece| piece.numbers.len()).sum()
+fn total_len(fragments: &[Fragment]) -> usize {
+    fragments.iter().map(|fragment| fragment.numbers.len()).sum()
 }
 
-/// Gives each piece with its part of `whole`, which holds the pieces end to end.
-fn split_by_pieces<'a>(
+/// Gives each fragment with its part of `whole`, which holds the fragments end to end.
+fn split_by_fragments<'a>(
     whole: &'a Tensor,
-    pieces: &'a [Piece],
-) -> impl Iterator<Item = (&'a Piece, Tensor)> {
+    fragments: &'a [Fragment],
+) -> impl Iterator<Item = (&'a Fragment, Tensor)> {
     let mut end = 0;
-    pieces.iter().map(move |piece| {
+    fragments.iter().map(move |fragment| {
         let start = end;
-        end += piece.numbers.len();
-        (piece, whole.flat(&(start..end)))
+        end += fragment.numbers.len();
+        (fragment, whole.flat(&(start..end)))
     })
 }

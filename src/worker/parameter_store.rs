@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::gpu::{Dtype, Scale, Tensor};
 use crate::kernels::{Kernels, Scales, Site};
 use crate::model::Role;
-use crate::optim::{Piece, Shards, Update};
+use crate::optim::{Fragment, Shards, Update};
 use crate::ranges::blocks;
 
 /// How many numbers are read back at a time for a hash, which bounds the staging memory.
@@ -71,7 +71,7 @@ impl ParameterStore {
             let mut tensors =
                 vec![bytemuck::cast_slice(&master[numbers.start - first..][..numbers.len()])];
             tensors.extend(moments.iter().map(|bytes| &bytes[..]));
-            let part = Piece { parameter, numbers: numbers.clone() };
+            let part = Fragment { parameter, numbers: numbers.clone() };
             self.shards.load(kernels, &part, &tensors, start.updates);
         }
         Ok(())
@@ -95,8 +95,14 @@ impl ParameterStore {
             });
         }
         let decay = if spec.role == Role::Matrix { assignment.setup.weight_decay } else { 0.0 };
-        for piece in assignment.owned_pieces(parameter) {
-            self.shards.own(kernels, piece, &weight, assignment.state_residence(parameter), decay);
+        for fragment in assignment.owned_fragments(parameter) {
+            self.shards.own(
+                kernels,
+                fragment,
+                &weight,
+                assignment.state_residence(parameter),
+                decay,
+            );
         }
         self.weights.insert(parameter, weight);
     }
@@ -118,15 +124,16 @@ impl ParameterStore {
         self.guess.is_some()
     }
 
-    pub fn working_weights(&self, pieces: &[Piece]) -> Vec<Tensor> {
-        let working =
-            |piece: &Piece| self.weights[&piece.parameter].working.dense().flat(&piece.numbers);
-        pieces.iter().map(working).collect()
+    pub fn working_weights(&self, fragments: &[Fragment]) -> Vec<Tensor> {
+        let working = |fragment: &Fragment| {
+            self.weights[&fragment.parameter].working.dense().flat(&fragment.numbers)
+        };
+        fragments.iter().map(working).collect()
     }
 
-    pub fn gradient(&self, piece: &Piece) -> Tensor {
-        let gradient = self.weights[&piece.parameter].gradient.as_ref();
-        gradient.expect("a bucket holds only trained weights").flat(&piece.numbers)
+    pub fn gradient(&self, fragment: &Fragment) -> Tensor {
+        let gradient = self.weights[&fragment.parameter].gradient.as_ref();
+        gradient.expect("a bucket holds only trained weights").flat(&fragment.numbers)
     }
 
     /// Puts a guessed update into the working weights. The master weights and the optimizer state
@@ -215,11 +222,13 @@ impl ParameterStore {
         numbers: &Range<usize>,
         factor: f32,
     ) {
-        for (piece, _) in self.shards.pieces().filter(|(piece, _)| piece.parameter == parameter) {
-            let start = numbers.start.max(piece.numbers.start);
-            let end = numbers.end.min(piece.numbers.end);
+        for (fragment, _) in
+            self.shards.fragments().filter(|(fragment, _)| fragment.parameter == parameter)
+        {
+            let start = numbers.start.max(fragment.numbers.start);
+            let end = numbers.end.min(fragment.numbers.end);
             if start < end {
-                let gradient = self.gradient(&Piece { parameter, numbers: start..end });
+                let gradient = self.gradient(&Fragment { parameter, numbers: start..end });
                 kernels.post_divide(&gradient, 1.0, None, factor);
             }
         }

@@ -41,7 +41,7 @@ pub enum Command {
     Rescale(Parameter, Range<usize>, f32),
     /// Asks for a report with the norm of the reduced gradients, each multiplied by this factor.
     ReportNorm(f32),
-    /// Asks for a copy of the pieces that the worker owns. There is no reply: the copy goes through
+    /// Asks for a copy of the fragments that the worker owns. There is no reply: the copy goes through
     /// the mesh, under this serial number.
     Copy(u64, Wanted),
     /// Asks for a hash of each working weight that the worker holds.

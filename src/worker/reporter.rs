@@ -123,7 +123,7 @@ impl Reporter {
 /// Starts to read back partial sums of the squares of the gradients in `shards`, times `factor`.
 fn start_squared_norm(context: &mut WorkerContext, shards: &Shards, factor: f32) -> Download {
     let start = Instant::now();
-    let gradients: Vec<_> = shards.pieces().map(|(_, target)| target.gradient.clone()).collect();
+    let gradients: Vec<_> = shards.fragments().map(|(_, target)| target.gradient.clone()).collect();
     let squares = context.kernels.squared_norm(&gradients, factor);
     context.submit("norm", start);
     context.kernels.stream.download(&[squares])

@@ -13,7 +13,7 @@ use crate::gpu::{Dtype, Residence};
 use crate::ids::{Replica, Stage};
 use crate::kernels::Scales;
 use crate::model::Model;
-use crate::optim::{Bucket, Piece, Rule};
+use crate::optim::{Bucket, Fragment, Rule};
 use crate::schedule::{Action, Plan, ReplicaPlan, StagePlan};
 
 /// What all workers of a job agree on.
@@ -129,10 +129,10 @@ impl Assignment {
         if self.stages().any(offloads_it) { Residence::Host } else { Residence::Device }
     }
 
-    /// The pieces of `parameter` for which this worker keeps the optimizer state.
-    pub fn owned_pieces(&self, parameter: Parameter) -> impl Iterator<Item = &Piece> {
-        let pieces = self.setup.buckets.iter().flat_map(|bucket| bucket.owned_by(self.rank));
-        pieces.filter(move |piece| piece.parameter == parameter)
+    /// The fragments of `parameter` for which this worker keeps the optimizer state.
+    pub fn owned_fragments(&self, parameter: Parameter) -> impl Iterator<Item = &Fragment> {
+        let fragments = self.setup.buckets.iter().flat_map(|bucket| bucket.owned_by(self.rank));
+        fragments.filter(move |fragment| fragment.parameter == parameter)
     }
 
     /// The indices of the buckets that this worker shares with others, in the order of a forward

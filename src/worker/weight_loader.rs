@@ -30,11 +30,12 @@ impl WeightLoader {
         let mut unrequested = VecDeque::new();
         for parameter in assignment.held_parameters() {
             let spec = assignment.setup.model.spec(parameter);
-            let pieces: Vec<_> = assignment.owned_pieces(parameter).collect();
+            let fragments: Vec<_> = assignment.owned_fragments(parameter).collect();
             let mut wants_scale = spec.frozen && spec.working_dtype(operands) == Dtype::F16;
             for segment in spec.segments() {
                 let stored = spec.stored_range_of(&segment);
-                let owned = pieces.iter().filter_map(|piece| overlap(&piece.numbers, &stored));
+                let owned =
+                    fragments.iter().filter_map(|fragment| overlap(&fragment.numbers, &stored));
                 unrequested.push_back(WeightRequest {
                     serial: unrequested.len() as u64,
                     parameter,

@@ -42,8 +42,8 @@ impl WeightSync {
 
     /// Whether this worker has the newest value of every number in `parameters`.
     pub fn is_current(&self, buckets: &[Bucket], parameters: &[Parameter]) -> bool {
-        let mut awaited = self.queue.unfinished().flat_map(|bucket| buckets[bucket].pieces());
-        !awaited.any(|piece| parameters.contains(&piece.parameter))
+        let mut awaited = self.queue.unfinished().flat_map(|bucket| buckets[bucket].fragments());
+        !awaited.any(|fragment| parameters.contains(&fragment.parameter))
     }
 
     /// Starts as many of the queued buckets as there is room for.
@@ -84,7 +84,7 @@ impl WeightSync {
         // A member that sends an empty shard already knows that this round's guessed update was
         // wrong. The same verdict will reach this worker, and start a new round.
         let is_withdrawn = std::iter::zip(&bucket.shards, shards)
-            .any(|(pieces, bytes)| bytes.is_empty() && !pieces.is_empty());
+            .any(|(fragments, bytes)| bytes.is_empty() && !fragments.is_empty());
         if round != self.round || is_withdrawn {
             return Ok(());
         }

@@ -57,7 +57,7 @@ impl CopyFolder {
     pub(super) fn receive(
         &self,
         offer: &CopyOffer,
-        mut next_piece: impl FnMut() -> Result<Vec<u8>>,
+        mut next_chunk: impl FnMut() -> Result<Vec<u8>>,
     ) -> Result<()> {
         // This comes first, since taking the lock would leave a file in a folder that is no copy.
         self.copied_run()?;
@@ -74,8 +74,8 @@ impl CopyFolder {
             self.require_room(offer.bytes())?;
             let received = durable::staged_name(&folder);
             durable::create_folder(&received, |staged| {
-                receive_checkpoint(staged, offer, &mut next_piece)?;
-                if offer.is_newest { self.receive_records(offer, &mut next_piece) } else { Ok(()) }
+                receive_checkpoint(staged, offer, &mut next_chunk)?;
+                if offer.is_newest { self.receive_records(offer, &mut next_chunk) } else { Ok(()) }
             })?;
             if folder.exists() {
                 durable::rename_aside(&folder, SUPERSEDED)?;
@@ -174,11 +174,11 @@ impl CopyFolder {
     fn receive_records(
         &self,
         offer: &CopyOffer,
-        next_piece: &mut impl FnMut() -> Result<Vec<u8>>,
+        next_chunk: &mut impl FnMut() -> Result<Vec<u8>>,
     ) -> Result<()> {
         let metrics = self.path.join(METRICS);
         let staged = durable::staged_name(&metrics);
-        receive_file(&staged, offer.metrics.end.saturating_sub(offer.metrics.start), next_piece)?;
+        receive_file(&staged, offer.metrics.end.saturating_sub(offer.metrics.start), next_chunk)?;
         let appended = || {
             let mut file = File::options().append(true).open(&metrics)?;
             if file.metadata()?.len() != offer.metrics.start {
@@ -216,7 +216,7 @@ fn prune(store: &Store, newest: &CopyOffer) -> Result<()> {
 fn receive_checkpoint(
     folder: &Path,
     offer: &CopyOffer,
-    next_piece: &mut impl FnMut() -> Result<Vec<u8>>,
+    next_chunk: &mut impl FnMut() -> Result<Vec<u8>>,
 ) -> Result<()> {
     let failed = |cause| Error::writing(folder, cause);
     let mut hashes = BTreeMap::new();
@@ -230,7 +230,7 @@ fn receive_checkpoint(
         let parents = path.ancestors().skip(1).take_while(|parent| *parent != folder);
         subfolders.extend(parents.map(Path::to_owned));
         fs::create_dir_all(path.parent().unwrap_or(folder)).map_err(failed)?;
-        hashes.insert(name.clone(), receive_file(&path, *len, next_piece)?);
+        hashes.insert(name.clone(), receive_file(&path, *len, next_chunk)?);
     }
     subfolders.iter().try_for_each(|subfolder| durable::sync_folder(subfolder)).map_err(failed)?;
     Checkpoint::verify_received(folder, offer.step, &hashes)
@@ -240,20 +240,20 @@ fn receive_checkpoint(
 fn receive_file(
     path: &Path,
     len: u64,
-    next_piece: &mut impl FnMut() -> Result<Vec<u8>>,
+    next_chunk: &mut impl FnMut() -> Result<Vec<u8>>,
 ) -> Result<String> {
     let failed = |cause| Error::writing(path, cause);
     let mut file = durable::create_file(path).map_err(failed)?;
     let mut hash = Sha256::new();
     let mut left = len;
     while left > 0 {
-        let piece = next_piece()?;
-        if !(1..=left).contains(&(piece.len() as u64)) {
+        let chunk = next_chunk()?;
+        if !(1..=left).contains(&(chunk.len() as u64)) {
             return Err(Error::other("a file is not as long as the coordinator has said"));
         }
-        left -= piece.len() as u64;
-        hash.update(&piece);
-        file.write_all(&piece).map_err(failed)?;
+        left -= chunk.len() as u64;
+        hash.update(&chunk);
+        file.write_all(&chunk).map_err(failed)?;
     }
     durable::sync(&file).map_err(failed)?;
     Ok(format!("{:x}", hash.finalize()))

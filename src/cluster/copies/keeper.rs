@@ -59,12 +59,12 @@ fn keep_copies(folder: &CopyFolder, exchange: impl Fn(CopyRequest) -> Option<Cop
         let request =
             CopyRequest::NextOffer { failure: failure.take(), metrics: folder.metrics_end() };
         let Some(CopyReply::Offer(offer)) = exchange(request) else { return };
-        let next_piece = || match exchange(CopyRequest::NextPiece) {
-            Some(CopyReply::Piece(piece)) => Ok(piece.into_vec()),
+        let next_chunk = || match exchange(CopyRequest::NextChunk) {
+            Some(CopyReply::Chunk(chunk)) => Ok(chunk.into_vec()),
             _ => Err(Error::new(ErrorKind::Interrupted, "the copy was withdrawn")),
         };
         let step = offer.step;
-        failure = match folder.receive(&offer, next_piece) {
+        failure = match folder.receive(&offer, next_chunk) {
             Err(withdrawn) if withdrawn.kind() == ErrorKind::Interrupted => continue,
             outcome => outcome.err(),
         };

@@ -1,6 +1,6 @@
 //! Copies of a run's newest checkpoint on other hosts, from which it can go on without its coordinator.
 //!
-//! An agent's `keeper` asks for one piece at a time, and puts them into its `folder`. For each such
+//! An agent's `keeper` asks for one chunk at a time, and puts them into its `folder`. For each such
 //! agent the coordinator has a `sender`, which answers from the run's `source`. Both are threads of
 //! their own, so neither disk can hold up a step or a heartbeat. `protocol` has what they say.
 

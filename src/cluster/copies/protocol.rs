@@ -12,7 +12,7 @@ use crate::checkpoint::run_id::RunId;
 use crate::error::Error;
 
 /// This is all of a copy that a command or a tensor can find ahead of it on a link.
-pub const PIECE_BYTES: u64 = 256 << 10;
+pub const CHUNK_BYTES: u64 = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub enum CopyRequest {
@@ -22,14 +22,14 @@ pub enum CopyRequest {
         failure: Option<Error>,
         metrics: FileEnd,
     },
-    NextPiece,
+    NextChunk,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum CopyReply {
     Offer(Box<CopyOffer>),
-    /// The next bytes of the offer's files, and then of its metrics. A piece is of one file only.
-    Piece(ByteBuf),
+    /// The next bytes of the offer's files, and then of its metrics. A chunk is of one file only.
+    Chunk(ByteBuf),
     /// The rest of this offer will not come.
     Withdrawn,
 }

@@ -109,7 +109,7 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         loop {
             match requests.recv_timeout(POLL_INTERVAL) {
                 Ok(CopyRequest::NextOffer { failure, metrics }) => self.end_copy(failure, metrics),
-                Ok(CopyRequest::NextPiece) => self.send_piece(),
+                Ok(CopyRequest::NextChunk) => self.send_chunk(),
                 Err(RecvTimeoutError::Timeout) => self.check_for_stall(),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -157,9 +157,9 @@ impl<F: Fn(CopyReply)> Answerer<F> {
         }
     }
 
-    fn send_piece(&mut self) {
-        match self.outgoing.as_mut().map(Outgoing::next_piece) {
-            Some(Ok(piece)) => return self.answer(CopyReply::Piece(piece.into())),
+    fn send_chunk(&mut self) {
+        match self.outgoing.as_mut().map(Outgoing::next_chunk) {
+            Some(Ok(chunk)) => return self.answer(CopyReply::Chunk(chunk.into())),
             Some(Err(cause)) => self.warn(cause),
             None => {}
         }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use serde::Deserialize;
 
-use super::protocol::{CopyOffer, FileEnd, PIECE_BYTES};
+use super::protocol::{CHUNK_BYTES, CopyOffer, FileEnd};
 use crate::checkpoint::run_id::{self, RunId};
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{CONFIG, METRICS, PLAN};
@@ -96,12 +96,12 @@ impl CopySource {
 }
 
 impl Outgoing {
-    pub fn next_piece(&mut self) -> Result<Vec<u8>> {
+    pub fn next_chunk(&mut self) -> Result<Vec<u8>> {
         self.unsent.retain(|file| file.limit() > 0);
         let Some(file) = self.unsent.front_mut() else { return Ok(Vec::new()) };
-        let mut piece = vec![0; file.limit().min(PIECE_BYTES) as usize];
-        file.read_exact(&mut piece).map_err(|cause| Error::reading(&self.checkpoint, cause))?;
-        Ok(piece)
+        let mut chunk = vec![0; file.limit().min(CHUNK_BYTES) as usize];
+        file.read_exact(&mut chunk).map_err(|cause| Error::reading(&self.checkpoint, cause))?;
+        Ok(chunk)
     }
 
     /// Whether its open files hold room that the run has given up, and needs for its next save.

@@ -11,7 +11,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::protocol::{CopyOffer, FileEnd, PIECE_BYTES};
+use super::protocol::{CHUNK_BYTES, CopyOffer, FileEnd};
 use super::source::Outgoing;
 use super::*;
 use crate::checkpoint::run_id::{self, RunId};
@@ -52,13 +52,13 @@ impl Hosts {
         Self { root, run, held, source, copy }
     }
 
-    /// Saves `step` with a file of several pieces, and takes two more steps.
+    /// Saves `step` with a file of several chunks, and takes two more steps.
     fn save(&self, step: u64, history: u32) {
         self.save_with_milestones(step, history, &[]);
     }
 
     fn save_with_milestones(&self, step: u64, history: u32, milestones: &[u64]) {
-        let weights = vec![(step * u64::from(history)) as u8; 2 * PIECE_BYTES as usize + 5];
+        let weights = vec![(step * u64::from(history)) as u8; 2 * CHUNK_BYTES as usize + 5];
         let hash = |bytes: &[u8]| format!("{:x}", Sha256::digest(bytes));
         let blank = "0".repeat(64);
         let manifest = json!({
@@ -89,7 +89,7 @@ impl Hosts {
 
     fn send(&self, step: u64) -> Result<()> {
         let (offer, mut outgoing) = self.offer(step);
-        self.copy.receive(&offer, || outgoing.next_piece())
+        self.copy.receive(&offer, || outgoing.next_chunk())
     }
 
     /// A sender, with what it tells its keeper and its user.
@@ -127,7 +127,7 @@ fn a_copy_gets_only_the_metrics_that_it_lacks_unless_their_history_differs() {
 }
 
 #[test]
-fn a_copy_that_is_cut_off_or_changed_at_any_piece_leaves_the_one_before() {
+fn a_copy_that_is_cut_off_or_changed_at_any_chunk_leaves_the_one_before() {
     let hosts = Hosts::new();
     hosts.save(1, 1);
     hosts.send(1).unwrap();
@@ -138,13 +138,13 @@ fn a_copy_that_is_cut_off_or_changed_at_any_piece_leaves_the_one_before() {
         let (offer, mut outgoing) = hosts.offer(2);
         let mut numbers = 0..;
         let broken = hosts.copy.receive(&offer, || {
-            let mut piece = outgoing.next_piece()?;
+            let mut chunk = outgoing.next_chunk()?;
             match numbers.next() == Some(broken_at) {
                 true if is_cut => return Err(Error::fault("cut")),
-                true => piece[3] ^= 1,
+                true => chunk[3] ^= 1,
                 false => {}
             }
-            Ok(piece)
+            Ok(chunk)
         });
         let kind = if is_cut { ErrorKind::Fault } else { ErrorKind::Damaged };
         assert_eq!(broken.unwrap_err().kind(), kind);
@@ -161,7 +161,7 @@ fn a_checkpoint_that_is_removed_on_its_way_still_arrives() {
     hosts.save(1, 1);
     let (offer, mut outgoing) = hosts.offer(1);
     fs::remove_dir_all(hosts.checkpoint(1)).unwrap();
-    hosts.copy.receive(&offer, || outgoing.next_piece()).unwrap();
+    hosts.copy.receive(&offer, || outgoing.next_chunk()).unwrap();
     hosts.assert_copy_is(1, 1);
     assert!(hosts.source.open(1, &FileEnd::default()).unwrap().is_none());
 }
@@ -224,7 +224,7 @@ fn a_coordinator_that_has_been_replaced_cannot_overwrite_a_copy() {
     (1..=2).for_each(|step| hosts.save(step, 1));
     let (mut offer, mut outgoing) = hosts.offer(1);
     offer.run_id.takeovers += 1;
-    hosts.copy.receive(&offer, || outgoing.next_piece()).unwrap();
+    hosts.copy.receive(&offer, || outgoing.next_chunk()).unwrap();
     assert_eq!(hosts.send(2).unwrap_err().kind(), ErrorKind::Input);
     hosts.assert_copy_is(1, 1);
 }
@@ -238,12 +238,12 @@ fn a_copy_gets_the_milestones_that_it_has_missed_and_keeps_them_while_the_run_do
     };
     let receive = || {
         let Ok(CopyReply::Offer(offer)) = replies.recv() else { panic!("no offer") };
-        let next_piece = || {
-            sender.submit(CopyRequest::NextPiece);
-            let Ok(CopyReply::Piece(piece)) = replies.recv() else { panic!("no piece") };
-            Ok(piece.into_vec())
+        let next_chunk = || {
+            sender.submit(CopyRequest::NextChunk);
+            let Ok(CopyReply::Chunk(chunk)) = replies.recv() else { panic!("no chunk") };
+            Ok(chunk.into_vec())
         };
-        hosts.copy.receive(&offer, next_piece).unwrap();
+        hosts.copy.receive(&offer, next_chunk).unwrap();
         let stored = Store::of_run(hosts.copy.path()).list().unwrap();
         stored.into_iter().map(|(step, _)| step).collect_vec()
     };
@@ -290,7 +290,7 @@ fn a_keeper_that_stalls_is_a_warning_and_is_not_waited_for() {
         std::thread::sleep(Duration::from_millis(10));
     }
     assert!(matches!(events.try_recv(), Ok(Event::Warning(Warning::CopyFailed { .. }))));
-    sender.submit(CopyRequest::NextPiece);
+    sender.submit(CopyRequest::NextChunk);
     assert!(matches!(replies.recv(), Ok(CopyReply::Withdrawn)));
 }
 

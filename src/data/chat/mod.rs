@@ -5,9 +5,9 @@
 //!
 //! 1. Rendering small `samples` shows the template's `dialect`, and the `frame` of text that it
 //!    writes around an answer.
-//! 2. The real chat is rendered again with `marks`, which show where each of its pieces went.
+//! 2. The real chat is rendered again with `marks`, which show where each of its elements went.
 //! 3. `answers` finds the trained text from the frame and the marks.
-//! 4. `omissions` refuses a chat of which some piece did not reach the text.
+//! 4. `omissions` refuses a chat of which some element did not reach the text.
 
 mod answers;
 mod dialect;

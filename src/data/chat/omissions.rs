@@ -1,8 +1,8 @@
-//! Refuses a chat of which the template has dropped any piece.
+//! Refuses a chat of which the template has dropped any element.
 
 use std::ops::Range;
 
-use super::marks::{ChatPiece, Marks, MessagePart};
+use super::marks::{ChatElement, Marks, MessagePart};
 use super::message::{Chat, ChatMessage, ChatRole};
 use super::tools::ToolCall;
 use crate::data::columns::{Columns, REASONING};
@@ -16,7 +16,7 @@ pub struct OmissionCheck<'a> {
     pub chat: &'a Chat,
     /// The rendering of `chat`.
     pub text: &'a str,
-    /// Where each piece stands in `text`. Without marks, only the words of each piece are looked
+    /// Where each element stands in `text`. Without marks, only the words of each element are looked
     /// for.
     pub marks: Option<&'a Marks>,
     pub columns: &'a Columns,
@@ -48,11 +48,11 @@ impl OmissionCheck<'_> {
     fn check_tools(&self) -> Result<()> {
         for (number, tool) in self.chat.tools.iter().enumerate() {
             let is_shown = match tool.name() {
-                Some(name) => self.has(ChatPiece::ToolName(number), name, self.text),
+                Some(name) => self.has(ChatElement::ToolName(number), name, self.text),
                 None => holds_value(self.text, &tool.0, false),
             };
             let mut texts = tool.parameter_names().map(String::as_str).chain([tool.description()]);
-            if !is_shown || !texts.all(|piece| holds(self.text, piece)) {
+            if !is_shown || !texts.all(|element| holds(self.text, element)) {
                 return Err(Error::input(format!(
                     "the chat template leaves out `tools`, or a part of tool {}; {OTHER_TEMPLATE}, \
                      or use {IGNORE_COLUMNS} tools",
@@ -93,7 +93,7 @@ impl OmissionCheck<'_> {
     /// Checks that the name of each of a message's calls reached the text.
     pub fn check_call_names(&self, at: usize) -> Result<()> {
         let is_shown =
-            |number| self.is_marked(ChatPiece::Message(at, MessagePart::CallName(number)));
+            |number| self.is_marked(ChatElement::Message(at, MessagePart::CallName(number)));
         if (0..self.chat.messages[at].calls.len()).all(is_shown) {
             Ok(())
         } else {
@@ -105,7 +105,7 @@ impl OmissionCheck<'_> {
     fn check_calls(&self, at: usize, text: &str) -> Result<()> {
         let has_call = |(number, call): (usize, &ToolCall)| {
             let is_verbatim = call.spelled_arguments.iter().any(|spelled| text.contains(spelled));
-            self.has(ChatPiece::Message(at, MessagePart::CallName(number)), call.name(), text)
+            self.has(ChatElement::Message(at, MessagePart::CallName(number)), call.name(), text)
                 && (is_verbatim || holds_value(text, call.arguments(), true))
         };
         let mut calls = self.chat.messages[at].calls.iter().enumerate();
@@ -114,27 +114,28 @@ impl OmissionCheck<'_> {
 
     fn has_content(&self, at: usize, text: &str) -> bool {
         let said = self.chat.messages[at].split_content().1;
-        said.trim().is_empty() || self.has(ChatPiece::Message(at, MessagePart::Content), said, text)
+        said.trim().is_empty()
+            || self.has(ChatElement::Message(at, MessagePart::Content), said, text)
     }
 
     fn has_reasoning(&self, at: usize, text: &str) -> bool {
         let message = &self.chat.messages[at];
         let has = |part, reasoning: Option<&str>| {
             reasoning
-                .is_none_or(|reasoning| self.has(ChatPiece::Message(at, part), reasoning, text))
+                .is_none_or(|reasoning| self.has(ChatElement::Message(at, part), reasoning, text))
         };
         has(MessagePart::Reasoning, message.reasoning.as_deref())
             && has(MessagePart::InlineReasoning, message.inline_reasoning())
     }
 
-    /// Whether a piece is shown in full. Its mark shows that its end reached the text, and its
+    /// Whether an element is shown in full. Its mark shows that its end reached the text, and its
     /// words show that the rest did.
-    fn has(&self, piece: ChatPiece, words: &str, text: &str) -> bool {
-        self.is_marked(piece) && holds(text, words)
+    fn has(&self, element: ChatElement, words: &str, text: &str) -> bool {
+        self.is_marked(element) && holds(text, words)
     }
 
-    fn is_marked(&self, piece: ChatPiece) -> bool {
-        self.marks.is_none_or(|marks| marks.end_of(piece).is_some())
+    fn is_marked(&self, element: ChatElement) -> bool {
+        self.marks.is_none_or(|marks| marks.end_of(element).is_some())
     }
 }
 

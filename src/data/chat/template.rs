@@ -53,7 +53,7 @@ struct TemplateStyle {
     frame: AnswerFrame,
 }
 
-/// A chat as text, of which no piece is missing.
+/// A chat as text, of which no element is missing.
 pub struct Rendered {
     pub text: String,
     /// The bytes that are trained, in order.
@@ -87,7 +87,7 @@ impl Template {
         Self { programs, named_tokens, added_tokens, styles: Mutex::default() }
     }
 
-    /// Renders a chat and finds its answers. A piece that the template drops is an error, unless
+    /// Renders a chat and finds its answers. An element that the template drops is an error, unless
     /// `columns` ignores it.
     pub fn render(&self, chat: &Chat, columns: &Columns) -> Result<Rendered> {
         let jinja = self.jinja_for(chat)?;

@@ -1,4 +1,4 @@
-//! Every piece of a chat reaches the text as the template means it, or is refused.
+//! Every element of a chat reaches the text as the template means it, or is refused.
 
 use serde_json::{Value, json};
 

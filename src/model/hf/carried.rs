@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::names::HEAD_WEIGHT;
-use super::shard::PIECE_ELEMENTS;
+use super::shard::CHUNK_ELEMENTS;
 use super::stored_tensor::StoredTensor;
 use crate::error::Result;
 
@@ -126,24 +126,24 @@ impl CarriedTensor {
         }
     }
 
-    /// Passes its bytes to `write`, a piece at a time.
+    /// Passes its bytes to `write`, a chunk at a time.
     pub fn copy(&self, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let tensor = match &self.source {
             Source::Stored(tensor) => tensor,
             Source::Scalar(value) => return write(&value.to_le_bytes()),
         };
-        let pieces = |len: usize| {
+        let chunks = |len: usize| {
             (0..len)
-                .step_by(PIECE_ELEMENTS)
-                .map(move |start| start..len.min(start + PIECE_ELEMENTS))
+                .step_by(CHUNK_ELEMENTS)
+                .map(move |start| start..len.min(start + CHUNK_ELEMENTS))
         };
         if let Some((_, bytes)) = tensor.raw() {
-            return pieces(bytes.byte_count()).try_for_each(|piece| write(&bytes.read(piece)?));
+            return chunks(bytes.byte_count()).try_for_each(|chunk| write(&bytes.read(chunk)?));
         }
         let format = tensor.format(&self.name)?;
-        pieces(tensor.count()).try_for_each(|piece| {
-            let values = format.decode(&tensor.read_blocks(&self.name, piece.clone())?);
-            write(bytemuck::cast_slice(&values[..piece.len()]))
+        chunks(tensor.count()).try_for_each(|chunk| {
+            let values = format.decode(&tensor.read_blocks(&self.name, chunk.clone())?);
+            write(bytemuck::cast_slice(&values[..chunk.len()]))
         })
     }
 }

@@ -12,7 +12,7 @@ use super::carried::CarriedTensor;
 use super::companions::Companions;
 use super::dtype::{encode_finite, to_safetensors, torch_name};
 use super::names::{WEIGHTS, WEIGHTS_INDEX};
-use super::shard::PIECE_ELEMENTS;
+use super::shard::CHUNK_ELEMENTS;
 use crate::durable::{create_folder, write_json};
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
@@ -162,8 +162,8 @@ fn write_entries(
         match entry.source {
             EntrySource::Carried(tensor) => tensor.copy(write)?,
             EntrySource::Fetched { name, dtype } => fetch(name, &mut |values| {
-                values.chunks(PIECE_ELEMENTS).try_for_each(|piece| {
-                    let bytes = encode_finite(dtype, piece);
+                values.chunks(CHUNK_ELEMENTS).try_for_each(|chunk| {
+                    let bytes = encode_finite(dtype, chunk);
                     write(&bytes.map_err(|value| does_not_fit(name, value, dtype))?)
                 })
             })?,

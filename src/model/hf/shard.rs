@@ -12,9 +12,9 @@ use crate::error::{Error, Result};
 const LENGTH_BYTES: usize = size_of::<u64>();
 /// The largest header that the safetensors format allows.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// Tensors are converted in pieces, so that none is in memory twice. A piece is whole blocks of
+/// Tensors are converted in chunks, so that none is in memory twice. A chunk is whole blocks of
 /// every format.
-pub const PIECE_ELEMENTS: usize = 1 << 18;
+pub const CHUNK_ELEMENTS: usize = 1 << 18;
 
 /// A tensor as a header lists it.
 pub struct ShardEntry {

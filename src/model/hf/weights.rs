@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::carried::{CarriedTensor, DRAFT_LAYERS, LAYER_SCALAR, WrappedNames, plain_name};
 use super::names::{CONFIG, HEAD_WEIGHT as HEAD};
-use super::shard::{PIECE_ELEMENTS, ShardEntry, open_shard};
+use super::shard::{CHUNK_ELEMENTS, ShardEntry, open_shard};
 use super::stored_tensor::StoredTensor;
 use super::{files, nf4};
 use crate::error::{Error, Result};
@@ -162,9 +162,9 @@ impl StoredWeights {
 
     fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
         let count = self.find(one)?.count().max(self.find(other)?.count());
-        for start in (0..count).step_by(PIECE_ELEMENTS) {
-            let piece = |name| self.read_part(name, start..start + PIECE_ELEMENTS);
-            if piece(one)? != piece(other)? {
+        for start in (0..count).step_by(CHUNK_ELEMENTS) {
+            let chunk = |name| self.read_part(name, start..start + CHUNK_ELEMENTS);
+            if chunk(one)? != chunk(other)? {
                 return Ok(false);
             }
         }
@@ -199,11 +199,11 @@ impl StoredWeights {
         let end = elements.end.min(tensor.count());
         let mut values = Vec::with_capacity(end.saturating_sub(elements.start));
         let first_block = elements.start - elements.start % format.block_len();
-        for start in (first_block..end).step_by(PIECE_ELEMENTS) {
-            let piece = start..end.min(start + PIECE_ELEMENTS);
-            let decoded = format.decode(&tensor.read_blocks(name, piece.clone())?);
-            let unwanted = elements.start.saturating_sub(start).min(piece.len());
-            values.extend_from_slice(&decoded[unwanted..piece.len()]);
+        for start in (first_block..end).step_by(CHUNK_ELEMENTS) {
+            let chunk = start..end.min(start + CHUNK_ELEMENTS);
+            let decoded = format.decode(&tensor.read_blocks(name, chunk.clone())?);
+            let unwanted = elements.start.saturating_sub(start).min(chunk.len());
+            values.extend_from_slice(&decoded[unwanted..chunk.len()]);
         }
         Ok(values)
     }
@@ -278,8 +278,8 @@ mod tests {
     }
 
     #[test]
-    fn threads_read_tensors_of_several_pieces_from_several_shards() {
-        let long: Vec<f32> = (0..PIECE_ELEMENTS + 3).map(|index| index as f32).collect();
+    fn threads_read_tensors_of_several_chunks_from_several_shards() {
+        let long: Vec<f32> = (0..CHUNK_ELEMENTS + 3).map(|index| index as f32).collect();
         let folder = folder_with(&[(WEIGHTS_INDEX, INDEX)]);
         write_vectors(&folder.path().join("1.safetensors"), &[("a", &[1.0, 2.0])]);
         write_vectors(&folder.path().join("2.safetensors"), &[("b", &[3.0]), ("c", &long)]);

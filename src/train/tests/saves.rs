@@ -1,7 +1,7 @@
 //! Checkpoints and results that leave the workers a range at a time.
 
 use super::*;
-use crate::checkpoint::{PieceSource, Quantity, SavedPiece, Selection, TrainedState};
+use crate::checkpoint::{FragmentSource, Quantity, SavedFragment, Selection, TrainedState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Lora, RANGE_LEN};
 
@@ -40,7 +40,7 @@ fn counting<S>(state: TrainedState<S>, disk_fills_at: usize) -> TrainedState<Cou
     TrainedState { source, has_moments, range_len }
 }
 
-impl<S: PieceSource> PieceSource for Counting<S> {
+impl<S: FragmentSource> FragmentSource for Counting<S> {
     type Pending = S::Pending;
 
     fn request(&mut self, selection: Selection) -> Result<S::Pending> {
@@ -49,14 +49,14 @@ impl<S: PieceSource> PieceSource for Counting<S> {
         self.source.request(selection)
     }
 
-    fn receive(&mut self, pending: S::Pending) -> Result<Vec<SavedPiece>> {
+    fn receive(&mut self, pending: S::Pending) -> Result<Vec<SavedFragment>> {
         if self.received >= self.disk_fills_at {
             self.disk_fills_at = usize::MAX;
             return Err(Error::new(ErrorKind::DiskFull, "no room"));
         }
-        let pieces = self.source.receive(pending)?;
-        self.received += pieces.iter().map(|piece| piece.bytes.len() / 4).sum::<usize>();
-        Ok(pieces)
+        let fragments = self.source.receive(pending)?;
+        self.received += fragments.iter().map(|fragment| fragment.bytes.len() / 4).sum::<usize>();
+        Ok(fragments)
     }
 }
 
@@ -145,7 +145,7 @@ fn a_tensor_of_several_megabytes_is_read_back_in_small_batches() {
     let settings = Settings { bucket_size: 1 << 30, ..settings() };
     let trainer = &mut start(&model, &settings, Kind::ZbH1, 1, &[1]);
     let mut snapshot = trainer.snapshot().unwrap()().unwrap();
-    let sizes: Vec<_> = snapshot.source.0.iter().map(|piece| piece.bytes.len()).collect();
+    let sizes: Vec<_> = snapshot.source.0.iter().map(|fragment| fragment.bytes.len()).collect();
     assert_eq!(sizes, [2 << 20, 1500 * 512 * 4 - (2 << 20)]);
     let right = model.initial_tensor("table", settings.seed.into());
     assert!(snapshot.read_whole(&model, Quantity::Master, "table") == right);
