@@ -99,7 +99,7 @@ impl Dataset {
             summary.notes.add(&part.found.notes);
             if let Some(skipped) = &part.found.skipped {
                 let first =
-                    || format!("{}: {}", source.place(skipped.first_line), skipped.first_fault);
+                    || format!("{}: {}", source.at_line(skipped.first_line), skipped.first_fault);
                 summary.first_skipped.get_or_insert_with(first);
                 summary.skipped_rows += skipped.rows;
             }
@@ -299,7 +299,7 @@ fn beyond_the_model(
     Error::input(format!(
         "{}: this row has {} tokens, and the model was made for {limit}. Such rows would lose {} \
          trained tokens. Shorten them, or cut them knowingly with {SEQ_LEN} {limit}",
-        source.place(part.found.longest_line),
+        source.at_line(part.found.longest_line),
         part.found.longest_row,
         counts.lost_tokens
     ))

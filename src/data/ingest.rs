@@ -100,17 +100,19 @@ impl<'a> Ingest<'a> {
         let mut first_line = 1;
         while !reader.is_finished() {
             reader.read(&mut text, self.batch_bytes)?;
-            let place = |at: usize| reader.at_line(first_line + count_lines(&text[..at]));
+            let at_offset = |at: usize| reader.at_line(first_line + count_lines(&text[..at]));
             let pieces = pieces::divide(&text, done, !reader.is_finished(), self.tokenizer);
             done = pieces.last().map_or(done, |piece| piece.end);
             if text.len() - done > MAX_ROW_BYTES {
                 let limit = MAX_ROW_BYTES >> 20;
                 let fault = format!("{limit} MiB follow without a word break; add line breaks");
-                return Err(Error::input(fault).within(place(done)));
+                return Err(Error::input(fault).within(at_offset(done)));
             }
             let encoded: Vec<_> = pieces.into_par_iter().map(|at| self.piece(&text, at)).collect();
             for ids in encoded {
-                push_ids(&ids.map_err(|TextError { offset, error }| error.within(place(offset)))?)?;
+                push_ids(
+                    &ids.map_err(|TextError { offset, error }| error.within(at_offset(offset)))?,
+                )?;
             }
             let used_up = pieces::context_start(&text, done);
             first_line += count_lines(text.drain(..used_up).as_str());
@@ -160,7 +162,7 @@ impl<'a> Ingest<'a> {
             for (line, row) in batch.into_par_iter().map(tokenize).collect::<Vec<_>>() {
                 match row {
                     Ok(Row { field_error: Some(error), .. }) => {
-                        return Err(error.within(source.place(line)));
+                        return Err(error.within(source.at_line(line)));
                     }
                     Ok(Row { kind, sequences, notes, field_error: None }) => {
                         // A row of another form is never skipped as bad, because the first row may
@@ -169,7 +171,7 @@ impl<'a> Ingest<'a> {
                         if kind != first {
                             let fault =
                                 format!("{kind} follow {first}; give each form its own file");
-                            return Err(Error::input(fault).within(source.place(line)));
+                            return Err(Error::input(fault).within(source.at_line(line)));
                         }
                         found.notes.add(&notes);
                         for sequence in &sequences {
@@ -195,9 +197,9 @@ impl<'a> Ingest<'a> {
                         let message = format!("{fault} ({SKIP_BAD_ROWS} leaves such rows out)");
                         return Err(Error::input(message)
                             .with_source(fault)
-                            .within(source.place(line)));
+                            .within(source.at_line(line)));
                     }
-                    Err(fault) => return Err(fault.within(source.place(line))),
+                    Err(fault) => return Err(fault.within(source.at_line(line))),
                 }
             }
             has_more = filled?;
@@ -207,7 +209,7 @@ impl<'a> Ingest<'a> {
             (None, Some(SkippedRows { first_line, first_fault, .. })) => {
                 Err(Error::input(format!(
                     "every row is bad, and the first is {}: {first_fault}",
-                    source.place(*first_line)
+                    source.at_line(*first_line)
                 )))
             }
             (kind, _) => Ok(kind.unwrap_or(DataForm::IdRows)),

@@ -34,12 +34,12 @@ impl Bucket {
     }
 
     /// The index of `rank` in the ring, if it is a member.
-    pub fn place(&self, rank: usize) -> Option<usize> {
+    pub fn position(&self, rank: usize) -> Option<usize> {
         self.ring.iter().position(|&member| member == rank)
     }
 
     pub fn owned_by(&self, rank: usize) -> &[Fragment] {
-        self.place(rank).map_or(&[], |place| &self.shards[place])
+        self.position(rank).map_or(&[], |position| &self.shards[position])
     }
 }
 
@@ -92,7 +92,7 @@ fn split(fragments: &[Fragment], parts: usize) -> Vec<Vec<Fragment>> {
         let cut = |fragment: &Fragment| {
             let start = wanted.start.max(at);
             let end = wanted.end.min(at + fragment.numbers.len());
-            let shift = |place: usize| fragment.numbers.start + place - at;
+            let shift = |offset: usize| fragment.numbers.start + offset - at;
             let cut =
                 (start < end).then(|| Fragment { numbers: shift(start)..shift(end), ..*fragment });
             at += fragment.numbers.len();

@@ -14,7 +14,7 @@ impl Layout {
         let status = |(rank, device): (usize, &Device)| {
             let worker = WorkerStatus {
                 rank,
-                replica: self.plan.place_of(rank).0.0,
+                replica: self.plan.position_of(rank).0.0,
                 device: device.info().name.clone(),
                 layers: self.name_layers(rank, model),
                 ..WorkerStatus::default()
@@ -32,7 +32,7 @@ impl Layout {
 
     /// The first and the last layer of each stage on `rank`.
     fn name_layers(&self, rank: usize, model: &Model) -> String {
-        let replica = &self.plan.replicas[self.plan.place_of(rank).0.0];
+        let replica = &self.plan.replicas[self.plan.position_of(rank).0.0];
         let stages = replica.stages.iter().enumerate();
         let own = stages.filter(|(stage, _)| replica.rank_of(Stage(*stage)) == rank);
         let names = own.filter_map(|(_, stage)| match &model.layers[stage.layers.clone()] {

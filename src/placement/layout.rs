@@ -99,7 +99,7 @@ impl Layout {
     /// Each rank in words, with its device and its layers.
     pub fn worker_names(&self, model: &Model) -> Vec<String> {
         let name = |(rank, device): (usize, &Device)| {
-            let replica = self.plan.place_of(rank).0;
+            let replica = self.plan.position_of(rank).0;
             let layers = self.plan.replicas[replica.0].layers_of(rank).count();
             let of = model.layers.len();
             format!("worker {rank}: replica {replica}, {layers} of {of} layers, on {device}")

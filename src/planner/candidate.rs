@@ -129,7 +129,7 @@ impl<'a> CandidateBuilder<'a> {
         let barrier = self.pins.barrier.unwrap_or(true);
         let micro_batch_size = sketch.micro_batch_size;
         let replicas = sketch.pipelines.iter().zip(&sketch.shares).map(|(pipeline, &examples)| {
-            let stage = |place| StagePlan::new(pipeline.layers(place), false);
+            let stage = |position| StagePlan::new(pipeline.layers(position), false);
             ProposedReplica {
                 examples,
                 devices: pipeline.devices.clone(),

@@ -84,7 +84,7 @@ impl<R: Rng> Editor<'_, R> {
     /// else between two hosts.
     fn insert(&mut self, replica: usize, devices: &[usize]) {
         let group = &mut self.groups[replica];
-        let host = |place: usize| group.get(place).map(|&own| self.context.devices[own].host);
+        let host = |position: usize| group.get(position).map(|&own| self.context.devices[own].host);
         let own = Some(self.context.devices[devices[0]].host);
         let sides = |gap: usize| [host(gap.wrapping_sub(1)), host(gap)];
         let mut gaps: Vec<_> = (0..=group.len()).filter(|&gap| sides(gap).contains(&own)).collect();
@@ -100,7 +100,7 @@ impl<R: Rng> Editor<'_, R> {
         PipelineOrder::draw(self.rng).apply(self.context, &mut self.groups[replica], replicas);
     }
 
-    /// A new member often suits another place in the pipeline than the one that it took.
+    /// A new member often suits another position in the pipeline than the one that it took.
     fn perhaps_order(&mut self, replica: usize) {
         if self.rng.random_ratio(1, 3) {
             self.order(replica);

@@ -22,7 +22,7 @@ use crate::planner::Pins;
 
 /// The sketches that a niche keeps.
 const NICHE_SIZE: usize = 6;
-/// In the order of examination, each place behind the best of its niche costs a sketch this much.
+/// In the order of examination, each better sketch in its niche costs a sketch this much.
 const RUNNER_UP_PENALTY: f64 = 0.01;
 /// A sketch must gain this much to be examined again, or to count as progress.
 const PROGRESS: f64 = 1.002;
@@ -135,8 +135,8 @@ impl<'a> Explorer<'a> {
         let open = entries.filter(|(_, entry)| {
             entry.sketch.score.times(PROGRESS) < entry.examined_at && suits(&entry.sketch)
         });
-        let priority = |(place, entry): &(usize, &mut Entry)| {
-            entry.sketch.score.times(1.0 + RUNNER_UP_PENALTY * *place as f64)
+        let priority = |(ahead, entry): &(usize, &mut Entry)| {
+            entry.sketch.score.times(1.0 + RUNNER_UP_PENALTY * *ahead as f64)
         };
         let (_, entry) = open.min_by(|a, b| priority(a).compare(&priority(b)))?;
         entry.examined_at = entry.sketch.score;
@@ -266,14 +266,14 @@ impl<'a> Explorer<'a> {
     }
 }
 
-/// Hashes each place's speed and memory, and the link to the next place of its pipeline.
+/// Hashes each device's speed and memory, and the link to the next one of its pipeline.
 fn signature(context: &PlanningContext, sketch: &Sketch) -> u64 {
     let mut hasher = DefaultHasher::new();
     for pipeline in &sketch.pipelines {
         context.spend_effort(2 * pipeline.devices.len());
-        for (place, &own) in pipeline.devices.iter().enumerate() {
+        for (position, &own) in pipeline.devices.iter().enumerate() {
             let device = &context.devices[own];
-            let next = pipeline.devices.get(place + 1).copied().unwrap_or(own);
+            let next = pipeline.devices.get(position + 1).copied().unwrap_or(own);
             let link = context.sending_seconds(own, next, 1.0);
             [device.speed, device.memory, link].map(f64::to_bits).hash(&mut hasher);
         }

@@ -255,7 +255,7 @@ impl PipelineOrder {
                 + context.most_tokens(1) * activations.forward_bytes
                 + activations.reserve_bytes(context.most_tokens(1));
         if let Some(large_enough) =
-            (1..group.len()).rfind(|&place| context.devices[group[place]].memory >= needed)
+            (1..group.len()).rfind(|&position| context.devices[group[position]].memory >= needed)
         {
             group[large_enough..].rotate_left(1);
         }

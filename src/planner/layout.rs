@@ -88,13 +88,13 @@ impl ProposedLayout {
         context.spend_effort(context.blocks.len() * self.replicas.len());
         let ring = |layers: &[usize]| {
             let mut ring = Vec::new();
-            let mut places = Vec::new();
+            let mut positions = Vec::new();
             for replica in &self.replicas {
-                places
+                positions
                     .extend(layers.iter().map(|&layer| replica.placement[replica.stage_of(layer)]));
-                places.sort_unstable();
-                places.dedup();
-                ring.extend(places.drain(..).map(|place| replica.devices[place]));
+                positions.sort_unstable();
+                positions.dedup();
+                ring.extend(positions.drain(..).map(|position| replica.devices[position]));
             }
             ring
         };

@@ -58,10 +58,10 @@ impl ReplicaTiming {
         // The time until the first microbatch reaches the stage.
         let mut lead = 0.0;
         for (index, stage) in pipeline.stages.iter().enumerate() {
-            let place = stage.device;
+            let position = stage.device;
             let window = in_flight.map_or_else(
                 || {
-                    let room = pipeline.memory_limits[place] / held[place].max(1.0);
+                    let room = pipeline.memory_limits[position] / held[position].max(1.0);
                     // Of two stages on a device, the earlier takes most of the room.
                     let part = 2.0 * (stages - index) as f64 / stages as f64;
                     (if stages > busy.len() { room * part } else { room }).floor().max(1.0)
@@ -75,18 +75,18 @@ impl ReplicaTiming {
             let turnover = if window < count { trips[index] / window } else { 0.0 };
             let queueing = ((count - 1.0) * sending).max((count - window).max(0.0) * turnover);
             seconds = seconds.max(trips[0] + queueing);
-            period = period.max(busy[place] / count).max(sending).max(turnover);
+            period = period.max(busy[position] / count).max(sending).max(turnover);
 
             // A device's first stage bounds the step by the device's work plus its waits.
-            if !replica.placement[..index].contains(&place) {
-                let warm_up = window.min(count) * forwards[place];
+            if !replica.placement[..index].contains(&position) {
+                let warm_up = window.min(count) * forwards[position];
                 let waiting = (trips[index] - stage.duration(back) - warm_up).max(0.0);
                 let outside = match (fused, pipeline.barrier) {
                     (true, _) => trips[0] - trips[index],
                     (false, true) => lead,
                     (false, false) => 0.0,
                 };
-                seconds = seconds.max(outside + waiting + busy[place]);
+                seconds = seconds.max(outside + waiting + busy[position]);
             }
             lead += stage.duration(Work::Forward) + pipeline.delay_after(index);
         }

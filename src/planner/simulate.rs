@@ -208,25 +208,25 @@ impl StepSimulator<'_> {
         // Without a barrier, a device commits the last update before it writes a gradient.
         let mut committed = vec![self.layout.barrier; self.clocks.len()];
         let mut queue = BinaryHeap::new();
-        let places = |(index, work): (usize, &ReplicaWork)| {
-            (0..work.rows.len()).map(move |place| (index, place))
+        let positions = |(index, work): (usize, &ReplicaWork)| {
+            (0..work.rows.len()).map(move |position| (index, position))
         };
-        let mut woken: Vec<_> = works.iter().enumerate().flat_map(places).collect();
+        let mut woken: Vec<_> = works.iter().enumerate().flat_map(positions).collect();
         loop {
-            for (index, place) in woken.drain(..) {
+            for (index, position) in woken.drain(..) {
                 let end =
-                    self.start_next(&works[index], &mut progress[index], place, &mut committed);
+                    self.start_next(&works[index], &mut progress[index], position, &mut committed);
                 // Times are not negative, so their bits sort as they do.
-                queue.extend(end.map(|end| Reverse((end.to_bits(), index, place))));
+                queue.extend(end.map(|end| Reverse((end.to_bits(), index, position))));
             }
-            let Some(Reverse((end, index, place))) = queue.pop() else { break };
+            let Some(Reverse((end, index, position))) = queue.pop() else { break };
             let work = &works[index];
             let progress = &mut progress[index];
             let end = f64::from_bits(end);
-            let done = progress.rows[place].done;
-            let action = work.rows[place][done];
-            progress.rows[place] = RowProgress { done: done + 1, running: false };
-            woken.push((index, place));
+            let done = progress.rows[position].done;
+            let action = work.rows[position][done];
+            progress.rows[position] = RowProgress { done: done + 1, running: false };
+            woken.push((index, position));
             if matches!(action.work, Work::Weight | Work::Backward) {
                 progress.last_weight[action.stage.0] = Some(FinishedAction { action, end });
             }
@@ -249,16 +249,16 @@ impl StepSimulator<'_> {
         &mut self,
         work: &ReplicaWork,
         progress: &mut ReplicaProgress,
-        place: usize,
+        position: usize,
         committed: &mut [bool],
     ) -> Option<f64> {
-        let RowProgress { done, running } = progress.rows[place];
-        let &action = work.rows[place].get(done).filter(|_| !running)?;
+        let RowProgress { done, running } = progress.rows[position];
+        let &action = work.rows[position].get(done).filter(|_| !running)?;
         let mut ready = match action.producer(work.passes.len()) {
             Some(_) => progress.arrivals[work.slot(action)]?,
             None => 0.0,
         };
-        let device = work.replica.devices[place];
+        let device = work.replica.devices[position];
         if action.work == Work::Forward {
             ready = ready.max(progress.weights_ready[action.stage.0]);
         } else if !std::mem::replace(&mut committed[device], true) {
@@ -268,7 +268,7 @@ impl StepSimulator<'_> {
             time_of(action.work, work.passes[action.stage.0]).of(self.examples(work, action));
         self.clocks[device] = self.clocks[device].max(ready) + seconds;
         self.busy[device] += seconds;
-        progress.rows[place].running = true;
+        progress.rows[position].running = true;
         Some(self.clocks[device])
     }
 

@@ -8,9 +8,9 @@ use super::parameters::ParameterBlock;
 use super::savings::{ParameterBytes, SavingsChooser, SplitLoad, Tenancy};
 use crate::schedule::StagePlan;
 
-/// A cut is first sought among at most about this many places, so that the effort grows about as the
+/// A cut is first sought among at most about this many layers, so that the effort grows about as the
 /// layers do, and not as their square.
-const COARSE_PLACES: usize = 40;
+const COARSE_CHOICES: usize = 40;
 
 /// Splits the model's layers among the stages of one pipeline.
 pub struct Splitter<'a> {
@@ -30,26 +30,25 @@ impl Splitter<'_> {
     pub fn cuts(&self) -> Vec<usize> {
         let layers = self.context.layers();
         let stages = self.placement.len();
-        let mut stride = layers.div_ceil(COARSE_PLACES.max(2 * stages));
+        let mut stride = layers.div_ceil(COARSE_CHOICES.max(2 * stages));
         // The embedding and the head are unlike the rest, and may each need a stage.
         let everywhere = (1..layers - 1).step_by(stride).chain([layers - 1]).collect();
         let mut cuts = self.best_among(vec![everywhere; stages - 1]);
         while stride > 1 {
             stride = stride.div_ceil(2);
             let around = |&cut: &usize| {
-                let places =
-                    (0..=4).filter_map(|step| (cut + step * stride).checked_sub(2 * stride));
-                places.filter(|place| (1..layers).contains(place)).collect()
+                let near = (0..=4).filter_map(|step| (cut + step * stride).checked_sub(2 * stride));
+                near.filter(|layer| (1..layers).contains(layer)).collect()
             };
             cuts = self.best_among(cuts[1..stages].iter().map(around).collect());
         }
         if self.placement.len() > self.devices.len() { self.even_out(cuts) } else { cuts }
     }
 
-    /// Finds the best cuts by dynamic programming, given the `places` that each cut between two
-    /// stages may have, in order. Stages that share a device each get an equal part of its time and
+    /// Finds the best cuts by dynamic programming, given the `choices` of layers for each cut between
+    /// two stages, in order. Stages that share a device each get an equal part of its time and
     /// memory.
-    fn best_among(&self, places: Vec<Vec<usize>>) -> Vec<usize> {
+    fn best_among(&self, choices: Vec<Vec<usize>>) -> Vec<usize> {
         let context = self.context;
         let stages = self.placement.len();
         let layers = context.layers();
@@ -59,23 +58,23 @@ impl Splitter<'_> {
         }
         let tied: Vec<_> = context.blocks.iter().filter(|block| block.is_tied()).collect();
 
-        let places = [vec![vec![0]], places, vec![vec![layers]]].concat();
+        let choices = [vec![vec![0]], choices, vec![vec![layers]]].concat();
 
-        // `best[s][p]` is the least load with which `s` stages hold the layers before their end's
-        // place `p`, and the place of the last of those stages' start.
+        // `best[s][c]` is the least load with which `s` stages hold the layers before `choices[s][c]`,
+        // and the choice at which the last of those stages then starts.
         let mut best: Vec<_> =
-            places.iter().map(|own| vec![(SplitLoad::WORST, 0); own.len()]).collect();
+            choices.iter().map(|own| vec![(SplitLoad::WORST, 0); own.len()]).collect();
         best[0][0].0 = SplitLoad::default();
-        for (stage, &place) in self.placement.iter().enumerate() {
-            let device = &context.devices[self.devices[place]];
-            let parts = self.placement.iter().filter(|&&other| other == place).count() as f64;
+        for (stage, &position) in self.placement.iter().enumerate() {
+            let device = &context.devices[self.devices[position]];
+            let parts = self.placement.iter().filter(|&&other| other == position).count() as f64;
             let possible = stage + 1..=layers - (stages - 1 - stage);
-            let ends = places[stage + 1].iter().enumerate();
-            for (end_place, &end) in ends.filter(|(_, end)| possible.contains(end)) {
+            let ends = choices[stage + 1].iter().enumerate();
+            for (end_choice, &end) in ends.filter(|(_, end)| possible.contains(end)) {
                 let mut demand = [self.savings.empty_stage(end, self.in_flight[stage])];
                 let mut untied = ParameterBytes::default();
-                let starts = places[stage].iter().enumerate().rev();
-                for (start_place, &start) in
+                let starts = choices[stage].iter().enumerate().rev();
+                for (start_choice, &start) in
                     starts.filter(|(_, start)| (stage..end).contains(start))
                 {
                     while demand[0].layers.start > start {
@@ -89,21 +88,21 @@ impl Splitter<'_> {
                     demand[0].parameters = shared.fold(untied, Add::add);
                     let (_, own) = self.savings.choose(Tenancy { device, stages: &demand, parts });
                     // A longer stage only loads its device more.
-                    if own > best[stage + 1][end_place].0 {
+                    if own > best[stage + 1][end_choice].0 {
                         break;
                     }
-                    let whole = best[stage][start_place].0.and(own);
-                    if whole < best[stage + 1][end_place].0 {
-                        best[stage + 1][end_place] = (whole, start_place);
+                    let whole = best[stage][start_choice].0.and(own);
+                    if whole < best[stage + 1][end_choice].0 {
+                        best[stage + 1][end_choice] = (whole, start_choice);
                     }
                 }
             }
         }
         let mut cuts = vec![layers; stages + 1];
-        let mut place = 0;
+        let mut choice = 0;
         for stage in (0..stages).rev() {
-            place = best[stage + 1][place].1;
-            cuts[stage] = places[stage][place];
+            choice = best[stage + 1][choice].1;
+            cuts[stage] = choices[stage][choice];
         }
         cuts
     }
@@ -129,7 +128,7 @@ impl Splitter<'_> {
         let total =
             |loads: &[SplitLoad]| loads.iter().copied().fold(SplitLoad::default(), SplitLoad::and);
         let mut loads = self.evaluate(&cuts).1;
-        for _ in 0..self.context.layers().min(COARSE_PLACES) {
+        for _ in 0..self.context.layers().min(COARSE_CHOICES) {
             let worse = |a: usize, b: usize| if loads[b] > loads[a] { b } else { a };
             let worst = (0..loads.len()).fold(0, worse);
             let givers = (0..stages).filter(|&stage| self.placement[stage] == worst);
@@ -152,21 +151,22 @@ impl Splitter<'_> {
         let context = self.context;
         context.spend_effort(2 * context.layers());
         let stage_of = |layer| cuts.partition_point(|&cut| cut <= layer) - 1;
-        let place_of = |layer| self.placement[stage_of(layer)];
+        let position_of = |layer| self.placement[stage_of(layer)];
         let mut parameters = vec![ParameterBytes::default(); self.placement.len()];
         for block in &context.blocks {
             for (index, &layer) in block.layers.iter().enumerate() {
-                let place = place_of(layer);
-                if block.layers[..index].iter().all(|&earlier| place_of(earlier) != place) {
+                let position = position_of(layer);
+                if block.layers[..index].iter().all(|&earlier| position_of(earlier) != position) {
                     let own = &mut parameters[stage_of(layer)];
-                    *own = *own + self.block_bytes(block, |layer| place_of(layer) == place);
+                    *own = *own + self.block_bytes(block, |layer| position_of(layer) == position);
                 }
             }
         }
         let mut plans = vec![StagePlan::new(0..0, false); self.placement.len()];
-        let device_load = |(place, &device): (usize, &usize)| {
+        let device_load = |(position, &device): (usize, &usize)| {
             let device = &context.devices[device];
-            let own = || (0..self.placement.len()).filter(|&stage| self.placement[stage] == place);
+            let own =
+                || (0..self.placement.len()).filter(|&stage| self.placement[stage] == position);
             let demand = |stage: usize| {
                 let mut demand = self.savings.empty_stage(cuts[stage + 1], self.in_flight[stage]);
                 for _ in cuts[stage]..cuts[stage + 1] {

@@ -150,7 +150,7 @@ impl Plan {
     }
 
     /// The replica of a rank, and the rank's device in that replica's schedule.
-    pub fn place_of(&self, rank: usize) -> (Replica, usize) {
+    pub fn position_of(&self, rank: usize) -> (Replica, usize) {
         let find = |(replica, plan): (usize, &ReplicaPlan)| {
             Some((Replica(replica), plan.ranks.iter().position(|&own| own == rank)?))
         };
@@ -161,7 +161,7 @@ impl Plan {
     pub fn holders(&self, layer: usize) -> Vec<usize> {
         (0..self.devices.len())
             .filter(|&rank| {
-                self.replicas[self.place_of(rank).0.0].layers_of(rank).any(|own| own == layer)
+                self.replicas[self.position_of(rank).0.0].layers_of(rank).any(|own| own == layer)
             })
             .collect()
     }

@@ -64,9 +64,9 @@ pub fn deal(batch: &[Example], setup: &Setup, options: DealOptions) -> Result<De
     let batch: Vec<_> = placed.filter(|(_, example)| example.trained_tokens() > 0).collect();
     let pack = |examples: &[(usize, &Example)]| {
         let mut packed = Packed::default();
-        for &(place, example) in examples {
+        for &(index, example) in examples {
             let reference = reference_of(example, &setup.model, references)?;
-            push(&mut packed, &setup.model, place, example, reference);
+            push(&mut packed, &setup.model, index, example, reference);
         }
         match packed.largest_id() {
             id if (id as usize) < vocabulary => Ok(packed),
@@ -126,11 +126,11 @@ fn reference_of(
     }
 }
 
-/// Adds the sequences of the example that has this `place` in its step.
+/// Adds the sequences of the example that has this `index` in its step.
 fn push(
     packed: &mut Packed,
     model: &Model,
-    place: usize,
+    index: usize,
     example: &Example,
     reference: Option<[f64; 2]>,
 ) {
@@ -144,7 +144,7 @@ fn push(
         let inputs = [sequence.inputs, untrained.as_slice()].concat();
         let targets = [sequence.targets, untrained.map(|_| None).as_slice()].concat();
         packed.push_from_row(&inputs, &targets, sequence.row_length.max(inputs.len()));
-        let number = place * model.sequences_per_example() + side;
+        let number = index * model.sequences_per_example() + side;
         packed.describe_last(number, reference.map(|reference| reference[side]));
     }
 }

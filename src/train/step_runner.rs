@@ -292,7 +292,7 @@ impl StepRunner {
     ) -> Result<()> {
         self.requests_sent += 1;
         self.workers.send_each(|rank| {
-            let (replica, _) = self.setup.plan.place_of(rank);
+            let (replica, _) = self.setup.plan.position_of(rank);
             Command::Run(StepRequest {
                 serial: self.requests_sent,
                 step,

@@ -165,10 +165,10 @@ impl<'a> Executor<'a> {
         let model = &self.assignment.setup.model;
         let plan = &self.assignment.pipeline().stages[stage.0];
         let purpose = if trains { Purpose::Train } else { Purpose::Evaluate };
-        let place =
+        let pass =
             PassInfo { step: self.request.step, replica: self.assignment.replica, microbatch };
         let packed = &self.request.microbatches[microbatch.0];
-        let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, place);
+        let mut batch = Batch::upload(&mut self.parts.context.kernels, packed, purpose, pass);
         batch.piece_tokens = model.piece_tokens.filter(|_| plan.in_pieces);
         batch.balance = self.balance();
         batch.seed = self.assignment.setup.seed;

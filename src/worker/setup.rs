@@ -64,7 +64,7 @@ pub(super) struct Assignment {
 
 impl Assignment {
     pub fn new(setup: Arc<Setup>, rank: usize) -> Self {
-        let (replica, _) = setup.plan.place_of(rank);
+        let (replica, _) = setup.plan.position_of(rank);
         Self { setup, rank, replica }
     }
 
@@ -75,7 +75,7 @@ impl Assignment {
 
     /// This worker's row of its pipeline's schedule.
     pub fn actions(&self) -> &[Action] {
-        let (_, device) = self.setup.plan.place_of(self.rank);
+        let (_, device) = self.setup.plan.position_of(self.rank);
         self.pipeline().schedule.actions(device)
     }
 

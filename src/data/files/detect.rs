@@ -179,7 +179,7 @@ impl<'a> DataFile<'a> {
     }
 
     /// Names the file and the [`line`](super::RawRow::line) of one of its rows, for an error.
-    pub fn place(&self, line: u64) -> String {
+    pub fn at_line(&self, line: u64) -> String {
         match self.format {
             FileFormat::Rows(RowFormat::Parquet) => format!("{}, row {line}", self.path.display()),
             _ => FileLine { path: self.path, line }.to_string(),

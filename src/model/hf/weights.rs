@@ -22,7 +22,7 @@ const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_
 #[derive(Clone, Debug)]
 pub struct StoredWeights {
     /// The folder, or the GGUF file.
-    place: PathBuf,
+    location: PathBuf,
     is_gguf: bool,
     /// A wrapped text model's are listed by their [plain names](plain_name).
     tensors: BTreeMap<String, StoredTensor>,
@@ -72,12 +72,18 @@ impl StoredWeights {
                 return Err(Error::reading(folder, format!("{name} is stored under two names")));
             }
         }
-        Ok(Self { place: folder.to_owned(), is_gguf: false, tensors: own, wrapped_names, carried })
+        Ok(Self {
+            location: folder.to_owned(),
+            is_gguf: false,
+            tensors: own,
+            wrapped_names,
+            carried,
+        })
     }
 
     pub fn of_gguf(file: &Path, tensors: BTreeMap<String, StoredTensor>) -> Self {
         Self {
-            place: file.to_owned(),
+            location: file.to_owned(),
             is_gguf: true,
             tensors,
             wrapped_names: None,
@@ -238,7 +244,7 @@ impl StoredWeights {
     }
 
     fn refusal(&self, problem: String) -> Error {
-        Error::input(problem).within(self.place.display())
+        Error::input(problem).within(self.location.display())
     }
 }
 

@@ -105,7 +105,7 @@ impl Simulation {
             plan.full_shares().into_iter().map(microbatches).collect();
         let start = Instant::now();
         let worker = |rank| {
-            let (replica, place) = plan.place_of(rank);
+            let (replica, position) = plan.position_of(rank);
             let span = |action: &Action| {
                 let tokens = *microbatch_tokens[replica.0].get(action.microbatch.0)? as f64;
                 let [forward, input, weight] =
@@ -121,7 +121,7 @@ impl Simulation {
                 let end = start + Duration::from_secs_f64(seconds);
                 Some(Span { activity: Activity::Compute, name: action.to_string(), start, end })
             };
-            let actions = plan.replicas[replica.0].schedule.actions(place);
+            let actions = plan.replicas[replica.0].schedule.actions(position);
             WorkerStats { spans: actions.iter().filter_map(span).collect(), ..Default::default() }
         };
         let hidden_cost = if *plan == self.first_plan { 1.0 } else { self.hidden_cost };

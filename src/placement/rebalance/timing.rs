@@ -41,7 +41,7 @@ impl ProfiledPasses {
     pub fn compare(&self, problem: &Problem, plan: &Plan, step: &StepRecord) -> Vec<DeviceTiming> {
         let mut by_adapter = vec![DeviceTiming::default(); problem.adapters.len()];
         for (rank, worker) in step.workers.iter().enumerate() {
-            let (replica, _) = plan.place_of(rank);
+            let (replica, _) = plan.position_of(rank);
             let tokens = &step.microbatch_tokens[replica.0];
             let sum = &mut by_adapter[problem.adapters[plan.devices[rank]]];
             for span in &worker.spans {

@@ -28,8 +28,8 @@ pub struct SketchedPipeline {
 }
 
 impl SketchedPipeline {
-    pub fn layers(&self, place: usize) -> Range<usize> {
-        self.cuts[place]..self.cuts[place + 1]
+    pub fn layers(&self, position: usize) -> Range<usize> {
+        self.cuts[position]..self.cuts[position + 1]
     }
 
     pub fn device_of_layer(&self, layer: usize) -> usize {
@@ -46,7 +46,7 @@ impl SketchedPipeline {
         let mut way_back = 0.0;
         // A stage never holds more microbatches than the one that feeds it.
         let mut window = count.ceil();
-        for (place, stage) in self.stages.iter().enumerate() {
+        for (position, stage) in self.stages.iter().enumerate() {
             window = window.min(stage.room);
             let after = stage.trip - stage.forward - stage.backward;
             // Only its other microbatches keep it busy while the first and the last are further on.
@@ -60,7 +60,7 @@ impl SketchedPipeline {
             let drain = (cool_down + way_back - window * stage.deferred).max(0.0);
             seconds = seconds.max(lead + warm_up + count * stage.busy() + steady + drain);
 
-            let next_trip = self.stages.get(place + 1).map_or(0.0, |next| next.trip);
+            let next_trip = self.stages.get(position + 1).map_or(0.0, |next| next.trip);
             let crossing = (after - next_trip).max(0.0) / 2.0;
             lead += stage.forward + crossing;
             way_back += stage.backward + crossing;
@@ -165,25 +165,25 @@ impl<'a> PipelineCutter<'a> {
     /// `next` is the stage after this one.
     fn stage(
         &self,
-        place: usize,
+        position: usize,
         layers: Range<usize>,
         next: Option<&SketchedStage>,
         period: f64,
     ) -> Option<SketchedStage> {
         let site = StageSite {
-            device: self.devices[place],
+            device: self.devices[position],
             layers,
-            after: self.round_trips[place] + next.map_or(0.0, |next| next.trip),
-            steady_after: self.round_trips[place] + next.map_or(0.0, |next| next.steady_trip),
-            least_window: self.least_window(place),
+            after: self.round_trips[position] + next.map_or(0.0, |next| next.trip),
+            steady_after: self.round_trips[position] + next.map_or(0.0, |next| next.steady_trip),
+            least_window: self.least_window(position),
         };
         self.tables.stage(&site, period.max(self.link_period), self.conditions)
     }
 
     /// About how many microbatches a pinned schedule keeps on a device. A searched one adapts.
-    fn least_window(&self, place: usize) -> f64 {
+    fn least_window(&self, position: usize) -> f64 {
         let devices = self.devices.len() as f64;
-        let later = devices - place as f64;
+        let later = devices - position as f64;
         let window = match self.pins.schedule {
             ScheduleChoice::Kind(Kind::Auto | Kind::Zb | Kind::ZbV) => 1.0,
             ScheduleChoice::Kind(Kind::OneFOneB | Kind::ZbH1) | ScheduleChoice::Given(..) => later,
@@ -202,17 +202,17 @@ impl<'a> PipelineCutter<'a> {
         let mut cuts = vec![self.tables.context.layers(); self.devices.len() + 1];
         let mut reached = 0.0_f64;
         let mut next = None;
-        for (place, &device) in self.devices.iter().enumerate().rev() {
-            let end = cuts[place + 1];
+        for (position, &device) in self.devices.iter().enumerate().rev() {
+            let end = cuts[position + 1];
             let keeping_up = |start| {
-                self.stage(place, start..end, next.as_ref(), period).filter(|stage| {
+                self.stage(position, start..end, next.as_ref(), period).filter(|stage| {
                     stage.busy() <= period
                         && stage.period(microbatches) <= ROUNDING * period.max(self.link_period)
                 })
             };
             // Each earlier stage needs a layer, and time alone often decides.
             let in_time =
-                first_that(place..end, |start| self.busy(device, &(start..end)) <= period);
+                first_that(position..end, |start| self.busy(device, &(start..end)) <= period);
             self.tables.context.spend_effort(3);
             let (start, stage) = match (in_time < end).then(|| keeping_up(in_time)).flatten() {
                 Some(stage) => (in_time, stage),
@@ -225,7 +225,7 @@ impl<'a> PipelineCutter<'a> {
             reached =
                 reached.max(if own > ROUNDING * self.link_period { own } else { stage.busy() });
             next = Some(stage);
-            cuts[place] = start;
+            cuts[position] = start;
         }
         if cuts[0] == 0 { Ok(Filled { cuts, period: reached }) } else { Err(cuts[0]) }
     }
@@ -233,8 +233,13 @@ impl<'a> PipelineCutter<'a> {
     /// Chooses the stages' savings for `period`. Also returns the period that they then reach.
     fn stages(&self, cuts: &[usize], period: f64) -> Option<(Vec<SketchedStage>, f64)> {
         let mut stages = Vec::with_capacity(self.devices.len());
-        for place in (0..self.devices.len()).rev() {
-            stages.push(self.stage(place, cuts[place]..cuts[place + 1], stages.last(), period)?);
+        for position in (0..self.devices.len()).rev() {
+            stages.push(self.stage(
+                position,
+                cuts[position]..cuts[position + 1],
+                stages.last(),
+                period,
+            )?);
         }
         stages.reverse();
         let periods = stages.iter().map(|stage| stage.period(self.conditions.microbatches));

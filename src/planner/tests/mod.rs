@@ -176,7 +176,7 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
             held += size.numbers * state / holders.len() as u64;
         }
     }
-    let (replica, device) = plan.place_of(rank);
+    let (replica, device) = plan.position_of(rank);
     let replica = &plan.replicas[replica.0];
     let mut peak = held;
     for action in replica.schedule.actions(device) {
@@ -210,7 +210,7 @@ fn counted_bytes(workload: &Workload, plan: &Plan, rank: usize) -> u64 {
 
 fn layers_on(plan: &Plan, device: usize) -> usize {
     let rank = plan.devices.iter().position(|&own| own == device);
-    rank.map_or(0, |rank| plan.replicas[plan.place_of(rank).0.0].layers_of(rank).count())
+    rank.map_or(0, |rank| plan.replicas[plan.position_of(rank).0.0].layers_of(rank).count())
 }
 
 fn shares(plan: &Plan) -> Vec<usize> {

@@ -171,8 +171,8 @@ fn the_bits_are_the_same_through_overflows_clips_delays_evaluations_and_checkpoi
 
 #[test]
 fn guessing_stops_while_most_steps_clip_and_starts_again_after() {
-    let model = super::probe::probe(&[("a", 1), ("b", 1)], |_, place| {
-        Some(if place.step.0 <= 8 { 9.0 } else { 0.1 })
+    let model = super::probe::probe(&[("a", 1), ("b", 1)], |_, pass| {
+        Some(if pass.step.0 <= 8 { 9.0 } else { 0.1 })
     });
     let settings = Settings { optimizer_barrier: Switch::Off, clip_norm: 1.0, ..settings() };
     let mut guesses = String::new();

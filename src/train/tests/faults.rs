@@ -44,7 +44,7 @@ fn the_loss_is_a_mean_over_tokens_not_a_mean_of_means() {
 #[test]
 fn stages_are_clipped_by_the_norm_of_the_whole_model() {
     // The replicas' means are 3 and 4.
-    let model = probe(&TWO, |layer, place| Some([[1.0, 5.0], [7.0, 1.0]][layer][place.replica.0]));
+    let model = probe(&TWO, |layer, pass| Some([[1.0, 5.0], [7.0, 1.0]][layer][pass.replica.0]));
     let trainer = &mut start(
         &model,
         &Settings { clip_norm: 1.0, lr: Some(1.0), ..settings() },
@@ -61,8 +61,8 @@ fn stages_are_clipped_by_the_norm_of_the_whole_model() {
 
 #[test]
 fn a_tied_weight_enters_the_norm_once() {
-    let model = probe(&[("tied", 8); 2], |layer, place| {
-        Some([[2.0, 6.0], [9.0, 3.0]][layer][place.replica.0])
+    let model = probe(&[("tied", 8); 2], |layer, pass| {
+        Some([[2.0, 6.0], [9.0, 3.0]][layer][pass.replica.0])
     });
     let record = start(&model, &settings(), Kind::ZbH1, 2, &[1, 1]).step(&batch(2)).unwrap();
     assert_near(record.grad_norm, 800_f64.sqrt(), 1e-6);
@@ -70,8 +70,8 @@ fn a_tied_weight_enters_the_norm_once() {
 
 #[test]
 fn tied_copies_sum_over_stages_and_stay_bit_equal() {
-    let model = probe(&[("tied", 30); 2], |layer, place| {
-        Some([[1.0, 2.0], [4.0, 8.0]][layer][place.replica.0])
+    let model = probe(&[("tied", 30); 2], |layer, pass| {
+        Some([[1.0, 2.0], [4.0, 8.0]][layer][pass.replica.0])
     });
     for base in [settings(), f16(16.0)] {
         let trainer = &mut start(&model, &adamw(base), Kind::ZbH1, 2, &[1, 1]);
@@ -85,7 +85,7 @@ fn tied_copies_sum_over_stages_and_stay_bit_equal() {
 #[test]
 fn a_reduction_waits_for_a_late_w() {
     let last_only =
-        |_, place: PassInfo| (place.microbatch.0 == 2).then_some([6.0, 18.0][place.replica.0]);
+        |_, pass: PassInfo| (pass.microbatch.0 == 2).then_some([6.0, 18.0][pass.replica.0]);
     let model = probe(&TWO, last_only);
     let late = Schedule::from_csv("0F0,0F1,0F2,0I2,0B0,0B1,0W2\n1F0,1F1,1F2,1I2,1I0,1B1,1W0,1W2\n")
         .unwrap();
@@ -124,8 +124,8 @@ fn tensors_smaller_than_the_ring_step_save_and_load_as_on_one_device() {
 
 #[test]
 fn an_f16_ring_holds_a_large_mean_and_has_the_step_redone_after_its_own_overflow() {
-    let model = probe(&[("a", 16), ("b", 1)], |layer, place| {
-        (layer == 0).then_some([100.0, 100.0, 30_000.0, 100.0, 50_000.0][place.step.0 as usize - 1])
+    let model = probe(&[("a", 16), ("b", 1)], |layer, pass| {
+        (layer == 0).then_some([100.0, 100.0, 30_000.0, 100.0, 50_000.0][pass.step.0 as usize - 1])
     });
     let settings = Settings {
         loss_scale: LossScale::Fixed(1.0),
@@ -146,7 +146,7 @@ fn an_f16_ring_holds_a_large_mean_and_has_the_step_redone_after_its_own_overflow
 
 #[test]
 fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
-    let healthy = |layer: usize, place: PassInfo| Some((1 + layer + 2 * place.replica.0) as f32);
+    let healthy = |layer: usize, pass: PassInfo| Some((1 + layer + 2 * pass.replica.0) as f32);
     for wire in [Dtype::F16, Dtype::F32] {
         let settings = adamw(Settings { reduce_dtype: Some(wire), ..f16(64.0) });
         let model = probe(&TWO, healthy);
@@ -154,11 +154,11 @@ fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
         (0..2).for_each(|_| assert!(!unbroken.step(&batch(2)).unwrap().skipped));
 
         for culprit in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-            let planted =
-                move |layer, place: PassInfo| match (place.step.0, (layer, place.replica.0)) {
-                    (2, worker) if worker == culprit => Some(f32::INFINITY),
-                    _ => healthy(layer, place),
-                };
+            let planted = move |layer, pass: PassInfo| match (pass.step.0, (layer, pass.replica.0))
+            {
+                (2, worker) if worker == culprit => Some(f32::INFINITY),
+                _ => healthy(layer, pass),
+            };
             let trainer = &mut start(&probe(&TWO, planted), &settings, Kind::ZbH1, 2, &[1, 1]);
             let records = [(); 3].map(|()| trainer.step(&batch(2)).unwrap());
             let seen = records.map(|record| {
@@ -181,7 +181,7 @@ fn an_infinity_on_any_one_worker_skips_the_step_everywhere() {
 
 #[test]
 fn gradients_are_unscaled_by_the_scale_that_made_them() {
-    let model = probe(&TWO, |layer, place| Some([[1.0, 5.0], [7.0, 1.0]][layer][place.replica.0]));
+    let model = probe(&TWO, |layer, pass| Some([[1.0, 5.0], [7.0, 1.0]][layer][pass.replica.0]));
     let trainer = &mut start(
         &model,
         &Settings { loss_scale_interval: 2, ..f16(4.0) },
@@ -197,8 +197,8 @@ fn gradients_are_unscaled_by_the_scale_that_made_them() {
 
 #[test]
 fn skipped_steps_advance_neither_the_rate_nor_adam() {
-    let model = probe(&TWO, |_, place| {
-        Some(if place.step.0 <= 2 { f32::INFINITY } else { 1.0 + place.replica.0 as f32 })
+    let model = probe(&TWO, |_, pass| {
+        Some(if pass.step.0 <= 2 { f32::INFINITY } else { 1.0 + pass.replica.0 as f32 })
     });
     let settings =
         Settings { optimizer: Optimizer::Adamw, lr: Some(0.4), warmup_steps: Some(4), ..f16(64.0) };

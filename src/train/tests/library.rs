@@ -19,10 +19,10 @@ fn adamw() -> Settings {
 #[test]
 fn a_parameter_unused_on_one_replica_gets_zero_there_and_unused_everywhere_stands_still() {
     // `b` is used by nobody in steps 1 and 3, and by one replica in steps 2 and 4.
-    let branching = |layer, place: PassInfo| match (layer, place.step.0) {
+    let branching = |layer, pass: PassInfo| match (layer, pass.step.0) {
         (0, _) => Some(1.0),
-        (_, 2) => (place.replica.0 == 0).then_some(6.0),
-        (_, 4) => (place.replica.0 == 1).then_some(-2.0),
+        (_, 2) => (pass.replica.0 == 0).then_some(6.0),
+        (_, 4) => (pass.replica.0 == 1).then_some(-2.0),
         _ => None,
     };
     let model = probe(&TWO, branching);
@@ -31,7 +31,7 @@ fn a_parameter_unused_on_one_replica_gets_zero_there_and_unused_everywhere_stand
         [(); 4].map(|()| step_with_gradients(trainer, &model, &batch(2)).1.get("b").map(|b| b[0]));
     assert_eq!(seen, [None, Some(3.0), None, Some(-1.0)]);
 
-    let plain = probe(&TWO, |_, place| Some([3.0, -1.0][place.step.0 as usize - 1]));
+    let plain = probe(&TWO, |_, pass| Some([3.0, -1.0][pass.step.0 as usize - 1]));
     let two_steps = &mut start(&plain, &adamw(), Kind::ZbH1, 1, &[1]);
     (0..2).for_each(|_| _ = two_steps.step(&batch(1)).unwrap());
     assert_eq!(trainer.weight("b"), two_steps.weight("b"));
@@ -50,8 +50,8 @@ fn a_step_in_which_no_parameter_is_used_has_a_norm_of_zero() {
 
 #[test]
 fn a_static_graph_syncs_from_step_one_tells_its_parameters_once_and_the_message_names_a_change() {
-    let model = probe(&TWO, |layer, place| {
-        (layer == 0 || place.step.0 < 3).then_some(1.0 + 2.0 * place.replica.0 as f32)
+    let model = probe(&TWO, |layer, pass| {
+        (layer == 0 || pass.step.0 < 3).then_some(1.0 + 2.0 * pass.replica.0 as f32)
     });
     let trainer =
         &mut start(&model, &Settings { static_graph: true, ..adamw() }, Kind::ZbH1, 2, &[1, 1]);
@@ -119,8 +119,8 @@ fn a_scaler_of_ones_own_hears_one_verdict_a_step() {
             self.0 = if overflow { 1.0 } else { 3.0 * self.0 };
         }
     }
-    let model = probe(&TWO, |_, place| {
-        Some(if place.step.0 == 3 { f32::INFINITY } else { 1.0 + 2.0 * place.replica.0 as f32 })
+    let model = probe(&TWO, |_, pass| {
+        Some(if pass.step.0 == 3 { f32::INFINITY } else { 1.0 + 2.0 * pass.replica.0 as f32 })
     });
     let trainer = &mut start(&model, &f16(1024.0), Kind::ZbH1, 2, &[1, 1]);
     trainer.set_scaler(Tripling(5.0)).unwrap();

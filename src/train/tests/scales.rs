@@ -148,8 +148,8 @@ fn a_hot_model_gets_the_gradients_of_f32_and_the_same_scales_under_every_layout(
 #[test]
 fn gradients_too_far_apart_for_one_loss_scale_cross_an_f16_wire() {
     let sizes = [1e9, 1e-12];
-    let model = probe(&[("a", 16), ("b", 16)], move |layer, place| {
-        Some(sizes[layer] * (1.0 + 2.0 * place.replica.0 as f32))
+    let model = probe(&[("a", 16), ("b", 16)], move |layer, pass| {
+        Some(sizes[layer] * (1.0 + 2.0 * pass.replica.0 as f32))
     });
     for base in [settings(), f16(256.0)] {
         let settings = Settings { reduce_dtype: Some(Dtype::F16), lr: Some(0.0), ..base };
@@ -163,7 +163,7 @@ fn gradients_too_far_apart_for_one_loss_scale_cross_an_f16_wire() {
 
 #[test]
 fn a_surge_on_one_replica_redoes_all_batches_of_its_step_and_lowers_only_its_own_layer() {
-    let fixture = with_surges(|place| place.step.0 == 3 && place.replica.0 == 1);
+    let fixture = with_surges(|pass| pass.step.0 == 3 && pass.replica.0 == 1);
     let model = &fixture.model;
     let rows = &fixture.rows;
     let [(_, right, _), (record, found, lowered)] = [settings(), f16(1024.0)].map(|settings| {
@@ -192,7 +192,7 @@ fn a_surge_on_one_replica_redoes_all_batches_of_its_step_and_lowers_only_its_own
 fn redone_steps_give_the_same_bits_without_a_barrier_with_evaluations_and_across_a_checkpoint() {
     // The evaluation after step 5 meets a surge that training will see only in step 7.
     let fixture =
-        with_surges(|place| place.step.0 >= 5 && (place.step.0 >= 7 || place.microbatch.0 == 1));
+        with_surges(|pass| pass.step.0 >= 5 && (pass.step.0 >= 7 || pass.microbatch.0 == 1));
     let run = |optimizer_barrier, interrupts: bool| {
         let settings = Settings {
             optimizer_barrier,
@@ -232,9 +232,9 @@ fn next_gradient(trainer: &mut Trainer, model: &Model, expected: f32) -> f64 {
 #[test]
 fn the_scale_that_odd_batches_lowered_rises_when_they_end_also_across_a_checkpoint() {
     // Steps 5 to 7 are not among those that are always measured.
-    let model = probe(&[("a", 8), ("b", 8)], |layer, place| {
-        let size = if layer == 0 && [5, 6].contains(&place.step.0) { 1e9 } else { 1e-4 };
-        Some(size * (1.0 + 2.0 * place.replica.0 as f32))
+    let model = probe(&[("a", 8), ("b", 8)], |layer, pass| {
+        let size = if layer == 0 && [5, 6].contains(&pass.step.0) { 1e9 } else { 1e-4 };
+        Some(size * (1.0 + 2.0 * pass.replica.0 as f32))
     });
     let settings = Settings { lr: Some(0.0), ..f16(1.0) };
     let layout = layout(&model, &settings, &schedule(Kind::ZbH1, 1, 1), &[1, 1]);
@@ -251,7 +251,7 @@ fn the_scale_that_odd_batches_lowered_rises_when_they_end_also_across_a_checkpoi
 #[test]
 fn a_run_that_goes_on_in_f16_finds_its_scales_in_its_first_step() {
     let model =
-        probe(&[("a", 8), ("b", 8)], |_, place| Some(1e-12 * (1.0 + 2.0 * place.replica.0 as f32)));
+        probe(&[("a", 8), ("b", 8)], |_, pass| Some(1e-12 * (1.0 + 2.0 * pass.replica.0 as f32)));
     let [(wide, wide_layout), (narrow, narrow_layout)] = [settings(), f16(1.0)].map(|settings| {
         let layout = layout(&model, &settings, &schedule(Kind::ZbH1, 1, 1), &[1, 1]);
         (Settings { lr: Some(0.0), ..settings }, layout)
@@ -282,8 +282,8 @@ fn skipped_steps_change_no_weights_scale_and_give_the_same_bits_without_a_barrie
 #[test]
 fn a_weight_that_outgrows_its_scale_gets_another_also_across_a_checkpoint() {
     // The fifth update takes `a` to about -10^6, and the loss is the sum of all weights.
-    let model = probe(&[("a", 8), ("b", 8)], |layer, place| {
-        Some(if (layer, place.step.0) == (0, 5) { 1e6 + place.replica.0 as f32 } else { 1.0 })
+    let model = probe(&[("a", 8), ("b", 8)], |layer, pass| {
+        Some(if (layer, pass.step.0) == (0, 5) { 1e6 + pass.replica.0 as f32 } else { 1.0 })
     });
     let run = |settings: Settings, reloads: bool| {
         let settings = Settings { lr: Some(1.0), ..settings };
