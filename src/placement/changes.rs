@@ -35,7 +35,7 @@ pub struct ProposedChange {
 struct PendingMove {
     layout: Layout,
     done: u64,
-    roll: Roll,
+    member_list: MemberList,
 }
 
 /// A change after which no step has ended yet.
@@ -46,11 +46,11 @@ struct UntriedChange {
     layout_before: Value,
 }
 
-/// Which hosts are members, and with how many devices.
+/// Each member's peer id, if it has one, and its number of devices.
 #[derive(PartialEq)]
-struct Roll(Vec<(Option<usize>, usize)>);
+struct MemberList(Vec<(Option<usize>, usize)>);
 
-impl Roll {
+impl MemberList {
     fn of(hosts: &Hosts) -> Self {
         let members = hosts.members().iter();
         Self(
@@ -64,7 +64,7 @@ impl Roll {
 /// The devices that a controller's plans count, and the members that offered them.
 struct Offered {
     devices: Vec<Device>,
-    roll: Roll,
+    member_list: MemberList,
 }
 
 pub struct Rebalancer {
@@ -75,9 +75,9 @@ pub struct Rebalancer {
     history: PlanHistory,
     /// The steps after which a plan file changes the layout, less those where that has failed.
     replayed_steps: Vec<u64>,
-    /// It outlives its devices, for the next one to learn its patience from.
+    /// It stays after its devices have changed, so that the next one can inherit its patience.
     controller: Option<Controller>,
-    /// None while the controller has no say.
+    /// None unless the controller is for the present devices, and may change the plan.
     offered: Option<Offered>,
     running: Option<Layout>,
     pending_move: Option<PendingMove>,
@@ -86,7 +86,7 @@ pub struct Rebalancer {
     /// When the last move, or else the last start, began.
     pause_began: Instant,
     move_seconds: f64,
-    /// The next step's record will tell of it.
+    /// The next step's record will name this change.
     untried: Option<UntriedChange>,
     has_undone_change: bool,
 }
@@ -124,9 +124,9 @@ impl Rebalancer {
         self.running = None;
         self.may_drop_pins = options.may_drop_pins;
         self.is_moving = false;
-        if let Some(PendingMove { layout, done, roll }) = self.pending_move.take()
+        if let Some(PendingMove { layout, done, member_list }) = self.pending_move.take()
             && done == steps_done(checkpoint)
-            && roll == Roll::of(&placer.hosts)
+            && member_list == MemberList::of(&placer.hosts)
         {
             self.is_moving = true;
             return Ok(layout);
@@ -254,7 +254,8 @@ impl Rebalancer {
         let ProposedChange { layout, change, done } = proposed;
         let layout_before = self.running().to_json();
         if change.moves_layers {
-            self.pending_move = Some(PendingMove { layout, done, roll: Roll::of(&placer.hosts) });
+            self.pending_move =
+                Some(PendingMove { layout, done, member_list: MemberList::of(&placer.hosts) });
         } else {
             self.history.continue_with(done, layout.to_json());
             self.running = Some(layout);
@@ -307,7 +308,7 @@ impl Rebalancer {
         done: u64,
     ) -> Result<Option<ProposedChange>> {
         let Some(offered) = &self.offered else { return Ok(None) };
-        if offered.roll != Roll::of(&placer.hosts) {
+        if offered.member_list != MemberList::of(&placer.hosts) {
             // A host that stands by has come or gone.
             self.start_controller(placer, done)?;
             self.controller.iter_mut().for_each(Controller::review_plan);
@@ -361,7 +362,7 @@ impl Rebalancer {
         let mut offered = hosts.offered_devices(request.operands)?;
         host_memory::leave_room_for_checkpoint(request, &mut offered);
         host_memory::limit_for_any_checkpoint(request, &mut offered);
-        let first_alike = |own: &OfferedDevice| {
+        let first_on_adapter = |own: &OfferedDevice| {
             let first = offered.iter().position(|other| other.device.is_adapter_of(&own.device));
             first.expect("a device is on its own adapter")
         };
@@ -369,7 +370,7 @@ impl Rebalancer {
         let problem = Problem {
             workload: request.workload_with(offered.iter().flat_map(|own| own.device.choices()))?,
             hardware: request.hardware(&offered)?,
-            adapters: offered.iter().map(first_alike).collect(),
+            adapters: offered.iter().map(first_on_adapter).collect(),
             pins: if self.may_drop_pins {
                 constraints::pins_kept_by(&layout.plan, pins)
             } else {
@@ -379,7 +380,7 @@ impl Rebalancer {
         let slowdowns: Vec<_> = offered.iter().map(|own| own.slowdown).collect();
         let may_be_for_other_speeds = layout.forecast.is_none()
             && (self.history.has_changes() || slowdowns.iter().any(|&slowdown| slowdown != 1.0));
-        let plan = Plan { devices: places_among(layout, &offered)?, ..layout.plan.clone() };
+        let plan = Plan { devices: indices_among(layout, &offered)?, ..layout.plan.clone() };
 
         let mut controller = Controller::new(problem, plan, slowdowns, self.last_step);
         controller
@@ -392,14 +393,14 @@ impl Rebalancer {
         }
         if controller.has_work() {
             let devices = offered.into_iter().map(|own| own.device).collect();
-            self.offered = Some(Offered { devices, roll: Roll::of(hosts) });
+            self.offered = Some(Offered { devices, member_list: MemberList::of(hosts) });
             self.controller = Some(controller);
         }
         Ok(())
     }
 }
 
-/// A search may take longer than a scheduler waits for a stop. It then ends by itself, unheeded.
+/// A search may take longer than a scheduler waits for a stop. Its thread is then left to finish.
 fn decide_unless_stopped(
     mut controller: Controller,
     stop: &StopToken,
@@ -425,13 +426,13 @@ fn steps_done(checkpoint: Option<&Checkpoint>) -> u64 {
 
 /// For each rank, the index of its device among `offered`. A stored plan's own indices are from a
 /// time when hosts may have come in another order.
-fn places_among(layout: &Layout, offered: &[OfferedDevice]) -> Result<Vec<usize>> {
-    let mut places = Vec::new();
+fn indices_among(layout: &Layout, offered: &[OfferedDevice]) -> Result<Vec<usize>> {
+    let mut indices = Vec::new();
     for device in &layout.devices {
         let is_free =
-            |at: &usize| offered[*at].device.is_adapter_of(device) && !places.contains(at);
-        let place = (0..offered.len()).find(is_free);
-        places.push(place.ok_or_else(|| Error::fault(format!("{device} is no longer on offer")))?);
+            |at: &usize| offered[*at].device.is_adapter_of(device) && !indices.contains(at);
+        let index = (0..offered.len()).find(is_free);
+        indices.push(index.ok_or_else(|| Error::fault(format!("{device} is no longer on offer")))?);
     }
-    Ok(places)
+    Ok(indices)
 }

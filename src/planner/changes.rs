@@ -14,7 +14,7 @@ pub fn change(
     rng: &mut impl Rng,
 ) {
     context.spend_effort(10 + offered / 4 + 4 * groups.len());
-    let mut editor = Editor { context, offered, groups, rng };
+    let mut editor = GroupingEditor { context, offered, groups, rng };
     match editor.rng.random_range(0..20) {
         0..6 => editor.exchange_devices(),
         6..10 => editor.move_device(),
@@ -29,14 +29,14 @@ pub fn change(
     }
 }
 
-struct Editor<'a, R> {
+struct GroupingEditor<'a, R> {
     context: &'a PlanningContext<'a>,
     offered: usize,
     groups: &'a mut Grouping,
     rng: &'a mut R,
 }
 
-impl<R: Rng> Editor<'_, R> {
+impl<R: Rng> GroupingEditor<'_, R> {
     fn any_replica(&mut self) -> usize {
         self.rng.random_range(0..self.groups.len())
     }

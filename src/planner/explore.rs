@@ -148,8 +148,9 @@ impl<'a> Explorer<'a> {
         self.sketcher.context.spend_effort(4 * self.niches.len());
         let mut niches: Vec<_> = self.niches.values().collect();
         niches.sort_by(|a, b| a[0].sketch.score.compare(&b[0].sketch.score));
-        let luck: f64 = self.rng.random();
-        let entries = niches.get((luck * luck * luck * niches.len().min(16) as f64) as usize)?;
+        let uniform: f64 = self.rng.random();
+        let favouring_first = uniform * uniform * uniform;
+        let entries = niches.get((favouring_first * niches.len().min(16) as f64) as usize)?;
         let entry = if self.rng.random_ratio(3, 4) {
             entries.first()
         } else {

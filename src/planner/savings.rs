@@ -99,7 +99,7 @@ pub struct SavingsChooser<'a> {
 /// A device with its stages. If they are only one of `parts` that it has, they get that share of
 /// its memory and time.
 #[derive(Clone, Copy)]
-pub struct Tenancy<'a> {
+pub struct DeviceStages<'a> {
     pub device: &'a DeviceModel,
     pub stages: &'a [StageDemand],
     pub parts: f64,
@@ -165,20 +165,20 @@ impl<'a> SavingsChooser<'a> {
     }
 
     /// The savings with which the stages fit best, and the load that they then put on the device.
-    pub fn choose(&self, tenancy: Tenancy) -> (Savings, SplitLoad) {
-        let has_embedding = tenancy.stages.iter().any(|stage| stage.parameters.embedding > 0.0);
-        let has_state = tenancy.stages.iter().any(|stage| stage.parameters.state > 0.0);
+    pub fn choose(&self, held: DeviceStages) -> (Savings, SplitLoad) {
+        let has_embedding = held.stages.iter().any(|stage| stage.parameters.embedding > 0.0);
+        let has_state = held.stages.iter().any(|stage| stage.parameters.state > 0.0);
         if self.offload == Some(true) {
             let all = Savings {
                 embedding: has_embedding,
                 optimizer: has_state,
-                frozen_layers: self.fetchable(tenancy).0,
+                frozen_layers: self.fetchable(held).0,
                 ..Savings::default()
             };
             // Pieces change the order of sums, so even here they are taken only if they are needed.
             let with_mode = |mode| {
-                let savings = Savings { mode, stages: tenancy.stages.len(), ..all };
-                (savings, self.load(tenancy, savings).0)
+                let savings = Savings { mode, stages: held.stages.len(), ..all };
+                (savings, self.load(held, savings).0)
             };
             let better = |best: (_, SplitLoad), next: (_, SplitLoad)| {
                 if next.1 < best.1 { next } else { best }
@@ -189,7 +189,7 @@ impl<'a> SavingsChooser<'a> {
                 .expect("the pins allow a mode");
         }
         let with_modes = || {
-            let others = (1..=tenancy.stages.len()).flat_map(|stages| {
+            let others = (1..=held.stages.len()).flat_map(|stages| {
                 (1..self.modes.len()).map(move |mode| Savings {
                     mode,
                     stages,
@@ -200,22 +200,22 @@ impl<'a> SavingsChooser<'a> {
         };
         let mut best = (Savings::default(), SplitLoad::WORST);
         for savings in with_modes().filter(|savings| !self.modes[savings.mode].offloads_inputs) {
-            let (load, _) = self.load(tenancy, savings);
+            let (load, _) = self.load(held, savings);
             if load.missing_bytes == 0.0 {
                 return (savings, load);
             } else if load < best.1 {
                 best = (savings, load);
             }
         }
-        if self.offload == Some(false) || tenancy.device.host_memory.bytes == 0 {
+        if self.offload == Some(false) || held.device.host_memory.bytes == 0 {
             return best;
         }
         let choices = |is_possible: bool| &[false, true][..1 + usize::from(is_possible)];
         for savings in with_modes() {
             for &embedding in choices(has_embedding) {
                 for &optimizer in choices(has_state) {
-                    let tried = self
-                        .with_frozen_layers(tenancy, Savings { embedding, optimizer, ..savings });
+                    let tried =
+                        self.with_frozen_layers(held, Savings { embedding, optimizer, ..savings });
                     if tried.1 < best.1 {
                         best = tried;
                     }
@@ -226,11 +226,11 @@ impl<'a> SavingsChooser<'a> {
     }
 
     /// How many layers could be fetched for each pass, and their bytes.
-    fn fetchable(&self, tenancy: Tenancy) -> (usize, f64) {
+    fn fetchable(&self, held: DeviceStages) -> (usize, f64) {
         let all = Savings { frozen_layers: usize::MAX, ..Savings::default() };
         let mut count = 0;
         let mut bytes = 0.0;
-        for plan in self.plans(tenancy.stages, all) {
+        for plan in self.plans(held.stages, all) {
             count += plan.offload.frozen_layers;
             bytes += self.context.frozen.bytes(plan.fetched_layers(self.context.layers()));
         }
@@ -238,10 +238,10 @@ impl<'a> SavingsChooser<'a> {
     }
 
     /// Adds as few frozen layers to `savings` as make the stages fit their device.
-    fn with_frozen_layers(&self, tenancy: Tenancy, savings: Savings) -> (Savings, SplitLoad) {
+    fn with_frozen_layers(&self, held: DeviceStages, savings: Savings) -> (Savings, SplitLoad) {
         self.context.spend_effort(2);
-        let (load, excess_bytes) = self.load(tenancy, savings);
-        let (count, bytes) = self.fetchable(tenancy);
+        let (load, excess_bytes) = self.load(held, savings);
+        let (count, bytes) = self.fetchable(held);
         let buffers = self.context.frozen.buffer_bytes(count);
         if excess_bytes == 0.0 || bytes <= buffers {
             return (savings, load);
@@ -250,7 +250,7 @@ impl<'a> SavingsChooser<'a> {
         let guess = ((excess_bytes + buffers) / bytes * count as f64).ceil() as usize;
         let mut savings = Savings { frozen_layers: guess.min(count), ..savings };
         loop {
-            let (load, excess_bytes) = self.load(tenancy, savings);
+            let (load, excess_bytes) = self.load(held, savings);
             if excess_bytes == 0.0 || savings.frozen_layers == count {
                 return (savings, load);
             }
@@ -285,8 +285,8 @@ impl<'a> SavingsChooser<'a> {
     }
 
     /// Also returns the bytes by which the device's own memory is exceeded.
-    fn load(&self, tenancy: Tenancy, savings: Savings) -> (SplitLoad, f64) {
-        let Tenancy { device, stages, parts } = tenancy;
+    fn load(&self, held: DeviceStages, savings: Savings) -> (SplitLoad, f64) {
+        let DeviceStages { device, stages, parts } = held;
         let context = self.context;
         let tokens = context.most_tokens(self.size);
         let mut on_device = 0.0;

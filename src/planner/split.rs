@@ -5,7 +5,7 @@ use std::ops::Add;
 use super::context::PlanningContext;
 use super::in_flight::PeakInFlight;
 use super::parameters::ParameterBlock;
-use super::savings::{ParameterBytes, SavingsChooser, SplitLoad, Tenancy};
+use super::savings::{DeviceStages, ParameterBytes, SavingsChooser, SplitLoad};
 use crate::schedule::StagePlan;
 
 /// A cut is first sought among at most about this many layers, so that the effort grows about as the
@@ -86,7 +86,8 @@ impl Splitter<'_> {
                     let holds = |layer| (start..end).contains(&layer);
                     let shared = tied.iter().map(|block| self.block_bytes(block, holds));
                     demand[0].parameters = shared.fold(untied, Add::add);
-                    let (_, own) = self.savings.choose(Tenancy { device, stages: &demand, parts });
+                    let (_, own) =
+                        self.savings.choose(DeviceStages { device, stages: &demand, parts });
                     // A longer stage only loads its device more.
                     if own > best[stage + 1][end_choice].0 {
                         break;
@@ -177,7 +178,7 @@ impl Splitter<'_> {
             };
             let stages: Vec<_> = own().map(demand).collect();
             let (savings, load) =
-                self.savings.choose(Tenancy { device, stages: &stages, parts: 1.0 });
+                self.savings.choose(DeviceStages { device, stages: &stages, parts: 1.0 });
             for (stage, plan) in own().zip(self.savings.plans(&stages, savings)) {
                 plans[stage] = plan;
             }

@@ -43,7 +43,7 @@ impl Chooser<'_> {
             Some(subset) => subset.splits(&data).map_err(|error| error.within(self.name))?,
             None => published_splits(&data),
         };
-        let placed: Vec<_> = splits.values().flatten().sorted().cloned().collect();
+        let in_a_split: Vec<_> = splits.values().flatten().sorted().cloned().collect();
         let named_subset = subset.filter(|_| subsets.len() > 1).map(|subset| subset.name.clone());
         let name = [self.name].into_iter().chain(named_subset.as_deref()).join(":");
         let (split, files) = take_split(splits, asked, self.purpose, &name)?;
@@ -59,7 +59,7 @@ impl Chooser<'_> {
         self.warn_of(&other_formats, "their format is not that of most files in the split");
         if subset.is_none() {
             let in_no_split: Vec<_> =
-                data.into_iter().filter(|file| placed.binary_search(file).is_err()).collect();
+                data.into_iter().filter(|file| in_a_split.binary_search(file).is_err()).collect();
             self.warn_of(&in_no_split, "they belong to no split");
         }
         for key in subset.into_iter().flat_map(Subset::unknown_keys) {
@@ -81,15 +81,15 @@ impl Chooser<'_> {
             return Err(self.no_data());
         }
         let splits = own_splits(&data);
-        let unplaced = data.len() - splits.values().map(Vec::len).sum::<usize>();
+        let in_no_split = data.len() - splits.values().map(Vec::len).sum::<usize>();
         let held_out = splits.iter().find(|(split, _)| *split != TRAIN).map(|(_, files)| &files[0]);
-        let is_one_whole = match self.purpose {
-            Purpose::Training => held_out.is_none() || (splits.len() == 1 && unplaced == 0),
+        let takes_all = match self.purpose {
+            Purpose::Training => held_out.is_none() || (splits.len() == 1 && in_no_split == 0),
             Purpose::HeldOut => !splits.keys().any(|split| split.starts_with(TRAIN)),
         };
         let chosen = match (asked, held_out) {
-            (None, _) if is_one_whole => Chosen { files: data, ..Chosen::default() },
-            (None, Some(held_out)) if self.purpose == Purpose::Training && unplaced > 0 => {
+            (None, _) if takes_all => Chosen { files: data, ..Chosen::default() },
+            (None, Some(held_out)) if self.purpose == Purpose::Training && in_no_split > 0 => {
                 let name = self.name;
                 return Err(Error::input(format!(
                     "{name} holds {held_out}, which is named like held-out data, and files that are \
@@ -102,7 +102,7 @@ impl Chooser<'_> {
             }
         };
         self.refuse_text_beside_rows(&chosen.files)?;
-        self.refuse_twins(&chosen.files)?;
+        self.refuse_packed_copies(&chosen.files)?;
         let unknown = self.files_where(|kind| !is_data(kind) && kind != FileKind::About);
         self.warn_of(&unknown, "their names are not those of data files. A glob takes any file");
         Ok(chosen)
@@ -114,7 +114,7 @@ impl Chooser<'_> {
         if files.is_empty() {
             return Err(self.no_data());
         }
-        self.refuse_twins(&files)?;
+        self.refuse_packed_copies(&files)?;
         Ok(Chosen { files, ..Chosen::default() })
     }
 
@@ -124,14 +124,14 @@ impl Chooser<'_> {
     ) -> Result<(Option<&'s Subset>, Option<&str>)> {
         let named = |name: &str| subsets.iter().find(|subset| subset.name == name);
         let usual = card::default_among(subsets);
-        let (subset, split, asked) = match self.choice {
+        let (subset, split, asked_subset) = match self.choice {
             Choice::Usual => (usual, None, None),
             Choice::Either(word) if named(word).is_some() => (named(word), None, None),
             Choice::Either(word) => (usual, Some(word.as_str()), None),
             Choice::Both { subset, split } => (named(subset), Some(split.as_str()), Some(subset)),
         };
         let name = self.name;
-        match (subset, subsets.first(), asked) {
+        match (subset, subsets.first(), asked_subset) {
             (None, Some(first), _) => Err(Error::input(format!(
                 "{name} has the subsets {}; name one as in {name}:{}",
                 some_of(subsets.iter().map(|subset| &subset.name), MOST_SUBSETS),
@@ -174,7 +174,7 @@ impl Chooser<'_> {
     }
 
     /// `gzip --keep` and `zstd` leave the original beside its copy.
-    fn refuse_twins(&self, files: &[String]) -> Result<()> {
+    fn refuse_packed_copies(&self, files: &[String]) -> Result<()> {
         let mut seen = HashMap::new();
         for file in files {
             if let Some(twin) = seen.insert(unpacked_name(file), file) {
@@ -203,10 +203,11 @@ impl Chooser<'_> {
 /// The files in the format that most of them have, and the others. Data sets are often published in
 /// two formats side by side.
 fn by_main_format(files: Vec<String>) -> (Vec<String>, Vec<String>) {
-    const PREFERRED_LAST: [&str; 4] = ["csv", "json", "jsonl", "parquet"];
+    /// Between formats with equally many files, the later one wins.
+    const TIE_BREAK: [&str; 4] = ["csv", "json", "jsonl", "parquet"];
     let counts = files.iter().map(|file| content_extension(file)).counts();
     let rank = |(extension, count): &(String, usize)| {
-        (*count, PREFERRED_LAST.iter().position(|known| known == extension), extension.clone())
+        (*count, TIE_BREAK.iter().position(|known| known == extension), extension.clone())
     };
     let main = counts.into_iter().max_by_key(rank).map(|(extension, _)| extension);
     files.into_iter().partition(|file| Some(content_extension(file)) == main)

@@ -71,7 +71,7 @@ impl SourceFinder {
 
     pub fn training(&mut self, names: &[PathBuf]) -> Result<Vec<Source>> {
         let sources = self.find_all(names, Purpose::Training)?;
-        warn_of_strays(&sources);
+        warn_of_unlikely_files(&sources);
         let is_held_out =
             |file: &&PathBuf| file.canonicalize().is_ok_and(|real| self.held_out.contains(&real));
         if let Some(file) = sources.iter().flat_map(|source| &source.files).find(is_held_out) {
@@ -159,8 +159,8 @@ impl SourceFinder {
 
     fn on_hub(&mut self, name: &DataSetName, choice: &Choice, purpose: Purpose) -> Result<Source> {
         let settings = (self.hub)()?;
-        let pinned = self.commits.get(&name.to_string());
-        let data_set = HubDataSet::open(&settings, name, pinned.map(String::as_str))?;
+        let known_commit = self.commits.get(&name.to_string());
+        let data_set = HubDataSet::open(&settings, name, known_commit.map(String::as_str))?;
         let files: Vec<_> =
             data_set.files().filter(|file| !file.split('/').any(is_hidden)).cloned().collect();
         let text = match files.iter().find(|file| *file == CARD) {
@@ -202,20 +202,20 @@ fn describe(name: &str, chosen: &Chosen) -> String {
 
 /// A shell expands `data/*` before Motley sees it, and a glob takes every split. Such files were asked
 /// for, so they are trained on, but hardly on purpose.
-fn warn_of_strays(sources: &[Source]) {
+fn warn_of_unlikely_files(sources: &[Source]) {
     let names = || sources.iter().flat_map(|source| &source.file_names);
     let has_train_split = names().any(|name| split_named_in(name) == Some(TRAIN));
-    let is_stray = |name: &&String| {
+    let is_unlikely = |name: &&String| {
         let is_held_out = split_named_in(name).is_some_and(|split| split != TRAIN);
         (has_train_split && is_held_out)
             || (sources.len() > 1 && FileKind::of(name) == FileKind::About)
     };
-    let strays: Vec<_> = names().filter(is_stray).cloned().collect();
-    if !strays.is_empty() {
+    let unlikely: Vec<_> = names().filter(is_unlikely).cloned().collect();
+    if !unlikely.is_empty() {
         let notice = format!(
             "some files are trained on though their names suggest held-out data or a description: {}. \
              Naming their folder leaves them out",
-            listed(&strays)
+            listed(&unlikely)
         );
         events::warn(Warning::DataNotice { notice });
     }

@@ -30,6 +30,7 @@ pub enum Purpose {
 /// The words after the name of a folder or a data set.
 #[derive(Clone, Debug, Default)]
 pub enum Choice {
+    /// There are none.
     #[default]
     Usual,
     /// A subset if there is one of this name, or else a split.
@@ -56,7 +57,7 @@ fn split_of_shard(path: &str) -> Option<&str> {
     (!split.contains('/') && is_number(number) && is_number(count.get(..5)?)).then_some(split)
 }
 
-/// The splits of a data set whose card does not list them. The first rule that places any file is the
+/// The splits of a data set whose card does not list them. The first rule that matches any file is the
 /// only one: the names of shards, then those of folders, then those of files. Without any, all files
 /// are for training.
 pub fn published_splits(files: &[String]) -> Splits {

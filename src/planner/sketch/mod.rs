@@ -99,6 +99,7 @@ impl<'a> Sketcher<'a> {
         let context = self.context;
         let speeds: Vec<_> = groups.iter().map(|group| context.summed_speed(group)).collect();
         let examples_for_speed = context.workload.batch_size as f64 / speeds.iter().sum::<f64>();
+        // The parent's pipelines, by their first devices.
         let mut inherited = vec![None; groups.iter().map(|group| group[0] + 1).max().unwrap_or(0)];
         for pipeline in parent.iter().flat_map(|parent| &parent.pipelines) {
             if let Some(slot) = inherited.get_mut(pipeline.devices[0]) {
@@ -110,7 +111,6 @@ impl<'a> Sketcher<'a> {
             let size = size.min(examples.ceil() as usize);
             let microbatches = (examples / size as f64).max(1.0);
             let conditions = Conditions { size, microbatches, replicas: groups.len() };
-            let cutter = || PipelineCutter::new(&self.tables, self.pins, group, conditions);
             let known = inherited[group[0]].filter(|known| {
                 let change = known.conditions.microbatches / microbatches;
                 known.devices == *group
@@ -121,7 +121,7 @@ impl<'a> Sketcher<'a> {
             match known {
                 Some(known) if known.conditions.replicas == groups.len() => Rc::clone(known),
                 _ => {
-                    let cutter = cutter();
+                    let cutter = PipelineCutter::new(&self.tables, self.pins, group, conditions);
                     let kept = known.and_then(|known| cutter.with_cuts(known.cuts.clone()));
                     Rc::new(kept.unwrap_or_else(|| cutter.best()))
                 }
@@ -221,12 +221,14 @@ impl<'a> Sketcher<'a> {
             (ramp.max(0.0), pipeline.period / size as f64)
         };
         let lines: Vec<_> = pipelines.iter().map(line).collect();
-        let rate: f64 = lines.iter().map(|(_, each)| each.recip()).sum();
-        let level =
-            (batch as f64 + lines.iter().map(|(ramp, each)| ramp / each).sum::<f64>()) / rate;
+        let rate: f64 = lines.iter().map(|(_, per_example)| per_example.recip()).sum();
+        let even_end = (batch as f64
+            + lines.iter().map(|(ramp, per_example)| ramp / per_example).sum::<f64>())
+            / rate;
         let least = usize::from(self.pins.dp.is_none());
-        let within =
-            |&(ramp, each): &(f64, f64)| (((level - ramp) / each) as usize).clamp(least, batch);
+        let within = |&(ramp, per_example): &(f64, f64)| {
+            (((even_end - ramp) / per_example) as usize).clamp(least, batch)
+        };
         let mut shares: Vec<_> = lines.iter().map(within).collect();
 
         // Rounding leaves a few examples too many or too few. In each round, the replicas that it
@@ -235,9 +237,9 @@ impl<'a> Sketcher<'a> {
         let mut order: Vec<_> = (0..shares.len()).collect();
         loop {
             let total: usize = shares.iter().sum();
-            let wrong = total.abs_diff(batch);
-            let count = wrong.min(shares.len().div_ceil(4));
-            let step = (wrong / shares.len()).max(1);
+            let mismatch = total.abs_diff(batch);
+            let count = mismatch.min(shares.len().div_ceil(4));
+            let step = (mismatch / shares.len()).max(1);
             self.context.spend_effort(2 * shares.len());
             if total < batch {
                 order.sort_by(|&a, &b| {
@@ -253,7 +255,7 @@ impl<'a> Sketcher<'a> {
                     shares[index] = shares[index].saturating_sub(step).max(least);
                 }
             } else {
-                return (shares, level);
+                return (shares, even_end);
             }
         }
     }
@@ -263,6 +265,7 @@ impl<'a> Sketcher<'a> {
 /// all the time hold each other up.
 fn soft_max(one: f64, other: f64) -> f64 {
     let larger = one.max(other);
+    // This is the 16-norm, by four squarings and four square roots.
     let ratio = (0..4).fold(one.min(other) / larger, |ratio, _| ratio * ratio);
     larger * (0..4).fold(1.0 + ratio, |sum, _| sum.sqrt())
 }
