@@ -11,7 +11,7 @@ use super::options::ReadOptions;
 use super::row::Row;
 use super::store::{FileStats, SkippedRows, TokenStoreWriter};
 use super::tokenizer::Tokenizer;
-use super::{pieces, row};
+use super::{chunks, row};
 use crate::error::{Error, Result};
 use crate::setting::SKIP_BAD_ROWS;
 use crate::text_file::{TextReader, count_lines};
@@ -36,7 +36,7 @@ struct TextError {
 
 impl<'a> Ingest<'a> {
     pub fn new(tokenizer: &'a Tokenizer, options: &'a ReadOptions) -> Self {
-        // A batch has several pieces for each core, so that few cores stand idle at its end.
+        // A batch has several chunks for each core, so that few cores stand idle at its end.
         let batch_bytes = rayon::current_num_threads() * (512 << 10);
         Self { tokenizer, options, batch_bytes }
     }
@@ -101,20 +101,20 @@ impl<'a> Ingest<'a> {
         while !reader.is_finished() {
             reader.read(&mut text, self.batch_bytes)?;
             let at_offset = |at: usize| reader.at_line(first_line + count_lines(&text[..at]));
-            let pieces = pieces::divide(&text, done, !reader.is_finished(), self.tokenizer);
-            done = pieces.last().map_or(done, |piece| piece.end);
+            let chunks = chunks::divide(&text, done, !reader.is_finished(), self.tokenizer);
+            done = chunks.last().map_or(done, |chunk| chunk.end);
             if text.len() - done > MAX_ROW_BYTES {
                 let limit = MAX_ROW_BYTES >> 20;
                 let fault = format!("{limit} MiB follow without a word break; add line breaks");
                 return Err(Error::input(fault).within(at_offset(done)));
             }
-            let encoded: Vec<_> = pieces.into_par_iter().map(|at| self.piece(&text, at)).collect();
+            let encoded: Vec<_> = chunks.into_par_iter().map(|at| self.chunk(&text, at)).collect();
             for ids in encoded {
                 push_ids(
                     &ids.map_err(|TextError { offset, error }| error.within(at_offset(offset)))?,
                 )?;
             }
-            let used_up = pieces::context_start(&text, done);
+            let used_up = chunks::context_start(&text, done);
             first_line += count_lines(text.drain(..used_up).as_str());
             done -= used_up;
             progress(reader.bytes_read());
@@ -122,23 +122,23 @@ impl<'a> Ingest<'a> {
         Ok(())
     }
 
-    /// Tokenizes one piece of `text`. If that fails, it tries each line alone to find the one at
+    /// Tokenizes one chunk of `text`. If that fails, it tries each line alone to find the one at
     /// fault.
-    fn piece(&self, text: &str, piece: Range<usize>) -> Result<Vec<u32>, TextError> {
+    fn chunk(&self, text: &str, chunk: Range<usize>) -> Result<Vec<u32>, TextError> {
         let checked = |ids: Result<Vec<u32>>| {
             ids.and_then(|ids| {
                 self.tokenizer.check_vocabulary(&ids, self.options.vocab_size).map(|()| ids)
             })
         };
-        checked(pieces::encode(text, piece.clone(), self.tokenizer)).map_err(|error| {
-            let mut at = piece.start;
-            for line in text[piece.clone()].split_inclusive('\n') {
+        checked(chunks::encode(text, chunk.clone(), self.tokenizer)).map_err(|error| {
+            let mut at = chunk.start;
+            for line in text[chunk.clone()].split_inclusive('\n') {
                 if let Err(error) = checked(self.tokenizer.encode(line)) {
                     return TextError { offset: at, error };
                 }
                 at += line.len();
             }
-            TextError { offset: piece.start, error }
+            TextError { offset: chunk.start, error }
         })
     }
 

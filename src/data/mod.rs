@@ -4,7 +4,7 @@
 //! A file passes through these once, before training starts:
 //!
 //! 1. `files` decides what it holds, or refuses it by name, and reads it as text, ids or rows.
-//! 2. Running text is cut into `pieces`. Each `row` is read by its `fields`, and a `chat` goes
+//! 2. Running text is cut into `chunks`. Each `row` is read by its `fields`, and a `chat` goes
 //!    through the model's template. What does not reach the text is refused, unless
 //!    `unused_fields` finds it harmless.
 //! 3. `ingest` tokenizes those in parallel into a `store`, which `cache` keeps if it is large.
@@ -16,6 +16,7 @@
 
 mod cache;
 mod chat;
+mod chunks;
 mod columns;
 mod corpus;
 mod dataset;
@@ -32,7 +33,6 @@ mod notes;
 mod options;
 mod order;
 mod pair_row;
-mod pieces;
 mod preview;
 mod python;
 mod row;

@@ -16,7 +16,7 @@ use super::sequence::Sequence;
 use super::tokenizer::Tokenizer;
 use super::unused_fields::{self, RefusedField, TrainedContent, is_reasoning_switch};
 use super::words::holds;
-use super::{id_row, pieces};
+use super::{chunks, id_row};
 use crate::error::{Error, Result};
 use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 
@@ -152,7 +152,7 @@ impl RowReader<'_> {
     /// Tokenizes a document between the start and end tokens. Neither is added if the text has it
     /// already.
     fn document(&self, text: &str) -> Result<Vec<u32>> {
-        let mut ids = pieces::encode_whole(text, self.tokenizer)?;
+        let mut ids = chunks::encode_whole(text, self.tokenizer)?;
         // Framing an empty row would teach the model to stop before it has said anything.
         if ids.is_empty() {
             return Ok(ids);

@@ -55,7 +55,7 @@ fn a_text_row_of_bytes_ends_with_the_model_s_end_token_if_it_has_one() {
 }
 
 #[test]
-fn a_text_row_longer_than_a_piece_has_the_ids_of_the_whole() {
+fn a_text_row_longer_than_a_chunk_has_the_ids_of_the_whole() {
     let tokenizer = Folder::new().tokenizer(TokenizerFamily::Metaspace);
     let text = prose(40_000) + "x";
     let dataset = open("a.jsonl", json!({"text": text}).to_string(), &tokenizer, 50_000).unwrap();

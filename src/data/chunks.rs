@@ -1,8 +1,8 @@
-//! Cuts long text into pieces that give, tokenized apart, the ids of the whole.
+//! Cuts long text into chunks that give, tokenized apart, the ids of the whole.
 //!
 //! No rule for where to cut suits every tokenizer: some merge across spaces or line ends, and some
 //! put a space before whatever they are given. So the tokenizer itself is asked. A cut is taken
-//! only if the text after it leaves the ids before it unchanged, and each piece is tokenized behind
+//! only if the text after it leaves the ids before it unchanged, and each chunk is tokenized behind
 //! the end of the one before, whose ids are then dropped.
 
 use std::ops::Range;
@@ -12,50 +12,50 @@ use rayon::prelude::*;
 use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
 
-/// The usual size of a piece. Tokenizers need about a hundred times their input in memory, and slow
+/// The usual size of a chunk. Tokenizers need about a hundred times their input in memory, and slow
 /// down on long inputs.
-const PIECE_BYTES: usize = 32 << 10;
+const CHUNK_BYTES: usize = 32 << 10;
 /// How far to each side a cut is examined: well beyond any word or token.
 const CONTEXT_BYTES: usize = 256;
-/// How many cuts are tried for one piece. It bounds the work on text where the tokenizer accepts no
+/// How many cuts are tried for one chunk. It bounds the work on text where the tokenizer accepts no
 /// cut.
 const ATTEMPTS: usize = 32;
 
-/// Divides `text[start..]` into pieces. If more text is to follow, the last piece is left out.
+/// Divides `text[start..]` into chunks. If more text is to follow, the last chunk is left out.
 pub fn divide(
     text: &str,
     start: usize,
     more_follows: bool,
     tokenizer: &Tokenizer,
 ) -> Vec<Range<usize>> {
-    divide_every(PIECE_BYTES, text, start, more_follows, tokenizer)
+    divide_every(CHUNK_BYTES, text, start, more_follows, tokenizer)
 }
 
 fn divide_every(
-    piece_bytes: usize,
+    chunk_bytes: usize,
     text: &str,
     start: usize,
     more_follows: bool,
     tokenizer: &Tokenizer,
 ) -> Vec<Range<usize>> {
     let limit = text.len().saturating_sub(CONTEXT_BYTES);
-    let aims: Vec<usize> = (start + piece_bytes..limit).step_by(piece_bytes).collect();
-    let cut_near = |aim: usize| find_cut(text, aim..limit.min(aim + piece_bytes), tokenizer);
+    let aims: Vec<usize> = (start + chunk_bytes..limit).step_by(chunk_bytes).collect();
+    let cut_near = |aim: usize| find_cut(text, aim..limit.min(aim + chunk_bytes), tokenizer);
     let mut cuts = vec![start];
     cuts.par_extend(aims.into_par_iter().filter_map(cut_near));
     cuts.extend((!more_follows).then_some(text.len()));
     cuts.windows(2).map(|pair| pair[0]..pair[1]).collect()
 }
 
-/// The ids that one of [`divide`]'s pieces has within the whole text.
-pub fn encode(text: &str, piece: Range<usize>, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    let context = context_start(text, piece.start);
-    let before = tokenizer.encode(&text[context..piece.start])?;
-    let mut ids = tokenizer.encode(&text[context..piece.end])?;
+/// The ids that one of [`divide`]'s chunks has within the whole text.
+pub fn encode(text: &str, chunk: Range<usize>, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    let context = context_start(text, chunk.start);
+    let before = tokenizer.encode(&text[context..chunk.start])?;
+    let mut ids = tokenizer.encode(&text[context..chunk.end])?;
     if !ids.starts_with(&before) {
         return Err(Error::input(
             "the tokenizer's ids depend on distant text or on chance, so long text cannot be \
-             tokenized in pieces; turn off dropout in tokenizer.json, or give `input_ids` rows",
+             tokenized in chunks; turn off dropout in tokenizer.json, or give `input_ids` rows",
         ));
     }
     ids.drain(..before.len());
@@ -64,11 +64,11 @@ pub fn encode(text: &str, piece: Range<usize>, tokenizer: &Tokenizer) -> Result<
 
 /// The ids of a text of any length.
 pub fn encode_whole(text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    if text.len() <= PIECE_BYTES {
+    if text.len() <= CHUNK_BYTES {
         return tokenizer.encode(text);
     }
-    let pieces = divide(text, 0, false, tokenizer).into_par_iter();
-    Ok(pieces.map(|piece| encode(text, piece, tokenizer)).collect::<Result<Vec<_>>>()?.concat())
+    let chunks = divide(text, 0, false, tokenizer).into_par_iter();
+    Ok(chunks.map(|chunk| encode(text, chunk, tokenizer)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// Where the text begins that must be kept to tokenize what follows `cut`.
@@ -96,7 +96,7 @@ fn ends_word(text: &str, at: usize) -> bool {
 }
 
 /// Whether the text after `cut` leaves the ids before it unchanged. A failure of the tokenizer
-/// counts as yes, because it will recur on the piece, where the error gets its line.
+/// counts as yes, because it will recur on the chunk, where the error gets its line.
 fn is_harmless(text: &str, cut: usize, tokenizer: &Tokenizer) -> bool {
     let start = context_start(text, cut);
     let end = text.floor_char_boundary(cut + CONTEXT_BYTES);
@@ -112,15 +112,15 @@ mod tests {
     use crate::data::testing::{Folder, TokenizerFamily, prose};
 
     #[test]
-    fn pieces_give_the_ids_of_the_whole_with_every_family_of_tokenizer() {
+    fn chunks_give_the_ids_of_the_whole_with_every_family_of_tokenizer() {
         let text = prose(3000) + &"1".repeat(700) + &" ".repeat(700) + &prose(1000);
         for family in
             [TokenizerFamily::ByteLevel, TokenizerFamily::Prepending, TokenizerFamily::Metaspace]
         {
             let tokenizer = Folder::new().tokenizer(family);
-            let pieces = divide_every(97, &text, 0, false, &tokenizer);
-            assert!(pieces.len() > 30, "{family:?} was hardly cut");
-            let ids = pieces.into_iter().flat_map(|at| encode(&text, at, &tokenizer).unwrap());
+            let chunks = divide_every(97, &text, 0, false, &tokenizer);
+            assert!(chunks.len() > 30, "{family:?} was hardly cut");
+            let ids = chunks.into_iter().flat_map(|at| encode(&text, at, &tokenizer).unwrap());
             assert!(ids.eq(tokenizer.encode(&text).unwrap()), "{family:?}");
         }
     }
@@ -134,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn text_without_a_word_end_stays_in_one_piece() {
+    fn text_without_a_word_end_stays_in_one_chunk() {
         let text = "acgt".repeat(500);
         let tokenizer = Folder::new().tokenizer(TokenizerFamily::ByteLevel);
         assert_eq!(divide_every(100, &text, 0, false, &tokenizer), vec![0..2000; 1]);
