@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::events::Event;
 use crate::model::Model;
 use crate::quant::Quantize;
-use crate::setting::{self, ACCEPT_CHANGED_DATA, OUT, Setting};
+use crate::setting::{self, ACCEPT_CHANGED_DATA, LORA_ALPHA, OUT, Setting};
 use crate::train::Examples;
 
 const DATA_KEY: &str = "data";
@@ -152,13 +152,15 @@ fn difference(key: &str, was_run: &RunInfo, now_run: &RunInfo) -> String {
     let now = now_run.identity.get(key).map_or("unknown", String::as_str);
     if let Some(FixedSetting { setting, .. }) = FIXED_SETTINGS.iter().find(|fixed| fixed.key == key)
     {
-        return format!("{setting} was {was} and is {now}");
+        // The values are JSON, whose quotes no user has typed.
+        return format!("{setting} was {} and is {}", was.trim_matches('"'), now.trim_matches('"'));
     }
     match key {
         DATA_KEY => data_difference(was_run, now_run),
         OBJECTIVE_KEY => format!("its objective was {was} and is {now}"),
         "shapes" => "the shape of the model or its adapter differs".into(),
         "base" | "base-weights" => "the model that it started from differs".into(),
+        "adapter-scale" => format!("the scale from {LORA_ALPHA} was {was} and is {now}"),
         "rotary" => "the model's rotary frequencies differ".into(),
         constant => format!("the model's {constant} was {was} and is {now}"),
     }

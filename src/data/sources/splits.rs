@@ -103,12 +103,31 @@ pub fn take_split(
     if let Some(found) = wanted.iter().find_map(|&split| splits.remove_entry(split)) {
         return Ok(found);
     }
+    // `train_sft` is a better example than `test_gen` for someone who wants to train.
+    let is_akin = |split: &&String| wanted.iter().any(|word| split.contains(word));
+    let example = splits.keys().find(is_akin).or(splits.keys().next());
     let wanted = wanted.iter().map(|split| format!("`{split}`")).join(" or ");
-    Err(Error::input(match splits.keys().next() {
+    Err(Error::input(match example {
         None => format!("{name} has no split {wanted}: the names of its files show no splits"),
-        Some(first) => format!(
-            "{name} has no split {wanted}. It has {}; name one as in {name}:{first}",
+        Some(example) => format!(
+            "{name} has no split {wanted}. It has {}; name one as in {name}:{example}",
             splits.keys().join(", ")
         ),
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wording_of_a_missing_split_offers_one_that_serves_the_purpose() {
+        for (purpose, example) in
+            [(Purpose::Training, "d:train_sft"), (Purpose::HeldOut, "d:test_sft")]
+        {
+            let splits = ["extra", "test_sft", "train_sft"].map(|split| (split.into(), Vec::new()));
+            let refusal = take_split(splits.into(), None, purpose, "d").unwrap_err();
+            assert!(refusal.to_string().ends_with(example), "{refusal}");
+        }
+    }
 }
