@@ -167,3 +167,39 @@ fn format_for(shape: &[usize], wanted: Format) -> Format {
         _ => F32,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::hf::ValueSink;
+
+    #[test]
+    fn pieces_that_end_within_a_head_or_a_block_give_the_same_bytes() {
+        let outline = Outline {
+            architecture: "llama",
+            head_dim: 4,
+            metadata: Metadata::default(),
+            rope_factors: None,
+            notices: Vec::new(),
+        };
+        let values = Vec::from_iter((0..8 * 32).map(|at| (at as f32).sin()));
+        let rows: Vec<_> = values.chunks(32).collect();
+        let expected = Format::Q8_0.encode(&[0, 2, 1, 3, 4, 6, 5, 7].map(|row| rows[row]).concat());
+        let tensor = NewTensor {
+            name: "blk.0.attn_q.weight".into(),
+            shape: vec![8, 32],
+            format: Format::Q8_0,
+            source: Source::Weight("queries"),
+        };
+        for piece_len in [7, 96, 256] {
+            let mut fetch = |_: &str, sink: ValueSink| values.chunks(piece_len).try_for_each(sink);
+            let mut written = Vec::new();
+            let mut sink = |bytes: &[u8]| {
+                written.extend_from_slice(bytes);
+                Ok(())
+            };
+            outline.stream(&tensor, "queries", &mut fetch, &mut sink).unwrap();
+            assert_eq!(written, expected, "{piece_len}");
+        }
+    }
+}
