@@ -66,7 +66,7 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     let own_tokenizer = adapter.filter(|own| hf::holds_tokenizer(own));
     let mut folder = own_tokenizer.map_or(folder, hf::ModelFolder::from);
     if let Some(donor) = &args.chat_template {
-        let template = NewTemplate::fit(&folder, donor)?;
+        let template = NewTemplate::fit(&folder, &weights_in(donor)?)?;
         config.vocab_size = Marker::vocabulary_for(&template.markers, config.vocab_size);
         folder = template.folder;
     }

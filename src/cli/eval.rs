@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::console::{print, print_json};
 use super::flags::{EvalDeviceFlags, EvalFlags, RowFlags};
+use crate::config::RunSettings;
 use crate::error::Result;
 use crate::printable::printable;
 use crate::run::{self, FileLoss};
@@ -22,6 +23,9 @@ pub struct Args {
     /// Where an adapter's base model is now, if it has moved
     #[arg(long, value_name = "M")]
     base: Option<String>,
+    /// Give the model this chat template, as `train` does: a Jinja file, or another model or run
+    #[arg(long, value_name = "FILE|M")]
+    chat_template: Option<String>,
     #[command(flatten)]
     rows: RowFlags,
     /// Print one JSON object
@@ -34,8 +38,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
-    let mut settings = run::evaluation_settings(&args.model)?;
-    settings.eval_data.clone_from(&args.data);
+    let mut settings = RunSettings {
+        eval_data: args.data.clone(),
+        chat_template: args.chat_template.clone(),
+        ..RunSettings::default()
+    };
     args.rows.apply_to(&mut settings.rows, given);
     args.batches.apply_to(&mut settings.training, given);
     args.devices.apply_to(&mut settings.training, given);
@@ -55,22 +62,37 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
         report["files"] = files.iter().map(named).collect();
         return print_json(&report);
     }
-    print(format_args!(
-        "{:>8}  {:>10}  {:>13}  {:>11}  File\n",
-        "Loss", "Perplexity", "Tokens", "Examples"
-    ))?;
+    let [second, third] = match all.sums.mean_rewards() {
+        Some(_) => ["Margin", "Accuracy"],
+        None => ["Perplexity", "Tokens"],
+    };
+    print(line(["Loss", second, third, "Examples", "File"]))?;
     files.iter().chain((files.len() > 1).then_some(&all)).try_for_each(|file| print(row(file)))
 }
 
 fn figures(file: &FileLoss) -> Value {
     let loss = file.sums.mean();
-    json!({ "loss": loss, "perplexity": loss.exp(), "tokens": file.sums.terms, "examples": file.examples })
+    let mut figures = match file.sums.mean_rewards() {
+        Some(rewards) => json!(rewards),
+        None => json!({ "perplexity": loss.exp(), "tokens": file.sums.terms }),
+    };
+    figures["loss"] = json!(loss);
+    figures["examples"] = json!(file.examples);
+    figures
 }
 
 fn row(file: &FileLoss) -> String {
     let loss = file.sums.mean();
-    let tokens = HumanCount(file.sums.terms).to_string();
+    let [second, third] = match file.sums.mean_rewards() {
+        Some(rewards) => {
+            [format!("{:.4}", rewards.margin), format!("{:.1}%", 100.0 * rewards.accuracy)]
+        }
+        None => [format!("{:.3}", loss.exp()), HumanCount(file.sums.terms).to_string()],
+    };
     let examples = HumanCount(file.examples as u64).to_string();
-    let name = printable(&file.name);
-    format!("{loss:>8.4}  {:>10.3}  {tokens:>13}  {examples:>11}  {name}\n", loss.exp())
+    line([&format!("{loss:.4}"), &second, &third, &examples, &printable(&file.name)])
+}
+
+fn line([loss, second, third, examples, name]: [&str; 5]) -> String {
+    format!("{loss:>8}  {second:>10}  {third:>13}  {examples:>11}  {name}\n")
 }

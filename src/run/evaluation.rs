@@ -1,17 +1,20 @@
 //! The loss of a stored model on some files, outside any run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::folder::weights_in;
-use super::held_out;
-use crate::checkpoint::Store;
-use crate::config::{CONFIG, Optimizer, RunSettings};
-use crate::data::{Commits, SourceFinder, files_of};
-use crate::error::{Error, Result};
+use super::starting_model::StartingModel;
+use super::{held_out, model_source};
+use crate::checkpoint::{References, Store};
+use crate::config::{CONFIG, Optimizer, RowSettings, RunSettings, Settings};
+use crate::data::{Commits, Dataset, Example, Source, SourceFinder, files_of};
+use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, LongTask, Subject, TaskProgress};
 use crate::model::Model;
 use crate::optim::Decay;
-use crate::placement::{Placer, PlanRequest};
+use crate::placement::{Layout, Placer, PlanRequest};
+use crate::quant::Quantize;
 use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 use crate::train::{Examples, Loader, LossSums, StartOptions, Trainer, warn_of_notices};
 
@@ -21,63 +24,64 @@ pub struct FileLoss {
     pub sums: LossSums,
 }
 
-/// The settings to evaluate `model` under. If it is a run or a part of one, it keeps those that decide
-/// its validation loss.
-pub fn evaluation_settings(model: &str) -> Result<RunSettings> {
-    let mut settings = RunSettings::default();
-    let is_run =
-        |folder: &&Path| Store::of_run(folder).folder().is_dir() && folder.join(CONFIG).is_file();
-    let weights = weights_in(model)?;
-    let weights = Path::new(&weights);
-    let levels_up = if Store::holds(weights) { 3 } else { 1 };
-    if let Some(run) =
-        weights.ancestors().nth(levels_up).filter(|run| weights.is_dir() && is_run(run))
-    {
-        let stored = RunSettings::from_file(run.join(CONFIG))?.training;
-        settings.training.seq_len = stored.seq_len;
-    }
-    Ok(settings)
-}
-
-/// Evaluates the model with this `name` on the `eval_data` of the settings, as a run would. An adapter's `base` may have moved.
+/// Evaluates the model with this `name` on the `eval_data` of the settings, as a run would. If it is a
+/// run or a part of one, that lends the settings that decide its validation loss, unless they are
+/// given. An adapter's `base` may have moved.
 pub fn evaluate(
     name: &str,
     base: Option<&str>,
     mut settings: RunSettings,
 ) -> Result<Vec<FileLoss>> {
+    let weights = weights_in(name)?;
+    let run = run_that_holds(weights.as_ref());
+    let stored = run.as_ref().map(|run| RunSettings::from_file(run.join(CONFIG))).transpose()?;
+    let stored = stored.unwrap_or_default();
+    settings.training.seq_len = settings.training.seq_len.or(stored.training.seq_len);
     // No step is taken, so these only spare memory and checks.
     settings.training.optimizer = Optimizer::Sgd;
     settings.training.lr_schedule = Decay::Constant;
     settings.check()?;
     let training = &settings.training;
-    let model = Model::open_on(&weights_in(name)?, base)?;
+    let model = Model::open_on(&weights, base)?;
     if model.stored_weights().is_none() {
         return Err(Error::input(format!(
             "{name} has no weights, so there is nothing to evaluate"
         )));
     }
+    let mut model = model_source::with_template_of(&settings, model)?;
     warn_of_notices(&model);
     model.check()?;
 
     let sources = SourceFinder::new(Commits::new()).held_out(&settings.eval_data)?;
-    let loader = Loader::new(&model, training.seq_len, &settings.rows)?;
-    let dataset = loader.open(&files_of(&sources))?.drawn_from(&sources, &[])?;
-    loader.check_columns([&dataset].into_iter())?;
+    let dataset = read(&model, &sources, &settings, &stored)?;
     let parts = held_out::parts(&dataset, &sources, usize::MAX);
     let examples = Examples::from(dataset);
+    describe(Subject::Data, examples.summary());
+
+    let mut reference = None;
     if examples.has_pairs() {
-        return Err(Error::input(format!(
-            "the data holds preference pairs, whose loss needs a run's reference. Evaluate the better \
-             answers with {COLUMNS} completion=chosen (messages=chosen if that is the whole chat) and \
-             {IGNORE_COLUMNS} rejected"
-        )));
+        let StartingModel { model: start, name } = match &run {
+            Some(run) => StartingModel::of_run(run, &stored, base)?,
+            None => StartingModel::of_adapter(&model, &weights)?,
+        };
+        let objective = Settings { dpo_beta: stored.training.dpo_beta, ..Settings::default() };
+        model = objective.choose_objective(model, true)?;
+        // Both are rounded alike, whatever a starting adapter was trained on.
+        let start = model_source::with_template_of(&settings, start)?
+            .with_base_quantize(Quantize::Auto)
+            .quantized(model.resolved_quantize(training.quantize))?;
+        reference = Some(objective.choose_objective(start, true)?.frozen());
+        let objective = model.objective.as_ref().expect("pairs have an objective");
+        describe(Subject::Objective, format!("{objective}, against {name}"));
     }
-    events::emit(Event::Described { subject: Subject::Data, description: examples.summary() });
 
     let model = model.quantized(training.quantize)?.frozen();
     let layout = Placer::on_this_host(PlanRequest::new(&model, training, examples.lengths()))?;
-    events::emit(Event::Described { subject: Subject::Plan, description: layout.to_string() });
+    describe(Subject::Plan, layout.to_string());
+    let references = reference.map(|start| references_of(start, &examples, training, &layout));
+    let references = references.transpose()?.unwrap_or_default();
     let mut trainer = Trainer::start(model, training, &layout, StartOptions::default())?;
+    trainer.references = references;
     let progress = TaskProgress::start(LongTask::Evaluate, 0, examples.len() as u64);
     let advance = |index| {
         progress.set_done(index as u64);
@@ -89,4 +93,72 @@ pub fn evaluate(
         Ok(FileLoss { name: part.name, examples: count, sums })
     };
     parts.into_iter().map(loss_of).collect()
+}
+
+/// The run whose result, or one of whose checkpoints, these `weights` are.
+fn run_that_holds(weights: &Path) -> Option<PathBuf> {
+    let is_run = |run: &&Path| Store::of_run(run).folder().is_dir() && run.join(CONFIG).is_file();
+    let weights = std::path::absolute(weights).ok().filter(|weights| weights.is_dir())?;
+    let levels_up = if Store::holds(&weights) { 3 } else { 1 };
+    weights.ancestors().nth(levels_up).filter(is_run).map(Into::into)
+}
+
+/// Reads the files under the `stored` run's columns, where none are `given`. A renaming then applies to
+/// the rows that have its field, and files that cannot be read so are read without them.
+fn read(
+    model: &Model,
+    sources: &[Source],
+    given: &RunSettings,
+    stored: &RunSettings,
+) -> Result<Dataset> {
+    let read_under = |rows: &RowSettings| {
+        let loader = Loader::new(model, given.training.seq_len, rows)?
+            .preferring_pairs(stored.training.asks_for_pairs(model));
+        let dataset = loader.open(&files_of(sources))?.drawn_from(sources, &[])?;
+        if !given.rows.columns.is_empty() {
+            loader.check_columns([&dataset].into_iter())?;
+        }
+        Ok(dataset)
+    };
+    let or_lent =
+        |own: &Vec<String>, lent: &Vec<_>| if own.is_empty() { lent } else { own }.clone();
+    let with_lent = RowSettings {
+        columns: or_lent(&given.rows.columns, &stored.rows.columns),
+        ignore_columns: or_lent(&given.rows.ignore_columns, &stored.rows.ignore_columns),
+        ..given.rows
+    };
+    read_under(&with_lent).or_else(|misfit: Error| {
+        if with_lent == given.rows || misfit.kind() != ErrorKind::Input {
+            return Err(misfit);
+        }
+        read_under(&given.rows).map_err(|error| {
+            if error == misfit {
+                return error;
+            }
+            error.with_line(format_args!("With the run's {COLUMNS} and {IGNORE_COLUMNS}: {misfit}"))
+        })
+    })
+}
+
+/// Runs the pairs through the model `start`, on workers that end again.
+fn references_of(
+    start: Model,
+    pairs: &Examples,
+    settings: &Settings,
+    layout: &Layout,
+) -> Result<Arc<References>> {
+    let mut trainer = Trainer::start(start, settings, layout, StartOptions::default())?;
+    let progress = TaskProgress::start(LongTask::Reference, 0, pairs.len() as u64);
+    let all = (0..pairs.len()).inspect(|&index| progress.set_done(index as u64));
+    let is_empty = |pair: &Example| pair.trained_tokens() == 0;
+    let scored =
+        all.map(|index| pairs.get(index)).filter(|pair| !pair.as_ref().is_ok_and(is_empty));
+    trainer.compute_references(scored)?;
+    let references = trainer.references.clone();
+    trainer.stop(settings.host_timeout());
+    Ok(references)
+}
+
+fn describe(subject: Subject, description: String) {
+    events::emit(Event::Described { subject, description });
 }

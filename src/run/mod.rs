@@ -9,6 +9,7 @@
 //! and notes that it has `finished`.
 //!
 //! `forecast`, `evaluation`, `status` and `export` do the work of `motley plan`, `eval`, `status` and `export`.
+//! An evaluation scores pairs against a result's `starting_model`.
 
 mod best;
 mod builder;
@@ -31,12 +32,13 @@ mod plan_changes;
 mod reference;
 mod result;
 mod session;
+mod starting_model;
 mod status;
 #[cfg(test)]
 mod tests;
 
 pub use builder::{Run, RunOutcome};
-pub use evaluation::{FileLoss, evaluate, evaluation_settings};
+pub use evaluation::{FileLoss, evaluate};
 pub use export::{WantedStep, export};
 pub use folder::weights_in;
 pub use forecast::forecast;

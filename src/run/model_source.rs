@@ -64,11 +64,18 @@ pub fn adopt(settings: &RunSettings, model: Model) -> Result<Model> {
     with_template_of(settings, with_adapter_of(settings, model)?)
 }
 
-fn with_template_of(settings: &RunSettings, model: Model) -> Result<Model> {
-    let Some(donor) = &settings.chat_template else { return Ok(model) };
+pub fn with_template_of(settings: &RunSettings, model: Model) -> Result<Model> {
+    match &settings.chat_template {
+        Some(donor) => with_template(model, donor),
+        None => Ok(model),
+    }
+}
+
+/// The `donor` of the chat template is a file, a model or a run.
+pub fn with_template(model: Model, donor: &str) -> Result<Model> {
     let no_tokenizer = || Error::input(format!("a model of your own takes no {CHAT_TEMPLATE}"));
     let NewTemplate { folder, markers } =
-        NewTemplate::fit(model.folder().ok_or_else(no_tokenizer)?, donor)?;
+        NewTemplate::fit(model.folder().ok_or_else(no_tokenizer)?, &weights_in(donor)?)?;
     model.with_tokenizer(folder, &markers)
 }
 
@@ -103,10 +110,7 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
         let adapter = settings.adapter.as_ref().map(|_| saved_weights);
         return open(&RunSettings { adapter, ..settings.clone() }).map(SourcedModel::from);
     }
-    let is_unchanged = |model: &Model| {
-        let agrees = |(key, now): (&String, &String)| checkpoint.run.identity.get(key) == Some(now);
-        model.identity().is_ok_and(|identity| identity.iter().all(agrees))
-    };
+    let is_unchanged = |model: &Model| has_identity(model, &checkpoint.run.identity);
     if let Some(base) = open(settings).ok().filter(is_unchanged) {
         return Ok(base.into());
     }
@@ -114,8 +118,14 @@ pub fn reopen(settings: &RunSettings, checkpoint: &Checkpoint) -> Result<Sourced
     Ok(SourcedModel { model: Model::open(saved_weights)?, has_lost_base: true })
 }
 
+/// Whether it is the model that a run with this `identity` has started from.
+pub fn has_identity(model: &Model, identity: &Identity) -> bool {
+    let agrees = |(key, now): (&String, &String)| identity.get(key) == Some(now);
+    model.identity().is_ok_and(|own| own.iter().all(agrees))
+}
+
 /// A run with this `identity` may have started from the result of another, which has gone on since.
-fn with_starting_result(settings: &RunSettings, identity: &Identity) -> RunSettings {
+pub fn with_starting_result(settings: &RunSettings, identity: &Identity) -> RunSettings {
     let find = |name: &String| {
         let named = Path::new(name);
         let of_run = weights_folder(named).filter(|_| !named.join("config.json").exists());

@@ -143,3 +143,44 @@ fn patience_evaluates_a_short_run_often_and_refuses_a_split_that_is_drawn_afresh
     let resume = "train --resume --out run --steps 4 --accept-changed-data";
     assert_refused(&mut project.command(resume), &["--eval-fraction", "--patience"]);
 }
+
+#[test]
+fn eval_reads_a_file_under_the_columns_of_its_run_where_they_fit() {
+    let project = Project::new();
+    project.write("renamed.jsonl", "{\"ids\": [1, 2, 3], \"labels\": [-100, -100, 3]}\n");
+    project.write("plain.jsonl", "{\"input_ids\": [1, 2, 3]}\n");
+    project.write("both.jsonl", "{\"ids\": \"row 7\", \"input_ids\": [1, 2, 3]}\n");
+    project.run(
+        "train --model model --data renamed.jsonl --eval-data renamed.jsonl --steps 1 --devices 0 \
+         --precision f32 --columns input_ids=ids --ignore-columns labels --out run",
+    );
+    let (_, loss) = evaluations(&project, "run").pop().unwrap();
+    for files in ["renamed.jsonl plain.jsonl", "both.jsonl"] {
+        assert_near(&eval(&project, &format!("run --data {files} --devices 0"))["loss"], loss);
+    }
+    let misspelt = "eval run --data plain.jsonl --columns input_ids=idz";
+    assert_refused(&mut project.command(misspelt), &["idz"]);
+}
+
+#[test]
+fn eval_scores_pairs_as_their_run_did_while_it_has_its_starting_model() {
+    let project = Project::of("qwen2");
+    fs::copy(fixture("format-2/dpo-dropout/pairs.jsonl"), project.path("pairs.jsonl")).unwrap();
+    let train = "train --model model --data pairs.jsonl --eval-data pairs.jsonl --steps 2 --lr 0.01 \
+        --devices 0 --precision f32";
+    project.run(&format!("{train} --dpo-beta 0.5 --out full"));
+    project.run(&format!("{train} --lora-rank 2 --quantize nf4 --out qlora"));
+    project.run("export qlora --to adapter");
+    for (model, run) in [("full", "full"), ("qlora", "qlora"), ("adapter", "qlora")] {
+        let found = eval(&project, &format!("{model} --data pairs.jsonl --devices 0"));
+        assert_near(&found["loss"], evaluations(&project, run).pop().unwrap().1);
+        let rewards = project.metrics(run, "eval_rewards").pop().unwrap();
+        for key in ["reward_margin", "reward_accuracy"] {
+            assert_near(&found[key], rewards[key].as_f64().unwrap());
+        }
+    }
+
+    assert_refused(&mut project.command("eval model --data pairs.jsonl"), &["--columns"]);
+    project.write("model/model.safetensors", project.weights("full/model"));
+    assert_refused(&mut project.command("eval full --data pairs.jsonl"), &["has changed"]);
+}
