@@ -66,6 +66,17 @@ fn a_stored_run_on_pairs_keeps_its_reference_and_its_dropout_masks() {
 }
 
 #[test]
+fn patience_starts_afresh_in_a_run_that_was_stored_without_a_best_step() {
+    let project = project_with("format-1/adamw-f32");
+    // No later loss is as low as that at the start.
+    let metrics = fs::read_to_string(project.path("run/metrics.jsonl")).unwrap();
+    project.write("run/metrics.jsonl", metrics.replacen(r#""eval_loss":4"#, r#""eval_loss":1"#, 1));
+    project.run(&format!("{RESUME} --patience 1"));
+    assert_eq!(project.metrics("run", "loss").len(), 6);
+    assert_eq!(fs::read_to_string(project.path("run/model/step.txt")).unwrap().trim(), "6");
+}
+
+#[test]
 fn format_1_still_tells_its_own_model_and_data_from_others() {
     let project = project_with("format-1/adamw-f32");
     project

@@ -7,6 +7,7 @@ use crate::config::{ObjectiveKind, Precision};
 use crate::error::ErrorKind;
 use crate::events::Event;
 use crate::optim::Decay;
+use crate::report::Standing;
 use crate::run::{Run, RunOutcome};
 
 fn fixture(path: &str) -> PathBuf {
@@ -94,6 +95,20 @@ fn the_reference_is_computed_once_for_the_pairs_in_use_through_a_stop_and_an_ext
     assert_eq!(extended.pairs_to_compute, 2 * 2);
     assert_eq!(extended.losses, unbroken.losses[3..]);
     assert_eq!(hash.unwrap(), right_hash.unwrap());
+}
+
+#[test]
+fn losses_under_another_beta_do_not_compete_for_the_best_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let evaluated_steps = |steps, beta| {
+        let mut settings = settings(folder.path(), steps);
+        settings.training.dpo_beta = Some(beta);
+        train_until(pair_run(settings), u64::MAX).0.steps_with_held_out_rewards
+    };
+    assert_eq!(evaluated_steps(1, 0.1), [0, 1]);
+    assert_eq!(evaluated_steps(2, 0.1), [2]);
+    assert_eq!(evaluated_steps(3, 0.5), [2, 3]);
+    assert_eq!(Standing::read(folder.path(), 3).unwrap().best_steps().min(), Some(2));
 }
 
 #[test]

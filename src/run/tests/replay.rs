@@ -3,9 +3,11 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{CutDtype, Settings, Switch};
 use crate::events::ChangeCause;
 use crate::gpu::Adapter;
+use crate::schedule::Plan;
 use crate::train::Trainer;
 
 /// Two replicas take 2 + 2 examples, after step 2 they take 3 + 1, and after step 4 they become one
@@ -100,6 +102,30 @@ fn a_resume_loses_no_layouts_if_its_plan_file_is_its_own_or_has_gone() {
     let plan = read_plan(&run);
     assert_eq!(plan["plan"], stored_plan()["earlier"][1]["layout"]["plan"]);
     assert_eq!(plan["earlier"][0]["last_step"], 2);
+}
+
+/// It is the start of a run that followed a plan file, with a cut in f16 and a change after step 2.
+#[test]
+fn a_stored_manifest_keeps_its_f16_cuts_its_commits_and_its_last_change() {
+    let stored = Checkpoint::open(&fixture("optional-keys-1")).unwrap().run;
+    let plan: Plan = serde_json::from_value(stored.plan["plan"].clone()).unwrap();
+    assert_eq!((plan.f16_cuts.len(), &plan.f16_cuts), (1, &plan.cuts()));
+
+    let run = tempfile::tempdir().unwrap();
+    let store = Store::of_run(run.path());
+    std::fs::create_dir_all(store.folder_of(0)).unwrap();
+    let manifest = store.folder_of(0).join("manifest.json");
+    std::fs::copy(fixture("optional-keys-1/manifest.json"), manifest).unwrap();
+    let mut settings = replaying("".as_ref(), run.path());
+    settings.training.steps = Some(1);
+    settings.training.plan = None;
+    let resumed = finish(Run::new(settings));
+    resumed.result();
+    let is_warning =
+        |event: &Event| matches!(event, Event::Warning(Warning::PlanChangesLost { .. }));
+    assert!(resumed.events.iter().any(is_warning));
+    let commits = Checkpoint::open(&store.folder_of(1)).unwrap().run.data_commits;
+    assert_eq!(commits, [("acme/tiny".into(), "a".repeat(40))].into());
 }
 
 #[test]

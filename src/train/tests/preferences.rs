@@ -5,6 +5,7 @@ use super::*;
 use crate::config::{ObjectiveKind, Switch};
 use crate::error::ErrorKind;
 use crate::model::{Completion, Objective, PairLoss};
+use crate::quant::Quantize;
 
 const BETA: f64 = 0.3;
 
@@ -63,8 +64,12 @@ fn gradients_by_sequence(model: &Model, margins: &[f64]) -> Tensors {
 fn dpo_has_the_mean_loss_rewards_and_gradients_of_its_pairs_under_any_layout() {
     let margins = [0.5, -1.0, 2.0, 0.25, -0.5];
     let loss = margins.iter().map(|margin: &f64| (-margin).exp().ln_1p()).sum::<f64>() / 5.0;
-    for (name, base, tolerance) in [("tied", settings(), 5e-5), ("qwen3-lora", f16(256.0), 2e-2)] {
-        let plain = Fixture::open(name).model;
+    for (name, quantize, base, tolerance) in [
+        ("tied", Quantize::Auto, settings(), 5e-5),
+        ("qwen3-lora", Quantize::Auto, f16(256.0), 2e-2),
+        ("qwen3-lora", Quantize::Nf4, settings(), 5e-5),
+    ] {
+        let plain = Fixture::open(name).model.quantized(quantize).unwrap();
         let right = gradients_by_sequence(&plain, &margins);
         let model = &with_dpo(&plain);
         let recomputed =
