@@ -60,6 +60,8 @@ pub use mixture::Mixture;
 pub use new_template::NewTemplate;
 pub use options::ReadOptions;
 pub use preview::Preview;
-pub use sources::{Commits, Source, SourceFinder, check_name, files_of, is_on_disk, listed};
+pub use sources::{
+    Commits, Overlap, Source, SourceFinder, check_name, files_of, is_on_disk, listed,
+};
 pub use template_donor::is_template_file;
 pub use tokenizer::Tokenizer;

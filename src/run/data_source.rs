@@ -4,7 +4,7 @@ use super::held_out::{self, Part};
 use super::identity;
 use crate::checkpoint::RunInfo;
 use crate::config::{ObjectiveKind, RunSettings};
-use crate::data::{Commits, Dataset, Example, SourceFinder, files_of};
+use crate::data::{Commits, Dataset, Example, Overlap, SourceFinder, files_of};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::placement::Lengths;
@@ -81,8 +81,7 @@ pub fn open(
     if own_training.is_none() || !settings.eval_data.is_empty() {
         let loader = Loader::new(&model, settings.training.seq_len, &settings.rows)?
             .preferring_pairs(settings.training.asks_for_pairs(&model));
-        let commits = resumed.map(|run| run.data_commits.clone()).unwrap_or_default();
-        files = read_files(&loader, settings, own_training.is_none(), commits)?;
+        files = read_files(&loader, settings, own_training.is_none(), resumed)?;
         tokenizer = Some(loader.into_tokenizer());
     }
     let training =
@@ -134,11 +133,17 @@ fn read_files(
     loader: &Loader,
     settings: &RunSettings,
     needs_training: bool,
-    commits: Commits,
+    resumed: Option<&RunInfo>,
 ) -> Result<FileData> {
+    let commits = resumed.map(|run| run.data_commits.clone()).unwrap_or_default();
     let mut finder = SourceFinder::new(commits);
     let held_out_sources = finder.held_out(&settings.eval_data)?;
-    let sources = finder.training(&settings.data)?;
+    let overlap = Overlap {
+        held_out: &held_out_sources,
+        is_weighted: !settings.data_weights.is_empty(),
+        trained_files: resumed.map(|run| &run.data_files[..]),
+    };
+    let sources = overlap.resolve(finder.training(&settings.data)?)?;
     let open_training = || loader.open_for_training(&files_of(&sources));
     let open_held_out =
         || loader.open(&files_of(&held_out_sources))?.drawn_from(&held_out_sources, &[]);

@@ -2,12 +2,14 @@
 //!
 //! A `name` stands for a file, a folder, a glob or a data set on the hub. The last three have a
 //! `listing`, from which `choose` picks by each `file_kind`, the data set's `card` and its `splits`.
+//! Training and held-out files must not `overlap`.
 
 mod card;
 mod choose;
 mod file_kind;
 mod listing;
 mod name;
+mod overlap;
 mod splits;
 #[cfg(test)]
 mod tests;
@@ -24,12 +26,13 @@ use self::file_kind::{FileKind, is_hidden};
 use self::listing::Listing;
 use self::name::SourceName;
 pub use self::name::{check_name, is_on_disk};
+pub use self::overlap::Overlap;
+use self::overlap::{HeldOutFiles, nothing_left_of};
 use self::splits::{Choice, Purpose, TRAIN, split_named_in};
 use super::summary::counted;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::events::{self, Warning};
 use crate::model::hf::{DataSetName, HubDataSet, HubSettings};
-use crate::setting::EVAL_FRACTION;
 use crate::text_file;
 
 /// The files that one name stands for.
@@ -50,8 +53,7 @@ pub type Commits = BTreeMap<String, String>;
 /// Finds the sources of one run.
 pub struct SourceFinder {
     commits: Commits,
-    /// The real paths of the held-out files so far.
-    held_out: HashSet<PathBuf>,
+    held_out: HeldOutFiles,
     /// Is called only for a name on the hub, so that a fault in the settings keeps nobody from a file.
     hub: Box<dyn Fn() -> Result<HubSettings>>,
 }
@@ -59,28 +61,23 @@ pub struct SourceFinder {
 impl SourceFinder {
     /// A resumed run gives the `commits` that it started with.
     pub fn new(commits: Commits) -> Self {
-        Self { commits, held_out: HashSet::new(), hub: Box::new(HubSettings::from_environment) }
+        Self {
+            commits,
+            held_out: HeldOutFiles::default(),
+            hub: Box::new(HubSettings::from_environment),
+        }
     }
 
     /// Call it before [`training`](Self::training), whose folders and globs then leave these files out.
     pub fn held_out(&mut self, names: &[PathBuf]) -> Result<Vec<Source>> {
         let sources = self.find_all(names, Purpose::HeldOut)?;
-        self.held_out.extend(files_of(&sources).iter().filter_map(|file| file.canonicalize().ok()));
+        self.held_out.add(&sources);
         Ok(sources)
     }
 
     pub fn training(&mut self, names: &[PathBuf]) -> Result<Vec<Source>> {
         let sources = self.find_all(names, Purpose::Training)?;
-        warn_of_unlikely_files(&sources);
-        let is_held_out =
-            |file: &&PathBuf| file.canonicalize().is_ok_and(|real| self.held_out.contains(&real));
-        if let Some(file) = sources.iter().flat_map(|source| &source.files).find(is_held_out) {
-            let notice = format!(
-                "{} is both trained on and held out, so the validation loss will hide overfitting",
-                file.display()
-            );
-            events::warn(Warning::DataNotice { notice });
-        }
+        warn_of_unlikely_files(&sources, &self.held_out);
         Ok(sources)
     }
 
@@ -128,17 +125,12 @@ impl SourceFinder {
         listing: &Listing,
         choose: impl FnOnce(&[String]) -> Result<Chosen>,
     ) -> Result<Source> {
-        let is_held_out = |file: &String| {
-            listing.root.join(file).canonicalize().is_ok_and(|real| self.held_out.contains(&real))
-        };
+        let is_held_out = |file: &String| self.held_out.contains(&listing.root.join(file));
         let (held_out, others): (Vec<_>, Vec<_>) =
             listing.files.iter().cloned().partition(is_held_out);
         if !held_out.is_empty() && !others.iter().any(|file| FileKind::of(file) != FileKind::About)
         {
-            return Err(Error::input(format!(
-                "all of {name} is held out, so none of it is left to train on. To hold out a part, \
-                 use {EVAL_FRACTION}"
-            )));
+            return Err(nothing_left_of(name));
         }
         let chosen = choose(&others)?;
         let taken: HashSet<_> = chosen.files.iter().collect();
@@ -187,6 +179,10 @@ impl Source {
             description: None,
         }
     }
+
+    fn is_single_file(&self) -> bool {
+        self.description.is_none()
+    }
 }
 
 pub fn files_of(sources: &[Source]) -> Vec<PathBuf> {
@@ -202,8 +198,11 @@ fn describe(name: &str, chosen: &Chosen) -> String {
 
 /// A shell expands `data/*` before Motley sees it, and a glob takes every split. Such files were asked
 /// for, so they are trained on, but hardly on purpose.
-fn warn_of_unlikely_files(sources: &[Source]) {
-    let names = || sources.iter().flat_map(|source| &source.file_names);
+fn warn_of_unlikely_files(sources: &[Source], held_out: &HeldOutFiles) {
+    let names = || {
+        let all = sources.iter().flat_map(|source| source.files.iter().zip(&source.file_names));
+        all.filter(|(file, _)| !held_out.contains(file)).map(|(_, name)| name)
+    };
     let has_train_split = names().any(|name| split_named_in(name) == Some(TRAIN));
     let is_unlikely = |name: &&String| {
         let is_held_out = split_named_in(name).is_some_and(|split| split != TRAIN);

@@ -4,6 +4,7 @@ use super::*;
 use crate::data::testing::{Folder, assert_refused};
 use crate::events::Event;
 use crate::model::hf::mock_hub::{ID, MockHub};
+use crate::setting::{DATA_WEIGHTS, EVAL_FRACTION};
 
 fn folder_with(names: &[&str]) -> Folder {
     let folder = Folder::new();
@@ -109,6 +110,38 @@ fn what_is_held_out_is_left_out_of_a_folder_and_a_glob() {
     );
     finder.held_out(&names).unwrap();
     assert_refused(finder.training(&names), &[&EVAL_FRACTION.to_string()]);
+}
+
+#[test]
+fn a_held_out_file_is_trained_on_only_if_nothing_else_was_named_or_it_has_been_already() {
+    let folder = folder_with(&["train.jsonl", "test.jsonl"]);
+    let resolve = |data: &str, held_out: &str, is_weighted, trained_files| {
+        let paths =
+            |names: &str| names.split(' ').map(|name| folder.path().join(name)).collect_vec();
+        let mut finder = SourceFinder::new(Commits::new());
+        let held_out = &finder.held_out(&paths(held_out))?;
+        let training = finder.training(&paths(data))?;
+        let left = Overlap { held_out, is_weighted, trained_files }.resolve(training)?;
+        Ok(left.into_iter().flat_map(|source| source.file_names).join(" "))
+    };
+    // As a shell expands `*.jsonl`.
+    let both = "test.jsonl train.jsonl";
+    let names = ["test.jsonl", "train.jsonl"].map(String::from);
+    for (data, held_out, trained_files, expected) in [
+        (both, "./test.jsonl", None, "train.jsonl"),
+        (both, "te*", None, "train.jsonl"),
+        (both, "test.jsonl", Some(&names[1..]), "train.jsonl"),
+        (both, "test.jsonl", Some(&names[..]), both),
+        (both, "test.jsonl", Some(&[][..]), both),
+        ("test.jsonl", both, None, "test.jsonl"),
+    ] {
+        let said = notices(|| {
+            assert_eq!(resolve(data, held_out, false, trained_files), Ok(expected.into()));
+        });
+        assert_eq!(said.len(), 1, "{said:?}");
+    }
+    assert_refused(resolve(both, "*.jsonl", false, None), &[&EVAL_FRACTION.to_string()]);
+    assert_refused(resolve(both, "test.jsonl", true, None), &[&DATA_WEIGHTS.to_string()]);
 }
 
 #[test]

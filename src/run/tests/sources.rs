@@ -223,6 +223,37 @@ fn a_model_opens_from_a_folder_whose_name_is_not_utf8() {
 }
 
 #[test]
+fn a_base_with_the_template_of_its_run_has_the_loss_that_the_run_started_from() {
+    let folder = Folder::new();
+    let mut settings = on_chats(&folder, "tied", "run");
+    settings.eval_data = vec![folder.write("test.jsonl", chat("never"))];
+    train(settings.clone()).unwrap();
+    let run = settings.out.take().unwrap();
+    let at_start = crate::report::Standing::read(&run, 0).unwrap().latest().unwrap().loss;
+
+    let base = settings.model.take().unwrap();
+    settings.chat_template = Some(run.display().to_string());
+    let found = crate::run::evaluate(&base, None, settings).unwrap()[0].sums.mean();
+    assert!((found / at_start - 1.0).abs() < 1e-5, "{found}, not {at_start}");
+}
+
+#[test]
+fn a_held_out_file_among_the_data_stays_out_of_training_across_a_resume() {
+    let folder = Folder::new();
+    let mut settings = on_chats(&folder, "tied", "run");
+    let held_out = folder.write("chats/b.jsonl", chat("never"));
+    settings.eval_data = vec![held_out.clone()];
+    let examples = |settings: &RunSettings| {
+        let prepared = Job::prepare(settings.clone(), None, OwnExamples::default()).unwrap();
+        prepared.job.batches.examples.len()
+    };
+    assert_eq!(examples(&settings), 3);
+    settings.data = vec![folder.path().join("chats/a.jsonl"), held_out];
+    train(settings.clone()).unwrap();
+    assert_eq!(examples(&settings), 3);
+}
+
+#[test]
 fn a_config_file_finds_a_glob_and_a_template_beside_itself() {
     let folder = Folder::new();
     let expected = on_chats(&folder, "tied", "run");
