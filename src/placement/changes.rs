@@ -317,7 +317,8 @@ impl Rebalancer {
         let began = Instant::now();
         let mut controller = self.controller.take().expect("devices are offered to a controller");
         controller.set_move_seconds(self.move_seconds);
-        let Some((controller, decision)) = decide_unless_stopped(controller, &placer.stop) else {
+        let decide = move || (controller.decide(), controller);
+        let Some((decision, controller)) = search_unless_stopped(&placer.stop, decide) else {
             self.offered = None;
             return Ok(None);
         };
@@ -401,15 +402,12 @@ impl Rebalancer {
 }
 
 /// A search may take longer than a scheduler waits for a stop. Its thread is then left to finish.
-fn decide_unless_stopped(
-    mut controller: Controller,
+fn search_unless_stopped<T: Send + 'static>(
     stop: &StopToken,
-) -> Option<(Controller, Option<Decision>)> {
+    search: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
     let (sender, decided) = mpsc::channel();
-    thread::spawn(move || {
-        let decision = controller.decide();
-        _ = sender.send((controller, decision));
-    });
+    thread::spawn(move || _ = sender.send(search()));
     while !stop.is_stopped() {
         match decided.recv_timeout(WAIT_INTERVAL) {
             Ok(decided) => return Some(decided),
@@ -435,4 +433,23 @@ fn indices_among(layout: &Layout, offered: &[OfferedDevice]) -> Result<Vec<usize
         indices.push(index.ok_or_else(|| Error::fault(format!("{device} is no longer on offer")))?);
     }
     Ok(indices)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_does_not_wait_for_a_search() {
+        let stop = StopToken::new();
+        assert_eq!(search_unless_stopped(&stop, || 7), Some(7));
+
+        let (_held_to_the_end, never) = mpsc::channel::<()>();
+        let signal = stop.clone();
+        let endless = move || {
+            signal.stop();
+            never.recv()
+        };
+        assert_eq!(search_unless_stopped(&stop, endless), None);
+    }
 }
