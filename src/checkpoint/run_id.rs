@@ -28,6 +28,11 @@ impl RunId {
         Self { name: format!("{:032x}", rand::random::<u128>()), takeovers: 0 }
     }
 
+    /// Whether this is the same run as `other`, after it has gone on from a copy.
+    pub fn has_replaced(&self, other: &Self) -> bool {
+        self.name == other.name && self.takeovers > other.takeovers
+    }
+
     fn taken_over(self) -> Self {
         Self { takeovers: self.takeovers.saturating_add(1), ..self }
     }
@@ -64,6 +69,11 @@ pub fn of_run(folder: &HeldFolder) -> Result<RunId> {
 /// The id of the run that `folder` is a copy of, if it is one.
 pub fn of_copy(folder: &Path) -> Option<RunId> {
     RunId::read(&folder.join(OF_COPY))
+}
+
+/// The id in `folder`, whether that is a copy or a run.
+pub fn found_in(folder: &Path) -> Option<RunId> {
+    of_copy(folder).or_else(|| RunId::read(&folder.join(OF_RUN)))
 }
 
 pub fn mark_as_copy(folder: &Path, id: &RunId) -> Result<()> {

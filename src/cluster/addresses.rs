@@ -14,7 +14,7 @@ pub const EVERY_INTERFACE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// Hosts must agree on this. The number goes up when messages change within one version.
-const RELEASE: &str = concat!("Motley ", env!("CARGO_PKG_VERSION"), " (messages 3)");
+const RELEASE: &str = concat!("Motley ", env!("CARGO_PKG_VERSION"), " (messages 4)");
 
 /// All that `ADDR:PORT` stands for. The address may be a name.
 pub fn resolve(text: &str) -> Result<Vec<SocketAddr>> {

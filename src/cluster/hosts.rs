@@ -82,6 +82,18 @@ impl Hosts {
         }
     }
 
+    /// Once the run has started: lets keepers copy its checkpoints.
+    pub fn offer_copies(&self) {
+        if let Some(source) = self.listener.as_ref().and_then(|listener| listener.copy_source()) {
+            source.note_start();
+        }
+    }
+
+    /// Why this coordinator must stop, if a keeper has shown that the run went on without it.
+    pub fn replacement(&self) -> Option<Error> {
+        self.listener.as_ref()?.copy_source()?.replacement()
+    }
+
     /// Once a layout is settled: tells the members that it has no worker for.
     pub fn tell_idle_members(&self) {
         let peers = self.members.iter().filter_map(|member| member.peer.as_ref());

@@ -131,6 +131,11 @@ impl Listener {
         self.admissions.status()
     }
 
+    /// None under a launcher.
+    pub(super) fn copy_source(&self) -> Option<&CopySource> {
+        self.admissions.coordinator.copy_source.as_ref()
+    }
+
     pub(super) fn take_arrivals(&self) -> Vec<Arc<Peer>> {
         std::mem::take(&mut lock(&self.admissions.peers).arrivals)
     }
@@ -158,7 +163,7 @@ impl Listener {
         let present = std::mem::take(&mut peers.present);
         drop(peers);
         // Only a run that has finished waits for copies, so that none holds up a stop.
-        let source = self.admissions.coordinator.copy_source.as_ref().filter(|_| failure.is_none());
+        let source = self.copy_source().filter(|_| failure.is_none());
         let last_step = source.map_or(0, CopySource::newest_step);
         let (keepers, others): (Vec<_>, Vec<_>) =
             present.into_iter().partition(|peer| peer.awaits_copy(last_step));

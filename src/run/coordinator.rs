@@ -235,7 +235,7 @@ impl<'a> Coordinator<'a> {
         let checkpoint = self.checkpoint.take();
         // After planning, whose refusals are the more basic. A run that recovers has to go on anyway.
         if !self.has_started && has_steps_left(self.job, checkpoint.as_ref()) {
-            disk_space::check(self.job, &self.folder.path()?)?;
+            disk_space::check(self.job, &self.folder)?;
         }
         self.has_started = true;
         self.rebalancer.begin(&mut self.placer, &layout, checkpoint.as_ref())?;
@@ -261,6 +261,7 @@ impl<'a> Coordinator<'a> {
         let session = self.session.insert(session?);
         self.rebalancer.note_started();
         self.last_outputs = None;
+        self.placer.hosts.offer_copies();
         self.placer.hosts.tell_idle_members();
         if save_after_first_step {
             session.checkpointer.save_after_next_step();
@@ -297,6 +298,13 @@ impl<'a> Coordinator<'a> {
                 finished::note(&result);
                 result.announce();
                 Ok(result)
+            }
+            Ending::Stopped | Ending::StoppedAfterFault(_)
+                if let Some(error) = self.placer.hosts.replacement() =>
+            {
+                let saved =
+                    self.folder.saved_step().map(|step| format!("Step {step} is saved here"));
+                Err(saved.into_iter().fold(error, Error::with_line))
             }
             Ending::Stopped => Err(self.with_saved_step(interrupted())),
             Ending::StoppedAfterFault(fault) => {
@@ -338,7 +346,7 @@ fn observe_hosts(placer: &mut Placer, stop: &StopToken, started: Instant) -> Obs
     Observation {
         now: started.elapsed(),
         census: placer.hosts.census(),
-        is_stop_requested: stop.is_stopped(),
+        is_stop_requested: stop.is_stopped() || placer.hosts.replacement().is_some(),
         ..Observation::default()
     }
 }

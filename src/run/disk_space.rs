@@ -1,10 +1,9 @@
 //! Whether a run's disk has room for what the run must be able to save.
 
-use std::path::Path;
-
 use bytesize::ByteSize;
 
 use super::best;
+use super::folder::RunFolder;
 use super::job::Job;
 use crate::checkpoint::Store;
 use crate::durable;
@@ -22,10 +21,13 @@ pub fn checkpoint_bytes(job: &Job) -> u64 {
     bytes_per_number * job.model.size() as u64 + small_files + carried
 }
 
-pub fn check(job: &Job, run: &Path) -> Result<()> {
+pub fn check(job: &Job, folder: &RunFolder) -> Result<()> {
+    let run = &folder.path()?;
     let Some(free) = durable::free_bytes(run) else { return Ok(()) };
     let checkpoint = checkpoint_bytes(job);
-    let stored = Store::of_run(run).list()?.iter().filter(|(step, _)| *step > 0).count();
+    let is_set_aside = |step| folder.rollback.as_ref().is_some_and(|back| back.sets_aside(step));
+    let steps = Store::of_run(run).list()?.into_iter().map(|(step, _)| step);
+    let stored = steps.filter(|&step| step > 0 && !is_set_aside(step)).count();
     let needed = (CHECKPOINTS_AT_ONCE + best::most_milestones(job)).saturating_sub(stored as u64)
         * checkpoint;
     if free >= needed {

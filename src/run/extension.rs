@@ -12,6 +12,8 @@ use crate::report;
 
 /// A rate that new settings raise by less than this factor is taken as it is.
 const JUMP: f64 = 1.1;
+/// Ends the name of a checkpoint that the run has gone back from.
+const DECAYED: &str = "decayed";
 
 /// The checkpoint at which the decay began, if the `newest` is past it and the `asked` schedule makes
 /// the stable part longer. Decaying on other data is a choice that going back would undo.
@@ -26,20 +28,44 @@ pub fn stable_checkpoint(newest: &Checkpoint, asked: &RateSchedule) -> Option<Ch
     (stable.run.identity == newest.run.identity).then_some(stable)
 }
 
-/// Makes `stable` the run's newest checkpoint. The `decayed` one and any best before it are renamed. The
-/// former comes last, so a run that is killed meanwhile still stands at one of the two.
-pub fn go_back(stable: &Checkpoint, decayed: &Checkpoint) -> Result<()> {
-    let between = stable.counters.step.0 + 1..decayed.counters.step.0;
-    for (step, folder) in Store::of_run(run_of(decayed)).list()? {
-        if between.contains(&step) && decayed.run.pinned_steps.contains(&step) {
-            durable::rename_aside(&folder, "decayed")?;
-        } else if between.contains(&step) {
-            durable::remove_folder(&folder).map_err(|cause| Error::writing(&folder, cause))?;
+/// The way from a run's newest checkpoint back to where its decay began.
+pub struct Rollback {
+    pub stable: u64,
+    decayed: u64,
+    /// Those of the decayed checkpoint.
+    milestones: Vec<u64>,
+}
+
+impl Rollback {
+    pub fn new(stable: &Checkpoint, decayed: &Checkpoint) -> Self {
+        Self {
+            stable: stable.counters.step.0,
+            decayed: decayed.counters.step.0,
+            milestones: decayed.run.pinned_steps.clone(),
         }
     }
-    let decayed = durable::rename_aside(&decayed.folder, "decayed")?;
-    events::emit(Event::DecayUndone { step: stable.counters.step.0, decayed });
-    Ok(())
+
+    /// Whether the checkpoint of `step` is renamed, and so takes its room for good.
+    pub fn sets_aside(&self, step: u64) -> bool {
+        step == self.decayed || (step > self.stable && self.milestones.contains(&step))
+    }
+
+    /// Makes the stable checkpoint the newest in `run`. The decayed one goes last, so a run that is
+    /// killed meanwhile still stands at one of the two.
+    pub fn apply(&self, run: &Path) -> Result<()> {
+        let store = Store::of_run(run);
+        let between = self.stable + 1..self.decayed;
+        for (step, folder) in store.list()?.into_iter().filter(|(step, _)| between.contains(step)) {
+            if self.sets_aside(step) {
+                durable::rename_aside(&folder, DECAYED)?;
+            } else {
+                durable::remove_folder(&folder).map_err(|cause| Error::writing(&folder, cause))?;
+            }
+        }
+        let decayed = durable::rename_aside(&store.folder_of(self.decayed), DECAYED)?;
+        events::emit(Event::DecayUndone { step: self.stable, decayed });
+        Ok(())
+    }
 }
 
 /// The `asked` schedule, with a second warm-up if it would make the rate jump. `length` is the user's.

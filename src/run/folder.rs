@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::extension::Rollback;
 use crate::checkpoint::{
-    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, weights_folder,
+    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, run_id, weights_folder,
 };
 use crate::config::{CONFIG, PLAN};
 use crate::durable;
@@ -46,6 +47,8 @@ impl ResultSteps {
 
 pub struct RunFolder {
     state: State,
+    /// It waits for [`begin`](Self::begin). Until then the run only acts as if it had gone back.
+    pub rollback: Option<Rollback>,
 }
 
 enum State {
@@ -64,7 +67,7 @@ impl RunFolder {
         let name = Path::new(model).file_name().unwrap_or("run".as_ref()).to_string_lossy();
         // A GGUF on the hub is named with a colon, which Windows allows in no folder's name.
         let name = name.replace(':', "-");
-        Self { state: State::Chosen { path: first_free(&name), stem: Some(name) } }
+        Self { state: State::Chosen { path: first_free(&name), stem: Some(name) }, rollback: None }
     }
 
     /// It may hold a run only if that is to `resume`, and is then held at once.
@@ -85,10 +88,10 @@ impl RunFolder {
             )));
         }
         if resume && Store::of_run(path).newest_step()?.is_some() {
-            return Ok(Self { state: State::Held(HeldFolder::take(path)?.into()) });
+            return Ok(Self { state: State::Held(HeldFolder::take(path)?.into()), rollback: None });
         }
         require_empty(path)?;
-        Ok(Self { state: State::Chosen { path: path.into(), stem: None } })
+        Ok(Self { state: State::Chosen { path: path.into(), stem: None }, rollback: None })
     }
 
     /// Where it is now.
@@ -120,6 +123,9 @@ impl RunFolder {
     /// For a run that has saved before.
     pub fn checkpoint_to_go_on_from(&self) -> Result<Checkpoint> {
         let path = self.path()?;
+        if let Some(rollback) = &self.rollback {
+            return Checkpoint::open(&Store::of_run(&path).folder_of(rollback.stable));
+        }
         self.newest()?.ok_or_else(|| {
             Error::other(format!(
                 "the checkpoints in {} have gone, so the run cannot go on",
@@ -128,10 +134,23 @@ impl RunFolder {
         })
     }
 
-    /// The step of this run's newest checkpoint, which is not verified.
+    /// The step of the checkpoint that this run goes on from, which is not verified.
     pub fn saved_step(&self) -> Option<u64> {
         let State::Held(held) = &self.state else { return None };
-        Store::of_run(&held.path().ok()?).newest_step().ok()?
+        let newest = || Store::of_run(&held.path().ok()?).newest_step().ok()?;
+        self.rollback.as_ref().map(|rollback| rollback.stable).or_else(newest)
+    }
+
+    /// Claims the folder, and makes the changes that had to wait until nothing could refuse the run: a
+    /// guest's copy becomes the run, and a longer run goes back to its stable part.
+    pub fn begin(&mut self) -> Result<Arc<HeldFolder>> {
+        let held = self.claim()?;
+        run_id::promote_copy(&held)?;
+        if let Some(rollback) = &self.rollback {
+            rollback.apply(&held.path()?)?;
+        }
+        self.rollback = None;
+        Ok(held)
     }
 
     /// Makes the folder of a new run, and keeps others out of it.

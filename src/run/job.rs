@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 use itertools::Itertools;
 
 use super::data_source::{self, OwnExamples, RunData};
-use super::extension;
+use super::extension::{self, Rollback};
 use super::folder::RunFolder;
 use super::held_out::{self, Part};
 use super::identity;
@@ -102,13 +102,12 @@ impl Job {
             (None, _) => model_source::open(&settings)?.into(),
         };
         let (job, stable) = Self::new(settings, model, own_examples, checkpoint.as_ref())?;
-        let folder =
+        let mut folder =
             folder.unwrap_or_else(|| RunFolder::numbered(&model_name(&job.settings, &job.model)));
         // A setting that cannot be stored is refused before the folder is made.
         job.settings_to_store.to_stored_toml(&folder.path()?)?;
-        if let Some((stable, decayed)) = stable.as_ref().zip(checkpoint.as_ref()) {
-            extension::go_back(stable, decayed)?;
-        }
+        let ends = stable.as_ref().zip(checkpoint.as_ref());
+        folder.rollback = ends.map(|(stable, decayed)| Rollback::new(stable, decayed));
         Ok(PreparedRun { job, folder, checkpoint: stable.or(checkpoint) })
     }
 

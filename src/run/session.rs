@@ -12,7 +12,7 @@ use super::disk_space;
 use super::folder::RunFolder;
 use super::held_out;
 use super::job::Job;
-use crate::checkpoint::{Checkpoint, RunInfo, Writer, run_id};
+use crate::checkpoint::{Checkpoint, RunInfo, Writer};
 use crate::config::{CONFIG, PLAN};
 use crate::error::Result;
 use crate::events::{self, Event, Warning};
@@ -70,9 +70,7 @@ impl<'a> Session<'a> {
         let rates = job.rates;
         trainer.set_learning_rate(move |update| rates.at(update));
 
-        let folder = folder.claim()?;
-        // Only now, so that a resume which is refused leaves a guest's copy a copy.
-        run_id::promote_copy(&folder)?;
+        let folder = folder.begin()?;
         let retention = cadence::retention(settings.checkpoint_every, settings.keep_checkpoints);
         let writer = Writer::new(folder.clone(), retention);
         if resumed_step.is_none() {

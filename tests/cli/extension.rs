@@ -14,7 +14,12 @@ fn an_extended_wsd_run_goes_back_to_its_stable_part_and_equals_one_planned_so() 
     );
     project.run(&format!("{wsd} --steps 6 --checkpoint-every 2 --out run"));
     assert_eq!(project.checkpoints("run"), ["step-00000003", "step-00000006"]);
-    project.run("train --resume --out run --steps 8");
+    let longer = "train --resume --out run --steps 8";
+    for refused in ["--devices 99", "--memory 1KiB"] {
+        assert_refused(&mut project.command(&format!("{longer} {refused}")), &[]);
+        assert_eq!(project.checkpoints("run"), ["step-00000003", "step-00000006"]);
+    }
+    project.run(longer);
     let kept = ["step-00000005", "step-00000006.decayed-1", "step-00000008"];
     assert_eq!(project.checkpoints("run"), kept);
 

@@ -141,7 +141,7 @@ impl CopyFolder {
     fn require_own_coordinator(&self, offered: &RunId) -> Result<()> {
         let what = match self.copied_run()? {
             Some(own) if own.name != offered.name => "another run",
-            Some(own) if own.takeovers > offered.takeovers => {
+            Some(own) if own.has_replaced(offered) => {
                 "this run as it went on under another coordinator"
             }
             _ => return Ok(()),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::folder::CopyFolder;
 use super::protocol::{CopyReply, CopyRequest};
+use crate::checkpoint::run_id;
 use crate::error::{Error, ErrorKind};
 use crate::events::{self, Event, Warning};
 
@@ -56,8 +57,11 @@ fn keep_copies(folder: &CopyFolder, exchange: impl Fn(CopyRequest) -> Option<Cop
     // The user is told only when this changes.
     let mut is_working = None;
     loop {
-        let request =
-            CopyRequest::NextOffer { failure: failure.take(), metrics: folder.metrics_end() };
+        let request = CopyRequest::NextOffer {
+            failure: failure.take(),
+            metrics: folder.metrics_end(),
+            kept_run: run_id::found_in(folder.path()),
+        };
         let Some(CopyReply::Offer(offer)) = exchange(request) else { return };
         let next_chunk = || match exchange(CopyRequest::NextChunk) {
             Some(CopyReply::Chunk(chunk)) => Ok(chunk.into_vec()),

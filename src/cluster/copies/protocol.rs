@@ -21,6 +21,8 @@ pub enum CopyRequest {
         /// Why the last offer was not kept.
         failure: Option<Error>,
         metrics: FileEnd,
+        /// The run that the keeper's folder holds, if any.
+        kept_run: Option<RunId>,
     },
     NextChunk,
 }

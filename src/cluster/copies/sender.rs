@@ -108,7 +108,12 @@ impl<F: Fn(CopyReply)> Answerer<F> {
     fn run(mut self, requests: &mpsc::Receiver<CopyRequest>) {
         loop {
             match requests.recv_timeout(POLL_INTERVAL) {
-                Ok(CopyRequest::NextOffer { failure, metrics }) => self.end_copy(failure, metrics),
+                Ok(CopyRequest::NextOffer { failure, metrics, kept_run }) => {
+                    if let Some(kept) = &kept_run {
+                        self.source.note_kept_run(&self.host, kept);
+                    }
+                    self.end_copy(failure, metrics);
+                }
                 Ok(CopyRequest::NextChunk) => self.send_chunk(),
                 Err(RecvTimeoutError::Timeout) => self.check_for_stall(),
                 Err(RecvTimeoutError::Disconnected) => return,

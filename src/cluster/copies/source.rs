@@ -5,7 +5,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use serde::Deserialize;
 
@@ -16,12 +17,17 @@ use crate::config::{CONFIG, METRICS, PLAN};
 use crate::durable;
 use crate::error::{Error, Result};
 use crate::held_folder::HeldFolder;
+use crate::setting::KEEP_COPY;
 
 #[derive(Clone)]
 pub struct CopySource {
     /// Weak, so that no sender keeps the folder locked after the run.
     folder: Weak<HeldFolder>,
     run_id: RunId,
+    /// Until the run has started it may still be refused, or go back, so no copy may follow it yet.
+    has_started: Arc<AtomicBool>,
+    /// The first host that has shown that the run went on under another coordinator.
+    witness: Arc<OnceLock<String>>,
 }
 
 /// A checkpoint on its way. Its files are open, so the run may remove it meanwhile.
@@ -33,12 +39,39 @@ pub(super) struct Outgoing {
 
 impl CopySource {
     pub fn new(folder: &Arc<HeldFolder>) -> Result<Self> {
-        Ok(Self { folder: Arc::downgrade(folder), run_id: run_id::of_run(folder)? })
+        Ok(Self {
+            folder: Arc::downgrade(folder),
+            run_id: run_id::of_run(folder)?,
+            has_started: Arc::default(),
+            witness: Arc::default(),
+        })
     }
 
-    /// It is 0 until the run has saved something that it has trained.
+    pub fn note_start(&self) {
+        self.has_started.store(true, Ordering::Release);
+    }
+
+    /// It is 0 until the run has started, and has saved something that it has trained.
     pub fn newest_step(&self) -> u64 {
-        self.path().and_then(|run| Store::of_run(&run).newest_step().ok()?).unwrap_or(0)
+        let run = self.path().filter(|_| self.has_started.load(Ordering::Acquire));
+        run.and_then(|run| Store::of_run(&run).newest_step().ok()?).unwrap_or(0)
+    }
+
+    /// Takes the id that the keeper on `host` has in its folder.
+    pub(super) fn note_kept_run(&self, host: &str, kept: &RunId) {
+        if kept.has_replaced(&self.run_id) {
+            self.witness.get_or_init(|| host.into());
+        }
+    }
+
+    /// Why this coordinator must stop, once a keeper has shown that another has replaced it.
+    pub fn replacement(&self) -> Option<Error> {
+        let host = self.witness.get()?;
+        Some(Error::input(format!(
+            "this coordinator has been replaced: {host} holds the run as it has gone on from a copy. \
+             Join the new coordinator with its ticket. To give that up and go on here instead, \
+             resume, and give {host} another {KEEP_COPY}"
+        )))
     }
 
     /// For a copy whose metrics have this end. The result is None if the checkpoint has gone already.

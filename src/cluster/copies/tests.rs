@@ -48,6 +48,7 @@ impl Hosts {
         fs::write(run.join(CONFIG), "seed = 7").unwrap();
         fs::write(run.join(PLAN), "{}").unwrap();
         let source = CopySource::new(&held).unwrap();
+        source.note_start();
         let copy = open_copy(&root.path().join("copy")).unwrap();
         Self { root, run, held, source, copy }
     }
@@ -230,11 +231,41 @@ fn a_coordinator_that_has_been_replaced_cannot_overwrite_a_copy() {
 }
 
 #[test]
+fn only_a_later_takeover_of_the_same_run_stops_a_coordinator() {
+    let hosts = Hosts::new();
+    hosts.save(1, 1);
+    let own = hosts.offer(1).0.run_id;
+    for harmless in [own.clone(), RunId { takeovers: 9, ..RunId::random() }] {
+        hosts.source.note_kept_run("host 1", &harmless);
+        assert_eq!(hosts.source.replacement(), None);
+    }
+    // The keeper's own copy has been resumed.
+    hosts.send(1).unwrap();
+    run_id::promote_copy(&HeldFolder::take(hosts.copy.path()).unwrap()).unwrap();
+    hosts.source.note_kept_run("host 1", &run_id::found_in(hosts.copy.path()).unwrap());
+    assert_eq!(hosts.source.replacement().map(|error| error.kind()), Some(ErrorKind::Input));
+}
+
+#[test]
+fn nothing_is_offered_before_the_run_has_started() {
+    let hosts = Hosts::new();
+    hosts.save(1, 1);
+    let source = CopySource::new(&hosts.held).unwrap();
+    assert_eq!(source.newest_step(), 0);
+    source.note_start();
+    assert_eq!(source.newest_step(), 1);
+}
+
+#[test]
 fn a_copy_gets_the_milestones_that_it_has_missed_and_keeps_them_while_the_run_does() {
     let hosts = Hosts::new();
     let (sender, replies, _events) = hosts.sender(Duration::MAX);
     let ask = || {
-        sender.submit(CopyRequest::NextOffer { failure: None, metrics: hosts.copy.metrics_end() })
+        sender.submit(CopyRequest::NextOffer {
+            failure: None,
+            metrics: hosts.copy.metrics_end(),
+            kept_run: None,
+        })
     };
     let receive = || {
         let Ok(CopyReply::Offer(offer)) = replies.recv() else { panic!("no offer") };
@@ -269,7 +300,11 @@ fn a_keeper_that_keeps_failing_is_one_warning_and_is_offered_each_newer_step() {
     let mut failure = None;
     for step in 1..=3 {
         hosts.save(step, 1);
-        sender.submit(CopyRequest::NextOffer { failure, metrics: FileEnd::default() });
+        sender.submit(CopyRequest::NextOffer {
+            failure,
+            metrics: FileEnd::default(),
+            kept_run: None,
+        });
         assert!(matches!(replies.recv(), Ok(CopyReply::Offer(offer)) if offer.step == step));
         assert!(sender.is_on_its_way_to(step) && !sender.is_on_its_way_to(step - 1));
         failure = Some(Error::new(ErrorKind::DiskFull, "full"));
@@ -284,7 +319,11 @@ fn a_keeper_that_stalls_is_a_warning_and_is_not_waited_for() {
     let hosts = Hosts::new();
     hosts.save(1, 1);
     let (sender, replies, events) = hosts.sender(Duration::ZERO);
-    sender.submit(CopyRequest::NextOffer { failure: None, metrics: FileEnd::default() });
+    sender.submit(CopyRequest::NextOffer {
+        failure: None,
+        metrics: FileEnd::default(),
+        kept_run: None,
+    });
     assert!(matches!(replies.recv(), Ok(CopyReply::Offer(_))));
     while sender.is_on_its_way_to(1) {
         std::thread::sleep(Duration::from_millis(10));

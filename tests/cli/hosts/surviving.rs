@@ -58,6 +58,20 @@ fn a_job_goes_on_from_a_guests_copy_with_the_command_in_its_message_and_ends_at_
 }
 
 #[test]
+fn a_coordinator_that_hears_of_its_replacement_saves_and_stops() {
+    let project = Project::new();
+    let mut coordinator = project.coordinator(&format!("--listen 127.0.0.1:0 {ENDLESS}"));
+    project.wait_for_more_steps(&mut coordinator);
+    let id = fs::read_to_string(project.path("run/run-id")).unwrap();
+    project.write("copy/copy-of", format!("{}\n1\n", id.lines().next().unwrap()));
+    let mut keeper = project.keeper(&[]);
+    coordinator.expect_exit(2, "has been replaced");
+    keeper.expect_exit(2, "has been replaced");
+    let last = project.metrics("run", "step").pop().unwrap().as_u64().unwrap();
+    assert_eq!(project.checkpoints("run").pop().unwrap(), format!("step-{last:08}"));
+}
+
+#[test]
 fn a_restarted_guest_takes_its_place_at_once_and_a_live_one_beside_it_is_left_alone() {
     let project = Project::new();
     let mut coordinator = project.coordinator(&format!("{PATIENT} {ENDLESS}"));
