@@ -10,6 +10,7 @@ mod file_kind;
 mod listing;
 mod name;
 mod overlap;
+mod source;
 mod splits;
 #[cfg(test)]
 mod tests;
@@ -28,24 +29,13 @@ use self::name::SourceName;
 pub use self::name::{check_name, is_on_disk};
 pub use self::overlap::Overlap;
 use self::overlap::{HeldOutFiles, nothing_left_of};
+pub use self::source::{Source, files_of};
 use self::splits::{Choice, Purpose, TRAIN, split_named_in};
 use super::summary::counted;
 use crate::error::Result;
 use crate::events::{self, Warning};
 use crate::model::hf::{DataSetName, HubDataSet, HubSettings};
 use crate::text_file;
-
-/// The files that one name stands for.
-#[derive(Debug)]
-pub struct Source {
-    /// As the user wrote it.
-    pub name: String,
-    pub files: Vec<PathBuf>,
-    /// Each file's path within its folder or its data set, which stays the same when that is moved.
-    pub file_names: Vec<String>,
-    /// What was taken and what was left out, in words. A single file needs none.
-    pub description: Option<String>,
-}
 
 /// The commit that each data set on the hub is read at, by its id and any revision that was named.
 pub type Commits = BTreeMap<String, String>;
@@ -168,25 +158,6 @@ impl SourceFinder {
         let description = Some(describe(&format!("{}@{commit:.7}", name.id()), &chosen));
         Ok(Source { name: name.to_string(), files, file_names: chosen.files, description })
     }
-}
-
-impl Source {
-    pub fn of_file(file: &Path) -> Self {
-        Self {
-            name: file.to_string_lossy().into(),
-            files: vec![file.into()],
-            file_names: vec![file.file_name().unwrap_or_default().to_string_lossy().into()],
-            description: None,
-        }
-    }
-
-    fn is_single_file(&self) -> bool {
-        self.description.is_none()
-    }
-}
-
-pub fn files_of(sources: &[Source]) -> Vec<PathBuf> {
-    sources.iter().flat_map(|source| &source.files).cloned().collect()
 }
 
 fn describe(name: &str, chosen: &Chosen) -> String {

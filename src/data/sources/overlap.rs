@@ -4,7 +4,8 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::{Source, listed};
+use super::choose::listed;
+use super::source::Source;
 use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 use crate::setting::{DATA, DATA_WEIGHTS, EVAL_FRACTION};
