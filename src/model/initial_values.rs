@@ -6,7 +6,7 @@ use half::f16;
 use itertools::Itertools;
 
 use super::segment::Segment;
-use super::{Model, hf};
+use super::{Model, ParameterSpec, hf};
 use crate::autograd::{Parameter, Weight};
 use crate::error::{Error, Result};
 use crate::gpu::{Dtype, Scale};
@@ -24,6 +24,11 @@ impl Model {
         }
     }
 
+    /// Such a parameter stays as its file has it, since the adapter holds any rows of new tokens.
+    fn is_under_adapter(&self, spec: &ParameterSpec) -> bool {
+        spec.frozen && self.adapter.is_some()
+    }
+
     pub(crate) fn starts_from_file(&self, parameter: Parameter) -> bool {
         self.source(self.spec(parameter).frozen).is_some()
     }
@@ -38,7 +43,7 @@ impl Model {
     ) -> Result<EncodedValues> {
         let spec = self.spec(parameter);
         let name = spec.tensor_of(segment);
-        if !spec.frozen && self.first_rows(name).is_some() {
+        if !self.is_under_adapter(spec) && self.first_rows(name).is_some() {
             let values = self.initial_part(name, spec.numbers_of(segment), seed)?;
             return Ok(EncodedValues::new(Format::Float(Dtype::F32), &values));
         }
@@ -74,7 +79,9 @@ impl Model {
         let spec = self.spec(self.find(name)?);
         match (self.rows_of_base(name), self.source(spec.frozen)) {
             (Some(rows), _) => Ok(rows?[numbers].to_vec()),
-            (None, Some(weights)) if spec.frozen => weights.read_part(name, numbers),
+            (None, Some(weights)) if self.is_under_adapter(spec) => {
+                weights.read_part(name, numbers)
+            }
             (None, Some(weights)) => self.read_first_values(weights, name, numbers),
             (None, None) => Ok(spec.random_values(name, numbers, seed)),
         }

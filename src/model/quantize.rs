@@ -35,7 +35,10 @@ impl Model {
         let is_base = |spec: &ParameterSpec| spec.frozen || self.adapter.is_none();
         let mut all = Vec::new();
         for spec in &self.parameters {
-            let may_be_encoded = is_base(spec) && spec.is_operand() && choice != Quantize::Off;
+            let has_new_rows =
+                self.adapter.is_none() && spec.names().any(|name| self.first_rows(name).is_some());
+            let may_be_encoded =
+                is_base(spec) && spec.is_operand() && !has_new_rows && choice != Quantize::Off;
             all.push(may_be_encoded.then(|| self.stored_formats(spec)).transpose()?);
         }
         let quantized = all.iter().flatten().flatten().filter(|format| format.is_quantized());

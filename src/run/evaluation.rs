@@ -16,7 +16,9 @@ use crate::optim::Decay;
 use crate::placement::{Layout, Placer, PlanRequest};
 use crate::quant::Quantize;
 use crate::setting::{COLUMNS, IGNORE_COLUMNS};
-use crate::train::{Examples, Loader, LossSums, StartOptions, Trainer, warn_of_notices};
+use crate::train::{
+    Examples, Loader, LossSums, StartOptions, Trainer, warn_of_notices, with_needed_rows,
+};
 
 pub struct FileLoss {
     pub name: String,
@@ -48,7 +50,9 @@ pub fn evaluate(
             "{name} has no weights, so there is nothing to evaluate"
         )));
     }
-    let mut model = model_source::with_template_of(&settings, model)?;
+    let with_template =
+        |model| model_source::with_template_of(&settings, model).map(with_needed_rows);
+    let mut model = with_template(model)?;
     warn_of_notices(&model);
     model.check()?;
 
@@ -67,7 +71,7 @@ pub fn evaluate(
         let objective = Settings { dpo_beta: stored.training.dpo_beta, ..Settings::default() };
         model = objective.choose_objective(model, true)?;
         // Both are rounded alike, whatever a starting adapter was trained on.
-        let start = model_source::with_template_of(&settings, start)?
+        let start = with_template(start)?
             .with_base_quantize(Quantize::Auto)
             .quantized(model.resolved_quantize(training.quantize))?;
         reference = Some(objective.choose_objective(start, true)?.frozen());
