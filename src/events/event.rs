@@ -306,10 +306,9 @@ impl LongTask {
                 format!("Tuning {precision} kernels for {device}, once")
             }
             Self::Reference => {
-                format!(
-                    "Computing the starting model's log-probabilities of {} pairs, once",
-                    total - done
-                )
+                let pairs = total - done;
+                let noun = if pairs == 1 { "pair" } else { "pairs" };
+                format!("Computing the starting model's log-probabilities of {pairs} {noun}, once")
             }
             Self::Check { device } => format!("Checking {device}"),
             Self::Evaluate => "Evaluating".into(),

@@ -48,7 +48,7 @@ pub fn export(
         folder::refuse_file_name(TO, to)?;
     }
     let source = find_source(from, step)?;
-    let mut model = Model::open_on(&source.folder.to_string_lossy(), base)?;
+    let mut model = Model::open_path_on(&source.folder, base)?;
     add_stop_tokens(&mut model, None);
     let is_adapter = hf::is_adapter(&source.folder);
     let result_dtype = source.result_dtype.filter(|_| merge.is_none());
@@ -102,6 +102,12 @@ fn refuse_new_tokens(model: &Model) -> Result<()> {
 }
 
 fn find_source(from: &Path, wanted: WantedStep) -> Result<Source> {
+    if from.is_file() {
+        return Err(Error::input(format!(
+            "{} is a file. Name the folder of a run, a checkpoint, an adapter or a model",
+            from.display()
+        )));
+    }
     let newest = Store::of_run(from).newest_step()?;
     let result = weights_folder(from).and_then(|result| ResultSteps::of(&result));
     let current_result = result.filter(|result| Some(result.last) >= newest);

@@ -80,6 +80,7 @@ fn a_result_spells_out_what_converters_need_and_carries_every_template() {
         [json!(["LlamaForCausalLM"]), json!(2048), json!(1e-6)]
     );
     assert!(project.path("exported/additional_chat_templates/rag.jinja").exists());
+    assert_refused(&mut project.command("export exported/config.json --to b"), &["is a file"]);
     assert_refused(&mut project.command("export run --to tuned.GGUF"), &["tokenizer.json"]);
 }
 
