@@ -1,20 +1,19 @@
 //! Writing that survives a crash: a folder appears whole, on the disk, or not at all.
 
+mod renaming;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use itertools::Itertools;
 use serde_json::Value;
 
+use self::renaming::move_away;
+pub use self::renaming::rename;
 pub use crate::error::STAGING;
 use crate::error::{Error, Result};
 use crate::faults;
-
-/// The pause after the first refusal of a rename. It doubles, to about ten seconds in all.
-const FIRST_RENAME_PAUSE: Duration = Duration::from_millis(20);
-const RENAME_RETRIES: u32 = 9;
 
 /// Lets `fill` build a folder beside `to`, and gives it that name once it is on the disk.
 pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
@@ -49,28 +48,6 @@ pub fn create_folder(to: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resul
 pub fn create_file(path: &Path) -> io::Result<File> {
     let file = File::create_new(path)?;
     faults::before("disk: writing", path).map(|()| file)
-}
-
-/// Renames a file or folder, and tries again while it is in use. Windows refuses a rename while a
-/// virus scanner or an indexer reads a new file.
-pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    let attempt = || faults::before("disk: renaming to", to).and_then(|()| fs::rename(from, to));
-    for retry in 0..RENAME_RETRIES {
-        match attempt() {
-            Err(cause) if is_in_use(&cause) => {
-                std::thread::sleep(FIRST_RENAME_PAUSE * (1 << retry))
-            }
-            settled => return settled,
-        }
-    }
-    attempt()
-}
-
-fn is_in_use(cause: &io::Error) -> bool {
-    const SHARING_VIOLATION: i32 = 32;
-    let is_windows_refusal = cause.kind() == io::ErrorKind::PermissionDenied
-        || cause.raw_os_error() == Some(SHARING_VIOLATION);
-    cause.kind() == io::ErrorKind::ResourceBusy || (cfg!(windows) && is_windows_refusal)
 }
 
 /// Puts a file on the disk, as far as its file system has a way.
@@ -122,7 +99,7 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
 pub fn remove_folder(folder: &Path) -> io::Result<()> {
     // No temporary folder is created for it, because a rename needs no room on a full disk.
     let renamed = staged_name(folder);
-    rename(folder, &renamed).and_then(|()| fs::remove_dir_all(renamed))
+    move_away(folder, &renamed).and_then(|()| fs::remove_dir_all(renamed))
 }
 
 /// The first name of the form `NAME.suffix-N` beside `path` that is not taken.
@@ -134,7 +111,7 @@ pub fn free_name(path: &Path, suffix: &str) -> PathBuf {
 /// Renames `path` to its [free name](free_name), and returns that name.
 pub fn rename_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
     let free = free_name(path, suffix);
-    rename(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
+    move_away(path, &free).map(|()| free).map_err(|cause| Error::writing(path, cause))
 }
 
 /// All that [`rename_aside`] has made of `path`, and that is still there.
