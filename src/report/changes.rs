@@ -1,7 +1,7 @@
 //! `changes.jsonl`, which has a run's marks from all its processes. A resume never cuts it back.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use crate::status::Mark;
@@ -17,8 +17,11 @@ pub fn read(folder: &Path) -> Vec<Mark> {
 /// Adds all of `marks`, or none.
 pub fn append(folder: &Path, marks: &[Mark]) -> io::Result<()> {
     let path = folder.join(CHANGES);
-    let mut file = File::options().create(true).append(true).open(&path)?;
-    let earlier = fs::read(&path)?;
+    // The file is not opened for appending, because Windows cannot shorten such a file.
+    let mut file =
+        File::options().create(true).read(true).write(true).truncate(false).open(path)?;
+    let mut earlier = Vec::new();
+    file.read_to_end(&mut earlier)?;
     let mut text = Vec::new();
     if earlier.last().is_some_and(|&byte| byte != b'\n') {
         text.push(b'\n');
