@@ -7,6 +7,7 @@ use super::console;
 use crate::error::Result;
 use crate::quant::{Format, Quantize};
 use crate::run::{self, WantedStep};
+use crate::stop::StopToken;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +43,9 @@ pub fn run(args: &Args) -> Result<()> {
         None if args.best => WantedStep::Best,
         None => WantedStep::Usual,
     };
-    let step = run::export(&args.run, wanted, &args.to, args.base.as_deref(), args.dtype, merge)?;
+    let base = args.base.as_deref();
+    let stop = StopToken::on_signals();
+    let step = run::export(&args.run, wanted, &args.to, base, args.dtype, merge, &stop)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
     console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())

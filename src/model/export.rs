@@ -10,9 +10,18 @@ use super::row_ranges::RANGE_LEN;
 use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ranges::blocks;
+use crate::stop::StopToken;
 
 /// Passes the values of the tensor with a name to a sink.
 pub(super) type Fetch<'a> = &'a mut dyn FnMut(&str, ValueSink) -> Result<()>;
+
+/// A `fetch` that fails once a stop is asked for, so that what has been written is removed again.
+pub(super) fn until(
+    stop: &StopToken,
+    mut fetch: impl FnMut(&str, ValueSink) -> Result<()>,
+) -> impl FnMut(&str, ValueSink) -> Result<()> {
+    move |name, sink| fetch(name, &mut |values| stop.check().and_then(|()| sink(values)))
+}
 
 impl Model {
     /// The name of the folder that a run writes its result to.
@@ -59,8 +68,8 @@ impl Model {
     }
 
     /// Writes the model or the adapter that was opened as a result, in `dtype`.
-    pub(crate) fn deliver_stored(&self, to: &Path, dtype: Dtype) -> Result<()> {
-        self.deliver_from(self.own_stored_weights()?, to, Some(dtype))
+    pub(crate) fn deliver_stored(&self, to: &Path, dtype: Dtype, stop: &StopToken) -> Result<()> {
+        self.deliver(to, Some(dtype), until(stop, self.fetch_from(self.own_stored_weights()?)))
     }
 
     /// The stored weights of its adapter, or its own if it has none.

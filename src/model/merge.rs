@@ -7,7 +7,7 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::Model;
-use super::export::Fetch;
+use super::export::{Fetch, until};
 use super::hf::{self, AdapterConfig, ExpertMatrix, StoredWeights, ValueSink};
 use super::origin::LoraAdapter;
 use super::parameter::transpose;
@@ -17,11 +17,17 @@ use crate::error::{Error, Result};
 use crate::gpu::Dtype;
 use crate::ranges::blocks;
 use crate::setting::MERGE;
+use crate::stop::StopToken;
 
 impl Model {
     /// Writes the base model with its stored adapter added in, by default in a type that keeps it.
-    pub(crate) fn export_merged(&self, to: &Path, dtype: Option<Dtype>) -> Result<()> {
-        self.export_merged_in_ranges(to, dtype, RANGE_LEN)
+    pub(crate) fn export_merged(
+        &self,
+        to: &Path,
+        dtype: Option<Dtype>,
+        stop: &StopToken,
+    ) -> Result<()> {
+        self.export_merged_in_ranges(to, dtype, RANGE_LEN, stop)
     }
 
     /// Holds `range_len` numbers of the base at a time, or one row if that is longer.
@@ -30,9 +36,10 @@ impl Model {
         to: &Path,
         dtype: Option<Dtype>,
         range_len: usize,
+        stop: &StopToken,
     ) -> Result<()> {
         self.write_merged(dtype, range_len, |dtype, tensors, fetch| {
-            hf::export(to, self.companions(), dtype, tensors, fetch)
+            hf::export(to, self.companions(), dtype, tensors, until(stop, fetch))
         })
     }
 

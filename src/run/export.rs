@@ -14,6 +14,7 @@ use crate::model::{Config, Model, hf, locate_without_weights};
 use crate::quant::{Format, Quantize};
 use crate::report::Standing;
 use crate::setting::{BEST, DTYPE, EVAL_DATA, EVAL_FRACTION, MERGE, STEP, TO};
+use crate::stop::StopToken;
 use crate::train::add_stop_tokens;
 
 /// Which of a run's steps is exported.
@@ -42,6 +43,7 @@ pub fn export(
     base: Option<&str>,
     format: Option<Format>,
     merge: Option<Quantize>,
+    stop: &StopToken,
 ) -> Result<Option<u64>> {
     let is_gguf = hf::has_gguf_extension(to);
     if !is_gguf {
@@ -56,11 +58,12 @@ pub fn export(
         model = model.quantized(quantize)?;
     }
 
+    stop.watch_signals()?;
     if is_gguf && (merge.is_some() || !is_adapter) {
         let folder = model.folder().expect("the model was opened");
         let tokenizer = Tokenizer::open(folder)?;
         let format = format.or(result_dtype.map(Format::Float));
-        model.export_gguf(to, format, merge.is_some(), tokenizer.parts(folder))?;
+        model.export_gguf(to, format, merge.is_some(), tokenizer.parts(folder), stop)?;
         return Ok(source.step);
     }
     let dtype = format.map(require_float).transpose()?;
@@ -68,9 +71,9 @@ pub fn export(
         refuse_new_tokens(&model)?;
         model.export_gguf_adapter(to, dtype.unwrap_or(Dtype::F32))?;
     } else if merge.is_some() {
-        model.export_merged(to, dtype)?;
+        model.export_merged(to, dtype, stop)?;
     } else {
-        model.deliver_stored(to, dtype.or(result_dtype).unwrap_or(model.dtype()))?;
+        model.deliver_stored(to, dtype.or(result_dtype).unwrap_or(model.dtype()), stop)?;
     }
     Ok(source.step)
 }

@@ -13,11 +13,12 @@ use crate::error::{Error, Result};
 use crate::events::{self, Warning};
 use crate::gpu::Dtype;
 use crate::model::Model;
-use crate::model::export::Fetch;
+use crate::model::export::{Fetch, until};
 use crate::model::result::refuse_diverged;
 use crate::model::row_ranges::RANGE_LEN;
 use crate::quant::Format;
 use crate::setting::MERGE;
+use crate::stop::StopToken;
 
 const F32: Format = Format::Float(Dtype::F32);
 
@@ -52,15 +53,21 @@ impl Model {
         format: Option<Format>,
         merges: bool,
         tokenizer: Result<TokenizerParts>,
+        stop: &StopToken,
     ) -> Result<()> {
         let outline = self.outline(tokenizer)?;
         if merges {
             let dtype = format.map(|format| format.dtype().unwrap_or(Dtype::F32));
             self.write_merged(dtype, RANGE_LEN, |dtype, tensors, fetch| {
-                outline.write(to, format.unwrap_or(Format::Float(dtype)), tensors, fetch)
+                outline.write(
+                    to,
+                    format.unwrap_or(Format::Float(dtype)),
+                    tensors,
+                    &mut until(stop, fetch),
+                )
             })?;
         } else {
-            let mut fetch = self.fetch_from(self.own_stored_weights()?);
+            let mut fetch = until(stop, self.fetch_from(self.own_stored_weights()?));
             let format = format.unwrap_or(Format::Float(self.dtype()));
             outline.write(to, format, &self.tensors(), &mut fetch)?;
         }

@@ -7,6 +7,7 @@ use crate::data::testing::assert_refused;
 use crate::events;
 use crate::quant::{Format, Quantize};
 use crate::run::{WantedStep, export};
+use crate::stop::StopToken;
 
 /// One step of plain gradient descent on the first batch, whose loss is that of the starting model.
 fn one_step(model: &Path, out: &Path) -> RunSettings {
@@ -59,7 +60,16 @@ fn what_starts_from_a_qlora_run_has_its_rounded_base_unless_told_otherwise() {
 
     for (quantize, right) in [(Quantize::Auto, asked), (Quantize::Off, unrounded)] {
         let merged = path(&format!("merged-{quantize:?}"));
-        export(&path("qlora"), WantedStep::Usual, &merged, None, None, Some(quantize)).unwrap();
+        export(
+            &path("qlora"),
+            WantedStep::Usual,
+            &merged,
+            None,
+            None,
+            Some(quantize),
+            &StopToken::new(),
+        )
+        .unwrap();
         let found = first_loss(one_step(&merged, &merged.with_extension("run")));
         assert!((found / right - 1.0).abs() < 1e-5, "{found}, not {right}");
     }

@@ -118,7 +118,16 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     assert_eq!(hash, unbroken_hash);
 
     let merged = folder.path().join("merged");
-    export(&adapter, WantedStep::Usual, &merged, None, None, Some(Quantize::Auto)).unwrap();
+    export(
+        &adapter,
+        WantedStep::Usual,
+        &merged,
+        None,
+        None,
+        Some(Quantize::Auto),
+        &StopToken::new(),
+    )
+    .unwrap();
     let model = Model::open(&merged).unwrap();
     let end = FIRST_NEW_TOKEN + 1;
     assert_eq!((model.vocabulary, model.stops()), (untrained.vocabulary, &[2, end][..]));
@@ -126,7 +135,15 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     let table = "model.embed_tokens.weight";
     assert_ne!(row(&model, table, end), row(&untrained, table, end));
     assert_eq!(row(&model, table, 7), row(&untrained, table, 7));
-    let gguf = export(&adapter, WantedStep::Usual, &folder.path().join("a.gguf"), None, None, None);
+    let gguf = export(
+        &adapter,
+        WantedStep::Usual,
+        &folder.path().join("a.gguf"),
+        None,
+        None,
+        None,
+        &StopToken::new(),
+    );
     assert_refused(gguf, &["adds tokens"]);
 }
 

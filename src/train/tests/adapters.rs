@@ -8,6 +8,7 @@ use super::wording::assert_says;
 use super::*;
 use crate::error::ErrorKind;
 use crate::model::{Lora, hf};
+use crate::stop::StopToken;
 
 /// In three runs of the head, one of them at its end. 5 is the padding token.
 const TOKENS: [u32; 6] = [3, 5, 7, 40, 41, 66];
@@ -77,7 +78,7 @@ fn trained_rows_survive_saving_and_merging() {
         let folder = tempfile::tempdir().unwrap();
         let [adapter, merged] = ["adapter", "merged"].map(|name| folder.path().join(name));
         trainer.export(&adapter, None).unwrap();
-        Model::open(&adapter).unwrap().export_merged(&merged, None).unwrap();
+        Model::open(&adapter).unwrap().export_merged(&merged, None, &StopToken::new()).unwrap();
         for saved in [adapter, merged] {
             let reopened = &mut start(&Model::open(saved).unwrap(), &settings, Kind::ZbH1, 1, &[8]);
             assert_near(loss(reopened), loss(trainer), 1e-5);

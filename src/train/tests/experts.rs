@@ -7,6 +7,7 @@ use crate::model::Lora;
 use crate::model::hf::ValueSink;
 use crate::quant::Quantize;
 use crate::schedule::Offload;
+use crate::stop::StopToken;
 
 fn loss(trainer: &mut Trainer, fixture: &Fixture) -> f64 {
     trainer.evaluate(fixture.rows.iter().cloned().map(Ok)).unwrap()
@@ -106,9 +107,9 @@ fn an_adapter_of_experts_survives_saving_and_merging() {
     let base = fixture.folder.with_file_name("qwen3_moe").join("model");
     let folder = tempfile::tempdir().unwrap();
     let [adapter, merged] = ["adapter", "merged"].map(|name| folder.path().join(name));
-    fixture.model.deliver_stored(&adapter, Dtype::F32).unwrap();
+    fixture.model.deliver_stored(&adapter, Dtype::F32, &StopToken::new()).unwrap();
     let saved = Model::open(base).unwrap().with_adapter(&adapter).unwrap();
-    saved.export_merged(&merged, Some(Dtype::F32)).unwrap();
+    saved.export_merged(&merged, Some(Dtype::F32), &StopToken::new()).unwrap();
     for model in [saved, Model::open(merged).unwrap()] {
         let trainer = &mut start(&model, &settings(), Kind::ZbH1, 1, &[8]);
         assert_near(loss(trainer, &fixture), fixture.figure("/eval_loss"), 1e-5);

@@ -6,6 +6,7 @@ use super::*;
 use crate::config::Switch;
 use crate::model::Lora;
 use crate::sampling::assert_greedy;
+use crate::stop::StopToken;
 
 /// These fixtures have one batch, and share their sizes.
 const SMALL_FAMILIES: [&str; 11] = [
@@ -52,7 +53,7 @@ fn a_result_keeps_the_names_of_its_source_and_all_that_is_not_trained() {
         let Fixture { folder, model, .. } = Fixture::open(name);
         let scratch = tempfile::tempdir().unwrap();
         let result = scratch.path().join("result");
-        model.deliver_stored(&result, Dtype::Bf16).unwrap();
+        model.deliver_stored(&result, Dtype::Bf16, &StopToken::new()).unwrap();
         let [source, written] = [&folder.join("model"), &result].map(|folder| stored_in(folder));
         assert!(source.keys().eq(written.keys()), "{name}");
         let unchanged = source.iter().filter(|(name, tensor)| written[*name] == **tensor).count();
@@ -73,7 +74,7 @@ fn an_adapter_on_a_wrapper_names_only_its_text_model_and_merges_into_the_whole()
     let scratch = tempfile::tempdir().unwrap();
     let [adapter, merged] = ["adapter", "merged"].map(|name| scratch.path().join(name));
     model.export(&adapter, Dtype::F32, |name, sink| sink(&model.initial_tensor(name, 0)?)).unwrap();
-    Model::open(&adapter).unwrap().export_merged(&merged, None).unwrap();
+    Model::open(&adapter).unwrap().export_merged(&merged, None, &StopToken::new()).unwrap();
     assert!(stored_in(&merged) == stored_in(&fixture.folder.join("model")));
 
     // The names that PEFT gives on the text model alone, and under an older transformers.
@@ -154,7 +155,7 @@ fn a_new_adapter_starts_as_its_base_and_what_it_learns_survives_saving_and_mergi
         let [adapter, merged] = ["adapter", "merged"].map(|name| folder.path().join(name));
         trainer.export(&adapter, None).unwrap();
         let open = |folder: &Path| Model::open(folder.to_str().unwrap()).unwrap();
-        open(&adapter).export_merged(&merged, None).unwrap();
+        open(&adapter).export_merged(&merged, None, &StopToken::new()).unwrap();
         for saved in [adapter, merged] {
             assert_near(
                 loss(&mut start(&open(&saved), &settings, Kind::ZbH1, 1, &[8])),

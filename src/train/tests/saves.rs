@@ -4,6 +4,7 @@ use super::*;
 use crate::checkpoint::{FragmentSource, Quantity, SavedFragment, Selection, TrainedState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{Lora, RANGE_LEN};
+use crate::stop::StopToken;
 
 /// Several rows of every fixture, and a fraction of most of their matrices.
 const SMALL_RANGE_LEN: usize = 400;
@@ -167,7 +168,7 @@ fn a_merge_has_the_same_bytes_in_ranges_of_any_size() {
         let model = Model::open(&adapter).unwrap();
         let [whole, by_rows, by_ranges] = [RANGE_LEN, 1, SMALL_RANGE_LEN].map(|range_len| {
             let to = folder.path().join(range_len.to_string());
-            model.export_merged_in_ranges(&to, None, range_len).unwrap();
+            model.export_merged_in_ranges(&to, None, range_len, &StopToken::new()).unwrap();
             files_in(&to)
         });
         assert!(whole == by_rows && whole == by_ranges);

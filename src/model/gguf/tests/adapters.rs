@@ -10,6 +10,7 @@ use crate::model::hf::ValueSink;
 use crate::model::parameter::transpose;
 use crate::quant::Quantize;
 use crate::run::{WantedStep, export};
+use crate::stop::StopToken;
 
 /// Saves an adapter of made-up numbers, as `adapter` in `folder`.
 pub fn save_adapter(base: Model, tokens: &[u32], folder: &TempDir) -> PathBuf {
@@ -65,8 +66,17 @@ fn a_gguf_adapter_changes_its_base_as_a_merge_does() {
         fs::write(adapter.join("adapter_config.json"), config).unwrap();
 
         let [file, merged] = ["adapter.gguf", "merged"].map(|name| folder.path().join(name));
-        export(&adapter, WantedStep::Usual, &file, None, None, None).unwrap();
-        export(&adapter, WantedStep::Usual, &merged, None, None, Some(Quantize::Auto)).unwrap();
+        export(&adapter, WantedStep::Usual, &file, None, None, None, &StopToken::new()).unwrap();
+        export(
+            &adapter,
+            WantedStep::Usual,
+            &merged,
+            None,
+            None,
+            Some(Quantize::Auto),
+            &StopToken::new(),
+        )
+        .unwrap();
         let found = applied(&base, &file);
         for DraftTensor { name, bytes, .. } in Draft::of(&Model::open(merged).unwrap(), F32).tensors
         {
@@ -74,7 +84,8 @@ fn a_gguf_adapter_changes_its_base_as_a_merge_does() {
             assert!(pairs.all(|(a, b)| (a - b).abs() < 1e-6), "{name}");
         }
         assert!(
-            export(&adapter, WantedStep::Usual, &file, None, None, None).is_err(),
+            export(&adapter, WantedStep::Usual, &file, None, None, None, &StopToken::new())
+                .is_err(),
             "the file was replaced"
         );
     }
@@ -88,7 +99,15 @@ fn an_adapter_that_llama_cpp_cannot_apply_is_refused_by_name() {
         let folder = TempDir::new().unwrap();
         let adapter = save_adapter(fixture(&format!("{base}/model")), tokens, &folder);
         assert_refused(
-            export(&adapter, WantedStep::Usual, &folder.path().join("a.gguf"), None, None, None),
+            export(
+                &adapter,
+                WantedStep::Usual,
+                &folder.path().join("a.gguf"),
+                None,
+                None,
+                None,
+                &StopToken::new(),
+            ),
             cause,
         );
         assert_eq!(crate::model::hf::testing::names_in(folder.path()), ["adapter"]);

@@ -6,6 +6,7 @@ use super::super::header::Header;
 use super::*;
 use crate::error::ErrorKind;
 use crate::model::Config;
+use crate::stop::StopToken;
 
 #[track_caller]
 pub fn assert_same_model(found: &Model, original: &Model) {
@@ -33,7 +34,7 @@ fn a_file_opens_as_the_model_that_it_was_made_from_and_exports_as_a_plain_folder
         let model = Model::open(crate::run::weights_in(file.to_str().unwrap()).unwrap()).unwrap();
         assert_same_model(&model, &original);
         let exported = folder.path().join("exported");
-        model.deliver_stored(&exported, Dtype::F32).unwrap();
+        model.deliver_stored(&exported, Dtype::F32, &StopToken::new()).unwrap();
         assert_same_model(&Model::open(exported).unwrap(), &original);
     }
 }

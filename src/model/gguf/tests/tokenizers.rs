@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::data::Tokenizer;
+use crate::stop::StopToken;
 
 /// A model with the tokens `<s>` and `</s>`, then `tokens`, and one that only fills the list.
 fn with_tokens(kind: &str, tokens: &[&str]) -> Draft {
@@ -90,7 +91,7 @@ fn the_tokenizer_the_templates_and_the_end_tokens_go_with_a_result() {
     let folder = TempDir::new().unwrap();
     let model = Model::open(draft.write(&folder, "a.gguf")).unwrap();
     let result = folder.path().join("result");
-    model.deliver_stored(&result, Dtype::F32).unwrap();
+    model.deliver_stored(&result, Dtype::F32, &StopToken::new()).unwrap();
     assert!(result.join("additional_chat_templates/rag.jinja").is_file());
     for model in [model, Model::open(result).unwrap()] {
         assert_eq!(tokenizer_of(&model).encode_chat_prompt(None, "a"), Ok(vec![0, 7, 1, 0]));
