@@ -13,6 +13,8 @@ const PRELUDE: &str = include_str!("../../shaders/prelude.wgsl");
 /// Nearly every launch has at most this many constants, tensors and scalars, so its lists never
 /// have to grow.
 const USUAL_ITEMS: usize = 12;
+/// The immediates that every device takes.
+const MOST_ARGUMENT_BYTES: u32 = 128;
 
 /// A WGSL file. It is a template, but only to unroll loops, which naga does not do, and to pick a
 /// pass.
@@ -137,6 +139,11 @@ impl Signature {
 
     /// Expands the template into complete WGSL for a device with these limits.
     pub fn source(&self, limits: &Limits) -> Result<String> {
+        assert!(
+            self.argument_bytes() <= MOST_ARGUMENT_BYTES,
+            "{} has too many arguments",
+            self.full_name()
+        );
         let mut values = BTreeMap::new();
         for &Constant { name, value } in &self.constants {
             let value = match value {

@@ -181,6 +181,7 @@ impl Kernels {
                 0..y.quads()
             };
             let stepping = Stepping::of(slab.format, matrix.cols);
+            assert!(fusion.norm.is_none() || stepping.pass == "floats");
             self.run_in_teams(quads.len(), x.quads(), |_, teams| {
                 let teams = teams.for_few_rows();
                 let team_outputs = stepping.team_outputs(teams.team, fusion);
