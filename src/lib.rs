@@ -66,6 +66,7 @@ mod quant;
 mod ranges;
 mod report;
 mod run;
+mod run_layout;
 mod sampling;
 mod schedule;
 mod setting;

@@ -25,7 +25,7 @@ mod writer;
 
 pub use limits::SaveLimits;
 pub use manifest::{Counters, Identity, RunInfo};
-pub use reader::{Checkpoint, WEIGHT_FOLDERS, weights_folder};
+pub use reader::{Checkpoint, weights_folder};
 pub use references::References;
 pub use retention::{Milestones, Retention};
 pub use scales::{load_scales, store_scales};

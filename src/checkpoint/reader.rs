@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use super::manifest::{self, Counters, RunInfo};
 use crate::error::{Error, Result};
 use crate::model::{ParameterSpec, Segment, hf};
+use crate::run_layout::WEIGHT_FOLDERS;
 
-/// The trained weights are in one of these: a whole model, or an adapter.
-pub const WEIGHT_FOLDERS: [&str; 2] = ["model", "adapter"];
 /// The folders of Adam's two moments. A run with SGD has neither.
 pub(super) const MOMENT_FOLDERS: [&str; 2] = ["first", "second"];
 

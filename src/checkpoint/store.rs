@@ -26,18 +26,10 @@ pub struct DamagedCheckpoint {
 }
 
 impl Store {
-    pub const NAME: &str = "checkpoints";
+    pub const NAME: &str = crate::run_layout::CHECKPOINTS;
 
     pub fn of_run(run: &Path) -> Self {
         Self { folder: run.join(Self::NAME) }
-    }
-
-    /// Whether `folder` lies directly in one of some run's checkpoints.
-    pub fn holds(folder: &Path) -> bool {
-        let name = |levels_up| {
-            folder.ancestors().nth(levels_up).and_then(Path::file_name).unwrap_or_default()
-        };
-        name(2) == Self::NAME && name(1).to_string_lossy().starts_with("step-")
     }
 
     /// Lists the step and the folder of each checkpoint, newest first.

@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 
 use super::console::{print, print_json};
-use super::flags::{EvalDeviceFlags, EvalFlags, RowFlags};
+use super::flags::{EvalDeviceFlags, EvalFlags, ObjectiveFlags, RowFlags};
 use crate::config::RunSettings;
 use crate::error::Result;
 use crate::printable::printable;
@@ -34,6 +34,8 @@ pub struct Args {
     #[command(flatten)]
     batches: EvalFlags,
     #[command(flatten)]
+    objective: ObjectiveFlags,
+    #[command(flatten)]
     devices: EvalDeviceFlags,
 }
 
@@ -45,6 +47,7 @@ pub fn run(args: &Args, given: &ArgMatches) -> Result<()> {
     };
     args.rows.apply_to(&mut settings.rows, given);
     args.batches.apply_to(&mut settings.training, given);
+    args.objective.apply_to(&mut settings.training, given);
     args.devices.apply_to(&mut settings.training, given);
     let files = run::evaluate(&args.model, args.base.as_deref(), settings)?;
     let all = FileLoss {

@@ -214,7 +214,7 @@ flags! {
 flags! {
     #[command(next_help_heading = "Objective")]
     struct ObjectiveFlags for Settings {
-        /// What training minimises
+        /// The kind of loss
         #[arg(long, default_value = "auto", value_parser = choices::objective())]
         objective: ObjectiveKind,
         /// How closely DPO holds the model to its start. By default 0.1

@@ -81,7 +81,11 @@ impl Agent {
                 Err(error) if error.kind().is_transient() && stop.is_stopped() => {
                     Err(interrupted_with(error))
                 }
-                Err(error) if error.kind() != ErrorKind::Interrupted => {
+                // A coordinator that refuses its input or this host is not lost, and may have been
+                // replaced already.
+                Err(error)
+                    if !matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Input) =>
+                {
                     Err(copy.iter().filter_map(CopyFolder::advice).fold(error, Error::with_line))
                 }
                 outcome => outcome,

@@ -7,9 +7,7 @@ use super::run::RunSettings;
 use super::schedule_source::ScheduleSource;
 use crate::checkpoint::Store;
 use crate::data::is_on_disk;
-
-/// The name of the stored settings in a run's folder.
-pub const CONFIG: &str = "config.toml";
+pub use crate::run_layout::CONFIG;
 /// That of its latest plan.
 pub const PLAN: &str = "plan.json";
 /// That of the record of its steps.

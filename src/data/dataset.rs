@@ -78,7 +78,7 @@ impl Dataset {
             |pairs| parts().find(|(_, part)| part.length > 0 && part.kind.is_pairs() == pairs);
         if let (Some((pairs, _)), Some((other, part))) = (file_with(true), file_with(false)) {
             return Err(Error::input(format!(
-                "{} holds preference pairs, and {} holds {}; train on each kind in a run of its own",
+                "{} holds preference pairs, and {} holds {}; one command takes only one of the two kinds",
                 pairs.path.display(),
                 other.path.display(),
                 part.kind

@@ -119,7 +119,7 @@ impl fmt::Display for DataSummary {
         }
         // Rows with a chat and a pair, as UltraFeedback's, are published for either use.
         if unused_fields.iter().any(|name| name.eq_ignore_ascii_case("rejected")) {
-            write!(f, "; this is plain fine-tuning, and {OBJECTIVE} dpo would train on the pairs")?;
+            write!(f, "; only the chosen answers count, and {OBJECTIVE} dpo would take the pairs")?;
         }
         if let Some(first) = &self.first_skipped {
             write!(

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use super::Model;
 use super::hf::BaseIdentity;
 use crate::durable;
-
-/// A result that has been replaced is kept as `NAME.earlier-N`.
-pub const EARLIER: &str = "earlier";
+use crate::events::{self, Event};
+use crate::run_layout::EARLIER;
 
 impl Model {
     /// The folder that holds the weights with this `identity`: `result` itself, or one that it has
@@ -22,7 +21,20 @@ impl Model {
         all.filter(|folder: &PathBuf| folder.is_dir()).find(holds_it)
     }
 
-    /// The same, if that is no longer `result` itself.
+    /// This model with the weights of an adapter that `result` has replaced, if one of those gives it
+    /// this [`hash_of_start`](Self::hash_of_start).
+    pub(crate) fn with_earlier_adapter(&self, result: &Path, hash: &[u8; 32]) -> Option<Self> {
+        self.adapter.as_ref()?;
+        durable::renamed_aside(result, EARLIER).into_iter().find_map(|folder| {
+            let model = self.clone().with_adapter_weights(&folder).ok()?;
+            (model.hash_of_start().ok()? == *hash).then(|| {
+                events::emit(Event::EarlierResultUsed { folder });
+                model
+            })
+        })
+    }
+
+    /// Like [`find_result`](Self::find_result), if that is no longer `result` itself.
     pub(super) fn find_earlier_result(result: &str, identity: &BaseIdentity) -> Option<PathBuf> {
         Self::find_result(result.as_ref(), identity).filter(|found| found != Path::new(result))
     }

@@ -44,7 +44,6 @@ pub use config::{Config, RotaryConfig};
 pub(crate) use cost::{LayerCost, Mixing};
 pub(crate) use definition::Layer;
 pub use definition::Model;
-pub(crate) use earlier_result::EARLIER;
 pub(crate) use experts::ExpertMlp;
 pub use generate::{Generator, MemoryNeeds, Sampling, WeightStorage, WeightWidth};
 pub(crate) use gguf::TokenizerParts;

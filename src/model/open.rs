@@ -49,8 +49,8 @@ impl Model {
         }
         let refusal = |fault: &str| {
             Error::input(format!(
-                "the adapter in {name} {fault}. Name its base: with {BASE} to export or generate, \
-                 and with {MODEL} beside {ADAPTER} to train"
+                "the adapter in {name} {fault}. Name its base with {BASE}, or to train it with \
+                 {MODEL} beside {ADAPTER}"
             ))
         };
         let base =

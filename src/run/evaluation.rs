@@ -1,13 +1,12 @@
 //! The loss of a stored model on some files, outside any run.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::weights_in;
 use super::starting_model::StartingModel;
 use super::{held_out, model_source};
-use crate::checkpoint::{References, Store};
-use crate::config::{CONFIG, Optimizer, RowSettings, RunSettings, Settings};
+use crate::checkpoint::References;
+use crate::config::{CONFIG, ObjectiveKind, Optimizer, RowSettings, RunSettings, Settings};
 use crate::data::{Commits, Dataset, Example, Source, SourceFinder, files_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Event, LongTask, Subject, TaskProgress};
@@ -15,6 +14,7 @@ use crate::model::Model;
 use crate::optim::Decay;
 use crate::placement::{Layout, Placer, PlanRequest};
 use crate::quant::Quantize;
+use crate::run_layout::run_that_wrote;
 use crate::setting::{COLUMNS, IGNORE_COLUMNS};
 use crate::train::{
     Examples, Loader, LossSums, StartOptions, Trainer, warn_of_notices, with_needed_rows,
@@ -35,10 +35,18 @@ pub fn evaluate(
     mut settings: RunSettings,
 ) -> Result<Vec<FileLoss>> {
     let weights = weights_in(name)?;
-    let run = run_that_holds(weights.as_ref());
+    let run = run_that_wrote(weights.as_ref());
     let stored = run.as_ref().map(|run| RunSettings::from_file(run.join(CONFIG))).transpose()?;
     let stored = stored.unwrap_or_default();
     settings.training.seq_len = settings.training.seq_len.or(stored.training.seq_len);
+    let asked_objective = settings.training.objective;
+    // A run on pairs may still be evaluated on chats, so its objective only chooses between the two.
+    if asked_objective == ObjectiveKind::Auto && stored.training.objective == ObjectiveKind::Dpo {
+        settings.training.objective = ObjectiveKind::Dpo;
+    }
+    if asked_objective != ObjectiveKind::Sft {
+        settings.training.dpo_beta = settings.training.dpo_beta.or(stored.training.dpo_beta);
+    }
     // No step is taken, so these only spare memory and checks.
     settings.training.optimizer = Optimizer::Sgd;
     settings.training.lr_schedule = Decay::Constant;
@@ -60,6 +68,7 @@ pub fn evaluate(
     let dataset = read(&model, &sources, &settings, &stored)?;
     let parts = held_out::parts(&dataset, &sources, usize::MAX);
     let examples = Examples::from(dataset);
+    asked_objective.check_against(examples.has_pairs())?;
     describe(Subject::Data, examples.summary());
 
     let mut reference = None;
@@ -68,7 +77,7 @@ pub fn evaluate(
             Some(run) => StartingModel::of_run(run, &stored, base)?,
             None => StartingModel::of_adapter(&model, &weights)?,
         };
-        let objective = Settings { dpo_beta: stored.training.dpo_beta, ..Settings::default() };
+        let objective = Settings { dpo_beta: training.dpo_beta, ..Settings::default() };
         model = objective.choose_objective(model, true)?;
         // Both are rounded alike, whatever a starting adapter was trained on.
         let start = with_template(start)?
@@ -99,49 +108,36 @@ pub fn evaluate(
     parts.into_iter().map(loss_of).collect()
 }
 
-/// The run whose result, or one of whose checkpoints, these `weights` are.
-fn run_that_holds(weights: &Path) -> Option<PathBuf> {
-    let is_run = |run: &&Path| Store::of_run(run).folder().is_dir() && run.join(CONFIG).is_file();
-    let weights = std::path::absolute(weights).ok().filter(|weights| weights.is_dir())?;
-    let levels_up = if Store::holds(&weights) { 3 } else { 1 };
-    weights.ancestors().nth(levels_up).filter(is_run).map(Into::into)
-}
-
-/// Reads the files under the `stored` run's columns, where none are `given`. A renaming then applies to
-/// the rows that have its field, and files that cannot be read so are read without them.
+/// Reads the files under the `stored` run's columns, unless any are `given`. A renaming then applies
+/// to the rows that have its field.
 fn read(
     model: &Model,
     sources: &[Source],
     given: &RunSettings,
     stored: &RunSettings,
 ) -> Result<Dataset> {
-    let read_under = |rows: &RowSettings| {
-        let loader = Loader::new(model, given.training.seq_len, rows)?
-            .preferring_pairs(stored.training.asks_for_pairs(model));
-        let dataset = loader.open(&files_of(sources))?.drawn_from(sources, &[])?;
-        if !given.rows.columns.is_empty() {
-            loader.check_columns([&dataset].into_iter())?;
+    let names_columns =
+        |rows: &RowSettings| !rows.columns.is_empty() || !rows.ignore_columns.is_empty();
+    let is_lent = !names_columns(&given.rows) && names_columns(&stored.rows);
+    let RowSettings { columns, ignore_columns, .. } =
+        if is_lent { &stored.rows } else { &given.rows }.clone();
+    let rows = RowSettings { columns, ignore_columns, ..given.rows };
+    let loader = Loader::new(model, given.training.seq_len, &rows)?
+        .preferring_pairs(given.training.asks_for_pairs(model));
+    let explain = |error: Error| {
+        if is_lent && error.kind() == ErrorKind::Input {
+            error.with_line(format_args!(
+                "It is read under the run's {COLUMNS} and {IGNORE_COLUMNS}. Either of those, if given, replaces both"
+            ))
+        } else {
+            error
         }
-        Ok(dataset)
     };
-    let or_lent =
-        |own: &Vec<String>, lent: &Vec<_>| if own.is_empty() { lent } else { own }.clone();
-    let with_lent = RowSettings {
-        columns: or_lent(&given.rows.columns, &stored.rows.columns),
-        ignore_columns: or_lent(&given.rows.ignore_columns, &stored.rows.ignore_columns),
-        ..given.rows
-    };
-    read_under(&with_lent).or_else(|misfit: Error| {
-        if with_lent == given.rows || misfit.kind() != ErrorKind::Input {
-            return Err(misfit);
-        }
-        read_under(&given.rows).map_err(|error| {
-            if error == misfit {
-                return error;
-            }
-            error.with_line(format_args!("With the run's {COLUMNS} and {IGNORE_COLUMNS}: {misfit}"))
-        })
-    })
+    let dataset = loader.open(&files_of(sources)).map_err(explain)?.drawn_from(sources, &[])?;
+    if !is_lent {
+        loader.check_columns([&dataset].into_iter())?;
+    }
+    Ok(dataset)
 }
 
 /// Runs the pairs through the model `start`, on workers that end again.

@@ -4,16 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::extension::Rollback;
-use crate::checkpoint::{
-    Checkpoint, DamagedCheckpoint, References, Store, WEIGHT_FOLDERS, run_id, weights_folder,
-};
+use crate::checkpoint::{Checkpoint, DamagedCheckpoint, References, Store, run_id, weights_folder};
 use crate::config::{CONFIG, PLAN};
 use crate::durable;
 use crate::error::{Error, Result};
 use crate::events::{self, Event, Warning};
 use crate::held_folder::HeldFolder;
-use crate::model::EARLIER;
 use crate::report::OUTPUT_NAMES;
+use crate::run_layout::{EARLIER, WEIGHT_FOLDERS};
 use crate::setting::{MERGE, OUT, RESUME, Setting, TO};
 
 const RUNS: &str = "runs";

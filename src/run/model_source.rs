@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use super::folder::weights_in;
-use crate::checkpoint::{Checkpoint, Identity, Store, weights_folder};
+use crate::checkpoint::{Checkpoint, Identity, weights_folder};
 use crate::config::RunSettings;
 use crate::data::NewTemplate;
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
 use crate::model::{Lora, Model, hf};
+use crate::run_layout::is_in_checkpoint;
 use crate::setting::{ADAPTER, CHAT_TEMPLATE, LORA_RANK, MODEL};
 
 pub struct SourcedModel {
@@ -44,7 +45,9 @@ fn open_with_adapter(settings: &RunSettings) -> Result<Model> {
             )));
         }
     };
-    if (settings.adapter.is_some() || settings.lora_rank.is_some()) && Store::holds(name.as_ref()) {
+    if (settings.adapter.is_some() || settings.lora_rank.is_some())
+        && is_in_checkpoint(name.as_ref())
+    {
         return Err(Error::input(format!(
             "an adapter needs its base for good, and {name} is a checkpoint that its run will \
              remove. Make a lasting copy with `motley export`, and name that"
@@ -138,6 +141,17 @@ pub fn with_starting_result(settings: &RunSettings, identity: &Identity) -> RunS
     };
     let model = settings.model.as_ref().map(|name| find(name).unwrap_or_else(|| name.clone()));
     RunSettings { model, ..settings.clone() }
+}
+
+/// The `model` that the settings open, as it was when its run began with this `hash` of its start. The
+/// adapter that it went on from may have been replaced since by a later result of its own run.
+pub fn as_at_start(model: Model, settings: &RunSettings, hash: &[u8; 32]) -> Result<Option<Model>> {
+    if model.hash_of_start()? == *hash {
+        return Ok(Some(model));
+    }
+    let adapter = settings.adapter.as_ref().map(|adapter| adapter.to_string_lossy().into_owned());
+    let result = adapter.or(settings.model.clone()).and_then(|name| weights_in(&name).ok());
+    Ok(result.and_then(|result| model.with_earlier_adapter(result.as_ref(), hash)))
 }
 
 /// For a resumed run whose template is the same as before. One on the hub may have changed or be out of

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use itertools::{Itertools, chain};
 
 use super::folder::weights_in;
+use super::model_source;
 use crate::checkpoint::{Checkpoint, References};
 use crate::config::RunSettings;
 use crate::data::Example;
@@ -173,11 +174,13 @@ impl ReferenceNeeds<'_> {
         if let Some(adapter) = self.settings.adapter.as_ref().filter(|_| has_trained) {
             model = model.with_adapter_weights(weights_in(&adapter.to_string_lossy())?.as_ref())?;
         }
-        let hash = model.hash_of_start()?;
-        if has_trained && hash != stored.start {
-            return Err(Error::input("that has gone, or its weights have changed"));
+        if !has_trained {
+            let hash = model.hash_of_start()?;
+            return Ok((model, hash));
         }
-        Ok((model, hash))
+        let model = model_source::as_at_start(model, self.settings, &stored.start)?
+            .ok_or_else(|| Error::input("that has gone, or its weights have changed"))?;
+        Ok((model, stored.start))
     }
 }
 

@@ -36,13 +36,12 @@ impl StartingModel {
         };
         let model = model_source::open(&settings).map_err(missing)?;
         let model = model.with_trained_tokens(&checkpoint.run.trained_tokens);
-        let is_same = match References::read(&checkpoint.folder)? {
-            Some(references) => references.start == model.hash_of_start()?,
-            None => model_source::has_identity(&model, &checkpoint.run.identity),
+        let model = match References::read(&checkpoint.folder)? {
+            Some(references) => model_source::as_at_start(model, &settings, &references.start)?,
+            None => model_source::has_identity(&model, &checkpoint.run.identity).then_some(model),
         };
-        if !is_same {
-            return Err(missing(Error::input(format!("{name} has changed since"))));
-        }
+        let model =
+            model.ok_or_else(|| missing(Error::input(format!("{name} has changed since"))))?;
         Ok(Self { model, name })
     }
 

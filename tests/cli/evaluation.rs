@@ -155,9 +155,11 @@ fn eval_reads_a_file_under_the_columns_of_its_run_where_they_fit() {
          --precision f32 --columns input_ids=ids --ignore-columns labels --out run",
     );
     let (_, loss) = evaluations(&project, "run").pop().unwrap();
-    for files in ["renamed.jsonl plain.jsonl", "both.jsonl"] {
+    for files in ["renamed.jsonl plain.jsonl", "both.jsonl --ignore-columns ids"] {
         assert_near(&eval(&project, &format!("run --data {files} --devices 0"))["loss"], loss);
     }
+    // Whether this row is bad or means something else by `ids` is for the user to say.
+    assert_refused(&mut project.command("eval run --data both.jsonl"), &["the run's --columns"]);
     let misspelt = "eval run --data plain.jsonl --columns input_ids=idz";
     assert_refused(&mut project.command(misspelt), &["idz"]);
 }
@@ -180,7 +182,37 @@ fn eval_scores_pairs_as_their_run_did_while_it_has_its_starting_model() {
         }
     }
 
+    assert!(eval(&project, "full --data data.jsonl --devices 0")["perplexity"].is_f64());
+    assert_refused(&mut project.command("eval full --data data.jsonl --objective dpo"), &["pairs"]);
+    let under_its_beta = eval(&project, "adapter --data pairs.jsonl --devices 0");
+    let doubled = eval(&project, "adapter --data pairs.jsonl --devices 0 --dpo-beta 0.2");
+    assert_near(&doubled["reward_margin"], 2.0 * under_its_beta["reward_margin"].as_f64().unwrap());
+    project.run("export qlora --merge --to qlora/merged");
+    assert_refused(&mut project.command("eval qlora/merged --data pairs.jsonl"), &["--columns"]);
+
     assert_refused(&mut project.command("eval model --data pairs.jsonl"), &["--columns"]);
     project.write("model/model.safetensors", project.weights("full/model"));
     assert_refused(&mut project.command("eval full --data pairs.jsonl"), &["has changed"]);
+}
+
+#[test]
+fn a_run_on_pairs_finds_its_starting_adapter_after_that_one_has_been_trained_further() {
+    let project = Project::of("qwen2");
+    let pair =
+        |last: u32| json!({ "prompt_ids": [1, 2], "chosen_ids": [3], "rejected_ids": [last] });
+    project.write("pairs.jsonl", format!("{}\n{}\n", pair(4), pair(5)));
+    let train = "train --steps 1 --batch-size 1 --lr 0.01 --lr-schedule constant --devices 0 --precision f32";
+    project.run(&format!("{train} --model model --data data.jsonl --lora-rank 2 --out sft"));
+    for out in ["early", "late"] {
+        project.run(&format!("{train} --model sft --data pairs.jsonl --out {out}"));
+    }
+    let scores = || eval(&project, "late --data pairs.jsonl --devices 0");
+    let before = scores();
+    project.run("train --resume --out early --steps 2");
+
+    project.run("train --resume --out sft --steps 2");
+    assert_eq!(scores(), before);
+    // The second step brings a pair that has no reference yet.
+    project.run("train --resume --out late --steps 2");
+    assert_eq!(project.metrics("late", "loss"), project.metrics("early", "loss"));
 }

@@ -12,6 +12,7 @@ use super::json_file::JsonFile;
 use crate::durable::write_json;
 use crate::error::Result;
 use crate::quant::Quantize;
+use crate::run_layout::{CONFIG, run_that_wrote};
 
 const FILE: &str = "base.json";
 /// The file that Motley 0.1 wrote instead. It holds only the identity's `base` value.
@@ -53,10 +54,6 @@ fn setting_of_run(adapter: &Path) -> Option<Quantize> {
     struct StoredSettings {
         quantize: Quantize,
     }
-    let adapter = adapter.canonicalize().ok()?;
-    let is_in_checkpoint = adapter.with_file_name("manifest.json").is_file();
-    let run = adapter.ancestors().nth(if is_in_checkpoint { 3 } else { 1 })?;
-    let text = fs::read_to_string(run.join("config.toml")).ok()?;
-    let settings: StoredSettings = toml::from_str(&text).ok()?;
-    run.join("checkpoints").is_dir().then_some(settings.quantize)
+    let text = fs::read_to_string(run_that_wrote(adapter)?.join(CONFIG)).ok()?;
+    toml::from_str(&text).ok().map(|settings: StoredSettings| settings.quantize)
 }
