@@ -6,7 +6,7 @@ use super::choices;
 use super::console;
 use crate::error::Result;
 use crate::quant::{Format, Quantize};
-use crate::run::{self, WantedStep};
+use crate::run::{self, ExportOptions, WantedStep};
 use crate::stop::StopToken;
 
 #[derive(clap::Args)]
@@ -43,9 +43,14 @@ pub fn run(args: &Args) -> Result<()> {
         None if args.best => WantedStep::Best,
         None => WantedStep::Usual,
     };
-    let base = args.base.as_deref();
-    let stop = StopToken::on_signals();
-    let step = run::export(&args.run, wanted, &args.to, base, args.dtype, merge, &stop)?;
+    let options = ExportOptions {
+        step: wanted,
+        base: args.base.as_deref(),
+        format: args.dtype,
+        merge,
+        stop: StopToken::on_signals(),
+    };
+    let step = run::export(&args.run, &args.to, &options)?;
     let what = step.map_or(args.run.display().to_string(), |step| format!("step {step}"));
     console::note(format_args!("Saved {what} to {}", args.to.display()));
     Ok(())

@@ -18,9 +18,10 @@ use crate::stop::StopToken;
 use crate::train::add_stop_tokens;
 
 /// Which of a run's steps is exported.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum WantedStep {
     /// That of its result if it has finished, and otherwise the newest.
+    #[default]
     Usual,
     Best,
     Numbered(u64),
@@ -34,17 +35,21 @@ struct Source {
     result_dtype: Option<Dtype>,
 }
 
-/// `from` is a run, one of its checkpoints, an adapter or a model's folder. Returns the step, where that is known.
-/// With `merge`, the adapter is added to its base, which is first rounded as that setting says.
-pub fn export(
-    from: &Path,
-    step: WantedStep,
-    to: &Path,
-    base: Option<&str>,
-    format: Option<Format>,
-    merge: Option<Quantize>,
-    stop: &StopToken,
-) -> Result<Option<u64>> {
+#[derive(Default)]
+pub struct ExportOptions<'a> {
+    pub step: WantedStep,
+    /// Where an adapter's base is, if not where the adapter says.
+    pub base: Option<&'a str>,
+    pub format: Option<Format>,
+    /// With this, the adapter is added to its base, which is first rounded as the setting says.
+    pub merge: Option<Quantize>,
+    pub stop: StopToken,
+}
+
+/// `from` is a run, one of its checkpoints, an adapter or a model's folder. Returns the step, where
+/// that is known.
+pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<Option<u64>> {
+    let ExportOptions { step, base, format, merge, ref stop } = *options;
     let is_gguf = hf::has_gguf_extension(to);
     if !is_gguf {
         folder::refuse_file_name(TO, to)?;

@@ -39,7 +39,7 @@ mod tests;
 
 pub use builder::{Run, RunOutcome};
 pub use evaluation::{FileLoss, evaluate};
-pub use export::{WantedStep, export};
+pub use export::{ExportOptions, WantedStep, export};
 pub use folder::weights_in;
 pub use forecast::forecast;
 pub use status::status_of;

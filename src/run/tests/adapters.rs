@@ -6,8 +6,7 @@ use super::*;
 use crate::data::testing::assert_refused;
 use crate::events;
 use crate::quant::{Format, Quantize};
-use crate::run::{WantedStep, export};
-use crate::stop::StopToken;
+use crate::run::{ExportOptions, export};
 
 /// One step of plain gradient descent on the first batch, whose loss is that of the starting model.
 fn one_step(model: &Path, out: &Path) -> RunSettings {
@@ -62,12 +61,8 @@ fn what_starts_from_a_qlora_run_has_its_rounded_base_unless_told_otherwise() {
         let merged = path(&format!("merged-{quantize:?}"));
         export(
             &path("qlora"),
-            WantedStep::Usual,
             &merged,
-            None,
-            None,
-            Some(quantize),
-            &StopToken::new(),
+            &ExportOptions { merge: Some(quantize), ..Default::default() },
         )
         .unwrap();
         let found = first_loss(one_step(&merged, &merged.with_extension("run")));

@@ -18,7 +18,7 @@ use crate::model::Model;
 use crate::quant::{NF4_CODE_BOOK, Quantize};
 use crate::run::data_source::OwnExamples;
 use crate::run::job::Job;
-use crate::run::{Run, RunOutcome, WantedStep, export, identity, model_source};
+use crate::run::{ExportOptions, Run, RunOutcome, export, identity, model_source};
 use crate::stop::StopToken;
 
 const TEMPLATE: &str = "{% for m in messages %}<|{{ m.role[0] }}|>{{ m.content }}<|end|>{% endfor %}\
@@ -118,16 +118,8 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     assert_eq!(hash, unbroken_hash);
 
     let merged = folder.path().join("merged");
-    export(
-        &adapter,
-        WantedStep::Usual,
-        &merged,
-        None,
-        None,
-        Some(Quantize::Auto),
-        &StopToken::new(),
-    )
-    .unwrap();
+    export(&adapter, &merged, &ExportOptions { merge: Some(Quantize::Auto), ..Default::default() })
+        .unwrap();
     let model = Model::open(&merged).unwrap();
     let end = FIRST_NEW_TOKEN + 1;
     assert_eq!((model.vocabulary, model.stops()), (untrained.vocabulary, &[2, end][..]));
@@ -135,15 +127,7 @@ fn an_adapter_learns_new_tokens_across_a_resume_and_its_merge_has_them() {
     let table = "model.embed_tokens.weight";
     assert_ne!(row(&model, table, end), row(&untrained, table, end));
     assert_eq!(row(&model, table, 7), row(&untrained, table, 7));
-    let gguf = export(
-        &adapter,
-        WantedStep::Usual,
-        &folder.path().join("a.gguf"),
-        None,
-        None,
-        None,
-        &StopToken::new(),
-    );
+    let gguf = export(&adapter, &folder.path().join("a.gguf"), &ExportOptions::default());
     assert_refused(gguf, &["adds tokens"]);
 }
 

@@ -9,8 +9,7 @@ use crate::model::Lora;
 use crate::model::hf::ValueSink;
 use crate::model::parameter::transpose;
 use crate::quant::Quantize;
-use crate::run::{WantedStep, export};
-use crate::stop::StopToken;
+use crate::run::{ExportOptions, export};
 
 /// Saves an adapter of made-up numbers, as `adapter` in `folder`.
 pub fn save_adapter(base: Model, tokens: &[u32], folder: &TempDir) -> PathBuf {
@@ -66,15 +65,11 @@ fn a_gguf_adapter_changes_its_base_as_a_merge_does() {
         fs::write(adapter.join("adapter_config.json"), config).unwrap();
 
         let [file, merged] = ["adapter.gguf", "merged"].map(|name| folder.path().join(name));
-        export(&adapter, WantedStep::Usual, &file, None, None, None, &StopToken::new()).unwrap();
+        export(&adapter, &file, &ExportOptions::default()).unwrap();
         export(
             &adapter,
-            WantedStep::Usual,
             &merged,
-            None,
-            None,
-            Some(Quantize::Auto),
-            &StopToken::new(),
+            &ExportOptions { merge: Some(Quantize::Auto), ..Default::default() },
         )
         .unwrap();
         let found = applied(&base, &file);
@@ -84,8 +79,7 @@ fn a_gguf_adapter_changes_its_base_as_a_merge_does() {
             assert!(pairs.all(|(a, b)| (a - b).abs() < 1e-6), "{name}");
         }
         assert!(
-            export(&adapter, WantedStep::Usual, &file, None, None, None, &StopToken::new())
-                .is_err(),
+            export(&adapter, &file, &ExportOptions::default()).is_err(),
             "the file was replaced"
         );
     }
@@ -99,15 +93,7 @@ fn an_adapter_that_llama_cpp_cannot_apply_is_refused_by_name() {
         let folder = TempDir::new().unwrap();
         let adapter = save_adapter(fixture(&format!("{base}/model")), tokens, &folder);
         assert_refused(
-            export(
-                &adapter,
-                WantedStep::Usual,
-                &folder.path().join("a.gguf"),
-                None,
-                None,
-                None,
-                &StopToken::new(),
-            ),
+            export(&adapter, &folder.path().join("a.gguf"), &ExportOptions::default()),
             cause,
         );
         assert_eq!(crate::model::hf::testing::names_in(folder.path()), ["adapter"]);

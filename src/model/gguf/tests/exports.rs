@@ -16,7 +16,7 @@ use crate::events::{self, Event, Warning};
 use crate::model::hf::ValueSink;
 use crate::model::hf::testing::names_in;
 use crate::quant::Quantize;
-use crate::run::{WantedStep, export};
+use crate::run::{ExportOptions, export};
 use crate::stop::StopToken;
 
 const F16: Format = Format::Float(Dtype::F16);
@@ -89,8 +89,7 @@ impl Files {
     /// The model as a folder and as a GGUF file, which are both in `folder`.
     fn export(&self, folder: &TempDir, format: Option<Format>) -> Result<[PathBuf; 2]> {
         let paths = [self.save(folder, Dtype::F32), folder.path().join("model.gguf")];
-        export(&paths[0], WantedStep::Usual, &paths[1], None, format, None, &StopToken::new())
-            .map(|_| paths)
+        export(&paths[0], &paths[1], &ExportOptions { format, ..Default::default() }).map(|_| paths)
     }
 
     fn metadata(&self) -> Result<Metadata> {
@@ -259,7 +258,7 @@ fn matrices_take_the_format_and_norms_stay_in_f32() {
         assert_eq!(stored, format.decode(&format.encode(&exact)));
         let to = folder.path().join("copy");
         let as_folder =
-            export(&original, WantedStep::Usual, &to, None, Some(format), None, &StopToken::new());
+            export(&original, &to, &ExportOptions { format: Some(format), ..Default::default() });
         assert_eq!(as_folder.is_err(), format.is_quantized());
     }
 }
@@ -270,16 +269,8 @@ fn a_merged_file_holds_what_a_merged_folder_does_whatever_the_base_is_stored_in(
     let files = Files::with_config(json!({"tie_word_embeddings": true}));
     let plain = files.save(&folder, Dtype::F16);
     let quantised = folder.path().join("base.gguf");
-    export(
-        &plain,
-        WantedStep::Usual,
-        &quantised,
-        None,
-        Some(Format::Q8_0),
-        None,
-        &StopToken::new(),
-    )
-    .unwrap();
+    export(&plain, &quantised, &ExportOptions { format: Some(Format::Q8_0), ..Default::default() })
+        .unwrap();
     for base in [plain, quantised] {
         let folder = TempDir::new().unwrap();
         let adapter = save_adapter(Model::open(base).unwrap(), &[4, 66], &folder);
@@ -287,12 +278,8 @@ fn a_merged_file_holds_what_a_merged_folder_does_whatever_the_base_is_stored_in(
             let to = folder.path().join(name);
             export(
                 &adapter,
-                WantedStep::Usual,
                 &to,
-                None,
-                None,
-                Some(Quantize::Auto),
-                &StopToken::new(),
+                &ExportOptions { merge: Some(Quantize::Auto), ..Default::default() },
             )
             .unwrap();
             Model::open(to).unwrap()
@@ -312,7 +299,11 @@ fn an_export_that_is_stopped_leaves_nothing_behind() {
     let out = TempDir::new().unwrap();
     for (from, merge) in [(&model, None), (&adapter, Some(Quantize::Auto))] {
         for to in ["folder", "file.gguf"].map(|name| out.path().join(name)) {
-            let stopped = export(from, WantedStep::Usual, &to, None, None, merge, &stop);
+            let stopped = export(
+                from,
+                &to,
+                &ExportOptions { merge, stop: stop.clone(), ..Default::default() },
+            );
             assert_eq!(stopped.unwrap_err().kind(), ErrorKind::Interrupted);
             assert!(names_in(out.path()).is_empty());
         }
